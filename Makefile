@@ -1,0 +1,28 @@
+PYTHON ?= python3
+VENV ?= .venv
+# Comma-separated extras to install beside the test tools, such as EXTRAS=box2d,mujoco
+EXTRAS ?=
+BIN := $(VENV)/bin
+comma := ,
+INSTALLED := $(VENV)/.installed-$(subst $(comma),-,$(EXTRAS))
+
+.PHONY: demo test lint install
+
+demo: $(INSTALLED)
+	$(BIN)/python run_lab.py demo train
+
+test: $(INSTALLED)
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml setup.py constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'
+	test -d $(VENV) || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --no-compile -c constraints.txt -e ".[test,lint$(if $(EXTRAS),$(comma)$(EXTRAS))]"
+	touch $@

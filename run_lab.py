@@ -1,0 +1,8 @@
+"""Runs Lockstep Lab from a checkout: `python run_lab.py --help`."""
+
+import sys
+
+from lab.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main())
