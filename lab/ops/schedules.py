@@ -1,0 +1,165 @@
+"""Values and learning rates as functions of the frame."""
+
+import math
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, model_validator
+
+from lab.options import (
+    Count,
+    Fraction,
+    NonNegative,
+    Options,
+    Positive,
+    PositiveCount,
+    key_error,
+    match_name,
+    one_of,
+)
+
+_KINDS = ("no_decay", "linear_decay", "rate_decay", "periodic_decay")
+
+
+def crossed(interval: int, before: int, now: int) -> bool:
+    """Whether a multiple of `interval` lies in (before, now]."""
+    return now // interval > before // interval
+
+
+class Schedule(Options):
+    """A value that moves from `start_val` to `end_val`. A bare number is a constant."""
+
+    name: Annotated[
+        Literal["no_decay", "linear_decay", "rate_decay", "periodic_decay"],
+        BeforeValidator(lambda name: match_name(name, _KINDS)),
+    ] = "no_decay"
+    """The shape of the curve. Left out, it is linear_decay if `end_val` differs from `start_val`."""
+    start_val: NonNegative
+    """The value up to `start_step`; with no_decay, always."""
+    end_val: NonNegative | None = None
+    """The value from `end_step` on. Null: `start_val`."""
+    start_step: Count = 0
+    """The frame at which the change begins."""
+    end_step: Count | None = None
+    """The frame at which it is complete. Null: the last frame of the run."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _infer_name(cls, given: Any) -> Any:
+        if isinstance(given, int | float | str):
+            return {"start_val": given}
+        if (
+            isinstance(given, dict)
+            and "name" not in given
+            and given.get("end_val") not in (None, given.get("start_val"))
+        ):
+            return given | {"name": "linear_decay"}
+        return given
+
+    @model_validator(mode="after")
+    def _ends_after_it_starts(self) -> Self:
+        if self.name != "no_decay" and self.end_step is not None and self.end_step < self.start_step:
+            raise key_error("end_step", f"should be at least start_step ({self.start_step}).")
+        return self
+
+    def at(self, frame: int, max_frame: int) -> float:
+        start = self.start_val
+        if self.name == "no_decay" or frame < self.start_step:
+            return start
+        end = start if self.end_val is None else self.end_val
+        end_step = max_frame if self.end_step is None else self.end_step
+        if frame >= end_step:
+            return end
+        progress = (frame - self.start_step) / (end_step - self.start_step)
+        if self.name == "linear_decay":
+            return start + (end - start) * progress
+        if self.name == "rate_decay":
+            return max(start * 0.9 ** (20 * progress), end)
+        return end + 0.5 * (start - end) * (1 + math.cos(60 * progress)) * (1 - progress)
+
+
+class RateScheduler(Options):
+    """A multiplier on the learning rate."""
+
+    name: str
+
+    def rate(self, base: float, frame: int, max_frame: int) -> float:
+        raise NotImplementedError
+
+
+class LinearToZero(RateScheduler):
+    """A straight fall to zero."""
+
+    name: Literal["LinearToZero"] = "LinearToZero"
+    frame: PositiveCount | None = None
+    """The frame at which the rate is zero. Null: the last frame of the run."""
+
+    def rate(self, base: float, frame: int, max_frame: int) -> float:
+        return base * max(0.0, 1 - frame / (self.frame or max_frame))
+
+
+class LinearToMin(RateScheduler):
+    """A straight fall to a floor."""
+
+    name: Literal["LinearToMin"] = "LinearToMin"
+    frame: PositiveCount | None = None
+    """The frame at which the floor is reached. Null: the last frame of the run."""
+    min_factor: Fraction = 0.1
+    """The floor, as a share of the starting rate."""
+
+    def rate(self, base: float, frame: int, max_frame: int) -> float:
+        return base * (1 - (1 - self.min_factor) * min(1.0, frame / (self.frame or max_frame)))
+
+
+class StepLR(RateScheduler):
+    """A cut at regular intervals."""
+
+    name: Literal["StepLR"] = "StepLR"
+    step_size: PositiveCount
+    """Frames between cuts."""
+    gamma: Fraction = 0.1
+    """What each cut multiplies the rate by."""
+
+    def rate(self, base: float, frame: int, max_frame: int) -> float:
+        return base * self.gamma ** (frame // self.step_size)
+
+
+class MultiStepLR(RateScheduler):
+    """A cut at each of some frames."""
+
+    name: Literal["MultiStepLR"] = "MultiStepLR"
+    milestones: list[Count]
+    """The frames of the cuts."""
+    gamma: Positive = 0.1
+    """What each cut multiplies the rate by."""
+
+    def rate(self, base: float, frame: int, max_frame: int) -> float:
+        return base * self.gamma ** sum(frame >= milestone for milestone in self.milestones)
+
+
+class ExponentialLR(RateScheduler):
+    """A smooth exponential fall."""
+
+    name: Literal["ExponentialLR"] = "ExponentialLR"
+    gamma: Fraction
+    """What each frame multiplies the rate by."""
+
+    def rate(self, base: float, frame: int, max_frame: int) -> float:
+        return base * self.gamma**frame
+
+
+class CosineAnnealingLR(RateScheduler):
+    """Half a cosine wave down to a floor."""
+
+    name: Literal["CosineAnnealingLR"] = "CosineAnnealingLR"
+    T_max: PositiveCount | None = None
+    """The frame at which the floor is reached. Null: the last frame of the run."""
+    eta_min: NonNegative = 0.0
+    """The floor, as a learning rate."""
+
+    def rate(self, base: float, frame: int, max_frame: int) -> float:
+        progress = min(1.0, frame / (self.T_max or max_frame))
+        return self.eta_min + (base - self.eta_min) * (1 + math.cos(math.pi * progress)) / 2
+
+
+RATE_SCHEDULERS = (LinearToZero, LinearToMin, StepLR, MultiStepLR, ExponentialLR, CosineAnnealingLR)
+RateSchedulerSpec = Annotated[RateScheduler, *one_of(*RATE_SCHEDULERS)]

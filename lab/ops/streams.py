@@ -1,0 +1,93 @@
+"""Random numbers that belong to one session each."""
+
+import math
+from collections.abc import Callable, Sequence
+from enum import IntEnum
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lab.state import Stateful
+
+BLOCK = 4096
+Source = Callable[[str, tuple[int, ...]], Tensor]
+"""Gives random numbers of a kind and shape."""
+
+
+class Purpose(IntEnum):
+    """Each use of randomness has its own stream, so that turning one on or off never shifts another."""
+
+    WEIGHTS = 0
+    LEARNER = 1
+    TRAINING_ENV = 2
+    EVALUATION_ENV = 3
+    EVALUATION_POLICY = 4
+    DROPOUT = 5
+    GLOBAL = 6
+
+
+def derive_seed(*path: int) -> int:
+    """A seed that shares nothing with the seed of any other path. It fits a JSON number exactly."""
+    return int(np.random.SeedSequence([len(path), *path]).generate_state(1, np.uint64)[0] >> np.uint64(11))
+
+
+class Streams(Stateful):
+    """One generator a session. Shapes are given without the session axis, and results lead with it.
+
+    Numbers are drawn in blocks, since a call for each session would cost more than the rest of a step.
+    """
+
+    unsaved = ("stand_in",)
+
+    def __init__(self, seeds: Sequence[int], device: torch.device | str = "cpu") -> None:
+        self.device = torch.device(device)
+        self.generators = [np.random.default_rng(seed) for seed in seeds]
+        self.blocks = {kind: np.empty((len(seeds), 0), np.float32) for kind in ("uniform", "normal", "gumbel")}
+        self.stand_in: Source | None = None  # while a function is traced, its noise must come in as inputs
+
+    def uniform(self, *shape: int) -> Tensor:
+        """On [0, 1)."""
+        return self.tensor("uniform", shape)
+
+    def normal(self, *shape: int) -> Tensor:
+        return self.tensor("normal", shape)
+
+    def gumbel(self, *shape: int) -> Tensor:
+        return self.tensor("gumbel", shape)
+
+    def fractions(self, count: int) -> np.ndarray:
+        """[S, count] on [0, 1), with enough bits to index any memory evenly."""
+        out = np.empty((len(self.generators), count))
+        for row, generator in zip(out, self.generators, strict=True):
+            generator.random(out=row)
+        return out
+
+    def permutation(self, count: int) -> np.ndarray:
+        return np.stack([generator.permutation(count) for generator in self.generators])
+
+    def array(self, kind: str, shape: Sequence[int]) -> np.ndarray:
+        count, block = math.prod(shape), self.blocks[kind]
+        if block.shape[1] < count:
+            block = np.stack([_draw(generator, kind, max(count, BLOCK)) for generator in self.generators])
+        self.blocks[kind] = block[:, count:]
+        return block[:, :count].copy().reshape(len(block), *shape)
+
+    def tensor(self, kind: str, shape: tuple[int, ...]) -> Tensor:
+        return self.stand_in(kind, shape) if self.stand_in else to_device(self.array(kind, shape), self.device)
+
+
+def to_device(array: np.ndarray, device: torch.device) -> Tensor:
+    """On the CPU, a view. To a GPU, a copy that the host does not wait for."""
+    tensor = torch.from_numpy(array)
+    if device.type == "cpu":
+        return tensor
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+
+
+def _draw(generator: np.random.Generator, kind: str, count: int) -> np.ndarray:
+    if kind == "uniform":
+        return generator.random(count, dtype=np.float32)
+    if kind == "normal":
+        return generator.standard_normal(count, dtype=np.float32)
+    return generator.gumbel(size=count).astype(np.float32)

@@ -1,0 +1,95 @@
+"""Finds components by the names that specs use."""
+
+import importlib
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple, TypeVar, get_args, overload
+
+from lab.errors import SpecError
+from lab.options import match_name
+
+Kind = Literal["algorithm", "net", "memory", "env", "array_env", "wrapper", "tracker"]
+KINDS: tuple[Kind, ...] = get_args(Kind)
+Component = TypeVar("Component", bound=type)
+
+# Importing one of these packages registers what the lab ships of that kind.
+_BUILT_IN = {
+    "algorithm": "lab.algorithm",
+    "net": "lab.net",
+    "memory": "lab.memory",
+    "array_env": "lab.env.classic",
+    "tracker": "lab.experiment.trackers",
+}
+_KIND_OF_BASE: dict[str, Kind] = {
+    "lab.algorithm.base.Algorithm": "algorithm",
+    "lab.memory.base.Memory": "memory",
+    "lab.env.array.ArrayEnv": "array_env",
+    "lab.experiment.trackers.base.Tracker": "tracker",
+    "torch.nn.modules.module.Module": "net",
+    "gymnasium.core.Wrapper": "wrapper",
+    "gymnasium.core.Env": "env",
+}
+_entries: dict[Kind, dict[str, type]] = {kind: {} for kind in KINDS}
+
+
+class Choice(NamedTuple):
+    """A component that a spec names, with its validated options."""
+
+    name: str
+    cls: Any
+    options: Any
+
+
+@overload
+def register(component: Component, /, *names: str) -> Component: ...
+@overload
+def register(component: str, /, *names: str) -> Callable[[Component], Component]: ...
+def register(component: Any, /, *names: str) -> Any:
+    """Makes a class available to specs: `@register`, `@register("Name", "Alias")` or `register(cls, "Name")`.
+
+    Its base class says what it is: an algorithm, net, memory, env, array env, wrapper or tracker.
+    """
+    if isinstance(component, str):
+        return lambda cls: register(cls, component, *names)
+    kind = _kind_of(component)
+    for name in names or [component.__name__]:
+        if not is_built_in(component):
+            for taken, owner in list(components(kind).items()):
+                if taken.lower() == name.lower():
+                    if is_built_in(owner):
+                        raise SpecError(f"The lab's own {kind} is called {taken!r}. Register yours by another name.")
+                    del _entries[kind][taken]  # a notebook cell that runs again replaces its classes
+        _entries[kind][name] = component
+    return component
+
+
+def components(kind: Kind) -> dict[str, Any]:
+    """Every registered name of one kind, aliases included."""
+    if kind in _BUILT_IN:
+        importlib.import_module(_BUILT_IN[kind])
+    return _entries[kind]
+
+
+def find(kind: Kind, name: Any) -> tuple[str, Any]:
+    """The registered spelling of `name`, and its class. Raises ValueError with a suggestion."""
+    known = components(kind)
+    name = match_name(name, known)
+    return name, known[name]
+
+
+def is_built_in(component: type) -> bool:
+    return component.__module__.startswith("lab.")
+
+
+def user_components() -> list[tuple[type, str]]:
+    """What users have registered, as arguments for `register`."""
+    return [(cls, name) for entries in _entries.values() for name, cls in entries.items() if not is_built_in(cls)]
+
+
+def _kind_of(component: Any) -> Kind:
+    for base in getattr(component, "__mro__", ()):
+        if kind := _KIND_OF_BASE.get(f"{base.__module__}.{base.__name__}"):
+            return kind
+    raise SpecError(
+        f"{component!r} cannot be registered. It must be a subclass of lab.Algorithm, lab.Memory, lab.ArrayEnv, "
+        "lab.Tracker, torch.nn.Module, gymnasium.Env or gymnasium.Wrapper."
+    )

@@ -1,0 +1,88 @@
+"""Files and folders: named safely, never seen half written, and checked for their format version."""
+
+import contextlib
+import itertools
+import json
+import os
+import re
+from collections.abc import Iterator
+from datetime import datetime
+from pathlib import Path
+from typing import IO, Any
+
+from lab.errors import SpecError
+
+FORMAT_VERSION = 1
+
+
+@contextlib.contextmanager
+def replacing(path: Path, *, sync: bool = False) -> Iterator[IO[bytes]]:
+    """A file that takes the place of `path` once it is whole. With `sync`, it survives a power cut."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            if sync:
+                os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    if sync and os.name == "posix":
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+def write_atomic(path: Path, data: bytes | str, *, sync: bool = False) -> None:
+    with replacing(path, sync=sync) as file:
+        file.write(data.encode() if isinstance(data, str) else data)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_atomic(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n", sync=True)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise SpecError(f"{path}: cannot be read: {error}") from None
+    if not isinstance(value, dict):
+        raise SpecError(f"{path}: should hold a JSON object.")
+    return value
+
+
+def require_format(record: dict[str, Any], path: Path) -> None:
+    version = record.get("format_version")
+    if not isinstance(version, int):
+        raise SpecError(f"{path}: has no format_version, so Lockstep Lab did not write it.")
+    if version > FORMAT_VERSION:
+        raise SpecError(
+            f"{path}: is in format {version}, but this release reads formats up to {FORMAT_VERSION}. "
+            "Upgrade Lockstep Lab to open it."
+        )
+
+
+def folder_stem(name: str) -> str:
+    """A spec's name as part of a file name, which cannot lead anywhere else."""
+    return re.sub(r"[^\w.-]+", "_", name).strip("._-").encode()[:120].decode(errors="ignore") or "run"
+
+
+def new_folder(data_dir: Path, name: str) -> Path:
+    """`<name>_<timestamp>`, with a number added if another run took that in the same second."""
+    stem = f"{folder_stem(name)}_{datetime.now():%Y_%m_%d_%H%M%S}"
+    try:
+        data_dir.mkdir(parents=True, exist_ok=True)
+        for attempt in itertools.count(1):
+            with contextlib.suppress(FileExistsError):
+                (path := data_dir / (stem if attempt == 1 else f"{stem}_{attempt}")).mkdir()
+                return path.absolute()
+    except OSError as error:
+        raise SpecError(
+            f"{data_dir}: cannot hold a run folder ({error.strerror}). Choose another --data-dir."
+        ) from None
+    raise AssertionError
