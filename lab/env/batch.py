@@ -1,0 +1,138 @@
+"""The envs of several sessions, with their episode counts and faults."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from lab.env.array import ArrayCopies, find_array_env
+from lab.env.base import Copies, Fault
+from lab.env.gym_copies import NOBODY, GymCopies
+from lab.env.parallel import ParallelCopies
+from lab.memory.base import Transition
+from lab.spaces.spaces import Spaces
+from lab.spec.env_options import EnvOptions
+from lab.state import State, Stateful, capture, restore
+
+
+class Episode(NamedTuple):
+    session: int
+    env: int
+    score: float
+    """The env's own return."""
+    length: int
+
+
+class EnvBatch(Stateful):
+    """`[S, E]` envs. `obs` and `first` are what the next `step` acts on. Sessions are counted from 0 here."""
+
+    unsaved = ("shape", "ended", "width")
+
+    def __init__(
+        self,
+        options: EnvOptions,
+        spaces: Spaces,
+        sessions: int,
+        width: int,
+        *,
+        cut_at: int | None = None,
+        mark: Callable[[int], None] = lambda session: None,
+        processes: int = 1,
+        imports: Sequence[str] = (),
+    ) -> None:
+        self.spaces, self.shape, self.width = spaces, (sessions, width), width
+        count = sessions * width
+
+        def mark_copy(index: int) -> None:
+            mark(NOBODY if index == NOBODY else index // width)
+
+        self.copies: Copies
+        if dynamics := find_array_env(options, count):
+            self.copies = ArrayCopies(dynamics, options, count, cut_at)
+        elif min(processes, count) > 1:
+            self.copies = ParallelCopies(options, spaces, count, mark_copy, cut_at, min(processes, count), imports)
+        else:
+            self.copies = GymCopies(options, spaces, count, mark_copy, cut_at)
+        self.obs = np.zeros((*self.shape, 0))
+        self.first = np.ones(self.shape, np.bool_)
+        self.steps = 0
+        self.inexact = False
+        """Whether some env could not be put back at the last resume."""
+        self.scores, self.began = np.zeros(count), np.zeros(count, np.int64)
+        self.ended: list[Episode] = []
+        """Episodes that ended since the owner last emptied this."""
+
+    @property
+    def live(self) -> np.ndarray:
+        """`[S, E]`, writable: set an env's entry to False to stop it."""
+        return self.copies.live.reshape(self.shape)
+
+    def reset(self, seeds: Sequence[int]) -> None:
+        frames = self.copies.reset(seeds)
+        self._check_frames(frames)
+        self.obs = frames.reshape(*self.shape, -1)
+
+    def step(self, action: np.ndarray) -> Transition[np.ndarray]:
+        """`action` is in the agent's units, and the reward in the env's."""
+        shape, actions = self.shape, self.spaces.actions
+        flat = action.reshape(-1, *actions.shape)
+        if actions.continuous:
+            self._require_finite(
+                flat, "action", "the policy gave an action that is not finite, so training has diverged"
+            )
+        step = self.copies.step(actions.to_env(flat))
+        self._check_frames(step.next_obs)
+        self._require_finite(step.reward, "reward", "the reward is not finite")
+        self.steps += 1
+        self.scores += step.reward
+        if step.obs is not step.next_obs:
+            self._check_frames(step.obs)
+            for index in step.restarted.nonzero()[0].tolist():
+                self.ended.append(
+                    Episode(*divmod(index, self.width), float(self.scores[index]), self.steps - int(self.began[index]))
+                )
+                self.scores[index], self.began[index] = 0, self.steps
+        transition = Transition(
+            self.obs,
+            action,
+            step.reward.reshape(shape),
+            step.terminated.reshape(shape),
+            step.truncated.reshape(shape),
+            step.next_obs.reshape(self.obs.shape),
+            self.first,
+        )
+        self.obs, self.first = step.obs.reshape(self.obs.shape), step.restarted.reshape(shape)
+        return transition
+
+    def take_faults(self) -> dict[int, Fault]:
+        """The first new fault of each session. Here `copy` is the env's number within its session."""
+        faults, self.copies.faults = self.copies.faults, []
+        return {fault.copy // self.width: fault._replace(copy=fault.copy % self.width) for fault in reversed(faults)}
+
+    def close(self) -> None:
+        self.copies.close()
+
+    def state_dict(self) -> State:
+        return super().state_dict() | {"copies": capture(self.copies.save())}
+
+    def load_state_dict(self, state: State) -> None:
+        """Stop the envs that are not wanted before calling this. Those that cannot be put back start a new episode."""
+        super().load_state_dict({name: value for name, value in state.items() if name != "copies"})
+        lost = self.copies.load(restore(None, state["copies"]), self.obs.reshape(len(self.scores), -1))
+        self.first |= lost.reshape(self.shape)
+        self.scores[lost], self.began[lost] = 0, self.steps
+        self.inexact = bool(lost.any())
+
+    def _check_frames(self, frames: np.ndarray) -> None:
+        self._require_finite(self.spaces.observations.floats(frames), "observation", "the observation is not finite")
+
+    def _require_finite(self, values: np.ndarray, field: str, message: str) -> None:
+        """Stops and reports each copy whose values are not, and puts zeros in their place."""
+        if math.isfinite(np.vdot(values, values)):  # one cheap call covers the usual case
+            return
+        for index in np.flatnonzero(~np.isfinite(values).reshape(len(values), -1).all(1)).tolist():
+            if self.copies.live[index]:
+                self.copies.live[index] = False
+                self.copies.faults.append(Fault(index, field, message))
+            values[index] = 0

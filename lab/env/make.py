@@ -1,0 +1,126 @@
+"""Makes one env as the spec describes it."""
+
+import contextlib
+import importlib
+import os
+import sys
+import warnings
+from functools import partial
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
+
+from lab import registry
+from lab.env.wrappers import FrameSkip
+from lab.errors import SpecError, describe, suggest
+from lab.extras import require_extra
+from lab.spaces.actions import Actions
+from lab.spaces.observations import Observations
+from lab.spaces.spaces import Spaces
+from lab.spec.env_options import EnvOptions, WrapperOptions, is_atari
+
+_EXTRAS = {"gymnasium.envs.box2d": ("box2d", "Box2D"), "gymnasium.envs.mujoco": ("mujoco", "mujoco")}
+
+
+def has_display() -> bool:
+    return sys.platform != "linux" or bool(os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY"))
+
+
+def make_env(options: EnvOptions, render_mode: str | None = None) -> gym.Env[Any, Any]:
+    """With its wrappers, frame skip and time limit. Resizing, stacking and normalising are the agent's."""
+    kwargs = dict(options.kwargs)
+    if render_mode or options.from_pixels:
+        kwargs["render_mode"] = "rgb_array" if options.from_pixels else render_mode
+        if not has_display():
+            os.environ.setdefault("MUJOCO_GL", "egl")  # MuJoCo's only switch for drawing without a screen
+            os.environ.setdefault("SDL_VIDEODRIVER", "dummy")  # or pygame prints errors while it looks for one
+    atari = is_atari(options.name)
+    if atari:
+        kwargs = {"obs_type": "grayscale" if options.grayscale else "rgb"} | kwargs | {"frameskip": 1}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*is out of date.*|.*builtin type [Ss]wig.*")
+        env = gym.make(
+            _find(options.name), max_episode_steps=-1 if options.max_t else None, disable_env_checker=True, **kwargs
+        )
+    if atari:
+        from lab.env.atari import AtariGame
+
+        env = AtariGame(env, options.frame_skip)
+    elif options.frame_skip > 1:
+        env = FrameSkip(env, options.frame_skip)
+    if options.from_pixels:
+        env = gym.wrappers.AddRenderObservation(env, render_only=True)
+    for index, wrapper in enumerate(options.wrappers):
+        env = _wrap(env, wrapper, f"env.wrappers[{index}]")
+    return gym.wrappers.TimeLimit(env, options.max_t) if options.max_t else env
+
+
+def inspect_env(options: EnvOptions) -> Spaces:
+    """Makes and resets one env, to learn its spaces and whether it gives action masks."""
+    try:
+        with contextlib.closing(make_env(options)) as env:
+            actions = Actions.of(env.action_space)
+            Observations.of(env.observation_space)
+            _, info = env.reset(seed=0)
+            masked = options.action_mask and "action_mask" in info and actions.kind in ("Discrete", "MultiDiscrete")
+            layout = Observations.of(
+                env.observation_space, actions.size * masked, options.image_downsize, options.grayscale
+            )
+    except SpecError:
+        raise
+    except Exception as error:
+        key = "env.kwargs" if options.kwargs and isinstance(error, TypeError) else "env.name"
+        raise SpecError(f"{key}: {options.name} could not be made and reset: {describe(error)}") from error
+    if (options.image_downsize or options.grayscale) and not layout.pixel_count:
+        key = "image_downsize" if options.image_downsize else "grayscale"
+        raise SpecError(f"env.{key}: {options.name} has no uint8 images. Remove it, or set env.from_pixels.")
+    return Spaces(layout, actions)
+
+
+def _find(name: str) -> EnvSpec:
+    if name in registry.components("env"):
+        return EnvSpec("Registered", entry_point=partial(registry.components("env")[name]))
+    if is_atari(name):
+        require_extra("atari", "ale_py", needed_by=f"env.name: {name}")
+        ale = importlib.import_module("ale_py")
+        ale.ALEInterface.setLoggerMode(ale.LoggerMode.Error)
+    module, _, short = name.rpartition(":")
+    if module and (cls := getattr(_module(module, "env.name"), short, None)):
+        return EnvSpec("Unregistered", entry_point=partial(cls))
+    if short not in gym.registry:
+        newer = [known for known in gym.registry if known.partition("-v")[0] == short.partition("-v")[0]]
+        hint = f"Did you mean {newer[-1]!r}?" if newer else suggest(short, [*gym.registry, *registry.components("env")])
+        raise SpecError(f"env.name: unknown env {name!r}. {hint}")
+    found = gym.registry[short]
+    for prefix, (extra, needs) in _EXTRAS.items():
+        if str(found.entry_point).startswith(prefix):
+            require_extra(extra, needs, needed_by=f"env.name: {name}")
+            if extra == "mujoco":
+                importlib.import_module("mujoco").set_mju_user_warning(_relay_mujoco_warning)
+    return found
+
+
+def _relay_mujoco_warning(text: str) -> None:
+    """Left to itself, MuJoCo writes a log file into the working directory."""
+    if "deprecated" not in text:  # those concern Gymnasium's own model files
+        print(f"warning: MuJoCo: {text}", file=sys.stderr)
+
+
+def _wrap(env: gym.Env[Any, Any], wrapper: WrapperOptions, path: str) -> gym.Env[Any, Any]:
+    module, _, short = wrapper.name.rpartition(":")
+    shipped = {name: cls for name, cls in vars(gym.wrappers).items() if isinstance(cls, type)}
+    known = vars(_module(module, path)) if module else shipped | registry.components("wrapper")
+    if short not in known:
+        raise SpecError(f"{path}: unknown wrapper {wrapper.name!r}. {suggest(short, known)}")
+    try:
+        return known[short](env, **wrapper.kwargs)
+    except Exception as error:
+        raise SpecError(f"{path}: {wrapper.name} could not wrap the env: {describe(error)}") from error
+
+
+def _module(name: str, path: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise SpecError(f"{path}: {describe(error)}. Install it, or put {name}.py beside the spec.") from None

@@ -1,0 +1,90 @@
+"""The transition, and what every memory offers."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lab import options as base_options
+from lab.ops.streams import Streams
+from lab.spaces.spaces import Spaces
+from lab.state import Stateful
+
+Array = TypeVar("Array", np.ndarray, Tensor)
+MemoryKind = Literal["rollout", "episodes", "replay", "sequences"]
+
+
+class Transition(NamedTuple, Generic[Array]):
+    """Steps of experience. A memory takes arrays `[S, E, ...]` of single frames, and gives tensors `[S, B, ...]`."""
+
+    obs: Array
+    action: Array
+    reward: Array
+    terminated: Array
+    """The episode reached a terminal state: nothing is bootstrapped from `next_obs`."""
+    truncated: Array
+    """The episode was cut short: `next_obs` still has a value, but the next step belongs to another episode."""
+    next_obs: Array
+    """What the env really returned, also where it was then reset."""
+    first: Array
+    """`obs` came from a reset, so frame stacks and recurrent state start afresh."""
+
+
+class Sample(NamedTuple):
+    """Replayed steps `[S, B, ...]`. The target for each is `reward + discount * V(next_obs)`."""
+
+    obs: Tensor
+    action: Tensor
+    reward: Tensor
+    """The discounted sum over the steps up to `next_obs`."""
+    discount: Tensor
+    """γ to the number of those steps, or 0 if they ended in termination."""
+    next_obs: Tensor
+    weight: Tensor | None = None
+    """Importance weights for the loss, if the sampling was not uniform."""
+
+    def weighted(self, loss: Tensor) -> Tensor:
+        """`loss` is `[S, B]`, or `[S, copies, B]`."""
+        if self.weight is None:
+            return loss
+        return loss * (self.weight if loss.dim() == 2 else self.weight.unsqueeze(1))
+
+
+@dataclass(frozen=True)
+class MemorySetup:
+    sessions: int
+    envs: int
+    spaces: Spaces
+    history: int
+    """How many frames make an observation."""
+    gamma: float
+    horizon: int
+    """Vector steps in a rollout, or episodes in a round. Off-policy algorithms have no use for it."""
+    max_frame: int
+    device: torch.device
+
+
+class Memory(Stateful):
+    """Takes every transition. Its `kind` says how algorithms read it; a replay needs `sample`."""
+
+    Options: ClassVar[type[base_options.Options]] = base_options.Options
+    kind: ClassVar[MemoryKind] = "replay"
+
+    def __init__(self, options: Any, setup: MemorySetup) -> None:
+        self.options, self.setup = options, setup
+
+    def add(self, transition: Transition[np.ndarray]) -> None:
+        raise NotImplementedError
+
+    def sample(self, random: Streams) -> Sample:
+        raise NotImplementedError
+
+    def update_priorities(self, errors: Tensor) -> None:
+        """Receives the TD errors `[S, B]` of the last sample."""
+
+    @property
+    def nbytes(self) -> int:
+        """The most that it will hold during this run."""
+        return 0

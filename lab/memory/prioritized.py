@@ -1,0 +1,103 @@
+"""Prioritised experience replay (Schaul et al. 2016), in its proportional form."""
+
+import numpy as np
+from torch import Tensor
+
+from lab.memory.base import MemorySetup, Sample
+from lab.memory.replay import Replay, ReplayOptions
+from lab.ops.schedules import Schedule
+from lab.ops.streams import Streams
+from lab.options import Fraction, NonNegative
+from lab.registry import register
+from lab.state import Stateful
+
+
+class SumTree(Stateful):
+    """For each session, sums of priorities over ever larger blocks: O(log n) to set one, or to draw in proportion.
+
+    Each node has many children, because numpy's cost is in the number of levels and not in their width.
+    """
+
+    FAN = 16
+    unsaved = ("sessions",)
+
+    def __init__(self, sessions: int, size: int) -> None:
+        self.sessions = np.arange(sessions)[:, None]
+        self.levels: list[np.ndarray] = []  # [S, nodes, FAN], leaves first
+        while not self.levels or size > 1:
+            size = -(-size // self.FAN)
+            self.levels.append(np.zeros((sessions, size, self.FAN)))
+
+    def get(self, index: np.ndarray) -> np.ndarray:
+        return self.levels[0].reshape(len(self.sessions), -1)[self.sessions, index]
+
+    def set(self, index: np.ndarray, values: np.ndarray) -> None:
+        # Parents are summed afresh, so rounding never builds up.
+        for level in self.levels:
+            node, child = np.divmod(index, self.FAN)
+            level[self.sessions, node, child] = values
+            if level.shape[1] > 1:
+                index, values = node, level[self.sessions, node].sum(-1)
+
+    def find(self, fractions: np.ndarray) -> np.ndarray:
+        """The leaves at these fractions of the total. Never one of priority 0."""
+        index = np.zeros(fractions.shape, np.int64)
+        mass = fractions * self.levels[-1].sum(-1)
+        for level in reversed(self.levels):
+            sums = level[self.sessions, index].cumsum(-1)
+            mass = np.minimum(mass, np.nextafter(sums[..., -1], 0))
+            passed = sums <= mass[..., None]
+            mass -= (sums * passed).max(-1)
+            index = index * self.FAN + passed.argmin(-1)
+        return index
+
+
+class PrioritizedOptions(ReplayOptions):
+    alpha: Fraction = 0.6
+    """The exponent on priorities: 0 is uniform."""
+    epsilon: NonNegative = 1e-4
+    """Added to each absolute TD error."""
+    beta_spec: Schedule = Schedule(name="linear_decay", start_val=0.4, end_val=1.0)
+    """The exponent β of the importance weights: 0 turns them off, 1 removes all bias."""
+
+
+@register
+class PrioritizedReplay(Replay):
+    """Replay in proportion to each transition's last TD error, with importance weights."""
+
+    Options = PrioritizedOptions
+    unsaved = ("size", "sampled")
+
+    def __init__(self, options: PrioritizedOptions, setup: MemorySetup) -> None:
+        super().__init__(options, setup)
+        self.size = self.ring.capacity * setup.envs
+        self.tree = SumTree(setup.sessions, self.size)
+        self.highest = np.ones((setup.sessions, 1))
+        self.ranked = 0  # transitions that have their first priority
+        self.sampled = np.zeros((setup.sessions, 0), np.int64)
+
+    def sample(self, random: Streams) -> Sample:
+        count, frame = self.options.batch_size, self.ring.time * self.setup.envs
+        self._rank_new(frame)
+        places = self.tree.find(random.fractions(count))
+        steps = self.with_newest(frame - 1 - (frame - 1 - places) % self.size)
+        self.sampled = steps % self.size
+        priority = self.tree.get(self.sampled)
+        weight = (priority.min(1, keepdims=True) / priority) ** self.options.beta_spec.at(frame, self.setup.max_frame)
+        return self.read(steps)._replace(weight=self.ring.tensor(weight.astype(np.float32)))
+
+    def update_priorities(self, errors: Tensor) -> None:
+        sizes = np.nan_to_num(np.abs(errors.detach().cpu().numpy()), nan=1.0).astype(np.float64)
+        priority = np.maximum((sizes + self.options.epsilon) ** self.options.alpha, 1e-12)
+        self.tree.set(self.sampled, priority)
+        np.maximum(self.highest, priority.max(1, keepdims=True), out=self.highest)
+
+    def _rank_new(self, frame: int) -> None:
+        """Gives what came since the last sample the highest priority so far, so that it is soon replayed."""
+        if self.ranked < frame:
+            self.tree.set(np.arange(max(self.ranked, frame - self.size), frame)[None] % self.size, self.highest)
+            self.ranked = frame
+
+    @property
+    def nbytes(self) -> int:
+        return super().nbytes + sum(level.nbytes for level in self.tree.levels)

@@ -1,0 +1,73 @@
+"""Experience replay."""
+
+from typing import Annotated, ClassVar
+
+import numpy as np
+
+from lab.errors import SpecError
+from lab.memory.base import Memory, MemorySetup, Sample, Transition
+from lab.memory.ring import Ring
+from lab.ops.streams import Streams
+from lab.options import Options, PositiveCount, count_up_to
+from lab.registry import register
+
+
+class BatchOptions(Options):
+    batch_size: Annotated[int, *count_up_to(2**20)] = 64
+    """Transitions in a replayed batch."""
+    max_size: PositiveCount = 100_000
+    """Transitions kept for a session, over all its envs."""
+    use_cer: bool = False
+    """Combined replay (Zhang and Sutton 2017): each batch ends with the newest transition of each env."""
+
+
+class ReplayOptions(BatchOptions):
+    n_step: Annotated[int, *count_up_to(1000)] = 1
+    """Rewards summed before bootstrapping. A sum stops at the end of an episode, and at the newest step."""
+
+
+@register
+class Replay(Memory):
+    """A ring buffer, sampled uniformly with replacement."""
+
+    Options: ClassVar[type[Options]] = ReplayOptions
+
+    def __init__(self, options: ReplayOptions, setup: MemorySetup) -> None:
+        super().__init__(options, setup)
+        if options.max_size < setup.envs:
+            raise SpecError(f"agent.memory.max_size: should be at least env.num_envs ({setup.envs}).")
+        self.ring = Ring(options.max_size // setup.envs, setup)
+
+    def add(self, transition: Transition[np.ndarray]) -> None:
+        self.ring.add(transition)
+
+    def sample(self, random: Streams) -> Sample:
+        ring, envs = self.ring, self.setup.envs
+        steps = (random.fractions(self.options.batch_size) * ((ring.time - ring.oldest) * envs)).astype(np.int64)
+        return self.read(self.with_newest(steps + ring.oldest * envs))
+
+    def with_newest(self, steps: np.ndarray) -> np.ndarray:
+        """Applies `use_cer`. A step's number counts a session's transitions: time * envs + env."""
+        if self.options.use_cer:
+            count, end = min(self.setup.envs, max(1, steps.shape[1] // 2)), self.ring.time * self.setup.envs
+            steps[:, -count:] = end - 1 - (np.arange(count) + self.ring.time * count) % self.setup.envs
+        return steps
+
+    def read(self, steps: np.ndarray) -> Sample:
+        ring, gamma = self.ring, np.float32(self.setup.gamma)
+        time, env = np.divmod(steps, self.setup.envs) if self.setup.envs > 1 else (steps, 0)
+        rows = last = ring.locate(time, env)
+        reward, discount = ring.read("reward", rows), np.full(rows.shape, gamma)
+        for ahead in range(1, self.options.n_step):
+            going = ~(ring.read("terminated", last) | ring.read("truncated", last)) & (time + ahead < ring.time)
+            last = np.where(going, ring.following(last), last)
+            reward += np.where(going, discount * ring.read("reward", last), 0)
+            discount[going] *= gamma
+        discount[ring.read("terminated", last)] = 0
+        return Sample(
+            *map(ring.tensor, (ring.obs(rows), ring.read("action", rows), reward, discount, ring.next_obs(last)))
+        )
+
+    @property
+    def nbytes(self) -> int:
+        return self.ring.nbytes

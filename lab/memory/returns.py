@@ -1,0 +1,68 @@
+"""Replay of finished episodes with their true returns."""
+
+import numpy as np
+import torch
+
+from lab.memory.base import Memory, MemorySetup, Sample, Transition
+from lab.memory.replay import BatchOptions
+from lab.memory.ring import Ring
+from lab.ops.returns import discounted_sum
+from lab.ops.streams import Streams
+
+
+class ReturnReplay(Memory):
+    """A sample's `reward` runs to the end of its episode, and `next_obs` is that episode's last observation.
+
+    Steps can be drawn once their episode has ended. A session that has none yet gets samples of weight 0.
+    """
+
+    def __init__(self, options: BatchOptions, setup: MemorySetup) -> None:
+        super().__init__(options, setup)
+        self.ring = Ring(-(-options.max_size // setup.envs), setup)
+        self.ring.add_column("return", np.float32)
+        self.ring.add_column("remaining", np.int32)  # steps to the episode's last
+        self.finished = np.zeros(
+            (setup.sessions, setup.envs), np.int64
+        )  # each env's steps before this time have returns
+
+    def add(self, transition: Transition[np.ndarray]) -> None:
+        self._finish(transition.first & (self.finished < self.ring.time))
+        self.ring.add(transition)
+        self._finish(transition.terminated | transition.truncated)
+
+    def _finish(self, ended: np.ndarray) -> None:
+        ring = self.ring
+        for session, env in np.argwhere(ended).tolist():
+            rows = ring.locate(np.arange(max(self.finished[session, env], ring.oldest), ring.time), env)[session]
+            rewards = torch.from_numpy(ring.read("reward", rows))
+            ring.columns["return"][rows] = discounted_sum(rewards, torch.full_like(rewards, self.setup.gamma)).numpy()
+            ring.columns["remaining"][rows] = np.arange(len(rows))[::-1]
+            self.finished[session, env] = ring.time
+
+    def sample(self, random: Streams) -> Sample:
+        ring = self.ring
+        counts = (self.finished - ring.oldest).clip(0)
+        ends = counts.cumsum(1)
+        steps = (random.fractions(self.options.batch_size) * ends[:, -1:]).astype(np.int64)
+        env = (steps[..., None] >= ends[:, None, :-1]).sum(-1)
+        time = ring.oldest + steps - np.take_along_axis(ends - counts, env, 1)
+        if self.options.use_cer:
+            env[:, -1], time[:, -1] = self.finished.argmax(1), (self.finished.max(1) - 1).clip(ring.oldest)
+        rows = ring.locate(time, env)
+        remaining = ring.read("remaining", rows)
+        last = ring.locate(time + remaining, env)
+        discount = (self.setup.gamma ** (remaining + 1) * ~ring.read("terminated", last)).astype(np.float32)
+        weight = np.broadcast_to(ends[:, -1:] > 0, rows.shape).astype(np.float32)
+        fields = (
+            ring.obs(rows),
+            ring.read("action", rows),
+            ring.read("return", rows),
+            discount,
+            ring.next_obs(last),
+            weight,
+        )
+        return Sample(*map(ring.tensor, fields))
+
+    @property
+    def nbytes(self) -> int:
+        return self.ring.nbytes

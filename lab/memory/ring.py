@@ -1,0 +1,150 @@
+"""The storage under every memory."""
+
+from functools import cached_property
+
+import numpy as np
+from torch import Tensor
+
+from lab.memory.base import MemorySetup, Transition
+from lab.ops.streams import to_device
+from lab.state import State, Stateful, capture
+
+
+class Ring(Stateful):
+    """The last `capacity` vector steps, in preallocated arrays with a row for each step of each env.
+
+    A step is addressed by its time (how many came before it) and its lane (which env of which session). Each frame is
+    stored once: stacks are put together on reading, and a step's next frame is the following step's own. Only the last
+    frame of an episode has no such place, so it moves to `finals` when the reset frame arrives.
+    """
+
+    unsaved = ("capacity", "lanes", "rows", "session_lanes", "columns")
+
+    def __init__(self, capacity: int, setup: MemorySetup) -> None:
+        self.setup, self.capacity, self.lanes = setup, capacity, setup.sessions * setup.envs
+        self.rows = (capacity + setup.history) * self.lanes  # room for the oldest stack and the newest next frame
+        self.session_lanes = np.arange(setup.sessions)[:, None] * setup.envs
+        observations, actions = setup.spaces.observations, setup.spaces.actions
+        self.layout: dict[str, np.dtype] = {}
+        self.add_column("frame", observations.dtype, observations.frame_size)
+        self.add_column("action", actions.dtype, *actions.shape)
+        self.add_column("reward", np.float32)
+        for flag in ("terminated", "truncated", "first"):
+            self.add_column(flag, np.bool_)
+        self.add_column("final", np.int32)  # the row of `finals` with this step's next frame; 0 for none
+        self.finals: np.ndarray = np.zeros((1, observations.frame_size), observations.dtype)
+        self.free_finals: list[int] = []
+        self.time = 0
+
+    def add_column(self, name: str, dtype: type, *shape: int) -> None:
+        self.layout[name] = np.dtype((dtype, shape))
+
+    @cached_property
+    def columns(self) -> dict[str, np.ndarray]:
+        """Allocated at first use, so that checking a spec or playing a policy needs none of it."""
+        return {name: np.zeros(self.rows, dtype) for name, dtype in self.layout.items()}
+
+    @property
+    def oldest(self) -> int:
+        return max(0, self.time - self.capacity)
+
+    @property
+    def nbytes(self) -> int:
+        # The system commits zeroed pages only once they are written to.
+        written = min(self.rows, self.setup.max_frame * self.setup.sessions)
+        return written * sum(dtype.itemsize for dtype in self.layout.values())
+
+    def step_rows(self, time: int) -> slice:
+        start = time * self.lanes % self.rows
+        return slice(start, start + self.lanes)
+
+    def add(self, transition: Transition[np.ndarray]) -> None:
+        columns, now = self.columns, self.step_rows(self.time)
+        final = columns["final"][now]
+        if np.count_nonzero(final):
+            self.free_finals += final[final > 0].tolist()
+            final[:] = 0
+        if self.time and np.count_nonzero(transition.first):
+            self._close_episodes(np.flatnonzero(transition.first))
+        columns["frame"][now] = transition.obs.reshape(self.lanes, -1)
+        columns["frame"][self.step_rows(self.time + 1)] = transition.next_obs.reshape(self.lanes, -1)
+        columns["action"][now] = transition.action.reshape(self.lanes, *transition.action.shape[2:])
+        columns["reward"][now] = transition.reward.ravel()
+        columns["terminated"][now] = transition.terminated.ravel()
+        columns["truncated"][now] = transition.truncated.ravel()
+        columns["first"][now] = transition.first.ravel()
+        self.time += 1
+
+    def _close_episodes(self, lanes: np.ndarray) -> None:
+        columns, before, now = self.columns, self.step_rows(self.time - 1).start, self.step_rows(self.time).start
+        for lane in lanes.tolist():
+            if not self.free_finals:
+                count = len(self.finals)
+                self.finals = np.concatenate(
+                    [self.finals, np.zeros((count // 4 + 8, self.finals.shape[1]), self.finals.dtype)]
+                )
+                self.free_finals = list(range(count, len(self.finals)))
+            place = columns["final"][before + lane] = self.free_finals.pop()
+            self.finals[place] = columns["frame"][now + lane]
+            if not columns["terminated"][before + lane]:  # as when a resumed env could not be put back
+                columns["truncated"][before + lane] = True
+
+    def locate(self, time: np.ndarray, env: np.ndarray | int) -> np.ndarray:
+        """The rows of some steps. Both arguments broadcast to `[S, B]`."""
+        return (time * self.lanes + (self.session_lanes + env)) % self.rows
+
+    def following(self, rows: np.ndarray) -> np.ndarray:
+        return (rows + self.lanes) % self.rows
+
+    def read(self, name: str, rows: np.ndarray) -> np.ndarray:
+        return self.columns[name].take(rows, 0)
+
+    def tensor(self, values: np.ndarray) -> Tensor:
+        return to_device(values, self.setup.device)
+
+    def obs(self, rows: np.ndarray) -> np.ndarray:
+        if self.setup.history == 1:
+            return self.read("frame", rows)
+        return self.read("frame", np.stack(self._history(rows, self.setup.history), -1)).reshape(*rows.shape, -1)
+
+    def next_obs(self, rows: np.ndarray) -> np.ndarray:
+        if self.setup.history == 1:
+            frames = newest = self.read("frame", self.following(rows))
+        else:
+            frames = self.read(
+                "frame", np.stack([*self._history(rows, self.setup.history - 1), self.following(rows)], -1)
+            )
+            newest = frames[..., -1, :]
+        final = self.read("final", rows)
+        ended = final.nonzero()
+        newest[ended] = self.finals[final[ended]]
+        return frames.reshape(*rows.shape, -1)
+
+    def transitions(self, rows: np.ndarray) -> Transition[Tensor]:
+        stored = {name: self.read(name, rows) for name in ("action", "reward", "terminated", "truncated", "first")}
+        stored |= {"obs": self.obs(rows), "next_obs": self.next_obs(rows)}
+        return Transition(**{name: self.tensor(values) for name, values in stored.items()})
+
+    def latest_rows(self, steps: int) -> np.ndarray:
+        """`[S, E * steps]`: each env's last steps in order, one env after another."""
+        times, envs = np.arange(self.time - steps, self.time), np.arange(self.setup.envs)
+        return self.locate(np.tile(times, len(envs)), envs.repeat(steps))
+
+    def _history(self, rows: np.ndarray, count: int) -> list[np.ndarray]:
+        """The rows of the `count` frames up to `rows`. An episode's first frame stands in for those before it."""
+        history = [rows]
+        for _ in range(count - 1):
+            history.insert(0, np.where(self.read("first", history[0]), history[0], history[0] - self.lanes) % self.rows)
+        return history
+
+    def state_dict(self) -> State:
+        filled = (self.time + 1) * self.lanes
+        return super().state_dict() | {
+            "columns": {name: capture(values[:filled]) for name, values in self.columns.items()}
+        }
+
+    def load_state_dict(self, state: State) -> None:
+        super().load_state_dict({name: value for name, value in state.items() if name != "columns"})
+        for name, saved in state["columns"].items():
+            values = saved["__array__"].numpy()
+            self.columns[name][: len(values)] = values

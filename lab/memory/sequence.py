@@ -1,0 +1,60 @@
+"""Replay of whole stretches of experience, with the policy that produced them."""
+
+from typing import Annotated, ClassVar
+
+import numpy as np
+from torch import Tensor
+
+from lab.errors import SpecError
+from lab.memory.base import Memory, MemoryKind, MemorySetup, Transition
+from lab.memory.ring import Ring
+from lab.memory.rollout import Rollout
+from lab.ops.streams import Streams
+from lab.options import Options, PositiveCount, count_up_to
+from lab.registry import register
+
+
+class SequenceOptions(Options):
+    batch_size: Annotated[int, *count_up_to(2**16)] = 8
+    """Sequences in a replayed batch. Each is as long as a rollout."""
+    max_size: PositiveCount = 20_000
+    """Transitions kept for a session, over all its envs."""
+
+
+@register
+class SequenceReplay(Memory):
+    """Rollouts as they arrive, and stretches of past ones with the behaviour policy's probabilities."""
+
+    Options = SequenceOptions
+    kind: ClassVar[MemoryKind] = "sequences"
+
+    def __init__(self, options: SequenceOptions, setup: MemorySetup) -> None:
+        super().__init__(options, setup)
+        if options.max_size < setup.horizon * setup.envs:
+            raise SpecError(f"agent.memory.max_size: should hold at least one rollout ({setup.horizon * setup.envs}).")
+        self.ring = Ring(options.max_size // setup.envs, setup)
+        self.ring.add_column("behaviour", np.float32, setup.spaces.actions.size)
+
+    def add(self, transition: Transition[np.ndarray]) -> None:
+        self.ring.add(transition)
+
+    def ready(self) -> bool:
+        return self.ring.time % self.setup.horizon == 0
+
+    def latest(self) -> Rollout:
+        return Rollout(self.ring.transitions(self.ring.latest_rows(self.setup.horizon)), self.setup.envs)
+
+    def record_behaviour(self, log_probs: Tensor) -> None:
+        """Stores the log-probability that each action had at each step of the latest rollout."""
+        self.ring.columns["behaviour"][self.ring.latest_rows(self.setup.horizon)] = log_probs.cpu().numpy()
+
+    def sample_sequences(self, random: Streams) -> tuple[Rollout, Tensor]:
+        ring, envs, length, count = self.ring, self.setup.envs, self.setup.horizon, self.options.batch_size
+        starts = (random.fractions(count) * ((ring.time - ring.oldest - length + 1) * envs)).astype(np.int64)
+        time, env = np.divmod(starts.repeat(length, 1), envs)
+        rows = ring.locate(ring.oldest + time + np.tile(np.arange(length), count), env)
+        return Rollout(ring.transitions(rows), count), ring.tensor(ring.read("behaviour", rows))
+
+    @property
+    def nbytes(self) -> int:
+        return self.ring.nbytes

@@ -1,0 +1,109 @@
+"""Convolutional bodies."""
+
+import math
+from collections.abc import Sequence
+from typing import Annotated
+
+import torch
+from pydantic import AfterValidator, Field
+from torch import Tensor, nn
+
+from lab.errors import SpecError
+from lab.net.base import ACTIVATIONS, Inputs, Net
+from lab.net.mlp import NormOptions, Widths, dense_layers
+from lab.net.renorm import BatchRenorm1d
+from lab.options import Count
+from lab.registry import register
+
+
+def _complete_row(row: list[int]) -> list[int]:
+    row = row + [0, 0, 1, 0, 1][len(row) :]
+    if 0 in row[:3] + row[4:] or max(row) > 65_536:
+        raise ValueError("should be [channels, kernel, stride, padding, dilation], where only padding may be 0")
+    return row
+
+
+ConvRows = list[Annotated[list[Count], Field(min_length=2, max_length=5), AfterValidator(_complete_row)]]
+
+
+class ImageEncoder(nn.Module):
+    """Convolutions on each image of an observation, joined with its other features. Leading axes are kept."""
+
+    def __init__(self, inputs: Inputs, rows: Sequence[Sequence[int]], activation: str, batch_norm: bool) -> None:
+        super().__init__()
+        if all(len(part) not in (2, 3) for part in inputs.parts):
+            raise SpecError(
+                f"agent.net.conv_hid_layers: convolutions need an image, but observations have shape "
+                f"{inputs.step_shape}. Use MLPNet, or set env.from_pixels."
+            )
+        self.inputs = inputs
+        self.towers = nn.ModuleList()
+        self.size = 0
+        for part in inputs.parts:
+            tower, size = (
+                _tower(_as_image(part), rows, activation, batch_norm)
+                if len(part) in (2, 3)
+                else (nn.Identity(), math.prod(part))
+            )
+            self.towers.append(tower)
+            self.size += size
+
+    def forward(self, x: Tensor) -> Tensor:
+        leading = x.shape[: -len(self.inputs.step_shape)]
+        features = []
+        for tower, part, piece in zip(self.towers, self.inputs.parts, self.inputs.split(x), strict=True):
+            if len(part) in (2, 3):
+                # Convolutions are fastest with the channels last in memory, and stacking is the fastest way there.
+                piece = tower(torch.stack(piece.reshape(-1, *_as_image(part)).unbind(1), -1).permute(0, 3, 1, 2))
+            features.append(piece.reshape(*leading, -1))
+        return torch.cat(features, -1) if len(features) > 1 else features[0]
+
+
+def _as_image(part: tuple[int, ...]) -> tuple[int, ...]:
+    return part if len(part) == 3 else (1, *part)
+
+
+def _tower(
+    shape: tuple[int, ...], rows: Sequence[Sequence[int]], activation: str, batch_norm: bool
+) -> tuple[nn.Module, int]:
+    channels, *sides = shape
+    layers: list[nn.Module] = []
+    for index, (width, kernel, stride, padding, dilation) in enumerate(rows):
+        sides = [(side + 2 * padding - dilation * (kernel - 1) - 1) // stride + 1 for side in sides]
+        if min(sides) < 1:
+            raise SpecError(
+                f"agent.net.conv_hid_layers: layer {index} leaves nothing of a {shape[1]}x{shape[2]} image. "
+                "Use smaller kernels and strides, or fewer layers."
+            )
+        layers += [nn.Conv2d(channels, width, kernel, stride, padding, dilation), ACTIVATIONS[activation]()]
+        if batch_norm and index:
+            layers.append(nn.BatchNorm2d(width))
+        channels = width
+    return nn.Sequential(*layers), channels * math.prod(sides)
+
+
+class ConvOptions(NormOptions):
+    conv_hid_layers: ConvRows = [[32, 8, 4, 0, 1], [64, 4, 2, 0, 1], [64, 3, 1, 0, 1]]
+    """A row for each convolution: channels, kernel, and optionally stride, padding and dilation."""
+    fc_hid_layers: Widths = [512]
+    """The width of each linear layer after the convolutions."""
+
+
+@register
+class ConvNet(nn.Sequential, Net):
+    """Convolutions on each image, then linear layers on their features and the rest of the observation."""
+
+    Options = ConvOptions
+
+    def __init__(self, options: ConvOptions, inputs: Inputs) -> None:
+        encoder = ImageEncoder(inputs, options.conv_hid_layers, options.hid_layers_activation, options.batch_norm)
+        norm = BatchRenorm1d if options.batch_renorm else None
+        dense = dense_layers(encoder.size * (inputs.steps or 1), options.fc_hid_layers, options, norm)
+        super().__init__(encoder, nn.Flatten(), *dense)
+
+
+@register
+class DuelingConvNet(ConvNet):
+    """ConvNet with a dueling head, Q = V + A - mean(A) (Wang et al. 2016)."""
+
+    dueling = True

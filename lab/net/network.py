@@ -1,0 +1,122 @@
+"""A net as algorithms see it: all sessions at once, from observations to heads, with its optimiser."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lab.net.base import Inputs
+from lab.net.model import Model, run_layers
+from lab.net.observer import Observer
+from lab.net.stack import Stack
+from lab.net.stepper import Stepper
+
+CHUNK = 2**23
+"""Without gradients, larger inputs go through in pieces, so that a rollout of pixels is never all floats at once."""
+
+
+class Network:
+    """`net(obs)` gives its head's output `[S, B, ...]`, or a tuple if it has several heads.
+
+    With `copies` (twin critics), outputs are `[S, copies, B, ...]`. Dropout and batch norm are in training mode exactly
+    when gradients are being recorded.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        build: Callable[[], Stack],
+        observer: Observer,
+        copies: int,
+        stepper: Callable[[Tensor], Stepper] | None,
+    ) -> None:
+        self.name, self.build, self.observer, self.copies = name, build, observer, copies
+        self.stack = build()
+        self.stepper = stepper(self.stack.params) if stepper else None
+        self.targets: list[Network] = []
+        self.state_size: int = self.stack.models[0].state_size
+
+    def __call__(self, obs: Tensor, action: Tensor | None = None) -> Any:
+        if not torch.is_grad_enabled() and obs.numel() > CHUNK * len(obs) and action is None and obs.shape[1] > 1:
+            halves = [self(half) for half in obs.chunk(2, 1)]
+            axis = 1 + (self.copies > 1)
+            if isinstance(halves[0], Tensor):
+                return torch.cat(halves, axis)
+            return tuple(torch.cat(head, axis) for head in zip(*halves, strict=True))
+        return self._run(obs, action, None, None, torch.is_grad_enabled())[0]
+
+    def frozen(self, obs: Tensor, action: Tensor | None = None) -> Any:
+        """The net as it acts, in evaluation mode, with gradients still flowing to `action`."""
+        return self._run(obs, action, None, None, False)[0]
+
+    def unroll(self, obs: Tensor, state: Tensor, first: Tensor) -> tuple[Any, Tensor]:
+        """The outputs and the recurrent state after each row.
+
+        The rows are N sequences, one after another, which start from `state` `[S, N, state_size]` and from zero again
+        where `first` is set. A net that carries nothing has states of size 0.
+        """
+        if not self.state_size:
+            return self(obs), state if state.shape[1] == obs.shape[1] else state.new_zeros(*obs.shape[:2], 0)
+        return self._run(obs, None, state, first, torch.is_grad_enabled())
+
+    def _run(
+        self, obs: Tensor, action: Tensor | None, state: Tensor | None, first: Tensor | None, training: bool
+    ) -> tuple[Any, Any]:
+        x, forbidden = self.observer(obs)
+        if action is not None:
+            x = _append_action(x, action, self.observer.inputs)
+        if self.copies > 1:
+            x, forbidden = self._repeat(x), None if forbidden is None else self._repeat(forbidden)
+        stack = self.stack
+        stack.train(training)
+        x, state = run_layers(stack.layers, x, state, first)
+        heads = stack.heads.forward(x, forbidden)
+        if self.copies > 1:
+            heads = [head.view(-1, self.copies, *head.shape[1:]) for head in heads]
+        return heads[0] if len(heads) == 1 else tuple(heads), state
+
+    def _repeat(self, x: Tensor) -> Tensor:
+        return x.unsqueeze(1).expand(-1, self.copies, *x.shape[1:]).flatten(0, 1)
+
+    def models(self, session: int) -> Sequence[Model]:
+        """One session's plain modules, one for each copy. Their tensors are the live ones."""
+        return self.stack.models[session * self.copies : (session + 1) * self.copies]
+
+    @property
+    def leaves(self) -> list[Tensor]:
+        return self.stack.leaves
+
+    def step(self, grads: Sequence[Tensor]) -> None:
+        assert self.stepper, "a target net is not trained"
+        self.stepper.step(self.stack.flatten(grads))
+
+    def target(self) -> "Network":
+        """An untrained copy, for `follow`."""
+        target = Network(f"{self.name} target", self.build, self.observer, self.copies, None)
+        target.follow(self, 1.0)
+        self.targets.append(target)
+        return target
+
+    def follow(self, online: "Network", share: float) -> None:
+        """Moves `share` of the way to `online`. Running statistics are copied whole."""
+        if share == 1:
+            self.stack.params.copy_(online.stack.params)
+        else:
+            self.stack.params.lerp_(online.stack.params, share)
+        for ours, theirs in zip(self.stack.buffers, online.stack.buffers, strict=True):
+            ours.copy_(theirs)
+
+
+def with_action(inputs: Inputs, size: int) -> Inputs:
+    """The inputs of a Q net that takes a continuous action: it joins the vector part."""
+    images = [part for part in inputs.parts if len(part) in (2, 3)]
+    rest = sum(math.prod(part) for part in inputs.parts if len(part) not in (2, 3))
+    return Inputs((*images, (rest + size,)), inputs.steps)
+
+
+def _append_action(x: Tensor, action: Tensor, inputs: Inputs) -> Tensor:
+    if inputs.steps:
+        return torch.cat([x.flatten(3), action.unsqueeze(2).expand(-1, -1, inputs.steps, -1)], -1)
+    return torch.cat([x.flatten(2), action], -1)

@@ -1,0 +1,144 @@
+"""Recurrent bodies. The cells are written out so that one loop over time serves all sessions."""
+
+import math
+from typing import Annotated, Literal, Self
+
+import torch
+from pydantic import BeforeValidator, model_validator
+from torch import Tensor, nn
+
+from lab.net.base import Broadcast, Inputs, Net
+from lab.net.conv import ConvRows, ImageEncoder
+from lab.net.mlp import LayerOptions, Width, Widths, dense_layers
+from lab.options import count_up_to, key_error, match_name
+from lab.registry import register
+
+_GATES = {"GRU": 3, "LSTM": 4, "RNN": 1}
+
+
+class Cell(Broadcast):
+    """The equations of torch's GRU, LSTM and RNN cells. The output is the first `width` entries of the state."""
+
+    def __init__(self, kind: str, size: int, width: int) -> None:
+        super().__init__()
+        self.kind, self.width = kind, width
+        self.state_size = width * (2 if kind == "LSTM" else 1)
+        gates, bound = _GATES[kind] * width, 1 / math.sqrt(width)
+        self.weight_input, self.weight_hidden, self.bias_input, self.bias_hidden = (
+            nn.Parameter(torch.empty(shape).uniform_(-bound, bound))
+            for shape in ((size, gates), (width, gates), (gates,), (gates,))
+        )
+
+    def project(self, x: Tensor) -> Tensor:
+        """The input's share of the gates, which can be worked out for all steps at once."""
+        return x @ self.weight_input + self.bias_input
+
+    def forward(self, projected: Tensor, state: Tensor) -> Tensor:
+        width = self.width
+        hidden = state[..., :width] @ self.weight_hidden + self.bias_hidden
+        if self.kind == "RNN":
+            return (projected + hidden).tanh()
+        if self.kind == "GRU":
+            reset, keep = (projected + hidden)[..., : 2 * width].sigmoid().chunk(2, -1)
+            candidate = torch.addcmul(projected[..., 2 * width :], reset, hidden[..., 2 * width :]).tanh()
+            return candidate + keep * (state - candidate)
+        admit, keep, candidate, emit = (projected + hidden).chunk(4, -1)
+        memory = keep.sigmoid() * state[..., width:] + admit.sigmoid() * candidate.tanh()
+        return torch.cat([emit.sigmoid() * memory.tanh(), memory], -1)
+
+    def scan(self, x: Tensor, state: Tensor, first: Tensor | None = None) -> Tensor:
+        """The state after each step of `x` [..., N, T, D]. A step flagged in `first` [..., N, T] starts from zero."""
+        states = []
+        for step, projected in enumerate(self.project(x.flatten(-3, -2)).unflatten(-2, x.shape[-3:-1]).unbind(-2)):
+            state = self(projected, state if first is None else state.masked_fill(first[..., step, None], 0))
+            states.append(state)
+        return torch.stack(states, -2)
+
+
+class RecurrentOptions(LayerOptions):
+    cell_type: Annotated[Literal["GRU", "LSTM", "RNN"], BeforeValidator(lambda name: match_name(name, _GATES))] = "GRU"
+    """The kind of cell."""
+    conv_hid_layers: ConvRows = []
+    """Convolutions on each step's images, as in ConvNet."""
+    fc_hid_layers: Widths = [64]
+    """The width of each linear layer before the cells."""
+    rnn_hidden_size: Width = 64
+    """The width of each cell."""
+    rnn_num_layers: Annotated[int, *count_up_to(64)] = 1
+    """The number of cells, one above another."""
+    seq_len: Annotated[int, *count_up_to(1024)] | None = None
+    """Read a window of this many observations. Null: carry the state through the episode (PPO and A2C only)."""
+    bidirectional: bool = False
+    """Read the window in both directions."""
+
+    @model_validator(mode="after")
+    def _cannot_read_the_future(self) -> Self:
+        if self.bidirectional and self.seq_len is None:
+            raise key_error("bidirectional", "needs a window to read. Set seq_len.")
+        return self
+
+
+class _Cells(Broadcast):
+    def __init__(self, options: RecurrentOptions, size: int) -> None:
+        super().__init__()
+        self.directions = 2 if options.bidirectional else 1
+        width = options.rnn_hidden_size
+        sizes = [size] + [width * self.directions] * (options.rnn_num_layers - 1)
+        for index, input_size in enumerate(size for size in sizes for _ in range(self.directions)):
+            self.add_module(f"cell{index}", Cell(options.cell_type, input_size, width))
+
+    @property
+    def cells(self) -> list[Cell]:
+        return [cell for cell in self._modules.values() if isinstance(cell, Cell)]
+
+
+class Window(_Cells):
+    """Reads [..., B, T, D] from a zero state, and gives the final output of each direction."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        cells = self.cells
+        for level in range(0, len(cells), self.directions):
+            start, width = x.new_zeros(*x.shape[:-2], cells[level].state_size), cells[level].width
+            readings = [cells[level].scan(x, start)[..., :width]]
+            if self.directions == 2:
+                readings.append(cells[level + 1].scan(x.flip(-2), start)[..., :width])
+            x = torch.cat([readings[0], *(backwards.flip(-2) for backwards in readings[1:])], -1)
+        return torch.cat([reading[..., -1, :] for reading in readings], -1)
+
+
+class Recurrence(_Cells):
+    """Carries state between calls. The rows of `x` are N sequences of equal length, one after another."""
+
+    @property
+    def state_size(self) -> int:
+        return sum(cell.state_size for cell in self.cells)
+
+    def forward(self, x: Tensor, state: Tensor, first: Tensor) -> tuple[Tensor, Tensor]:
+        """From the states [..., N, H] at which the sequences start, each row's output and the state after it."""
+        cells, sequences = self.cells, (state.shape[-2], -1)
+        x, first = x.unflatten(-2, sequences), first.unflatten(-1, sequences)
+        states = []
+        for cell, start in zip(cells, state.chunk(len(cells), -1), strict=True):
+            states.append(cell.scan(x, start, first))
+            x = states[-1][..., : cell.width]
+        return x.flatten(-3, -2), torch.cat(states, -1).flatten(-3, -2)
+
+
+@register
+class RecurrentNet(nn.Sequential, Net):
+    """An encoder for each step, then a GRU, LSTM or RNN: over a window of observations, or over the whole episode."""
+
+    Options = RecurrentOptions
+
+    def __init__(self, options: RecurrentOptions, inputs: Inputs) -> None:
+        encoder: list[nn.Module] = []
+        size = math.prod(inputs.step_shape)
+        if options.conv_hid_layers:
+            images = ImageEncoder(inputs, options.conv_hid_layers, options.hid_layers_activation, batch_norm=False)
+            encoder, size = [images], images.size
+        elif len(inputs.step_shape) > 1:
+            encoder = [nn.Flatten(-len(inputs.step_shape))]
+        if inputs.steps and not options.seq_len:
+            encoder, size = [*encoder, nn.Flatten()], size * inputs.steps
+        cells = (Window if options.seq_len else Recurrence)(options, [size, *options.fc_hid_layers][-1])
+        super().__init__(*encoder, *dense_layers(size, options.fc_hid_layers, options), cells)

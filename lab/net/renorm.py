@@ -1,0 +1,50 @@
+"""Batch renormalisation."""
+
+import torch
+from torch import Tensor, nn
+
+from lab.net.base import Broadcast
+
+
+class BatchRenorm1d(Broadcast):
+    """Batch norm corrected towards its running statistics (Ioffe 2017). The correction grows over `warmup_steps`."""
+
+    running_mean: Tensor
+    running_var: Tensor
+    steps: Tensor
+
+    def __init__(
+        self,
+        num_features: int,
+        momentum: float = 0.01,
+        eps: float = 1e-5,
+        r_max: float = 3.0,
+        d_max: float = 5.0,
+        warmup_steps: int = 10_000,
+    ) -> None:
+        super().__init__()
+        self.momentum, self.eps, self.r_max, self.d_max = float(momentum), float(eps), float(r_max), float(d_max)
+        self.warmup_steps = max(1, int(warmup_steps))
+        self.weight = nn.Parameter(torch.ones(num_features))
+        self.bias = nn.Parameter(torch.zeros(num_features))
+        self.register_buffer("running_mean", torch.zeros(num_features))
+        self.register_buffer("running_var", torch.ones(num_features))
+        self.register_buffer("steps", torch.zeros(1))
+
+    def forward(self, x: Tensor) -> Tensor:
+        running_std = (self.running_var + self.eps).sqrt()
+        if not self.training:
+            return torch.addcmul(self.bias, x - self.running_mean, self.weight / running_std)
+        mean = x.mean(-2, keepdim=True)
+        centred = x - mean
+        var = centred.square().mean(-2, keepdim=True)
+        std = (var + self.eps).sqrt()
+        with torch.no_grad():
+            progress = (self.steps / self.warmup_steps).clamp(max=1)
+            r_max, d_max = 1 + (self.r_max - 1) * progress, self.d_max * progress
+            r = (std / running_std).clamp(1 / r_max, r_max)
+            d = ((mean - self.running_mean) / running_std).clamp(-d_max, d_max)
+            self.running_mean.lerp_(mean.view_as(self.running_mean), self.momentum)
+            self.running_var.lerp_(var.view_as(self.running_var), self.momentum)
+            self.steps.add_(1)
+        return torch.addcmul(self.bias + d * self.weight, centred, self.weight * r / std)

@@ -1,0 +1,217 @@
+"""Runs many copies of a model as one: a row of one flat tensor holds each copy's parameters."""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from lab.net.base import ACTIVATIONS, Broadcast
+from lab.net.dense import Dense
+from lab.net.model import Model
+from lab.state import Stateful
+
+Layer = Callable[..., Any]
+_DETERMINISTIC = ("lab.net", "torch.nn.modules.container", "torch.nn.modules.conv", "torch.nn.modules.batchnorm")
+
+
+class Stack(Stateful):
+    """Linear, norm and `Broadcast` layers get a batched form, activations pass through, and the rest run once a row.
+
+    The plain `models` stay live: their parameters and buffers are views of the stacked ones.
+    """
+
+    unsaved = ("layers", "leaves", "groups", "modal", "training", "seeds")
+
+    def __init__(self, models: Sequence[Model], seeds: Sequence[int], device: torch.device) -> None:
+        self.models, self.seeds = models, seeds
+        self.calls = torch.zeros(len(models), dtype=torch.int64)  # on the host: it seeds dropout
+        self.buffers = []
+        for copies in zip(*map(_fixed_tensors, models), strict=True):
+            self.buffers.append(torch.stack([values.detach() for values in copies]).to(device))
+            for values, row in zip(copies, self.buffers[-1], strict=True):
+                _point(values, row)
+        size = sum(values.numel() for values in models[0].parameters() if values.requires_grad)
+        self.move_to(torch.empty(len(models), size, device=device), keep_values=True)
+
+    def move_to(self, params: Tensor, keep_values: bool) -> None:
+        """Makes `params` the home of the parameters."""
+        self.params, self.training = params, False
+        self.groups: list[list[Tensor]] = []  # for each parameter: one stacked leaf, or a leaf for each row
+        self.modal: list[nn.Module] = []  # the layers that act differently in training
+        self._builder = _Builder(self, keep_values)
+        self.layers = self._builder.layers([model.eval().layers() for model in self.models])
+        self.heads = self._builder.broadcast([model.heads for model in self.models])
+        self.leaves = [leaf for group in self.groups for leaf in group]
+
+    @property
+    def batched(self) -> bool:
+        """Whether no layer has to run once a row."""
+        return not any(isinstance(layer, _EachRow) for layer in self.layers)
+
+    def train(self, mode: bool) -> None:
+        if mode != self.training:
+            self.training = mode
+            for module in self.modal:
+                module.train(mode)
+
+    def flatten(self, grads: Sequence[Tensor]) -> Tensor:
+        """The gradients of `leaves`, laid out like `params`."""
+        rows, columns, start = len(self.params), [], 0
+        for group in self.groups:
+            grad = grads[start] if len(group) == 1 else torch.stack(list(grads[start : start + len(group)]))
+            columns.append(grad.reshape(rows, -1))
+            start += len(group)
+        return torch.cat(columns, 1)
+
+
+class _Builder:
+    def __init__(self, stack: Stack, keep_values: bool) -> None:
+        self.stack, self.keep_values, self.used = stack, keep_values, 0
+        self.stacked: dict[int, Tensor] = dict(
+            zip(map(id, _fixed_tensors(stack.models[0])), stack.buffers, strict=True)
+        )
+
+    def layers(self, rows: Sequence[Sequence[nn.Module]]) -> list[Layer]:
+        layers: list[Layer] = []
+        for copies in zip(*rows, strict=True):
+            first, dense = copies[0], layers[-1] if layers and isinstance(layers[-1], Dense) else None
+            if type(first) is nn.Linear and _has_weight_and_bias(first):
+                if dense is None:
+                    layers.append(dense := Dense())
+                dense.add_linear(self._leaf(copies, "weight"), self._leaf(copies, "bias", axis=2))
+            elif dense and type(first) in ACTIVATIONS.values():
+                dense.add_activation(first)
+            else:
+                layers.append(self._layer(copies))
+        return layers
+
+    def _layer(self, copies: Sequence[Any]) -> Layer:
+        first = copies[0]
+        kind = type(first)
+        if kind in ACTIVATIONS.values():
+            return first.forward
+        if kind is nn.Flatten:
+            start, end = (axis + (axis >= 0) for axis in (first.start_dim, first.end_dim))
+            return lambda x: x.flatten(start, end)
+        if isinstance(first, Broadcast):
+            return self.broadcast(copies)
+        ordinary = _has_weight_and_bias(first)
+        if kind is nn.LayerNorm and ordinary and len(first.normalized_shape) == 1:
+            return _layer_norm(first, self._leaf(copies, "weight"), self._leaf(copies, "bias"))
+        if kind is nn.BatchNorm1d and ordinary and first.track_running_stats and first.momentum is not None:
+            self.stack.modal.append(first)
+            running = (self.stacked[id(first.running_mean)], self.stacked[id(first.running_var)])
+            return _batch_norm(first, self._leaf(copies, "weight"), self._leaf(copies, "bias"), *running)
+        for values in zip(*(module.parameters() for module in copies), strict=True):
+            if id(values[0]) not in self.stacked:
+                self._place(values)
+                self.stack.groups.append(list(values))
+        self.stack.modal += copies
+        return _EachRow(copies, self.stack)
+
+    def broadcast(self, copies: Sequence[Any]) -> nn.Module:
+        """A copy of a `Broadcast` layer whose tensors are the stacked ones."""
+        first = copies[0]
+        shell: nn.Module = copy.copy(first)
+        for name in first._parameters:
+            vars(shell)[name] = self._leaf(copies, name)
+        for name, values in first._buffers.items():
+            vars(shell)[name] = self.stacked[id(values)].unsqueeze(1)
+        vars(shell)["_modules"] = {
+            name: self.broadcast([row._modules[name] for row in copies]) for name in first._modules
+        }
+        if first._buffers:
+            self.stack.modal.append(shell)
+        return shell
+
+    def _leaf(self, copies: Sequence[nn.Module], name: str, axis: int = 1) -> Tensor:
+        values = [getattr(module, name) for module in copies]
+        if id(values[0]) in self.stacked:
+            raise ValueError("layers of a Sequential cannot share parameters; put them in a module of your own")
+        view = self._place(values)
+        leaf = (view.unsqueeze(axis) if view.dim() == 2 else view).detach().requires_grad_()
+        self.stack.groups.append([leaf])
+        return leaf
+
+    def _place(self, copies: Sequence[Tensor]) -> Tensor:
+        """Gives one parameter the next columns of the flat tensor."""
+        size = copies[0].numel()
+        view = self.stack.params[:, self.used : self.used + size].view(len(copies), *copies[0].shape)
+        self.used += size
+        for values, row in zip(copies, view, strict=True):
+            if self.keep_values:
+                row.copy_(values.detach())
+            _point(values, row)
+        self.stacked[id(copies[0])] = view
+        return view
+
+
+class _EachRow:
+    """Any module, run once a row. Whatever randomness it draws in training comes from that row's own seed."""
+
+    def __init__(self, modules: Sequence[nn.Module], stack: Stack) -> None:
+        self.modules, self.stack = modules, stack
+        self.random = any(
+            type(part) not in ACTIVATIONS.values() and not type(part).__module__.startswith(_DETERMINISTIC)
+            for part in modules[0].modules()
+        )
+        self.buffers = [
+            (part, name, values)
+            for module in modules
+            for part in module.modules()
+            for name, values in part.named_buffers(recurse=False)
+        ]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        stack, outputs = self.stack, []
+        reseed = self.random and stack.training
+        calls = stack.calls.add_(1).tolist() if reseed else []
+        for row, (module, rows) in enumerate(zip(self.modules, x.unbind(), strict=True)):
+            if reseed:
+                generator = torch.cuda.default_generators[x.get_device()] if x.is_cuda else torch.default_generator
+                generator.manual_seed(stack.seeds[row] + calls[row])
+            outputs.append(module(rows))
+        for part, name, home in self.buffers:
+            if (current := getattr(part, name)) is not home:  # the module assigned a new tensor
+                setattr(part, name, home.copy_(current.detach()))
+        return torch.stack(outputs) if len(outputs) > 1 else outputs[0].unsqueeze(0)
+
+
+def _has_weight_and_bias(module: nn.Module) -> bool:
+    return [name for name, values in module.named_parameters() if values.requires_grad] == ["weight", "bias"]
+
+
+def _layer_norm(module: nn.LayerNorm, weight: Tensor, bias: Tensor) -> Layer:
+    def forward(x: Tensor) -> Tensor:
+        normalized = F.layer_norm(x.flatten(1, -2), module.normalized_shape, eps=module.eps)
+        return torch.addcmul(bias, normalized, weight).view_as(x)
+
+    return forward
+
+
+def _batch_norm(module: Any, weight: Tensor, bias: Tensor, mean: Tensor, var: Tensor) -> Layer:
+    """Each row's features become features of one wide batch norm, so no statistic mixes rows."""
+
+    def forward(x: Tensor) -> Tensor:
+        training = module.training and x[0, :, 0].numel() > 1  # one sample has no variance
+        wide, state = x.transpose(0, 1).flatten(1, 2), (mean.flatten(), var.flatten(), weight.flatten(), bias.flatten())
+        wide = F.batch_norm(wide, *state, training, module.momentum, module.eps)
+        return wide.unflatten(1, (len(x), -1)).transpose(0, 1)
+
+    return forward
+
+
+def _fixed_tensors(model: nn.Module) -> Iterator[Tensor]:
+    yield from model.buffers()
+    yield from (values for values in model.parameters() if not values.requires_grad)
+
+
+def _point(values: Tensor, home: Tensor) -> None:
+    """Makes a module's tensor a view of `home`, on whatever device that is."""
+    view = home.detach()
+    torch.utils.swap_tensors(
+        values, nn.Parameter(view, values.requires_grad) if isinstance(values, nn.Parameter) else view
+    )
