@@ -1,0 +1,152 @@
+"""Everything that learns, for a group of sessions."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lab.agent.actor import Actor
+from lab.agent.rewards import RewardShaper
+from lab.algorithm.base import Algorithm, Setup
+from lab.algorithm.compiled import Compiler
+from lab.errors import SpecError
+from lab.memory.base import Memory, Transition
+from lab.net.factory import NetFactory
+from lab.net.observer import Observer
+from lab.spaces.spaces import Spaces
+from lab.spec.spec import Spec
+from lab.state import Stateful
+
+CPU = torch.device("cpu")
+
+
+class Agent(Stateful):
+    """Call `act` and `observe` without gradients; updates turn them on for themselves."""
+
+    unsaved = ("shapes_rewards",)
+
+    def __init__(
+        self,
+        spec: Spec,
+        spaces: Spaces,
+        seeds: Sequence[int],
+        device: torch.device = CPU,
+        weight_seeds: Sequence[int] | None = None,
+    ) -> None:
+        _require_fitting_actions(spec, spaces)
+        self.spec, self.spaces, self.device = spec, spaces, device
+        self.observer = _observer(spec, spaces, len(seeds), device)
+        self.nets = NetFactory(spec.net, spec.critic_net, self.observer, spaces.actions, weight_seeds or seeds, device)
+        setup = Setup(seeds, spec.env.num_envs, spaces, spec.session_frames, device, self.nets, spec.memory)
+        self.algorithm: Algorithm = spec.algorithm.cls(spec.algorithm.options, setup)
+        self._require_fitting_nets()
+        self.rewards = RewardShaper(spec.env, getattr(spec.algorithm.options, "gamma", 1.0), len(seeds))
+        self.shapes_rewards = self.rewards.changes_rewards
+        self.actor = self.new_actor(spec.env.num_envs)
+
+    def new_actor(self, envs: int) -> Actor:
+        return Actor(self.algorithm.actor, self.algorithm.setup.sessions, envs, self.device)
+
+    def act(self, frames: np.ndarray, first: np.ndarray) -> np.ndarray:
+        """Exploring actions `[S, E, ...]`, in the agent's units."""
+        algorithm, inputs = self.algorithm, self.actor.inputs(frames, first)
+        if algorithm.warming_up:
+            action = algorithm.actions.uniform(self.actor.run(*inputs), algorithm.random)
+        elif algorithm.compiler:
+            action = algorithm.compiler(self._explore, *inputs)["action"]
+        else:
+            action = self._explore(*inputs)["action"]
+        return (action if action.is_cpu else action.cpu()).numpy()
+
+    def _explore(self, obs: Tensor, first: Tensor | None) -> dict[str, Tensor]:
+        return {"action": self.algorithm.act(self.actor.run(obs, first), self.algorithm.random)}
+
+    def compile(self) -> None:
+        self.algorithm.compiler = Compiler(self, self.algorithm.random)
+
+    def observe(self, transition: Transition[np.ndarray]) -> None:
+        if self.shapes_rewards:
+            transition = transition._replace(
+                reward=self.rewards(transition.reward, transition.terminated | transition.truncated)
+            )
+        self.observer.record(transition.obs)
+        self.algorithm.advance(transition.first.shape[1])
+        if self.algorithm.observe(transition):
+            self.observer.refresh()
+
+    @property
+    def nbytes(self) -> int:
+        """Roughly the most memory that it will need."""
+        memories = sum(part.nbytes for part in vars(self.algorithm).values() if isinstance(part, Memory))
+        return memories + 2 * sum(values.nbytes for values in self.nets.tensors())
+
+    def weights(self, row: int) -> dict[str, Any]:
+        """One session's nets as plain state dicts (a list, for twins), and its normaliser. All are copies."""
+        nets = [
+            [
+                {key: values.to(CPU, copy=True).contiguous() for key, values in model.state_dict().items()}
+                for model in net.models(row)
+            ]
+            for net in self.nets.built
+        ]
+        observer = self.observer
+        normalizer = {name: getattr(observer, name)[row].flatten().to(CPU, copy=True) for name in ("mean", "std")}
+        return {"nets": nets, "normalizer": normalizer | {"count": observer.moments.count if observer.moments else 0}}
+
+    def load_weights(self, row: int, weights: dict[str, Any]) -> None:
+        """The reverse of `weights`. Raises ValueError or RuntimeError if they do not fit. Target nets become copies."""
+        for net, saved in zip(self.nets.built, weights["nets"], strict=True):
+            for model, state in zip(net.models(row), saved, strict=True):
+                model.load_state_dict(state)
+            for target in net.targets:
+                target.follow(net, 1.0)
+            if net.stepper:  # Lookahead would pull back towards the weights that were replaced
+                net.stepper.moments = net.stepper.optimizer.start(net.stack.params)
+        self.observer.load_row(row, **weights["normalizer"])
+
+    def _require_fitting_nets(self) -> None:
+        spec, built = self.spec, self.nets.built
+        if any(net.state_size for net in built) and not self.algorithm.carries_state:
+            raise SpecError(
+                f"agent.net.seq_len: {spec.algorithm.name} cannot carry recurrent state through an episode. "
+                "Set seq_len to read a window of observations, or use PPO or A2C."
+            )
+        if (
+            spec.net
+            and getattr(spec.net.cls, "dueling", False)
+            and not any(net.stack.models[0].heads.dueling for net in built)
+        ):
+            raise SpecError(
+                f"agent.net.type: a dueling head needs Q values of discrete actions, and this {spec.algorithm.name} "
+                f"has none. Use {spec.net.name.removeprefix('Dueling')}."
+            )
+
+
+def _require_fitting_actions(spec: Spec, spaces: Spaces) -> None:
+    kind, kinds = spaces.actions.kind, spec.algorithm.cls.action_kinds
+    if kind not in kinds:
+        others = "PPO, SAC or TD3" if kind == "Box" else "PPO or DQN" if kind == "Discrete" else "PPO"
+        raise SpecError(
+            f"agent.algorithm.name: {spec.algorithm.name} takes {' or '.join(kinds)} actions, "
+            f"but those of {spec.env.name} are {kind}. Try {others}."
+        )
+
+
+def _observer(spec: Spec, spaces: Spaces, sessions: int, device: torch.device) -> Observer:
+    env, net = spec.env, spec.net and spec.net.options
+    windows = {getattr(choice.options, "seq_len", None) for choice in (spec.net, spec.critic_net) if choice} - {None}
+    if len(windows) > 1:
+        raise SpecError("agent.critic_net.seq_len: should equal agent.net.seq_len, since both nets read one window.")
+    window = windows.pop() if windows else None
+    return Observer(
+        spaces.observations,
+        sessions,
+        device,
+        history=window or env.frame_op_len or 1,
+        time_axis=bool(window) or env.frame_op == "stack",
+        scale_pixels=getattr(net, "normalize", True),
+        normalize=env.normalize_obs,
+        clip=env.clip_obs,
+    )

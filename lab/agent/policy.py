@@ -1,0 +1,148 @@
+"""A trained policy, on its own."""
+
+import copy
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from lab.agent.saved import SavedPolicy
+from lab.agent.standalone import Standalone
+from lab.ops.streams import Purpose, Streams, derive_seed
+from lab.spaces.observations import Leaf
+from lab.spec.env_options import is_atari
+
+_ALE_GREY = np.array([0.2989, 0.587, 0.114])
+
+
+class Policy:
+    """Turns an env's raw observations into actions for `env.step`. `lab.load_policy` makes one.
+
+    It does all that training did in between: resizing, frame stacking, normalising, recurrent state, masks and scaling.
+    """
+
+    def __init__(self, saved: SavedPolicy) -> None:
+        self._saved, self._module = saved, Standalone(saved.build_agent())
+        self._state: Tensor | None = None
+        self.reset(seed=saved.spec["meta"]["seed"])
+
+    @property
+    def spec(self) -> dict[str, Any]:
+        """The spec that it was trained with."""
+        return copy.deepcopy(self._saved.spec)
+
+    @property
+    def session(self) -> int:
+        return self._saved.session
+
+    @property
+    def frame(self) -> int:
+        """How many frames it had trained for."""
+        return self._saved.frame
+
+    def make_env(self, render_mode: str | None = None) -> gym.Env[Any, Any]:
+        """The env as it was trained on, with its arguments, wrappers, frame skip and time limit."""
+        return self._saved.make_env(render_mode)
+
+    def reset(self, rows: ArrayLike | None = None, *, seed: int | None = None) -> None:
+        """Starts an episode: in all envs, or in the `rows` of a batch, given as flags or indices.
+
+        `seed` restarts the random numbers that sampling uses.
+        """
+        if seed is not None:
+            self._random = Streams([derive_seed(seed, Purpose.EVALUATION_POLICY)])
+        drift = getattr(self._module.algorithm, "drift", None)  # exploration noise that is correlated in an episode
+        if rows is None:
+            self._state = None
+            if drift is not None:
+                drift.zero_()
+        elif np.size(rows):
+            index = torch.tensor(np.atleast_1d(rows))
+            index = index if index.dtype == torch.bool else index.long()
+            if self._state is not None:
+                self._state[index] = 0
+                if drift is not None and drift.shape[1] == len(self._state):
+                    drift[0, index] = 0
+
+    @torch.no_grad()
+    def act(self, observation: Any, *, greedy: bool = True, action_mask: Any = None) -> Any:
+        """The action for one observation, or an array of actions for a batch, laid out as a vector env gives it.
+
+        Without `greedy`, it explores as training did at `frame`. `action_mask` is the env's `info["action_mask"]`.
+        """
+        module, algorithm = self._module, self._module.algorithm
+        leaves, batch = self._leaves(observation)
+        count = len(leaves[0])
+        if self._state is None or (not module.state_size and len(self._state) != count):
+            self._state = torch.zeros(count, module.state_size)
+        if len(self._state) != count:
+            raise ValueError(
+                f"This policy is following {len(self._state)} episode(s), but was given {count} observation(s). "
+                "Call reset() before changing the size of the batch."
+            )
+        mask = None if action_mask is None else self._mask(action_mask, batch)
+        outputs, state = module.outputs(leaves, mask, self._state if module.state_size else None)
+        if state is not None:
+            self._state = state
+        chosen = algorithm.greedy(outputs) if greedy and algorithm.has_greedy else algorithm.act(outputs, self._random)
+        actions = module.to_env(chosen).numpy()
+        if batch:
+            return actions
+        return int(actions[0]) if module.actions.kind == "Discrete" else actions[0, ...]
+
+    def __repr__(self) -> str:
+        spec = self._saved.spec
+        trained = f"{spec['agent']['algorithm']['name']} on {spec['env']['name']}"
+        return f"<Policy: {trained}, session {self.session}, frame {self.frame}>"
+
+    def _leaves(self, observation: Any) -> tuple[list[Tensor], tuple[int, ...]]:
+        """Each array of the observation with a batch axis, and the batch's shape as given: () or (N,)."""
+        leaves = self._module.layout.leaves
+        arrays = [self._array(leaf, observation) for leaf in leaves]
+        batch = arrays[0].shape[:1] if arrays[0].ndim > len(leaves[0].env_shape) else ()
+        tensors = []
+        for leaf, values in zip(leaves, arrays, strict=True):
+            if values.shape != (*batch, *leaf.env_shape) or not values.size:
+                raise ValueError(
+                    f"{_label(leaf)} has shape {values.shape}, but should have shape {leaf.env_shape}, "
+                    "or that after a batch axis which all parts of the observation share."
+                )
+            if leaf.kind == "one_hot":
+                offsets = values.reshape(-1, len(leaf.counts)) - np.array(leaf.starts)
+                if not ((offsets >= 0) & (offsets < leaf.counts) & (offsets % 1 == 0)).all():
+                    raise ValueError(f"{_label(leaf)} is {values}, which is outside its space.")
+            dtype = np.int64 if leaf.kind == "one_hot" else np.float32
+            tensors.append(torch.from_numpy(np.array(values, dtype, order="C").reshape(-1, *leaf.env_shape)))
+        return tensors, batch
+
+    def _array(self, leaf: Leaf, observation: Any) -> np.ndarray:
+        try:
+            values = np.asarray(leaf.pick(observation))
+        except (LookupError, TypeError):
+            raise ValueError(f"{_label(leaf)} is missing. Pass the observation as the env gives it.") from None
+        except ValueError:  # ragged
+            values = np.array(None)
+        if values.dtype.kind not in "biuf":
+            raise ValueError(f"{_label(leaf)} should hold numbers. Note that env.reset() gives (observation, info).")
+        grey_screen = leaf.kind == "pixels" and len(leaf.env_shape) == 2 and is_atari(self._saved.spec["env"]["name"])
+        if grey_screen and values.shape[-3:] == (*leaf.env_shape, 3):
+            return np.floor(values @ _ALE_GREY + 0.5)
+        return values
+
+    def _mask(self, mask: Any, batch: tuple[int, ...]) -> Tensor:
+        size = self._module.layout.mask_size
+        if not size:
+            raise ValueError(f"action_mask cannot apply to {self._module.actions.kind} actions.")
+        if isinstance(mask, tuple) and np.ndim(mask[0]):  # MultiDiscrete's form: one mask for each dimension
+            mask = np.concatenate([np.reshape(part, (*batch, -1)) for part in mask], -1)
+        flags = np.asarray(mask) != 0
+        if flags.size != size * np.prod(batch, dtype=int):
+            raise ValueError(f"action_mask has shape {flags.shape}, but should have shape {(*batch, size)}.")
+        return torch.from_numpy(flags.reshape(-1, size))
+
+
+def _label(leaf: Leaf) -> str:
+    return "observation" + "".join(f"[{key!r}]" for key in leaf.path)

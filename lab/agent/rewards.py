@@ -1,0 +1,34 @@
+"""What the learner sees of a reward."""
+
+import numpy as np
+
+from lab.ops.moments import RunningMoments
+from lab.spec.env_options import EnvOptions
+from lab.state import Stateful
+
+
+class RewardShaper(Stateful):
+    """Scales, then normalises, then clips."""
+
+    unsaved = ("gamma", "bounds")
+
+    def __init__(self, options: EnvOptions, gamma: float, sessions: int) -> None:
+        self.options, self.gamma = options, gamma
+        clip = options.clip_reward
+        self.bounds = (-clip, clip) if isinstance(clip, float) else clip
+        self.moments = RunningMoments(sessions, 1) if options.normalize_reward else None
+        self.discounted = np.zeros((sessions, options.num_envs))
+
+    @property
+    def changes_rewards(self) -> bool:
+        return bool(self.options.reward_scale is not None or self.moments or self.bounds)
+
+    def __call__(self, reward: np.ndarray, ended: np.ndarray) -> np.ndarray:
+        if (scale := self.options.reward_scale) is not None:
+            reward = np.sign(reward) if scale == "sign" else reward * scale
+        if self.moments:
+            discounted = self.discounted * self.gamma + reward
+            self.moments.add(discounted[..., None])
+            self.discounted = np.where(ended, 0.0, discounted)
+            reward = reward / self.moments.std[..., 0]
+        return np.minimum(np.maximum(reward, self.bounds[0]), self.bounds[1]) if self.bounds else reward

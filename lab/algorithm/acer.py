@@ -1,0 +1,118 @@
+"""Actor-critic with experience replay (Wang et al. 2017), for discrete actions."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lab.algorithm.base import Algorithm, AlgorithmOptions, Setup
+from lab.algorithm.metrics import Metrics
+from lab.algorithm.policy_value import NET_DEFAULTS
+from lab.memory.base import Transition
+from lab.memory.rollout import Rollout
+from lab.net.options import SharedBodyOptions
+from lab.ops.distributions import Categorical, pick
+from lab.ops.losses import trust_region_step
+from lab.ops.returns import retrace
+from lab.ops.schedules import Schedule
+from lab.options import Count, Fraction, NonNegative, Positive, PositiveCount
+from lab.registry import register
+
+
+class ACEROptions(AlgorithmOptions):
+    training_frequency: PositiveCount = 20
+    """Vector steps in a round, and in each replayed sequence."""
+    replay_ratio: Count = 4
+    """Replayed updates after each on-policy one."""
+    training_start_step: Count = 1000
+    """Replay begins once more than this many frames are stored."""
+    truncation: Positive = 10.0
+    """The cap c on importance weights."""
+    trust_region: Positive | None = 1.0
+    """The bound δ on each step's linearised KL from the average policy. Null: no bound."""
+    average_decay: Fraction = 0.99
+    """The share α of the average policy's weights that an update keeps."""
+    entropy_coef_spec: Schedule = Schedule(start_val=0.01)
+    """The weight of the entropy bonus."""
+    val_loss_coef: NonNegative = 0.5
+    """The weight of the Q loss."""
+
+
+@register
+class ACER(Algorithm):
+    """Retrace targets, truncated and bias-corrected importance weights, and a trust region around an average policy."""
+
+    Options = ACEROptions
+    NetOptions = SharedBodyOptions
+    action_kinds = ("Discrete",)
+    memory_kinds = ("sequences",)
+    traceable = True
+
+    def __init__(self, options: ACEROptions, setup: Setup) -> None:
+        super().__init__(options, setup)
+        self.actor = setup.nets.actor("policy", "q") if setup.net.shared else setup.nets.actor("policy")
+        self.critic = None if setup.net.shared else setup.nets.critic("q")
+        self.average = self.actor.target()
+
+    @classmethod
+    def defaults(cls, num_envs: int, max_frame: int) -> dict[str, dict[str, Any]]:
+        return {"memory": {"name": "SequenceReplay"}, "net": NET_DEFAULTS}
+
+    def observe(self, transition: Transition[np.ndarray]) -> bool:
+        self.memory.add(transition)
+        if not self.memory.ready():
+            return False
+        self.begin_round()
+        rollout = self.memory.latest()
+        behaviour = self._policy_and_q(rollout.steps.obs)[0].log_probs.contiguous()
+        self.memory.record_behaviour(behaviour)
+        self.optimize(self.update, rollout, behaviour)
+        for _ in range(self.options.replay_ratio if self.frame > self.options.training_start_step else 0):
+            self.optimize(self.update, *self.memory.sample_sequences(self.random))
+        return True
+
+    def update(self, rollout: Rollout, behaviour: Tensor) -> Metrics:
+        options, steps = self.options, rollout.steps
+        policy, q = self._policy_and_q(steps.obs)
+        probs, q_taken = policy.log_probs.exp(), pick(q, steps.action)
+        with torch.no_grad():
+            value, ratio = (probs * q).sum(-1), (policy.log_probs - behaviour).exp()
+            ratio_taken = pick(ratio, steps.action)
+            series = map(rollout.by_time, (steps.reward, q_taken, self.values(steps.next_obs), ratio_taken))
+            target = retrace(*series, *rollout.endings, options.gamma).flatten(1)  # type: ignore[call-arg, arg-type]
+            # Equation 9, as weights on each action's log-probability: the correction, then the action taken.
+            weights = (1 - options.truncation / ratio).relu() * probs * (q - value.unsqueeze(-1))
+            taken = ratio_taken.clamp(max=options.truncation) * (target - value)
+            weights = weights.scatter_add(-1, steps.action.unsqueeze(-1), taken.unsqueeze(-1))
+            floored = probs.clamp(min=1e-6)
+            ascent = weights / floored - self.scheduled["entropy_coef"] * (floored.log() + 1)
+            if options.trust_region:
+                average = self.average(steps.obs)
+                average_probs = Categorical(average if self.critic else average[0]).log_probs.exp()
+                ascent = trust_region_step(ascent, -average_probs / floored, options.trust_region)
+        policy_loss, q_loss = -(probs * ascent).sum(-1), self.setup.net.loss_spec(q_taken, target)
+        self.descend(policy_loss + options.val_loss_coef * q_loss, *self.setup.nets.built)
+        self.average.follow(self.actor, 1 - options.average_decay)
+        return {
+            "policy_loss": policy_loss,
+            "q_loss": q_loss,
+            "entropy": policy.entropy(),
+            "importance_weight": ratio_taken,
+        }
+
+    def _policy_and_q(self, obs: Tensor) -> tuple[Categorical, Tensor]:
+        logits, q = (self.actor(obs), self.critic(obs)) if self.critic else self.actor(obs)
+        return Categorical(logits), q
+
+    def values(self, obs: Tensor) -> Tensor:
+        policy, q = self._policy_and_q(obs)
+        return (policy.log_probs.exp() * q).sum(-1)
+
+    @property
+    def horizon(self) -> int:
+        return int(self.options.training_frequency)
+
+    @property
+    def updates_per_frame(self) -> float:
+        return float((1 + self.options.replay_ratio) / (self.horizon * self.setup.envs))

@@ -1,0 +1,90 @@
+"""Advantage actor-critic, in step (A2C) and with lock-free workers (A3C) (Mnih et al. 2016)."""
+
+from typing import Any, ClassVar, Self
+
+from pydantic import model_validator
+from torch import Tensor
+
+from lab.algorithm.base import Setup
+from lab.algorithm.metrics import Metrics
+from lab.algorithm.on_policy import OnPolicy, OnPolicyOptions
+from lab.algorithm.policy_value import NET_DEFAULTS, Experience, PolicyValue, PolicyValueOptions
+from lab.errors import SpecError
+from lab.memory.rollout import Rollout
+from lab.net.options import SharedBodyOptions
+from lab.ops.losses import standardize
+from lab.options import Fraction, NonNegative, Options, PositiveCount, key_error
+from lab.registry import register
+
+
+class ActorCriticOptions(PolicyValueOptions, OnPolicyOptions):
+    lam: Fraction | None = 0.95
+    """GAE's λ. Null: returns run to the end of the round, and bootstrap from there."""
+    num_step_returns: PositiveCount | None = None
+    """Use n-step returns in place of GAE. A round is then this many vector steps, whatever `training_frequency` is."""
+    standardize_advantages: bool = True
+    """Give each round's advantages zero mean and unit spread."""
+    policy_loss_coef: NonNegative = 1.0
+    """The weight of the policy loss."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _n_step_turns_gae_off(cls, given: Any) -> Any:
+        return {"lam": None} | given if isinstance(given, dict) and given.get("num_step_returns") else given
+
+    @model_validator(mode="after")
+    def _one_estimator(self) -> Self:
+        if self.lam is not None and self.num_step_returns:
+            raise key_error("num_step_returns", "is an alternative to lam. Set one of them to null.")
+        return self
+
+
+@register("ActorCritic", "A2C")
+class ActorCritic(OnPolicy):
+    """One policy-gradient step a round, weighted by a critic's advantages."""
+
+    Options: ClassVar[type[Options]] = ActorCriticOptions
+    NetOptions = SharedBodyOptions
+    carries_state: ClassVar[bool] = True
+
+    def __init__(self, options: ActorCriticOptions, setup: Setup) -> None:
+        super().__init__(options, setup)
+        if options.num_step_returns and self.memory.kind == "episodes":
+            raise SpecError("agent.algorithm.num_step_returns: needs a memory of steps. Use OnPolicyBatchReplay.")
+        self.model = PolicyValue(setup, options.normalize_v_targets)
+        self.actor = self.model.actor
+
+    @classmethod
+    def defaults(cls, num_envs: int, max_frame: int) -> dict[str, dict[str, Any]]:
+        algorithm = {"training_frequency": max(8, 64 // num_envs)}
+        return super().defaults(num_envs, max_frame) | {"algorithm": algorithm, "net": NET_DEFAULTS}
+
+    def train(self, rollout: Rollout) -> None:
+        batch = self.model.assess(rollout, self.options.gamma, 1.0 if self.options.lam is None else self.options.lam)
+        self.optimize(self.update, batch._replace(state=rollout.by_time(batch.state)[:, :, 0]))
+
+    def update(self, batch: Experience) -> Metrics:
+        options = self.options
+        policy, value, _ = self.model(batch.obs, batch.state, batch.first)
+        advantage = standardize(batch.advantage) if options.standardize_advantages else batch.advantage
+        policy_loss, entropy = -policy.log_prob(batch.action) * advantage, policy.entropy()
+        value_loss = self.model.value_loss(value, batch.target)
+        loss = options.policy_loss_coef * policy_loss + options.val_loss_coef * value_loss
+        self.descend(loss - self.scheduled["entropy_coef"] * entropy, *self.model.nets)
+        return {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy}
+
+    @property
+    def horizon(self) -> int:
+        return int(self.options.num_step_returns or self.options.training_frequency)
+
+    def values(self, obs: Tensor) -> Tensor | None:
+        return None if self.model.recurrent else self.model(obs)[1]
+
+
+@register
+class A3C(ActorCritic):
+    """ActorCritic whose sessions are lock-free worker processes of one model: `meta.distributed` is "shared"."""
+
+    @classmethod
+    def defaults(cls, num_envs: int, max_frame: int) -> dict[str, dict[str, Any]]:
+        return super().defaults(num_envs, max_frame) | {"meta": {"distributed": "shared"}}

@@ -1,0 +1,86 @@
+"""Deep deterministic policy gradient (Lillicrap et al. 2016)."""
+
+from typing import ClassVar, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lab.algorithm.base import Setup
+from lab.algorithm.metrics import Metrics
+from lab.algorithm.off_policy import DelayedActorOptions, OffPolicyActorCritic
+from lab.memory.base import Sample, Transition
+from lab.net.options import CriticOptions, NetOptions, TargetOptions
+from lab.ops.schedules import Schedule
+from lab.ops.streams import Streams, to_device
+from lab.options import Fraction, Options
+from lab.registry import register
+
+
+class DDPGOptions(DelayedActorOptions):
+    action_noise: Literal["gaussian", "ornstein_uhlenbeck"] = "gaussian"
+    """Exploration noise: independent at each step, or correlated within an episode."""
+    explore_var_spec: Schedule = Schedule(start_val=0.1)
+    """The noise's σ, where actions span -1 to 1."""
+    ou_theta: Fraction = 0.15
+    """The share of Ornstein-Uhlenbeck noise that fades at each step."""
+
+
+class DDPGNetOptions(NetOptions, CriticOptions, TargetOptions):
+    pass
+
+
+@register
+class DDPG(OffPolicyActorCritic):
+    """A deterministic actor that climbs a critic's Q values."""
+
+    Options: ClassVar[type[Options]] = DDPGOptions
+    NetOptions = DDPGNetOptions
+    action_kinds = ("Box",)
+    traceable = True
+    critic_count: ClassVar[int] = 1
+
+    def __init__(self, options: DDPGOptions, setup: Setup) -> None:
+        super().__init__(options, setup)
+        self.actor = setup.nets.actor("action")
+        self.critics = setup.nets.critic("q", copies=self.critic_count)
+        self.target_actor, self.target_critics = self.actor.target(), self.critics.target()
+        self.drift = torch.zeros(setup.sessions, setup.envs, self.actions.size, device=setup.device)
+
+    def greedy(self, outputs: Tensor) -> Tensor:
+        return outputs.tanh()
+
+    def act(self, outputs: Tensor, random: Streams) -> Tensor:
+        noise = random.normal(*outputs.shape[1:]) * self.scheduled["explore_var"]
+        if self.options.action_noise == "ornstein_uhlenbeck":
+            if self.drift.shape != noise.shape:  # a saved policy may be given any batch
+                self.drift = torch.zeros_like(noise)
+            noise = self.drift.mul_(1 - self.options.ou_theta).add_(noise)
+        return (outputs.tanh() + noise).clamp(-1, 1)
+
+    def observe(self, transition: Transition[np.ndarray]) -> bool:
+        if self.options.action_noise == "ornstein_uhlenbeck":
+            ended = to_device(transition.terminated | transition.truncated, self.setup.device)
+            self.drift.masked_fill_(ended.unsqueeze(-1), 0)
+        return super().observe(transition)
+
+    def next_action(self, next_obs: Tensor) -> Tensor:
+        return torch.tanh(self.target_actor(next_obs))
+
+    def update(self, batch: Sample, with_actor: bool = True) -> Metrics:
+        by_critic = (self.setup.sessions, self.critic_count, -1)
+        with torch.no_grad():
+            next_q = self.target_critics(batch.next_obs, self.next_action(batch.next_obs)).view(by_critic)
+            target = torch.addcmul(batch.reward, batch.discount, next_q.amin(1))
+        q = self.critics(batch.obs, batch.action).view(by_critic)
+        q_loss = batch.weighted(self.setup.net.loss_spec(q, target.unsqueeze(1).expand_as(q)))
+        self.descend(q_loss, self.critics)
+        metrics = {"q_loss": q_loss, "q": q, "td_error": (target - q.detach().amin(1)).abs()}
+        if with_actor:
+            metrics["policy_loss"] = -self.values(batch.obs)
+            self.descend(metrics["policy_loss"], self.actor)
+        return metrics
+
+    def values(self, obs: Tensor) -> Tensor:
+        q: Tensor = self.critics.frozen(obs, self.actor(obs).tanh())
+        return q[:, 0] if self.critic_count > 1 else q

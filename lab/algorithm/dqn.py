@@ -1,0 +1,94 @@
+"""Deep Q-learning (Mnih et al. 2013, 2015) and double Q-learning (van Hasselt et al. 2016)."""
+
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from lab.algorithm.base import Setup
+from lab.algorithm.exploration import ExplorationOptions, exploration_defaults, explore
+from lab.algorithm.metrics import Metrics
+from lab.algorithm.off_policy import OffPolicy, OffPolicyOptions, TargetNetOptions
+from lab.memory.base import Sample
+from lab.net.options import NetOptions, RegressionOptions, TargetOptions
+from lab.ops.distributions import pick
+from lab.ops.streams import Streams
+from lab.options import Options, PositiveCount
+from lab.registry import register
+
+
+class VanillaDQNOptions(ExplorationOptions, OffPolicyOptions):
+    training_frequency: PositiveCount = 4
+    """Frames between rounds. There is at most one round for each vector step."""
+
+
+class DQNOptions(VanillaDQNOptions):
+    double: bool = False
+    """Let the online net choose the next action, and the target net value it. On by default in DoubleDQN."""
+
+
+class QNetOptions(NetOptions, RegressionOptions):
+    pass
+
+
+@register
+class DQN(OffPolicy):
+    """Q-learning from replay, towards r + γ max Q_target(s', ·)."""
+
+    Options: ClassVar[type[Options]] = DQNOptions
+    NetOptions: ClassVar[type[Any]] = TargetNetOptions
+    action_kinds = ("Discrete",)
+    traceable = True
+
+    def __init__(self, options: Any, setup: Setup) -> None:
+        super().__init__(options, setup)
+        self.actor = setup.nets.actor("q")
+        self.target = self.actor.target() if isinstance(setup.net, TargetOptions) else None
+
+    @classmethod
+    def defaults(cls, num_envs: int, max_frame: int) -> dict[str, dict[str, Any]]:
+        return {
+            "algorithm": {"training_iter": max(1, num_envs // 4)} | exploration_defaults(max_frame),
+            "memory": {"name": "Replay"},
+        }
+
+    def act(self, outputs: Tensor, random: Streams) -> Tensor:
+        return explore(outputs, self.options.action_policy, self.scheduled["explore_var"], random)
+
+    def update(self, batch: Sample) -> Metrics:
+        with torch.no_grad():
+            next_q = (self.target or self.actor)(batch.next_obs)
+            if self.target and self.options.double:
+                next_value = pick(next_q, self.actor(batch.next_obs).argmax(-1))
+            else:
+                next_value = next_q.amax(-1)
+            target = torch.addcmul(batch.reward, batch.discount, next_value)
+        q = pick(self.actor(batch.obs), batch.action)
+        loss = batch.weighted(self.setup.net.loss_spec(q, target))
+        self.descend(loss, self.actor)
+        return {"q_loss": loss, "q": q, "td_error": (target - q.detach()).abs()}
+
+    def values(self, obs: Tensor) -> Tensor:
+        return torch.amax(self.actor(obs), -1)
+
+
+@register("DoubleDQN", "DDQN")
+class DoubleDQN(DQN):
+    """DQN whose online net chooses the next action, which curbs overestimation."""
+
+    traceable = True
+
+    @classmethod
+    def defaults(cls, num_envs: int, max_frame: int) -> dict[str, dict[str, Any]]:
+        defaults = super().defaults(num_envs, max_frame)
+        defaults["algorithm"]["double"] = True
+        return defaults
+
+
+@register
+class VanillaDQN(DQN):
+    """DQN without a target net."""
+
+    Options = VanillaDQNOptions
+    NetOptions = QNetOptions
+    traceable = True

@@ -1,0 +1,121 @@
+"""The schedule of off-policy learning: rounds of replayed batches."""
+
+from typing import Any, ClassVar
+
+import numpy as np
+
+from lab.algorithm.base import Algorithm, AlgorithmOptions, Setup
+from lab.algorithm.metrics import Metrics
+from lab.errors import SpecError
+from lab.memory.base import MemoryKind, Sample, Transition
+from lab.net.options import NetOptions, RegressionOptions, TargetOptions
+from lab.ops.schedules import crossed
+from lab.options import Count, Options, PositiveCount
+
+
+class OffPolicyOptions(AlgorithmOptions):
+    training_start_step: Count = 1000
+    """Rounds begin once more than this many frames are stored."""
+    training_frequency: PositiveCount = 1
+    """Frames between rounds. There is at most one round for each vector step."""
+    training_iter: PositiveCount = 1
+    """Batches drawn in a round. The default grows with `env.num_envs`."""
+    training_batch_iter: PositiveCount = 1
+    """Updates on each batch."""
+
+
+class TargetNetOptions(NetOptions, RegressionOptions, TargetOptions):
+    pass
+
+
+class OffPolicy(Algorithm):
+    """Calls `update(sample)` on replayed batches, and keeps each `net.target()` following its original.
+
+    If `update` returns an absolute `td_error` `[S, B]`, it sets the sampled transitions' priorities.
+    """
+
+    Options: ClassVar[type[Options]] = OffPolicyOptions
+    NetOptions: ClassVar[type[Any] | None] = TargetNetOptions
+    memory_kinds: ClassVar[tuple[MemoryKind, ...]] = ("replay",)
+
+    @classmethod
+    def defaults(cls, num_envs: int, max_frame: int) -> dict[str, dict[str, Any]]:
+        return {"algorithm": {"training_iter": num_envs}, "memory": {"name": "Replay"}}
+
+    def update(self, batch: Sample) -> Metrics:
+        raise NotImplementedError
+
+    def train(self, batch: Sample) -> Metrics:
+        return self.optimize(self.update, batch)
+
+    def update_targets(self, since: int) -> bool:
+        """Moves the target nets if that has come due after frame `since`, or if it is due at every chance."""
+        frequency = getattr(self.setup.net, "update_frequency", None)
+        if not frequency or not (frequency == 1 or crossed(frequency, since, self.frame)):
+            return False
+        for online in self.setup.nets.built:
+            for target in online.targets:
+                target.follow(online, self.setup.net.online_share)
+        return True
+
+    def observe(self, transition: Transition[np.ndarray]) -> bool:
+        self.memory.add(transition)
+        options, before = self.options, self.frame - self.setup.envs
+        if self.frame <= options.training_start_step:
+            return False
+        due = crossed(options.training_frequency, before, self.frame)
+        if due:
+            self.begin_round()
+            for _ in range(options.training_iter):
+                batch = self.memory.sample(self.random)
+                for _ in range(options.training_batch_iter):
+                    metrics = self.train(batch)
+                if "td_error" in metrics:
+                    self.memory.update_priorities(metrics["td_error"])
+        self.after_step(before)
+        return due
+
+    def after_step(self, before: int) -> None:
+        self.update_targets(before)
+
+    @property
+    def updates_per_frame(self) -> float:
+        options = self.options
+        return float(
+            options.training_iter * options.training_batch_iter / max(options.training_frequency, self.setup.envs)
+        )
+
+
+class DelayedActorOptions(OffPolicyOptions):
+    policy_delay: PositiveCount = 1
+    """Critic updates for each update of the actor and the targets."""
+
+
+class OffPolicyActorCritic(OffPolicy):
+    """Starts with random actions, and calls `update(sample, with_actor)`. Targets move when the actor does."""
+
+    def __init__(self, options: Any, setup: Setup) -> None:
+        super().__init__(options, setup)
+        if not self.actions.bounded:
+            raise SpecError(
+                f"agent.algorithm.name: {type(self).__name__} squashes actions between their bounds, and this env's "
+                "have none. Bound them with a wrapper, or use PPO."
+            )
+        self.targets_moved = 0  # the frame at which they last did
+
+    def update(self, batch: Sample, with_actor: bool = True) -> Metrics:
+        raise NotImplementedError
+
+    def train(self, batch: Sample) -> Metrics:
+        with_actor = (int(self.opt_steps[0]) + 1) % self.options.policy_delay == 0
+        metrics = self.optimize(self.update, batch, with_actor)
+        if with_actor and self.update_targets(self.targets_moved):
+            self.targets_moved = self.frame
+        return metrics
+
+    def after_step(self, before: int) -> None:
+        pass
+
+    @property
+    def warming_up(self) -> bool:
+        return bool(self.frame < self.options.training_start_step)

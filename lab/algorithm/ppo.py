@@ -1,0 +1,119 @@
+"""Proximal policy optimisation (Schulman et al. 2017)."""
+
+import math
+from typing import Any, ClassVar, Literal
+
+import torch
+from torch import Tensor
+
+from lab.algorithm.base import AlgorithmOptions, Setup
+from lab.algorithm.metrics import Metrics
+from lab.algorithm.on_policy import OnPolicy
+from lab.algorithm.policy_value import NET_DEFAULTS, Experience, PolicyValue, PolicyValueOptions
+from lab.errors import SpecError
+from lab.memory.rollout import Rollout
+from lab.net.options import SharedBodyOptions
+from lab.ops.losses import clipped_surrogate, clipped_value_loss, standardize, symlog
+from lab.ops.schedules import Schedule
+from lab.options import Fraction, Options, PositiveCount
+from lab.registry import register
+
+
+class PPOOptions(PolicyValueOptions, AlgorithmOptions):
+    lam: Fraction = 0.95
+    """GAE's λ."""
+    time_horizon: PositiveCount = 1024
+    """Steps of each env in a round. By default a round has about 1024 frames."""
+    minibatch_size: PositiveCount = 128
+    """Transitions in an update."""
+    training_epoch: PositiveCount = 10
+    """Passes over each rollout."""
+    clip_eps_spec: Schedule = Schedule(start_val=0.2)
+    """How far the probability ratio may move from 1."""
+    clip_vloss: bool = False
+    """Clip the value's change in the same way. This takes the place of `loss_spec` and `normalize_v_targets`."""
+    normalize_advantages: Literal["standardize", "percentile", "none"] = "standardize"
+    """For each minibatch. percentile divides by a running range from the 5th to the 95th, if that is above 1."""
+    symlog: bool = False
+    """Compare values and targets on a signed logarithmic scale."""
+    bptt_steps: PositiveCount = 32
+    """For a net that carries state: the steps that gradients flow back through."""
+
+
+@register
+class PPO(OnPolicy):
+    """Several epochs of minibatch updates on each rollout, with the probability ratio clipped."""
+
+    Options: ClassVar[type[Options]] = PPOOptions
+    NetOptions = SharedBodyOptions
+    memory_kinds = ("rollout",)
+    carries_state: ClassVar[bool] = True
+    traceable = True
+
+    def __init__(self, options: PPOOptions, setup: Setup) -> None:
+        super().__init__(options, setup)
+        self.model = PolicyValue(setup, options.normalize_v_targets)
+        self.actor = self.model.actor
+        self.advantage_range = torch.zeros(setup.sessions, 1, device=setup.device)
+        self.run_length = min(options.bptt_steps, options.time_horizon) if self.model.recurrent else 1
+        if options.time_horizon % self.run_length:
+            raise SpecError(f"agent.algorithm.bptt_steps: should divide time_horizon ({options.time_horizon}).")
+
+    @classmethod
+    def defaults(cls, num_envs: int, max_frame: int) -> dict[str, dict[str, Any]]:
+        algorithm = {"time_horizon": 32 * max(1, 32 // num_envs)}
+        net = NET_DEFAULTS | {"optim_spec": {"name": "Adam", "lr": 5e-4, "eps": 1e-5}}
+        return super().defaults(num_envs, max_frame) | {"algorithm": algorithm, "net": net}
+
+    def train(self, rollout: Rollout) -> None:
+        experience = self.model.assess(rollout, self.options.gamma, self.options.lam)
+        for _ in range(self.options.training_epoch):
+            for batch in experience.minibatches(self.options.minibatch_size, self.run_length, self.random):
+                self.optimize(self.update, batch)
+
+    def update(self, batch: Experience) -> Metrics:
+        clip = self.scheduled["clip_eps"]
+        policy, value, _ = self.model(batch.obs, batch.state, batch.first)
+        log_ratio = policy.log_prob(batch.action) - batch.log_prob
+        ratio, entropy = log_ratio.exp(), policy.entropy()
+        policy_loss = clipped_surrogate(ratio, self._normalized(batch.advantage), clip)
+        value_loss = self._value_loss(value, batch, clip)
+        loss = policy_loss.add(value_loss, alpha=self.options.val_loss_coef) - self.scheduled["entropy_coef"] * entropy
+        self.descend(loss, *self.model.nets)
+        change = ratio.detach() - 1
+        return {
+            "policy_loss": policy_loss,
+            "value_loss": value_loss,
+            "entropy": entropy,
+            "approx_kl": change - log_ratio.detach(),
+            "clip_fraction": change.abs() > clip,
+        }
+
+    def _normalized(self, advantage: Tensor) -> Tensor:
+        if self.options.normalize_advantages == "standardize":
+            return standardize(advantage)
+        if self.options.normalize_advantages == "none":
+            return advantage
+        ordered, tail = advantage.sort(1).values, round(0.05 * (advantage.shape[1] - 1))
+        self.advantage_range.lerp_((ordered[:, -1 - tail] - ordered[:, tail]).unsqueeze(1), 0.01)
+        return advantage / self.advantage_range.clamp(min=1)
+
+    def _value_loss(self, value: Tensor, batch: Experience, clip: Tensor) -> Tensor:
+        old_value, target = batch.value, batch.target
+        if self.options.symlog:
+            value, old_value, target = symlog(value), symlog(old_value), symlog(target)
+        if self.options.clip_vloss:
+            return clipped_value_loss(value, old_value, target, clip)
+        return self.model.value_loss(value, target)
+
+    @property
+    def horizon(self) -> int:
+        return int(self.options.time_horizon)
+
+    @property
+    def updates_per_frame(self) -> float:
+        frames = self.horizon * self.setup.envs
+        return float(self.options.training_epoch * math.ceil(frames / self.options.minibatch_size) / frames)
+
+    def values(self, obs: Tensor) -> Tensor | None:
+        return None if self.model.recurrent else self.model(obs)[1]

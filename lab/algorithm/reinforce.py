@@ -1,0 +1,61 @@
+"""REINFORCE (Williams 1992)."""
+
+from typing import Any
+
+from lab.algorithm.base import Setup
+from lab.algorithm.metrics import Metrics
+from lab.algorithm.on_policy import OnPolicy, OnPolicyOptions
+from lab.memory.rollout import Rollout
+from lab.net.options import NetOptions, PolicyHeadOptions
+from lab.ops.returns import discounted_sum
+from lab.ops.schedules import Schedule
+from lab.options import NonNegative, PositiveCount
+from lab.registry import register
+
+
+class ReinforceOptions(OnPolicyOptions):
+    training_frequency: PositiveCount = 2
+    """Episodes in a round; with OnPolicyBatchReplay, vector steps, and returns are cut at the end of the batch."""
+    center_return: bool = True
+    """Subtract a baseline: the round's mean return."""
+    scale_return: bool = True
+    """Divide by the root mean square of the result."""
+    policy_loss_coef: NonNegative = 1.0
+    """The weight of the policy loss."""
+    entropy_coef_spec: Schedule = Schedule(start_val=0.0)
+    """The weight of the entropy bonus."""
+
+
+class ReinforceNetOptions(NetOptions, PolicyHeadOptions):
+    pass
+
+
+@register("Reinforce")
+class Reinforce(OnPolicy):
+    """Raises the log-probability of each action in proportion to the return that followed it."""
+
+    Options = ReinforceOptions
+    NetOptions = ReinforceNetOptions
+
+    def __init__(self, options: ReinforceOptions, setup: Setup) -> None:
+        super().__init__(options, setup)
+        self.actor = setup.nets.actor("policy")
+
+    @classmethod
+    def defaults(cls, num_envs: int, max_frame: int) -> dict[str, dict[str, Any]]:
+        return {
+            "memory": {"name": "OnPolicyReplay"},
+            "net": {"hid_layers_activation": "tanh", "optim_spec": {"name": "Adam", "lr": 2e-3}, "log_std_init": 0.0},
+        }
+
+    def update(self, batch: Rollout) -> Metrics:
+        options, steps, (_, ended) = self.options, batch.steps, batch.endings
+        weight = discounted_sum(batch.by_time(steps.reward), options.gamma * ~ended).flatten(1)
+        if options.center_return:
+            weight = weight - weight.mean(1, keepdim=True)
+        if options.scale_return:
+            weight = weight * (weight.square().mean(1, keepdim=True) + 1e-12).rsqrt()
+        policy = self.actions.distribution(self.actor(steps.obs))
+        policy_loss, entropy = -policy.log_prob(steps.action) * weight, policy.entropy()
+        self.descend(options.policy_loss_coef * policy_loss - self.scheduled["entropy_coef"] * entropy, self.actor)
+        return {"policy_loss": policy_loss, "entropy": entropy}

@@ -1,0 +1,86 @@
+"""Self-imitation learning (Oh et al. 2018), on top of A2C or PPO."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from lab.algorithm.actor_critic import ActorCritic, ActorCriticOptions
+from lab.algorithm.base import Setup
+from lab.algorithm.metrics import Metrics
+from lab.algorithm.on_policy import OnPolicy
+from lab.algorithm.policy_value import PolicyValue
+from lab.algorithm.ppo import PPO, PPOOptions
+from lab.memory.base import Sample, Transition
+from lab.memory.replay import BatchOptions
+from lab.memory.returns import ReturnReplay
+from lab.memory.rollout import Rollout
+from lab.ops.losses import self_imitation
+from lab.options import NonNegative, Options, PositiveCount
+from lab.registry import register
+
+
+class ImitationOptions(Options):
+    training_iter: PositiveCount = 2
+    """Replayed batches after each round."""
+    training_batch_iter: PositiveCount = 1
+    """Updates on each of them."""
+    sil_policy_loss_coef: NonNegative = 0.1
+    """The weight of the self-imitation policy loss."""
+    sil_val_loss_coef: NonNegative = 0.01
+    """The weight of the self-imitation value loss."""
+
+
+class SelfImitation(OnPolicy):
+    """After each round of the algorithm it is mixed with, repeats past actions whose return beat the critic."""
+
+    MemoryOptions = BatchOptions
+    carries_state = False
+    model: PolicyValue
+
+    def __init__(self, options: Any, setup: Setup) -> None:
+        super().__init__(options, setup)
+        self.replay = ReturnReplay(self.memory.options, self.memory.setup)
+
+    def observe(self, transition: Transition[np.ndarray]) -> bool:
+        self.replay.add(transition)
+        return super().observe(transition)
+
+    def train(self, rollout: Rollout) -> None:
+        super().train(rollout)
+        for _ in range(self.options.training_iter):
+            batch = self.replay.sample(self.random)
+            for _ in range(self.options.training_batch_iter):
+                self.optimize(self.imitate, batch)
+
+    def imitate(self, batch: Sample) -> Metrics:
+        with torch.no_grad():  # the discount is 0 unless the episode was truncated
+            target = batch.reward + batch.discount * self.model(batch.next_obs)[1]
+        policy, value, _ = self.model(batch.obs)
+        policy_loss, value_loss = map(batch.weighted, self_imitation(policy.log_prob(batch.action), value, target))
+        loss = self.options.sil_policy_loss_coef * policy_loss + self.options.sil_val_loss_coef * value_loss
+        self.descend(loss, *self.model.nets)
+        return {"sil_policy_loss": policy_loss, "sil_value_loss": value_loss}
+
+
+class SILOptions(ImitationOptions, ActorCriticOptions):
+    pass
+
+
+class PPOSILOptions(ImitationOptions, PPOOptions):
+    pass
+
+
+@register
+class SIL(SelfImitation, ActorCritic):
+    """ActorCritic with self-imitation."""
+
+    Options = SILOptions
+
+
+@register
+class PPOSIL(SelfImitation, PPO):
+    """PPO with self-imitation."""
+
+    Options = PPOSILOptions
+    traceable = True

@@ -1,0 +1,30 @@
+"""Twin delayed DDPG (Fujimoto et al. 2018)."""
+
+from torch import Tensor
+
+from lab.algorithm.ddpg import DDPG, DDPGOptions
+from lab.options import NonNegative, PositiveCount
+from lab.registry import register
+
+
+class TD3Options(DDPGOptions):
+    policy_delay: PositiveCount = 2
+    """Critic updates for each update of the actor and the targets."""
+    target_noise: NonNegative = 0.2
+    """The σ of the noise that smooths the target action."""
+    target_noise_clip: NonNegative = 0.5
+    """The bound on that noise."""
+
+
+@register
+class TD3(DDPG):
+    """DDPG with the smaller of two critics, a delayed actor, and noise on the target action."""
+
+    Options = TD3Options
+    traceable = True
+    critic_count = 2
+
+    def next_action(self, next_obs: Tensor) -> Tensor:
+        action, bound = super().next_action(next_obs), self.options.target_noise_clip
+        noise = (self.options.target_noise * self.random.normal(*action.shape[1:])).clamp(-bound, bound)
+        return (action + noise).clamp(-1, 1)

@@ -1,0 +1,82 @@
+"""SAC's entropy weight α, learned or fixed (Haarnoja et al. 2018, section 5)."""
+
+import math
+from typing import Literal, Self
+
+import torch
+from pydantic import model_validator
+from torch import Tensor
+
+from lab.algorithm.base import Setup
+from lab.net.stepper import Stepper
+from lab.options import Count, Fraction, NonNegative, Options, Positive, PositiveCount, Real, key_error
+from lab.state import Stateful
+
+AUTO_RATIO = 0.6
+
+
+class EntropyAnneal(Options):
+    """A straight change in the entropy target for discrete actions, as a share of the greatest possible."""
+
+    start_ratio: Fraction = 0.9
+    """The share at the first frame."""
+    end_ratio: Fraction = 0.5
+    """The share from `frames` on."""
+    frames: PositiveCount = 100_000
+    """The length of the change."""
+
+
+class TemperatureOptions(Options):
+    target_entropy: Real | Literal["auto"] = "auto"
+    """auto: minus the number of action dimensions; for discrete actions, 0.6 ln(allowed actions)."""
+    entropy_anneal: EntropyAnneal | None = None
+    """Moves that 0.6 over time."""
+    init_alpha: Positive = 1.0
+    """Where a learned α starts."""
+    alpha_lr: Positive | None = None
+    """α's learning rate. Null: the actor's."""
+    log_alpha_min: Real = -5.0
+    """The floor of ln α."""
+    log_alpha_max: Real = 2.0
+    """The ceiling of ln α."""
+    fixed_alpha: NonNegative | None = None
+    """Keep α at this value instead of learning it."""
+    alpha_anneal_frames: Count = 0
+    """If above 0, a fixed α falls to 0 over this many frames."""
+
+    @model_validator(mode="after")
+    def _bounds_in_order(self) -> Self:
+        if self.log_alpha_min > self.log_alpha_max:
+            raise key_error("log_alpha_min", f"should be at most log_alpha_max ({self.log_alpha_max}).")
+        return self
+
+
+class Temperature(Stateful):
+    def __init__(self, options: TemperatureOptions, setup: Setup) -> None:
+        self.options = options
+        self.log_alpha = torch.full((setup.sessions, 1), math.log(options.init_alpha), device=setup.device)
+        self.alpha = self.log_alpha.exp()
+        self.ratio = torch.tensor(AUTO_RATIO, device=setup.device)
+        optimizer = setup.net.actor_optim_spec or setup.net.optim_spec
+        optimizer = optimizer.model_copy(update={"lr": options.alpha_lr or optimizer.lr, "weight_decay": 0.0})
+        self.stepper = Stepper(self.log_alpha, optimizer, setup.net.lr_scheduler_spec)
+        self.schedule(0, setup.max_frame)
+
+    def schedule(self, frame: int, max_frame: int) -> None:
+        options = self.options
+        self.stepper.schedule(frame, max_frame)
+        if options.fixed_alpha is not None:
+            remaining = max(0.0, 1 - frame / options.alpha_anneal_frames) if options.alpha_anneal_frames else 1.0
+            self.alpha.fill_(options.fixed_alpha * remaining)
+        if anneal := options.entropy_anneal:
+            self.ratio.fill_(
+                anneal.start_ratio + (anneal.end_ratio - anneal.start_ratio) * min(1.0, frame / anneal.frames)
+            )
+
+    def learn(self, entropy: Tensor, auto_target: Tensor | float) -> None:
+        """Descends α (entropy - target), so α rises while the policy is more certain than the target."""
+        options = self.options
+        if options.fixed_alpha is None:
+            target = auto_target if options.target_entropy == "auto" else options.target_entropy
+            self.stepper.step(self.alpha * (entropy - target).mean(1, keepdim=True))
+            self.alpha.copy_(self.log_alpha.clamp_(options.log_alpha_min, options.log_alpha_max).exp())

@@ -1,0 +1,29 @@
+"""The baseline that learns nothing."""
+
+import numpy as np
+from torch import Tensor
+
+from lab import options as base_options
+from lab.algorithm.base import Algorithm, Setup
+from lab.memory.base import Transition
+from lab.ops.streams import Streams
+from lab.registry import register
+
+
+@register
+class Random(Algorithm):
+    """Uniformly random actions, in training and in evaluation."""
+
+    Options = base_options.Options
+    NetOptions = None
+    has_greedy = False
+
+    def __init__(self, options: base_options.Options, setup: Setup) -> None:
+        super().__init__(options, setup)
+        self.actor = setup.nets.actor("policy")
+
+    def act(self, outputs: Tensor, random: Streams) -> Tensor:
+        return self.actions.uniform(outputs, random)
+
+    def observe(self, transition: Transition[np.ndarray]) -> bool:
+        return False
