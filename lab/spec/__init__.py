@@ -1,0 +1,1 @@
+"""From a file to a validated spec: read, override, upgrade older dialects, resolve."""

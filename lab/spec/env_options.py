@@ -1,0 +1,105 @@
+"""The `env` block."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from lab.options import Options, Positive, PositiveCount, Real, count_up_to, key_error
+
+Side = Annotated[int, *count_up_to(4096)]
+_PIXEL_DEFAULTS = {"image_downsize": [84, 84]}
+_ATARI_DEFAULTS = _PIXEL_DEFAULTS | {
+    "frame_skip": 4,
+    "frame_op": "concat",
+    "reward_scale": "sign",
+    "life_loss_info": True,
+}
+
+
+def is_atari(name: object) -> bool:
+    return isinstance(name, str) and bool(re.match(r"(ale_py:)?(ALE/|\w+NoFrameskip-v\d)", name))
+
+
+class WrapperOptions(Options):
+    """A wrapper around each env. A bare name will do."""
+
+    name: str
+    """A registered wrapper, a class in `gymnasium.wrappers`, or `module:Class`."""
+    kwargs: dict[str, Any] = {}
+    """Its arguments after the env."""
+
+
+class EnvOptions(Options):
+    name: str
+    """A Gymnasium id, a registered env, or `module:Class`."""
+    max_frame: PositiveCount = 100_000
+    """Frames for each session: steps summed over its envs."""
+    num_envs: Annotated[int, *count_up_to(65_536)] = 1
+    """Envs for each session."""
+    max_t: PositiveCount | None = None
+    """Truncate episodes at this many steps, in place of the env's own limit."""
+    kwargs: dict[str, Any] = {}
+    """Arguments for the env's constructor."""
+    wrappers: list[Annotated[WrapperOptions, BeforeValidator(lambda x: {"name": x} if isinstance(x, str) else x)]] = []
+    """Wrappers, innermost first."""
+    frame_skip: Annotated[int, *count_up_to(1000)] = 1
+    """Repeat each action this many times, summing the rewards. Atari: 4."""
+    from_pixels: bool = False
+    """Observe the env's rendered frames in place of its own observations."""
+    image_downsize: tuple[Side, Side] | None = None
+    """Resize images to this width and height. Atari and `from_pixels`: [84, 84]."""
+    grayscale: bool = False
+    """Turn colour images grey. On by default where images are resized."""
+    frame_op: Literal["concat", "stack"] | None = None
+    """Show the net the last observations: joined along their first axis, or along a new one. Atari: concat."""
+    frame_op_len: Annotated[int, *count_up_to(1024)] | None = None
+    """How many. 4 by default if `frame_op` is set."""
+    reward_scale: Literal["sign"] | Real | None = None
+    """Learn from the reward's sign, or from the reward times this. Logged returns stay raw. Atari: sign."""
+    normalize_obs: bool = False
+    """Standardise each feature other than pixels by its running mean and variance."""
+    clip_obs: Positive | None = None
+    """Then clip to ± this. 10 by default when normalising."""
+    normalize_reward: bool = False
+    """Divide rewards by the running standard deviation of the discounted return."""
+    clip_reward: Positive | Annotated[list[Real], Field(min_length=2, max_length=2)] | None = None
+    """Then clip to ± this, or to [low, high]. 10 by default when normalising."""
+    life_loss_info: bool = False
+    """Atari only, and on by default there: a lost life ends the episode for the learner, while the game goes on."""
+    action_mask: bool = True
+    """Obey `info["action_mask"]` if the env gives one."""
+    array_env: bool = True
+    """Step all copies at once where there is an array version of the env that does all that this block asks."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_dependent_defaults(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        if is_atari(given.get("name")):
+            given = _ATARI_DEFAULTS | given
+        if given.get("from_pixels"):
+            given = _PIXEL_DEFAULTS | given
+        given = {"grayscale": bool(given.get("image_downsize"))} | given
+        # Null means "not chosen" for these, so that switching on what they belong to also works in a saved spec.
+        implied = {
+            "frame_op": ("frame_op_len", 4),
+            "normalize_obs": ("clip_obs", 10),
+            "normalize_reward": ("clip_reward", 10),
+        }
+        return given | {
+            key: value for switch, (key, value) in implied.items() if given.get(switch) and given.get(key) is None
+        }
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.frame_op is None and (self.frame_op_len or 1) > 1:
+            raise key_error("frame_op_len", 'has no effect without frame_op. Set that to "concat" or "stack".')
+        if self.life_loss_info and not is_atari(self.name):
+            raise key_error("life_loss_info", "applies to Atari games only. Remove it.")
+        if is_atari(self.name) and self.kwargs.get("frameskip", 1) != 1:
+            raise key_error("kwargs", "frameskip is the lab's to apply, with max-pooling. Set env.frame_skip instead.")
+        if isinstance(self.clip_reward, list) and self.clip_reward[0] > self.clip_reward[1]:
+            raise key_error("clip_reward", "should be [low, high].")
+        return self

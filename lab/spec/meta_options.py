@@ -1,0 +1,56 @@
+"""The `meta` block."""
+
+from typing import Annotated, Any, Literal
+
+from lab.options import Count, Options, PositiveCount, Real, count_up_to
+from lab.spec.search_options import SearchOptions
+
+MAX_SESSIONS = 1024
+
+
+class EvalOptions(Options):
+    """Greedy evaluation, on envs of its own."""
+
+    frequency: PositiveCount = 10_000
+    """Frames between evaluations; there is always one at the end. By default a tenth of the run."""
+    episodes: Count = 10
+    """Episodes for each session. 0 turns evaluation off."""
+    final_episodes: PositiveCount | None = None
+    """Episodes in the last evaluation, which gives the score. Null: `episodes`."""
+    num_envs: Annotated[int, *count_up_to(4096)] = 10
+    """The most envs that a session plays at once. Each plays a fixed share of the episodes."""
+    max_t: PositiveCount = 30_000
+    """Cut an evaluation episode at this many steps, in case the env never ends it."""
+    video: bool = False
+    """Record an episode of each session at each evaluation."""
+
+
+class RunOptions(Options):
+    max_session: Annotated[int, *count_up_to(MAX_SESSIONS)] = 4
+    """Sessions (seeds) in a trial."""
+    seed: Count = 0
+    """Every session's seed derives from this."""
+    log_frequency: PositiveCount = 1000
+    """Frames between rows of train.csv. By default a hundredth of the run."""
+    eval: EvalOptions = EvalOptions()
+    """Greedy evaluation."""
+    checkpoint_frequency: PositiveCount | None = None
+    """Frames between checkpoints. Null: about once a minute, or less often if that would cost over 3% of the time."""
+    stop_at_return: Real | None = None
+    """End a session once the mean return of its last 100 episodes reaches this."""
+    init_from: str | None = None
+    """A run folder or a policy file whose weights and normaliser the sessions start from."""
+    imports: list[str] = []
+    """Modules, or `.py` files relative to the spec file, to import first. They run as code."""
+    trackers: list[Any] = []
+    """Where to send live metrics: tracker names, or blocks with a `name` and that tracker's options."""
+    compile: bool | Literal["auto"] = "auto"
+    """Compile the update. auto does if the run is long enough to repay it."""
+    cores: PositiveCount | None = None
+    """The most cores that a trial uses. Null: all that the process may."""
+    distributed: Literal[False, "shared", "synced"] = False
+    """Make the sessions lock-free workers of one model, which share `env.max_frame` between them."""
+
+
+class MetaOptions(SearchOptions, RunOptions):
+    pass

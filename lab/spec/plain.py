@@ -1,0 +1,78 @@
+"""Turns what a parser or a Python caller gives into plain JSON values, within limits."""
+
+import math
+import numbers
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from lab.errors import SpecError
+
+MAX_DEPTH = 64
+MAX_VALUES = 50_000
+MAX_TEXT = 10_000_000
+TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep, or contains itself. Flatten it."
+TOO_MANY = f"holds more than {MAX_VALUES:,} values, counting each use of an alias. Split it up."
+
+
+def plain(value: Any) -> Any:
+    """A copy that shares nothing with `value`, and in which no block appears twice."""
+    values = characters = 0
+
+    def copy(item: Any, path: tuple[str, ...]) -> Any:
+        nonlocal values, characters
+        values += 1
+        characters += (len(item) if isinstance(item, str) else 0) + (len(path[-1]) if path else 0)
+        if len(path) > MAX_DEPTH:
+            raise SpecError(TOO_DEEP)
+        if values > MAX_VALUES:
+            raise SpecError(TOO_MANY)
+        if characters > MAX_TEXT:
+            raise SpecError(f"holds more than {MAX_TEXT:,} characters, counting each use of an alias. Split it up.")
+        if type(item).__module__ == "numpy" and getattr(item, "size", math.inf) <= MAX_VALUES:
+            item = item.tolist()
+        if isinstance(item, Mapping):
+            return {_key(key, path): copy(inner, (*path, str(key))) for key, inner in item.items()}
+        if isinstance(item, list | tuple):
+            return [copy(inner, (*path, str(index))) for index, inner in enumerate(item)]
+        return _scalar(item, path)
+
+    return copy(value, ())
+
+
+def walk(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """Every value inside `value`, blocks and lists included, with its dotted path."""
+    yield path, value
+    if isinstance(value, dict | list):
+        for key, inner in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from walk(inner, f"{path}.{key}" if path else str(key))
+
+
+def _key(key: Any, path: tuple[str, ...]) -> str:
+    if not isinstance(key, str):
+        raise SpecError(f"{_dotted(path)}: the key {key!r:.40} should be text. Put it in quotes.")
+    return str(_scalar(key, path))
+
+
+def _scalar(item: Any, path: tuple[str, ...]) -> Any:
+    if item is None or isinstance(item, bool):
+        return item
+    if isinstance(item, str | os.PathLike):
+        text = str.__str__(item) if isinstance(item, str) else os.fsdecode(item)
+        if text.encode(errors="replace").decode() != text:
+            raise SpecError(f"{_dotted(path)}: {text!r:.40} is not valid Unicode. Type it again.")
+        return text
+    if isinstance(item, numbers.Real):
+        number = int(item) if isinstance(item, numbers.Integral) else float(item)
+        if not abs(number) <= sys.float_info.max:
+            raise SpecError(f"{_dotted(path)}: should be a finite number.")
+        return number
+    raise SpecError(
+        f"{_dotted(path)}: a spec holds only JSON values, and this is a {type(item).__name__}. "
+        "For a class, register it and give its name."
+    )
+
+
+def _dotted(path: tuple[str, ...]) -> str:
+    return ".".join(path)[:200] or "the spec"

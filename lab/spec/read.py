@@ -1,0 +1,123 @@
+"""Reads JSON and YAML as people save them."""
+
+import codecs
+import json
+import re
+import warnings
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from lab.errors import SpecError, SpecWarning
+from lab.spec.plain import TOO_DEEP, plain, walk
+from lab.spec.spec import blaming
+
+MAX_BYTES = 1_000_000
+MAX_JSON5_CHARACTERS = 50_000
+"""The JSON5 parser is slow. Only single quotes, bare keys and the like need it."""
+SUFFIXES = (".json", ".yaml", ".yml", ".json5", ".jsonc")
+
+_CODE_FENCE = re.compile(r"^```\w*[ \t]*$", re.MULTILINE)  # pasted along with a spec from a web page
+_JSON_TOKEN = re.compile(
+    r"""(?P<text>"(?:[^"\\\n]|\\.)*+"?|'(?:[^'\\\n]|\\.)*+'?)"""
+    r"|(?P<comment>(?://|\#)[^\n]*|/\*(?s:.*?)(?P<closed>\*/|\Z))|(?P<variable>\$\{\w+\})|(?P<space>[^\S\n\t ])"
+)
+_TRAILING_COMMA = re.compile(r""""(?:[^"\\\n]|\\.)*+"?|'(?:[^'\\\n]|\\.)*+'?|[\[{,]\s*+,|(,)(?=\s*+[\]}])""")
+
+
+class Block(dict[Any, Any]):
+    """A parsed block that remembers which keys were written more than once."""
+
+    def __init__(self, pairs: Any = ()) -> None:
+        super().__init__(pairs)
+        self.repeated = [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]
+
+
+def read_file(path: Path, source: str) -> Any:
+    with blaming(source):
+        text = _decode(_bytes(path), source).replace("\r\n", "\n").replace("\r", "\n")
+        text = _CODE_FENCE.sub("", text)
+        if not text.strip():
+            raise SpecError("is empty. Write a spec in it.")
+        suffix = path.suffix.lower()
+        is_yaml = suffix in (".yaml", ".yml") or (suffix not in SUFFIXES and text.lstrip()[0] not in "{[/")
+        parsed = parse(text, is_yaml)
+        values = plain(parsed)
+    repeated = [f"{at}.{key}".lstrip(".") for at, block in walk(parsed) for key in getattr(block, "repeated", ())]
+    if repeated:
+        listed = ", ".join(repeated[:5]) + (", ..." if len(repeated) > 5 else "")
+        warnings.warn(f"{source}: {listed}: repeated key; the last one counts.", SpecWarning, stacklevel=1)
+    return values
+
+
+def parse(text: str, is_yaml: bool = False) -> Any:
+    try:
+        if is_yaml:
+            from lab.spec.read_yaml import parse_yaml
+
+            return parse_yaml(text)
+        return _parse_json(text)
+    except RecursionError:
+        raise SpecError(TOO_DEEP) from None
+    except ValueError as error:  # such as a number with thousands of digits
+        raise SpecError(f"holds a value that cannot be read ({str(error).partition(';')[0]:.200}).") from None
+
+
+def syntax_error(text: str, line: int, column: int, problem: str) -> SpecError:
+    """`line` and `column` count from 1."""
+    written = "".join(text.split("\n")[line - 1 : line])
+    if re.search("[“”‘’]", written):
+        problem += ". Replace the curly quotes with straight ones"
+    excerpt = written[max(0, column - 40) : column + 20].strip()
+    return SpecError(f"line {line}, column {column}: {problem}{f' (near {excerpt!r})' if excerpt else ''}.")
+
+
+def _bytes(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise SpecError(f"cannot be read ({error.strerror}).") from None
+    if len(data) > MAX_BYTES:
+        raise SpecError(f"is larger than {MAX_BYTES:,} bytes, the limit for a spec file. Split it up.")
+    return data
+
+
+def _decode(data: bytes, source: str) -> str:
+    encoding = json.detect_encoding(data)
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError:
+        if encoding != "utf-8":
+            raise SpecError(f"is not valid {codecs.lookup(encoding).name} text. Save it as UTF-8.") from None
+        text = data.decode("cp1252", errors="replace")
+        if "\0" not in text:
+            warnings.warn(f"{source}: is not UTF-8, so it was read as Windows-1252.", SpecWarning, stacklevel=1)
+    if "\0" in text:
+        raise SpecError("is not a text file. A spec is JSON or YAML.")
+    return text.lstrip("\ufeff").rstrip("\x1a")
+
+
+def _parse_json(text: str) -> Any:
+    """Comments and trailing commas become spaces, so that the quick parser will do and its positions stay right."""
+
+    def standard(token: re.Match[str]) -> str:
+        if token["text"] or token["closed"] == "":
+            return token[0]
+        return f'"{token[0]}"' if token["variable"] else re.sub(".", " ", token[0])
+
+    cleaned = _TRAILING_COMMA.sub(lambda token: " " if token[1] else token[0], _JSON_TOKEN.sub(standard, text))
+    try:
+        return json.loads(cleaned, object_pairs_hook=Block)
+    except json.JSONDecodeError as error:
+        place, problem = (error.lineno, error.colno), error.msg.removesuffix(" at").removesuffix(" starting")
+    if len(text) <= MAX_JSON5_CHARACTERS:
+        import json5
+
+        try:
+            return json5.loads(cleaned, object_pairs_hook=Block)
+        except ValueError as error:
+            found = re.search(r":(\d+) (.*) at column (\d+)", str(error), re.DOTALL)
+            if found and (int(found[1]), int(found[3]) - 1) > place:  # it got past what stopped the strict parser
+                place, problem = (int(found[1]), int(found[3])), " ".join(found[2].split())
+    raise syntax_error(text, *place, problem[0].lower() + problem[1:])

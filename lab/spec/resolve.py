@@ -1,0 +1,174 @@
+"""Validates a spec in today's dialect, and fills in its defaults."""
+
+import copy
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import ValidationError, create_model
+
+from lab import registry
+from lab.errors import SpecError, suggest
+from lab.net.options import CriticOptions, TrainingOptions
+from lab.options import Options, over_default
+from lab.registry import Choice
+from lab.spec.env_options import EnvOptions
+from lab.spec.imports import locate_imports, run_imports
+from lab.spec.messages import explain, shown, with_home
+from lab.spec.meta_options import MetaOptions
+from lab.spec.spec import Spec, blaming
+
+Model = TypeVar("Model", bound=Options)
+SPEC_KEYS = ("name", "agent", "env", "meta", "search")
+AGENT_KEYS = ("algorithm", "memory", "net", "critic_net")
+
+
+def resolve(raw: Any, *, folder: Path | None = None, source: str = "spec") -> Spec:
+    """`folder` is what relative paths in the spec start from. `raw` is not changed."""
+    with blaming(source):
+        return _resolve(copy.deepcopy(raw), folder or Path.cwd(), source)
+
+
+def _resolve(raw: Any, folder: Path, source: str) -> Spec:
+    raw = _block(raw, "", SPEC_KEYS)
+    name = raw.get("name", "run")
+    if not isinstance(name, str) or not name.strip():
+        raise SpecError("name: should be some text.")
+    agent = _block(raw.get("agent"), "agent", AGENT_KEYS)
+    env = validate(EnvOptions, _block(raw.get("env"), "env"), "env")
+
+    written_meta = _block(raw.get("meta"), "meta")
+    meta = validate(MetaOptions, written_meta, "meta")
+    imports = locate_imports(meta.imports, [env.name, *(wrapper.name for wrapper in env.wrappers)], folder)
+    run_imports(imports)
+
+    given = _named(agent.get("algorithm"), "agent.algorithm", "name")
+    _, algorithm_class = _find("algorithm", given, "agent.algorithm", "name")
+    meta = validate(
+        MetaOptions, algorithm_class.defaults(env.num_envs, env.max_frame).get("meta", {}) | written_meta, "meta"
+    )
+    frames = -(-env.max_frame // (meta.max_session if meta.distributed else 1))
+    defaults = algorithm_class.defaults(env.num_envs, frames)
+
+    algorithm = _choose("algorithm", given, defaults.get("algorithm", {}), "agent.algorithm", "name", Options)
+    net, critic_net = _nets(agent, algorithm, defaults.get("net", {}))
+    trackers = tuple(
+        _choose(
+            "tracker", _named(entry, f"meta.trackers[{index}]", "name"), {}, f"meta.trackers[{index}]", "name", Options
+        )
+        for index, entry in enumerate(meta.trackers)
+    )
+    filled: dict[str, Any] = {"imports": imports}
+    if "log_frequency" not in written_meta:
+        filled["log_frequency"] = max(1, frames // 100)
+    if "frequency" not in (written_meta.get("eval") or {}):
+        filled["eval"] = meta.eval.model_copy(update={"frequency": max(1, frames // 10)})
+    if meta.init_from:
+        filled["init_from"] = str(
+            (folder / meta.init_from if _exists(folder / meta.init_from) else Path(meta.init_from)).absolute()
+        )
+    memory = _memory(agent, algorithm, defaults.get("memory", {}))
+    return Spec(
+        name,
+        algorithm,
+        memory,
+        net,
+        critic_net,
+        env,
+        meta.model_copy(update=filled),
+        trackers,
+        raw.get("search"),
+        source,
+    )
+
+
+def _memory(agent: dict[str, Any], algorithm: Choice, defaults: dict[str, Any]) -> Choice | None:
+    given, kinds = _named(agent.get("memory"), "agent.memory", "name"), algorithm.cls.memory_kinds
+    if not kinds:
+        if given:
+            raise SpecError(f"agent.memory: {algorithm.name} has no memory. Remove this block.")
+        return None
+    given = {"name": defaults.get("name")} | given
+    name, cls = _find("memory", given, "agent.memory", "name")
+    if cls.kind not in kinds:
+        fitting = [other for other, memory in registry.components("memory").items() if memory.kind in kinds]
+        raise SpecError(f"agent.memory.name: {algorithm.name} cannot learn from {name}. Use {' or '.join(fitting)}.")
+    return _choose("memory", given, defaults, "agent.memory", "name", algorithm.cls.MemoryOptions)
+
+
+def _nets(agent: dict[str, Any], algorithm: Choice, defaults: dict[str, Any]) -> tuple[Choice | None, Choice | None]:
+    keys = algorithm.cls.NetOptions
+    given, critic = (_named(agent.get(key), f"agent.{key}", "type") for key in ("net", "critic_net"))
+    if keys is None:
+        if given or critic:
+            raise SpecError(
+                f"agent.{'net' if given else 'critic_net'}: {algorithm.name} has no net. Remove this block."
+            )
+        return None, None
+    net = _choose("net", {"type": defaults.get("type", "MLPNet")} | given, defaults, "agent.net", "type", keys)
+    if not critic:
+        return net, None
+    if not issubclass(keys, CriticOptions) or getattr(net.options, "shared", False):
+        raise SpecError(f"agent.critic_net: this {algorithm.name} has no separate critic. Remove this block.")
+    return net, _choose("net", {"type": net.name} | critic, defaults, "agent.critic_net", "type", TrainingOptions)
+
+
+def _choose(
+    kind: registry.Kind, given: dict[str, Any], defaults: dict[str, Any], path: str, key: str, more_keys: type[Options]
+) -> Choice:
+    name, cls = _find(kind, given, path, key)
+    model = options_model(cls, more_keys)
+    values = {field: value for field, value in defaults.items() if field in model.model_fields}
+    values |= {field: over_default(value, values.get(field)) for field, value in given.items() if field != key}
+    return Choice(name, cls, validate(model, values, path))
+
+
+@cache
+def options_model(component: type, more_keys: type[Options] = Options) -> type[Options]:
+    """A component's own options, with the keys that the algorithm adds to its block."""
+    own = getattr(component, "Options", Options)
+    if not (isinstance(own, type) and issubclass(own, Options)):
+        raise SpecError(f"meta.imports: {component.__name__}.Options should be a subclass of lab.Options.")
+    if own is Options or more_keys is Options:
+        return more_keys if own is Options else own
+    return create_model(f"{component.__name__}Options", __base__=(more_keys, own))
+
+
+def validate(model: type[Model], values: dict[str, Any], path: str) -> Model:
+    try:
+        return model.model_validate(values)
+    except ValidationError as error:
+        raise SpecError(explain(error, path)) from None
+
+
+def _find(kind: registry.Kind, given: dict[str, Any], path: str, key: str) -> tuple[str, Any]:
+    if given.get(key) is None:
+        raise SpecError(f"{path}.{key}: is required. {suggest('', registry.components(kind))}")
+    try:
+        return registry.find(kind, given[key])
+    except ValueError as error:
+        raise SpecError(f"{path}.{key}: {error}") from None
+
+
+def _named(value: Any, path: str, key: str) -> dict[str, Any]:
+    return {key: value} if isinstance(value, str) else _block(value, path)
+
+
+def _block(value: Any, path: str, keys: tuple[str, ...] | None = None) -> dict[str, Any]:
+    if value is None:
+        return {}
+    if not isinstance(value, dict):
+        raise SpecError(f"{path or 'the spec'}: should be a block of keys (it is {shown(value)}).")
+    for key in value:
+        if keys and key not in keys:
+            where = f"{path}.{key}" if path else key
+            hint = f"Did you mean 'agent.{key}'?" if key in AGENT_KEYS else suggest(key, keys)
+            raise SpecError(f"{where}: {with_home(key, f'unknown key. {hint}', where)}")
+    return value
+
+
+def _exists(path: Path) -> bool:
+    try:
+        return path.exists()
+    except (OSError, ValueError):
+        return False

@@ -1,0 +1,125 @@
+"""The JSON Schema of a spec file, made from the options models."""
+
+from typing import Any
+
+from pydantic.json_schema import GenerateJsonSchema
+
+from lab import registry
+from lab.net.base import ACTIVATIONS
+from lab.net.optimizers import Optimizer
+from lab.net.options import INITIALISERS, TrainingOptions
+from lab.ops.losses import Loss
+from lab.ops.schedules import RateScheduler, Schedule
+from lab.options import Options
+from lab.spec.env_options import EnvOptions, WrapperOptions
+from lab.spec.meta_options import MetaOptions
+from lab.spec.plain import walk
+from lab.spec.resolve import options_model
+
+Schema = dict[str, Any]
+_BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
+_NAMES = {"hid_layers_activation": ACTIVATIONS, "out_layer_activation": ACTIVATIONS, "init_fn": INITIALISERS}
+
+
+class _AsWritten(GenerateJsonSchema):
+    """Adds the short forms that validators accept."""
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+    def model_schema(self, schema: Any) -> Schema:
+        block, model = super().model_schema(schema), schema["cls"]
+        block.pop("title", None)
+        for key, option in block["properties"].items():
+            for form in [value for _, value in walk(option) if isinstance(value, dict)]:
+                form.update({word: form.pop(bound) for bound, word in _BOUNDS.items() if bound in form})
+                if key in _NAMES and form.get("type") == "string":
+                    form["enum"] = list(_NAMES[key])
+            if key == "arc" and "items" in option:
+                option["items"] = {"type": ["object", "string"], "minProperties": 1, "maxProperties": 1}
+        if issubclass(model, Schedule):
+            block["type"] = ["object", "number"]
+            del block["required"]  # a block without a name adjusts the default one
+        elif issubclass(model, Optimizer | RateScheduler | Loss):
+            block |= {"type": ["object", "string"], "pattern": f"^{model.__name__}$"}
+        elif issubclass(model, WrapperOptions):
+            block["type"] = ["object", "string"]
+        return block
+
+
+def model_schema(model: type[Options]) -> Schema:
+    return model.model_json_schema(schema_generator=_AsWritten)
+
+
+def spec_schema() -> Schema:
+    """For the lab's own components. A spec with `meta.imports` may name others."""
+    definitions: Schema = {}
+
+    def define(name: str, model: type[Options]) -> Schema:
+        definitions[name] = model_schema(model)
+        definitions.update(definitions[name].pop("$defs", {}))
+        return {"$ref": f"#/$defs/{name}"}
+
+    def component(kind: registry.Kind, selector: str, added: list[type[Options]], default: str = "") -> Schema:
+        """A name, or a block with the keys of the component that it names and those that algorithms add."""
+        shared: Schema = {}
+        for model in added:
+            define("shared", model)
+            shared = definitions.pop("shared")["properties"] | shared
+        cases = []
+        for name, cls in _built_in(kind).items():
+            define("own", options_model(cls))
+            own = definitions.pop("own")["properties"]
+            named = {"properties": {selector: {"const": name}}, "required": [selector] * (name != default)}
+            keys = dict.fromkeys([selector, *shared], True) | own
+            cases.append({"if": named, "then": {"properties": keys, "additionalProperties": False}})
+        name_schema = {"type": "string", "examples": list(_built_in(kind))}
+        return {"type": ["object", "string"], "properties": {selector: name_schema} | shared, "allOf": cases}
+
+    algorithms = _built_in("algorithm").values()
+    definitions["algorithm"] = component("algorithm", "name", []) | {"required": ["name"]}
+    definitions["memory"] = component("memory", "name", [cls.MemoryOptions for cls in algorithms])
+    definitions["net"] = component("net", "type", [cls.NetOptions for cls in algorithms if cls.NetOptions], "MLPNet")
+    definitions["critic_net"] = component("net", "type", [TrainingOptions])
+    parts: dict[str, registry.Kind] = {"algorithm": "algorithm", "memory": "memory", "net": "net", "critic_net": "net"}
+    definitions["spec"] = {
+        **_block(
+            {
+                "$schema": {"type": "string"},
+                "name": {"type": "string", "description": "The start of the run folder's name."},
+                "agent": _block({part: {"$ref": f"#/$defs/{part}"} for part in parts}, "algorithm"),
+                "env": define("env", EnvOptions),
+                "meta": define("meta", MetaOptions),
+                "search": {
+                    "type": "object",
+                    "description": "Spec paths with a suffix, such as `env.num_envs__choice`.",
+                },
+            },
+            "agent",
+            "env",
+        ),
+        "if": {"required": ["meta"], "properties": {"meta": {"required": ["imports"]}}},
+        "else": {"properties": {"agent": {"properties": {part: _known_names(kind) for part, kind in parts.items()}}}},
+    }
+    return {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        "title": "Lockstep Lab spec file",
+        "type": "object",
+        "if": {"required": ["agent"]},
+        "then": {"$ref": "#/$defs/spec"},
+        "else": {"patternProperties": {r"^(_|\$schema$)": True}, "additionalProperties": {"$ref": "#/$defs/spec"}},
+        "$defs": dict(sorted(definitions.items())),
+    }
+
+
+def _built_in(kind: registry.Kind) -> dict[str, Any]:
+    return {name: cls for name, cls in sorted(registry.components(kind).items()) if registry.is_built_in(cls)}
+
+
+def _block(properties: Schema, *required: str) -> Schema:
+    return {"type": "object", "properties": properties, "required": list(required), "additionalProperties": False}
+
+
+def _known_names(kind: registry.Kind) -> Schema:
+    names, selector = {"enum": list(_built_in(kind))}, "type" if kind == "net" else "name"
+    return {"if": {"type": "string"}, "then": names, "else": {"properties": {selector: names}}}

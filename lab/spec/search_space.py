@@ -1,0 +1,239 @@
+"""The `search` block: which spec paths vary, and over what."""
+
+import json
+import math
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from statistics import NormalDist
+from typing import Any
+
+from lab.errors import SpecError, suggest
+from lab.spec.load import with_values
+from lab.spec.search_options import MAX_TRIALS, SearchOptions
+from lab.spec.spec import Spec, blaming
+
+_RANGES = ("uniform", "loguniform", "randint", "lograndint", "randn")
+SUFFIXES = ("grid_search", "choice", "normal", *_RANGES, *(f"q{name}" for name in _RANGES))
+_FIXED = tuple(f"meta.{key}" for key in (*SearchOptions.model_fields, "imports", "trackers"))
+_TAIL = 1e-9
+_PARTNERS = 50
+
+
+@dataclass(frozen=True)
+class Choices:
+    path: str
+    values: list[Any]
+    grid: bool
+    """Whether every value is tried, or one is drawn."""
+
+    def at(self, quantile: float) -> Any:
+        return self.values[min(int(quantile * len(self.values)), len(self.values) - 1)]
+
+    def examples(self) -> list[Any]:
+        return self.values
+
+
+@dataclass(frozen=True)
+class Range:
+    """Numbers from `low` to `high`. With a step, its multiples among them."""
+
+    path: str
+    low: float
+    high: float
+    log: bool
+    step: float | None
+
+    def at(self, quantile: float) -> float:
+        start, end = self._span()
+        value = start + quantile * (end - start)
+        value = math.exp(value) if self.log else value
+        return min(max(_rounded(value, self.step), self.low), self.high)
+
+    def quantile_of(self, value: float) -> float:
+        start, end = self._span()
+        return ((math.log(value) if self.log else value) - start) / (end - start)
+
+    def examples(self) -> list[float]:
+        # A draw from within, since both ends may be whole numbers where the rest are not.
+        return [self.at(0.382), self.low, self.high if self.step else math.nextafter(self.high, self.low)]
+
+    def _span(self) -> tuple[float, float]:
+        margin = (self.step or 0) / 2  # so that the ends are as likely as their neighbours
+        start, end = self.low - margin, self.high + margin
+        return (math.log(start), math.log(end)) if self.log else (start, end)
+
+
+@dataclass(frozen=True)
+class Normal:
+    path: str
+    distribution: NormalDist
+    step: float | None
+
+    def at(self, quantile: float) -> float:
+        return _rounded(self.distribution.inv_cdf(min(max(quantile, _TAIL), 1 - _TAIL)), self.step)
+
+    def quantile_of(self, value: float) -> float:
+        return self.distribution.cdf(value)
+
+    def examples(self) -> list[float]:
+        """It has no ends to check, so a draw out of bounds fails its own trial."""
+        return [self.at(0.5), self.at(0.4999)]
+
+
+Dimension = Choices | Range | Normal
+
+
+@dataclass(frozen=True)
+class SearchSpace:
+    dimensions: list[Dimension]
+    draws: int
+    """For each point of the grid."""
+
+    @property
+    def grid(self) -> list[Choices]:
+        return [dimension for dimension in self.dimensions if isinstance(dimension, Choices) and dimension.grid]
+
+    @property
+    def trials(self) -> int:
+        return self.draws * math.prod(len(axis.values) for axis in self.grid)
+
+    def grid_point(self, trial: int) -> dict[str, Any]:
+        """The last axis varies fastest, and the whole grid is covered before any point comes again."""
+        point = {}
+        for axis in reversed(self.grid):
+            trial, index = divmod(trial, len(axis.values))
+            point[axis.path] = axis.values[index]
+        return point
+
+
+def parse_search(spec: Spec) -> SearchSpace:
+    """Raises SpecError unless the block is well formed, and each choice and end of a range gives a valid spec."""
+    with blaming(spec.source):
+        if spec.search and not isinstance(spec.search, dict):
+            raise SpecError(f"search: should be a block of keys (it is {spec.search!r:.80}).")
+        space = SearchSpace([_dimension(*leaf) for leaf in _leaves(spec.search or {}, "")], spec.meta.max_trial)
+        if not space.dimensions:
+            raise SpecError(
+                'search: there is nothing to search. Add a block such as "search": '
+                '{"agent.algorithm.gamma__uniform": [0.9, 0.999]}, and set meta.max_trial.'
+            )
+        if space.trials > MAX_TRIALS:
+            raise SpecError(
+                f"search: the grid times meta.max_trial makes {space.trials:,} trials, and the limit is "
+                f"{MAX_TRIALS:,}. Use fewer values, or __choice in place of __grid_search."
+            )
+        _check_overlaps([dimension.path for dimension in space.dimensions])
+        _check_values(spec, space.dimensions)
+        return space
+
+
+def _leaves(block: dict[Any, Any], prefix: str) -> Iterator[tuple[str, str, Any]]:
+    for key, value in block.items():
+        name, separator, suffix = str(key).rpartition("__")
+        if separator:
+            yield prefix + name, suffix, value
+        elif isinstance(value, dict):
+            yield from _leaves(value, f"{prefix}{key}.")
+        else:
+            meant = [
+                f"{suffix.removesuffix(f'_{known}')}__{known}" for known in SUFFIXES if suffix.endswith(f"_{known}")
+            ]
+            fix = f"Did you mean {meant[0]!r}?" if meant else f"Write it as in {suffix}__choice: [...]."
+            raise SpecError(f"search.{prefix}{key}: needs two underscores and a suffix that says how to draw it. {fix}")
+
+
+def _dimension(path: str, suffix: str, arguments: Any) -> Dimension:
+    try:
+        if suffix not in SUFFIXES:
+            raise ValueError(f"unknown suffix {suffix!r}. {suggest(suffix, SUFFIXES)}")
+        block, _, key = path.partition(".")
+        if block not in ("agent", "env", "meta") or not key:
+            raise ValueError("should name a key inside agent, env or meta.")
+        if any(_within(path, fixed) for fixed in _FIXED):
+            raise ValueError("is the same for every trial of a search. Set it in meta.")
+        if suffix not in ("choice", "grid_search"):
+            return _numeric(path, suffix, arguments)
+        if not isinstance(arguments, list) or not arguments:
+            raise ValueError(f"should be a list of one or more values (it is {arguments!r:.80}).")
+        return Choices(path, arguments, suffix == "grid_search")
+    except ValueError as error:
+        raise SpecError(f"search.{path}__{suffix}: {error}") from None
+
+
+def _numeric(path: str, suffix: str, arguments: Any) -> Range | Normal:
+    normal, whole, log = suffix.endswith(("randn", "normal")), suffix.endswith("int"), "log" in suffix
+    names = [*(("mean", "std") if normal else ("low", "high")), *(["step"] if suffix.startswith("q") else [])]
+    numbers = [_number(item) for item in arguments] if isinstance(arguments, list) else []
+    if len(numbers) != len(names) or not all(math.isfinite(x) and (not whole or x == int(x)) for x in numbers):
+        kind = "whole numbers" if whole else "numbers"
+        raise ValueError(f"should be the {kind} [{', '.join(names)}] (it is {arguments!r:.80}).")
+    first, second, step = numbers[0], numbers[1], numbers[2] if len(numbers) == 3 else None
+    if step is not None and step <= 0:
+        raise ValueError(f"its step should be above 0 (it is {step}).")
+    if normal:
+        if second <= 0:
+            raise ValueError(f"its std should be above 0 (it is {second}).")
+        return Normal(path, NormalDist(first, second), step)
+    if first >= second:
+        raise ValueError(f"its low should be below its high (they are {first} and {second}).")
+    if log and first <= 0:
+        raise ValueError(f"its low should be above 0 on a log scale (it is {first}).")
+    if not math.isfinite((float(second) - float(first)) / (step or 1)):
+        raise ValueError("spans more than can be drawn from. Narrow it.")
+    if step is None:
+        return Range(path, first, second - 1, log, 1) if whole else Range(path, first, second, log, None)
+    lowest, highest = math.ceil(round(first / step, 9)), math.floor(round(second / step, 9))
+    lowest = max(lowest, 1) if log else lowest
+    if lowest > highest:
+        raise ValueError(f"no multiple of {step} lies between {first} and {second}. Choose a smaller step.")
+    return Range(path, _rounded(lowest * step, step), _rounded(highest * step, step), log, step)
+
+
+def _number(item: Any) -> float:
+    """NaN for what is not a number. Text counts, since YAML reads 1e-3 as text."""
+    try:
+        number = math.nan if isinstance(item, bool) else float(item)
+    except (TypeError, ValueError, OverflowError):
+        return math.nan
+    return int(number) if number.is_integer() else number
+
+
+def _rounded(value: float, step: float | None) -> float:
+    if step is None:
+        return value
+    multiple = round(value / step) * step
+    return multiple if isinstance(step, int) else float(f"{multiple:.12g}")  # 0.3, not 0.30000000000000004
+
+
+def _within(path: str, outer: str) -> bool:
+    return path == outer or path.startswith((f"{outer}.", f"{outer}["))
+
+
+def _check_overlaps(paths: list[str]) -> None:
+    for index, path in enumerate(paths):
+        for other in paths[:index]:
+            if _within(path, other) or _within(other, path):
+                raise SpecError(f"search.{path}: overlaps search.{other}, so one would overwrite the other. Keep one.")
+
+
+def _check_values(spec: Spec, dimensions: list[Dimension]) -> None:
+    """A value is refused only if no other searched value mends it, as an optimiser's name may for its options."""
+    typical = {dimension.path: dimension.examples()[0] for dimension in dimensions}
+    partners = [{other.path: value} for other in dimensions for value in other.examples()][:_PARTNERS]
+    for dimension in dimensions:
+        for value in dimension.examples():
+            own = {dimension.path: value}
+            problem = _problem(spec, own)
+            if problem and all(_problem(spec, others | own) for others in (typical, *partners)):
+                shown = f"{value:.12g}" if isinstance(value, float) else json.dumps(value, default=str)[:80]
+                raise SpecError(f"search.{dimension.path}: cannot be {shown}: {problem}")
+
+
+def _problem(spec: Spec, values: dict[str, Any]) -> str | None:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            with_values(spec, values)
+    except SpecError as error:
+        return str(error).removeprefix(f"{spec.source}: ")
+    return None

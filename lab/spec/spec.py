@@ -1,0 +1,55 @@
+"""A validated spec."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from lab.errors import SpecError
+from lab.registry import Choice
+from lab.spec.env_options import EnvOptions
+from lab.spec.meta_options import MetaOptions
+
+
+@dataclass(frozen=True)
+class Spec:
+    name: str
+    algorithm: Choice
+    memory: Choice | None
+    net: Choice | None
+    critic_net: Choice | None
+    env: EnvOptions
+    meta: MetaOptions
+    trackers: tuple[Choice, ...]
+    search: Any
+    """As written. Only `search` and `check` look inside, so a broken block does not stop `train`."""
+    source: str
+    """Where it came from, for messages."""
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain JSON with every default filled in, which resolves to this spec again."""
+        agent = {"algorithm": _block(self.algorithm), "memory": _block(self.memory), "net": _block(self.net, "type")}
+        if self.critic_net:
+            agent["critic_net"] = _block(self.critic_net, "type")
+        meta = self.meta.model_dump(mode="json") | {"trackers": [_block(tracker) for tracker in self.trackers]}
+        search = {"search": copy.deepcopy(self.search)} if self.search else {}
+        return {"name": self.name, "agent": agent, "env": self.env.model_dump(mode="json"), "meta": meta, **search}
+
+    @property
+    def session_frames(self) -> int:
+        """The frames that each session runs. Workers of one model share the budget."""
+        return -(-self.env.max_frame // self.meta.max_session) if self.meta.distributed else self.env.max_frame
+
+
+@contextmanager
+def blaming(source: str) -> Iterator[None]:
+    """Puts the spec's file in front of the messages of spec errors raised inside."""
+    try:
+        yield
+    except SpecError as error:
+        raise error if str(error).startswith(source) else SpecError(f"{source}: {error}") from None
+
+
+def _block(choice: Choice | None, key: str = "name") -> dict[str, Any]:
+    return {key: choice.name, **choice.options.model_dump(mode="json")} if choice else {}
