@@ -1,0 +1,1 @@
+"""Sessions, trials and searches, and the run folder that they write."""

@@ -1,0 +1,59 @@
+"""Plays whole episodes without learning from them."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+
+from lab.agent.agent import Agent
+from lab.env.base import Fault
+from lab.env.batch import EnvBatch, Episode
+from lab.ops.streams import Purpose, Streams, derive_seed
+from lab.spaces.spaces import Spaces
+from lab.spec.env_options import EnvOptions
+
+RANDOM_EPISODES = 100
+MakeEnvs = Callable[[int, int], EnvBatch]
+"""From the envs for each session, and the steps at which to cut an episode that has not ended."""
+
+
+def evaluate(
+    agent: Agent, make_envs: MakeEnvs, seeds: Sequence[int], episodes: int, live: Sequence[bool]
+) -> tuple[list[list[Episode]], dict[int, Fault]]:
+    """Each live session's greedy episodes, on new envs seeded from `seeds`, and the faults of those that failed.
+
+    Each env plays a share fixed beforehand. Taking the first episodes to end would favour short ones.
+    """
+    options, algorithm = agent.spec.meta.eval, agent.algorithm
+    width = min(episodes, options.num_envs)
+    remaining = np.outer(live, [len(range(env, episodes, width)) for env in range(width)])
+    actor = agent.new_actor(width)
+    random = Streams([derive_seed(seed, Purpose.EVALUATION_POLICY) for seed in seeds], agent.device)
+    played: list[list[Episode]] = [[] for _ in seeds]
+    with contextlib.closing(make_envs(width, options.max_t)) as envs:
+        envs.live[:] = remaining > 0
+        envs.reset([derive_seed(seed, Purpose.EVALUATION_ENV, env) for seed in seeds for env in range(width)])
+        while envs.live.any():
+            outputs = actor.outputs(envs.obs, envs.first)
+            action = algorithm.greedy(outputs) if algorithm.has_greedy else algorithm.act(outputs, random)
+            envs.step(action.numpy(force=True))
+            for episode in envs.ended:
+                played[episode.session].append(episode)
+                remaining[episode.session, episode.env] -= 1
+                envs.live[episode.session, episode.env] &= remaining[episode.session, episode.env] > 0
+            envs.ended.clear()
+        return played, envs.take_faults()
+
+
+def random_return(options: EnvOptions, spaces: Spaces, max_steps: int) -> float | None:
+    """The mean return of uniformly random actions, over 100 episodes or as many as end within `max_steps`."""
+    random, layout = Streams([0]), spaces.observations
+    with contextlib.closing(EnvBatch(options, spaces, 1, 1)) as envs:
+        envs.reset([0])
+        outputs = torch.zeros(1, 1, spaces.actions.size)
+        while len(envs.ended) < RANDOM_EPISODES and envs.steps < max_steps and envs.live.all():
+            if layout.mask_size:
+                outputs = torch.from_numpy(np.where(layout.floats(envs.obs)[..., layout.feature_count :], 0, -np.inf))
+            envs.step(spaces.actions.uniform(outputs, random).numpy())
+        return float(np.mean([episode.score for episode in envs.ended])) if envs.ended else None

@@ -1,0 +1,72 @@
+"""What a group of sessions tells the trial that runs it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+Status = Literal["running", "done", "stopped", "failed", "interrupted"]
+
+
+@dataclass(frozen=True)
+class Report:
+    """One row of a session's train.csv or eval.csv."""
+
+    trial: int
+    session: int
+    frame: int
+    kind: Literal["train", "eval"]
+    values: dict[str, float]
+    """The other columns. One with nothing to say, such as `return` when no episode has ended, is absent."""
+
+
+Callback = Callable[[Report], bool | None]
+"""Receives each report. Returning False stops the trial."""
+
+
+class Failure(NamedTuple):
+    message: str
+    env: int | None = None
+    field: str | None = None
+
+
+class SessionState(NamedTuple):
+    session: int
+    status: Status
+    frame: int
+    best_return: float | None = None
+    failure: Failure | None = None
+
+
+class Started(NamedTuple):
+    """The group starts or resumes here, so any later rows of its sessions are void."""
+
+    frame: int
+    reported: dict[int, dict[str, int]]
+    """For each session that it will run, the frame of its last row of each kind."""
+
+
+class Note(NamedTuple):
+    """Something for the user to read."""
+
+    text: str
+    level: Literal["debug", "info", "warning", "error"] = "warning"
+    """debug goes to run.log alone. error is also recorded in run.json."""
+
+
+class RandomReturn(NamedTuple):
+    value: float
+
+
+class Checkpointing(NamedTuple):
+    """All rows so far must be on disk before the reply, since the checkpoint will count on them."""
+
+
+class Reply(NamedTuple):
+    """The trial's answer to each message."""
+
+    stop: bool
+    rows_written: bool
+    """False while a full disk keeps rows waiting in memory."""
+
+
+Event = Report | SessionState | Started | Note | RandomReturn | Checkpointing

@@ -1,0 +1,242 @@
+"""Runs one trial: a worker process for each group of sessions, watched from here.
+
+Training never happens in the caller's process, so an env that crashes takes down nothing that cannot be restarted.
+"""
+
+import contextlib
+import logging
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import Any
+
+from lab.agent.agent import Agent
+from lab.env.gym_copies import NOBODY
+from lab.errors import describe
+from lab.experiment.checkpoint import Checkpoints
+from lab.experiment.events import (
+    Checkpointing,
+    Event,
+    Failure,
+    Note,
+    RandomReturn,
+    Reply,
+    Report,
+    SessionState,
+    Started,
+)
+from lab.experiment.hogwild import SharedModel, share_model
+from lab.experiment.plan import check, trial_cores
+from lab.experiment.session import session_seed
+from lab.experiment.tables import Table
+from lab.experiment.trial_record import TrialRecord
+from lab.experiment.worker import Gauge, Job, run_worker
+from lab.processes import ShippedComponents, process_context
+from lab.spec.spec import Spec
+from lab.storage import write_json
+
+log = logging.getLogger("lab")
+POLL_SECONDS = 0.1
+
+
+@dataclass
+class _Worker:
+    job: Job
+    process: Any
+    pipe: Connection
+    gauge: Gauge
+
+
+class Trial:
+    """Making one checks the spec and writes nothing. `run` continues from whatever checkpoints the folder has."""
+
+    def __init__(self, spec: Spec, *, number: int = 0, cores: int | None = None, diagnose: bool = False) -> None:
+        self.spec, self.number, self.diagnose = spec, number, diagnose
+        self.cores = trial_cores(spec, cores)
+        self.spaces, self.plan = check(spec, cores)
+        self.stop_reason: str | None = None
+        self.frames = [0] * spec.meta.max_session
+        """How far each session has come. For progress displays."""
+
+    def stop(self, reason: str) -> None:
+        """Ends each session at its next report, with a final evaluation and policy."""
+        self.stop_reason = self.stop_reason or reason
+
+    def run(
+        self,
+        folder: Path,
+        listeners: Sequence[Callable[[Report], object]] = (),
+        interrupt: threading.Event | None = None,
+        **labels: Any,
+    ) -> dict[str, Any]:
+        """Returns what trial.json then holds, `labels` included. Setting `interrupt` checkpoints and ends the trial."""
+        self.folder, self.listeners, self.interrupt = folder, listeners, interrupt or threading.Event()
+        self.record = TrialRecord(folder, self.spec, self.number, self.plan, labels)
+        self.plan = self.record.plan
+        write_json(folder / "spec.json", self.spec.to_dict())
+        self.record.write()
+        self.tables = {kind: Table(folder, kind) for kind in ("train", "eval")}
+        self.heard: dict[tuple[int, str], int] = {}
+        self.workers: list[_Worker] = []
+        self.write_failed = False
+        try:
+            self._supervise(self._jobs())
+        except Exception as error:  # as when a callback raises: save what can be saved, then let the error through
+            self.record.add_error(Failure(describe(error)))
+            self.interrupt.set()
+            self.listeners = ()
+            with contextlib.suppress(Exception):
+                self._supervise([])
+            raise
+        finally:
+            for worker in self.workers:
+                worker.process.kill()
+                worker.process.join()
+            self.record.close(self.stop_reason, self.interrupt.is_set())
+            self.record.write()
+        for table in self.tables.values():
+            table.sort()
+        return self.record.data
+
+    def _jobs(self) -> list[Job]:
+        job = partial(
+            Job,
+            spec=self.spec.to_dict(),
+            components=ShippedComponents(self.spec.meta.imports),
+            spaces=self.spaces,
+            plan=self.plan,
+            folder=self.folder.absolute(),
+            trial=self.number,
+            cores=self.cores // self.plan.concurrent,
+            diagnose=self.diagnose,
+            model=self._shared_model(),
+        )
+        return [job(group=group) for group in range(len(self.plan.groups))]
+
+    def _shared_model(self) -> SharedModel | None:
+        if not self.spec.meta.distributed:
+            return None
+        agent = Agent(self.spec, self.spaces, [session_seed(self.spec, 0)])
+        latest = max(self.folder.glob("checkpoint/g*.pt"), key=lambda path: path.stat().st_mtime_ns, default=None)
+        if latest and (saved := Checkpoints(self.folder, int(latest.name[1:].partition("-")[0])).load(log.warning)):
+            agent.nets.load_state_dict(saved["group"]["agent"]["nets"])
+        elif self.spec.meta.init_from:
+            from lab.experiment.warm_start import load_initial_weights
+
+            load_initial_weights(agent, [0])
+        return share_model(agent)
+
+    def _supervise(self, waiting: list[Job]) -> None:
+        while True:
+            while (
+                waiting
+                and len(self.workers) < self.plan.concurrent
+                and not (self.interrupt.is_set() or self.stop_reason)
+            ):
+                self.workers.append(_start(waiting.pop(0)))
+            if not self.workers:
+                return
+            ready = wait([worker.pipe for worker in self.workers], POLL_SECONDS)
+            for worker in list(self.workers):
+                self._pass_on_interrupt(worker)
+                worker.gauge.stop = self.stop_reason == "time_budget"  # the next report may be far off
+                for session in self.record.running(self.plan.groups[worker.job.group]):
+                    self.frames[session] = worker.gauge.frame
+                alive = (
+                    self._listen(worker) if worker.pipe in ready else worker.process.is_alive() or worker.pipe.poll()
+                )
+                if not alive and self._bury(worker):
+                    waiting.insert(0, worker.job)
+
+    def _listen(self, worker: _Worker) -> bool:
+        """Handles one message. False once the worker has gone."""
+        try:
+            events = worker.pipe.recv()
+        except (EOFError, OSError):
+            return False
+        rows_written = False
+        try:
+            rows_written = self._handle(events)
+        finally:
+            self._pass_on_interrupt(worker)
+            with contextlib.suppress(OSError):
+                worker.pipe.send(Reply(self.stop_reason is not None, rows_written))
+        return True
+
+    def _pass_on_interrupt(self, worker: _Worker) -> None:
+        if self.interrupt.is_set():
+            worker.gauge.interrupt = True
+
+    def _handle(self, events: Sequence[Event]) -> bool:
+        """Says whether every row so far is in its file."""
+        for event in events:
+            match event:
+                case Report():
+                    self.tables[event.kind].add(event)
+                case Started(_, reported):
+                    for kind, table in self.tables.items():
+                        table.keep_until({session: frames[kind] for session, frames in reported.items()})
+                case SessionState():
+                    self.record.update(event)
+                    self.frames[event.session] = event.frame
+                case RandomReturn(value):
+                    self.record.data["random_return"] = value
+                case Note(text, "error"):
+                    self.record.add_error(Failure(text))
+                case Note(text, level):
+                    getattr(log, level)("%s", text)
+        rows_written = False
+        with self._outlasting_write_errors():
+            for table in self.tables.values():
+                table.write(sync=any(isinstance(event, Checkpointing) for event in events))
+            rows_written = True
+            if not all(isinstance(event, Report) for event in events):
+                self.record.write()
+        for report in (event for event in events if isinstance(event, Report)):
+            if report.frame > self.heard.get((report.session, report.kind), -1):  # a restarted group repeats itself
+                self.heard[report.session, report.kind] = report.frame
+                for listener in self.listeners:
+                    listener(report)
+        return rows_written
+
+    @contextlib.contextmanager
+    def _outlasting_write_errors(self) -> Iterator[None]:
+        """A disk that is full now may have room by the end, and all that is unwritten is still in memory."""
+        try:
+            yield
+        except OSError as error:
+            if not self.write_failed:
+                self.record.add_error(Failure(f"Results could not be written ({error}). They wait in memory."))
+            self.write_failed = True
+
+    def _bury(self, worker: _Worker) -> bool:
+        """Fails the sessions that a worker's end has cost. Says whether its group should be started again."""
+        worker.process.join(10)
+        worker.process.kill()
+        worker.pipe.close()
+        self.workers.remove(worker)
+        group, row = self.plan.groups[worker.job.group], worker.gauge.busy_row
+        in_env = row != NOBODY and bool(self.record.running([group[row]]))
+        code = worker.process.exitcode or 0
+        how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
+        message = f"the worker process {how}" + (f" inside this session's {self.spec.env.name}" if in_env else "")
+        failure = Failure(message, field="process")
+        for session in [group[row]] if in_env else self.record.running(group):
+            self.record.update(SessionState(session, "failed", worker.gauge.frame, None, failure))
+        worker.job.failed = [state for state in self.record.failures if state.session in group]
+        return bool(self.record.running(group))
+
+
+def _start(job: Job) -> _Worker:
+    context = process_context()
+    pipe, far_end = context.Pipe()
+    gauge = context.RawValue(Gauge, 0, NOBODY, False)
+    process = context.Process(target=run_worker, args=(job, far_end, gauge, os.getpid()))
+    process.start()
+    far_end.close()
+    return _Worker(job, process, pipe, gauge)

@@ -1,0 +1,87 @@
+"""trial.json: how a trial is run, and how far each of its sessions has come."""
+
+import logging
+import os
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from lab.experiment.events import Failure, SessionState
+from lab.experiment.plan import Plan
+from lab.experiment.session import session_seed
+from lab.spec.spec import Spec
+from lab.storage import FORMAT_VERSION, read_json, require_format, write_json
+
+log = logging.getLogger("lab")
+
+
+class TrialRecord:
+    def __init__(self, folder: Path, spec: Spec, trial: int, plan: Plan, labels: dict[str, Any]) -> None:
+        """A folder that has a record keeps its plan and its finished sessions."""
+        self.path = folder / "trial.json"
+        self.failures: list[SessionState] = []
+        self.data: dict[str, Any] = {
+            "format_version": FORMAT_VERSION,
+            "trial": trial,
+            "searched": {},
+            "retrain_of": None,
+            "shared_model": bool(spec.meta.distributed),
+            "random_return": None,
+            **asdict(plan),
+            "sessions": [
+                {
+                    "session": number,
+                    "seed": session_seed(spec, number),
+                    "status": "running",
+                    "frame": 0,
+                    "best_return": None,
+                }
+                for number in range(spec.meta.max_session)
+            ],
+            **labels,
+        }
+        if self.path.exists():
+            require_format(earlier := read_json(self.path), self.path)
+            if earlier.get("sessions"):
+                self.data |= earlier | {"device": plan.device, "compiled": earlier["compiled"] and plan.compiled}
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        self.data |= {"status": "running", "stop_reason": None, "errors": [], "visible_devices": visible}
+        for session in self.data["sessions"]:
+            session["status"] = "running"  # each group says otherwise once it has read its checkpoint
+
+    @property
+    def plan(self) -> Plan:
+        return Plan.from_record(self.data)
+
+    def running(self, sessions: list[int]) -> list[int]:
+        return [number for number in sessions if self.data["sessions"][number]["status"] == "running"]
+
+    def update(self, state: SessionState) -> None:
+        session = self.data["sessions"][state.session]
+        if session["status"] == "running":
+            session |= {"status": state.status, "frame": state.frame}
+            if state.best_return is not None:
+                session["best_return"] = state.best_return
+            if state.failure:
+                self.failures.append(state)
+                self.add_error(state.failure, state.session, state.frame)
+
+    def add_error(self, failure: Failure, session: int | None = None, frame: int | None = None) -> None:
+        trial = self.data["trial"]
+        self.data["errors"].append({"trial": trial, "session": session, "frame": frame, **failure._asdict()})
+        where = f"Trial {trial}" if session is None else f"Trial {trial}, session {session} failed at frame {frame}"
+        log.error("%s: %s", where, failure.message)
+
+    def close(self, stop_reason: str | None, interrupted: bool) -> None:
+        for session in self.data["sessions"]:
+            if session["status"] == "running":  # its group's turn never came
+                session["status"] = "stopped" if stop_reason and not interrupted else "interrupted"
+        statuses = {session["status"] for session in self.data["sessions"]}
+        status = next(status for status in ("interrupted", "failed", "stopped", "done") if status in statuses)
+        self.data |= {
+            "status": status,
+            "stop_reason": (stop_reason or "stop_at_return") if status == "stopped" else None,
+        }
+
+    def write(self) -> None:
+        write_json(self.path, self.data)
