@@ -1,0 +1,1 @@
+"""Metrics, statistics, graphs and reports. Everything here is computed from run folders alone."""

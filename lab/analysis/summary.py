@@ -1,0 +1,80 @@
+"""The summary: a row per trial, as a DataFrame or as a CSV file that is safe to open in a spreadsheet."""
+
+import csv
+import io
+import json
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from lab.analysis.metrics import METRICS
+from lab.analysis.statistics import Estimate
+from lab.analysis.trial import Trial, searched_paths
+from lab.storage import write_atomic
+
+RESULT_TYPES = {
+    **dict.fromkeys(["score", "score_low", "score_high", "iqm", "iqm_low", "iqm_high", "train_return"], "float64"),
+    **dict.fromkeys(["sessions", "failed_sessions", "frames"], "int64"),
+    "wall_t": "float64",
+    "stop_reason": "object",
+    "retrain_of": "Int64",
+    **dict.fromkeys(["retrain_score", "retrain_score_low", "retrain_score_high", *METRICS], "float64"),
+}
+
+
+def summary_frame(trials: list[Trial]) -> pd.DataFrame:
+    return pd.DataFrame([_row(trial) for trial in trials], columns=_columns(trials)).astype(RESULT_TYPES)
+
+
+def write_summary(path: Path, trials: list[Trial]) -> None:
+    write_csv(path, _columns(trials), [_row(trial) for trial in trials])
+
+
+def results(trial: Trial) -> dict[str, Any]:
+    """A trial's values for the columns of `RESULT_TYPES`, without those that do not apply to it."""
+    stop = {"stop_reason": trial.stop_reason, "retrain_of": trial.retrain_of}
+    return {
+        **_spread("score", trial.score),
+        **_spread("iqm", trial.iqm),
+        "train_return": trial.train_return,
+        "sessions": len(trial.sessions),
+        "failed_sessions": trial.failed_sessions,
+        "frames": trial.frames,
+        "wall_t": trial.wall_t,
+        **{name: value for name, value in stop.items() if value is not None},
+        **(_spread("retrain_score", trial.retraining.score) if trial.retraining else {}),
+        **trial.metrics,
+    }
+
+
+def write_csv(path: Path, columns: Sequence[str], rows: Sequence[dict[str, Any]]) -> None:
+    """A key that a row lacks leaves its cell empty, and NaN reads n/a."""
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(map(_cell, columns))
+    writer.writerows([_cell(row.get(name, "")) for name in columns] for row in rows)
+    write_atomic(path, text.getvalue().encode(errors="backslashreplace"))
+
+
+def _columns(trials: list[Trial]) -> list[str]:
+    return ["trial", "status", *searched_paths(trials), *RESULT_TYPES]
+
+
+def _row(trial: Trial) -> dict[str, Any]:
+    return {**trial.searched, "trial": trial.number, "status": trial.status, **results(trial)}
+
+
+def _spread(name: str, estimate: Estimate) -> dict[str, float]:
+    return {name: estimate.value, f"{name}_low": estimate.low, f"{name}_high": estimate.high}
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, str):
+        is_formula = value.startswith(("\t", "\r", "\n")) or value.lstrip().startswith(("=", "+", "-", "@"))
+        return f"'{value}" if is_formula else value
+    if isinstance(value, float) and math.isnan(value):
+        return "n/a"
+    return json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,57 @@
+"""The short table of results that ends a run on the console."""
+
+from rich import box
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from lab.analysis.ranking import standings
+from lab.analysis.run import Run
+from lab.analysis.trial import Trial, read_trials, searched_paths
+from lab.analysis.wording import brief, counted, duration, session_count, short_paths, with_interval
+
+MAX_ROWS = 10
+
+
+def results_table(run: Run) -> RenderableType:
+    """The leading trials, and how many sessions and trials failed."""
+    trials = read_trials(run.path)
+    ordered = standings(trials)
+    names = short_paths(searched_paths(trials))
+    retrained = any(trial.retraining for trial in ordered)
+    rows = [_row(trial, names, retrained) for trial in ordered[:MAX_ROWS]]
+
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for heading in rows[0] if rows else []:
+        is_text = heading in ("status", "searched")
+        table.add_column(Text(heading), justify="left" if is_text else "right", no_wrap=not is_text, overflow="fold")
+    for row in rows:
+        table.add_row(*map(Text, row.values()))  # a Text is never read as markup
+    return Group(
+        Text(brief(run.spec.get("name", run.path.name), 80), style="bold"), table, *_footnotes(trials, ordered)
+    )
+
+
+def _row(trial: Trial, names: dict[str, str], retrained: bool) -> dict[str, str]:
+    row = {"trial": str(trial.number), "status": trial.outcome, "score [95% interval]": with_interval(trial.score)}
+    if retrained:
+        row["on fresh seeds"] = with_interval(trial.retraining.score) if trial.retraining else ""
+    if names:
+        values = (f"{brief(names[path])}={brief(value, 24)}" for path, value in trial.searched.items())
+        return row | {"searched": " ".join(values)}
+    return row | {"sessions": session_count(trial), "frames": f"{trial.frames:,}", "time": duration(trial.wall_t)}
+
+
+def _footnotes(trials: list[Trial], ordered: list[Trial]) -> list[Text]:
+    notes = []
+    if len(ordered) > MAX_ROWS:
+        notes.append(Text(f"The first {MAX_ROWS} of {len(ordered)} trials; summary.csv has them all.", style="dim"))
+    if failed := sum(trial.failed_sessions for trial in trials):
+        total = counted(sum(len(trial.sessions) for trial in trials), "session")
+        notes.append(Text(f"{failed} of {total} failed. Scores leave failed sessions out.", style="red"))
+    for noun, group in (("trial", ordered), ("re-training", [t for t in trials if t.retrain_of is not None])):
+        if len(trials) > 1 and (failed := sum(trial.status == "failed" for trial in group)):
+            notes.append(Text(f"{failed} of {counted(len(group), noun)} failed.", style="red"))
+    if len(ordered) != 1 and not any(trial.scored for trial in ordered):
+        notes.append(Text("No trial has a score that counts, so there is no winner.", style="red"))
+    return notes

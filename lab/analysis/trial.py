@@ -1,0 +1,160 @@
+"""One trial of a run folder: its sessions, and what they scored."""
+
+import math
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from lab.analysis.files import EVAL_COLUMNS, TRAIN_COLUMNS, read_optional, read_record, read_table
+from lab.analysis.metrics import Columns, closing_return, trial_metrics
+from lab.analysis.statistics import Estimate, iqm_interval, mean_interval
+
+
+@dataclass(frozen=True)
+class Session:
+    number: int
+    seed: int | None
+    status: str
+    train: Columns
+    eval: Columns
+
+    @property
+    def frames(self) -> int:
+        return int(max(self.train["frame"].max(initial=0), self.eval["frame"].max(initial=0)))
+
+
+class Trial:
+    """Reads each file when it is first needed. A trial that has written nothing yet is running, with no sessions."""
+
+    def __init__(self, run_path: Path, number: int) -> None:
+        self.number = number
+        self.path = run_path / f"t{number}"
+        self.record = read_record(self.path / "trial.json")
+        self.status: str = self.record.get("status", "running")
+        self.stop_reason: str | None = self.record.get("stop_reason")
+        self.searched: dict[str, Any] = self.record.get("searched") or {}
+        self.retrain_of: int | None = self.record.get("retrain_of")
+        self.shared_model: bool = self.record.get("shared_model", False)
+        self.random_return: float | None = self.record.get("random_return")
+        self.retraining: Trial | None = None  # its completed run on fresh seeds, which read_trials finds
+
+    @cached_property
+    def spec(self) -> dict[str, Any]:
+        return read_optional(self.path / "spec.json") or read_optional(self.path.parent / "spec.json")
+
+    @cached_property
+    def train(self) -> pd.DataFrame:
+        return read_table(self.path / "train.csv", TRAIN_COLUMNS)
+
+    @cached_property
+    def eval(self) -> pd.DataFrame:
+        return read_table(self.path / "eval.csv", EVAL_COLUMNS)
+
+    @cached_property
+    def sessions(self) -> list[Session]:
+        records = {record["session"]: record for record in self.record.get("sessions", [])}
+        logged = {int(number) for table in (self.train, self.eval) for number in table["session"].unique()}
+        numbers = sorted(logged | set(records))
+        return [
+            Session(n, records.get(n, {}).get("seed"), records.get(n, {}).get("status", self.status), train, evaluation)
+            for n, train, evaluation in zip(
+                numbers, _split(self.train, numbers), _split(self.eval, numbers), strict=True
+            )
+        ]
+
+    @property
+    def sound_sessions(self) -> list[Session]:
+        return [session for session in self.sessions if session.status != "failed"]
+
+    @property
+    def failed_sessions(self) -> int:
+        return len(self.sessions) - len(self.sound_sessions)
+
+    @property
+    def finished(self) -> bool:
+        """Whether it trained for as long as its spec asked."""
+        return self.status == "done" or (self.status == "stopped" and self.stop_reason == "stop_at_return")
+
+    @property
+    def outcome(self) -> str:
+        """The status, with the reason for a stop."""
+        if self.status != "stopped" or not self.stop_reason:
+            return self.status
+        return "pruned" if self.stop_reason == "pruned" else f"stopped ({self.stop_reason})"
+
+    @property
+    def evaluated(self) -> bool:
+        return not self.eval.empty
+
+    @property
+    def frames(self) -> int:
+        return max((session.frames for session in self.sessions), default=0)
+
+    @property
+    def wall_t(self) -> float:
+        return float(max((session.train["wall_t"].max(initial=0) for session in self.sessions), default=0))
+
+    @cached_property
+    def seed_scores(self) -> dict[int, float]:
+        """The independent scores, by session: the workers of a shared model give one between them."""
+        if self.evaluated:
+            scores = {s.number: float(s.eval["return"][-1]) for s in self.sound_sessions if len(s.eval["return"])}
+        else:
+            scores = self._closing_returns
+        return {min(scores): float(np.mean(list(scores.values())))} if scores and self.shared_model else scores
+
+    @property
+    def scores(self) -> list[float]:
+        return list(self.seed_scores.values())
+
+    @cached_property
+    def score(self) -> Estimate:
+        return mean_interval(self.scores)
+
+    @cached_property
+    def iqm(self) -> Estimate:
+        return iqm_interval(self.scores)
+
+    @property
+    def scored(self) -> bool:
+        return self.status != "failed" and not math.isnan(self.score.value)
+
+    @property
+    def train_return(self) -> float:
+        return float(np.mean(list(self._closing_returns.values()))) if self._closing_returns else math.nan
+
+    @cached_property
+    def metrics(self) -> dict[str, float]:
+        metrics = trial_metrics([session.train for session in self.sound_sessions], self.random_return or 0)
+        return metrics | {"consistency": math.nan} if self.shared_model else metrics
+
+    @cached_property
+    def _closing_returns(self) -> dict[int, float]:
+        return {s.number: closing_return(s.train) for s in self.sound_sessions if s.train["episodes"].any()}
+
+
+def read_trials(run_path: Path) -> list[Trial]:
+    """The trials now in a run folder, in order."""
+    names = (re.fullmatch(r"t(0|[1-9][0-9]*)", path.name) for path in run_path.iterdir() if path.is_dir())
+    trials = {number: Trial(run_path, number) for number in sorted(int(name[1]) for name in names if name)}
+    for trial in trials.values():
+        if trial.retrain_of is not None and trial.retrain_of in trials and trial.finished and trial.scored:
+            trials[trial.retrain_of].retraining = trial
+    return list(trials.values())
+
+
+def searched_paths(trials: list[Trial]) -> list[str]:
+    return list(dict.fromkeys(path for trial in trials for path in trial.searched))
+
+
+def _split(table: pd.DataFrame, numbers: list[int]) -> list[Columns]:
+    """Each session's rows as arrays, in frame order, with NaN in place of infinities."""
+    values = table.to_numpy(dtype=float)[np.argsort(table["frame"].to_numpy(), kind="stable")]
+    values[np.isinf(values)] = np.nan
+    sessions = values[:, list(table.columns).index("session")]
+    return [dict(zip(table.columns, values[sessions == number].T, strict=True)) for number in numbers]

@@ -1,0 +1,78 @@
+"""The charts of one trial, and the marks that other charts make from trials."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from lab.analysis.chart import GREY, INK, RED, Axis, Chart, Line, Mark, Panel, Points, colour
+from lab.analysis.curves import Log, session_curve, trial_curve
+from lab.analysis.files import TRAIN_COLUMNS
+from lab.analysis.statistics import Estimate
+from lab.analysis.trial import Trial
+from lab.analysis.wording import brief, counted, with_interval
+
+FRAMES, RETURN = Axis("Frames"), Axis("Return")
+LOG_TITLES: dict[Log, str] = {"train": "Training", "eval": "Greedy evaluation"}
+BAND_CAPTION = "Bands are 95% bootstrap intervals of the mean over sessions."
+
+
+def returns_chart(trial: Trial, name: str = "returns") -> Chart:
+    panels = []
+    for log, title in LOG_TITLES.items():
+        if lines := _session_lines(trial, log):
+            if trial.sound_sessions:
+                lines += mean_line(trial, log, colour(0), f"Mean of {counted(len(trial.sound_sessions), 'session')}")
+            panels.append(Panel(title, FRAMES, RETURN, [*random_line([trial], lines), *lines]))
+    return Chart(name, f"Training returns include exploration; evaluation returns do not. {BAND_CAPTION}", panels)
+
+
+def losses_chart(trial: Trial, name: str = "losses") -> Chart:
+    columns = [column for column in trial.train.columns if column not in TRAIN_COLUMNS]
+    titles = {column: brief(column) for column in columns} | {"length": "episode length"}
+    lines = {title: mean_line(trial, "train", colour(0), column=column) for column, title in titles.items()}
+    panels = [Panel(title, FRAMES, Axis(), marks) for title, marks in lines.items() if marks]
+    return Chart(name, BAND_CAPTION, panels, columns=3, height=0.72)
+
+
+def mean_line(trial: Trial, log: Log, line_colour: str, label: str = "", column: str = "return") -> list[Line]:
+    """A trial's mean with its band, or nothing if it has no such rows."""
+    curve = trial_curve(trial, log, column)
+    return (
+        [Line(curve.frames, curve.mean, line_colour, label, low=curve.low, high=curve.high)]
+        if len(curve.frames)
+        else []
+    )
+
+
+def random_line(trials: Sequence[Trial], lines: Sequence[Line]) -> list[Line]:
+    """The return of a random policy, from zero to the end of the other lines."""
+    known = [trial.random_return for trial in trials if trial.random_return is not None]
+    if not known:
+        return []
+    end = max(np.max(line.x) for line in lines)
+    return [Line([0, end], [np.mean(known)] * 2, INK, "Random policy", width=1.2, dotted=True)]
+
+
+def score_marks(
+    estimate: Estimate, scores: Sequence[float], row: float, mark_colour: str, label: str = ""
+) -> list[Mark]:
+    """One row of a chart of intervals: the estimate, its whisker, and a faint dot for each session."""
+    if math.isnan(estimate.value):
+        return []
+    value, low, high = ([part] for part in estimate)
+    return [
+        Points(scores, [row] * len(scores), mark_colour, label, size=5.5, opacity=0.35),
+        Points(value, [row], mark_colour, label, [with_interval(estimate)], low, high, "x", "diamond", size=9),
+    ]
+
+
+def _session_lines(trial: Trial, log: Log) -> list[Line]:
+    lines = []
+    for session in trial.sessions:
+        frames, returns = session_curve(session, log)
+        line_colour, label, opacity = (RED, "Failed", 0.8) if session.status == "failed" else (GREY, "Sessions", 0.45)
+        if len(frames):
+            hover = f"Session {session.number}"
+            lines.append(Line(frames, returns, line_colour, label, hover, width=0.8, opacity=opacity))
+    return lines
