@@ -1,0 +1,72 @@
+"""The functions that `import lab` offers."""
+
+from collections.abc import Mapping
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from lab.experiment.events import Callback
+from lab.spec import load
+
+if TYPE_CHECKING:
+    from lab.agent.policy import Policy
+    from lab.analysis.run import Run
+
+AnyPath = str | PathLike[str]
+
+
+def load_spec(path: AnyPath, name: str | None = None, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """One spec of a file, or a shipped spec, checked and with every default filled in. Raises `SpecError`.
+
+    `overrides` maps dotted spec paths, or the names of `${variables}`, to values.
+    """
+    from lab.experiment.plan import check
+
+    spec = load.load_spec(path, name, overrides)
+    check(spec)
+    return spec.to_dict()
+
+
+def run(
+    spec: Mapping[str, Any],
+    mode: Literal["dev", "train", "search"] = "train",
+    data_dir: AnyPath = "data",
+    *,
+    callback: Callback | None = None,
+    ray_address: str | None = None,
+) -> "Run":
+    """Runs one spec into a new folder under `data_dir`. If sessions fail, the result's `status` and `errors` say so.
+
+    `callback` receives each `Report`, and stops that trial by returning False.
+    """
+    from lab.experiment import runs
+
+    return _opened(runs.start_run(load.spec_from_dict(spec), mode, Path(data_dir), callback, ray_address))
+
+
+def resume(
+    path: AnyPath,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    callback: Callback | None = None,
+    ray_address: str | None = None,
+) -> "Run":
+    """Continues a run or a search from its checkpoints. A larger `env.max_frame` in `overrides` extends a run."""
+    from lab.experiment import runs
+
+    return _opened(runs.resume_run(Path(path), overrides, callback, ray_address))
+
+
+def load_policy(
+    path: AnyPath, trial: int | None = None, session: int | None = None, which: Literal["best", "last"] = "best"
+) -> "Policy":
+    """A saved policy, from a run folder or a policy file. None picks the best trial, and its best session."""
+    from lab.experiment.policies import open_policy
+
+    return open_policy(Path(path), trial, session, which)
+
+
+def _opened(path: Path) -> "Run":
+    from lab.analysis.run import load_run
+
+    return load_run(path)

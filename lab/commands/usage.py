@@ -1,0 +1,37 @@
+"""Which options each mode takes."""
+
+import argparse
+import os
+
+from lab.errors import SpecError, suggest
+
+_WRITING = ("set", "data_dir")
+_PICKING = ("trial", "session", "which")
+MODE_OPTIONS = {
+    "dev": _WRITING,
+    "train": (*_WRITING, "ray_address"),
+    "search": (*_WRITING, "ray_address"),
+    "check": _WRITING,
+    "enjoy": (*_WRITING, *_PICKING, "episodes", "format"),
+    "eval": (*_WRITING, *_PICKING, "episodes"),
+    "resume": (*_WRITING, "ray_address"),
+    "report": ("data_dir",),
+    "export": (*_WRITING, *_PICKING, "format"),
+    "compare": ("data_dir",),
+    "list": (),
+}
+
+
+def check_usage(mode: str, arguments: argparse.Namespace) -> None:
+    if "@" in mode:  # SLM Lab's forms, which are checked once they have been translated
+        return
+    if mode not in MODE_OPTIONS:
+        early = [word for word in arguments.words if word in MODE_OPTIONS]
+        if early:
+            raise SpecError(f"the mode comes last: put {early[0]!r} after the other arguments.")
+        if len(arguments.words) == 1 and os.path.isfile(mode):  # noqa: PTH113 (never raises) - a job file
+            return
+        raise SpecError(f"unknown mode {mode!r}. {suggest(mode, MODE_OPTIONS)}")
+    for option, value in vars(arguments).items():
+        if value is not None and option != "words" and option not in MODE_OPTIONS[mode]:
+            raise SpecError(f"--{option.replace('_', '-')} has no effect in {mode} mode. Remove it.")

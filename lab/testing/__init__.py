@@ -1,0 +1,6 @@
+"""Checks for any algorithm, a user's own included. Each raises AssertionError with what it found."""
+
+from lab.testing.isolation import check_isolation
+from lab.testing.probes import check_probes
+
+__all__ = ["check_isolation", "check_probes"]

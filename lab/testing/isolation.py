@@ -1,0 +1,65 @@
+"""Checks that what one session learns owes nothing to the sessions beside it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lab.spec.spec import Spec
+from lab.testing.training import ENVS, AgentBlock, action_kinds, quick_spec, started
+
+ROUNDING = 0.02
+"""Alone, the typical weight may differ by this share of how far training moved it."""
+
+
+def check_isolation(agent: AgentBlock, env: Mapping[str, Any] | None = None, *, frames: int = 160) -> None:
+    """Raises AssertionError unless a session's weights are the same whatever happens to its neighbours.
+
+    They must match exactly beside other seeds, and beside sessions whose rewards are 1000 times as large or NaN.
+    Alone, they must match up to rounding. `env` is an `env` block; without a `name`, it adjusts a small random env.
+    """
+    env = {"num_envs": ENVS, **(env or {}), "max_frame": frames}
+    own = [{"name": "lab.testing.tasks:WanderEnv", "kwargs": {"kind": kind}} | env for kind in action_kinds(agent)]
+    for block in [env] if "name" in env else own:
+        _check(quick_spec(agent, block))
+
+
+def _check(spec: Spec) -> None:
+    start, usual = _train(spec, [0, 1, 2])
+    moved, name = (usual - start).abs(), spec.algorithm.name
+    if not usual.isfinite().all() or not moved.any():
+        cause = "are not finite after" if moved.any() else "did not change in"
+        raise AssertionError(f"{name}'s weights {cause} {spec.env.max_frame} frames, so there is nothing to compare.")
+    for neighbours, numbers, scales in (
+        ("are other seeds", [3, 1, 4], (1, 1, 1)),
+        ("have their rewards times 1000, or NaN", [0, 1, 2], (1000, 1, np.nan)),
+    ):
+        if not torch.equal(weights := _train(spec, numbers, scales)[1], usual):
+            change = (weights - usual).abs().max()
+            raise AssertionError(f"{name}: a session's weights change by {change:.3g} if its neighbours {neighbours}.")
+    # The median, because Adam makes a full step out of a gradient that is nothing but rounding.
+    change, distance = ((values[moved > 0]).median() for values in ((_train(spec, [1])[1] - usual).abs(), moved))
+    if not change <= ROUNDING * distance:
+        raise AssertionError(
+            f"{name}: a session's weights differ by {change:.3g} when it is alone, after moving by {distance:.3g}."
+        )
+
+
+def _train(spec: Spec, numbers: Sequence[int], scales: Sequence[float] = (1,)) -> tuple[Tensor, Tensor]:
+    """Session 1's weights before and after. Rewards are scaled on their way to the agent, past the env's checks."""
+    with started(spec, numbers) as group:
+        agent, envs, row = group.agent, group.envs, numbers.index(1)
+
+        def weights() -> Tensor:
+            stacks = [net.stack.params.view(len(numbers), -1)[row] for net in agent.nets.built]
+            return torch.cat([torch.zeros(0), *stacks])
+
+        start = weights()
+        while not group.finished:
+            transition = envs.step(agent.act(envs.obs, envs.first))
+            agent.observe(transition._replace(reward=transition.reward * np.array(scales)[:, None]))
+        if fault := envs.take_faults().get(row):
+            raise AssertionError(f"{spec.algorithm.name}: a session that was left alone failed: {fault.message}")
+        return start, weights()

@@ -1,0 +1,88 @@
+"""Short training in this process, with settings that suit tiny tasks."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from lab.env.make import inspect_env
+from lab.errors import SpecError
+from lab.experiment.session import SessionGroup
+from lab.spec.resolve import resolve
+from lab.spec.spec import Spec
+
+AgentBlock = str | Mapping[str, Any]
+"""An algorithm's name, or a spec's `agent` block."""
+
+ENVS = 4
+_ROUND = {"replay": ENVS, "rollout": 4, "sequences": 8, "episodes": 16}
+"""`training_frequency`, whose unit goes with the kind of memory."""
+
+
+def action_kinds(agent: AgentBlock) -> list[str]:
+    """Those of Discrete and Box that the algorithm takes."""
+    algorithm = resolve({"agent": _blocks(agent), "env": {"name": "any"}}).algorithm
+    if kinds := [kind for kind in ("Discrete", "Box") if kind in algorithm.cls.action_kinds]:
+        return kinds
+    raise SpecError(f"agent.algorithm.name: {algorithm.name} takes neither Discrete nor Box actions, as the checks do.")
+
+
+def quick_spec(agent: AgentBlock, env: Mapping[str, Any]) -> Spec:
+    """Small nets, short rounds and a high learning rate, for those keys that the agent has and does not set."""
+    given, meta = _blocks(agent), {"distributed": False}
+    plain = resolve({"agent": given, "env": dict(env), "meta": meta})
+    quick: dict[str, dict[str, Any]] = {
+        "algorithm": {
+            "gamma": 0.7,
+            "training_start_step": 64,
+            "training_frequency": _ROUND[plain.memory.cls.kind] if plain.memory else 1,
+            "training_iter": 1,
+            "replay_ratio": 1,
+            "time_horizon": 16,
+            "minibatch_size": 32,
+            "training_epoch": 2,
+            # Entropy helps SAC to explore, but must have left its values by the end.
+            "fixed_alpha": 0.1,
+            "alpha_anneal_frames": plain.env.max_frame // 2,
+        },
+        "net": {
+            **{key: [32] for key in ("hid_layers", "fc_hid_layers")},
+            "rnn_hidden_size": 16,
+            "optim_spec": {"name": "Adam", "lr": 0.01},
+            "lr_scheduler_spec": {"name": "LinearToZero"},
+            "polyak_coef": 0.1,
+        },
+    }
+    has = plain.to_dict()["agent"]
+    if has["net"].get("log_std_init") is not None:  # most draws of a wider Gaussian would be clipped
+        quick["net"]["log_std_init"] = -1.0
+    # An actor that outruns its critic sticks at a bound. CrossQ, which has no target nets, is left at one pace: more
+    # updates shrink its running variance on a constant observation until that magnifies the lag of its running mean.
+    if "policy_delay" in has["algorithm"] and "polyak_coef" in has["net"]:
+        quick["algorithm"] |= {"training_iter": 2, "policy_delay": 2, "explore_var_spec": 0.4}
+        quick["memory"] = {"batch_size": 64}
+        if "optim_spec" not in given.get("net", {}) and "action_noise" in has["algorithm"]:
+            quick["net"]["actor_optim_spec"] = {"name": "Adam", "lr": 0.003}
+    for part, values in quick.items():
+        given[part] = {key: value for key, value in values.items() if key in has[part]} | given.get(part, {})
+    return resolve({"agent": given, "env": dict(env), "meta": meta})
+
+
+@contextmanager
+def started(spec: Spec, numbers: Sequence[int]) -> Iterator[SessionGroup]:
+    """A group ready to step. The caller's torch generator, which dropout reseeds, is put back afterwards."""
+    with torch.no_grad(), torch.random.fork_rng(devices=[]), np.errstate(all="ignore"):
+        group = SessionGroup(spec, inspect_env(spec.env), numbers)
+        with closing(group.envs):
+            group.start()
+            yield group
+
+
+def _blocks(agent: AgentBlock) -> dict[str, Any]:
+    parts = {"algorithm": agent} if isinstance(agent, str) else agent
+    return {
+        part: {"type" if part.endswith("net") else "name": block} if isinstance(block, str) else block or {}
+        for part, block in parts.items()
+    }
