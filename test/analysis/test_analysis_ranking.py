@@ -1,0 +1,86 @@
+import math
+
+from rich.console import Console
+from synthetic_runs import add_trial, hostile_search, search_run, train_run, write_run
+
+from lab.analysis.ranking import best_trial, ranked_trials
+from lab.analysis.run import load_run
+from lab.analysis.table import results_table
+
+
+def search_of(tmp_path, *trials):
+    run = write_run(tmp_path / "run", mode="search")
+    for number, (scores, record) in enumerate(trials):
+        add_trial(run, number, scores, **record)
+    return load_run(run)
+
+
+def printed(run, width=120):
+    console = Console(width=width, color_system=None)
+    with console.capture() as capture:
+        console.print(results_table(run))
+    return capture.get()
+
+
+def test_nan_never_beats_a_negative_score(tmp_path):
+    run = search_of(tmp_path, ([math.nan], {}), ([-200], {}), ([-100], {}))
+    assert ranked_trials(run) == [2, 1]
+    assert best_trial(run) == 2
+
+
+def test_one_bad_session_rules_a_trial_out(tmp_path):
+    failed = {"statuses": ["done", "failed"]}
+    run = search_of(tmp_path, ([500, 500], failed), ([500, math.nan], {}), ([1, 1], {}))
+    assert ranked_trials(run) == [2]
+
+
+def test_no_winner_when_all_failed(tmp_path):
+    run = search_of(tmp_path, ([5], {"status": "failed"}), ([], {"status": "failed"}))
+    assert best_trial(run) is None
+    assert "2 of 2 trials failed" in printed(run)
+    assert "no winner" in printed(run)
+
+
+def test_trials_cut_short_rank_below_finished_ones(tmp_path):
+    run = search_of(
+        tmp_path,
+        ([400], {"status": "stopped", "stop_reason": "pruned"}),
+        ([500], {"status": "running"}),
+        ([10], {}),
+        ([20], {"status": "stopped", "stop_reason": "stop_at_return"}),
+        ([300], {"status": "stopped", "stop_reason": "time_budget"}),
+    )
+    assert ranked_trials(run) == [3, 2, 1, 0, 4]
+
+
+def test_completed_retraining_decides_the_winner(tmp_path):
+    run = search_of(tmp_path, ([500], {}), ([400], {}), ([300], {}), ([450], {}))
+    assert ranked_trials(run) == [0, 3, 1, 2]
+    add_trial(run.path, 4, [100], retrain_of=0)
+    add_trial(run.path, 5, [200], retrain_of=1)
+    add_trial(run.path, 6, [999], retrain_of=2, status="interrupted")
+    assert ranked_trials(run) == [1, 0, 3, 2]
+
+
+def test_tie_goes_to_the_faster_learner(tmp_path):
+    assert ranked_trials(search_of(tmp_path, ([500], {"speed": 5}), ([500], {"speed": 20}))) == [1, 0]
+
+
+def test_table_shows_the_score_and_the_failures(tmp_path):
+    text = printed(load_run(train_run(tmp_path / "run", [100, 0, 200], {"statuses": ["done", "failed", "done"]})), 80)
+    assert "150 [100, 200]" in text
+    assert "1 of 3 sessions failed" in text
+
+
+def test_table_lists_the_ten_best(tmp_path):
+    run = load_run(search_run(tmp_path / "run", 14, rows=3))
+    lines = [line.split() for line in printed(run, 160).splitlines()]
+    assert [int(words[0]) for words in lines if {"done", "pruned"} & set(words)] == ranked_trials(run)[:10]
+    assert "on fresh seeds" in printed(run)
+    assert "1 of 14 trials failed" in printed(run)
+
+
+def test_table_shows_names_as_text(tmp_path):
+    text = printed(load_run(hostile_search(tmp_path / "run")), 200)
+    assert "[red]" in text
+    assert "\x1b" not in text

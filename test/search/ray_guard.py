@@ -1,0 +1,53 @@
+"""Stops a test before Ray can reach off this machine. As a script, it runs the command line under that guard."""
+
+import contextlib
+import os
+import re
+import sys
+from pathlib import Path
+
+LOOPBACK = ("127.0.0.1", "::1", "localhost")
+# Not the dashboard, which asks cloud metadata services and posts usage reports. Read a newcomer before adding it.
+QUIET_PROGRAMS = {"gcs_server", "raylet", "monitor.py", "log_monitor.py", "ray_process_reaper.py"}
+_guards = []
+
+
+class WouldSend(BaseException):
+    """Not an Exception, so that no library's fallback swallows it."""
+
+
+def check(event, arguments):
+    if event in ("socket.connect", "socket.bind", "socket.sendto") and isinstance(arguments[1], tuple):
+        # Ray finds a free port by binding a socket that it never listens on.
+        if arguments[1][0] not in LOOPBACK and not (event == "socket.bind" and arguments[1][1] == 0):
+            raise WouldSend(f"{event} {arguments[1]}")
+    elif event == "socket.getaddrinfo" and arguments[0] not in (*LOOPBACK, None):
+        raise WouldSend(f"a look-up of {arguments[0]}")
+    elif event == "subprocess.Popen":
+        words = [str(word) for word in arguments[1]]
+        program = next((word for word in words[:3] if f"{os.sep}ray{os.sep}" in word), None)
+        if program and Path(program).name not in QUIET_PROGRAMS:
+            raise WouldSend(f"Ray starts {program}")
+        hosts = re.findall(r"--(?:node.ip.address|gcs.address|monitor.ip)=([\d.]+)", " ".join(words))
+        if program and set(hosts).difference(LOOPBACK):
+            raise WouldSend(f"{program} would listen on {hosts}")
+
+
+sys.addaudithook(lambda event, arguments: check(event, arguments) if _guards else None)
+
+
+@contextlib.contextmanager
+def guarded():
+    _guards.append(True)
+    try:
+        yield
+    finally:
+        _guards.pop()
+
+
+if __name__ == "__main__":
+    sys.path.insert(0, str(Path(__file__).parents[2]))
+    from lab.cli import main
+
+    with guarded():
+        sys.exit(main())

@@ -1,0 +1,91 @@
+"""A search started from Python, with classes that exist only in the caller, as in a notebook."""
+
+import os
+import signal
+from types import SimpleNamespace
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from ray_guard import guarded
+
+import lab
+from lab.experiment.resources import usable_cores
+
+LEVELS = [5, 1, 9, 20]
+
+
+@pytest.fixture(scope="module")
+def search(tmp_path_factory):
+    class Flat(gym.Env):
+        observation_space, action_space = gym.spaces.Box(-1, 1, (1,), np.float32), gym.spaces.Discrete(2)
+
+        def __init__(self, level=0):
+            self.level = level
+
+        def reset(self, *, seed=None, options=None):
+            super().reset(seed=seed)
+            return np.zeros(1, np.float32), {}
+
+        def step(self, action):
+            return np.zeros(1, np.float32), float(self.level), True, False, {}
+
+    heard, seen = [], {}
+
+    def callback(report):
+        heard.append(report)
+        if not seen:
+            import ray
+            from ray._raylet import AuthenticationMode, get_authentication_mode
+
+            seen.update(address=ray.get_runtime_context().gcs_address)
+            seen.update(token=get_authentication_mode() == AuthenticationMode.TOKEN)
+        return not (report.trial == 3 and report.frame == 50)
+
+    spec = {
+        "agent": {"algorithm": {"name": "PPO", "time_horizon": 32, "training_epoch": 1}, "net": {"hid_layers": [4]}},
+        "env": {"name": "SearchFlat-v0", "max_frame": 100},
+        "meta": {
+            "max_session": 2,
+            "log_frequency": 10,
+            "eval": {"episodes": 1, "frequency": 20},
+            "search_sampler": "tpe",
+            "search_scheduler": {"grace_period": 20, "reduction_factor": 2},
+            "search_resources": {"cpu": usable_cores()},  # one at a time, so that ASHA's verdicts are known
+            "search_retrain": 0,
+        },
+        "search": {"env.kwargs.level__grid_search": LEVELS, "agent.net.optim_spec.lr__loguniform": [1e-4, 1e-2]},
+    }
+    gym.register("SearchFlat-v0", entry_point=Flat)
+    before = dict(os.environ), signal.getsignal(signal.SIGTERM), os.getcwd()  # noqa: PTH109
+    try:
+        with guarded():
+            run = lab.run(spec, "search", tmp_path_factory.mktemp("data"), callback=callback)
+    finally:
+        del gym.registry["SearchFlat-v0"]
+    after = dict(os.environ), signal.getsignal(signal.SIGTERM), os.getcwd()  # noqa: PTH109
+    return SimpleNamespace(run=run, heard=heard, seen=seen, before=before, after=after)
+
+
+def test_asha_prunes_the_weak_trial_at_its_first_rung_with_a_score_and_policies(search):
+    summary = search.run.summary
+    assert list(summary["stop_reason"].fillna("")) == ["", "pruned", "", "callback"]
+    assert list(summary["frames"]) == [100, 20, 100, 50]
+    assert list(summary["score"]) == LEVELS
+    assert (search.run.path / "t1" / "s1" / "last.pt").exists()
+
+
+def test_a_finished_trial_beats_a_higher_one_that_was_cut_short(search):
+    assert '"level": 9' in (search.run.path / "best_spec.json").read_text()
+
+
+def test_the_callback_hears_every_row_in_the_calling_process(search):
+    heard = sorted((report.trial, report.session, report.frame) for report in search.heard if report.kind == "train")
+    assert heard == sorted(search.run.train[["trial", "session", "frame"]].itertuples(index=False, name=None))
+
+
+def test_ray_ran_on_loopback_with_a_token_and_the_process_is_left_as_it_was(search):
+    import ray
+
+    assert search.seen["address"].startswith("127.0.0.1:") and search.seen["token"]
+    assert search.after == search.before and not ray.is_initialized()
