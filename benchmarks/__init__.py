@@ -1,0 +1,1 @@
+"""Speed, learning and resilience measurements. Run each as `python -m benchmarks.NAME`."""

@@ -1,0 +1,154 @@
+"""Frames per second beside Stable-Baselines3 and SBX, which regenerates the speed tables. Linux only.
+
+Run it on an idle machine. Each figure comes from a new process, pinned to its cores.
+"""
+
+import argparse
+import contextlib
+import copy
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from benchmarks.pages import RESULTS, fill_section, markdown_table
+
+WORKLOADS = json.loads((Path(__file__).parent / "workloads.json").read_text())
+TARGETS = {
+    "ppo_cartpole": {1: 3, 4: 10, 16: 15},
+    "dqn_cartpole": {1: 3, 4: 8, 16: 16},
+    "sac_pendulum_small": {1: 4.5, 4: 8, 16: 12},
+    "sac_pendulum_wide": {1: 2, 4: 2, 16: 2},
+    "ppo_halfcheetah": {1: 2.5, 4: 6, 16: 8},
+    "ppo_pong": {1: 1.3},
+}
+"""Times SB3's frames per second, by the number of sessions."""
+STORE = RESULTS / "speed.json"
+Result = dict[str, float]
+
+
+def measure(library: str, spec: dict[str, Any], cores: int, seconds: float) -> Result:
+    chosen = sorted(os.sched_getaffinity(0))[-cores:]
+    command = [sys.executable, "-m", "benchmarks.speed_run", library, json.dumps(spec), str(seconds)]
+    began, peak = time.time(), 0
+    process = psutil.Popen(
+        command,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        env=os.environ | {"OMP_NUM_THREADS": str(cores), "CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"},
+        preexec_fn=lambda: os.sched_setaffinity(0, chosen),
+    )
+    while process.poll() is None:
+        with contextlib.suppress(psutil.Error):  # PSS counts the pages that forked processes share once
+            peak = max(peak, sum(each.memory_full_info().pss for each in (process, *process.children(recursive=True))))
+        with contextlib.suppress(psutil.TimeoutExpired):
+            process.wait(1)
+    lines = process.stdout.read().splitlines()
+    if not lines or not lines[-1].startswith(b"{"):
+        raise SystemExit(f"This failed: {subprocess.list2cmdline(command)}")
+    result = json.loads(lines[-1])
+    return {
+        "fps": round(result["fps"], 1),
+        "first_frame_seconds": round(result["first_frame_at"] - began, 1),
+        "warm_seconds": round(result["warm_at"] - began, 1),
+        "peak_mb": round(peak / 1e6),
+    }
+
+
+def run_workload(
+    name: str, sessions: list[int], modes: list[str], peers: list[str], seconds: float
+) -> dict[str, Result]:
+    """Keys are a peer's name, or `<mode>/<sessions>`. The mode `two_cores` is eager, like `eager`."""
+    pong, results = name == "ppo_pong", dict[str, Result]()
+    runs: list[tuple[str, dict[str, Any]]] = [] if pong else [(peer, {}) for peer in peers if peer != "sb3"]
+    for mode in modes:
+        counts = [1] if pong else [4] if mode == "two_cores" else sessions
+        if not (pong and mode == "compiled"):
+            # A shared machine's speed drifts, so SB3 runs beside each mode, and its fastest run counts.
+            runs.append(("sb3/two_cores" if pong and mode == "two_cores" else "sb3", {}))
+            runs += [(f"{mode}/{count}", {"max_session": count, "compile": mode == "compiled"}) for count in counts]
+    for label, meta in runs:
+        spec = copy.deepcopy(WORKLOADS[name])
+        spec["meta"] |= meta
+        result = measure("lab" if meta else label[:3], spec, 2 if "two_cores" in label else 1, seconds)
+        results[label] = max(result, results.get(label, result), key=lambda each: each["fps"])
+        print(name, label, result, flush=True)
+    return results
+
+
+def write_tables(results: dict[str, dict[str, Result]]) -> None:
+    def ratios(name: str, mode: str) -> str:
+        found, cells = results[name], []
+        for count, target in TARGETS[name].items():
+            ratio = found.get(f"{mode}/{count}", {}).get("fps", 0) / found["sb3"]["fps"]
+            cells.append("-" if not ratio else f"**{ratio:.1f}**" if ratio >= target else f"{ratio:.1f}")
+        return " / ".join(cells)
+
+    def cell(name: str, label: str, field: str, over: str | None = None) -> str:
+        found = results[name]
+        if label not in found or (over and over not in found):
+            return "-"
+        return f"{found[label][field] / found[over][field]:.2f}" if over else f"{found[label][field]:,g}"
+
+    speeds, costs = [], []
+    for name in (name for name in TARGETS if name in results):
+        count, targets = 1 if name == "ppo_pong" else 4, " / ".join(f"{target:g}" for target in TARGETS[name].values())
+        peers = [cell(name, "sb3", "fps"), cell(name, "sbx", "fps", "sb3")]
+        second_core = cell(name, f"two_cores/{count}", "fps", f"eager/{count}")
+        speeds.append([f"`{name}`", *peers, ratios(name, "eager"), ratios(name, "compiled"), targets, second_core])
+        costs.append(
+            [
+                f"`{name}`",
+                " / ".join(cell(name, label, "first_frame_seconds") for label in (f"eager/{count}", "sb3")),
+                " / ".join(
+                    cell(name, label, "warm_seconds") for label in (f"eager/{count}", f"compiled/{count}", "sb3", "sbx")
+                ),
+                " / ".join(cell(name, label, "peak_mb") for label in ("eager/1", "eager/4", "eager/16", "sb3")),
+            ]
+        )
+    header = ["Workload", "SB3, frames/s", "SBX ÷ SB3", "Eager ÷ SB3", "Compiled ÷ SB3", "Target", "Two cores ÷ one"]
+    fill_section("speed", markdown_table(header, speeds))
+    header = [
+        "Workload",
+        "First frame, s: ours / SB3",
+        "Full speed, s: eager / compiled / SB3 / SBX",
+        "Peak MB: 1 / 4 / 16 sessions / SB3",
+    ]
+    fill_section("costs", markdown_table(header, costs))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"default: {' '.join(WORKLOADS)}")
+    parser.add_argument("--sessions", nargs="+", type=int, default=[1, 4, 16])
+    modes = ["eager", "compiled", "two_cores"]
+    parser.add_argument("--modes", nargs="+", choices=modes, default=modes)
+    parser.add_argument("--no-sbx", action="store_true")
+    parser.add_argument("--seconds", type=float, default=5, help="the least time that each figure covers")
+    parser.add_argument("--save", action="store_true", help="replace these workloads' rows in docs/benchmarks.md")
+    arguments = parser.parse_args()
+    peers = ["sb3"] if arguments.no_sbx else ["sb3", "sbx"]
+    if not all(importlib.util.find_spec({"sb3": "stable_baselines3"}.get(peer, peer)) for peer in peers):
+        parser.error('the peers are missing. Install them with: pip install ".[bench,mujoco,atari]"')
+    for name in arguments.workloads or WORKLOADS:
+        found = run_workload(name, arguments.sessions, arguments.modes, peers, arguments.seconds)
+        print(
+            name,
+            "times SB3:",
+            {label: round(each["fps"] / found["sb3"]["fps"], 2) for label, each in found.items()},
+            flush=True,
+        )
+        if arguments.save:
+            results = (json.loads(STORE.read_text()) if STORE.exists() else {}) | {name: found}
+            STORE.write_text(json.dumps(results, indent=1) + "\n")
+            write_tables(results)
+
+
+if __name__ == "__main__":
+    main()
