@@ -16,7 +16,15 @@ from filelock import FileLock
 from torch import Tensor, fx
 
 Program = Callable[[list[Tensor]], list[Tensor]]
-_OPTIONS: dict[str, Any] = {"compile_threads": 1, "size_asserts": False}
+_OPTIONS: dict[str, Any] = {
+    "compile_threads": 1,
+    "size_asserts": False,
+    # These halve the first compilation. The wrapper only calls kernels, so optimising it gains nothing.
+    "cpp.vec_isa_ok": True,
+    "aot_inductor.precompile_headers": False,
+    "aot_inductor.compile_wrapper_opt_level": "O0",
+    "aot_inductor.enable_line_tables": False,
+}
 
 
 def cache_folder() -> Path:
