@@ -52,6 +52,7 @@ class Agent(Stateful):
     def act(self, frames: np.ndarray, first: np.ndarray) -> np.ndarray:
         """Exploring actions `[S, E, ...]`, in the agent's units."""
         algorithm, inputs = self.algorithm, self.actor.inputs(frames, first)
+        algorithm.begin_episodes(first)
         if algorithm.warming_up:
             action = algorithm.actions.uniform(self.actor.run(*inputs), algorithm.random)
         elif algorithm.compiler:

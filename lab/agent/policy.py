@@ -54,18 +54,12 @@ class Policy:
         """
         if seed is not None:
             self._random = Streams([derive_seed(seed, Purpose.EVALUATION_POLICY)])
-        drift = getattr(self._module.algorithm, "drift", None)  # exploration noise that is correlated in an episode
         if rows is None:
             self._state = None
-            if drift is not None:
-                drift.zero_()
-        elif np.size(rows):
+        elif np.size(rows) and self._state is not None:
             index = torch.tensor(np.atleast_1d(rows))
             index = index if index.dtype == torch.bool else index.long()
-            if self._state is not None:
-                self._state[index] = 0
-                if drift is not None and drift.shape[1] == len(self._state):
-                    drift[0, index] = 0
+            self._state[index] = self._module.algorithm.episode_state[0, index] = 0
 
     @torch.no_grad()
     def act(self, observation: Any, *, greedy: bool = True, action_mask: Any = None) -> Any:
@@ -78,6 +72,7 @@ class Policy:
         count = len(leaves[0])
         if self._state is None or (not module.state_size and len(self._state) != count):
             self._state = torch.zeros(count, module.state_size)
+            algorithm.episode_state = torch.zeros(1, count, algorithm.episode_state_size)
         if len(self._state) != count:
             raise ValueError(
                 f"This policy is following {len(self._state)} episode(s), but was given {count} observation(s). "

@@ -17,7 +17,7 @@ from lab.net.factory import NetFactory
 from lab.net.network import Network
 from lab.net.stepper import Stepper
 from lab.ops.schedules import Schedule
-from lab.ops.streams import Purpose, Streams, derive_seed
+from lab.ops.streams import Purpose, Streams, derive_seed, to_device
 from lab.options import Fraction
 from lab.registry import Choice
 from lab.spaces.actions import ActionKind
@@ -87,6 +87,8 @@ class Algorithm(Stateful):
         self.levels = {name: self._now(schedule) for name, schedule in self.schedules.items()}
         self.scheduled = {name: torch.tensor(level, device=setup.device) for name, level in self.levels.items()}
         """The present value of each `Schedule` option, by its name without `_spec`."""
+        self.episode_state = torch.zeros(setup.sessions, setup.envs, self.episode_state_size, device=setup.device)
+        """What `act` remembers of each env's episode. It changes this in place, and each episode starts with zeros."""
         self.compiler: Compiler | None = None
         self.memory: Any = setup.memory and setup.memory.cls(setup.memory.options, self.memory_setup())
 
@@ -101,6 +103,11 @@ class Algorithm(Stateful):
 
     def greedy(self, outputs: Tensor) -> Tensor:
         return self.actions.distribution(outputs).mode()
+
+    def begin_episodes(self, first: np.ndarray) -> None:
+        """Clears `episode_state` where `first` `[S, E]` is set."""
+        if self.episode_state.shape[-1] and first.any():
+            self.episode_state.masked_fill_(to_device(first, self.setup.device).unsqueeze(-1), 0)
 
     def observe(self, transition: Transition[np.ndarray]) -> bool:
         """Takes one vector step, and learns if that is due. Says whether all sessions did."""
@@ -157,6 +164,10 @@ class Algorithm(Stateful):
     def horizon(self) -> int:
         """Vector steps in a rollout, or episodes in a round."""
         return 1
+
+    @property
+    def episode_state_size(self) -> int:
+        return 0
 
     @property
     def warming_up(self) -> bool:

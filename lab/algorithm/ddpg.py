@@ -2,17 +2,16 @@
 
 from typing import ClassVar, Literal
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from lab.algorithm.base import Setup
 from lab.algorithm.metrics import Metrics
 from lab.algorithm.off_policy import DelayedActorOptions, OffPolicyActorCritic
-from lab.memory.base import Sample, Transition
+from lab.memory.base import Sample
 from lab.net.options import CriticOptions, NetOptions, TargetOptions
 from lab.ops.schedules import Schedule
-from lab.ops.streams import Streams, to_device
+from lab.ops.streams import Streams
 from lab.options import Fraction, Options
 from lab.registry import register
 
@@ -45,7 +44,10 @@ class DDPG(OffPolicyActorCritic):
         self.actor = setup.nets.actor("action")
         self.critics = setup.nets.critic("q", copies=self.critic_count)
         self.target_actor, self.target_critics = self.actor.target(), self.critics.target()
-        self.drift = torch.zeros(setup.sessions, setup.envs, self.actions.size, device=setup.device)
+
+    @property
+    def episode_state_size(self) -> int:
+        return self.actions.size if self.options.action_noise == "ornstein_uhlenbeck" else 0
 
     def greedy(self, outputs: Tensor) -> Tensor:
         return outputs.tanh()
@@ -53,16 +55,8 @@ class DDPG(OffPolicyActorCritic):
     def act(self, outputs: Tensor, random: Streams) -> Tensor:
         noise = random.normal(*outputs.shape[1:]) * self.scheduled["explore_var"]
         if self.options.action_noise == "ornstein_uhlenbeck":
-            if self.drift.shape != noise.shape:  # a saved policy may be given any batch
-                self.drift = torch.zeros_like(noise)
-            noise = self.drift.mul_(1 - self.options.ou_theta).add_(noise)
+            noise = self.episode_state.mul_(1 - self.options.ou_theta).add_(noise)
         return (outputs.tanh() + noise).clamp(-1, 1)
-
-    def observe(self, transition: Transition[np.ndarray]) -> bool:
-        if self.options.action_noise == "ornstein_uhlenbeck":
-            ended = to_device(transition.terminated | transition.truncated, self.setup.device)
-            self.drift.masked_fill_(ended.unsqueeze(-1), 0)
-        return super().observe(transition)
 
     def next_action(self, next_obs: Tensor) -> Tensor:
         return torch.tanh(self.target_actor(next_obs))

@@ -1,12 +1,12 @@
 """Deep Q-learning (Mnih et al. 2013, 2015) and double Q-learning (van Hasselt et al. 2016)."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
 
 from lab.algorithm.base import Setup
-from lab.algorithm.exploration import ExplorationOptions, exploration_defaults, explore
+from lab.algorithm.exploration import ExplorationOptions, exploration_defaults, explore, explore_persistently
 from lab.algorithm.metrics import Metrics
 from lab.algorithm.off_policy import OffPolicy, OffPolicyOptions, TargetNetOptions
 from lab.memory.base import Sample
@@ -18,6 +18,8 @@ from lab.registry import register
 
 
 class VanillaDQNOptions(ExplorationOptions, OffPolicyOptions):
+    action_policy: Literal["epsilon_greedy", "ez_greedy", "boltzmann"] = "epsilon_greedy"  # type: ignore[assignment]
+    """A random action with probability epsilon, the same but repeated, or a draw from softmax(Q / temperature)."""
     training_frequency: PositiveCount = 4
     """Frames between rounds. There is at most one round for each vector step."""
 
@@ -53,7 +55,13 @@ class DQN(OffPolicy):
         }
 
     def act(self, outputs: Tensor, random: Streams) -> Tensor:
+        if self.options.action_policy == "ez_greedy":
+            return explore_persistently(outputs, self.scheduled["explore_var"], self.episode_state, random)
         return explore(outputs, self.options.action_policy, self.scheduled["explore_var"], random)
+
+    @property
+    def episode_state_size(self) -> int:
+        return 1 + self.actions.size if self.options.action_policy == "ez_greedy" else 0
 
     def update(self, batch: Sample) -> Metrics:
         with torch.no_grad():

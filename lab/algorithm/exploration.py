@@ -10,6 +10,8 @@ from lab.ops.schedules import Schedule
 from lab.ops.streams import Streams
 from lab.options import Options
 
+LONGEST_REPEAT = 10_000
+
 
 class ExplorationOptions(Options):
     action_policy: Literal["epsilon_greedy", "boltzmann"] = "epsilon_greedy"
@@ -30,3 +32,18 @@ def explore(q: Tensor, policy: str, level: Tensor, random: Streams) -> Tensor:
         return torch.addcmul(q, noise, level).argmax(-1)
     exploring = random.uniform(q.shape[1], 1) < level
     return torch.where(exploring & allowed(q), noise, q).argmax(-1)
+
+
+def explore_persistently(q: Tensor, level: Tensor, state: Tensor, random: Streams) -> Tensor:
+    """εz-greedy (Dabney et al. 2021): a random action is repeated for n steps or more with probability 1 / n.
+
+    `state` holds the steps that are left, then the noise that chose the action, so a mask can still overrule it.
+    """
+    left, noise = state[..., :1], state[..., 1:]
+    chance, quantile = random.uniform(q.shape[1], 2).chunk(2, -1)
+    starting = (left == 0) & (chance < level)
+    left = torch.where(starting, (1 / (1 - quantile)).floor().clamp(max=LONGEST_REPEAT), left)
+    noise = torch.where(starting, random.gumbel(*q.shape[1:]), noise)
+    action = torch.where((left > 0) & allowed(q), noise, q).argmax(-1)
+    state.copy_(torch.cat([(left - 1).relu(), noise], -1))
+    return action

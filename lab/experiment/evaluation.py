@@ -1,12 +1,13 @@
 """Plays whole episodes without learning from them."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
 
 from lab.agent.agent import Agent
+from lab.algorithm.base import Algorithm
 from lab.env.base import Fault
 from lab.env.batch import EnvBatch, Episode
 from lab.ops.streams import Purpose, Streams, derive_seed
@@ -31,11 +32,12 @@ def evaluate(
     actor = agent.new_actor(width)
     random = Streams([derive_seed(seed, Purpose.EVALUATION_POLICY) for seed in seeds], agent.device)
     played: list[list[Episode]] = [[] for _ in seeds]
-    with contextlib.closing(make_envs(width, options.max_t)) as envs:
+    with contextlib.closing(make_envs(width, options.max_t)) as envs, _own_episode_state(algorithm, width):
         envs.live[:] = remaining > 0
         envs.reset([derive_seed(seed, Purpose.EVALUATION_ENV, env) for seed in seeds for env in range(width)])
         while envs.live.any():
             outputs = actor.outputs(envs.obs, envs.first)
+            algorithm.begin_episodes(envs.first)
             action = algorithm.greedy(outputs) if algorithm.has_greedy else algorithm.act(outputs, random)
             envs.step(action.numpy(force=True))
             for episode in envs.ended:
@@ -44,6 +46,17 @@ def evaluate(
                 envs.live[episode.session, episode.env] &= remaining[episode.session, episode.env] > 0
             envs.ended.clear()
         return played, envs.take_faults()
+
+
+@contextlib.contextmanager
+def _own_episode_state(algorithm: Algorithm, width: int) -> Iterator[None]:
+    """Training is in the middle of its own episodes."""
+    kept = algorithm.episode_state
+    algorithm.episode_state = kept.new_zeros(len(kept), width, kept.shape[-1])
+    try:
+        yield
+    finally:
+        algorithm.episode_state = kept
 
 
 def random_return(options: EnvOptions, spaces: Spaces, max_steps: int) -> float | None:

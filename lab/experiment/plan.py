@@ -18,7 +18,7 @@ from lab.spec.spec import Spec, blaming
 MEMORY_SHARE = 0.85
 SPLIT_FRAMES, SPLIT_UPDATES = 20_000, 1_000
 """A trial with fewer frames and updates than these, over all its sessions, ends before a second process would help."""
-COMPILE_UPDATES = 40_000
+COMPILE_UPDATES = 20_000
 """Compiling takes about as long as this many updates gain from it."""
 THREADED_PARAMETERS = 50_000
 """Smaller nets run faster on one thread than on several."""

@@ -16,6 +16,7 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
+from threadpoolctl import threadpool_limits
 
 from lab.env.array import find_array_env
 from lab.env.gym_copies import NOBODY
@@ -100,6 +101,7 @@ def run_worker(job: Job, pipe: Connection, gauge: Gauge, parent: int) -> None:
 
 def _run(job: Job, pipe: Connection, gauge: Gauge) -> None:
     torch.set_num_threads(job.plan.threads)
+    threadpool_limits(job.plan.threads, "blas")  # NumPy's
     torch.set_flush_denormal(True)  # Adam's moments decay into denormals, which are many times slower
     try:
         job.components.install()

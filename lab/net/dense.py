@@ -1,47 +1,120 @@
-"""Consecutive linear layers and activations, for all sessions at once."""
+"""Consecutive linear layers with ReLU or tanh between them, for all sessions at once."""
 
 from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-_IN_PLACE = {nn.ReLU: torch.relu_, nn.Tanh: torch.tanh_}
 FEW = 16
 
 
-class Dense:
-    """Takes `[S, B, F]`, but works on a batch as `[S, F, B]`.
+class Squash(NamedTuple):
+    """An activation that works in place, and whose slope follows from its output."""
 
-    BLAS is up to six times slower when the last axis of a product is short, and heads have only a few outputs.
-    Acting has only a few rows instead, so it keeps them first.
+    on_tensor: Callable[[Tensor], Any]
+    on_array: Callable[[np.ndarray], Any]
+    slope: Callable[[np.ndarray], np.ndarray]
+
+
+SQUASHES: dict[type[nn.Module], Squash] = {
+    nn.ReLU: Squash(torch.relu_, lambda x: torch.from_numpy(x).relu_(), lambda y: y > 0),
+    nn.Tanh: Squash(torch.tanh_, lambda x: np.tanh(x, out=x), lambda y: 1 - y * y),
+}
+
+
+class Dense:
+    """Maps `[S, B, F]` to `[S, B, F']`.
+
+    On one CPU thread it runs in NumPy, as a single step of autograd. That has a fraction of torch's cost for each call,
+    a tanh that is ten times faster, and on AMD cores faster products.
     """
 
-    def __init__(self) -> None:
-        self.linears: list[tuple[Tensor, Tensor, list[Callable[[Tensor], Tensor]]]] = []
-        self.transposed: list[tuple[Tensor, Tensor, list[Callable[[Tensor], Tensor]]]] = []
+    def __init__(self, frozen: Callable[[], bool]) -> None:
+        self.frozen = frozen
+        self.leaves: list[Tensor] = []  # each layer's weight [S, out, in], then its bias [S, 1, out]
+        self.arrays: list[tuple[np.ndarray, np.ndarray]] = []  # the same memory, the weight transposed
+        self.squashes: list[Squash | None] = []
 
     def add_linear(self, weight: Tensor, bias: Tensor) -> None:
-        """`weight` is `[S, out, in]`, and `bias` is `[S, out, 1]`."""
-        activations: list[Callable[[Tensor], Tensor]] = []
-        self.linears.append((weight, bias, activations))
-        self.transposed.append((weight.detach().mT, bias.detach().mT, activations))
+        self.leaves += [weight, bias]
+        self.squashes.append(None)
+        if weight.is_cpu:
+            self.arrays.append((weight.detach().numpy().mT, bias.detach().numpy()))
 
-    def add_activation(self, module: nn.Module) -> None:
-        activations = self.linears[-1][2]
-        activations.append(module.forward if activations else _IN_PLACE.get(type(module), module.forward))
+    def absorb(self, module: nn.Module) -> bool:
+        """Makes `module` the last layer's activation, if it can be."""
+        fits = type(module) in SQUASHES and not self.squashes[-1]
+        if fits:
+            self.squashes[-1] = SQUASHES[type(module)]
+        return fits
 
     def __call__(self, x: Tensor) -> Tensor:
         if x.dim() > 3:
             return self(x.flatten(1, -2)).unflatten(1, x.shape[1:-1])
-        if x.shape[1] < FEW and not torch.is_grad_enabled():
-            for weight, bias, activations in self.transposed:
-                x = torch.baddbmm(bias, x, weight)
-                for activation in activations:
-                    x = activation(x)
-            return x
-        x = x.mT.contiguous() if x.shape[2] <= 2 * FEW else x.mT
-        for weight, bias, activations in self.linears:
-            x = torch.baddbmm(bias, weight, x)
-            for activation in activations:
-                x = activation(x)
-        return x.mT
+        if not self.arrays or torch.get_num_threads() > 1 or is_in_torch_dispatch_mode():  # a tracer sees only torch
+            return self.in_torch(x)
+        if not torch.is_grad_enabled():
+            return torch.from_numpy(self.in_numpy(x)[-1])
+        return _NumpyStep.apply(self, x, *(() if self.frozen() else self.leaves))
+
+    def in_torch(self, x: Tensor) -> Tensor:
+        # torch's BLAS is up to six times slower when a product's last axis is short, as a head's outputs are. So the
+        # batch goes last, unless it is shorter still.
+        batch_last = x.shape[1] >= FEW
+        if batch_last:
+            x = x.mT.contiguous() if x.shape[2] <= 2 * FEW else x.mT
+        for weight, bias, squash in zip(self.leaves[::2], self.leaves[1::2], self.squashes, strict=True):
+            x = torch.baddbmm(bias.mT, weight, x) if batch_last else torch.baddbmm(bias, x, weight.mT)
+            if squash:
+                squash.on_tensor(x)
+        return x.mT if batch_last else x
+
+    def in_numpy(self, x: Tensor) -> list[np.ndarray]:
+        """The input, then each layer's output."""
+        values = [x.numpy(force=True)]
+        for (weight, bias), squash in zip(self.arrays, self.squashes, strict=True):
+            y = _product(values[-1], weight)
+            y += bias
+            if squash:
+                squash.on_array(y)
+            values.append(y)
+        return values
+
+
+class _NumpyStep(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, dense: Dense, x: Tensor, *leaves: Tensor) -> Tensor:
+        ctx.dense, ctx.values = dense, dense.in_numpy(x)
+        ctx.save_for_backward(x, dense.leaves[0])  # so that torch objects if either changes before the backward pass
+        return torch.from_numpy(ctx.values[-1].copy() if dense.squashes[-1] else ctx.values[-1])
+
+    @staticmethod
+    def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor | None, ...]:
+        dense, (x, _), (_, x_learns, *leaves_learn) = ctx.dense, ctx.saved_tensors, ctx.needs_input_grad
+        if torch.is_grad_enabled():  # a gradient of this gradient will be taken
+            inputs = [x] * x_learns + dense.leaves[: len(leaves_learn)]
+            found = torch.autograd.grad(dense.in_torch(x), inputs, output_grad, create_graph=True)
+            return (None, *found) if x_learns else (None, None, *found)
+        grad, leaf_grads = output_grad.numpy().copy(), list[np.ndarray]()
+        for layer in reversed(range(len(dense.arrays))):
+            if squash := dense.squashes[layer]:
+                grad *= squash.slope(ctx.values[layer + 1])
+            if leaves_learn:
+                leaf_grads += [_ones(grad.shape[1]) @ grad, _product(grad.mT, ctx.values[layer])]
+            if layer or x_learns:
+                grad = _product(grad, dense.arrays[layer][0].mT)
+        return None, torch.from_numpy(grad) if x_learns else None, *map(torch.from_numpy, reversed(leaf_grads))
+
+
+def _product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return a * b if a.shape[2] == 1 else a @ b  # NumPy leaves BLAS out of an outer product
+
+
+@lru_cache(16)
+def _ones(count: int) -> np.ndarray:
+    """A product with this row sums a batch several times faster than `sum` does."""
+    return np.ones((1, count), np.float32)

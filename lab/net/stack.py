@@ -80,11 +80,9 @@ class _Builder:
             first, dense = copies[0], layers[-1] if layers and isinstance(layers[-1], Dense) else None
             if type(first) is nn.Linear and _has_weight_and_bias(first):
                 if dense is None:
-                    layers.append(dense := Dense())
-                dense.add_linear(self._leaf(copies, "weight"), self._leaf(copies, "bias", axis=2))
-            elif dense and type(first) in ACTIVATIONS.values():
-                dense.add_activation(first)
-            else:
+                    layers.append(dense := Dense(frozen=lambda: not self.stack.training))
+                dense.add_linear(self._leaf(copies, "weight"), self._leaf(copies, "bias"))
+            elif not (dense and dense.absorb(first)):
                 layers.append(self._layer(copies))
         return layers
 
@@ -127,12 +125,12 @@ class _Builder:
             self.stack.modal.append(shell)
         return shell
 
-    def _leaf(self, copies: Sequence[nn.Module], name: str, axis: int = 1) -> Tensor:
+    def _leaf(self, copies: Sequence[nn.Module], name: str) -> Tensor:
         values = [getattr(module, name) for module in copies]
         if id(values[0]) in self.stacked:
             raise ValueError("layers of a Sequential cannot share parameters; put them in a module of your own")
         view = self._place(values)
-        leaf = (view.unsqueeze(axis) if view.dim() == 2 else view).detach().requires_grad_()
+        leaf = (view.unsqueeze(1) if view.dim() == 2 else view).detach().requires_grad_()
         self.stack.groups.append([leaf])
         return leaf
 
