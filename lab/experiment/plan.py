@@ -40,7 +40,7 @@ class Plan:
         return cls(*(record[name] for name in cls.__dataclass_fields__))
 
 
-def check(spec: Spec, cores: int | None = None) -> tuple[Spaces, Plan]:
+def check(spec: Spec, cores: int | None = None, resuming: bool = False) -> tuple[Spaces, Plan]:
     """Builds one session's env and agent, without training or writing. Raises SpecError if the spec cannot run."""
     with blaming(spec.source):
         for tracker in spec.trackers:
@@ -50,7 +50,7 @@ def check(spec: Spec, cores: int | None = None) -> tuple[Spaces, Plan]:
             agent = Agent(spec, spaces, [0])
         except MemoryError as error:
             raise SpecError(f"agent.memory.max_size: is more than this machine can hold ({error}). Lower it.") from None
-        if spec.meta.init_from:
+        if spec.meta.init_from and not resuming:  # a checkpoint takes its place, so it may have gone by then
             from lab.experiment.warm_start import check_initial_weights
 
             check_initial_weights(agent)

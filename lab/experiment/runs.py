@@ -73,10 +73,7 @@ def _prepare(spec: Spec, mode: str, callback: Callback | None, ray_address: str 
         return prepare_on_ray(spec, mode, callback, ray_address)
     from lab.experiment.trackers import tracking
 
-    # A checkpoint takes the place of meta.init_from, so the run that it names may have gone by now.
-    checked = replace(spec, meta=spec.meta.model_copy(update={"init_from": None})) if resuming else spec
-    trial = Trial(checked, diagnose=mode == "dev")
-    trial.spec = spec
+    trial = Trial(spec, diagnose=mode == "dev", resuming=resuming)
 
     def ask(report: Report) -> None:
         if callback and callback(report) is False:
@@ -99,7 +96,7 @@ def _headline(spec: Spec, plan: Plan) -> str:
         f"{spec.name}: {spec.algorithm.name} on {spec.env.name}, {spec.meta.max_session} session(s) of "
         f"{spec.session_frames:,} frames in {len(plan.groups)} process(es), "
         f"on the {'GPU' if plan.device == 'cuda' else 'CPU'}"
-        + (", compiled (which takes about half a minute the first time)" if plan.compiled else "")
+        + (", compiled (which takes about 20 s the first time)" if plan.compiled else "")
     )
 
 

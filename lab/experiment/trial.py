@@ -55,10 +55,12 @@ class _Worker:
 class Trial:
     """Making one checks the spec and writes nothing. `run` continues from whatever checkpoints the folder has."""
 
-    def __init__(self, spec: Spec, *, number: int = 0, cores: int | None = None, diagnose: bool = False) -> None:
+    def __init__(
+        self, spec: Spec, *, number: int = 0, cores: int | None = None, diagnose: bool = False, resuming: bool = False
+    ) -> None:
         self.spec, self.number, self.diagnose = spec, number, diagnose
         self.cores = trial_cores(spec, cores)
-        self.spaces, self.plan = check(spec, cores)
+        self.spaces, self.plan = check(spec, cores, resuming)
         self.stop_reason: str | None = None
         self.frames = [0] * spec.meta.max_session
         """How far each session has come. For progress displays."""

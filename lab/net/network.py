@@ -48,7 +48,7 @@ class Network:
         return self._run(obs, action, None, None, torch.is_grad_enabled())[0]
 
     def frozen(self, obs: Tensor, action: Tensor | None = None) -> Any:
-        """The net as it acts, in evaluation mode, with gradients still flowing to `action`."""
+        """The net as it acts, in evaluation mode, for a gradient with respect to `action` alone."""
         return self._run(obs, action, None, None, False)[0]
 
     def unroll(self, obs: Tensor, state: Tensor, first: Tensor) -> tuple[Any, Tensor]:

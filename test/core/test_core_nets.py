@@ -58,6 +58,31 @@ def test_a_stacked_net_trains_and_acts_like_its_plain_modules(observations, net)
                 assert_close(stacked(obs[:, :count])[row], model.eval()(obs[row, :count].view(-1, *shape))[0][0])
 
 
+@pytest.mark.parametrize("net", [{}, {"hid_layers_activation": "tanh", "out_layer_activation": "tanh"}], ids=str)
+@pytest.mark.parametrize(("rows", "actions"), [(1, 1), (20, 3)])
+def test_dense_layers_give_the_same_first_and_second_gradients_in_numpy_and_torch(net, rows, actions):
+    stack = start("DQN", sampler(None, Discrete(actions)), net=net).agent.algorithm.actor.stack
+    stack.train(True)
+    (dense,) = stack.layers
+    x = torch.randn(2, rows, dense.leaves[0].shape[2], requires_grad=True)
+
+    def derivatives(forward):
+        first = torch.autograd.grad(forward(x).square().sum(), [x, *dense.leaves])
+        (slope,) = torch.autograd.grad(forward(x).square().sum(), x, create_graph=True)
+        return forward(x), first, torch.autograd.grad(slope.square().sum(), dense.leaves)
+
+    assert "Numpy" in dense(x).grad_fn.name()
+    torch.testing.assert_close(derivatives(dense), derivatives(dense.in_torch), atol=1e-5, rtol=1e-4)
+
+
+def test_a_gradient_through_weights_that_have_since_moved_is_refused():
+    algorithm = start("DQN").agent.algorithm
+    stale = algorithm.actor(torch.ones(2, 3, 4))
+    algorithm.descend(algorithm.actor(torch.ones(2, 3, 4)), algorithm.actor)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        algorithm.descend(stale, algorithm.actor)
+
+
 def torch_twin(cells, kind, **options):
     twin = getattr(nn, kind)(3, 5, num_layers=2, batch_first=True, **options)
     for cell, (weight_input, weight_hidden, bias_input, bias_hidden) in zip(cells, twin.all_weights, strict=True):

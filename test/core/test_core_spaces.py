@@ -167,7 +167,9 @@ def test_other_spaces_are_refused_by_name(algorithm, env, message):
 TAXI = {"name": "Taxi-v4", "max_t": 7, "wrappers": ["core_envs:ObeyMask"]}
 
 
-@pytest.mark.parametrize("algorithm", [*DISCRETE, {"name": "DQN", "action_policy": "boltzmann"}], ids=str)
+@pytest.mark.parametrize(
+    "algorithm", [*DISCRETE, *({"name": "DQN", "action_policy": name} for name in ("boltzmann", "ez_greedy"))], ids=str
+)
 def test_no_forbidden_action_is_taken_in_training_or_evaluation(algorithm):
     assert_trains(algorithm, TAXI, net={"hid_layers": [8]})
 

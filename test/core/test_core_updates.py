@@ -6,12 +6,13 @@ import math
 import numpy as np
 import pytest
 import torch
-from core_kit import BOX, advance, assert_close, counter, hasty, sampler, start, weights
+from core_kit import BOX, advance, assert_close, counter, hasty, reports, sampler, start, weights
 from gymnasium.spaces import Discrete
 from torch import distributions, nn
 
 from lab import Rollout, Sample, Transition
-from lab.algorithm.exploration import explore
+from lab.algorithm.exploration import explore, explore_persistently
+from lab.ops.distributions import FORBIDDEN
 from lab.ops.streams import Streams
 
 S, E, T, B, FEATURES, CHOICES = 2, 4, 6, 7, 3, 5
@@ -375,4 +376,29 @@ def test_action_noise_is_independent_over_sessions_envs_and_dimensions(noise, me
 def test_correlated_noise_starts_afresh_with_each_episode():
     options = {"name": "DDPG", "action_noise": "ornstein_uhlenbeck", "training_start_step": 0}
     group = start(options, {"name": "Pendulum-v1", "max_t": 3})
-    assert [bool(advance(group, 1).agent.algorithm.drift.any()) for _ in range(4)] == [True, True, False, True]
+    algorithm = group.agent.algorithm
+    algorithm.episode_state += 100
+    assert advance(group, 1).agent.algorithm.episode_state.max() < 1
+    algorithm.episode_state += 100
+    assert [bool(advance(group, 1).agent.algorithm.episode_state.min() > 50) for _ in range(3)] == [True, True, False]
+
+
+def test_ez_greedy_repeats_a_random_action_for_a_heavy_tailed_time():
+    q, random = torch.tensor([0.0, 0.0, 1.0, FORBIDDEN]).expand(2, 20_000, 4), Streams([0, 1])
+    state = torch.zeros(2, 20_000, 5)
+    actions = [explore_persistently(q, torch.tensor(level), state, random) for level in (0.6, 0.0, 0.0, 0.0)]
+    for step, action in enumerate(actions, 1):
+        share = 0.6 / step / 3
+        assert_close([(action == choice).float().mean() for choice in range(4)], [share, share, 1 - 2 * share, 0], 0.01)
+        assert ((action == actions[0]) | (action == 2)).all()
+
+
+def test_evaluation_leaves_the_episode_state_of_training_alone(monkeypatch):
+    options = {"name": "DQN", "action_policy": "ez_greedy"}
+    group = advance(start(options, meta={"eval": {"frequency": 2, "episodes": 3}}), 2)
+    monkeypatch.setattr(type(group.agent.algorithm), "has_greedy", False)
+    before = group.agent.algorithm.episode_state.clone()
+    with torch.no_grad():
+        assert reports(group.report(), "eval")
+    assert before.any()
+    assert torch.equal(group.agent.algorithm.episode_state, before)
