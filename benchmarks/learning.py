@@ -21,6 +21,8 @@ LATER_SEEDS = {
     "pposil_cartpole": 2000,
     "crossq_cartpole": 4000,
     "ppo_catch": 2000,
+    "ddqn_mountaincar": 2000,
+    "crossq_pendulum": 2000,
 }
 """A spec that was changed after its result on a seed was seen is reported on another."""
 STORE = RESULTS / "learning.json"
