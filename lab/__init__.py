@@ -12,12 +12,13 @@ if TYPE_CHECKING:
     from lab.analysis.run import Run, load_run
     from lab.api import load_policy, load_spec, resume, run
     from lab.env.array import ArrayEnv
-    from lab.errors import RunError, SpecError, SpecWarning
+    from lab.errors import Interrupted, RunError, SpecError, SpecWarning
     from lab.experiment.events import Report
     from lab.experiment.trackers.base import Tracker
     from lab.memory.base import Memory, MemorySetup, Sample, Transition
     from lab.memory.rollout import Rollout
     from lab.net.base import Inputs, Net
+    from lab.net.options import CriticOptions, PolicyHeadOptions
     from lab.ops.schedules import Schedule
     from lab.ops.streams import Streams
     from lab.options import Options
@@ -26,7 +27,9 @@ if TYPE_CHECKING:
 __all__ = [
     "Algorithm",
     "ArrayEnv",
+    "CriticOptions",
     "Inputs",
+    "Interrupted",
     "Memory",
     "MemorySetup",
     "Net",
@@ -34,6 +37,7 @@ __all__ = [
     "OnPolicy",
     "Options",
     "Policy",
+    "PolicyHeadOptions",
     "Report",
     "Rollout",
     "Run",
@@ -64,12 +68,13 @@ _HOMES = {
     "analysis.run": ("Run", "load_run"),
     "api": ("load_policy", "load_spec", "resume", "run"),
     "env.array": ("ArrayEnv",),
-    "errors": ("RunError", "SpecError", "SpecWarning"),
+    "errors": ("Interrupted", "RunError", "SpecError", "SpecWarning"),
     "experiment.events": ("Report",),
     "experiment.trackers.base": ("Tracker",),
     "memory.base": ("Memory", "MemorySetup", "Sample", "Transition"),
     "memory.rollout": ("Rollout",),
     "net.base": ("Inputs", "Net"),
+    "net.options": ("CriticOptions", "PolicyHeadOptions"),
     "ops.schedules": ("Schedule",),
     "ops.streams": ("Streams",),
     "options": ("Options",),

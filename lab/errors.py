@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
+from pathlib import Path
 
 
 class SpecError(Exception):
@@ -14,6 +15,14 @@ class RunError(Exception):
 
 class SpecWarning(UserWarning):
     """A spec runs, but part of it is ignored or read differently from how it is written."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """The run was interrupted, and can be resumed from `path`."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(f"resume {path} to go on")
+        self.path = path
 
 
 def suggest(word: object, known: Iterable[str]) -> str:

@@ -37,6 +37,10 @@ class Options(BaseModel):
                 completed[key] = over_default(value, default.model_dump(exclude_unset=True))
         return completed
 
+    def idle_keys(self) -> dict[str, str]:
+        """The keys that other keys of this block leave without effect, each with the reason."""
+        return {}
+
 
 def over_default(value: Any, default: Any) -> Any:
     """A block without a name of its own adjusts the default block instead of replacing it."""

@@ -72,7 +72,7 @@ class Policy:
         count = len(leaves[0])
         if self._state is None or (not module.state_size and len(self._state) != count):
             self._state = torch.zeros(count, module.state_size)
-            algorithm.episode_state = torch.zeros(1, count, algorithm.episode_state_size)
+            algorithm.episode_state = torch.zeros(1, count, algorithm.episode_state.shape[-1])
         if len(self._state) != count:
             raise ValueError(
                 f"This policy is following {len(self._state)} episode(s), but was given {count} observation(s). "

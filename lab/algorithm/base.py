@@ -87,8 +87,7 @@ class Algorithm(Stateful):
         self.levels = {name: self._now(schedule) for name, schedule in self.schedules.items()}
         self.scheduled = {name: torch.tensor(level, device=setup.device) for name, level in self.levels.items()}
         """The present value of each `Schedule` option, by its name without `_spec`."""
-        self.episode_state = torch.zeros(setup.sessions, setup.envs, self.episode_state_size, device=setup.device)
-        """What `act` remembers of each env's episode. It changes this in place, and each episode starts with zeros."""
+        self.keep_episode_state(0)
         self.compiler: Compiler | None = None
         self.memory: Any = setup.memory and setup.memory.cls(setup.memory.options, self.memory_setup())
 
@@ -104,6 +103,10 @@ class Algorithm(Stateful):
     def greedy(self, outputs: Tensor) -> Tensor:
         return self.actions.distribution(outputs).mode()
 
+    def keep_episode_state(self, size: int) -> None:
+        """Makes `episode_state` `[S, E, size]`, which `act` changes in place. Each episode starts with zeros."""
+        self.episode_state = torch.zeros(self.setup.sessions, self.setup.envs, size, device=self.setup.device)
+
     def begin_episodes(self, first: np.ndarray) -> None:
         """Clears `episode_state` where `first` `[S, E]` is set."""
         if self.episode_state.shape[-1] and first.any():
@@ -115,6 +118,8 @@ class Algorithm(Stateful):
 
     def descend(self, loss: Tensor, *nets: Network) -> None:
         """One optimiser step on `nets`. The loss is averaged within each session and summed over sessions."""
+        if not loss.dim() or loss.shape[0] != self.setup.sessions:
+            raise ValueError(f"the loss has shape {tuple(loss.shape)}, without the session axis. Leave out .mean().")
         total = loss.sum().div(loss.numel() // self.setup.sessions)
         grads = torch.autograd.grad(total, [leaf for net in nets for leaf in net.leaves], materialize_grads=True)
         for net in nets:
@@ -164,10 +169,6 @@ class Algorithm(Stateful):
     def horizon(self) -> int:
         """Vector steps in a rollout, or episodes in a round."""
         return 1
-
-    @property
-    def episode_state_size(self) -> int:
-        return 0
 
     @property
     def warming_up(self) -> bool:

@@ -24,6 +24,11 @@ class DDPGOptions(DelayedActorOptions):
     ou_theta: Fraction = 0.15
     """The share of Ornstein-Uhlenbeck noise that fades at each step."""
 
+    def idle_keys(self) -> dict[str, str]:
+        return super().idle_keys() | (
+            {"ou_theta": "action_noise is gaussian"} if self.action_noise == "gaussian" else {}
+        )
+
 
 class DDPGNetOptions(NetOptions, CriticOptions, TargetOptions):
     pass
@@ -44,10 +49,8 @@ class DDPG(OffPolicyActorCritic):
         self.actor = setup.nets.actor("action")
         self.critics = setup.nets.critic("q", copies=self.critic_count)
         self.target_actor, self.target_critics = self.actor.target(), self.critics.target()
-
-    @property
-    def episode_state_size(self) -> int:
-        return self.actions.size if self.options.action_noise == "ornstein_uhlenbeck" else 0
+        if options.action_noise == "ornstein_uhlenbeck":
+            self.keep_episode_state(self.actions.size)
 
     def greedy(self, outputs: Tensor) -> Tensor:
         return outputs.tanh()

@@ -46,6 +46,8 @@ class DQN(OffPolicy):
         super().__init__(options, setup)
         self.actor = setup.nets.actor("q")
         self.target = self.actor.target() if isinstance(setup.net, TargetOptions) else None
+        if options.action_policy == "ez_greedy":
+            self.keep_episode_state(1 + self.actions.size)
 
     @classmethod
     def defaults(cls, num_envs: int, max_frame: int) -> dict[str, dict[str, Any]]:
@@ -58,10 +60,6 @@ class DQN(OffPolicy):
         if self.options.action_policy == "ez_greedy":
             return explore_persistently(outputs, self.scheduled["explore_var"], self.episode_state, random)
         return explore(outputs, self.options.action_policy, self.scheduled["explore_var"], random)
-
-    @property
-    def episode_state_size(self) -> int:
-        return 1 + self.actions.size if self.options.action_policy == "ez_greedy" else 0
 
     def update(self, batch: Sample) -> Metrics:
         with torch.no_grad():

@@ -5,9 +5,11 @@ import torch
 from torch import Tensor
 
 from lab.state import Stateful
+from lab.storage import TRAIN_COLUMNS
 
 Metrics = dict[str, Tensor]
 """What `update` returns: tensors that lead with the session axis. Each is logged as its mean."""
+_TAKEN = {"trial", "lr", *TRAIN_COLUMNS}
 
 
 class MetricLog(Stateful):
@@ -22,6 +24,8 @@ class MetricLog(Stateful):
 
     def add(self, metrics: Metrics) -> None:
         for name, values in metrics.items():
+            if name in _TAKEN:
+                raise ValueError(f"update returned {name!r}, which is a column of the lab's own. Use another name.")
             waiting = self.waiting.setdefault(name, [])
             waiting.append(values.detach())
             if len(waiting) >= self.WAITING:

@@ -50,6 +50,12 @@ class TemperatureOptions(Options):
             raise key_error("log_alpha_min", f"should be at most log_alpha_max ({self.log_alpha_max}).")
         return self
 
+    def idle_keys(self) -> dict[str, str]:
+        if self.fixed_alpha is None:
+            return super().idle_keys() | {"alpha_anneal_frames": "fixed_alpha is not set"}
+        learning = ("target_entropy", "entropy_anneal", "init_alpha", "alpha_lr", "log_alpha_min", "log_alpha_max")
+        return super().idle_keys() | dict.fromkeys(learning, "fixed_alpha is set")
+
 
 class Temperature(Stateful):
     def __init__(self, options: TemperatureOptions, setup: Setup) -> None:

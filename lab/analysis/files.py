@@ -10,9 +10,6 @@ import pandas as pd
 from lab.errors import SpecError
 from lab.storage import read_json, require_format
 
-TRAIN_COLUMNS = ("session", "frame", "opt_step", "wall_t", "episodes", "return", "length")
-EVAL_COLUMNS = ("session", "frame", "return", "length")
-
 
 def read_optional(path: Path) -> dict[str, Any]:
     """A JSON file's object, which is empty until the file is written."""

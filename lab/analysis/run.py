@@ -9,10 +9,11 @@ from typing import Any
 
 import pandas as pd
 
-from lab.analysis.files import EVAL_COLUMNS, TRAIN_COLUMNS, read_optional, read_record
+from lab.analysis.files import read_optional, read_record
 from lab.analysis.summary import summary_frame
 from lab.analysis.trial import read_trials
 from lab.errors import SpecError
+from lab.storage import EVAL_COLUMNS, TRAIN_COLUMNS
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lab.analysis.files import EVAL_COLUMNS, TRAIN_COLUMNS, read_optional, read_record, read_table
+from lab.analysis.files import read_optional, read_record, read_table
 from lab.analysis.metrics import Columns, closing_return, trial_metrics
 from lab.analysis.statistics import Estimate, iqm_interval, mean_interval
+from lab.storage import EVAL_COLUMNS, TRAIN_COLUMNS
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ import numpy as np
 
 from lab.analysis.chart import GREY, INK, RED, Axis, Chart, Line, Mark, Panel, Points, colour
 from lab.analysis.curves import Log, session_curve, trial_curve
-from lab.analysis.files import TRAIN_COLUMNS
 from lab.analysis.statistics import Estimate
 from lab.analysis.trial import Trial
 from lab.analysis.wording import brief, counted, with_interval
+from lab.storage import TRAIN_COLUMNS
 
 FRAMES, RETURN = Axis("Frames"), Axis("Return")
 LOG_TITLES: dict[Log, str] = {"train": "Training", "eval": "Greedy evaluation"}

@@ -22,6 +22,14 @@ def save_tensors(path: Path, content: dict[str, Any]) -> None:
             raise error.__context__ if isinstance(error.__context__, OSError) else OSError(str(error)) from None
 
 
+def load_tensors(path: Path) -> dict[str, Any]:
+    """Runs no code: the file is read as tensors and plain values."""
+    with zipfile.ZipFile(path) as archive:  # torch.load does not verify the checksums
+        if damaged := archive.testzip():
+            raise ValueError(f"{damaged} fails its checksum")
+    return _read(path)
+
+
 class Checkpoints:
     """One group's checkpoints: the newest, and the one before in case that is damaged."""
 
@@ -43,10 +51,7 @@ class Checkpoints:
         """The newest sound checkpoint. A damaged one is set aside, so that it never displaces a sound one."""
         for path in self.paths():
             try:
-                with zipfile.ZipFile(path) as archive:  # torch.load does not verify the checksums
-                    if damaged := archive.testzip():
-                        raise ValueError(f"{damaged} fails its checksum")
-                state = _read(path)
+                state = load_tensors(path)
             except Exception as error:
                 fallback = "the one before" if len(self.paths()) > 1 else "the first frame"
                 warn(f"The checkpoint {path} is damaged ({describe(error)}). Going back to {fallback}.")

@@ -32,7 +32,7 @@ def evaluate(
     actor = agent.new_actor(width)
     random = Streams([derive_seed(seed, Purpose.EVALUATION_POLICY) for seed in seeds], agent.device)
     played: list[list[Episode]] = [[] for _ in seeds]
-    with contextlib.closing(make_envs(width, options.max_t)) as envs, _own_episode_state(algorithm, width):
+    with contextlib.closing(make_envs(width, options.max_t)) as envs, _sparing_training(algorithm, width):
         envs.live[:] = remaining > 0
         envs.reset([derive_seed(seed, Purpose.EVALUATION_ENV, env) for seed in seeds for env in range(width)])
         while envs.live.any():
@@ -49,14 +49,15 @@ def evaluate(
 
 
 @contextlib.contextmanager
-def _own_episode_state(algorithm: Algorithm, width: int) -> Iterator[None]:
-    """Training is in the middle of its own episodes."""
-    kept = algorithm.episode_state
+def _sparing_training(algorithm: Algorithm, width: int) -> Iterator[None]:
+    """Training is in the middle of its own episodes, and of the random numbers that its net draws."""
+    kept, calls = algorithm.episode_state, algorithm.actor.stack.calls.clone()
     algorithm.episode_state = kept.new_zeros(len(kept), width, kept.shape[-1])
     try:
         yield
     finally:
         algorithm.episode_state = kept
+        algorithm.actor.stack.calls.copy_(calls)
 
 
 def random_return(options: EnvOptions, spaces: Spaces, max_steps: int) -> float | None:

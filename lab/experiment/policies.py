@@ -2,17 +2,15 @@
 
 import math
 import re
-import zipfile
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from lab.agent.policy import Policy
 from lab.agent.saved import SavedPolicy
 from lab.errors import SpecError
+from lab.experiment.checkpoint import load_tensors
 from lab.experiment.run_folder import read_run_record, saved_spec
 from lab.storage import read_json, require_format
 
@@ -79,20 +77,15 @@ def best_session(trial_folder: Path) -> int:
 
 
 def read_policy(file: Path) -> SavedPolicy:
-    """Runs no code: the file is read as tensors and plain values."""
     unreadable = SpecError(
         f"{file}: is damaged, or is not a policy file. Give a run folder, or its best.pt or last.pt."
     )
     try:
-        with zipfile.ZipFile(file) as archive:  # torch.load does not verify the checksums
-            sound = archive.testzip() is None
-        content = sound and torch.load(file, map_location="cpu", weights_only=True)
+        content = load_tensors(file)
     except (FileNotFoundError, PermissionError) as error:
         raise SpecError(f"{file}: cannot be read ({error.strerror}).") from None
     except Exception:
         raise unreadable from None
-    if not isinstance(content, dict):
-        raise unreadable
     require_format(content, file)
     try:
         saved = SavedPolicy.from_content(content, str(file))

@@ -39,6 +39,11 @@ def resumed_spec(folder: RunFolder, overrides: Mapping[str, Any]) -> tuple[Spec,
             raise SpecError(
                 f"{source}: env.max_frame: the run has already reached frame {reached}. Choose a larger number."
             )
+    if bool(before.meta.eval.episodes) != bool(after.meta.eval.episodes):
+        raise SpecError(
+            f"{source}: meta.eval.episodes: evaluation cannot be turned on or off when a run resumes, since its score "
+            "and best policy would mix two measures. To score a saved policy, use the eval mode."
+        )
     if "meta.stop_at_return" in changes and before.meta.stop_at_return is not None and any(map(_met_goal, trials)):
         raise SpecError(
             f"{source}: meta.stop_at_return: cannot change once a session has stopped there, since that one cannot "

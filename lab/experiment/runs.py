@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from lab.errors import RunError, SpecError, describe
+from lab.errors import Interrupted, RunError, SpecError, describe
 from lab.experiment.console import logging_to_stderr, showing_progress
 from lab.experiment.events import Callback, Report
 from lab.experiment.interruption import catching_signals
@@ -24,14 +24,6 @@ MODES = ("dev", "train", "search")
 DEV_FRAMES = 3_000
 Work = Callable[[RunFolder, threading.Event], str]
 """Fills a run folder until it is done or the event is set, and returns the run's status."""
-
-
-class Interrupted(KeyboardInterrupt):
-    """The run was interrupted, and can be resumed from `path`."""
-
-    def __init__(self, path: Path) -> None:
-        super().__init__(f"resume {path} to go on")
-        self.path = path
 
 
 def start_run(

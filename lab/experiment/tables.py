@@ -8,12 +8,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from lab.experiment.events import Report
-from lab.storage import write_atomic
+from lab.storage import EVAL_COLUMNS, TRAIN_COLUMNS, write_atomic
 
-COLUMNS = {
-    "train": ["session", "frame", "opt_step", "wall_t", "episodes", "return", "length"],
-    "eval": ["session", "frame", "return", "length"],
-}
+COLUMNS = {"train": TRAIN_COLUMNS, "eval": EVAL_COLUMNS}
 Row = dict[str, str]
 
 
@@ -66,7 +63,7 @@ class Table:
 
     def _rewrite(self, rows: list[Row]) -> None:
         others = {name for row in rows for name in row}.difference(self.fixed)
-        columns = self.fixed + sorted(others, key=lambda name: (not name.endswith("loss"), name))
+        columns = [*self.fixed, *sorted(others, key=lambda name: (not name.endswith("loss"), name))]
         lines = _lines(columns, [{name: name for name in columns}, *rows])
         write_atomic(self.path, lines, sync=True)
         self.columns, self.size, self.waiting = columns, len(lines), []

@@ -31,11 +31,12 @@ from lab.experiment.events import (
     Started,
 )
 from lab.experiment.hogwild import SharedModel, share_model
+from lab.experiment.job import Gauge, Job
 from lab.experiment.plan import check, trial_cores
 from lab.experiment.session import session_seed
 from lab.experiment.tables import Table
 from lab.experiment.trial_record import TrialRecord
-from lab.experiment.worker import Gauge, Job, run_worker
+from lab.experiment.worker import run_worker
 from lab.processes import ShippedComponents, process_context
 from lab.spec.spec import Spec
 from lab.storage import write_json

@@ -1,7 +1,6 @@
 """The process that trains one group of sessions, and writes their checkpoints and policies."""
 
 import contextlib
-import ctypes
 import os
 import random
 import signal
@@ -9,10 +8,8 @@ import sys
 import threading
 import time
 import traceback
-from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
-from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import torch
@@ -36,14 +33,13 @@ from lab.experiment.events import (
     Started,
     Status,
 )
-from lab.experiment.hogwild import SharedModel, join_model
-from lab.experiment.plan import Plan
+from lab.experiment.hogwild import join_model
+from lab.experiment.job import Gauge, Job
 from lab.experiment.policy_files import PolicyFiles
 from lab.experiment.session import SessionGroup, session_seed
 from lab.ops.schedules import crossed
 from lab.ops.streams import Purpose, derive_seed
-from lab.processes import ShippedComponents, exit_with_parent, keep_freed_memory
-from lab.spaces.spaces import Spaces
+from lab.processes import exit_with_parent, keep_freed_memory
 from lab.spec.resolve import resolve
 from lab.spec.spec import Spec
 
@@ -53,33 +49,6 @@ INEXACT = (
     "{env} did not repeat its episode from the same actions, so a new one starts. "
     "The run goes on, but not exactly as an unbroken one would."
 )
-
-
-class Gauge(ctypes.Structure):
-    """Memory that a worker shares with its trial. It can still be read after the worker has been killed."""
-
-    _fields_ = (
-        ("frame", ctypes.c_int64),
-        ("busy_row", ctypes.c_int32),
-        ("interrupt", ctypes.c_bool),
-        ("stop", ctypes.c_bool),
-    )
-
-
-@dataclass
-class Job:
-    spec: dict[str, Any]
-    components: ShippedComponents
-    spaces: Spaces
-    plan: Plan
-    folder: Path
-    trial: int
-    group: int
-    cores: int
-    diagnose: bool
-    model: SharedModel | None
-    failed: list[SessionState] = field(default_factory=list)
-    """Sessions that failed under an earlier worker of this group."""
 
 
 def run_worker(job: Job, pipe: Connection, gauge: Gauge, parent: int) -> None:

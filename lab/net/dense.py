@@ -55,23 +55,19 @@ class Dense:
     def __call__(self, x: Tensor) -> Tensor:
         if x.dim() > 3:
             return self(x.flatten(1, -2)).unflatten(1, x.shape[1:-1])
-        if not self.arrays or torch.get_num_threads() > 1 or is_in_torch_dispatch_mode():  # a tracer sees only torch
-            return self.in_torch(x)
+        if not self._suits_numpy(x):
+            return _in_torch(
+                x, [leaf.detach() for leaf in self.leaves] if self.frozen() else self.leaves, self.squashes
+            )
         if not torch.is_grad_enabled():
             return torch.from_numpy(self.in_numpy(x)[-1])
         return _NumpyStep.apply(self, x, *(() if self.frozen() else self.leaves))
 
-    def in_torch(self, x: Tensor) -> Tensor:
-        # torch's BLAS is up to six times slower when a product's last axis is short, as a head's outputs are. So the
-        # batch goes last, unless it is shorter still.
-        batch_last = x.shape[1] >= FEW
-        if batch_last:
-            x = x.mT.contiguous() if x.shape[2] <= 2 * FEW else x.mT
-        for weight, bias, squash in zip(self.leaves[::2], self.leaves[1::2], self.squashes, strict=True):
-            x = torch.baddbmm(bias.mT, weight, x) if batch_last else torch.baddbmm(bias, x, weight.mT)
-            if squash:
-                squash.on_tensor(x)
-        return x.mT if batch_last else x
+    def _suits_numpy(self, x: Tensor) -> bool:
+        """A tracer sees only torch's operations. A wrong input is left for torch to refuse; NumPy might not."""
+        if not self.arrays or torch.get_num_threads() > 1 or is_in_torch_dispatch_mode():
+            return False
+        return x.dtype is torch.float32 and x.dim() == 3 and x.shape[::2] == self.arrays[0][0].shape[:2]
 
     def in_numpy(self, x: Tensor) -> list[np.ndarray]:
         """The input, then each layer's output."""
@@ -85,6 +81,19 @@ class Dense:
         return values
 
 
+def _in_torch(x: Tensor, leaves: list[Tensor], squashes: list[Squash | None]) -> Tensor:
+    # torch's BLAS is up to six times slower when a product's last axis is short, as a head's outputs are. So the batch
+    # goes last, unless it is shorter still.
+    batch_last = x.shape[1] >= FEW
+    if batch_last:
+        x = x.mT.contiguous() if x.shape[2] <= 2 * FEW else x.mT
+    for weight, bias, squash in zip(leaves[::2], leaves[1::2], squashes, strict=True):
+        x = torch.baddbmm(bias.mT, weight, x) if batch_last else torch.baddbmm(bias, x, weight.mT)
+        if squash:
+            squash.on_tensor(x)
+    return x.mT.contiguous() if batch_last else x
+
+
 class _NumpyStep(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, dense: Dense, x: Tensor, *leaves: Tensor) -> Tensor:
@@ -96,8 +105,10 @@ class _NumpyStep(torch.autograd.Function):
     def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor | None, ...]:
         dense, (x, _), (_, x_learns, *leaves_learn) = ctx.dense, ctx.saved_tensors, ctx.needs_input_grad
         if torch.is_grad_enabled():  # a gradient of this gradient will be taken
-            inputs = [x] * x_learns + dense.leaves[: len(leaves_learn)]
-            found = torch.autograd.grad(dense.in_torch(x), inputs, output_grad, create_graph=True)
+            # Through aliases, since `x` may itself depend on the leaves, and that path is not this step's.
+            x, *leaves = (values.view_as(values) for values in (x, *dense.leaves))
+            inputs = [x] * x_learns + leaves[: len(leaves_learn)]
+            found = torch.autograd.grad(_in_torch(x, leaves, dense.squashes), inputs, output_grad, create_graph=True)
             return (None, *found) if x_learns else (None, None, *found)
         grad, leaf_grads = output_grad.numpy().copy(), list[np.ndarray]()
         for layer in reversed(range(len(dense.arrays))):

@@ -86,7 +86,10 @@ class TargetOptions(Options):
     update_type: Literal["replace", "polyak"] = "polyak"
     """Copy the online net to the target, or blend it in."""
     update_frequency: PositiveCount = 1
-    """Frames between target updates. The default is 500 with replace."""
+    """Frames between target updates, with at most one for each vector step. The default is 500 with replace.
+
+    For DDPG, TD3 and SAC, 1 means after every update of the actor.
+    """
     polyak_coef: Fraction = 0.005
     """The online net's weight τ in a polyak update."""
 
@@ -101,6 +104,11 @@ class TargetOptions(Options):
         if self.update_type == "polyak" and self.polyak_coef == 0:
             raise key_error("polyak_coef", "0 would freeze the target net, so nothing could be learned. Try 0.005.")
         return self
+
+    def idle_keys(self) -> dict[str, str]:
+        return super().idle_keys() | (
+            {"polyak_coef": "update_type is replace"} if self.update_type == "replace" else {}
+        )
 
     @property
     def online_share(self) -> float:

@@ -27,7 +27,7 @@ class Stack(Stateful):
 
     def __init__(self, models: Sequence[Model], seeds: Sequence[int], device: torch.device) -> None:
         self.models, self.seeds = models, seeds
-        self.calls = torch.zeros(len(models), dtype=torch.int64)  # on the host: it seeds dropout
+        self.calls = torch.zeros(len(models), 2, dtype=torch.int64)  # of random layers, in each mode; on the host
         self.buffers = []
         for copies in zip(*map(_fixed_tensors, models), strict=True):
             self.buffers.append(torch.stack([values.detach() for values in copies]).to(device))
@@ -148,7 +148,7 @@ class _Builder:
 
 
 class _EachRow:
-    """Any module, run once a row. Whatever randomness it draws in training comes from that row's own seed."""
+    """Any module, run once a row. Whatever randomness it draws comes from that row's own seed."""
 
     def __init__(self, modules: Sequence[nn.Module], stack: Stack) -> None:
         self.modules, self.stack = modules, stack
@@ -165,12 +165,11 @@ class _EachRow:
 
     def __call__(self, x: Tensor) -> Tensor:
         stack, outputs = self.stack, []
-        reseed = self.random and stack.training
-        calls = stack.calls.add_(1).tolist() if reseed else []
+        calls = stack.calls[:, int(stack.training)].add_(1).tolist() if self.random else []
         for row, (module, rows) in enumerate(zip(self.modules, x.unbind(), strict=True)):
-            if reseed:
+            if self.random:
                 generator = torch.cuda.default_generators[x.get_device()] if x.is_cuda else torch.default_generator
-                generator.manual_seed(stack.seeds[row] + calls[row])
+                generator.manual_seed(stack.seeds[row] + 2 * calls[row] + stack.training)
             outputs.append(module(rows))
         for part, name, home in self.buffers:
             if (current := getattr(part, name)) is not home:  # the module assigned a new tensor

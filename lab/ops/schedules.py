@@ -61,6 +61,10 @@ class Schedule(Options):
             raise key_error("end_step", f"should be at least start_step ({self.start_step}).")
         return self
 
+    def idle_keys(self) -> dict[str, str]:
+        keys = ["start_step", "end_step", *["end_val"] * (self.end_val != self.start_val)]
+        return dict.fromkeys(keys if self.name == "no_decay" else [], "name is no_decay")
+
     def at(self, frame: int, max_frame: int) -> float:
         start = self.start_val
         if self.name == "no_decay" or frame < self.start_step:

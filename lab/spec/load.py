@@ -41,7 +41,8 @@ def spec_from_dict(
 
 def with_values(spec: Spec, values: Mapping[str, Any]) -> Spec:
     """`spec` with a value set at each dotted path. Defaults that were filled in stay as they are."""
-    return spec_from_dict(spec.to_dict(), values, source=spec.source)
+    with warnings.catch_warnings(action="ignore"):  # they would come again for every trial
+        return spec_from_dict(spec.to_dict(), values, source=spec.source)
 
 
 def choose(file: SpecFile, name: str | None, overrides: Overrides) -> list[tuple[str, str, dict[str, Any]]]:
@@ -79,7 +80,8 @@ def build(file: SpecFile, key: str, name: str, parameters: dict[str, Any], overr
         _check_unused([key for key in given if key not in used and unlisted(key) not in paths], file, raw, source)
         upgrade(draft, lambda: _override(draft.raw, paths, file.folder))
         spec = resolve(draft.raw, folder=file.folder, source=source)
-    for message in draft.messages():
+    idle = {} if draft.version else spec.idle_settings()  # an upgrade has its own account of what it ignores
+    for message in [*draft.messages(), *(f"{path}: has no effect, since {why}." for path, why in idle.items())]:
         warnings.warn(f"{source}: {message}", SpecWarning, stacklevel=1)
     return spec
 

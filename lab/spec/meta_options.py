@@ -24,6 +24,9 @@ class EvalOptions(Options):
     video: bool = False
     """Record an episode of each session at each evaluation."""
 
+    def idle_keys(self) -> dict[str, str]:
+        return dict.fromkeys([] if self.episodes else ["final_episodes", "video"], "episodes is 0")
+
 
 class RunOptions(Options):
     max_session: Annotated[int, *count_up_to(MAX_SESSIONS)] = 4

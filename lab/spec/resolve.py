@@ -21,6 +21,7 @@ from lab.spec.spec import Spec, blaming
 Model = TypeVar("Model", bound=Options)
 SPEC_KEYS = ("name", "agent", "env", "meta", "search")
 AGENT_KEYS = ("algorithm", "memory", "net", "critic_net")
+CRITIC_INHERITS = ("optim_spec", "lr_scheduler_spec", "clip_grad_val")
 
 
 def resolve(raw: Any, *, folder: Path | None = None, source: str = "spec") -> Spec:
@@ -110,7 +111,8 @@ def _nets(agent: dict[str, Any], algorithm: Choice, defaults: dict[str, Any]) ->
         return net, None
     if not issubclass(keys, CriticOptions) or getattr(net.options, "shared", False):
         raise SpecError(f"agent.critic_net: this {algorithm.name} has no separate critic. Remove this block.")
-    return net, _choose("net", {"type": net.name} | critic, defaults, "agent.critic_net", "type", TrainingOptions)
+    inherited = defaults | net.options.model_dump(mode="json", include=set(CRITIC_INHERITS))
+    return net, _choose("net", {"type": net.name} | critic, inherited, "agent.critic_net", "type", TrainingOptions)
 
 
 def _choose(

@@ -1,5 +1,6 @@
 """The `search` block: which spec paths vary, and over what."""
 
+import contextlib
 import json
 import math
 import warnings
@@ -8,7 +9,7 @@ from dataclasses import dataclass
 from statistics import NormalDist
 from typing import Any
 
-from lab.errors import SpecError, suggest
+from lab.errors import SpecError, SpecWarning, suggest
 from lab.spec.load import with_values
 from lab.spec.search_options import MAX_TRIALS, SearchOptions
 from lab.spec.spec import Spec, blaming
@@ -125,6 +126,7 @@ def parse_search(spec: Spec) -> SearchSpace:
             )
         _check_overlaps([dimension.path for dimension in space.dimensions])
         _check_values(spec, space.dimensions)
+        _warn_of_idle_keys(spec, space.dimensions)
         return space
 
 
@@ -230,10 +232,18 @@ def _check_values(spec: Spec, dimensions: list[Dimension]) -> None:
                 raise SpecError(f"search.{dimension.path}: cannot be {shown}: {problem}")
 
 
+def _warn_of_idle_keys(spec: Spec, dimensions: list[Dimension]) -> None:
+    idle: dict[str, str] = {}
+    for end in (0, -1):
+        with contextlib.suppress(SpecError):
+            idle |= with_values(spec, {one.path: one.examples()[end] for one in dimensions}).idle_settings()
+    for path in (one.path for one in dimensions if one.path in idle):
+        warnings.warn(f"{spec.source}: search.{path}: has no effect where {idle[path]}.", SpecWarning, stacklevel=1)
+
+
 def _problem(spec: Spec, values: dict[str, Any]) -> str | None:
     try:
-        with warnings.catch_warnings(action="ignore"):
-            with_values(spec, values)
+        with_values(spec, values)
     except SpecError as error:
         return str(error).removeprefix(f"{spec.source}: ")
     return None

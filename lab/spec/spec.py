@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lab.errors import SpecError
+from lab.options import Options
 from lab.registry import Choice
 from lab.spec.env_options import EnvOptions
 from lab.spec.meta_options import MetaOptions
@@ -36,6 +37,12 @@ class Spec:
         search = {"search": copy.deepcopy(self.search)} if self.search else {}
         return {"name": self.name, "agent": agent, "env": self.env.model_dump(mode="json"), "meta": meta, **search}
 
+    def idle_settings(self) -> dict[str, str]:
+        """The paths whose value is not the default but has no effect, each with the reason."""
+        agent = {"algorithm": self.algorithm, "memory": self.memory, "net": self.net, "critic_net": self.critic_net}
+        blocks = {f"agent.{key}": choice.options for key, choice in agent.items() if choice}
+        return dict(item for path, block in (blocks | {"meta": self.meta}).items() for item in _idle(block, path))
+
     @property
     def session_frames(self) -> int:
         """The frames that each session runs. Workers of one model share the budget."""
@@ -49,6 +56,15 @@ def blaming(source: str) -> Iterator[None]:
         yield
     except SpecError as error:
         raise error if str(error).startswith(source) else SpecError(f"{source}: {error}") from None
+
+
+def _idle(options: Options, path: str) -> Iterator[tuple[str, str]]:
+    for key, reason in options.idle_keys().items():
+        if getattr(options, key) != type(options).model_fields[key].default:
+            yield f"{path}.{key}", reason
+    for key, value in options:
+        if isinstance(value, Options):
+            yield from _idle(value, f"{path}.{key}")
 
 
 def _block(choice: Choice | None, key: str = "name") -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Short training in this process, with settings that suit tiny tasks."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -72,12 +72,14 @@ def quick_spec(agent: AgentBlock, env: Mapping[str, Any]) -> Spec:
 
 @contextmanager
 def started(spec: Spec, numbers: Sequence[int]) -> Iterator[SessionGroup]:
-    """A group ready to step. The caller's torch generator, which dropout reseeds, is put back afterwards."""
-    with torch.no_grad(), torch.random.fork_rng(devices=[]), np.errstate(all="ignore"):
+    """A group ready to step, on one thread as in a run. torch's generator, which dropout reseeds, is put back."""
+    with torch.no_grad(), torch.random.fork_rng(devices=[]), np.errstate(all="ignore"), ExitStack() as stack:
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(1)
         group = SessionGroup(spec, inspect_env(spec.env), numbers)
-        with closing(group.envs):
-            group.start()
-            yield group
+        stack.callback(group.envs.close)
+        group.start()
+        yield group
 
 
 def _blocks(agent: AgentBlock) -> dict[str, Any]:

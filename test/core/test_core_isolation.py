@@ -1,5 +1,7 @@
 import pytest
-from core_kit import LEARNERS
+import torch
+from core_kit import LEARNERS, finish, hasty, start, weights
+from torch import nn
 
 import lab
 from lab.algorithm.dqn import DQN
@@ -41,6 +43,24 @@ def test_every_algorithm_keeps_normalised_sessions_apart(algorithm):
 @pytest.mark.parametrize("case", CASES)
 def test_nets_and_memories_keep_sessions_apart(case):
     check_isolation(*CASES[case], frames=200 if "episodes" in case else 128)
+
+
+@lab.register
+class NoisyBody(nn.Module):
+    def __init__(self, options, inputs):
+        super().__init__()
+        self.layer = nn.Linear(inputs.size, 8)
+
+    def forward(self, x):
+        return self.layer(x) + torch.randn(len(x), 8)
+
+
+def test_noise_drawn_while_acting_depends_on_neither_neighbours_nor_evaluation():
+    check_isolation({"algorithm": "DQN", "net": "NoisyBody"})
+    env = {"name": "CartPole-v1", "max_frame": 60}
+    groups = [start(hasty("DQN"), env, meta={"eval": {"episodes": count}}, net="NoisyBody") for count in (0, 1)]
+    assert all(map(finish, groups))
+    assert torch.equal(*map(weights, groups))
 
 
 @lab.register

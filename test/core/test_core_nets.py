@@ -60,19 +60,37 @@ def test_a_stacked_net_trains_and_acts_like_its_plain_modules(observations, net)
 
 @pytest.mark.parametrize("net", [{}, {"hid_layers_activation": "tanh", "out_layer_activation": "tanh"}], ids=str)
 @pytest.mark.parametrize(("rows", "actions"), [(1, 1), (20, 3)])
-def test_dense_layers_give_the_same_first_and_second_gradients_in_numpy_and_torch(net, rows, actions):
+def test_dense_layers_give_the_same_first_and_second_gradients_in_numpy_and_torch(net, rows, actions, monkeypatch):
     stack = start("DQN", sampler(None, Discrete(actions)), net=net).agent.algorithm.actor.stack
     stack.train(True)
     (dense,) = stack.layers
     x = torch.randn(2, rows, dense.leaves[0].shape[2], requires_grad=True)
 
-    def derivatives(forward):
-        first = torch.autograd.grad(forward(x).square().sum(), [x, *dense.leaves])
-        (slope,) = torch.autograd.grad(forward(x).square().sum(), x, create_graph=True)
-        return forward(x), first, torch.autograd.grad(slope.square().sum(), dense.leaves)
+    def derivatives():
+        first = torch.autograd.grad(dense(x).view(-1).square().sum(), [x, *dense.leaves])
+        nested = dense(x + dense(x)[..., :1]).square().sum()
+        slopes = torch.autograd.grad(nested, [x, *dense.leaves], create_graph=True)
+        return dense(x), first, slopes, torch.autograd.grad(slopes[0].square().sum(), dense.leaves)
 
     assert "Numpy" in dense(x).grad_fn.name()
-    torch.testing.assert_close(derivatives(dense), derivatives(dense.in_torch), atol=1e-5, rtol=1e-4)
+    in_numpy = derivatives()
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    assert "Numpy" not in dense(x).grad_fn.name()
+    torch.testing.assert_close(in_numpy, derivatives(), atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_either_form_of_dense_layers_freezes_and_refuses_alike(threads, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    critics, action = start("SAC", "Pendulum-v1").agent.algorithm.critics, torch.ones(2, 20, 1, requires_grad=True)
+    q = critics.frozen(torch.ones(2, 20, 3), action)
+    to_action, *to_weights = torch.autograd.grad(q.sum(), [action, *critics.leaves], allow_unused=True)
+    assert to_action.any()
+    assert set(to_weights) == {None}
+    (dense,) = critics.stack.layers
+    for wrong in (torch.ones(1, 5, 4), torch.ones(4, 5, 1), torch.ones(4, 5, 4).double()):
+        with pytest.raises(RuntimeError):
+            dense(wrong)
 
 
 def test_a_gradient_through_weights_that_have_since_moved_is_refused():

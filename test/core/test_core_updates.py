@@ -402,3 +402,12 @@ def test_evaluation_leaves_the_episode_state_of_training_alone(monkeypatch):
         assert reports(group.report(), "eval")
     assert before.any()
     assert torch.equal(group.agent.algorithm.episode_state, before)
+
+
+def test_a_loss_without_the_session_axis_and_a_metric_with_a_taken_name_are_refused():
+    algorithm = build("DQN")
+    q = algorithm.actor(torch.ones(S, B, FEATURES))
+    with pytest.raises(ValueError, match="without the session axis"):
+        algorithm.descend(q.mean(), algorithm.actor)
+    with pytest.raises(ValueError, match="update returned 'return'"):
+        algorithm.optimize(lambda: {"return": q})

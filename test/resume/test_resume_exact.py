@@ -106,12 +106,17 @@ def test_options_that_carry_state_resume_exactly(variant, tmp_path):
     assert_resumes_exactly(small_spec(algorithm, None, changes), tmp_path)
 
 
+class Noise(nn.Module):
+    def forward(self, x):
+        return x + torch.randn_like(x)
+
+
 class Dropping(nn.Sequential, lab.Net):
     def __init__(self, options, inputs):
-        super().__init__(nn.Linear(inputs.shape[0], 8), nn.Dropout(0.5), nn.ReLU())
+        super().__init__(nn.Linear(inputs.shape[0], 8), nn.Dropout(0.5), Noise(), nn.ReLU())
 
 
-def test_dropout_resumes_exactly(tmp_path, monkeypatch):
+def test_dropout_and_noise_while_acting_resume_exactly(tmp_path, monkeypatch):
     monkeypatch.setitem(registry.components("net"), "Dropping", Dropping)
     group = assert_resumes_exactly(small_spec("DQN", None, {"agent.net.type": "Dropping"}), tmp_path)
     assert group.agent.algorithm.actor.stack.calls.all()

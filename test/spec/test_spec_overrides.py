@@ -4,6 +4,7 @@ from spec_samples import ours, saved, upgraded, v4
 from lab.errors import SpecError, SpecWarning
 from lab.spec.load import load_spec, load_specs, spec_from_dict, with_values
 from lab.spec.overrides import parse_assignments
+from lab.spec.search_space import parse_search
 
 
 def test_assignments_are_json_or_else_text():
@@ -97,3 +98,28 @@ def test_spec_params_stand_for_their_product(tmp_path):
         load_spec(path)
     with pytest.raises(SpecError, match="more than 10,000 specs"):
         spec_from_dict(raw | {"spec_params": {key: list(range(100)) for key in "abcdef"}})
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "others", "path", "value"),
+    [
+        ("DQN", {"agent.net.update_type": "replace"}, "agent.net.polyak_coef", 0.1),
+        (
+            "DQN",
+            {"agent.algorithm.explore_var_spec": {"name": "no_decay", "start_val": 1}},
+            "agent.algorithm.explore_var_spec.end_val",
+            0.1,
+        ),
+        ("SAC", {}, "agent.algorithm.alpha_anneal_frames", 10),
+        ("CrossQ", {"agent.algorithm.fixed_alpha": 0.1}, "agent.algorithm.alpha_lr", 0.1),
+        ("TD3", {}, "agent.algorithm.ou_theta", 0.5),
+        ("PPO", {"meta.eval.episodes": 0}, "meta.eval.video", True),
+    ],
+)
+def test_a_value_that_can_have_no_effect_gets_a_warning(algorithm, others, path, value):
+    raw = ours({"agent.algorithm.name": algorithm} | others)
+    assert spec_from_dict(raw).idle_settings() == {}
+    with pytest.warns(SpecWarning, match=f"{path}: has no effect, since"):
+        spec_from_dict(raw, {path: value})
+    with pytest.warns(SpecWarning, match=f"search.{path}: has no effect where"):
+        parse_search(spec_from_dict(raw | {"search": {f"{path}__choice": [value]}}))

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Collection
+from typing import Any
 
 from lab.errors import SpecError
 from lab.net.options import TrainingOptions
@@ -35,7 +36,7 @@ def upgrade_nets(draft: Draft) -> None:
     algorithm = built_in(draft, "algorithm", "agent.algorithm")
     keys = algorithm and algorithm.NetOptions
     if keys and built_in(draft, "net", NET, "MLPNet"):
-        _split_actor_and_critic(draft, keys.model_fields)
+        _split_actor_and_critic(draft, algorithm, keys.model_fields)
     for path, more_keys in ((NET, keys), (CRITIC, TrainingOptions)):
         if not draft.block(path):
             continue
@@ -49,7 +50,7 @@ def upgrade_nets(draft: Draft) -> None:
                 _as_slm_reads_it(draft, path, body.__name__, options_model(body, more_keys).model_fields)
 
 
-def _split_actor_and_critic(draft: Draft, accepted: Collection[str]) -> None:
+def _split_actor_and_critic(draft: Draft, algorithm: Any, accepted: Collection[str]) -> None:
     """`actor_X` and `critic_X` override X for one net. Here the critic's differences go in `critic_net`."""
     net = draft.block(NET)
     if "shared" not in accepted:
@@ -67,6 +68,9 @@ def _split_actor_and_critic(draft: Draft, accepted: Collection[str]) -> None:
     else:
         if own:
             common = {key: net[key] for key in (*_KEYS_OF_EACH_NET, "optim_spec") if key in net}
+            unset = {} if draft.version else algorithm.defaults(1, 1).get("net", {})
+            # Left out, these would come from `net`, which is about to hold the actor's.
+            common = {key: unset.get(key) for key in ("lr_scheduler_spec", "clip_grad_val") if key in own} | common
             for key in own:
                 draft.move(f"{NET}.critic_{key}", f"{CRITIC}.{key}")
             draft.fill(CRITIC, copy.deepcopy(common))
