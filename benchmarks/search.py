@@ -65,10 +65,10 @@ def main() -> None:
     seconds = {}
     for name, run in {"lab": run_lab, "sb3": run_sb3}.items():
         if only in (None, name):
-            start, cpu = time.perf_counter(), os.times().children_user
+            start = time.perf_counter()
             run()
             seconds[name] = time.perf_counter() - start
-            print(f"{name}: {seconds[name]:.0f} s of wall time, {os.times().children_user - cpu:.0f} s of CPU time")
+            print(f"{name}: {seconds[name]:.0f} s", flush=True)
     if only is None:
         print(f"lab / sb3: {seconds['lab'] / seconds['sb3']:.3f} (target: at most 0.25)")
 

@@ -11,6 +11,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 from typing import Any
@@ -33,7 +34,7 @@ STORE = RESULTS / "speed.json"
 Result = dict[str, float]
 
 
-def measure(library: str, spec: dict[str, Any], cores: int, seconds: float) -> Result:
+def measure(library: str, spec: dict[str, Any], cores: int, seconds: float, cache: str) -> Result:
     chosen = sorted(os.sched_getaffinity(0))[-cores:]
     command = [sys.executable, "-m", "benchmarks.speed_run", library, json.dumps(spec), str(seconds)]
     began, peak = time.time(), 0
@@ -41,7 +42,9 @@ def measure(library: str, spec: dict[str, Any], cores: int, seconds: float) -> R
         command,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,
-        env=os.environ | {"OMP_NUM_THREADS": str(cores), "CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"},
+        env=os.environ
+        | {"XDG_CACHE_HOME": cache, "TORCHINDUCTOR_CACHE_DIR": f"{cache}/inductor"}
+        | {"OMP_NUM_THREADS": str(cores), "CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"},
         preexec_fn=lambda: os.sched_setaffinity(0, chosen),
     )
     while process.poll() is None:
@@ -64,7 +67,7 @@ def measure(library: str, spec: dict[str, Any], cores: int, seconds: float) -> R
 def run_workload(
     name: str, sessions: list[int], modes: list[str], peers: list[str], seconds: float
 ) -> dict[str, Result]:
-    """Keys are a peer's name, or `<mode>/<sessions>`. The mode `two_cores` is eager, like `eager`."""
+    """Keys are a peer's name, or `<mode>/<sessions>`. The mode `two_cores` is eager, and `cached` is compiled again."""
     pong, results = name == "ppo_pong", dict[str, Result]()
     runs: list[tuple[str, dict[str, Any]]] = [] if pong else [(peer, {}) for peer in peers if peer != "sb3"]
     for mode in modes:
@@ -73,12 +76,15 @@ def run_workload(
             # A shared machine's speed drifts, so SB3 runs beside each mode, and its fastest run counts.
             runs.append(("sb3/two_cores" if pong and mode == "two_cores" else "sb3", {}))
             runs += [(f"{mode}/{count}", {"max_session": count, "compile": mode == "compiled"}) for count in counts]
-    for label, meta in runs:
-        spec = copy.deepcopy(WORKLOADS[name])
-        spec["meta"] |= meta
-        result = measure("lab" if meta else label[:3], spec, 2 if "two_cores" in label else 1, seconds)
-        results[label] = max(result, results.get(label, result), key=lambda each: each["fps"])
-        print(name, label, result, flush=True)
+            if mode == "compiled" and 4 in counts:
+                runs.append(("cached/4", {"max_session": 4, "compile": True}))
+    with tempfile.TemporaryDirectory() as cache:
+        for label, meta in runs:
+            spec = copy.deepcopy(WORKLOADS[name])
+            spec["meta"] |= meta
+            result = measure("lab" if meta else label[:3], spec, 2 if "two_cores" in label else 1, seconds, cache)
+            results[label] = max(result, results.get(label, result), key=lambda each: each["fps"])
+            print(name, label, result, flush=True)
     return results
 
 
@@ -107,7 +113,8 @@ def write_tables(results: dict[str, dict[str, Result]]) -> None:
                 f"`{name}`",
                 " / ".join(cell(name, label, "first_frame_seconds") for label in (f"eager/{count}", "sb3")),
                 " / ".join(
-                    cell(name, label, "warm_seconds") for label in (f"eager/{count}", f"compiled/{count}", "sb3", "sbx")
+                    cell(name, label, "warm_seconds")
+                    for label in (f"eager/{count}", "compiled/4", "cached/4", "sb3", "sbx")
                 ),
                 " / ".join(cell(name, label, "peak_mb") for label in ("eager/1", "eager/4", "eager/16", "sb3")),
             ]
@@ -117,7 +124,7 @@ def write_tables(results: dict[str, dict[str, Result]]) -> None:
     header = [
         "Workload",
         "First frame, s: ours / SB3",
-        "Full speed, s: eager / compiled / SB3 / SBX",
+        "Full speed, s: eager / compiling / cached / SB3 / SBX",
         "Peak MB: 1 / 4 / 16 sessions / SB3",
     ]
     fill_section("costs", markdown_table(header, costs))

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import shlex
 import sys
 import warnings
 from collections.abc import Sequence
@@ -49,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             return BAD_USAGE if isinstance(error, SpecError) else FAILED
         except KeyboardInterrupt as interrupt:
             if path := getattr(interrupt, "path", None):
-                print("Interrupted. Give this folder to the resume mode to go on.", file=sys.stderr)
+                print(f"Interrupted. To go on: {_command()} {shlex.quote(str(path))} resume", file=sys.stderr)
                 print(path)
             return INTERRUPTED
         except BrokenPipeError:  # as in `list | head`
@@ -81,6 +82,13 @@ def _parser() -> argparse.ArgumentParser:
     add("--format", choices=["gif", "mp4", "pt2", "onnx"], help="gif or mp4 for enjoy; pt2 or onnx for export")
     add("--ray-address", metavar="ADDRESS", help="run on an existing Ray cluster")
     return parser
+
+
+def _command() -> str:
+    script = sys.argv[0]
+    if script.endswith("__main__.py"):
+        return "python -m lab"
+    return f"python {shlex.quote(script)}" if script.endswith(".py") else "run-lab"
 
 
 def _positive(text: str) -> int:

@@ -1,6 +1,9 @@
 """The errors that the lab raises on purpose."""
 
 import difflib
+import os
+import sysconfig
+import traceback
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -39,3 +42,11 @@ def suggest(word: object, known: Iterable[str]) -> str:
 def describe(error: BaseException) -> str:
     """Someone else's exception on one line."""
     return " ".join(f"{type(error).__name__}: {error}".split())[:500]
+
+
+def describe_with_place(error: BaseException) -> str:
+    """Also names the last line of the user's own code that it passed through, or else the line that raised it."""
+    frames = traceback.extract_tb(error.__traceback__)
+    libraries = (str(Path(__file__).parent) + os.sep, sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
+    place = ([frame for frame in frames if not frame.filename.startswith(libraries)] or frames)[-1]
+    return f"{describe(error)} ({Path(place.filename).name}, line {place.lineno})"

@@ -176,6 +176,11 @@ class Algorithm(Stateful):
         return False
 
     @property
+    def first_update_frame(self) -> int:
+        """At the earliest."""
+        return 0
+
+    @property
     def updates_per_frame(self) -> float:
         """Roughly. It decides whether compiling, or more processes, would pay."""
         return 0.0

@@ -79,6 +79,10 @@ class OffPolicy(Algorithm):
         self.update_targets(before)
 
     @property
+    def first_update_frame(self) -> int:
+        return int(self.options.training_start_step + 1)
+
+    @property
     def updates_per_frame(self) -> float:
         options = self.options
         return float(

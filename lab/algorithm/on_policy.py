@@ -75,6 +75,10 @@ class OnPolicy(Algorithm):
         return int(self.options.training_frequency)
 
     @property
+    def first_update_frame(self) -> int:
+        return 0 if self.memory.kind == "episodes" else self.horizon * self.setup.envs
+
+    @property
     def updates_per_frame(self) -> float:
         return 1 / (self.horizon * (self.setup.envs if self.memory.kind != "episodes" else 100))
 

@@ -76,7 +76,7 @@ def _warnings(entrants: Sequence[Entrant]) -> list[str]:
         "Scored by training return, for lack of a greedy evaluation": [
             e.label for e in entrants if e.has_score and not e.trial.evaluated
         ],
-        "Budgets differ, so the table also gives the return at the frames that all runs reached": [
+        "Envs whose runs differ in length, so that their table adds the return at a frame that all reached": [
             env for env, rivals in by_env(entrants).items() if _shared_budget(rivals)
         ],
     }
@@ -164,7 +164,7 @@ def _add_aggregate(page: Page, entrants: Sequence[Entrant]) -> None:
         "Scores are normalised so that 0 is a random policy and 1 is the best session on that env in this comparison. "
         "Intervals come from a bootstrap stratified by env."
     )
-    if len({frozenset(strata) for strata in scores.values()}) > 1:
+    if _unlike(scores):
         page.warning("These methods were not all run on the same envs, so their aggregates are not like for like.")
     rows: list[Row] = [
         {
@@ -182,21 +182,30 @@ def _add_aggregate(page: Page, entrants: Sequence[Entrant]) -> None:
         add_pairwise(page, scores)
 
 
+def _unlike(scores: Mapping[str, ScoresByEnv]) -> bool:
+    return len({frozenset(strata) for strata in scores.values()}) > 1
+
+
 def _aggregate_chart(scores: Mapping[str, ScoresByEnv], colours: Sequence[str]) -> Chart:
-    panels = []
+    panels, label = [], "Normalised score" + (" (the methods' envs differ)" if _unlike(scores) else "")
     for title, aggregate in AGGREGATES.items():
         estimates = [aggregate(list(strata.values())) for strata in scores.values()]
         marks = [m for row, estimate in enumerate(estimates) for m in score_marks(estimate, [], row, colours[row])]
-        panels.append(Panel(title, Axis("Normalised score"), row_axis(list(scores)), marks))
+        panels.append(Panel(title, Axis(label), row_axis(list(scores)), marks))
     return Chart("aggregate", "Whiskers are 95% intervals.", panels, height=row_height(len(scores)))
 
 
 def _add_differences(page: Page, entrants: Sequence[Entrant]) -> None:
     page.heading("Spec keys that differ")
     settings = {entrant.label: entrant.settings for entrant in entrants}
+
+    def prominence(path: str) -> tuple[bool, bool, str]:
+        """Keys that every run has come first, and among them the names of components."""
+        return not all(path in own for own in settings.values()), not path.endswith((".name", ".type")), path
+
     rows: list[Row] = [
         {"": path, **{label: spec_cell(own[path]) if path in own else "" for label, own in settings.items()}}
-        for path in sorted(differing_paths(entrants))
+        for path in sorted(differing_paths(entrants), key=prominence)
     ]
     if rows:
         page.table(rows)

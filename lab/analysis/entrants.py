@@ -10,6 +10,7 @@ import numpy as np
 from pydash import get
 
 from lab.analysis.chart import colour
+from lab.analysis.files import read_record
 from lab.analysis.ranking import standings
 from lab.analysis.run import Run
 from lab.analysis.trial import Trial, read_trials
@@ -43,11 +44,13 @@ class Entrant:
 
 
 def enter(runs: Sequence[Run]) -> list[Entrant]:
-    """Label runs by name. Namesakes add the one or two settings they differ in, or else use their folders' names."""
+    """Label runs by name and mode. Namesakes add the settings they differ in, if few, or use their folders' names."""
     entrants = []
     for index, run in enumerate(runs):
         ordered = standings(read_trials(run.path)) or [Trial(run.path, 0)]
         name = brief(run.spec.get("name", run.path.name))
+        if (mode := read_record(run.path / "run.json").get("mode")) in ("dev", "search"):
+            name += f" ({mode})"
         entrants.append(Entrant(run, ordered[0].retraining or ordered[0], len(ordered), colour(index), name))
     labels = []
     for entrant in entrants:

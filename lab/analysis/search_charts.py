@@ -59,8 +59,8 @@ def leaders_chart(trials: list[Trial]) -> Chart:
     marks: list[Mark] = []
     for row, trial in enumerate(leaders):
         if fresh := trial.retraining:
-            marks += score_marks(fresh.score, fresh.scores, row + 0.18, colour(1), "On fresh seeds")
-        marks += score_marks(trial.score, trial.scores, row - 0.18 * bool(fresh), colour(0), "In the search")
+            marks += score_marks(fresh.score, fresh.scores, row + 0.18, INK, "On fresh seeds")
+        marks += score_marks(trial.score, trial.scores, row - 0.18 * bool(fresh), PALE, "In the search")
     panels = [Panel("Leading trials", Axis("Score"), row_axis(list(map(_label, leaders))), marks)] if leaders else []
     caption = "Mean score with its 95% interval. Faint dots are sessions."
     return Chart("scores", caption, panels, height=row_height(len(leaders)))
@@ -81,8 +81,10 @@ def importance_chart(trials: list[Trial]) -> Chart:
 
 def values_chart(trials: list[Trial]) -> Chart:
     """Score against each searched value."""
-    caption = "A point for each trial. Those that failed or have no score lie below the grey line."
+    caption = "A point for each trial. Equal values are spread a little sideways."
     scores = _scores(trials)
+    if np.isnan(scores).any():
+        caption += " Trials that failed or have no score lie below the grey line."
     if np.isnan(scores).all():
         return Chart("score_by_value", caption, [])
     low, high = np.nanmin(scores), np.nanmax(scores)
@@ -124,7 +126,7 @@ def parallel_chart(trials: list[Trial]) -> Chart:
         _parallel_line(trial, x, heights, (np.nanmin(scores), np.nanmax(scores)), 0.85 if len(trials) <= CROWD else 0.5)
         for trial, heights in zip(trials, positions, strict=True)
     ]
-    lines[0] = Line(x, positions[0], colour(1), f"Best: trial {trials[0].number}", _hover(trials[0]), width=3)
+    lines[0] = Line(x, positions[0], colour(0), f"Best: trial {trials[0].number}", _hover(trials[0]), width=3)
     # Axes and best trial on top, then by score, so that the legend reads from high to low.
     order = sorted(range(1, len(trials)), key=lambda i: (trials[i].scored, trials[i].finished, positions[i, -1]))
     axes = [Line([at, at], [0, 1], INK, width=1) for at in x]
@@ -177,9 +179,9 @@ def _background_line(trial: Trial, log: Log, opacity: float) -> list[Line]:
 
 def _trial_points(kind: str, x: np.ndarray, y: np.ndarray, hovers: list[str]) -> Points:
     if kind == "Best":
-        return Points(x, y, colour(1), kind, hovers, shape="diamond", size=11)
+        return Points(x, y, colour(0), kind, hovers, shape="diamond", size=11)
     if kind == "Finished":
-        return Points(x, y, colour(0), kind, hovers, opacity=0.75)
+        return Points(x, y, GREY, kind, hovers, opacity=0.75)
     return Points(x, y, CUT_SHORT_COLOURS[kind], kind, hovers, shape="cross" if kind == "Failed" else "ring", size=6)
 
 

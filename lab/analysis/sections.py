@@ -14,7 +14,8 @@ ENOUGH_SEEDS = 4  # the fewest a side at which a clean sweep is unlikely to be c
 VERDICT_TONES: dict[str, Tone] = {"better": "good", "worse": "bad"}
 PAIRWISE_CAPTION = (
     "The probability that a session of the row scores above one of the column, with its 95% interval. "
-    "The verdict is a permutation test at the 5% level, not corrected for the number of pairs."
+    "The verdict is a permutation test at the 5% level, not corrected for the number of pairs. With few sessions "
+    "the interval is too narrow, so go by the verdict."
 )
 
 ScoresByEnv = Mapping[str, Sequence[float]]

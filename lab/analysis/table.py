@@ -1,10 +1,13 @@
 """The short table of results that ends a run on the console."""
 
+from collections.abc import Sequence
+
 from rich import box
-from rich.console import Group, RenderableType
+from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from lab.analysis.entrants import enter
 from lab.analysis.ranking import standings
 from lab.analysis.run import Run
 from lab.analysis.trial import Trial, read_trials, searched_paths
@@ -20,16 +23,28 @@ def results_table(run: Run) -> RenderableType:
     names = short_paths(searched_paths(trials))
     retrained = any(trial.retraining for trial in ordered)
     rows = [_row(trial, names, retrained) for trial in ordered[:MAX_ROWS]]
+    title = Text(brief(run.spec.get("name", run.path.name), 80), style="bold")
+    return Group(title, _table(rows), *_footnotes(trials, ordered))
 
+
+def show(table: RenderableType) -> None:
+    """In a pipe or a log file, rows are not wrapped."""
+    Console(width=None if Console().is_terminal else 1000).print(table)
+
+
+def comparison_table(runs: Sequence[Run]) -> RenderableType:
+    rows = [{"run": e.label, "env": brief(e.env), **_row(e.trial, {}, retrained=False)} for e in enter(runs)]
+    return _table(rows)
+
+
+def _table(rows: list[dict[str, str]]) -> Table:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for heading in rows[0] if rows else []:
-        is_text = heading in ("status", "searched")
+        is_text = heading in ("run", "env", "status", "searched")
         table.add_column(Text(heading), justify="left" if is_text else "right", no_wrap=not is_text, overflow="fold")
     for row in rows:
         table.add_row(*map(Text, row.values()))  # a Text is never read as markup
-    return Group(
-        Text(brief(run.spec.get("name", run.path.name), 80), style="bold"), table, *_footnotes(trials, ordered)
-    )
+    return table
 
 
 def _row(trial: Trial, names: dict[str, str], retrained: bool) -> dict[str, str]:
@@ -38,7 +53,7 @@ def _row(trial: Trial, names: dict[str, str], retrained: bool) -> dict[str, str]
         row["on fresh seeds"] = with_interval(trial.retraining.score) if trial.retraining else ""
     if names:
         values = (f"{brief(names[path])}={brief(value, 24)}" for path, value in trial.searched.items())
-        return row | {"searched": " ".join(values)}
+        return row | {"frames": f"{trial.frames:,}", "searched": " ".join(values)}
     return row | {"sessions": session_count(trial), "frames": f"{trial.frames:,}", "time": duration(trial.wall_t)}
 
 

@@ -31,7 +31,7 @@ def losses_chart(trial: Trial, name: str = "losses") -> Chart:
     columns = [column for column in trial.train.columns if column not in TRAIN_COLUMNS]
     titles = {column: brief(column) for column in columns} | {"length": "episode length"}
     lines = {title: mean_line(trial, "train", colour(0), column=column) for column, title in titles.items()}
-    panels = [Panel(title, FRAMES, Axis(), marks) for title, marks in lines.items() if marks]
+    panels = [Panel(title, FRAMES, _value_axis(marks[0]), marks) for title, marks in lines.items() if marks]
     return Chart(name, BAND_CAPTION, panels, columns=3, height=0.72)
 
 
@@ -65,6 +65,12 @@ def score_marks(
         Points(scores, [row] * len(scores), mark_colour, label, size=5.5, opacity=0.35),
         Points(value, [row], mark_colour, label, [with_interval(estimate)], low, high, "x", "diamond", size=9),
     ]
+
+
+def _value_axis(line: Line) -> Axis:
+    """Around a constant, plotly would span ±1, in which a learning rate looks like 0."""
+    low, high = np.nanmin(line.y), np.nanmax(line.y)
+    return Axis(limits=(min(0, 2 * low), max(0, 2 * low))) if low and math.isclose(low, high) else Axis()
 
 
 def _session_lines(trial: Trial, log: Log) -> list[Line]:

@@ -3,7 +3,6 @@
 import itertools
 import logging
 import math
-import os
 import sys
 from argparse import Namespace
 from collections.abc import Iterable, Iterator, Sequence
@@ -19,6 +18,7 @@ from lab.agent import export
 from lab.agent.saved import SavedPolicy
 from lab.analysis.statistics import mean_interval
 from lab.commands import data_dir
+from lab.commands.targets import is_run, run_folder
 from lab.env.make import has_display
 from lab.errors import SpecError
 from lab.experiment.console import logging_to_stderr
@@ -120,10 +120,8 @@ def _saved_target(targets: list[str], arguments: Namespace) -> Path | None:
     """The run folder or policy file that the words name, or None if they name a spec."""
     if len(targets) > 1:
         return None
-    path = Path(targets[0]).expanduser()
-    for candidate in (path, data_dir(arguments) / path):
-        if os.path.isfile(candidate / "run.json"):  # noqa: PTH113 (never raises)
-            return candidate
+    if is_run(path := run_folder(targets[0], arguments)):
+        return path
     return path if path.suffix == ".pt" or (path.parent != Path() and not path.suffix and not path.is_file()) else None
 
 

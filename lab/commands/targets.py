@@ -1,7 +1,10 @@
 """Reads the words before the mode."""
 
+import os
+from argparse import Namespace
 from pathlib import Path
 
+from lab.commands import data_dir
 from lab.errors import SpecError
 
 
@@ -13,7 +16,17 @@ def spec_target(targets: list[str], mode: str) -> tuple[str, str | None]:
     return targets[0], targets[1] if len(targets) == 2 else None
 
 
-def run_target(targets: list[str], mode: str) -> Path:
+def run_target(targets: list[str], mode: str, arguments: Namespace) -> Path:
     if len(targets) != 1:
         raise SpecError(f"{mode} takes one run folder: RUN_DIR {mode}")
-    return Path(targets[0])
+    return run_folder(targets[0], arguments)
+
+
+def run_folder(target: str, arguments: Namespace) -> Path:
+    """A path that is no run is also tried under the data folder."""
+    path = Path(target).expanduser()
+    return next(filter(is_run, (path, data_dir(arguments) / path)), path)
+
+
+def is_run(path: Path) -> bool:
+    return os.path.isfile(path / "run.json")  # noqa: PTH113 (never raises)

@@ -3,8 +3,6 @@
 from argparse import Namespace
 from pathlib import Path
 
-from rich.console import Console
-
 from lab.commands import data_dir
 from lab.commands.targets import run_target, spec_target
 from lab.env.make import has_display
@@ -27,7 +25,7 @@ def dev_mode(targets: list[str], arguments: Namespace) -> bool:
 
 def resume_mode(targets: list[str], arguments: Namespace) -> bool:
     overrides = parse_assignments(arguments.set or [])
-    return _conclude(resume_run(run_target(targets, "resume"), overrides, ray_address=arguments.ray_address))
+    return _conclude(resume_run(run_target(targets, "resume", arguments), overrides, ray_address=arguments.ray_address))
 
 
 def _start(mode: str, targets: list[str], arguments: Namespace) -> bool:
@@ -45,9 +43,9 @@ def _start(mode: str, targets: list[str], arguments: Namespace) -> bool:
 
 def _conclude(path: Path) -> bool:
     from lab.analysis.run import load_run
-    from lab.analysis.table import results_table
+    from lab.analysis.table import results_table, show
 
     run = load_run(path)
-    Console().print(results_table(run))
+    show(results_table(run))
     print(path)
     return run.status != "failed" and not run.errors

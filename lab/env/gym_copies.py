@@ -9,7 +9,7 @@ from gymnasium.wrappers import TimeLimit
 
 from lab.env.base import Copies, Fault, Step
 from lab.env.make import make_env
-from lab.errors import describe
+from lab.errors import describe_with_place
 from lab.spaces.spaces import Spaces
 from lab.spec.env_options import EnvOptions, is_atari
 
@@ -155,7 +155,7 @@ class GymCopies(Copies):
 
     def _fail(self, index: int, field: str, error: Exception) -> None:
         self.live[index] = False
-        self.faults.append(Fault(index, field, f"{field} raised {describe(error)}"))
+        self.faults.append(Fault(index, field, f"{field} raised {describe_with_place(error)}"))
 
 
 def _renew_world(walker: Any) -> None:

@@ -24,6 +24,8 @@ def diagnosing(group: SessionGroup, say: Callable[[str], None]) -> Iterator[None
     watches = [_GradientWatch(net) for net in agent.nets.built if net.stepper]
     began = time.perf_counter()
     yield
+    if group.sessions[0].failure and not any(watch.norms for watch in watches):
+        return  # the failure is the finding
     total = time.perf_counter() - began
     seconds["reports and evaluation"] = total - sum(seconds.values())
     lines = ["Gradients, before clipping:", *(watch.verdict() for watch in watches)] if watches else []

@@ -54,11 +54,18 @@ def check(spec: Spec, cores: int | None = None, resuming: bool = False) -> tuple
             from lab.experiment.warm_start import check_initial_weights
 
             check_initial_weights(agent)
+        _warn_if_too_short(spec, agent)
         return spaces, _plan(spec, agent, trial_cores(spec, cores))
 
 
 def trial_cores(spec: Spec, offered: int | None = None) -> int:
     return min(offered or resources.usable_cores(), spec.meta.cores or math.inf)  # type: ignore[return-value]
+
+
+def _warn_if_too_short(spec: Spec, agent: Agent) -> None:
+    if spec.session_frames < (needed := agent.algorithm.first_update_frame):
+        text = f"env.max_frame: the first update comes at frame {needed:,}, so this run learns nothing. Raise it."
+        warnings.warn(f"{spec.source}: {text}", SpecWarning, stacklevel=1)
 
 
 def _plan(spec: Spec, agent: Agent, cores: int) -> Plan:

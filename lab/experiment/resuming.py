@@ -31,7 +31,7 @@ def resumed_spec(folder: RunFolder, overrides: Mapping[str, Any]) -> tuple[Spec,
         if not any(f"{path}.".startswith(f"{key}.") for key in allowed):
             raise SpecError(
                 f"{source}: {path}: cannot change when a run resumes; only {', '.join(allowed)} can. "
-                "To start a new run from this one's weights, set meta.init_from."
+                + ("Start a new search." if searching else "To start a new run from its weights, set meta.init_from.")
             )
     if "env.max_frame" in changes:
         frames = [session["frame"] for trial in trials for session in trial["sessions"]]

@@ -23,7 +23,8 @@ _PACKAGES = ("lockstep-lab", "torch", "numpy", "gymnasium", "ray", "mujoco", "al
 
 def read_run_record(path: Path) -> dict[str, Any]:
     if not (path / "run.json").is_file():
-        raise SpecError(f"{path}: is not a run folder, since it has no run.json.")
+        reason = "it has no run.json" if path.exists() else "it was not found"
+        raise SpecError(f"{path}: is not a run folder, since {reason}. Give one such as data/<name>_<timestamp>.")
     require_format(record := read_json(path / "run.json"), path / "run.json")
     return record
 

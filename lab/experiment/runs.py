@@ -50,7 +50,10 @@ def resume_run(
     with logging_to_stderr(), folder.writing():
         spec, changed = resumed_spec(folder, overrides or {})
         if folder.record["status"] == "done" and not (changed or folder.record["errors"]):
-            log.info("This run is done. To train it further, add -s env.max_frame=...")
+            if folder.record["mode"] == "search":
+                log.info("This search is done. To train its winner for longer, train best_spec.json.")
+            else:
+                log.info("This run is done. To train it further, add -s env.max_frame=...")
             return _carry_out(folder, None)  # it may have been killed while it drew its report
         work = _prepare(spec, folder.record["mode"], callback, ray_address, resuming=True)
         if changed:

@@ -18,7 +18,7 @@ from threadpoolctl import threadpool_limits
 from lab.env.array import find_array_env
 from lab.env.gym_copies import NOBODY
 from lab.env.parallel import repays_processes
-from lab.errors import describe
+from lab.errors import describe, describe_with_place
 from lab.experiment.checkpoint import Checkpoints
 from lab.experiment.evaluation import random_return
 from lab.experiment.events import (
@@ -79,7 +79,7 @@ def _run(job: Job, pipe: Connection, gauge: Gauge) -> None:
     except (EOFError, BrokenPipeError):  # the trial has gone
         return
     except Exception as error:
-        failure = Failure(describe(error))
+        failure = Failure(describe_with_place(error))
         states = [SessionState(session, "failed", gauge.frame, None, failure) for session in job.plan.groups[job.group]]
         pipe.send([Note(traceback.format_exc(), level="debug"), *states])
 
@@ -136,7 +136,11 @@ class Worker:
             group.agent.compile()
         self.saved_frame = self.gauge.frame = group.frame
         self.unwritten = {row for row, session in enumerate(group.sessions) if session.status == "stopped"}
-        notes = [Note(f"Process {job.group} goes on from frame {group.frame:,}.", level="info")] if saved else []
+        notes = (
+            [Note(f"Trial {job.trial}, process {job.group} goes on from frame {group.frame:,}.", level="info")]
+            if saved
+            else []
+        )
         if group.envs.inexact:
             notes.append(Note(INEXACT.format(env=self.spec.env.name)))
         reported = {session.number: session.reported for session in group.sessions}

@@ -25,6 +25,11 @@ _REWORDINGS = {
     r"greater than or equal to": "at least",
     r"\bFalse\b": "false",
 }
+_HINTS = {
+    **dict.fromkeys(("meta.eval", "meta.eval.frequency"), "To turn evaluation off, set meta.eval.episodes to 0."),
+    "meta.search_scheduler": "To prune by ASHA with its defaults, write {}.",
+    "env": 'Write it as in {"name": "CartPole-v1"}.',
+}
 
 
 def explain(error: ValidationError, path: str) -> str:
@@ -37,7 +42,13 @@ def explain(error: ValidationError, path: str) -> str:
         return f"{where}: {with_home(first['ctx']['key'], first['msg'], where)}"
     wanted = [_reworded(problem["msg"]) for problem in error.errors() if _place(problem, path) == where]
     message = ", or ".join(dict.fromkeys([wanted[0], *(text.removeprefix("should be ") for text in wanted[1:])]))
-    return f"{where}: {message}" + ("" if message.endswith((".", "?")) else f" (it is {shown(first['input'])}).")
+    ending = "" if message.endswith((".", "?")) else f" (it is {shown(first['input'])})."
+    return f"{where}: {message}{ending}{hint(where)}"
+
+
+def hint(path: str) -> str:
+    """What someone who gave `path` a wrong value most likely wanted."""
+    return f" {_HINTS[path]}" if path in _HINTS else ""
 
 
 def shown(value: Any) -> str:
@@ -47,6 +58,10 @@ def shown(value: Any) -> str:
 
 def with_home(key: str, message: str, where: str) -> str:
     """For an unknown key that resembles none here, names the block that has it in place of listing the choices."""
+    if where == f"agent.algorithm.{key}" and message.startswith("unknown key"):
+        owners = [cls.__name__ for cls in registry.components("algorithm").values() if key in cls.Options.model_fields]
+        if owners:
+            return f"{message} It is a key of {', '.join(list(dict.fromkeys(owners))[:4])}, but not of this algorithm."
     if not message.startswith("unknown key") or "Did you mean" in message:
         return message
     homes: list[tuple[str, type[Options]]] = [("env", EnvOptions), ("meta", MetaOptions)]

@@ -48,7 +48,12 @@ def apply_overrides(raw: dict[str, Any], values: Mapping[str, Any], folder: Path
 
 def _value(text: str) -> Any:
     if text.startswith(("{", "[", '"')):
-        return parse(text)
+        try:
+            return parse(text)
+        except SpecError as error:
+            if '"' in text:
+                raise
+            raise SpecError(f"""{error} Text needs quotes that outlast the shell: -s 'key=["text"]'.""") from None
     if re.fullmatch(r"[-+]?[\d_.]{1,100}([eE][-+]?\d{1,2})?", text):
         for kind in (int, float):
             with contextlib.suppress(ValueError):

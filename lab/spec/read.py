@@ -111,6 +111,8 @@ def _parse_json(text: str) -> Any:
         return json.loads(cleaned, object_pairs_hook=Block)
     except json.JSONDecodeError as error:
         place, problem = (error.lineno, error.colno), error.msg.removesuffix(" at").removesuffix(" starting")
+        if error.pos >= len(cleaned.rstrip()):
+            raise syntax_error(text, *place, "it ends too soon. Close every { and [") from None
     if len(text) <= MAX_JSON5_CHARACTERS:
         import json5
 

@@ -14,7 +14,7 @@ from lab.options import Options, over_default
 from lab.registry import Choice
 from lab.spec.env_options import EnvOptions
 from lab.spec.imports import locate_imports, run_imports
-from lab.spec.messages import explain, shown, with_home
+from lab.spec.messages import explain, hint, shown, with_home
 from lab.spec.meta_options import MetaOptions
 from lab.spec.spec import Spec, blaming
 
@@ -160,12 +160,12 @@ def _block(value: Any, path: str, keys: tuple[str, ...] | None = None) -> dict[s
     if value is None:
         return {}
     if not isinstance(value, dict):
-        raise SpecError(f"{path or 'the spec'}: should be a block of keys (it is {shown(value)}).")
+        raise SpecError(f"{path or 'the spec'}: should be a block of keys (it is {shown(value)}).{hint(path)}")
     for key in value:
         if keys and key not in keys:
             where = f"{path}.{key}" if path else key
-            hint = f"Did you mean 'agent.{key}'?" if key in AGENT_KEYS else suggest(key, keys)
-            raise SpecError(f"{where}: {with_home(key, f'unknown key. {hint}', where)}")
+            fix = f"Did you mean 'agent.{key}'?" if key in AGENT_KEYS else suggest(key, keys)
+            raise SpecError(f"{where}: {with_home(key, f'unknown key. {fix}', where)}")
     return value
 
 

@@ -5,6 +5,7 @@ from synthetic_runs import HOSTILE, Report, add_trial, hostile_search, train_run
 from lab.analysis.compare import write_comparison
 from lab.analysis.entrants import enter, normalised_scores
 from lab.analysis.run import load_run
+from lab.cli import main
 
 
 def compare(tmp_path, *runs):
@@ -102,3 +103,13 @@ def test_names_stay_text(tmp_path):
     assert report.tags.count("script") == 3
     assert not {"img", "a"} & set(report.tags)
     assert "not all run on the same envs" in report.text
+
+
+def test_the_command_labels_dev_runs_skips_earlier_comparisons_and_prints_scores(tmp_path, capsys):
+    train_run(tmp_path / "a", [1, 2, 3, 4], mode="dev")
+    train_run(tmp_path / "b", [5, 6, 7, 8])
+    (earlier := tmp_path / "compare_earlier").mkdir()
+    assert main(["a", "b", str(earlier), "compare", "--data-dir", str(tmp_path)]) == 0
+    _, _, first, second, report = capsys.readouterr().out.splitlines()
+    assert (first.split()[:2], first.split()[5], second.split()[4]) == (["demo", "(dev)"], "2.5", "6.5")
+    assert report.endswith("report.html")

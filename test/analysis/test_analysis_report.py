@@ -1,6 +1,7 @@
 import json
 
 import numpy as np
+import pandas as pd
 import pytest
 from PIL import Image
 from synthetic_runs import HOSTILE, Report, add_trial, hostile_search, search_run, train_run, write_run, write_trial
@@ -146,3 +147,10 @@ def test_axes_suit_the_values(large_search):
     assert list(gamma.ticks.values()) == ["0.92", "0.94", "0.96", "0.98"]
     assert not searched_scale(read_trials(large_search)[:4], "agent.algorithm.gamma").discrete
     assert list(layers.ticks.values()) == ["[32]", "[64, 64]", "[256, 256]"]
+
+
+def test_a_constant_gets_an_axis_of_its_own_size(tmp_path):
+    run = train_run(tmp_path / "run")
+    pd.read_csv(run / "t0/train.csv").assign(lr=0.0005).to_csv(run / "t0/train.csv", index=False)
+    layouts = [panel["layout"] for panel in Report(write_report(run)).charts["losses"]]
+    assert [layout["yaxis"]["range"] for layout in layouts if layout["title"]["text"] == "lr"] == [[0, 0.001]]

@@ -119,6 +119,25 @@ def test_mlflow_holds_one_run_with_curves_spec_score_and_best_policy(tracked, tm
     torch.testing.assert_close(torch.load(artifact)["nets"], torch.load(best)["nets"], rtol=0, atol=0)
 
 
+@pytest.mark.skipif(not importlib.util.find_spec("mlflow"), reason="needs mlflow")
+@pytest.mark.parametrize("uri", ["./mlruns", "file:///mlruns"])
+def test_mlflow_refuses_a_folder_as_its_store_before_training(uri):
+    with pytest.raises(lab.SpecError, match="tracking_uri cannot be a folder"):
+        lab.load_spec("demo", overrides={"meta.trackers": [{"name": "MLflow", "tracking_uri": uri}]})
+
+
+def test_mlflow_tags_a_trial_with_why_it_stopped(tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    mlflow = pytest.importorskip("mlflow")
+    spec = lab.load_spec(
+        "demo", overrides={"meta.trackers": ["MLflow"], "meta.max_session": 1, "meta.eval.episodes": 0}
+    )
+    lab.run(spec, data_dir=tmp_path, callback=lambda report: False)
+    client = mlflow.MlflowClient(f"sqlite:///{quote(str(tmp_path / 'mlflow.db'))}")
+    (run,) = client.search_runs([client.get_experiment_by_name("demo").experiment_id])
+    assert run.data.tags["stop_reason"] == "callback"
+
+
 def wandb_records(file):
     """The file is a 7-byte header, then chunks in blocks of 32 KiB, as in a LevelDB log."""
     from wandb.proto.wandb_internal_pb2 import Record

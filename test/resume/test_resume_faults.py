@@ -27,7 +27,7 @@ from lab.experiment import plan
 
 # ruff: noqa: F811 (fixtures)
 
-RAISED = "raised ValueError: the pole fell off"
+RAISED = "raised ValueError: the pole fell off (troubled_env.py, line "
 IN_ENV = "inside this session's troubled_env:Troubled"
 FAULTS = {
     "step raises": (cue("raise_error", 45), 90, 1, "step", f"Troubled, env 1: step {RAISED}"),

@@ -25,6 +25,7 @@ from lab.commands import slm_forms
         ("meta.max_session=5000", "meta.max_session: should be at most 1024 (it is 5000)."),
         ("agent.memory.name=Replay", "agent.memory.name: PPO cannot learn from Replay. Use OnPolicyBatchReplay"),
         ("agent.algorithm.name=DDPG", "agent.algorithm.name: DDPG takes Box actions"),
+        ("meta.eval=false", "meta.eval: should be a block of keys (it is false). To turn evaluation off, set meta."),
         ("env.name=CartPol-v1", "env.name: unknown env 'CartPol-v1'. Did you mean 'CartPole-v1'?"),
     ],
 )
@@ -130,3 +131,25 @@ def test_eval_at_scores_the_saved_policy(job, capsys):
 @pytest.mark.parametrize("form", ["search@latest", "enjoy@", "enjoy@nowhere", "eval@other_t0_s0"])
 def test_a_wrong_at_form_is_refused(job, form):
     assert main([job[0], "old", form, "--data-dir", job[1]]) == 2
+
+
+@pytest.mark.parametrize(
+    ("words", "hint"),
+    [
+        (["demo"], "To train a spec: demo train"),
+        (["demo", "check", "env.max_frame=100"], "put -s before it"),
+        (["demo", "check", "-s", "meta.trackers=[tensorboard]"], "quotes that outlast the shell"),
+        (["demo", "check", "-s", 'env.kwargs={"a": 1'], "Close every { and ["),
+        (["demo", "check", "-s", "agent.algorithm.name=DQN"], "It is a key of PPO"),
+        (["nowhere", "resume"], "it was not found"),
+    ],
+)
+def test_a_slip_on_the_command_line_gets_its_fix(words, hint, capsys):
+    assert main(words) == 2
+    assert hint in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("algorithm", "frame"), [("PPO", "1,024"), ("DQN", "1,001")])
+def test_a_run_that_ends_before_its_first_update_gets_a_warning(algorithm, frame, tmp_path, capsys):
+    assert main([saved(tmp_path, ours({"agent.algorithm.name": algorithm, "env.max_frame": 1000})), "check"]) == 0
+    assert f"env.max_frame: the first update comes at frame {frame}" in capsys.readouterr().err

@@ -53,12 +53,12 @@ class Search:
         if not complete and self.meta.search_time_budget and not self.driver.interrupt.is_set():
             log.info("The time budget ended the search after %d of %d trials.", len(self.results), self.space.trials)
         self._retrain()
+        if self.driver.interrupt.is_set():
+            return "interrupted"
         trials = read_trials(self.path)
         ranked = [trial for trial in standings(trials) if trial.scored]
         if ranked:
             write_json(self.path / "best_spec.json", ranked[0].spec)
-        if self.driver.interrupt.is_set():
-            return "interrupted"
         self._discard_checkpoints(trials, self.meta.search_keep)
         if trials and all(trial.status == "failed" for trial in trials):
             log.error("All %d trials failed, so there is no winner.", len(trials))
@@ -72,7 +72,7 @@ class Search:
                 if trial.retrain_of is None:
                     self.pruner.recall(trial)
         batch = Batch(
-            self.driver.spec.name,
+            self.driver.spec.name + (f", after {len(self.results)} earlier trial(s)" if self.results else ""),
             [number for number in range(self.space.trials) if number not in self.results],
             self._draw,
             self._ended,

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from lab import options as base_options
 from lab.experiment.events import Report
-from lab.storage import write_atomic
+from lab.storage import read_json, write_atomic
 
 
 class Tracker:
@@ -63,6 +63,12 @@ def final_score(folder: Path) -> dict[str, float]:
     estimate = Trial(folder.parent, int(folder.name[1:])).score
     named = zip(("score", "score_low", "score_high"), estimate, strict=True)
     return {name: value for name, value in named if not math.isnan(value)}
+
+
+def final_labels(folder: Path) -> dict[str, Any]:
+    """Why the trial stopped, and which trial it trained again, where those apply."""
+    record = read_json(folder / "trial.json")
+    return {name: record[name] for name in ("stop_reason", "retrain_of") if record.get(name) is not None}
 
 
 def run_id(folder: Path) -> str:

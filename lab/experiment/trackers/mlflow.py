@@ -1,5 +1,6 @@
 """MLflow runs."""
 
+import logging
 import os
 import re
 import time
@@ -11,7 +12,7 @@ from filelock import FileLock
 
 from lab.errors import SpecError
 from lab.experiment.events import Report
-from lab.experiment.trackers.base import Tracker, final_score, flat_spec, metrics, run_id
+from lab.experiment.trackers.base import Tracker, final_labels, final_score, flat_spec, metrics, run_id
 from lab.extras import require_extra
 from lab.options import Options
 from lab.registry import register
@@ -21,7 +22,7 @@ _STATUSES = {"done": "FINISHED", "stopped": "FINISHED", "interrupted": "KILLED",
 
 class MLflowOptions(Options):
     tracking_uri: str | None = None
-    """An MLflow server or store. Null: the SQLite file mlflow.db in the data folder."""
+    """An MLflow server or database. Null: the SQLite file mlflow.db in the data folder."""
     experiment: str | None = None
     """The experiment to add the run to. Null: the spec's name."""
 
@@ -35,12 +36,21 @@ class MLflow(Tracker):
     @classmethod
     def check(cls, options: MLflowOptions) -> None:
         require_extra("mlflow", "mlflow", needed_by="meta.trackers: MLflow")
+        is_folder = options.tracking_uri not in (None, "databricks") and re.match(
+            r"file:|[^:]*$", str(options.tracking_uri)
+        )
+        if is_folder and "MLFLOW_ALLOW_FILE_STORE" not in os.environ:
+            raise SpecError(
+                "meta.trackers: MLflow's tracking_uri cannot be a folder, since MLflow has retired that kind of store. "
+                "Use a server, or a file such as sqlite:///runs.db."
+            )
 
     def __init__(self, options: MLflowOptions, spec: dict[str, Any], folder: Path) -> None:
         super().__init__(options, spec, folder)
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")  # its only switch, and read on import
         import mlflow
 
+        logging.getLogger("mlflow").setLevel(logging.WARNING)
         self.entities, data = mlflow.entities, folder.parent.parent
         self.unsent: list[Any] = []
         with FileLock(data / ".mlflow.lock"):  # the trials of a search would each create the store and the experiment
@@ -67,6 +77,8 @@ class MLflow(Tracker):
         from lab.experiment.policies import find_policy
 
         try:
+            for name, value in final_labels(self.folder).items():
+                self.client.set_tag(self.run_id, name, value)
             if status != "interrupted":
                 self._add(final_score(self.folder), 0)
                 self.flush()

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from lab.experiment.events import Report
-from lab.experiment.trackers.base import Tracker, final_score, flat_spec, metrics, run_id
+from lab.experiment.trackers.base import Tracker, final_labels, final_score, flat_spec, metrics, run_id
 from lab.extras import require_extra
 from lab.options import Options
 from lab.registry import register
@@ -71,6 +71,7 @@ class WandB(Tracker):
 
     def finish(self, status: str) -> None:
         try:
-            self.run.summary.update({"status": status} | ({} if status == "interrupted" else final_score(self.folder)))
+            score = {} if status == "interrupted" else final_score(self.folder)
+            self.run.summary.update({"status": status} | score | final_labels(self.folder))
         finally:
             self.run.finish(exit_code=int(status == "failed"))
