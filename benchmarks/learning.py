@@ -21,6 +21,8 @@ LATER_SEEDS = {
     "pposil_cartpole": 2000,
     "crossq_cartpole": 4000,
     "ppo_catch": 2000,
+    "a2c_cartpole": 2000,
+    "sac_lunar_continuous": 2000,
     "ddqn_mountaincar": 2000,
     "crossq_pendulum": 2000,
 }
