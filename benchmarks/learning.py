@@ -148,9 +148,9 @@ def draw_graphs(results: dict[str, Any]) -> None:
             axes.fill_between(frames, low, high, color=colour, alpha=0.12, linewidth=0)
         axes.spines[["top", "right"]].set_visible(False)
         if index > 7:  # too many entries to fit beside the curves
-            axes.set_ylim(bottom=-330)
+            axes.set_ylim(bottom=-520)
             axes.set_yticks(range(0, 501, 100))
-        axes.legend(fontsize=7, frameon=False, ncols=1 + 2 * (index > 7), loc="lower right", columnspacing=0.8)
+        axes.legend(fontsize=7, frameon=False, ncols=1 + (index > 7), loc="lower right")
     (DOCS / "images").mkdir(exist_ok=True)
     figure.savefig(DOCS / "images" / "learning.png", dpi=90)
 
