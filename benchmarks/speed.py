@@ -1,23 +1,13 @@
-"""Frames per second beside Stable-Baselines3 and SBX, which regenerates the speed tables. Linux only.
-
-Run it on an idle machine. Each figure comes from a new process, pinned to its cores.
-"""
+"""Frames per second beside Stable-Baselines3 and SBX, which regenerates the speed tables. Linux only."""
 
 import argparse
-import contextlib
 import copy
 import importlib.util
 import json
-import os
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
-from typing import Any
 
-import psutil
-
+from benchmarks.contenders import Contender, race
 from benchmarks.pages import RESULTS, fill_section, markdown_table
 
 WORKLOADS = json.loads((Path(__file__).parent / "workloads.json").read_text())
@@ -34,58 +24,27 @@ STORE = RESULTS / "speed.json"
 Result = dict[str, float]
 
 
-def measure(library: str, spec: dict[str, Any], cores: int, seconds: float, cache: str) -> Result:
-    chosen = sorted(os.sched_getaffinity(0))[-cores:]
-    command = [sys.executable, "-m", "benchmarks.speed_run", library, json.dumps(spec), str(seconds)]
-    began, peak = time.time(), 0
-    process = psutil.Popen(
-        command,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.DEVNULL,
-        env=os.environ
-        | {"XDG_CACHE_HOME": cache, "TORCHINDUCTOR_CACHE_DIR": f"{cache}/inductor"}
-        | {"OMP_NUM_THREADS": str(cores), "CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"},
-        preexec_fn=lambda: os.sched_setaffinity(0, chosen),
-    )
-    while process.poll() is None:
-        with contextlib.suppress(psutil.Error):  # PSS counts the pages that forked processes share once
-            peak = max(peak, sum(each.memory_full_info().pss for each in (process, *process.children(recursive=True))))
-        with contextlib.suppress(psutil.TimeoutExpired):
-            process.wait(1)
-    lines = process.stdout.read().splitlines()
-    if not lines or not lines[-1].startswith(b"{"):
-        raise SystemExit(f"This failed: {subprocess.list2cmdline(command)}")
-    result = json.loads(lines[-1])
-    return {
-        "fps": round(result["fps"], 1),
-        "first_frame_seconds": round(result["first_frame_at"] - began, 1),
-        "warm_seconds": round(result["warm_at"] - began, 1),
-        "peak_mb": round(peak / 1e6),
-    }
-
-
 def run_workload(
     name: str, sessions: list[int], modes: list[str], peers: list[str], seconds: float
 ) -> dict[str, Result]:
-    """Keys are a peer's name, or `<mode>/<sessions>`. The mode `two_cores` is eager, and `cached` is compiled again."""
-    pong, results = name == "ppo_pong", dict[str, Result]()
-    runs: list[tuple[str, dict[str, Any]]] = [] if pong else [(peer, {}) for peer in peers if peer != "sb3"]
-    for mode in modes:
-        counts = [1] if pong else [4] if mode == "two_cores" else sessions
-        if not (pong and mode == "compiled"):
-            # A shared machine's speed drifts, so SB3 runs beside each mode, and its fastest run counts.
-            runs.append(("sb3/two_cores" if pong and mode == "two_cores" else "sb3", {}))
-            runs += [(f"{mode}/{count}", {"max_session": count, "compile": mode == "compiled"}) for count in counts]
-            if mode == "compiled" and 4 in counts:
-                runs.append(("cached/4", {"max_session": 4, "compile": True}))
-    with tempfile.TemporaryDirectory() as cache:
-        for label, meta in runs:
-            spec = copy.deepcopy(WORKLOADS[name])
-            spec["meta"] |= meta
-            result = measure("lab" if meta else label[:3], spec, 2 if "two_cores" in label else 1, seconds, cache)
-            results[label] = max(result, results.get(label, result), key=lambda each: each["fps"])
-            print(name, label, result, flush=True)
-    return results
+    """Keys are a peer's name, or `<mode>/<sessions>`. `two_cores` is eager, and `cached` is compiled a second time."""
+    if name == "ppo_pong":
+        labels = ["sb3", "eager/1", *(["sb3/two_cores", "two_cores/1"] if "two_cores" in modes else [])]
+    else:
+        labels = [
+            *peers,
+            *(f"{mode}/{count}" for mode in modes for count in ([4] if mode == "two_cores" else sessions)),
+        ]
+        labels += ["cached/4"] if "compiled/4" in labels else []
+    with tempfile.TemporaryDirectory() as scratch:
+        contenders = {}
+        for label in labels:
+            spec, (mode, _, count) = copy.deepcopy(WORKLOADS[name]), label.partition("/")
+            if mode not in peers:
+                spec["meta"] |= {"max_session": int(count), "compile": mode in ("compiled", "cached")}
+            library, cores = mode if mode in peers else "lab", 2 if "two_cores" in label else 1
+            contenders[label] = Contender(library, spec, cores, Path(scratch, label), Path(scratch, "cache"))
+        return race(contenders, seconds)
 
 
 def write_tables(results: dict[str, dict[str, Result]]) -> None:
@@ -137,7 +96,7 @@ def main() -> None:
     modes = ["eager", "compiled", "two_cores"]
     parser.add_argument("--modes", nargs="+", choices=modes, default=modes)
     parser.add_argument("--no-sbx", action="store_true")
-    parser.add_argument("--seconds", type=float, default=5, help="the least time that each figure covers")
+    parser.add_argument("--seconds", type=float, default=4, help="the least time that each figure covers")
     parser.add_argument("--save", action="store_true", help="replace these workloads' rows in docs/benchmarks.md")
     arguments = parser.parse_args()
     peers = ["sb3"] if arguments.no_sbx else ["sb3", "sbx"]
