@@ -146,6 +146,8 @@ def draw_graphs(results: dict[str, Any]) -> None:
             mean, low, high = np.transpose([mean_interval(column) for column in np.transpose(results[name]["returns"])])
             axes.plot(frames, mean, color=colour, label=name.removesuffix("_continuous").rpartition("_")[0])
             axes.fill_between(frames, low, high, color=colour, alpha=0.12, linewidth=0)
+        if max(ends := [results[name]["frames"][-1] for name in names if results[name]["env"] == env]) > 10 * min(ends):
+            axes.set_xscale("log")
         axes.spines[["top", "right"]].set_visible(False)
         if index > 7:  # too many entries to fit beside the curves
             axes.set_ylim(bottom=-520)

@@ -9,6 +9,7 @@ import torch
 
 from lab.agent.agent import Agent
 from lab.algorithm.compiled import compile_obstacle
+from lab.env.array import find_array_env
 from lab.env.make import inspect_env
 from lab.errors import SpecError, SpecWarning
 from lab.experiment import resources
@@ -18,6 +19,8 @@ from lab.spec.spec import Spec, blaming
 MEMORY_SHARE = 0.85
 SPLIT_FRAMES, SPLIT_UPDATES = 20_000, 1_000
 """A trial with fewer frames and updates than these, over all its sessions, ends before a second process would help."""
+SPLIT_WORK = 2_000_000
+"""Sessions times parameters times the rows of a batch. Below this, half of the sessions take about as long as all."""
 COMPILE_UPDATES = 20_000
 """Compiling takes about as long as this many updates gain from it."""
 THREADED_PARAMETERS = 50_000
@@ -75,14 +78,24 @@ def _plan(spec: Spec, agent: Agent, cores: int) -> Plan:
     fitting = _sessions_that_fit(spec, agent)
     large = parameters >= THREADED_PARAMETERS
     worthwhile = large or sessions * spec.session_frames >= SPLIT_FRAMES or sessions * updates >= SPLIT_UPDATES
+    worthwhile &= not _all_overhead(spec, agent, parameters)
     concurrent = min(cores, sessions, fitting) if worthwhile and device == "cpu" else 1
     count = max(concurrent, math.ceil(sessions / (fitting // concurrent)))
     if spec.meta.distributed:
         count = concurrent = sessions
     groups = [list(range(sessions * index // count, sessions * (index + 1) // count)) for index in range(count)]
     return Plan(
-        groups, concurrent, max(1, cores // concurrent) if large else 1, device, _compiles(spec, agent, updates)
+        groups, concurrent, max(1, cores // concurrent) if large else 1, device, _compiles(spec, agent, updates, device)
     )
+
+
+def _all_overhead(spec: Spec, agent: Agent, parameters: int) -> bool:
+    """Whether neither the envs nor the updates have enough work in them to share out."""
+    sessions, rows = spec.meta.max_session, getattr(spec.memory and spec.memory.options, "batch_size", math.inf)
+    batched = find_array_env(spec.env, sessions * spec.env.num_envs) and all(
+        net.stack.batched for net in agent.nets.built
+    )
+    return bool(batched and sessions * parameters * rows < SPLIT_WORK)
 
 
 def _sessions_that_fit(spec: Spec, agent: Agent) -> int:
@@ -107,9 +120,10 @@ def _device(spec: Spec) -> str:
     return "cpu"
 
 
-def _compiles(spec: Spec, agent: Agent, updates: float) -> bool:
+def _compiles(spec: Spec, agent: Agent, updates: float, device: str) -> bool:
     asked = spec.meta.compile
-    if not asked or (asked == "auto" and updates < COMPILE_UPDATES):
+    slower = device == "cpu" and any(net.stack.wide for net in agent.nets.built)  # it would lose oneDNN's products
+    if not asked or (asked == "auto" and (updates < COMPILE_UPDATES or slower)):
         return False
     obstacle = compile_obstacle(agent.algorithm, bool(spec.meta.distributed))
     if obstacle and (asked is True or "compiler" in obstacle):

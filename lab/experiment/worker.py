@@ -70,7 +70,7 @@ def run_worker(job: Job, pipe: Connection, gauge: Gauge, parent: int) -> None:
 
 def _run(job: Job, pipe: Connection, gauge: Gauge) -> None:
     torch.set_num_threads(job.plan.threads)
-    threadpool_limits(job.plan.threads, "blas")  # NumPy's
+    threadpool_limits(1, "blas")  # NumPy's threads would fight torch's
     torch.set_flush_denormal(True)  # Adam's moments decay into denormals, which are many times slower
     try:
         job.components.install()

@@ -10,6 +10,9 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 FEW = 16
+WIDE = 256
+"""From this size oneDNN repays its set-up. On AMD's AVX-512 cores, it is up to twice as fast as BLAS."""
+_HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 class Squash(NamedTuple):
@@ -29,8 +32,8 @@ SQUASHES: dict[type[nn.Module], Squash] = {
 class Dense:
     """Maps `[S, B, F]` to `[S, B, F']`.
 
-    On one CPU thread it runs in NumPy, as a single step of autograd. That has a fraction of torch's cost for each call,
-    a tanh that is ten times faster, and on AMD cores faster products.
+    On the CPU it runs in NumPy, as a single step of autograd. That has a fraction of torch's cost for each call, and a
+    tanh that is ten times faster.
     """
 
     def __init__(self, frozen: Callable[[], bool]) -> None:
@@ -38,12 +41,15 @@ class Dense:
         self.leaves: list[Tensor] = []  # each layer's weight [S, out, in], then its bias [S, 1, out]
         self.arrays: list[tuple[np.ndarray, np.ndarray]] = []  # the same memory, the weight transposed
         self.squashes: list[Squash | None] = []
+        self.wide = False
+        """Whether its main products go through oneDNN, which unlike NumPy uses torch's threads."""
 
     def add_linear(self, weight: Tensor, bias: Tensor) -> None:
         self.leaves += [weight, bias]
         self.squashes.append(None)
         if weight.is_cpu:
             self.arrays.append((weight.detach().numpy().mT, bias.detach().numpy()))
+            self.wide |= _HAS_ONEDNN and min(weight.shape[1:]) >= WIDE
 
     def absorb(self, module: nn.Module) -> bool:
         """Makes `module` the last layer's activation, if it can be."""
@@ -65,7 +71,7 @@ class Dense:
 
     def _suits_numpy(self, x: Tensor) -> bool:
         """A tracer sees only torch's operations. A wrong input is left for torch to refuse; NumPy might not."""
-        if not self.arrays or torch.get_num_threads() > 1 or is_in_torch_dispatch_mode():
+        if not self.arrays or (torch.get_num_threads() > 1 and not self.wide) or is_in_torch_dispatch_mode():
             return False
         return x.dtype is torch.float32 and x.dim() == 3 and x.shape[::2] == self.arrays[0][0].shape[:2]
 
@@ -122,6 +128,13 @@ class _NumpyStep(torch.autograd.Function):
 
 
 def _product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    least, middle, _ = sorted((*a.shape[1:], b.shape[2]))
+    if least >= WIDE // 4 and middle >= WIDE and _HAS_ONEDNN:
+        linear, pairs = (
+            torch.ops.mkldnn._linear_pointwise.default,
+            zip(torch.from_numpy(a), torch.from_numpy(b.mT), strict=True),
+        )
+        return torch.stack([linear(rows, weight, None, "none", [], "") for rows, weight in pairs]).numpy()
     return a * b if a.shape[2] == 1 else a @ b  # NumPy leaves BLAS out of an outer product
 
 

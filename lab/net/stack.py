@@ -51,6 +51,10 @@ class Stack(Stateful):
         """Whether no layer has to run once a row."""
         return not any(isinstance(layer, _EachRow) for layer in self.layers)
 
+    @property
+    def wide(self) -> bool:
+        return any(isinstance(layer, Dense) and layer.wide for layer in self.layers)
+
     def train(self, mode: bool) -> None:
         if mode != self.training:
             self.training = mode

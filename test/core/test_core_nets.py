@@ -93,6 +93,17 @@ def test_either_form_of_dense_layers_freezes_and_refuses_alike(threads, monkeypa
             dense(wrong)
 
 
+def test_wide_layers_match_their_plain_modules_whoever_their_neighbours_are():
+    x, results = torch.randn(2, 64, 4), []
+    for numbers in ([0, 1], [0, 2]):
+        actor = start("DQN", sessions=numbers, net={"hid_layers": [300, 260]}).agent.algorithm.actor
+        results.append(actor.stack.flatten(torch.autograd.grad(actor(x).square().mean(), actor.leaves))[0])
+    model = copy.deepcopy(actor.models(0)[0])
+    grads = torch.autograd.grad(model(x[0])[0][0].square().mean() / 2, list(model.parameters()))
+    assert_close(results[0], torch.cat([grad.flatten() for grad in grads]))
+    assert torch.equal(*results)
+
+
 def test_a_gradient_through_weights_that_have_since_moved_is_refused():
     algorithm = start("DQN").agent.algorithm
     stale = algorithm.actor(torch.ones(2, 3, 4))

@@ -53,6 +53,13 @@ def test_a_memory_that_cannot_fit_is_refused_with_both_numbers(monkeypatch, meta
         plan.check(hungry_spec(**meta))
 
 
+@pytest.mark.parametrize(("batch_size", "array_env", "count"), [(64, True, 1), (512, True, 2), (64, False, 2)])
+def test_a_trial_is_split_only_if_it_has_work_to_share_out(batch_size, array_env, count):
+    env = {"name": "CartPole-v1", "array_env": array_env}
+    spec = resolve(raw_spec("DQN", env, memory={"batch_size": batch_size}, net={"hid_layers": [64, 64]}))
+    assert len(plan.check(spec, cores=2)[1].groups) == count
+
+
 def test_a_seed_repeats_exactly_and_sessions_in_turns_learn_the_same(monkeypatch, tmp_path):
     meta = {"max_session": 2, "eval": {"episodes": 0}, "log_frequency": 64}
     raw = raw_spec(hasty("DQN"), {"name": "CartPole-v1", "max_frame": 64}, meta, net=SMALL)

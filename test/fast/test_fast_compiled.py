@@ -106,6 +106,11 @@ def test_auto_compiles_only_a_run_long_enough_to_repay_it():
     assert not plan_of(1_000_000, compile=False).compiled
 
 
+def test_auto_leaves_a_wide_net_to_onednn(monkeypatch):
+    monkeypatch.setattr("lab.net.dense._HAS_ONEDNN", True)
+    assert not plan_of(1_000_000, net={"hid_layers": [256, 256], "gpu": False}).compiled
+
+
 def test_without_a_compiler_it_says_so_and_runs_eagerly(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     with pytest.warns(lab.SpecWarning, match=r"no C\+\+ compiler, so this runs eagerly"):

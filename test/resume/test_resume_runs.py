@@ -168,6 +168,7 @@ def test_runs_started_in_one_second_get_a_folder_each(tmp_path, monkeypatch):
 @pytest.mark.parametrize(("first", "then", "groups"), [(2, 1, [[0], [1]]), (1, 4, [[0, 1]])])
 def test_the_grouping_outlasts_a_change_of_machine(tmp_path, monkeypatch, capsys, first, then, groups):
     monkeypatch.setattr(plan, "SPLIT_FRAMES", 0)
+    monkeypatch.setattr(plan, "SPLIT_WORK", 0)
     monkeypatch.setattr(plan.resources, "usable_cores", lambda: first)
     unbroken, broken = (lab.run(SPEC, data_dir=tmp_path, callback=stop).path for stop in (None, stop_at(120)))
     monkeypatch.setattr(plan.resources, "usable_cores", lambda: then)
