@@ -22,7 +22,7 @@ SPLIT_FRAMES, SPLIT_UPDATES = 20_000, 1_000
 SPLIT_WORK = 2_000_000
 """Sessions times parameters times the rows of a batch. Below this, half of the sessions take about as long as all."""
 COMPILE_UPDATES = 20_000
-"""Compiling takes about as long as this many updates gain from it."""
+"""Compiling takes about as long as this many updates gain from it; a little longer for DQN, and shorter for SAC."""
 THREADED_PARAMETERS = 50_000
 """Smaller nets run faster on one thread than on several."""
 
