@@ -23,8 +23,10 @@ SPLIT_WORK = 2_000_000
 """Sessions times parameters times the rows of a batch. Below this, half of the sessions take about as long as all."""
 COMPILE_UPDATES = 20_000
 """Compiling takes about as long as this many updates gain from it; a little longer for DQN, and shorter for SAC."""
-THREADED_PARAMETERS = 50_000
-"""Smaller nets run faster on one thread than on several."""
+LARGE_PARAMETERS = 50_000
+"""From here a second process always pays, and so do threads for layers such as convolutions."""
+THREADED_DENSE_PARAMETERS = 1_000_000
+"""Smaller nets of batched layers alone run faster on one thread than on several."""
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,7 @@ def _plan(spec: Spec, agent: Agent, cores: int) -> Plan:
     updates = spec.session_frames * agent.algorithm.updates_per_frame
     parameters = sum(net.stack.params.numel() for net in agent.nets.built)
     fitting = _sessions_that_fit(spec, agent)
-    large = parameters >= THREADED_PARAMETERS
+    large = parameters >= LARGE_PARAMETERS
     worthwhile = large or sessions * spec.session_frames >= SPLIT_FRAMES or sessions * updates >= SPLIT_UPDATES
     worthwhile &= not _all_overhead(spec, agent, parameters)
     concurrent = min(cores, sessions, fitting) if worthwhile and device == "cpu" else 1
@@ -84,17 +86,19 @@ def _plan(spec: Spec, agent: Agent, cores: int) -> Plan:
     if spec.meta.distributed:
         count = concurrent = sessions
     groups = [list(range(sessions * index // count, sessions * (index + 1) // count)) for index in range(count)]
-    return Plan(
-        groups, concurrent, max(1, cores // concurrent) if large else 1, device, _compiles(spec, agent, updates, device)
-    )
+    threaded = parameters >= THREADED_DENSE_PARAMETERS if _all_batched(agent) else large
+    threads = max(1, cores // concurrent) if threaded else 1
+    return Plan(groups, concurrent, threads, device, _compiles(spec, agent, updates, device))
+
+
+def _all_batched(agent: Agent) -> bool:
+    return all(net.stack.batched for net in agent.nets.built)
 
 
 def _all_overhead(spec: Spec, agent: Agent, parameters: int) -> bool:
     """Whether neither the envs nor the updates have enough work in them to share out."""
     sessions, rows = spec.meta.max_session, getattr(spec.memory and spec.memory.options, "batch_size", math.inf)
-    batched = find_array_env(spec.env, sessions * spec.env.num_envs) and all(
-        net.stack.batched for net in agent.nets.built
-    )
+    batched = find_array_env(spec.env, sessions * spec.env.num_envs) and _all_batched(agent)
     return bool(batched and sessions * parameters * rows < SPLIT_WORK)
 
 

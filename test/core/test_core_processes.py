@@ -60,6 +60,12 @@ def test_a_trial_is_split_only_if_it_has_work_to_share_out(batch_size, array_env
     assert len(plan.check(spec, cores=2)[1].groups) == count
 
 
+@pytest.mark.parametrize(("width", "threads"), [(256, 1), (1024, 2)])
+def test_spare_cores_become_threads_only_for_a_net_large_enough_to_gain(width, threads):
+    spec = resolve(raw_spec("SAC", "Pendulum-v1", {"max_session": 1}, net={"hid_layers": [width, width]}))
+    assert plan.check(spec, cores=2)[1].threads == threads
+
+
 def test_a_seed_repeats_exactly_and_sessions_in_turns_learn_the_same(monkeypatch, tmp_path):
     meta = {"max_session": 2, "eval": {"episodes": 0}, "log_frequency": 64}
     raw = raw_spec(hasty("DQN"), {"name": "CartPole-v1", "max_frame": 64}, meta, net=SMALL)
