@@ -11,11 +11,9 @@ import torch.fx.experimental.symbolic_shapes  # or else each forked worker impor
 
 import lab
 from lab import registry
-from lab.env.make import inspect_env
-from lab.experiment.session import SessionGroup, session_seed
+from lab.experiment.session import session_seed
 from lab.ops.streams import Purpose, derive_seed
 from lab.spec.resolve import resolve
-from lab.state import Stateful
 
 ROOT = Path(__file__).parents[2]
 ENV_FILE = Path(__file__).with_name("troubled_env.py")
@@ -114,31 +112,6 @@ def checkpoints(run):
 
 def contents(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file() and path.name != ".lock"}
-
-
-def state_keys():
-    """The names that each shipped class puts in a checkpoint."""
-    normalised = {"env.normalize_obs": True, "env.normalize_reward": True}
-    learners = {"replay": "DQN", "rollout": "A2C", "episodes": "Reinforce", "sequences": "ACER"}
-    specs = [small_spec(name, None, normalised) for name in built_in("algorithm")] + [
-        small_spec(learners[registry.components("memory")[name].kind], None, {"agent.memory.name": name})
-        for name in built_in("memory")
-    ]
-    keys = {}
-
-    def visit(value):
-        if isinstance(value, Stateful):
-            keys.setdefault(type(value).__name__, set()).update(value.state_dict())
-            visit(value.saved_attributes())
-        elif isinstance(value, dict | list | tuple):
-            for item in value.values() if isinstance(value, dict) else value:
-                visit(item)
-
-    for spec in map(resolve, specs):
-        group = SessionGroup(spec, inspect_env(spec.env), [0])
-        group.start()
-        visit(group)
-    return {name: sorted(names) for name, names in sorted(keys.items())}
 
 
 @pytest.fixture(autouse=True)
