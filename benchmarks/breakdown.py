@@ -12,7 +12,7 @@ from threadpoolctl import threadpool_limits
 
 from benchmarks.pages import fill_section, markdown_table
 from benchmarks.speed import WORKLOADS
-from lab.env.make import inspect_env
+from lab.env.inspection import spaces_of
 from lab.experiment.session import SessionGroup
 from lab.net import dense
 from lab.processes import keep_freed_memory
@@ -25,7 +25,7 @@ def profile(name: str, sessions: int, seconds: float) -> list[str]:
     raw = copy.deepcopy(WORKLOADS[name])
     raw["meta"]["max_session"] = sessions
     spec = resolve(raw)
-    group = SessionGroup(spec, inspect_env(spec.env), range(sessions))
+    group = SessionGroup(spec, spaces_of(spec), range(sessions))
     group.start()
     algorithm, spent = group.agent.algorithm, Counter[str]()
     while not algorithm.opt_steps[0]:

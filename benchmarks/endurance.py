@@ -13,7 +13,7 @@ import psutil
 import torch
 
 import lab
-from lab.env.make import inspect_env
+from lab.env.inspection import spaces_of
 from lab.experiment.checkpoint import Checkpoints
 from lab.experiment.session import SessionGroup
 from lab.experiment.worker import checkpoint_gap
@@ -68,7 +68,7 @@ def pixel_checkpoints(folder: Path) -> None:
     """Fills the replay without learning, since what a checkpoint costs does not depend on that."""
     agent = {"algorithm": {"name": "DQN"}, "net": {"type": "ConvNet"}, "memory": {"max_size": TRANSITIONS}}
     spec = resolve({"agent": agent, "env": {"name": "Static", "num_envs": 16, "frame_op": "concat"}})
-    group = SessionGroup(spec, inspect_env(spec.env), [0])
+    group = SessionGroup(spec, spaces_of(spec), [0])
     group.start()
     for _ in range(TRANSITIONS // 16):
         group.agent.algorithm.memory.add(group.envs.step(np.zeros((1, 16), np.int64)))

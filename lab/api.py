@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from lab.experiment.events import Callback
 from lab.spec import load
+from lab.spec.imports import forget_edited_files
 
 if TYPE_CHECKING:
     from lab.agent.policy import Policy
@@ -22,8 +23,9 @@ def load_spec(path: AnyPath, name: str | None = None, overrides: Mapping[str, An
     """
     from lab.experiment.plan import check
 
+    forget_edited_files()
     spec = load.load_spec(path, name, overrides)
-    check(spec)
+    check(spec, depth="reset")
     return spec.to_dict()
 
 
@@ -41,6 +43,7 @@ def run(
     """
     from lab.experiment import runs
 
+    forget_edited_files()
     return _opened(runs.start_run(load.spec_from_dict(spec), mode, Path(data_dir), callback, ray_address))
 
 
@@ -54,6 +57,7 @@ def resume(
     """Continues a run or a search from its checkpoints. A larger `env.max_frame` in `overrides` extends a run."""
     from lab.experiment import runs
 
+    forget_edited_files()
     return _opened(runs.resume_run(Path(path), overrides, callback, ray_address))
 
 
@@ -63,6 +67,7 @@ def load_policy(
     """A saved policy, from a run folder or a policy file. None picks the best trial, and its best session."""
     from lab.experiment.policies import open_policy
 
+    forget_edited_files()
     return open_policy(Path(path), trial, session, which)
 
 

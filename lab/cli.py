@@ -1,15 +1,17 @@
 """The command line: arguments in, exit status out. It imports nothing heavy, so `--help` is quick."""
 
 import argparse
+import multiprocessing
 import os
 import shlex
 import sys
+import threading
 import warnings
 from collections.abc import Sequence
 
 from lab.commands import dispatch
 from lab.commands.usage import check_usage
-from lab.errors import RunError, SpecError, SpecWarning
+from lab.errors import RunError, SpecError, SpecWarning, describe_with_place
 
 DONE, FAILED, BAD_USAGE, INTERRUPTED = 0, 1, 2, 130
 
@@ -59,6 +61,21 @@ def main(argv: Sequence[str] | None = None) -> int:
         except OSError as error:
             print(f"error: {error}", file=sys.stderr)
             return FAILED
+        except SystemExit as error:  # its status, perhaps 0, would pass for the lab's
+            print(f"error: the program was ended from inside: {describe_with_place(error)}", file=sys.stderr)
+            return FAILED
+
+
+def run() -> int:
+    """`main` as a program, which does not wait for threads or processes that an env has left running."""
+    status = main()
+    if multiprocessing.active_children() or sum(not thread.daemon for thread in threading.enumerate()) > 1:
+        for child in multiprocessing.active_children():
+            child.kill()
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)
+    return status
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -92,8 +109,8 @@ def _command() -> str:
 
 
 def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"should be a whole number of 1 or more (it is {text!r})")
+    if not text.isdecimal() or len(text) > 9 or not 1 <= int(text) <= 1_000_000:
+        raise argparse.ArgumentTypeError(f"should be a whole number from 1 to 1,000,000 (it is {text!r:.40})")
     return int(text)
 
 

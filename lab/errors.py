@@ -40,13 +40,15 @@ def suggest(word: object, known: Iterable[str]) -> str:
 
 
 def describe(error: BaseException) -> str:
-    """Someone else's exception on one line."""
-    return " ".join(f"{type(error).__name__}: {error}".split())[:500]
+    """Someone else's exception on one line, which any file or terminal can take."""
+    text = " ".join(f"{type(error).__name__}: {error}".split()).removesuffix(":")
+    return text.encode(errors="backslashreplace").decode()[:500]
 
 
 def describe_with_place(error: BaseException) -> str:
     """Also names the last line of the user's own code that it passed through, or else the line that raised it."""
     frames = traceback.extract_tb(error.__traceback__)
     libraries = (str(Path(__file__).parent) + os.sep, sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
-    place = ([frame for frame in frames if not frame.filename.startswith(libraries)] or frames)[-1]
-    return f"{describe(error)} ({Path(place.filename).name}, line {place.lineno})"
+    place = ([frame for frame in frames if not frame.filename.startswith((*libraries, "<frozen"))] or frames)[-1]
+    silent = "" if str(error).strip() or not frames[-1].line else f" at `{frames[-1].line[:200]}`"
+    return f"{describe(error)}{silent} ({Path(place.filename).name}, line {place.lineno})"

@@ -1,27 +1,30 @@
-"""Starting child processes that know the user's components, and that never outlive their parent."""
+"""Child processes, which never outlive their parent."""
 
 import contextlib
 import ctypes
-import importlib
+import math
+import multiprocessing
 import os
 import platform
 import signal
 import sys
 import threading
 import time
-from collections.abc import Sequence
-from typing import Any
+import warnings
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection
+from typing import Any, TypeVar
 
-import cloudpickle
-import gymnasium as gym
 import psutil
 import torch
 import torch.multiprocessing
 
-from lab import registry
-from lab.spec.imports import run_imports
+from lab.errors import RunError, SpecError, SpecWarning
 
+STALL_SECONDS = 120.0
+"""An env that does nothing for this long is named in a warning."""
 _PR_SET_PDEATHSIG = 1
+Result = TypeVar("Result")
 
 
 def process_context() -> Any:
@@ -31,7 +34,102 @@ def process_context() -> Any:
     )
 
 
-def exit_with_parent(parent: int) -> None:
+def start_child(target: Callable[..., None], *arguments: Any) -> tuple[Any, Connection]:
+    """Runs `target(pipe, *arguments)` in a process that may start others. Returns it, and this end of the pipe."""
+    context, this = process_context(), multiprocessing.current_process()
+    pipe, far_end = context.Pipe()
+    process = context.Process(target=_live, args=(os.getpid(), target, far_end, *arguments), daemon=False)
+    # A Pool's worker may have no children, lest they be orphaned. Ours end with their parent.
+    daemonic, this.daemon = this.daemon, False
+    try:
+        process.start()
+    finally:
+        this.daemon = daemonic
+    far_end.close()
+    return process, pipe
+
+
+def end_child(process: Any, patience: float = 0.0) -> None:
+    """`join` with a limit would also wait for whatever the child has started."""
+    until = time.monotonic() + patience
+    while process.is_alive() and time.monotonic() < until:
+        time.sleep(0.002)
+    process.kill()
+    process.join()
+
+
+def apart(function: Callable[[], Result], subject: str) -> Result:
+    """Calls `function` in a forked process, so that what it leaves behind, or a crash, stays out of this one.
+
+    Where a process would have to be spawned, which takes seconds, it is called here.
+    """
+    if process_context().get_start_method() != "fork":
+        return function()
+
+    def call(pipe: Connection) -> None:
+        signal.signal(signal.SIGINT, lambda *_: None)  # the parent hears it too
+        quieten_stdout()
+        with warnings.catch_warnings(record=True) as warned:
+            try:
+                outcome: Any = function()
+            except (SpecError, RunError) as error:
+                outcome = error
+        pipe.send((outcome, [(str(one.message), issubclass(one.category, SpecWarning)) for one in warned]))
+
+    process, pipe = start_child(call)
+    try:
+        complain_at = time.monotonic() + STALL_SECONDS
+        while not pipe.poll(0.1) and process.is_alive():
+            if time.monotonic() > complain_at:
+                complain_at = math.inf
+                warnings.warn(f"{subject} has not answered for {STALL_SECONDS:g} seconds.", stacklevel=1)
+        with contextlib.suppress(EOFError):
+            if pipe.poll():
+                outcome, warned = pipe.recv()
+                for text, ours in warned:
+                    warnings.warn(text, SpecWarning if ours else UserWarning, stacklevel=1)
+                if isinstance(outcome, Exception):
+                    raise outcome
+                return outcome
+    finally:
+        end_child(process, 0 if sys.exception() and not pipe.poll() else 5)
+    raise RunError(f"{subject} took its process down: that {how_it_ended(process)}.")
+
+
+def how_it_ended(process: Any) -> str:
+    code = process.exitcode or 0
+    return f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
+
+
+def quieten_stdout() -> None:
+    """For a child: whatever an env prints, stdout keeps to results."""
+    os.dup2(2, 1)
+    # The inherited streams may lead to a progress bar whose lock was held during the fork.
+    sys.stdout = sys.stderr = os.fdopen(2, "w", buffering=1, errors="backslashreplace", closefd=False)
+
+
+@contextlib.contextmanager
+def torch_threads(count: int) -> Iterator[None]:
+    """With one, OpenMP's pool is neither started nor used. A forked process that uses its parent's hangs."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def _live(parent: int, target: Callable[..., None], *arguments: Any) -> None:
+    """A child's whole life. It does not wait for threads or processes that an env has left running."""
+    _exit_with_parent(parent)
+    target(*arguments)
+    for child in multiprocessing.active_children():
+        child.kill()
+    sys.stderr.flush()
+    os._exit(0)
+
+
+def _exit_with_parent(parent: int) -> None:
     """Ends this process soon after `parent` ends, even by SIGKILL."""
     if sys.platform == "linux":  # unlike the thread below, this works while an env is stuck holding the GIL
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
@@ -50,46 +148,3 @@ def keep_freed_memory() -> None:
         trim_threshold, mmap_threshold, libc = -1, -3, ctypes.CDLL(None)
         libc.mallopt(mmap_threshold, 32 * 2**20)  # the most that it allows
         libc.mallopt(trim_threshold, 256 * 2**20)
-
-
-class ShippedComponents:
-    """What a fresh process needs to know the user's components: the spec's imports, and classes from a notebook.
-
-    A forked process has them all already, so they are packed only if this object is pickled.
-    """
-
-    def __init__(self, imports: Sequence[str], modules: Sequence[str] = (), packed: Sequence[bytes] = ()) -> None:
-        self.imports, self.modules, self.packed = list(imports), modules, packed
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        components = [entry for entry in registry.user_components() if not _is_importable(entry[0])]
-        modules = [cls.__module__ for cls, _ in registry.user_components() if _is_installed(cls)]
-        envs = [spec for spec in gym.registry.values() if _is_users(spec.entry_point)]
-        packed = self.packed or [cloudpickle.dumps(item) for item in (*components, *envs)]
-        return ShippedComponents, (self.imports, list(dict.fromkeys([*self.modules, *modules])), packed)
-
-    def install(self) -> None:
-        """The spec may use none of the other components, so one that cannot load here matters only if it is named."""
-        run_imports(self.imports)
-        for module in self.modules:
-            with contextlib.suppress(ImportError):
-                importlib.import_module(module)
-        for packed in self.packed:
-            with contextlib.suppress(ImportError):
-                item = cloudpickle.loads(packed)  # from this run's own parent process, never from a file
-                if isinstance(item, tuple):
-                    registry.register(*item)
-                else:
-                    gym.registry.setdefault(item.id, item)
-
-
-def _is_importable(cls: Any) -> bool:
-    return bool(cls.__module__ != "__main__" and "<locals>" not in cls.__qualname__)
-
-
-def _is_installed(cls: type) -> bool:
-    return _is_importable(cls) and not getattr(sys.modules.get(cls.__module__), "__from_spec__", False)
-
-
-def _is_users(entry_point: Any) -> bool:
-    return hasattr(entry_point, "__qualname__") and not _is_importable(entry_point)

@@ -1,5 +1,7 @@
 """Captures and restores everything that changes during training, as values that `torch.load` reads safely."""
 
+import copy
+import random
 import warnings
 from collections import deque
 from collections.abc import Iterator
@@ -11,14 +13,15 @@ from torch import Tensor
 
 State = dict[str, Any]
 _PLAIN = (bool, int, float, str, type(None))
+_UNSAVED = "<not saved>"
 
 
 class Stateful:
     """An object whose attributes go into checkpoints.
 
-    Saved are numbers, text, tensors, arrays, numpy generators, other `Stateful` objects, and plain lists, tuples,
-    deques and dicts of those. Anything else is taken to be configuration. Attribute names are thus part of the
-    checkpoint format.
+    Saved are numbers, text, tensors, arrays, random generators, anything with `state_dict` and `load_state_dict`, and
+    plain lists, tuples, deques and dicts of those. Anything else is taken to be configuration. Attribute names are
+    thus part of the checkpoint format.
     """
 
     unsaved: ClassVar[tuple[str, ...]] = ()
@@ -47,32 +50,72 @@ class Stateful:
         return {name: value for name, value in vars(self).items() if name not in unsaved and _is_state(value)}
 
 
+def has_state_dict(value: Any) -> bool:
+    return hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict")
+
+
+def is_generator(value: Any) -> bool:
+    kinds = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
+    return isinstance(value, kinds) and not isinstance(value, random.SystemRandom)
+
+
+def generator_state(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def set_generator_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    else:
+        generator.set_state(state.cpu() if isinstance(state, Tensor) else state)
+
+
 def capture(value: Any) -> Any:
     """`value` as plain values and tensors. Tensors and arrays are not copied."""
-    if isinstance(value, Stateful):
-        return value.state_dict()
+    if type(value) in _PLAIN:
+        return value
     if isinstance(value, Tensor):
         return value.detach()
-    if isinstance(value, np.ndarray):
+    if has_state_dict(value):
+        return capture(value.state_dict())
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
         return {"__array__": torch.from_numpy(np.require(value, requirements=["C", "W"]))}
-    if isinstance(value, np.random.Generator):
-        return value.bit_generator.state
+    if is_generator(value):
+        return capture(generator_state(value))
     if isinstance(value, np.generic):
         return value.item()
     if isinstance(value, dict):
-        return {key: capture(item) for key, item in value.items()}
-    if isinstance(value, list | tuple | deque):
-        return (tuple if isinstance(value, tuple) else list)(capture(item) for item in value)
-    return value
+        return {capture(key): capture(item) for key, item in value.items()}
+    for kind in (tuple, set, list, deque):
+        if isinstance(value, kind):
+            return (list if kind is deque else kind)(map(capture, value))
+    if isinstance(value, int | float | str):  # a subclass, such as an enum's member, would have to be unpickled
+        return str.__str__(value) if isinstance(value, str) else value + 0
+    if isinstance(value, torch.dtype | torch.device):
+        return value
+    warnings.warn(
+        f"A state_dict holds a {type(value).__name__}, which a checkpoint cannot, so that starts afresh at a resume. "
+        "Keep numbers, text, arrays and tensors in it, in lists, tuples and dicts.",
+        stacklevel=1,
+    )
+    return _UNSAVED
 
 
 def restore(current: Any, saved: Any) -> Any:
     """The value that `saved` captured. `current` is filled in place where it fits, so that views of it stay valid."""
-    if isinstance(current, Stateful):
-        current.load_state_dict(saved)
+    if isinstance(saved, str) and saved == _UNSAVED and current is not None:
         return current
-    if isinstance(current, np.random.Generator):
-        current.bit_generator.state = saved
+    if has_state_dict(current):
+        current.load_state_dict(saved if isinstance(current, Stateful) else restore(current.state_dict(), saved))
+        return current
+    if is_generator(current):
+        set_generator_state(current, restore(None, saved))
         return current
     if isinstance(saved, Tensor):
         if not isinstance(current, Tensor):
@@ -90,7 +133,11 @@ def restore(current: Any, saved: Any) -> Any:
         return array.copy()
     if isinstance(saved, dict):
         known = current if isinstance(current, dict) else {}
-        return {key: restore(known.get(key), item) for key, item in saved.items()}
+        restored = copy.copy(known)  # of the same kind, such as a defaultdict
+        restored.clear()
+        for key, item in saved.items():
+            restored[key] = restore(known.get(key), item)
+        return restored
     if isinstance(current, deque):
         return deque((restore(None, item) for item in saved), current.maxlen)
     if isinstance(saved, list | tuple):
@@ -106,7 +153,7 @@ def _is_state(value: Any) -> bool:
         return all(map(_is_state, value))
     if isinstance(value, np.ndarray):
         return value.dtype.kind in "biufc"
-    return isinstance(value, (*_PLAIN, Stateful, Tensor, np.generic, np.random.Generator))
+    return isinstance(value, (*_PLAIN, Tensor, np.generic)) or has_state_dict(value) or is_generator(value)
 
 
 def _tensors_in(value: Any) -> Iterator[Tensor]:

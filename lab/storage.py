@@ -15,6 +15,11 @@ from lab.errors import SpecError
 FORMAT_VERSION = 1
 TRAIN_COLUMNS = ("session", "frame", "opt_step", "wall_t", "episodes", "return", "length")
 EVAL_COLUMNS = ("session", "frame", "return", "length")
+_SHAPES: dict[str, Any] = {
+    "run.json": {"name": str, "mode": str, "status": str, "errors": [{"message": str}]},
+    "trial.json": {"trial": int, "status": str, "sessions": [{"session": int, "status": str, "frame": int}]},
+    "spec.json": {"name": str, "agent": {"algorithm": {"name": str}}, "env": {"name": str}, "meta": dict},
+}
 
 
 @contextlib.contextmanager
@@ -41,7 +46,7 @@ def replacing(path: Path, *, sync: bool = False) -> Iterator[IO[bytes]]:
 
 def write_atomic(path: Path, data: bytes | str, *, sync: bool = False) -> None:
     with replacing(path, sync=sync) as file:
-        file.write(data.encode() if isinstance(data, str) else data)
+        file.write(data.encode(errors="backslashreplace") if isinstance(data, str) else data)
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -51,11 +56,40 @@ def write_json(path: Path, value: Any) -> None:
 def read_json(path: Path) -> dict[str, Any]:
     try:
         value = json.loads(path.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise SpecError(f"{path}: cannot be read: {error}") from None
     if not isinstance(value, dict):
         raise SpecError(f"{path}: should hold a JSON object.")
     return value
+
+
+def read_record(path: Path) -> dict[str, Any]:
+    """The content of run.json, trial.json or spec.json, which is empty until the file is written."""
+    if not path.is_file():
+        return {}
+    record = read_json(path)
+    if path.name != "spec.json":
+        require_format(record, path)
+    if problem := _misshapen(record, _SHAPES[path.name], ""):
+        raise SpecError(f"{path}: {problem}. Restore the file from a copy.")
+    return record
+
+
+def _misshapen(value: Any, shape: Any, key: str) -> str | None:
+    if isinstance(shape, dict) and isinstance(value, dict):
+        parts = [(value.get(name), inner, f"{key}.{name}".lstrip(".")) for name, inner in shape.items()]
+    elif isinstance(shape, list) and isinstance(value, list):
+        parts = [(item, shape[0], f"{key}[{index}]") for index, item in enumerate(value)]
+    else:
+        fits = not isinstance(shape, dict | list) and isinstance(value, shape)
+        return None if fits else f"{key} is {'missing' if value is None else 'not of its usual type'}"
+    return next(filter(None, itertools.starmap(_misshapen, parts)), None)
+
+
+def numbered_folders(folder: Path, prefix: str) -> dict[int, Path]:
+    """Those such as t0 or s12, in order. A copy such as `t0 (1)` is none of them."""
+    names = (re.fullmatch(rf"{prefix}(0|[1-9][0-9]*)", path.name) for path in folder.iterdir() if path.is_dir())
+    return {number: folder / f"{prefix}{number}" for number in sorted(int(name[1]) for name in names if name)}
 
 
 def require_format(record: dict[str, Any], path: Path) -> None:

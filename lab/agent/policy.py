@@ -12,7 +12,8 @@ from torch import Tensor
 from lab.agent.saved import SavedPolicy
 from lab.agent.standalone import Standalone
 from lab.ops.streams import Purpose, Streams, derive_seed
-from lab.spaces.observations import Leaf
+from lab.spaces.leaves import Leaf
+from lab.spaces.masks import flat_mask
 from lab.spec.env_options import is_atari
 
 _ALE_GREY = np.array([0.2989, 0.587, 0.114])
@@ -97,31 +98,25 @@ class Policy:
         """Each array of the observation with a batch axis, and the batch's shape as given: () or (N,)."""
         leaves = self._module.layout.leaves
         arrays = [self._array(leaf, observation) for leaf in leaves]
-        batch = arrays[0].shape[:1] if arrays[0].ndim > len(leaves[0].env_shape) else ()
+        pairs, batch = list(zip(leaves, arrays, strict=True)), arrays[0].shape[:1]
+        exact = all(values.shape == (*batch, *leaf.env_shape) for leaf, values in pairs)
+        loose = all(values.shape[:1] == batch and leaf.fits(values.shape[1:]) for leaf, values in pairs)
+        if not exact and (not loose or all(leaf.fits(values.shape) for leaf, values in pairs)):
+            batch = ()
+        if batch == (0,):
+            raise ValueError(f"{leaves[0].label} has shape {arrays[0].shape}, which is an empty batch.")
         tensors = []
-        for leaf, values in zip(leaves, arrays, strict=True):
-            if values.shape != (*batch, *leaf.env_shape) or not values.size:
-                raise ValueError(
-                    f"{_label(leaf)} has shape {values.shape}, but should have shape {leaf.env_shape}, "
-                    "or that after a batch axis which all parts of the observation share."
-                )
-            if leaf.kind == "one_hot":
-                offsets = values.reshape(-1, len(leaf.counts)) - np.array(leaf.starts)
-                if not ((offsets >= 0) & (offsets < leaf.counts) & (offsets % 1 == 0)).all():
-                    raise ValueError(f"{_label(leaf)} is {values}, which is outside its space.")
-            dtype = np.int64 if leaf.kind == "one_hot" else np.float32
-            tensors.append(torch.from_numpy(np.array(values, dtype, order="C").reshape(-1, *leaf.env_shape)))
+        for leaf, values in pairs:
+            values = np.array(
+                leaf.conform(values, batch), np.int64 if leaf.kind == "one_hot" else np.float32, order="C"
+            )
+            if not np.isfinite(values).all():
+                raise ValueError(f"{leaf.label} is not finite.")
+            tensors.append(torch.from_numpy(values.reshape(-1, *leaf.env_shape)))
         return tensors, batch
 
     def _array(self, leaf: Leaf, observation: Any) -> np.ndarray:
-        try:
-            values = np.asarray(leaf.pick(observation))
-        except (LookupError, TypeError):
-            raise ValueError(f"{_label(leaf)} is missing. Pass the observation as the env gives it.") from None
-        except ValueError:  # ragged
-            values = np.array(None)
-        if values.dtype.kind not in "biuf":
-            raise ValueError(f"{_label(leaf)} should hold numbers. Note that env.reset() gives (observation, info).")
+        values = leaf.pick(observation)
         grey_screen = leaf.kind == "pixels" and len(leaf.env_shape) == 2 and is_atari(self._saved.spec["env"]["name"])
         if grey_screen and values.shape[-3:] == (*leaf.env_shape, 3):
             return np.floor(values @ _ALE_GREY + 0.5)
@@ -131,13 +126,11 @@ class Policy:
         size = self._module.layout.mask_size
         if not size:
             raise ValueError(f"action_mask cannot apply to {self._module.actions.kind} actions.")
+        if not batch:
+            return torch.from_numpy(flat_mask(mask, size)[None] != 0)
         if isinstance(mask, tuple) and np.ndim(mask[0]):  # MultiDiscrete's form: one mask for each dimension
             mask = np.concatenate([np.reshape(part, (*batch, -1)) for part in mask], -1)
         flags = np.asarray(mask) != 0
-        if flags.size != size * np.prod(batch, dtype=int):
+        if flags.size != size * batch[0]:
             raise ValueError(f"action_mask has shape {flags.shape}, but should have shape {(*batch, size)}.")
         return torch.from_numpy(flags.reshape(-1, size))
-
-
-def _label(leaf: Leaf) -> str:
-    return "observation" + "".join(f"[{key!r}]" for key in leaf.path)

@@ -12,6 +12,7 @@ from lab import registry
 from lab.agent.agent import Agent
 from lab.env.make import make_env
 from lab.errors import SpecError, describe
+from lab.processes import torch_threads
 from lab.spaces.spaces import Spaces
 from lab.spec.env_options import EnvOptions
 from lab.spec.imports import run_imports
@@ -46,8 +47,8 @@ class SavedPolicy:
 
     @property
     def masked(self) -> bool:
-        """Whether it was trained under the env's action masks."""
-        return self.spaces.observations.mask_size > 0
+        """Whether it was trained under the env's action masks, and those are not part of the observation."""
+        return self.spaces.observations.mask_size > 0 and not self.spaces.observations.mask_path
 
     def acting_spec(self) -> dict[str, Any]:
         """The spec without what only training needs. Imports that define the agent's parts have run."""
@@ -56,14 +57,15 @@ class SavedPolicy:
         spec["meta"] |= {"imports": [], "trackers": [], "init_from": None}
         return spec
 
-    def build_agent(self) -> Agent:
-        """One session, on the CPU, at the saved frame. If its actions are choices, it takes a mask."""
+    def build_agent(self, maskable: bool = True) -> Agent:
+        """One session, on the CPU, at the saved frame. If `maskable`, any choices take a mask, trained with or not."""
         # Nothing lies beside the null device, so no file that happens to share the env's module name is run.
         spec = resolve(self.acting_spec(), folder=Path(os.devnull), source=self.source)
-        actions = self.spaces.actions
-        mask_size = actions.size if actions.kind in ("Discrete", "MultiDiscrete") else 0
-        with blaming(self.source):
-            agent = Agent(spec, Spaces(replace(self.spaces.observations, mask_size=mask_size), actions), [0])
+        actions, layout = self.spaces.actions, self.spaces.observations
+        if maskable and not actions.continuous:
+            layout = replace(layout, mask_size=actions.size)
+        with blaming(self.source), torch_threads(1):
+            agent = Agent(spec, replace(self.spaces, observations=layout), [0])
             try:
                 agent.load_weights(0, self.weights)
             except (ValueError, RuntimeError) as error:

@@ -41,6 +41,11 @@ class Standalone(nn.Module):
         """The net's first head `[1, N, ...]`, as an algorithm takes it, and the next state."""
         frames = torch.cat([leaf.encode(values) for leaf, values in zip(self.layout.leaves, leaves, strict=True)], 1)
         first = hidden = None
+        if mask is None and (path := self.layout.mask_path):
+            parts = [
+                (leaf.path, x) for leaf, x in zip(self.layout.leaves, leaves, strict=True) if leaf.path[:1] == path
+            ]
+            mask = torch.cat([values.flatten(1) for _, values in sorted(parts, key=lambda part: part[0])], 1) != 0
         if state is not None:
             first, hidden = state[:, 0] == 0, state[:, 1 + self.past_size :]
             if self.past_size:

@@ -40,7 +40,7 @@ def check_mode(targets: list[str], arguments: Namespace) -> bool:
 
 
 def _verdict(spec: Spec) -> str:
-    check(spec)
+    check(spec, depth="episode")
     sessions = spec.meta.max_session
     verdict = (
         f"{spec.name}: ok. {spec.algorithm.name} on {spec.env.name}, "

@@ -10,7 +10,6 @@ from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
 
-import torch
 from rich.console import Console
 from rich.progress import track
 
@@ -24,8 +23,9 @@ from lab.errors import SpecError
 from lab.experiment.console import logging_to_stderr
 from lab.experiment.episodes import Episode, score, with_overrides
 from lab.experiment.playback import Playback
-from lab.experiment.policies import find_policy, read_policy, run_of, runs_with_policies
+from lab.experiment.policies import find_policy, read_for_use, run_of, runs_with_policies
 from lab.extras import require_extra
+from lab.processes import torch_threads
 from lab.spec.load import load_specs
 from lab.spec.overrides import parse_assignments
 from lab.storage import FORMAT_VERSION, write_atomic, write_json
@@ -79,13 +79,8 @@ def export_mode(targets: list[str], arguments: Namespace) -> bool:
 @contextmanager
 def _playing() -> Iterator[None]:
     """Whatever an env prints, stdout keeps to results. Batches are so small that more threads would only wait."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        with logging_to_stderr(), redirect_stdout(sys.stderr):
-            yield
-    finally:
-        torch.set_num_threads(threads)
+    with torch_threads(1), logging_to_stderr(), redirect_stdout(sys.stderr):
+        yield
 
 
 def _format(arguments: Namespace, mode: str, choices: Sequence[str]) -> str:
@@ -107,7 +102,7 @@ def _choose_policy(targets: list[str], mode: str, arguments: Namespace) -> tuple
     if overrides and mode == "export":
         raise SpecError(f"--set {next(iter(overrides))}: cannot apply to an export. Remove it.")
     file = find_policy(source, arguments.trial, arguments.session, arguments.which or "best")
-    saved, run = with_overrides(read_policy(file), overrides), run_of(file)
+    saved, run = with_overrides(read_for_use(file), overrides), run_of(file)
     log.info("Policy %s, from frame %s", file, f"{saved.frame:,}")
     folder = (run or file.absolute().parent) / mode
     name = "_".join((*file.absolute().parts[-3:-1], file.stem)) if run else file.stem
@@ -142,19 +137,16 @@ def _with_progress(episodes: Iterable[Episode], count: int) -> Iterable[Episode]
 
 
 def _conclude(saved: SavedPolicy, episodes: list[Episode], stem: Path, video: Path | None = None) -> bool:
-    """Prints the mean and writes the returns. False if one of them is not finite."""
+    """Prints the mean and writes the returns."""
     returns = [episode.score for episode in episodes]
     mean, low, high = mean_interval(returns)
     if episodes:
         spread = "" if math.isnan(low) else f", 95% interval [{low:.6g}, {high:.6g}],"
         print(f"mean return {mean:.6g}{spread} over {len(episodes)} episode(s)")
-    sound = all(map(math.isfinite, returns))
     with logging_to_stderr():
         if cut := sum(episode.cut for episode in episodes):
             steps = saved.spec["meta"]["eval"]["max_t"]
             log.warning("%d episode(s) had not ended after %d steps (meta.eval.max_t), and were cut.", cut, steps)
-        if not sound:
-            log.error("Some returns are not finite, so the env's rewards or the policy's actions were not.")
     record = {
         "format_version": FORMAT_VERSION,
         "session": saved.session,
@@ -163,14 +155,14 @@ def _conclude(saved: SavedPolicy, episodes: list[Episode], stem: Path, video: Pa
         "low": _finite(low),
         "high": _finite(high),
         "episodes": [
-            {"seed": episode.seed, "return": _finite(episode.score), "length": episode.length, "cut": episode.cut}
+            {"seed": episode.seed, "return": episode.score, "length": episode.length, "cut": episode.cut}
             for episode in episodes
         ],
         "env": saved.spec["env"],
     }
     write_json(path := Path(f"{stem}.json"), record)
     print(video or path)
-    return sound
+    return True
 
 
 def _finite(value: float) -> float | None:

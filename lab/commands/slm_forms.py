@@ -90,7 +90,7 @@ def _run_jobs(file: str, arguments: Namespace) -> bool:
                 check_usage(mode, Namespace(**vars(arguments) | {"words": []}))
             if mode in _STARTING_MODES:
                 for loaded in load_specs(spec, name, parse_assignments(arguments.set or [])):
-                    check(loaded)
+                    check(loaded, depth="reset")
     return all([dispatch(targets, mode, arguments) for targets, mode in jobs])  # noqa: C419 (a failure stops no other)
 
 

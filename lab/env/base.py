@@ -18,6 +18,8 @@ class Step(NamedTuple):
     """The copy's episode is over, and it was reset. A lost Atari life terminates without this."""
     obs: np.ndarray
     """The frames to act on next: `next_obs`, but for the copies that were reset."""
+    env_return: np.ndarray | None = None
+    """For the copies that were reset, the return beneath the spec's wrappers, if it has any."""
 
 
 class Fault(NamedTuple):

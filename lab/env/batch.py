@@ -8,8 +8,9 @@ import numpy as np
 
 from lab.env.array import ArrayCopies, find_array_env
 from lab.env.base import Copies, Fault
+from lab.env.copy import MakeEnv
 from lab.env.gym_copies import NOBODY, GymCopies
-from lab.env.parallel import ParallelCopies
+from lab.env.parallel import Helpers, ParallelCopies
 from lab.memory.base import Transition
 from lab.spaces.spaces import Spaces
 from lab.spec.env_options import EnvOptions
@@ -20,8 +21,10 @@ class Episode(NamedTuple):
     session: int
     env: int
     score: float
-    """The env's own return."""
+    """Its return, as the outermost wrapper gives it."""
     length: int
+    env_return: float = math.nan
+    """Its return beneath the spec's wrappers, if that has any."""
 
 
 class EnvBatch(Stateful):
@@ -38,8 +41,8 @@ class EnvBatch(Stateful):
         *,
         cut_at: int | None = None,
         mark: Callable[[int], None] = lambda session: None,
-        processes: int = 1,
-        imports: Sequence[str] = (),
+        helpers: Helpers | None = None,
+        make: MakeEnv | None = None,
     ) -> None:
         self.spaces, self.shape, self.width = spaces, (sessions, width), width
         count = sessions * width
@@ -48,12 +51,12 @@ class EnvBatch(Stateful):
             mark(NOBODY if index == NOBODY else index // width)
 
         self.copies: Copies
-        if dynamics := find_array_env(options, count):
+        if not make and (dynamics := find_array_env(options, count)):
             self.copies = ArrayCopies(dynamics, options, count, cut_at)
-        elif min(processes, count) > 1:
-            self.copies = ParallelCopies(options, spaces, count, mark_copy, cut_at, min(processes, count), imports)
+        elif helpers and count > 1:
+            self.copies = ParallelCopies(options, spaces, count, mark_copy, cut_at, helpers)
         else:
-            self.copies = GymCopies(options, spaces, count, mark_copy, cut_at)
+            self.copies = GymCopies(options, spaces, count, mark_copy, cut_at, make)
         self.obs = np.zeros((*self.shape, 0))
         self.first = np.ones(self.shape, np.bool_)
         self.steps = 0
@@ -89,9 +92,9 @@ class EnvBatch(Stateful):
         if step.obs is not step.next_obs:
             self._check_frames(step.obs)
             for index in step.restarted.nonzero()[0].tolist():
-                self.ended.append(
-                    Episode(*divmod(index, self.width), float(self.scores[index]), self.steps - int(self.began[index]))
-                )
+                score, length = float(self.scores[index]), self.steps - int(self.began[index])
+                own = math.nan if step.env_return is None else float(step.env_return[index])
+                self.ended.append(Episode(*divmod(index, self.width), score, length, own))
                 self.scores[index], self.began[index] = 0, self.steps
         transition = Transition(
             self.obs,

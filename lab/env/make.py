@@ -9,18 +9,20 @@ from functools import partial
 from typing import Any
 
 import gymnasium as gym
-from gymnasium.envs.registration import EnvSpec
+from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from lab import registry
-from lab.env.wrappers import FrameSkip
-from lab.errors import SpecError, describe, suggest
+from lab.env import arguments
+from lab.env.wrappers import FrameSkip, MaskInInfo, OwnReturn, Pictures
+from lab.errors import SpecError, describe, describe_with_place, suggest
 from lab.extras import require_extra
-from lab.spaces.actions import Actions
-from lab.spaces.observations import Observations
-from lab.spaces.spaces import Spaces
 from lab.spec.env_options import EnvOptions, WrapperOptions, is_atari
 
 _EXTRAS = {"gymnasium.envs.box2d": ("box2d", "Box2D"), "gymnasium.envs.mujoco": ("mujoco", "mujoco")}
+_REGISTERING = (
+    'If a package or a file registers it, add that to meta.imports: "highway_env", "my_env.py", or with a function '
+    'to call, "minatar.gym:register_envs".'
+)
 
 
 def has_display() -> bool:
@@ -29,12 +31,13 @@ def has_display() -> bool:
 
 def make_env(options: EnvOptions, render_mode: str | None = None) -> gym.Env[Any, Any]:
     """With its wrappers, frame skip and time limit. Resizing, stacking and normalising are the agent's."""
-    kwargs = dict(options.kwargs)
+    kwargs = arguments.decoded(options.kwargs, "env.kwargs")
     if render_mode or options.from_pixels:
         kwargs["render_mode"] = "rgb_array" if options.from_pixels else render_mode
-        if not has_display():
+    if not has_display():  # an env may also draw its own observations
+        os.environ.setdefault("SDL_VIDEODRIVER", "offscreen")  # under "dummy", some envs leave their pictures blank
+        if "render_mode" in kwargs:
             os.environ.setdefault("MUJOCO_GL", "egl")  # MuJoCo's only switch for drawing without a screen
-            os.environ.setdefault("SDL_VIDEODRIVER", "dummy")  # or pygame prints errors while it looks for one
     atari = is_atari(options.name)
     if atari:
         kwargs = {"obs_type": "grayscale" if options.grayscale else "rgb"} | kwargs | {"frameskip": 1}
@@ -49,33 +52,25 @@ def make_env(options: EnvOptions, render_mode: str | None = None) -> gym.Env[Any
         env = AtariGame(env, options.frame_skip)
     elif options.frame_skip > 1:
         env = FrameSkip(env, options.frame_skip)
+    if kwargs.get("render_mode") == "rgb_array":
+        env = Pictures(env)
     if options.from_pixels:
         env = gym.wrappers.AddRenderObservation(env, render_only=True)
+    if options.wrappers:
+        env = OwnReturn(env)
     for index, wrapper in enumerate(options.wrappers):
         env = _wrap(env, wrapper, f"env.wrappers[{index}]")
+    if options.action_mask and env.has_wrapper_attr("action_masks"):
+        env = MaskInInfo(env)
     return gym.wrappers.TimeLimit(env, options.max_t) if options.max_t else env
 
 
-def inspect_env(options: EnvOptions) -> Spaces:
-    """Makes and resets one env, to learn its spaces and whether it gives action masks."""
-    try:
-        with contextlib.closing(make_env(options)) as env:
-            actions = Actions.of(env.action_space)
-            Observations.of(env.observation_space)
-            _, info = env.reset(seed=0)
-            masked = options.action_mask and "action_mask" in info and actions.kind in ("Discrete", "MultiDiscrete")
-            layout = Observations.of(
-                env.observation_space, actions.size * masked, options.image_downsize, options.grayscale
-            )
-    except SpecError:
-        raise
-    except Exception as error:
-        key = "env.kwargs" if options.kwargs and isinstance(error, TypeError) else "env.name"
-        raise SpecError(f"{key}: {options.name} could not be made and reset: {describe(error)}") from error
-    if (options.image_downsize or options.grayscale) and not layout.pixel_count:
-        key = "image_downsize" if options.image_downsize else "grayscale"
-        raise SpecError(f"env.{key}: {options.name} has no uint8 images. Remove it, or set env.from_pixels.")
-    return Spaces(layout, actions)
+def load_env_code(name: str) -> None:
+    """Imports the env's module, so that forked processes need not. Making the env reports any error."""
+    entry = _find(name).entry_point
+    with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+        if isinstance(entry, str):
+            load_env_creator(entry)
 
 
 def _find(name: str) -> EnvSpec:
@@ -91,7 +86,8 @@ def _find(name: str) -> EnvSpec:
     if short not in gym.registry:
         newer = [known for known in gym.registry if known.partition("-v")[0] == short.partition("-v")[0]]
         hint = f"Did you mean {newer[-1]!r}?" if newer else suggest(short, [*gym.registry, *registry.components("env")])
-        raise SpecError(f"env.name: unknown env {name!r}. {hint}")
+        hint = hint if hint.startswith("Did you mean") else ""
+        raise SpecError(f"env.name: unknown env {name!r}. {hint} {_REGISTERING}".replace("  ", " "))
     found = gym.registry[short]
     for prefix, (extra, needs) in _EXTRAS.items():
         if str(found.entry_point).startswith(prefix):
@@ -113,10 +109,12 @@ def _wrap(env: gym.Env[Any, Any], wrapper: WrapperOptions, path: str) -> gym.Env
     known = vars(_module(module, path)) if module else shipped | registry.components("wrapper")
     if short not in known:
         raise SpecError(f"{path}: unknown wrapper {wrapper.name!r}. {suggest(short, known)}")
+    kwargs = arguments.as_annotated(known[short], arguments.decoded(wrapper.kwargs, f"{path}.kwargs"))
     try:
-        return known[short](env, **wrapper.kwargs)
+        return known[short](env, **kwargs)
     except Exception as error:
-        raise SpecError(f"{path}: {wrapper.name} could not wrap the env: {describe(error)}") from error
+        problem = describe_with_place(error) + arguments.hint_for(kwargs)
+        raise SpecError(f"{path}: {wrapper.name} could not wrap the env: {problem}") from error
 
 
 def _module(name: str, path: str) -> Any:

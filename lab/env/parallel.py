@@ -1,12 +1,11 @@
 """Slow envs, stepped in several processes at once."""
 
 import contextlib
+import itertools
 import os
 import signal
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
-from itertools import pairwise
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -14,8 +13,10 @@ import numpy as np
 import torch
 
 from lab.env.base import Copies, Fault, Step
+from lab.env.components import ShippedComponents
 from lab.env.gym_copies import NOBODY, GymCopies, Marker
-from lab.processes import ShippedComponents, exit_with_parent, process_context
+from lab.ops.streams import derive_seed, seed_global_generators
+from lab.processes import end_child, process_context, start_child
 from lab.spaces.spaces import Spaces
 from lab.spec.env_options import EnvOptions
 
@@ -23,42 +24,48 @@ WORTHWHILE_SECONDS = 600e-6
 """A vector step that is quicker than this loses more to messages between processes than it gains."""
 
 
+class Helpers:
+    """Processes that hold envs for this one. Training and every evaluation use the same ones."""
+
+    def __init__(self, count: int, imports: Sequence[str], seed: int = 0) -> None:
+        self.members: list[tuple[Any, Connection, Any]] = []  # the process, its pipe, and the copy that it is in
+        self.slots = itertools.count()
+        for index in range(count):
+            busy = process_context().RawValue("i", NOBODY)
+            child = start_child(_serve, busy, ShippedComponents(imports), derive_seed(seed, index))
+            self.members.append((*child, busy))
+
+    def close(self) -> None:
+        for process, pipe, _ in self.members:
+            with contextlib.suppress(OSError):
+                pipe.send(None)
+            end_child(process, 5)
+
+
 class ParallelCopies(Copies):
-    """This process steps the first share of the copies, and a helper process each other share.
+    """This process steps the first share of the copies, and a helper each other share.
 
     The results are those of `GymCopies`, and so is the saved state, so the split can differ from run to run.
     """
 
     def __init__(
-        self,
-        options: EnvOptions,
-        spaces: Spaces,
-        count: int,
-        mark: Marker,
-        cut_at: int | None,
-        processes: int,
-        imports: Sequence[str],
+        self, options: EnvOptions, spaces: Spaces, count: int, mark: Marker, cut_at: int | None, helpers: Helpers
     ) -> None:
         super().__init__(count)
-        edges = [count * index // processes for index in range(processes + 1)]
-        self.shares = [slice(start, stop) for start, stop in pairwise(edges)]
+        self.helpers, self.slot = helpers.members[: count - 1], next(helpers.slots)
+        edges = [count * index // (len(self.helpers) + 1) for index in range(len(self.helpers) + 2)]
+        self.shares = [slice(start, stop) for start, stop in itertools.pairwise(edges)]
         self.own, self.mark = GymCopies(options, spaces, edges[1], mark, cut_at), mark
-        context, self.helpers = process_context(), []
-        for share in self.shares[1:]:
-            pipe, far_end = context.Pipe()
-            busy = context.RawValue("i", NOBODY)
-            make = partial(GymCopies, options, spaces, share.stop - share.start, cut_at=cut_at)
-            arguments = (far_end, busy, ShippedComponents(imports), make, os.getpid())
-            process = context.Process(target=_serve, args=arguments, daemon=True)
-            process.start()
-            far_end.close()
-            self.helpers.append((process, pipe, busy))
+        for (_, pipe, _), share in zip(self.helpers, self.shares[1:], strict=True):
+            with contextlib.suppress(OSError):
+                pipe.send((self.slot, partial(GymCopies, options, spaces, share.stop - share.start, cut_at=cut_at)))
 
     def reset(self, seeds: Sequence[int]) -> np.ndarray:
         return np.concatenate(self._ask("reset", seeds))
 
     def step(self, actions: np.ndarray) -> Step:
-        return Step(*map(np.concatenate, zip(*self._ask("step", actions), strict=True)))
+        fields = zip(*self._ask("step", actions), strict=True)
+        return Step(*(np.concatenate(shares) for shares in fields if shares[0] is not None))
 
     def save(self) -> list[Any]:
         return [copy for share in self._ask("save") for copy in share]
@@ -69,27 +76,27 @@ class ParallelCopies(Copies):
         return np.concatenate(lost)
 
     def close(self) -> None:
-        self.own.close()
-        for process, pipe, _ in self.helpers:
-            with contextlib.suppress(OSError):
-                pipe.send(None)
-            process.join(5)
-            process.kill()
+        self._ask("close")
 
     def _ask(self, method: str, *arguments: Any) -> list[Any]:
         requests = [(method, self.live[share], [argument[share] for argument in arguments]) for share in self.shares]
         for (_, pipe, _), request in zip(self.helpers, requests[1:], strict=True):
             with contextlib.suppress(OSError):  # a dead helper is noticed below
-                pipe.send(request)
+                pipe.send((self.slot, request))
         answers = [_answer(self.own, *requests[0])]
         for (process, pipe, busy), share in zip(self.helpers, self.shares[1:], strict=True):
             try:
+                while not pipe.poll(1) and process.is_alive():  # its env's own children may hold the pipe open
+                    self.mark(NOBODY if busy.value == NOBODY else share.start + busy.value)
+                if not pipe.poll():
+                    raise EOFError
                 answers.append(pipe.recv())
             except (EOFError, OSError):
                 # Go down as if the env had been in this process: whoever supervises it knows what to do.
                 process.join()
                 self.mark(NOBODY if busy.value == NOBODY else share.start + busy.value)
                 os._exit(abs(process.exitcode or 1))
+        self.mark(NOBODY)
         for share, (_, faults) in zip(self.shares, answers, strict=True):
             for fault in faults:
                 self.live[share.start + fault.copy] = False
@@ -103,27 +110,21 @@ def _answer(copies: GymCopies, method: str, live: np.ndarray, arguments: list[An
     return (result, arguments[1]) if method == "load" else result, copies.faults
 
 
-def _serve(
-    pipe: Connection, busy: Any, components: ShippedComponents, make: Callable[[Marker], GymCopies], parent: int
-) -> None:
+def _serve(pipe: Connection, busy: Any, components: ShippedComponents, seed: int) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)  # the parent still needs these envs for its last checkpoint
-    exit_with_parent(parent)
+        signal.signal(number, _carry_on)
     torch.set_num_threads(1)
     components.install()
-    copies = make(lambda index: setattr(busy, "value", index))
-    with contextlib.suppress(EOFError, OSError), contextlib.closing(copies):
-        while request := pipe.recv():
-            pipe.send(_answer(copies, *request))
+    seed_global_generators(seed)  # or an env that draws from them unnoticed would repeat those of other processes
+    held: dict[int, GymCopies] = {}
+    with contextlib.suppress(EOFError, OSError):
+        while message := pipe.recv():
+            slot, request = message
+            if slot not in held:
+                held[slot] = request(lambda index: setattr(busy, "value", index))
+                continue
+            pipe.send(_answer(held.pop(slot) if request[0] == "close" else held[slot], *request))
 
 
-def repays_processes(options: EnvOptions, spaces: Spaces, count: int) -> bool:
-    """Times a few steps of one env. The answer changes no result, so it may depend on the clock."""
-    with contextlib.closing(GymCopies(options, spaces, 1, lambda index: None)) as copies:
-        copies.reset([0])
-        action, seconds = spaces.actions.to_env(np.zeros((1, *spaces.actions.shape), spaces.actions.dtype)), []
-        for _ in range(9):
-            began = time.perf_counter()
-            copies.step(action)
-            seconds.append(time.perf_counter() - began)
-    return float(np.median(seconds)) * count > WORTHWHILE_SECONDS
+def _carry_on(*_: object) -> None:
+    """The parent still needs these envs for its last checkpoint. An env's own children would inherit SIG_IGN."""

@@ -44,10 +44,19 @@ def logging_to_stderr() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def showing_progress(name: str, frames: Sequence[int], goal: int) -> Iterator[Callable[[Report], None]]:
-    """Follows `frames`, each session's count on the way to `goal`. Give the reports to the function that it yields."""
+def showing_progress(
+    name: str, frames: Sequence[int], goal: int, live: bool = True
+) -> Iterator[Callable[[Report], None]]:
+    """Follows `frames`, each session's count on the way to `goal`. Give the reports to the function that it yields.
+
+    Unless `live`, it speaks only in plain lines and while frames come, which leaves the terminal to a debugger.
+    """
     returns: dict[int, float] = {}
-    console, done, total = Console(stderr=True), threading.Event(), goal * len(frames)
+    console, done, total = (
+        Console(stderr=True, force_terminal=None if live else False),
+        threading.Event(),
+        goal * len(frames),
+    )
     bar = Progress(
         TextColumn("{task.description}", markup=False),
         BarColumn(bar_width=20),
@@ -62,15 +71,15 @@ def showing_progress(name: str, frames: Sequence[int], goal: int) -> Iterator[Ca
 
     def follow() -> None:
         origins: dict[int, tuple[float, int]] = {}  # a resumed session does not start from 0
-        last_line = time.monotonic()
+        last_line, count = time.monotonic(), 0
         while not done.wait(REFRESH_SECONDS):
             now, counts = time.monotonic(), list(frames)
             speed = sum((counts[session] - frame) / (now - then) for session, (then, frame) in origins.items())
             origins = {session: (now, frame) for session, frame in enumerate(counts) if frame} | origins
-            count = sum(counts)
+            count, moved = sum(counts), sum(counts) > count
             text = _status(count / total, list(returns.values()), max(0.0, speed), total - count)
             bar.update(task, completed=count, text=text, refresh=True)
-            if now - last_line >= LINE_SECONDS:
+            if now - last_line >= LINE_SECONDS and (live or moved):
                 last_line = now
                 log.log(logging.DEBUG if console.is_terminal else logging.INFO, "%s: %s", name, text)
 

@@ -1,20 +1,23 @@
 """Plays a saved policy's episodes, on the env that it knows or on a changed one."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.vector.utils import concatenate, create_empty_array
+import torch
 
-from lab.agent.policy import Policy
 from lab.agent.saved import SavedPolicy
-from lab.errors import RunError, SpecError, describe
-from lab.ops.streams import Purpose, derive_seed
+from lab.env.batch import EnvBatch
+from lab.env.carried import GLOBAL_GENERATORS, OwnGlobals
+from lab.errors import RunError, SpecError, describe_with_place
+from lab.experiment.evaluation import greedy_episodes
+from lab.ops.streams import Purpose, env_seed
 from lab.spaces.actions import Actions
 from lab.spaces.observations import Observations
+from lab.spaces.spaces import Spaces
 from lab.spec.load import spec_from_dict
 
 CHANGEABLE = (
@@ -50,13 +53,14 @@ def open_env(saved: SavedPolicy, render_mode: str | None = None) -> Env:
     """Raises SpecError unless the env can be made, and the policy fits it."""
     options = saved.spec["env"]
     try:
-        env = saved.make_env(render_mode)
+        with OwnGlobals(GLOBAL_GENERATORS, 0):
+            env = saved.make_env(render_mode)
     except SpecError:
         raise
-    except Exception as error:
-        raise SpecError(f"{saved.source}: env: {options['name']} could not be made: {describe(error)}") from error
-    layout = Observations.of(env.observation_space, 0, options["image_downsize"], options["grayscale"])
-    if layout.leaves != saved.spaces.observations.leaves or Actions.of(env.action_space) != saved.spaces.actions:
+    except (Exception, SystemExit) as error:
+        kind = RunError if isinstance(error, SystemExit) else SpecError
+        raise kind(f"{saved.source}: env: {options['name']} could not be made: {describe_with_place(error)}") from error
+    if not saved.spaces.of_same_env(Spaces(Observations.of(env.observation_space), Actions.of(env.action_space))):
         env.close()
         raise SpecError(
             f"{saved.source}: env: the observations or actions of this {options['name']} are not those that the policy "
@@ -73,52 +77,50 @@ def score(saved: SavedPolicy, count: int) -> Iterator[Episode]:
 
 
 def play(
-    saved: SavedPolicy, envs: Sequence[Env], count: int, watch: Callable[[], None] = lambda: None
+    saved: SavedPolicy, envs: list[Env], count: int, watch: Callable[[], None] = lambda: None
 ) -> Iterator[Episode]:
     """Greedy episodes, each from a seed of its own that training never used. `watch` is called at every new state."""
-    policy, meta, space = Policy(saved), saved.spec["meta"], envs[0].observation_space
-    waiting = (Episode(number, derive_seed(meta["seed"], Purpose.EVALUATION_ENV, number)) for number in range(count))
-    playing: dict[int, Episode] = {}
-    observations: list[Any] = [None] * len(envs)
-    masks = np.ones((len(envs), saved.spaces.actions.size), np.bool_)
-    batch: Any = create_empty_array(space, len(envs))
+    agent, meta = saved.build_agent(maskable=False), saved.spec["meta"]
+    if not all(values.isfinite().all() for net in saved.weights["nets"][0] for values in net.values()):
+        raise RunError(f"{saved.source}: its weights are not finite, so training had diverged. Try another policy.")
+    rounds = [_Rounds(env, meta["seed"], range(row, count, len(envs)), watch) for row, env in enumerate(envs)]
+    spaces, makers = replace(saved.spaces, global_generators=GLOBAL_GENERATORS), iter(rounds)
+    batch = EnvBatch(agent.spec.env, spaces, 1, len(envs), cut_at=meta["eval"]["max_t"], make=lambda: next(makers))
 
-    def arrive(row: int, observation: Any, info: dict[str, Any]) -> None:
-        observations[row] = observation
-        if saved.masked:
-            mask = info.get("action_mask", 1)
-            masks[row] = np.concatenate(mask, axis=None) if isinstance(mask, tuple) else np.ravel(mask)
-        watch()
+    def require_no_fault() -> None:
+        for fault in batch.take_faults().values():
+            env = rounds[fault.copy]
+            episode = env.finished if fault.field != "reset" and not env.playing.length else env.playing
+            raise RunError(
+                f"{saved.spec['env']['name']}, episode {episode.number}, step {episode.length}: {fault.message}"
+            )
 
-    def begin(row: int) -> None:
-        if episode := next(waiting, None):
-            playing[row] = episode
-            policy.reset([row])
-            with _blaming_env(saved, episode):
-                observation, info = envs[row].reset(seed=episode.seed)
-            arrive(row, observation, info)
-
-    for row in range(len(envs)):
-        begin(row)
-    while playing:
-        actions = policy.act(concatenate(space, observations, batch), action_mask=masks if saved.masked else None)
-        for row, episode in list(playing.items()):
-            action = int(actions[row]) if saved.spaces.actions.kind == "Discrete" else actions[row, ...]
-            with _blaming_env(saved, episode):
-                observation, reward, terminated, truncated, info = envs[row].step(action)
-                episode.score += float(reward)
-            episode.length += 1
-            episode.cut = not (terminated or truncated) and episode.length >= meta["eval"]["max_t"]
-            arrive(row, observation, info)
-            if terminated or truncated or episode.cut:
-                yield playing.pop(row)
-                begin(row)
+    with torch.no_grad():
+        for ended in greedy_episodes(agent, batch, [meta["seed"]], count, [True], require_no_fault):
+            require_no_fault()
+            yield replace(rounds[ended.env].finished, score=ended.score)
+    require_no_fault()
 
 
-@contextlib.contextmanager
-def _blaming_env(saved: SavedPolicy, episode: Episode) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        where = f"{saved.spec['env']['name']}, episode {episode.number}, step {episode.length}"
-        raise RunError(f"{where}: the env raised {describe(error)}") from error
+class _Rounds(gym.Wrapper[Any, Any, Any, Any]):
+    """Plays the episodes with these numbers, each from its own seed."""
+
+    def __init__(self, env: Env, seed: int, numbers: range, watch: Callable[[], None]) -> None:
+        super().__init__(env)
+        self.waiting = (Episode(number, env_seed(seed, Purpose.EVALUATION_ENV, number)) for number in numbers)
+        self.watch, self.playing = watch, Episode(numbers[0], 0)
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        self.finished = self.playing
+        if episode := next(self.waiting, None):  # else nobody will act on it, and the first state will do again
+            self.playing = episode
+            self.first = self.env.reset(seed=episode.seed)
+            self.watch()
+        return self.first
+
+    def step(self, action: Any) -> Any:
+        self.playing.length += 1
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        self.playing.cut = not (np.any(terminated) or np.any(truncated))
+        self.watch()
+        return observation, reward, terminated, truncated, info

@@ -10,42 +10,52 @@ from lab.agent.agent import Agent
 from lab.algorithm.base import Algorithm
 from lab.env.base import Fault
 from lab.env.batch import EnvBatch, Episode
-from lab.ops.streams import Purpose, Streams, derive_seed
+from lab.ops.streams import Purpose, Streams, derive_seed, env_seed
 from lab.spaces.spaces import Spaces
-from lab.spec.env_options import EnvOptions
+from lab.spec.spec import Spec
 
 RANDOM_EPISODES = 100
+INSPECTION_STEPS = 8
 MakeEnvs = Callable[[int, int], EnvBatch]
 """From the envs for each session, and the steps at which to cut an episode that has not ended."""
+Pulse = Callable[[], None]
+"""Called before each vector step. It may raise, to abandon the episodes."""
 
 
 def evaluate(
-    agent: Agent, make_envs: MakeEnvs, seeds: Sequence[int], episodes: int, live: Sequence[bool]
+    agent: Agent, make_envs: MakeEnvs, seeds: Sequence[int], episodes: int, live: Sequence[bool], pulse: Pulse
 ) -> tuple[list[list[Episode]], dict[int, Fault]]:
-    """Each live session's greedy episodes, on new envs seeded from `seeds`, and the faults of those that failed.
+    """Each live session's greedy episodes, on new envs seeded from `seeds`, and the faults of those that failed."""
+    options = agent.spec.meta.eval
+    played: list[list[Episode]] = [[] for _ in seeds]
+    with contextlib.closing(make_envs(min(episodes, options.num_envs), options.max_t)) as envs:
+        for episode in greedy_episodes(agent, envs, seeds, episodes, live, pulse):
+            played[episode.session].append(episode)
+        return played, envs.take_faults()
 
-    Each env plays a share fixed beforehand. Taking the first episodes to end would favour short ones.
-    """
-    options, algorithm = agent.spec.meta.eval, agent.algorithm
-    width = min(episodes, options.num_envs)
+
+def greedy_episodes(
+    agent: Agent, envs: EnvBatch, seeds: Sequence[int], episodes: int, live: Sequence[bool], pulse: Pulse
+) -> Iterator[Episode]:
+    """Each env plays a share fixed beforehand. Taking the first episodes to end would favour short ones."""
+    algorithm, width = agent.algorithm, envs.width
     remaining = np.outer(live, [len(range(env, episodes, width)) for env in range(width)])
     actor = agent.new_actor(width)
     random = Streams([derive_seed(seed, Purpose.EVALUATION_POLICY) for seed in seeds], agent.device)
-    played: list[list[Episode]] = [[] for _ in seeds]
-    with contextlib.closing(make_envs(width, options.max_t)) as envs, _sparing_training(algorithm, width):
+    with _sparing_training(algorithm, width):
         envs.live[:] = remaining > 0
-        envs.reset([derive_seed(seed, Purpose.EVALUATION_ENV, env) for seed in seeds for env in range(width)])
+        envs.reset([env_seed(seed, Purpose.EVALUATION_ENV, env) for seed in seeds for env in range(width)])
         while envs.live.any():
+            pulse()
             outputs = actor.outputs(envs.obs, envs.first)
             algorithm.begin_episodes(envs.first)
             action = algorithm.greedy(outputs) if algorithm.has_greedy else algorithm.act(outputs, random)
             envs.step(action.numpy(force=True))
             for episode in envs.ended:
-                played[episode.session].append(episode)
                 remaining[episode.session, episode.env] -= 1
                 envs.live[episode.session, episode.env] &= remaining[episode.session, episode.env] > 0
+                yield episode
             envs.ended.clear()
-        return played, envs.take_faults()
 
 
 @contextlib.contextmanager
@@ -60,13 +70,21 @@ def _sparing_training(algorithm: Algorithm, width: int) -> Iterator[None]:
         algorithm.actor.stack.calls.copy_(calls)
 
 
-def random_return(options: EnvOptions, spaces: Spaces, max_steps: int) -> float | None:
+def spare_steps(spec: Spec) -> tuple[int, int]:
+    """The steps for trying the env, and for scoring a random policy. Together they are at most a tenth of the run."""
+    frames = spec.session_frames * spec.meta.max_session
+    inspection = min(INSPECTION_STEPS, frames // 10)
+    return inspection, min(frames // 10 - inspection, max(2500, frames // 50)) * spec.meta.random_baseline
+
+
+def random_return(spec: Spec, spaces: Spaces, max_steps: int, pulse: Pulse) -> float | None:
     """The mean return of uniformly random actions, over 100 episodes or as many as end within `max_steps`."""
     random, layout = Streams([0]), spaces.observations
-    with contextlib.closing(EnvBatch(options, spaces, 1, 1)) as envs:
+    with contextlib.closing(EnvBatch(spec.env, spaces, 1, 1)) as envs:
         envs.reset([0])
         outputs = torch.zeros(1, 1, spaces.actions.size)
         while len(envs.ended) < RANDOM_EPISODES and envs.steps < max_steps and envs.live.all():
+            pulse()
             if layout.mask_size:
                 outputs = torch.from_numpy(np.where(layout.floats(envs.obs)[..., layout.feature_count :], 0, -np.inf))
             envs.step(spaces.actions.uniform(outputs, random).numpy())

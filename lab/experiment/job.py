@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from lab.env.components import ShippedComponents
 from lab.experiment.events import SessionState
 from lab.experiment.hogwild import SharedModel
 from lab.experiment.plan import Plan
-from lab.processes import ShippedComponents
 from lab.spaces.spaces import Spaces
 
 
@@ -20,6 +20,8 @@ class Gauge(ctypes.Structure):
         ("busy_row", ctypes.c_int32),
         ("interrupt", ctypes.c_bool),
         ("stop", ctypes.c_bool),
+        ("saving", ctypes.c_bool),
+        ("pulse", ctypes.c_int64),  # vector steps outside training
     )
 
 
@@ -32,8 +34,8 @@ class Job:
     folder: Path
     trial: int
     group: int
-    cores: int
     diagnose: bool
+    baseline_steps: int
     model: SharedModel | None
     failed: list[SessionState] = field(default_factory=list)
     """Sessions that failed under an earlier worker of this group."""

@@ -2,21 +2,28 @@
 
 import math
 import warnings
-from dataclasses import dataclass
-from typing import Any
-
-import torch
+from dataclasses import dataclass, replace
+from functools import partial
+from statistics import median
+from typing import Any, Literal
 
 from lab.agent.agent import Agent
 from lab.algorithm.compiled import compile_obstacle
+from lab.env import parallel
 from lab.env.array import find_array_env
-from lab.env.make import inspect_env
+from lab.env.inspection import Findings, inspect_env
+from lab.env.make import load_env_code
 from lab.errors import SpecError, SpecWarning
-from lab.experiment import resources
+from lab.experiment import devices, resources
+from lab.experiment.evaluation import spare_steps
+from lab.experiment.session import session_seed
+from lab.ops.streams import Purpose, env_seed
+from lab.processes import apart, torch_threads
 from lab.spaces.spaces import Spaces
 from lab.spec.spec import Spec, blaming
 
 MEMORY_SHARE = 0.85
+MAX_WORKERS, MAX_ENVS = 64, 2**20
 SPLIT_FRAMES, SPLIT_UPDATES = 20_000, 1_000
 """A trial with fewer frames and updates than these, over all its sessions, ends before a second process would help."""
 SPLIT_WORK = 2_000_000
@@ -39,18 +46,38 @@ class Plan:
     """torch's threads in each. Like the grouping, this can change float rounding, so a resume keeps it."""
     device: str
     compiled: bool
+    env_processes: int = 1
+    """How many step each group's envs. This changes no result, so it may depend on the clock."""
 
-    @classmethod
-    def from_record(cls, record: dict[str, Any]) -> "Plan":
-        return cls(*(record[name] for name in cls.__dataclass_fields__))
+    def continuing(self, earlier: dict[str, Any], spec: Spec, cores: int) -> "Plan":
+        """For a trial whose checkpoints fix its groups. What changes its rounding stays as it was, where it can."""
+        groups, automatic = earlier["groups"], spec.net and spec.net.options.gpu == "auto"
+        device = "cpu" if automatic and earlier["device"] == "cpu" else self.device
+        fitting = self.concurrent * max(map(len, self.groups)) // max(map(len, groups))
+        room = cores if device == "cpu" else self.concurrent
+        concurrent = len(groups) if spec.meta.distributed else max(1, min(len(groups), room, fitting))
+        threads = earlier["threads"] if device == earlier["device"] else 1 if device != "cpu" else cores // concurrent
+        helped = min(self.env_processes, max(1, cores // concurrent))
+        return Plan(groups, concurrent, max(1, threads), device, earlier["compiled"] and self.compiled, helped)
 
 
-def check(spec: Spec, cores: int | None = None, resuming: bool = False) -> tuple[Spaces, Plan]:
-    """Builds one session's env and agent, without training or writing. Raises SpecError if the spec cannot run."""
-    with blaming(spec.source):
+def check(
+    spec: Spec,
+    cores: int | None = None,
+    resuming: bool = False,
+    depth: Literal["reset", "steps", "episode"] = "steps",
+    here: bool = False,
+) -> tuple[Spaces, Plan]:
+    """Builds one session's env and agent, without training or writing. Raises SpecError if the spec cannot run.
+
+    `depth` is how far the env is tried. That happens in a process of its own, unless `here`.
+    """
+    with blaming(spec.source), torch_threads(1):
+        _require_within_limits(spec)
         for tracker in spec.trackers:
             tracker.cls.check(tracker.options)
-        spaces = inspect_env(spec.env)
+        findings = _inspect(spec, depth, here)
+        spaces = findings.spaces
         try:
             agent = Agent(spec, spaces, [0])
         except MemoryError as error:
@@ -60,7 +87,58 @@ def check(spec: Spec, cores: int | None = None, resuming: bool = False) -> tuple
 
             check_initial_weights(agent)
         _warn_if_too_short(spec, agent)
-        return spaces, _plan(spec, agent, trial_cores(spec, cores))
+        _hint_at_convolutions(spec, agent)
+        cores = trial_cores(spec, cores)
+        plan = _plan(spec, agent, cores)
+        return spaces, replace(plan, env_processes=_env_processes(spec, plan, findings, cores))
+
+
+def _require_within_limits(spec: Spec) -> None:
+    sessions, most = spec.meta.max_session, max(MAX_WORKERS, 2 * resources.usable_cores())
+    if spec.meta.distributed and sessions > most:
+        raise SpecError(
+            f"meta.max_session: with meta.distributed each session is a process, and the limit here is {most} "
+            f"(it is {sessions}). Lower it."
+        )
+    evaluated = min(spec.meta.eval.num_envs, spec.meta.eval.final_episodes or spec.meta.eval.episodes)
+    for key, envs in (("env.num_envs", spec.env.num_envs), ("meta.eval.num_envs", evaluated)):
+        if sessions * envs > MAX_ENVS:
+            raise SpecError(
+                f"{key}: {sessions} sessions of {envs:,} make {sessions * envs:,} envs, and the limit is "
+                f"{MAX_ENVS:,}. Lower it, or meta.max_session."
+            )
+
+
+def _inspect(spec: Spec, depth: str, here: bool) -> Findings:
+    load_env_code(spec.env.name)
+    inspect = partial(
+        inspect_env,
+        spec.env,
+        convolutional=spec.convolutional,
+        seed=env_seed(session_seed(spec, 0), Purpose.TRAINING_ENV, 0),
+        steps=0 if depth == "reset" else spare_steps(spec)[0],
+        thorough=depth == "episode",
+    )
+    findings = inspect() if here else apart(inspect, f"env.name: {spec.env.name}")
+    for note in findings.notes:
+        warnings.warn(f"{spec.source}: {note}", SpecWarning, stacklevel=1)
+    return findings
+
+
+def _hint_at_convolutions(spec: Spec, agent: Agent) -> None:
+    images = [leaf for leaf in agent.spaces.observations.leaves if leaf.kind == "pixels" or len(leaf.env_shape) > 2]
+    if images and spec.net and not spec.net_was_named and min(images[0].env_shape[:2]) > 1 and images[0].size >= 100:
+        text = (
+            f"agent.net.type: the observation has an image of shape {images[0].env_shape}, which {spec.net.name} "
+            f'flattens. "ConvNet" usually learns better. To keep {spec.net.name} without this warning, name it.'
+        )
+        warnings.warn(f"{spec.source}: {text}", SpecWarning, stacklevel=1)
+
+
+def _env_processes(spec: Spec, plan: Plan, findings: Findings, cores: int) -> int:
+    copies = len(plan.groups[0]) * spec.env.num_envs
+    slow = findings.step_seconds and median(findings.step_seconds) * copies > parallel.WORTHWHILE_SECONDS
+    return max(1, min(copies, cores // plan.concurrent)) if slow and not find_array_env(spec.env, copies) else 1
 
 
 def trial_cores(spec: Spec, offered: int | None = None) -> int:
@@ -74,7 +152,7 @@ def _warn_if_too_short(spec: Spec, agent: Agent) -> None:
 
 
 def _plan(spec: Spec, agent: Agent, cores: int) -> Plan:
-    sessions, device = spec.meta.max_session, _device(spec)
+    sessions, device = spec.meta.max_session, _device(spec, agent)
     updates = spec.session_frames * agent.algorithm.updates_per_frame
     parameters = sum(net.stack.params.numel() for net in agent.nets.built)
     fitting = _sessions_that_fit(spec, agent)
@@ -82,6 +160,8 @@ def _plan(spec: Spec, agent: Agent, cores: int) -> Plan:
     worthwhile = large or sessions * spec.session_frames >= SPLIT_FRAMES or sessions * updates >= SPLIT_UPDATES
     worthwhile &= not _all_overhead(spec, agent, parameters)
     concurrent = min(cores, sessions, fitting) if worthwhile and device == "cpu" else 1
+    if device == "cuda":
+        concurrent = min(cores, sessions, fitting, devices.usable_gpus())
     count = max(concurrent, math.ceil(sessions / (fitting // concurrent)))
     if spec.meta.distributed:
         count = concurrent = sessions
@@ -114,13 +194,12 @@ def _sessions_that_fit(spec: Spec, agent: Agent) -> int:
     return int(usable // needed)
 
 
-def _device(spec: Spec) -> str:
-    wanted = spec.net and spec.net.options.gpu
-    if wanted and torch.cuda.is_available() and not spec.meta.distributed:
+def _device(spec: Spec, agent: Agent) -> str:
+    obstacle = "workers of one model share it in main memory" if spec.meta.distributed else None
+    if devices.wants_gpu(spec, agent) and not (obstacle := devices.gpu_obstacle()):
         return "cuda"
-    if wanted is True:
-        reason = "workers of one model share it in main memory" if spec.meta.distributed else "there is no GPU"
-        warnings.warn(f"{spec.source}: agent.net.gpu: {reason}, so this runs on the CPU.", SpecWarning, stacklevel=1)
+    if obstacle and spec.net and (spec.net.options.gpu is True or "torch" in obstacle):
+        warnings.warn(f"{spec.source}: agent.net.gpu: {obstacle}, so this runs on the CPU.", SpecWarning, stacklevel=1)
     return "cpu"
 
 

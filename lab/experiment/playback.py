@@ -4,13 +4,12 @@ import contextlib
 import importlib.util
 import logging
 import math
-import random
-from collections.abc import Callable, Iterator
+import numbers
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from lab.agent.saved import SavedPolicy
 from lab.errors import SpecError, describe
@@ -35,6 +34,7 @@ class _Camera:
         self.env, self.screen, self.stride, self.limit = env, screen, stride, limit
         self.steps = self.shown = 0
         self.failure: str | None = None
+        self.blank = True
 
     def __call__(self) -> None:
         if not self.failure and self.steps % self.stride == 0 and self.shown < self.limit:
@@ -46,6 +46,7 @@ class _Camera:
             try:
                 self.screen.show(frame)
                 self.shown += 1
+                self.blank = self.blank and isinstance(frame, np.ndarray) and bool((frame == frame[:1, :1]).all())
             except (TypeError, ValueError, AttributeError) as error:  # not a picture
                 self.failure = describe(error)
         self.steps += 1
@@ -61,8 +62,11 @@ class Playback:
     def __init__(self, saved: SavedPolicy) -> None:
         self.saved, self.name = saved, saved.spec["env"]["name"]
         with open_env(saved) as env:
-            self.modes = env.metadata.get("render_modes", ())
-            native = 60 if is_atari(self.name) else env.metadata.get("render_fps") or 30
+            metadata = env.metadata if isinstance(env.metadata, dict) else {}
+        # The second name of each is the old Gym's.
+        self.modes = metadata.get("render_modes") or metadata.get("render.modes") or ()
+        native = 60 if is_atari(self.name) else metadata.get("render_fps") or metadata.get("video.frames_per_second")
+        native = float(native) if isinstance(native, numbers.Real) and 0 < float(native) < math.inf else 30
         self.steps_per_second = native / saved.spec["env"]["frame_skip"]
         self.stride = math.ceil(self.steps_per_second / MAX_FPS)
         self.fps = self.steps_per_second / self.stride
@@ -116,6 +120,8 @@ class Playback:
                 self._play(env, count, tell, camera := _Camera(env, screen, stride, limit))
         if camera.failure:
             self.notes.append(f"{self.name} could not be drawn: {camera.failure}")
+        elif camera.shown and camera.blank:
+            self.notes.append(f"{self.name} drew only blank frames. Check SDL_VIDEODRIVER, if that is set.")
         elif camera.shown and camera.steps > camera.shown * stride:
             self.notes.append(f"The video ends after {VIDEO_SECONDS} seconds. The returns are those of whole episodes.")
         return camera.shown
@@ -145,19 +151,6 @@ def record_evaluation(content: dict[str, Any], session_folder: Path) -> None:
     """Writes one episode of a policy file's content to video/<frame>. Raises RuntimeError if nothing can be drawn."""
     saved = SavedPolicy.from_content(content, str(session_folder))
     form = "mp4" if importlib.util.find_spec("av") else "gif"
-    with _keeping_global_generators():
-        playback = Playback(saved)
-        if not playback.into_file(session_folder / "video" / f"{saved.frame:012d}", form, 1, lambda episode: None):
-            raise RuntimeError(" ".join(playback.notes))
-
-
-@contextlib.contextmanager
-def _keeping_global_generators() -> Iterator[None]:
-    """An env may draw from them, and training's envs must get the same numbers with and without a video."""
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(devices=[]):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
+    playback = Playback(saved)
+    if not playback.into_file(session_folder / "video" / f"{saved.frame:012d}", form, 1, lambda episode: None):
+        raise RuntimeError(" ".join(playback.notes))

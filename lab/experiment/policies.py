@@ -1,22 +1,31 @@
 """Finds and reads the policy files of a run."""
 
 import math
-import re
+import warnings
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
-from typing import Any
 
 from lab.agent.policy import Policy
 from lab.agent.saved import SavedPolicy
 from lab.errors import SpecError
 from lab.experiment.checkpoint import load_tensors
 from lab.experiment.run_folder import read_run_record, saved_spec
-from lab.storage import read_json, require_format
+from lab.experiment.user_code import changed_files
+from lab.storage import numbered_folders, read_record, require_format
 
 
 def open_policy(path: Path, trial: int | None = None, session: int | None = None, which: str = "best") -> Policy:
-    return Policy(read_policy(find_policy(path, trial, session, which)))
+    return Policy(read_for_use(find_policy(path, trial, session, which)))
+
+
+def read_for_use(file: Path) -> SavedPolicy:
+    """Warns if the code that will run it is not what it was trained with."""
+    saved = read_policy(file)
+    if run := run_of(file):
+        for changed in changed_files(run, saved.spec["meta"]["imports"]):
+            warnings.warn(f"{changed} has changed since this policy trained. {run}/imports has a copy.", stacklevel=1)
+    return saved
 
 
 def find_policy(path: Path, trial: int | None = None, session: int | None = None, which: str = "best") -> Path:
@@ -41,7 +50,7 @@ def find_trial(run: Path, trial: int | None = None) -> Path:
         raise SpecError(f"{run}: not found. Give a run folder or a policy file.")
     read_run_record(run)
     if trial is None:
-        trials = _numbered(run, "t")
+        trials = list(numbered_folders(run, "t"))
         if not trials:
             raise SpecError(f"{run}: has no policy yet. One is saved at each checkpoint, and at the end.")
         trial = trials[0] if len(trials) == 1 else _best_trial(run)
@@ -53,9 +62,7 @@ def find_trial(run: Path, trial: int | None = None) -> Path:
 def sound_sessions(trial_folder: Path) -> dict[int, float | None]:
     """The best return of each session that has a policy and has not failed. Raises SpecError if there is none."""
     path = trial_folder / "trial.json"
-    record: dict[str, Any] = {"sessions": []}
-    if path.is_file():
-        require_format(record := read_json(path), path)
+    record = read_record(path)
     saved = [entry for entry in record.get("sessions", []) if any(trial_folder.glob(f"s{entry['session']}/*.pt"))]
     if not saved:
         raise SpecError(f"{trial_folder}: has no policy yet. One is saved at each checkpoint, and at the end.")
@@ -105,7 +112,7 @@ def runs_with_policies(data_dir: Path, names: set[str]) -> list[Path]:
     found = []
     for path in data_dir.glob("*/run.json"):
         try:
-            record = read_json(path)
+            record = read_record(path)
             if record["name"] in names and any(path.parent.glob("t*/s*/*.pt")):
                 found.append((record["mode"] != "dev", datetime.fromisoformat(record["created"]), path.parent))
         except (SpecError, LookupError, TypeError, ValueError):
@@ -122,10 +129,5 @@ def _best_trial(run: Path) -> int:
     return trial
 
 
-def _numbered(folder: Path, prefix: str) -> list[int]:
-    names = (re.fullmatch(rf"{prefix}([0-9]+)", path.name) for path in folder.iterdir() if path.is_dir())
-    return sorted(int(name[1]) for name in names if name)
-
-
 def _choices(folder: Path, prefix: str, noun: str) -> str:
-    return f"{noun} here: {', '.join(map(str, _numbered(folder, prefix))) or 'none'}."
+    return f"{noun} here: {', '.join(map(str, numbered_folders(folder, prefix))) or 'none'}."

@@ -1,29 +1,46 @@
-"""What this process may really use: a container's limits count, and not just the machine's size."""
+"""What this process may really use: the limits of a container, a SLURM job or a systemd unit count too."""
 
+import contextlib
 import math
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
-_CGROUP = Path("/sys/fs/cgroup")
+_CGROUP, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    quota = _numbers("cpu.max") or _numbers("cpu/cpu.cfs_quota_us") + _numbers("cpu/cpu.cfs_period_us")
-    if len(quota) == 2:
-        cores = min(cores, math.floor(quota[0] / quota[1]))
+    for folder in _cgroups("cpu"):
+        quota = _numbers(folder, "cpu.max") or _numbers(folder, "cpu.cfs_quota_us", "cpu.cfs_period_us")
+        if len(quota) == 2:
+            cores = min(cores, math.floor(quota[0] / quota[1]))
     return max(1, cores)
 
 
 def usable_memory() -> int:
     """In bytes. The total and not what is free, so that a spec is planned the same way every time."""
-    return int(min([psutil.virtual_memory().total, *_numbers("memory.max"), *_numbers("memory/memory.limit_in_bytes")]))
+    names = ("memory.max", "memory.high", "memory.limit_in_bytes")
+    limits = [limit for folder in _cgroups("memory") for limit in _numbers(folder, *names)]
+    return int(min([psutil.virtual_memory().total, *limits]))
 
 
-def _numbers(name: str) -> list[int]:
-    try:
-        return [int(word) for word in (_CGROUP / name).read_text().split() if word.isdigit()]
-    except OSError:
-        return []
+def _cgroups(controller: str) -> Iterator[Path]:
+    """The process's own cgroup and all above it, in both versions' layouts. Any of them may set a limit."""
+    yield from (_CGROUP, _CGROUP / controller)
+    with contextlib.suppress(OSError):
+        for line in _MEMBERSHIP.read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if not controllers or controller in controllers.split(","):
+                own = Path(path.lstrip("/"))
+                yield from (_CGROUP / (controllers and controller) / part for part in (own, *own.parents))
+
+
+def _numbers(folder: Path, *names: str) -> list[int]:
+    found = []
+    for name in names:
+        with contextlib.suppress(OSError):
+            found += [int(word) for word in (folder / name).read_text().split() if word.isdigit()]
+    return found

@@ -5,22 +5,23 @@ from pathlib import Path
 from typing import Any
 
 from lab.errors import SpecError
-from lab.experiment.checkpoint import checkpoint_frames, require_known_format
-from lab.experiment.run_folder import RunFolder, saved_spec
+from lab.experiment.checkpoint import checkpoint_frames
+from lab.experiment.run_folder import RunFolder, saved_spec, trial_records
 from lab.spec.load import spec_from_dict
 from lab.spec.spec import Spec
-from lab.storage import read_json, require_format
+from lab.storage import read_record
 
 CHANGEABLE = (
     *("env.max_frame", "meta.log_frequency", "meta.checkpoint_frequency", "meta.eval", "meta.trackers"),
     *("meta.stop_at_return", "meta.search_time_budget", "meta.search_resources", "agent.net.gpu"),
+    *("meta.imports", "meta.random_baseline"),
 )
 """Nothing in a checkpoint depends on these."""
 
 
 def resumed_spec(folder: RunFolder, overrides: Mapping[str, Any]) -> tuple[Spec, bool]:
     """The run's spec with `overrides` applied, and whether that differs from what it has trained with."""
-    trials = _trial_records(folder.path)
+    trials = [record for record in trial_records(folder.path).values() if record]
     source, saved = str(folder.path / "spec.json"), saved_spec(folder.path)
     searching = folder.record["mode"] == "search"
     before = spec_from_dict(saved if searching else _trained_with(folder.path, saved), source=source)
@@ -52,20 +53,11 @@ def resumed_spec(folder: RunFolder, overrides: Mapping[str, Any]) -> tuple[Spec,
     return after, bool(changes)
 
 
-def _trial_records(run: Path) -> list[dict[str, Any]]:
-    records = []
-    for path in run.glob("t*/trial.json"):
-        require_format(record := read_json(path), path)
-        require_known_format(path.parent)
-        records.append(record)
-    return records
-
-
 def _trained_with(run: Path, saved: dict[str, Any]) -> dict[str, Any]:
     """The trial's copy of the spec, so that an edit of spec.json is held to the same rules as an override."""
     if not (path := run / "t0" / "spec.json").is_file():
         return saved
-    spec = read_json(path)
+    spec = read_record(path)
     return spec | {"name": saved["name"], "meta": spec["meta"] | {"imports": saved["meta"]["imports"]}}
 
 

@@ -14,8 +14,9 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from lab.errors import SpecError
+from lab.experiment.user_code import keep_code, stand_ins
 from lab.spec.spec import Spec
-from lab.storage import FORMAT_VERSION, new_folder, read_json, require_format, write_atomic, write_json
+from lab.storage import FORMAT_VERSION, new_folder, numbered_folders, read_record, write_json
 
 log = logging.getLogger("lab")
 _PACKAGES = ("lockstep-lab", "torch", "numpy", "gymnasium", "ray", "mujoco", "ale-py", "Box2D")
@@ -25,16 +26,19 @@ def read_run_record(path: Path) -> dict[str, Any]:
     if not (path / "run.json").is_file():
         reason = "it has no run.json" if path.exists() else "it was not found"
         raise SpecError(f"{path}: is not a run folder, since {reason}. Give one such as data/<name>_<timestamp>.")
-    require_format(record := read_json(path / "run.json"), path / "run.json")
-    return record
+    return read_record(path / "run.json")
 
 
 def saved_spec(path: Path, spec: dict[str, Any] | None = None) -> dict[str, Any]:
     """A run's spec. Where an imported file has gone, as on another machine, the run's copy of it stands in."""
-    spec = spec or read_json(path / "spec.json")
-    copies = {entry: path.absolute() / "imports" / Path(entry).name for entry in spec["meta"]["imports"]}
-    imports = [str(copy) if copy.is_file() and not Path(entry).is_file() else entry for entry, copy in copies.items()]
-    return spec | {"meta": spec["meta"] | {"imports": imports}}
+    if not (spec := spec or read_record(path / "spec.json")):
+        raise SpecError(f"{path}: is not a whole run folder, since it has no spec.json. Restore it from a copy.")
+    return spec | {"meta": spec["meta"] | {"imports": stand_ins(path, spec["meta"].get("imports", []))}}
+
+
+def trial_records(run: Path) -> dict[Path, dict[str, Any]]:
+    """By folder, in order. One is empty if its trial has yet to write it."""
+    return {folder: read_record(folder / "trial.json") for folder in numbered_folders(run, "t").values()}
 
 
 class _LogFile(logging.FileHandler):
@@ -66,8 +70,7 @@ class RunFolder:
         }
         try:
             write_json(path / "spec.json", spec.to_dict())
-            for file in (Path(entry) for entry in spec.meta.imports if entry.endswith(".py")):
-                write_atomic(path / "imports" / file.name, file.read_bytes())
+            keep_code(path, spec, record)
             write_json(path / "run.json", record)
         except OSError as error:
             shutil.rmtree(path, ignore_errors=True)
@@ -100,8 +103,9 @@ class RunFolder:
 
     def update(self, status: str) -> None:
         """Rewrites run.json, with the seeds and errors that the trials have recorded."""
-        trials = sorted(map(read_json, self.path.glob("t*/trial.json")), key=lambda trial: trial["trial"])
+        trials = list(filter(None, trial_records(self.path).values()))
         self.record |= {
+            "format_version": FORMAT_VERSION,
             "status": status,
             "seeds": {f"t{trial['trial']}": [session["seed"] for session in trial["sessions"]] for trial in trials},
             "errors": [error for trial in trials for error in trial["errors"]],

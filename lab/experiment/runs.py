@@ -9,13 +9,15 @@ from typing import Any
 
 from lab.errors import Interrupted, RunError, SpecError, describe
 from lab.experiment.console import logging_to_stderr, showing_progress
+from lab.experiment.earlier_work import require_nothing_lost
 from lab.experiment.events import Callback, Report
 from lab.experiment.interruption import catching_signals
 from lab.experiment.plan import Plan
 from lab.experiment.resuming import resumed_spec
-from lab.experiment.run_folder import RunFolder
+from lab.experiment.run_folder import RunFolder, trial_records
 from lab.experiment.trial import Trial
-from lab.experiment.trial_record import TrialRecord
+from lab.experiment.trial_record import is_settled
+from lab.experiment.user_code import keep_code
 from lab.spec.spec import Spec
 from lab.storage import write_json
 
@@ -55,20 +57,27 @@ def resume_run(
             else:
                 log.info("This run is done. To train it further, add -s env.max_frame=...")
             return _carry_out(folder, None)  # it may have been killed while it drew its report
-        work = _prepare(spec, folder.record["mode"], callback, ray_address, resuming=True)
+        searching = folder.record["mode"] == "search"
+        for trial, record in trial_records(folder.path).items():
+            if not (searching and is_settled(record)):
+                require_nothing_lost(trial, record)
+        work = _prepare(spec, folder.record["mode"], callback, ray_address, folder.path / "t0")
+        keep_code(folder.path, spec, folder.record)
         if changed:
             write_json(folder.path / "spec.json", spec.to_dict())
         return _carry_out(folder, work)
 
 
-def _prepare(spec: Spec, mode: str, callback: Callback | None, ray_address: str | None, resuming: bool = False) -> Work:
+def _prepare(
+    spec: Spec, mode: str, callback: Callback | None, ray_address: str | None, earlier: Path | None = None
+) -> Work:
     if mode == "search" or ray_address:
         from lab.experiment.search import prepare_on_ray
 
-        return prepare_on_ray(spec, mode, callback, ray_address)
+        return prepare_on_ray(spec, mode, callback, ray_address, resuming=bool(earlier) and mode != "search")
     from lab.experiment.trackers import tracking
 
-    trial = Trial(spec, diagnose=mode == "dev", resuming=resuming)
+    trial = Trial(spec, diagnose=mode == "dev", earlier=earlier)
 
     def ask(report: Report) -> None:
         if callback and callback(report) is False:
@@ -76,9 +85,9 @@ def _prepare(spec: Spec, mode: str, callback: Callback | None, ray_address: str 
 
     def work(folder: RunFolder, interrupt: threading.Event) -> str:
         trial_folder = folder.path / "t0"
-        log.info("%s", _headline(spec, TrialRecord(trial_folder, spec, 0, trial.plan, {}).plan))
+        log.info("%s", _headline(spec, trial.plan))
         with (
-            showing_progress(spec.name, trial.frames, spec.session_frames) as show,
+            showing_progress(spec.name, trial.frames, spec.session_frames, live=mode != "dev") as show,
             tracking(spec, trial_folder, 0) as track,
         ):
             return str(trial.run(trial_folder, [show, track, ask], interrupt)["status"])

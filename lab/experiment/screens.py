@@ -16,7 +16,7 @@ class Screen(Protocol):
     def close(self) -> None: ...
 
 
-class WindowClosed(Exception):
+class WindowClosed(BaseException):
     """The viewer has seen enough."""
 
 

@@ -11,10 +11,11 @@ import torch
 from lab.agent.agent import CPU, Agent
 from lab.env.base import Fault
 from lab.env.batch import EnvBatch
-from lab.experiment.evaluation import evaluate
+from lab.env.parallel import Helpers
+from lab.experiment.evaluation import Pulse, evaluate
 from lab.experiment.events import Event, Failure, Report, SessionState, Status
 from lab.ops.schedules import crossed
-from lab.ops.streams import Purpose, derive_seed
+from lab.ops.streams import Purpose, derive_seed, env_seed
 from lab.spaces.spaces import Spaces
 from lab.spec.spec import Spec
 from lab.state import State, Stateful
@@ -37,6 +38,7 @@ class Session(Stateful):
         self.episodes = 0
         self.recent: list[float] = []  # the returns of the last 100 episodes
         self.unlogged = [0, 0.0, 0]  # the count, returns and lengths of the episodes since the last row
+        self.unlogged_env_return = 0.0
         self.reported = {"train": 0, "eval": 0}  # the frame of the last row of each kind
         self.policies: dict[str, dict[str, Any]] = {}  # best and last: weights, frame and return
 
@@ -53,7 +55,7 @@ class Session(Stateful):
 class SessionGroup(Stateful):
     """Sessions in lockstep. One that fails or stops keeps its row of every tensor, but its envs stand still."""
 
-    unsaved = ("trial", "seeds", "env_settings", "began", "due")
+    unsaved = ("trial", "seeds", "helpers", "began", "due")
 
     def __init__(
         self,
@@ -64,7 +66,8 @@ class SessionGroup(Stateful):
         trial: int = 0,
         device: torch.device = CPU,
         mark: Callable[[int], None] = lambda row: None,
-        env_processes: int = 1,
+        pulse: Pulse = lambda: None,
+        helpers: Helpers | None = None,
     ) -> None:
         self.spec, self.spaces, self.trial = spec, spaces, trial
         self.sessions = [Session(number) for number in numbers]
@@ -72,7 +75,7 @@ class SessionGroup(Stateful):
         # Workers of one model start from the same weights.
         weight_seeds = [session_seed(spec, 0)] * len(numbers) if spec.meta.distributed else None
         self.agent = Agent(spec, spaces, self.seeds, device, weight_seeds)
-        self.env_settings: dict[str, Any] = {"mark": mark, "processes": env_processes, "imports": spec.meta.imports}
+        self.mark, self.pulse, self.helpers = mark, pulse, helpers
         self.envs = self._make_envs(spec.env.num_envs)
         self.changed: list[int] = []  # rows whose session has failed or reached its goal, and is yet to be reported
         self.elapsed, self.began, self.due = 0.0, time.perf_counter(), 0
@@ -102,7 +105,7 @@ class SessionGroup(Stateful):
             self.envs.load_state_dict(saved["envs"])
         else:
             envs = range(self.spec.env.num_envs)
-            self.envs.reset([derive_seed(seed, Purpose.TRAINING_ENV, env) for seed in self.seeds for env in envs])
+            self.envs.reset([env_seed(seed, Purpose.TRAINING_ENV, env) for seed in self.seeds for env in envs])
         self._fail(self.envs.take_faults())
         self.began = time.perf_counter() - self.elapsed
 
@@ -163,10 +166,11 @@ class SessionGroup(Stateful):
 
     def _count_episodes(self) -> None:
         goal = self.spec.meta.stop_at_return
-        for row, _, score, length in self.envs.ended:
+        for row, _, score, length, env_return in self.envs.ended:
             session = self.sessions[row]
             session.episodes += 1
             session.unlogged = [session.unlogged[0] + 1, session.unlogged[1] + score, session.unlogged[2] + length]
+            session.unlogged_env_return += env_return
             session.recent = [*session.recent[1 - RECENT :], score]
             if goal is not None and len(session.recent) == RECENT and sum(session.recent) / RECENT >= goal:
                 self.changed.append(row)
@@ -187,8 +191,9 @@ class SessionGroup(Stateful):
                 continue
             values = {"opt_step": int(algorithm.opt_steps[row]), "wall_t": wall_t, "episodes": session.episodes}
             (count, returns, lengths), session.unlogged = session.unlogged, [0, 0.0, 0]
+            env_returns, session.unlogged_env_return = session.unlogged_env_return, 0.0
             if count:
-                values |= {"return": returns / count, "length": lengths / count}
+                values |= _means(returns / count, lengths / count, env_returns / count)
                 if not self.spec.meta.eval.episodes:
                     self._consider(row, sum(session.recent) / len(session.recent))
             yield self._row(session, "train", values | learned)
@@ -198,14 +203,14 @@ class SessionGroup(Stateful):
             return
         seeds = [derive_seed(seed, self.frame) for seed in self.seeds]
         played, faults = evaluate(
-            self.agent, self._make_envs, seeds, episodes, [row in rows for row in range(len(seeds))]
+            self.agent, self._make_envs, seeds, episodes, [row in rows for row in range(len(seeds))], self.pulse
         )
         self._fail(faults, "evaluation env")
         for row in rows:
             if self.sessions[row].running:
-                score, length = np.mean([(episode.score, episode.length) for episode in played[row]], 0).tolist()
-                self._consider(row, score)
-                yield self._row(self.sessions[row], "eval", {"return": score, "length": length})
+                values = _means(*np.mean([episode[2:] for episode in played[row]], 0).tolist())
+                self._consider(row, values["return"])
+                yield self._row(self.sessions[row], "eval", values)
 
     def _consider(self, row: int, score: float) -> None:
         best = self.sessions[row].policies.get("best")
@@ -229,4 +234,11 @@ class SessionGroup(Stateful):
             self.changed.append(row)
 
     def _make_envs(self, width: int, cut_at: int | None = None) -> EnvBatch:
-        return EnvBatch(self.spec.env, self.spaces, len(self.sessions), width, cut_at=cut_at, **self.env_settings)
+        sessions = len(self.sessions)
+        return EnvBatch(
+            self.spec.env, self.spaces, sessions, width, cut_at=cut_at, mark=self.mark, helpers=self.helpers
+        )
+
+
+def _means(score: float, length: float, env_return: float) -> dict[str, float]:
+    return {"return": score, "length": length} | ({"env_return": env_return} if math.isfinite(env_return) else {})

@@ -1,16 +1,18 @@
-"""train.csv and eval.csv, appended as training goes."""
+"""Writes train.csv and eval.csv as training goes. A rewrite keeps each row's text as it is."""
 
 import csv
 import io
-import math
 import os
-from collections.abc import Mapping, Sequence
+from array import array
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from lab.experiment.events import Report
-from lab.storage import EVAL_COLUMNS, TRAIN_COLUMNS, write_atomic
+import numpy as np
 
-COLUMNS = {"train": TRAIN_COLUMNS, "eval": EVAL_COLUMNS}
+from lab.experiment.events import Report
+from lab.logs import COLUMNS, read_lines, read_log
+from lab.storage import replacing
+
 Row = dict[str, str]
 
 
@@ -20,59 +22,84 @@ class Table:
     def __init__(self, folder: Path, kind: str) -> None:
         self.path, self.fixed = folder / f"{kind}.csv", COLUMNS[kind]
         self.waiting: list[Row] = []
-        self.size = self.path.stat().st_size if self.path.exists() else 0  # past it lies what a failed write left
-        self._rewrite(self._read())
+        self.keys = array("q")  # the session and the frame of each row in the file
+        if self.path.exists():
+            self._read_keys()
+        self._replace(*read_lines(self.path))
 
     def add(self, report: Report) -> None:
         cells = {name: _cell(value) for name, value in report.values.items()}
         self.waiting.append({"session": str(report.session), "frame": str(report.frame)} | cells)
 
     def write(self, sync: bool = False) -> None:
-        if any(name not in self.columns for row in self.waiting for name in row):  # losses come with the first update
-            self._rewrite(self._read() + self.waiting)
-        elif self.waiting or sync:
-            lines = _lines(self.columns, self.waiting)
-            with self.path.open("r+b") as file:
-                file.truncate(file.seek(self.size))
-                file.write(lines)
-                file.flush()
-                if sync:
-                    os.fsync(file.fileno())
-            self.size += len(lines)
+        if new := {name for row in self.waiting for name in row}.difference(self.columns):  # such as the first losses
+            self._widen(new)
+        if self.waiting or sync:
+            with self.path.open("ab", buffering=0) as file:
+                size, text = file.tell(), b"".join(_line(self.columns, row) + b"\n" for row in self.waiting)
+                try:
+                    while text:
+                        text = text[file.write(text) :]
+                    if sync:
+                        os.fsync(file.fileno())
+                except OSError:
+                    file.truncate(size)
+                    raise
+            self.keys.extend(int(row[name]) for row in self.waiting for name in ("session", "frame"))
         self.waiting = []
 
     def keep_until(self, frames: Mapping[int, int]) -> None:
         """Drops the rows that these sessions wrote after their checkpoint."""
-        rows = self._read() + self.waiting
-        kept = [row for row in rows if int(row["frame"]) <= frames.get(int(row["session"]), math.inf)]
-        if len(kept) < len(rows):
-            self._rewrite(kept)
+        self.waiting = [row for row in self.waiting if int(row["frame"]) <= frames.get(int(row["session"]), np.inf)]
+        session, frame = self._keys()
+        limits = np.full(max([session.max(initial=0), *frames]) + 1, np.inf)
+        limits[list(frames)] = list(frames.values())
+        self._keep(np.flatnonzero(frame <= limits[session]))
+
+    def lacks(self, frames: Mapping[int, int]) -> list[int]:
+        """The sessions whose rows end before these frames."""
+        session, frame = self._keys()
+        written = {int(row["session"]) for row in self.waiting}
+        return [n for n, last in frames.items() if n not in written and frame[session == n].max(initial=0) < last]
 
     def sort(self) -> None:
         """Groups write at their own pace. Sorted, the file is the same however they interleaved."""
-        self._rewrite(sorted(self._read() + self.waiting, key=lambda row: (int(row["session"]), int(row["frame"]))))
+        self.write()
+        self._keep(np.lexsort(self._keys()[::-1]))
 
-    def _read(self) -> list[Row]:
-        text = self.path.read_bytes()[: self.size].decode(errors="replace") if self.size else ""
-        whole_lines = text[: text.rfind("\n") + 1].replace("\0", "")  # a kill can leave half a line
-        return [
-            {name: cell for name, cell in row.items() if name and cell}
-            for row in csv.DictReader(io.StringIO(whole_lines))
-            if all((row.get(name) or "").isdecimal() for name in ("session", "frame"))
-        ]
+    def _keys(self) -> np.ndarray:
+        return np.array(self.keys).reshape(-1, 2).T
 
-    def _rewrite(self, rows: list[Row]) -> None:
-        others = {name for row in rows for name in row}.difference(self.fixed)
+    def _read_keys(self) -> None:
+        self.keys = array("q", read_log(self.path)[["session", "frame"]].to_numpy(np.int64).tobytes())
+
+    def _keep(self, order: np.ndarray) -> None:
+        if not np.array_equal(order, np.arange(len(self.keys) // 2)):
+            columns, lines = read_lines(self.path)
+            if 2 * len(lines) != len(self.keys):
+                raise OSError(f"another program changed {self.path}")
+            self._replace(columns, (lines[index] for index in order.tolist()))
+            self.keys = array("q", self._keys().T[order].tobytes())
+
+    def _widen(self, new: set[str]) -> None:
+        before, lines = read_lines(self.path)
+        others = new.union(before).difference(self.fixed)
         columns = [*self.fixed, *sorted(others, key=lambda name: (not name.endswith("loss"), name))]
-        lines = _lines(columns, [{name: name for name in columns}, *rows])
-        write_atomic(self.path, lines, sync=True)
-        self.columns, self.size, self.waiting = columns, len(lines), []
+        places = [before.index(name) if name in before else -1 for name in columns]
+        rows = ([*line.split(b","), b""] for line in lines)
+        self._replace(columns, (b",".join([cells[place] for place in places]) for cells in rows))
+
+    def _replace(self, columns: Sequence[str], lines: Iterable[bytes]) -> None:
+        header = io.StringIO()
+        csv.writer(header, lineterminator="\n").writerow(columns)
+        with replacing(self.path, sync=True) as file:
+            file.write(header.getvalue().encode(errors="backslashreplace"))
+            file.writelines(line + b"\n" for line in lines)
+        self.columns = columns
 
 
-def _lines(columns: Sequence[str], rows: Sequence[Row]) -> bytes:
-    text = io.StringIO()
-    csv.DictWriter(text, columns, lineterminator="\n").writerows(rows)
-    return text.getvalue().encode()
+def _line(columns: Sequence[str], row: Row) -> bytes:
+    return ",".join([row.get(name, "") for name in columns]).encode()
 
 
 def _cell(value: float) -> str:

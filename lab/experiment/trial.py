@@ -1,24 +1,27 @@
 """Runs one trial: a worker process for each group of sessions, watched from here.
 
-Training never happens in the caller's process, so an env that crashes takes down nothing that cannot be restarted.
+Only `dev` trains in the caller's process, for debuggers. Elsewhere a crash takes down nothing that cannot be restarted.
 """
 
 import contextlib
 import logging
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
-from multiprocessing.connection import Connection, wait
+from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
 from lab.agent.agent import Agent
+from lab.env.components import ShippedComponents
 from lab.env.gym_copies import NOBODY
 from lab.errors import describe
-from lab.experiment.checkpoint import Checkpoints
+from lab.experiment.checkpoint import Checkpoints, checkpoint_frames, latest_group
+from lab.experiment.earlier_work import spaces_to_go_on_with
+from lab.experiment.evaluation import spare_steps
 from lab.experiment.events import (
     Checkpointing,
     Event,
@@ -36,32 +39,37 @@ from lab.experiment.plan import check, trial_cores
 from lab.experiment.session import session_seed
 from lab.experiment.tables import Table
 from lab.experiment.trial_record import TrialRecord
-from lab.experiment.worker import run_worker
-from lab.processes import ShippedComponents, process_context
+from lab.experiment.watched import DirectLine, Watched
+from lab.experiment.worker import work
+from lab.processes import end_child, how_it_ended, torch_threads
 from lab.spec.spec import Spec
-from lab.storage import write_json
+from lab.storage import read_record, write_json
 
 log = logging.getLogger("lab")
 POLL_SECONDS = 0.1
 
 
-@dataclass
-class _Worker:
-    job: Job
-    process: Any
-    pipe: Connection
-    gauge: Gauge
-
-
 class Trial:
-    """Making one checks the spec and writes nothing. `run` continues from whatever checkpoints the folder has."""
+    """Making one checks the spec and writes nothing. `run` continues from whatever checkpoints the folder has.
+
+    `earlier` is that folder, if it may have any.
+    """
 
     def __init__(
-        self, spec: Spec, *, number: int = 0, cores: int | None = None, diagnose: bool = False, resuming: bool = False
+        self,
+        spec: Spec,
+        *,
+        number: int = 0,
+        cores: int | None = None,
+        diagnose: bool = False,
+        earlier: Path | None = None,
     ) -> None:
         self.spec, self.number, self.diagnose = spec, number, diagnose
-        self.cores = trial_cores(spec, cores)
-        self.spaces, self.plan = check(spec, cores, resuming)
+        cores = 1 if diagnose else trial_cores(spec, cores)
+        self.spaces, self.plan = check(spec, cores, bool(earlier and checkpoint_frames(earlier)), here=diagnose)
+        if earlier and (record := read_record(earlier / "trial.json")).get("sessions"):
+            self.spaces = spaces_to_go_on_with(earlier, self.spaces, spec.env.name)
+            self.plan = self.plan.continuing(record, spec, cores)
         self.stop_reason: str | None = None
         self.frames = [0] * spec.meta.max_session
         """How far each session has come. For progress displays."""
@@ -80,15 +88,17 @@ class Trial:
         """Returns what trial.json then holds, `labels` included. Setting `interrupt` checkpoints and ends the trial."""
         self.folder, self.listeners, self.interrupt = folder, listeners, interrupt or threading.Event()
         self.record = TrialRecord(folder, self.spec, self.number, self.plan, labels)
-        self.plan = self.record.plan
         write_json(folder / "spec.json", self.spec.to_dict())
-        self.record.write()
         self.tables = {kind: Table(folder, kind) for kind in ("train", "eval")}
+        self.record.write()
         self.heard: dict[tuple[int, str], int] = {}
-        self.workers: list[_Worker] = []
+        self.workers: list[Watched] = []
         self.write_failed = False
         try:
-            self._supervise(self._jobs())
+            if self.diagnose:
+                self._work_here(*self._jobs())
+            else:
+                self._supervise(self._jobs())
         except Exception as error:  # as when a callback raises: save what can be saved, then let the error through
             self.record.add_error(Failure(describe(error)))
             self.interrupt.set()
@@ -98,8 +108,7 @@ class Trial:
             raise
         finally:
             for worker in self.workers:
-                worker.process.kill()
-                worker.process.join()
+                end_child(worker.process)
             self.record.close(self.stop_reason, self.interrupt.is_set())
             self.record.write()
         for table in self.tables.values():
@@ -115,18 +124,19 @@ class Trial:
             plan=self.plan,
             folder=self.folder.absolute(),
             trial=self.number,
-            cores=self.cores // self.plan.concurrent,
             diagnose=self.diagnose,
+            baseline_steps=spare_steps(self.spec)[1] if self.record.data["random_return"] is None else 0,
             model=self._shared_model(),
         )
         return [job(group=group) for group in range(len(self.plan.groups))]
 
+    @torch_threads(1)
     def _shared_model(self) -> SharedModel | None:
         if not self.spec.meta.distributed:
             return None
         agent = Agent(self.spec, self.spaces, [session_seed(self.spec, 0)])
-        latest = max(self.folder.glob("checkpoint/g*.pt"), key=lambda path: path.stat().st_mtime_ns, default=None)
-        if latest and (saved := Checkpoints(self.folder, int(latest.name[1:].partition("-")[0])).load(log.warning)):
+        latest = latest_group(self.folder)
+        if latest is not None and (saved := Checkpoints(self.folder, latest).load(log.warning)):
             agent.nets.load_state_dict(saved["group"]["agent"]["nets"])
         elif self.spec.meta.init_from:
             from lab.experiment.warm_start import load_initial_weights
@@ -141,22 +151,63 @@ class Trial:
                 and len(self.workers) < self.plan.concurrent
                 and not (self.interrupt.is_set() or self.stop_reason)
             ):
-                self.workers.append(_start(waiting.pop(0)))
+                self.workers.append(Watched.started(waiting.pop(0)))
             if not self.workers:
                 return
             ready = wait([worker.pipe for worker in self.workers], POLL_SECONDS)
             for worker in list(self.workers):
-                self._pass_on_interrupt(worker)
-                worker.gauge.stop = self.stop_reason == "time_budget"  # the next report may be far off
-                for session in self.record.running(self.plan.groups[worker.job.group]):
-                    self.frames[session] = worker.gauge.frame
+                if worker.pipe in ready:
+                    worker.heard()
+                if not self._look_after(worker):
+                    end_child(worker.process)
+                    self.workers.remove(worker)
+                    continue
                 alive = (
                     self._listen(worker) if worker.pipe in ready else worker.process.is_alive() or worker.pipe.poll()
                 )
                 if not alive and self._bury(worker):
                     waiting.insert(0, worker.job)
 
-    def _listen(self, worker: _Worker) -> bool:
+    def _work_here(self, job: Job) -> None:
+        worker, done = Watched(job, Gauge(0, NOBODY)), threading.Event()
+        raised: list[Exception] = []
+
+        def answer(events: Sequence[Event]) -> Reply:
+            worker.heard()
+            rows_written = True
+            try:
+                rows_written = self._handle(events)
+            except Exception as error:  # as in a worker's trial, it comes out after a checkpoint
+                raised.append(error)
+                self.listeners = ()
+                self.interrupt.set()
+            self._pass_on_interrupt(worker)
+            return Reply(self.stop_reason is not None, rows_written)
+
+        def look_after() -> None:
+            while not done.wait(POLL_SECONDS):
+                if not self._look_after(worker):
+                    os.kill(os.getpid(), signal.SIGINT)  # a second signal raises KeyboardInterrupt
+                    return
+
+        threading.Thread(target=look_after, daemon=True).start()
+        try:
+            with contextlib.redirect_stdout(sys.stderr):
+                work(DirectLine(answer), job, worker.gauge)
+        finally:
+            done.set()
+        if raised:
+            raise raised[0]
+
+    def _look_after(self, worker: Watched) -> bool:
+        """False once it has kept an interruption waiting for too long."""
+        self._pass_on_interrupt(worker)
+        worker.gauge.stop = self.stop_reason == "time_budget"  # the next report may be far off
+        for session in self.record.running(self.plan.groups[worker.job.group]):
+            self.frames[session] = worker.gauge.frame
+        return worker.is_in_time()
+
+    def _listen(self, worker: Watched) -> bool:
         """Handles one message. False once the worker has gone."""
         try:
             events = worker.pipe.recv()
@@ -171,7 +222,7 @@ class Trial:
                 worker.pipe.send(Reply(self.stop_reason is not None, rows_written))
         return True
 
-    def _pass_on_interrupt(self, worker: _Worker) -> None:
+    def _pass_on_interrupt(self, worker: Watched) -> None:
         if self.interrupt.is_set():
             worker.gauge.interrupt = True
 
@@ -183,7 +234,9 @@ class Trial:
                     self.tables[event.kind].add(event)
                 case Started(_, reported):
                     for kind, table in self.tables.items():
-                        table.keep_until({session: frames[kind] for session, frames in reported.items()})
+                        table.keep_until(ends := {session: frames[kind] for session, frames in reported.items()})
+                        if lacking := table.lacks(ends):
+                            log.warning("%s has lost rows of session(s) %s, which stay missing.", table.path, lacking)
                 case SessionState():
                     self.record.update(event)
                     self.frames[event.session] = event.frame
@@ -217,29 +270,17 @@ class Trial:
                 self.record.add_error(Failure(f"Results could not be written ({error}). They wait in memory."))
             self.write_failed = True
 
-    def _bury(self, worker: _Worker) -> bool:
+    def _bury(self, worker: Watched) -> bool:
         """Fails the sessions that a worker's end has cost. Says whether its group should be started again."""
-        worker.process.join(10)
-        worker.process.kill()
+        end_child(worker.process, 10)
         worker.pipe.close()
         self.workers.remove(worker)
         group, row = self.plan.groups[worker.job.group], worker.gauge.busy_row
         in_env = row != NOBODY and bool(self.record.running([group[row]]))
-        code = worker.process.exitcode or 0
-        how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
-        message = f"the worker process {how}" + (f" inside this session's {self.spec.env.name}" if in_env else "")
+        where = f" inside this session's {self.spec.env.name}" if in_env else ""
+        message = f"the worker process {how_it_ended(worker.process)}{where}"
         failure = Failure(message, field="process")
         for session in [group[row]] if in_env else self.record.running(group):
             self.record.update(SessionState(session, "failed", worker.gauge.frame, None, failure))
         worker.job.failed = [state for state in self.record.failures if state.session in group]
         return bool(self.record.running(group))
-
-
-def _start(job: Job) -> _Worker:
-    context = process_context()
-    pipe, far_end = context.Pipe()
-    gauge = context.RawValue(Gauge, 0, NOBODY, False)
-    process = context.Process(target=run_worker, args=(job, far_end, gauge, os.getpid()))
-    process.start()
-    far_end.close()
-    return _Worker(job, process, pipe, gauge)

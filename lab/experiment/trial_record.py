@@ -10,14 +10,23 @@ from lab.experiment.events import Failure, SessionState
 from lab.experiment.plan import Plan
 from lab.experiment.session import session_seed
 from lab.spec.spec import Spec
-from lab.storage import FORMAT_VERSION, read_json, require_format, write_json
+from lab.storage import FORMAT_VERSION, read_record, write_json
 
 log = logging.getLogger("lab")
+LOST_WORKER = "ray_worker"
+"""The `field` of an error that says nothing about the trial's values, so that a resume tries it again."""
+
+
+def is_settled(record: dict[str, Any]) -> bool:
+    """Whether a resume leaves the trial as it is."""
+    if record.get("status") == "failed":
+        return all(error.get("field") != LOST_WORKER for error in record["errors"])
+    return record.get("status") in ("done", "stopped") and record.get("stop_reason") != "time_budget"
 
 
 class TrialRecord:
     def __init__(self, folder: Path, spec: Spec, trial: int, plan: Plan, labels: dict[str, Any]) -> None:
-        """A folder that has a record keeps its plan and its finished sessions."""
+        """A folder that has a record keeps its sessions' progress."""
         self.path = folder / "trial.json"
         self.failures: list[SessionState] = []
         self.data: dict[str, Any] = {
@@ -40,18 +49,12 @@ class TrialRecord:
             ],
             **labels,
         }
-        if self.path.exists():
-            require_format(earlier := read_json(self.path), self.path)
-            if earlier.get("sessions"):
-                self.data |= earlier | {"device": plan.device, "compiled": earlier["compiled"] and plan.compiled}
+        if (earlier := read_record(self.path)).get("sessions"):
+            self.data |= earlier | asdict(plan) | {"format_version": FORMAT_VERSION}
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         self.data |= {"status": "running", "stop_reason": None, "errors": [], "visible_devices": visible}
         for session in self.data["sessions"]:
             session["status"] = "running"  # each group says otherwise once it has read its checkpoint
-
-    @property
-    def plan(self) -> Plan:
-        return Plan.from_record(self.data)
 
     def running(self, sessions: list[int]) -> list[int]:
         return [number for number in sessions if self.data["sessions"][number]["status"] == "running"]

@@ -1,25 +1,24 @@
-"""The process that trains one group of sessions, and writes their checkpoints and policies."""
+"""Trains one group of sessions, and writes their checkpoints and policies."""
 
 import contextlib
-import os
-import random
 import signal
-import sys
 import threading
 import time
 import traceback
+from contextlib import closing
 from multiprocessing.connection import Connection
-from typing import Literal
+from typing import Any, Literal, Protocol
 
 import numpy as np
 import torch
 from threadpoolctl import threadpool_limits
 
-from lab.env.array import find_array_env
+from lab.env.carried import GLOBAL_GENERATORS, OwnGlobals
 from lab.env.gym_copies import NOBODY
-from lab.env.parallel import repays_processes
+from lab.env.parallel import Helpers
 from lab.errors import describe, describe_with_place
-from lab.experiment.checkpoint import Checkpoints
+from lab.experiment import devices
+from lab.experiment.checkpoint import Checkpoints, moved_to
 from lab.experiment.evaluation import random_return
 from lab.experiment.events import (
     Checkpointing,
@@ -39,7 +38,7 @@ from lab.experiment.policy_files import PolicyFiles
 from lab.experiment.session import SessionGroup, session_seed
 from lab.ops.schedules import crossed
 from lab.ops.streams import Purpose, derive_seed
-from lab.processes import exit_with_parent, keep_freed_memory
+from lab.processes import keep_freed_memory, quieten_stdout, torch_threads
 from lab.spec.resolve import resolve
 from lab.spec.spec import Spec
 
@@ -51,53 +50,66 @@ INEXACT = (
 )
 
 
-def run_worker(job: Job, pipe: Connection, gauge: Gauge, parent: int) -> None:
+class Line(Protocol):
+    """To the trial."""
+
+    def send(self, events: Any) -> None: ...
+    def recv(self) -> Any: ...
+
+
+class _Abandoned(BaseException):
+    """Episodes outside training are not worth making an interruption wait."""
+
+
+def run_worker(pipe: Connection, job: Job, gauge: Gauge) -> None:
+    """The whole of a worker process."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: setattr(gauge, "interrupt", True))
-    exit_with_parent(parent)
     keep_freed_memory()
-    os.dup2(2, 1)  # whatever an env prints, stdout keeps to results
-    # The inherited streams may lead to a progress bar whose lock was held during the fork.
-    sys.stdout = sys.stderr = os.fdopen(2, "w", buffering=1, errors="backslashreplace", closefd=False)
+    quieten_stdout()
     if job.plan.threads == 1:
-        _run(job, pipe, gauge)
+        work(pipe, job, gauge)
     else:
         # OpenMP's thread pool does not survive a fork, but a new thread gets a new one.
-        thread = threading.Thread(target=_run, args=(job, pipe, gauge))
+        thread = threading.Thread(target=work, args=(pipe, job, gauge))
         thread.start()
         thread.join()
 
 
-def _run(job: Job, pipe: Connection, gauge: Gauge) -> None:
-    torch.set_num_threads(job.plan.threads)
-    threadpool_limits(1, "blas")  # NumPy's threads would fight torch's
-    torch.set_flush_denormal(True)  # Adam's moments decay into denormals, which are many times slower
-    try:
-        job.components.install()
-        with torch.no_grad(), np.errstate(all="ignore"):
-            Worker(job, pipe, gauge).run()
-    except (EOFError, BrokenPipeError):  # the trial has gone
-        return
-    except Exception as error:
-        failure = Failure(describe_with_place(error))
-        states = [SessionState(session, "failed", gauge.frame, None, failure) for session in job.plan.groups[job.group]]
-        pipe.send([Note(traceback.format_exc(), level="debug"), *states])
+def work(line: Line, job: Job, gauge: Gauge) -> None:
+    """Trains the job's sessions, and leaves the process's settings as it found them."""
+    numbers = job.plan.groups[job.group]
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch_threads(job.plan.threads))
+        stack.enter_context(threadpool_limits(1, "blas"))  # NumPy's threads would fight torch's
+        torch.set_flush_denormal(True)  # Adam's moments decay into denormals, which are many times slower
+        stack.callback(torch.set_flush_denormal, False)
+        try:
+            job.components.install()
+            spec = resolve(job.spec)
+            seed = derive_seed(session_seed(spec, numbers[0]), Purpose.GLOBAL)
+            helpers = Helpers(job.plan.env_processes - 1, spec.meta.imports, seed)
+            with OwnGlobals(GLOBAL_GENERATORS, seed), torch.no_grad(), np.errstate(all="ignore"), closing(helpers):
+                Worker(job, spec, line, gauge, helpers).run()
+        except (Exception, SystemExit) as error:
+            failure = Failure(describe_with_place(error))
+            states = [SessionState(session, "failed", gauge.frame, None, failure) for session in numbers]
+            with contextlib.suppress(OSError):  # the trial has gone
+                line.send([Note(traceback.format_exc(), level="debug"), *states])
 
 
 class Worker:
-    def __init__(self, job: Job, pipe: Connection, gauge: Gauge) -> None:
-        self.job, self.pipe, self.gauge = job, pipe, gauge
-        self.spec, numbers = resolve(job.spec), job.plan.groups[job.group]
-        env_processes = _env_processes(job, self.spec)
-        _seed_global_generators(derive_seed(session_seed(self.spec, numbers[0]), Purpose.GLOBAL))
+    def __init__(self, job: Job, spec: Spec, line: Line, gauge: Gauge, helpers: Helpers) -> None:
+        self.job, self.spec, self.line, self.gauge = job, spec, line, gauge
         self.group = SessionGroup(
-            self.spec,
+            spec,
             job.spaces,
-            numbers,
+            job.plan.groups[job.group],
             trial=job.trial,
-            device=torch.device(job.plan.device),
+            device=devices.claim(job.plan.device, job.group),
             mark=lambda row: setattr(gauge, "busy_row", row),
-            env_processes=env_processes,
+            pulse=self._pulse,
+            helpers=helpers if helpers.members else None,
         )
         self.checkpoints = Checkpoints(job.folder, job.group)
         self.policy_files = PolicyFiles(job.folder, job.spec, job.spaces)
@@ -107,7 +119,7 @@ class Worker:
 
     def run(self) -> None:
         group = self.group
-        with contextlib.closing(group.envs):
+        with closing(group.envs):
             self._start()
             if self.job.diagnose:
                 from lab.experiment.diagnostics import diagnosing
@@ -117,14 +129,23 @@ class Worker:
             else:
                 self._train()
             self._close()
-        if self.job.group == 0 and not self.gauge.interrupt:
-            steps = max(2500, self.spec.env.max_frame * self.spec.meta.max_session // 50)
-            if (value := random_return(self.spec.env, self.job.spaces, steps)) is not None:
-                self._send(RandomReturn(value))
+        if self.job.group == 0 and not self.gauge.interrupt and (steps := self.job.baseline_steps):
+            self._tell(f"Scoring a random policy, in at most {steps:,} steps (meta.random_baseline).", "info")
+            with contextlib.suppress(_Abandoned):
+                if (value := random_return(self.spec, self.job.spaces, steps, self._pulse)) is not None:
+                    self._send(RandomReturn(value))
+
+    def _pulse(self) -> None:
+        self.gauge.pulse += 1
+        if self.gauge.interrupt:
+            raise _Abandoned
 
     def _start(self) -> None:
         job, group, meta = self.job, self.group, self.spec.meta
-        saved = self.checkpoints.load(self._tell)
+        device = group.agent.device
+        saved = self.checkpoints.load(self._tell, str(device))
+        if saved and saved.get("device", "cpu") != device.type == "cuda":  # nothing says which belong on the host
+            saved["group"]["agent"] = moved_to(saved["group"]["agent"], device)
         if meta.init_from and not saved:
             from lab.experiment.warm_start import load_initial_weights
 
@@ -154,7 +175,7 @@ class Worker:
                 self._checkpoint()
             if due:
                 self._report()
-                if self.told_to_stop or group.finished:
+                if self.told_to_stop or group.finished or gauge.interrupt:
                     break
             due = group.step()
             gauge.frame = group.frame
@@ -166,18 +187,21 @@ class Worker:
         # With no session left, the earlier checkpoint stays the newest, so that a resume tries them all again.
         if group.frame and any(session.status != "failed" for session in group.sessions):
             self._checkpoint()  # without the closing rows, so that a longer run can go on from here
-        if self.gauge.interrupt and not group.finished:
-            self._send(*group.states("interrupted"))
-        else:
+        if not self.gauge.interrupt or group.finished:
             self._report("done" if group.finished else "stopped")
+        if any(session.running for session in group.sessions):
+            self._send(*group.states("interrupted"))
 
     def _report(self, closing: Status | None = None) -> None:
-        events = list(self.group.report(closing))
+        events = []
+        with contextlib.suppress(_Abandoned):  # the evaluation is then still due at the resume
+            for event in self.group.report(closing):
+                events.append(event)
         ended = {event.session for event in events if isinstance(event, SessionState)}
         if ended or closing:
             self._save_policies([row for row, session in enumerate(self.group.sessions) if session.number in ended])
         for event in events:
-            if self.filming and isinstance(event, Report) and event.kind == "eval":
+            if self.filming and isinstance(event, Report) and event.kind == "eval" and not self.gauge.interrupt:
                 self._film(event.session)
         if events:
             self._send(*events)
@@ -194,11 +218,11 @@ class Worker:
             self._send(Note(f"meta.eval.video: recording failed, so there will be no more videos: {describe(error)}"))
 
     def _checkpoint(self) -> None:
-        group, began = self.group, time.monotonic()
+        group, began, self.gauge.saving = self.group, time.monotonic(), True
         try:
             if not self._send(Checkpointing()).rows_written:
                 raise OSError("the rows that it counts on are not on the disk")
-            self.checkpoints.save(group.frame, {"group": group.state_dict()})
+            self.checkpoints.save(group.frame, {"device": group.agent.device.type, "group": group.state_dict()})
         except OSError as error:
             text = f"The checkpoint at frame {group.frame} could not be written ({error}). Earlier ones are intact."
             self._send(Note(text, level="error"))
@@ -206,7 +230,7 @@ class Worker:
         for row in running:
             group.keep(row, "last")
         self._save_policies(running)
-        now = time.monotonic()
+        now, self.gauge.saving = time.monotonic(), False
         self.saved_frame, self.save_after = group.frame, now + checkpoint_gap(now - began)
 
     def _save_policies(self, rows: list[int]) -> None:
@@ -226,8 +250,8 @@ class Worker:
     def _send(self, *events: Event) -> Reply:
         """Waits for the trial's answer, so that a request to stop takes effect at a definite frame."""
         self.gauge.busy_row = NOBODY
-        self.pipe.send(events)
-        reply: Reply = self.pipe.recv()
+        self.line.send(events)
+        reply: Reply = self.line.recv()
         self.told_to_stop |= reply.stop
         return reply
 
@@ -235,16 +259,3 @@ class Worker:
 def checkpoint_gap(cost: float) -> float:
     """The seconds to train after a checkpoint that took `cost` seconds."""
     return max(CHECKPOINT_SECONDS, cost / CHECKPOINT_SHARE)
-
-
-def _env_processes(job: Job, spec: Spec) -> int:
-    copies = len(job.plan.groups[job.group]) * spec.env.num_envs
-    possible = job.cores > 1 and copies > 1 and not find_array_env(spec.env, copies)
-    return job.cores if possible and repays_processes(spec.env, job.spaces, copies) else 1
-
-
-def _seed_global_generators(seed: int) -> None:
-    """For envs that draw from them: such a run repeats, though its sessions then depend on the grouping."""
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    torch.default_generator.manual_seed(seed)

@@ -24,6 +24,9 @@ def _complete_row(row: list[int]) -> list[int]:
 
 
 ConvRows = list[Annotated[list[Count], Field(min_length=2, max_length=5), AfterValidator(_complete_row)]]
+NATURE_ROWS, NATURE_SIDE = [[32, 8, 4, 0, 1], [64, 4, 2, 0, 1], [64, 3, 1, 0, 1]], 36
+"""Mnih et al. 2015, and the least that they leave anything of."""
+GRID_ROWS = [[16, 3, 1, 1, 1]]
 
 
 class ImageEncoder(nn.Module):
@@ -67,6 +70,8 @@ def _tower(
     shape: tuple[int, ...], rows: Sequence[Sequence[int]], activation: str, batch_norm: bool
 ) -> tuple[nn.Module, int]:
     channels, *sides = shape
+    if list(rows) == NATURE_ROWS and min(sides) < NATURE_SIDE:
+        rows = GRID_ROWS
     layers: list[nn.Module] = []
     for index, (width, kernel, stride, padding, dilation) in enumerate(rows):
         sides = [(side + 2 * padding - dilation * (kernel - 1) - 1) // stride + 1 for side in sides]
@@ -83,8 +88,11 @@ def _tower(
 
 
 class ConvOptions(NormOptions):
-    conv_hid_layers: ConvRows = [[32, 8, 4, 0, 1], [64, 4, 2, 0, 1], [64, 3, 1, 0, 1]]
-    """A row for each convolution: channels, kernel, and optionally stride, padding and dilation."""
+    conv_hid_layers: ConvRows = NATURE_ROWS
+    """A row for each convolution: channels, kernel, and optionally stride, padding and dilation.
+
+    The default needs 36 pixels a side. A smaller image or grid gets [[16, 3, 1, 1]] in its place.
+    """
     fc_hid_layers: Widths = [512]
     """The width of each linear layer after the convolutions."""
 

@@ -23,7 +23,7 @@ class Stack(Stateful):
     The plain `models` stay live: their parameters and buffers are views of the stacked ones.
     """
 
-    unsaved = ("layers", "leaves", "groups", "modal", "training", "seeds")
+    unsaved = ("models", "heads", "layers", "leaves", "groups", "modal", "training", "seeds")
 
     def __init__(self, models: Sequence[Model], seeds: Sequence[int], device: torch.device) -> None:
         self.models, self.seeds = models, seeds

@@ -1,6 +1,7 @@
 """Random numbers that belong to one session each."""
 
 import math
+import random
 from collections.abc import Callable, Sequence
 from enum import IntEnum
 
@@ -30,6 +31,17 @@ class Purpose(IntEnum):
 def derive_seed(*path: int) -> int:
     """A seed that shares nothing with the seed of any other path. It fits a JSON number exactly."""
     return int(np.random.SeedSequence([len(path), *path]).generate_state(1, np.uint64)[0] >> np.uint64(11))
+
+
+def env_seed(*path: int) -> int:
+    """It fits a signed 32-bit integer, as older generators and C libraries need."""
+    return derive_seed(*path) % 2**31
+
+
+def seed_global_generators(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
 
 
 class Streams(Stateful):

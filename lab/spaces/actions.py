@@ -1,6 +1,5 @@
 """Actions in the agent's units: indices from 0, or a flat vector that spans [-1, 1] between a Box's bounds."""
 
-import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
@@ -15,6 +14,8 @@ from lab.ops.distributions import Categorical, Distribution, MultiCategorical, N
 from lab.ops.streams import Streams
 
 ActionKind = Literal["Discrete", "MultiDiscrete", "MultiBinary", "Box"]
+HUGE = 1e10
+"""A bound this large, such as the largest float, stands for none."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ class Actions:
 
     @property
     def bounded(self) -> bool:
-        return all(map(math.isfinite, self.low + self.high))
+        return bool(self._closed.all())
 
     @cached_property
     def choices(self) -> tuple[int, ...]:
@@ -105,13 +106,19 @@ class Actions:
         return value.to(getattr(torch, self.env_dtype)).reshape(-1, *self.env_shape)
 
     @cached_property
+    def _closed(self) -> np.ndarray:
+        """Which dimensions have two real bounds."""
+        limit = 2**31 - 1 if self.env_dtype.endswith("int32") else HUGE
+        return np.maximum(np.abs(self.low), np.abs(self.high)) < limit
+
+    @cached_property
     def _scaling(self) -> tuple[np.ndarray, ...]:
         low, high = np.array(self.low), np.array(self.high)
         if not self.continuous:
             return tuple(part.astype(np.int64) for part in (low, np.ones_like(low), low, high))
         # A dimension with an open end keeps the env's own units.
-        closed = np.isfinite(low) & np.isfinite(high)
-        start, stop = np.where(closed, low, -1), np.where(closed, high, 1)
+        start, stop = np.where(self._closed, low, -1), np.where(self._closed, high, 1)
+        low, high = np.clip([low, high], np.finfo(np.float32).min, np.finfo(np.float32).max)
         # Bounds that float32 cannot hold move inwards, so that a clipped action is still inside the space.
         inner_low, inner_high = low.astype(np.float32), high.astype(np.float32)
         inner_low = np.where(inner_low < low, np.nextafter(inner_low, inner_high), inner_low)

@@ -1,16 +1,21 @@
-"""All that an agent knows of its env."""
+"""All that the lab knows of an env."""
 
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from lab.spaces.actions import Actions
-from lab.spaces.observations import Leaf, Observations
+from lab.spaces.leaves import Leaf
+from lab.spaces.observations import Observations
 
 
 @dataclass(frozen=True)
 class Spaces:
     observations: Observations
     actions: Actions
+    gives_mask: bool = True
+    """Whether it was seen to give a mask, obeyed or not."""
+    global_generators: tuple[str, ...] = ()
+    """Those of Python's, NumPy's and torch's that it was seen to draw from."""
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -18,4 +23,14 @@ class Spaces:
     @classmethod
     def from_dict(cls, saved: dict[str, Any]) -> "Spaces":
         leaves = tuple(Leaf(**leaf) for leaf in saved["observations"]["leaves"])
-        return cls(Observations(leaves, saved["observations"]["mask_size"]), Actions(**saved["actions"]))
+        observations = Observations(**saved["observations"] | {"leaves": leaves})
+        parts: dict[str, Any] = {"observations": observations, "actions": Actions(**saved["actions"])}
+        return cls(**saved | parts)
+
+    def of_same_env(self, other: "Spaces") -> bool:
+        """Whether the env's own spaces are the same, however each lays them out for a net."""
+        ours, theirs = (
+            {leaf.path: (leaf.env_shape, leaf.env_dtype, leaf.starts, leaf.counts) for leaf in side.observations.leaves}
+            for side in (self, other)
+        )
+        return ours == theirs and self.actions == other.actions

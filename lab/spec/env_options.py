@@ -40,7 +40,7 @@ class EnvOptions(Options):
     max_t: PositiveCount | None = None
     """Truncate episodes at this many steps, in place of the env's own limit."""
     kwargs: dict[str, Any] = {}
-    """Arguments for the env's constructor."""
+    """Arguments for the env's constructor. `{"$tuple": [...]}` is a tuple, and `{"$array": [...]}` an array."""
     wrappers: list[Annotated[WrapperOptions, BeforeValidator(lambda x: {"name": x} if isinstance(x, str) else x)]] = []
     """Wrappers, innermost first."""
     frame_skip: Annotated[int, *count_up_to(1000)] = 1
@@ -68,7 +68,7 @@ class EnvOptions(Options):
     life_loss_info: bool = False
     """Atari only, and on by default there: a lost life ends the episode for the learner, while the game goes on."""
     action_mask: bool = True
-    """Obey `info["action_mask"]` if the env gives one."""
+    """Obey the env's mask: `action_mask` in its `info` or its observation, or its `action_masks()`."""
     array_env: bool = True
     """Step all copies at once where there is an array version of the env that does all that this block asks."""
 

@@ -1,13 +1,20 @@
 """Runs the code that a spec names."""
 
+import ast
+import contextlib
 import hashlib
 import importlib
 import importlib.util
 import sys
+import sysconfig
 from collections.abc import Iterable
+from functools import cache
 from pathlib import Path
 
-from lab.errors import SpecError, describe
+from lab.errors import RunError, SpecError, describe_with_place
+
+_as_imported: dict[Path, dict[Path, bytes]] = {}
+"""For each imported file, its content and that of the files behind it, when it ran."""
 
 
 def locate_imports(entries: Iterable[str], class_names: Iterable[object], folder: Path) -> list[str]:
@@ -35,11 +42,66 @@ def run_imports(entries: Iterable[str]) -> None:
             if entry.endswith(".py"):
                 _import_file(Path(entry))
             else:
-                importlib.import_module(entry)
+                _import_module(entry)
         except SpecError:
             raise
         except Exception as error:
-            raise SpecError(f"meta.imports: importing {entry} failed with {describe(error)}") from error
+            raise SpecError(f"meta.imports: importing {entry} failed with {describe_with_place(error)}") from error
+        except SystemExit as error:
+            raise RunError(f"meta.imports: importing {entry} ended the program: {describe_with_place(error)}") from None
+
+
+def forget_edited_files() -> None:
+    """So that a long-lived process, such as a notebook, runs the code that is on the disk, and that the run keeps."""
+    edited = [
+        entry
+        for entry, files in _as_imported.items()
+        if any(file.is_file() and file.read_bytes() != source for file, source in files.items())
+    ]
+    stale = {str(file) for entry in edited for file in _as_imported.pop(entry)}
+    for name, module in list(sys.modules.items()) if stale else ():
+        if (file := getattr(module, "__dict__", {}).get("__file__")) in stale:
+            del sys.modules[name]
+            with contextlib.suppress(OSError):  # it goes by the second and the size, which a quick edit may keep
+                Path(importlib.util.cache_from_source(file)).unlink()
+
+
+def files_behind(file: Path, root: Path) -> list[Path]:
+    """`file`, and the modules below `root` that it imports, directly or not, at the top or inside a function."""
+    found = [file]
+    for path in found:
+        try:
+            nodes = ast.walk(ast.parse(path.read_bytes()))
+        except (OSError, SyntaxError, ValueError):  # importing it says what is wrong
+            continue
+        for node in nodes:
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                start, prefix = root, ""
+                if isinstance(node, ast.ImportFrom):
+                    start, prefix = path.parents[: node.level][-1] if node.level else root, node.module or ""
+                for alias in node.names:
+                    parts = f"{prefix}.{alias.name}".strip(".").split(".")
+                    stems = [start.joinpath(*parts[:length]) for length in range(1, len(parts) + 1)]
+                    for module in (form for stem in stems for form in (stem / "__init__.py", Path(f"{stem}.py"))):
+                        if module not in found and module.is_relative_to(root) and is_users_file(module):
+                            found.append(module)
+    return found
+
+
+def is_users_file(path: Path) -> bool:
+    """Source that is neither installed, nor Python's, nor the lab's."""
+    foreign = (Path(__file__).resolve().parents[1], Path(sysconfig.get_path("stdlib")).resolve())
+    installed = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
+    return path.suffix == ".py" and _is_file(path) and not installed and not any(map(path.is_relative_to, foreign))
+
+
+@cache
+def _import_module(entry: str) -> None:
+    """`module:function` also calls that function, once."""
+    module, _, function = entry.partition(":")
+    imported = importlib.import_module(module)
+    if function:
+        getattr(imported, function)()
 
 
 def _import_file(path: Path) -> None:
@@ -59,6 +121,7 @@ def _import_file(path: Path) -> None:
     vars(module)["__from_spec__"] = True
     try:
         found.loader.exec_module(module)
+        _as_imported[path] = {file: file.read_bytes() for file in files_behind(path, path.parent)}
     except BaseException:
         del sys.modules[name]
         raise

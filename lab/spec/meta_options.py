@@ -2,10 +2,12 @@
 
 from typing import Annotated, Any, Literal
 
+from pydantic import Field
+
 from lab.options import Count, Options, PositiveCount, Real, count_up_to
 from lab.spec.search_options import SearchOptions
 
-MAX_SESSIONS = 1024
+MAX_SESSIONS, MAX_EPISODES = 1024, 1_000_000
 
 
 class EvalOptions(Options):
@@ -13,9 +15,9 @@ class EvalOptions(Options):
 
     frequency: PositiveCount = 10_000
     """Frames between evaluations; there is always one at the end. By default a tenth of the run."""
-    episodes: Count = 10
+    episodes: Annotated[Count, Field(le=MAX_EPISODES)] = 10
     """Episodes for each session. 0 turns evaluation off."""
-    final_episodes: PositiveCount | None = None
+    final_episodes: Annotated[int, *count_up_to(MAX_EPISODES)] | None = None
     """Episodes in the last evaluation, which gives the score. Null: `episodes`."""
     num_envs: Annotated[int, *count_up_to(4096)] = 10
     """The most envs that a session plays at once. Each plays a fixed share of the episodes."""
@@ -41,10 +43,12 @@ class RunOptions(Options):
     """Frames between checkpoints. Null: about once a minute, or less often if that would cost over 3% of the time."""
     stop_at_return: Real | None = None
     """End a session once the mean return of its last 100 episodes reaches this."""
+    random_baseline: bool = True
+    """After training, score a random policy for the graphs and metrics, in at most a tenth of the trial's frames."""
     init_from: str | None = None
     """A run folder or a policy file whose weights and normaliser the sessions start from."""
     imports: list[str] = []
-    """Modules, or `.py` files relative to the spec file, to import first. They run as code."""
+    """Modules, or `.py` files relative to the spec, to import first. `module:function` also calls the function."""
     trackers: list[Any] = []
     """Where to send live metrics: tracker names, or blocks with a `name` and that tracker's options."""
     compile: bool | Literal["auto"] = "auto"

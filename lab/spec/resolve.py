@@ -78,6 +78,7 @@ def _resolve(raw: Any, folder: Path, source: str) -> Spec:
         env,
         meta.model_copy(update=filled),
         trackers,
+        "type" in _named(agent.get("net"), "agent.net", "type"),
         raw.get("search"),
         source,
     )

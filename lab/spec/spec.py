@@ -23,6 +23,7 @@ class Spec:
     env: EnvOptions
     meta: MetaOptions
     trackers: tuple[Choice, ...]
+    net_was_named: bool
     search: Any
     """As written. Only `search` and `check` look inside, so a broken block does not stop `train`."""
     source: str
@@ -47,6 +48,10 @@ class Spec:
     def session_frames(self) -> int:
         """The frames that each session runs. Workers of one model share the budget."""
         return -(-self.env.max_frame // self.meta.max_session) if self.meta.distributed else self.env.max_frame
+
+    @property
+    def convolutional(self) -> bool:
+        return any(getattr(net.options, "conv_hid_layers", None) for net in (self.net, self.critic_net) if net)
 
 
 @contextmanager

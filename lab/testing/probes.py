@@ -9,7 +9,7 @@ import torch
 from lab.agent.agent import Agent
 from lab.errors import SpecError, suggest
 from lab.experiment.session import session_seed
-from lab.ops.streams import Purpose, derive_seed
+from lab.ops.streams import Purpose, env_seed
 from lab.spec.spec import Spec
 from lab.testing.tasks import BOX_ACTIONS, TASKS, Task, miss, observation
 from lab.testing.training import ENVS, AgentBlock, action_kinds, quick_spec, started
@@ -49,7 +49,7 @@ def _answerable(spec: Spec, names: list[str]) -> list[str]:
 def _learn(spec: Spec, kind: str, names: list[str]) -> list[str]:
     """Each probe is one session of a group."""
     by_seed = {
-        str(derive_seed(session_seed(spec, row), Purpose.TRAINING_ENV, env)): name
+        str(env_seed(session_seed(spec, row), Purpose.TRAINING_ENV, env)): name
         for row, name in enumerate(names)
         for env in range(ENVS)
     }

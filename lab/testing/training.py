@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lab.env.make import inspect_env
+from lab.env.inspection import spaces_of
 from lab.errors import SpecError
 from lab.experiment.session import SessionGroup
 from lab.spec.resolve import resolve
@@ -76,7 +76,7 @@ def started(spec: Spec, numbers: Sequence[int]) -> Iterator[SessionGroup]:
     with torch.no_grad(), torch.random.fork_rng(devices=[]), np.errstate(all="ignore"), ExitStack() as stack:
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(1)
-        group = SessionGroup(spec, inspect_env(spec.env), numbers)
+        group = SessionGroup(spec, spaces_of(spec), numbers)
         stack.callback(group.envs.close)
         group.start()
         yield group

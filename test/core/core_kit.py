@@ -5,7 +5,7 @@ import torch
 from gymnasium.spaces import Box, Discrete
 
 from lab import registry
-from lab.env.make import inspect_env
+from lab.env.inspection import spaces_of
 from lab.experiment.session import SessionGroup
 from lab.spec.resolve import resolve
 
@@ -47,7 +47,7 @@ def usual_actions(algorithm):
 
 def start(algorithm, env="CartPole-v1", sessions=2, meta=None, **agent):
     spec = resolve(raw_spec(algorithm, env, meta, **agent))
-    group = SessionGroup(spec, inspect_env(spec.env), range(sessions) if isinstance(sessions, int) else sessions)
+    group = SessionGroup(spec, spaces_of(spec), range(sessions) if isinstance(sessions, int) else sessions)
     group.start()
     return group
 

@@ -184,7 +184,9 @@ def test_evaluation_does_not_favour_short_episodes():
                 copy.env.unwrapped.length = next(lengths)
 
     group = start("DQN", counter(), 1, meta={"eval": {"num_envs": 2}})
-    [played], _ = evaluate(group.agent, lambda width, _: Uneven(group.spec.env, group.spaces, 1, width), [0], 4, [True])
+    [played], _ = evaluate(
+        group.agent, lambda width, _: Uneven(group.spec.env, group.spaces, 1, width), [0], 4, [True], lambda: None
+    )
     assert sorted(episode.length for episode in played) == [1, 1, 10, 10]
 
 

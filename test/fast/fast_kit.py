@@ -1,13 +1,13 @@
 import torch
 
-from lab.env.make import inspect_env
+from lab.env.inspection import spaces_of
 from lab.experiment.session import SessionGroup
 from lab.spec.resolve import resolve
 
 
 def make_group(agent, env, sessions=(0, 1, 2), **settings):
     spec = resolve({"agent": agent, "env": env, "meta": {"eval": {"episodes": 0}}})
-    return SessionGroup(spec, inspect_env(spec.env), list(sessions), **settings)
+    return SessionGroup(spec, spaces_of(spec), list(sessions), **settings)
 
 
 @torch.no_grad()

@@ -8,18 +8,21 @@ import lab
 from lab.env.array import ArrayCopies
 from lab.env.batch import EnvBatch
 from lab.env.gym_copies import GymCopies
-from lab.env.make import inspect_env
-from lab.env.parallel import ParallelCopies
+from lab.env.inspection import inspect_env
+from lab.env.parallel import Helpers, ParallelCopies
 from lab.spec.env_options import EnvOptions
 
 CLASSIC = ["CartPole-v0", "CartPole-v1", "Pendulum-v1", "MountainCar-v0", "MountainCarContinuous-v0", "Acrobot-v1"]
 
 
+@contextlib.contextmanager
 def batch(name, processes=1, **options):
     options = EnvOptions(name=name, **options)
-    envs = EnvBatch(options, inspect_env(options), 2, 2, processes=processes)
-    envs.reset([11, 12, 13, 14])
-    return contextlib.closing(envs)
+    with contextlib.closing(Helpers(processes - 1, [])) as helpers:
+        envs = EnvBatch(options, inspect_env(options).spaces, 2, 2, helpers=helpers if helpers.members else None)
+        envs.reset([11, 12, 13, 14])
+        with contextlib.closing(envs):
+            yield envs
 
 
 def some_actions(envs, random):

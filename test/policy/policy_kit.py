@@ -10,7 +10,7 @@ from gymnasium import spaces
 
 from lab.agent.agent import Agent
 from lab.cli import main
-from lab.env.make import inspect_env
+from lab.env.inspection import spaces_of
 from lab.experiment.checkpoint import save_tensors
 from lab.spec.resolve import resolve
 
@@ -106,7 +106,7 @@ def spec_for(algorithm="PPO", net=None, env="Noise", meta=None, **options):
 def scrambled_agent(raw):
     """Its weights, running statistics and normaliser are all far from where they start."""
     spec = resolve(raw)
-    agent = Agent(spec, inspect_env(spec.env), [0])
+    agent = Agent(spec, spaces_of(spec), [0])
     generator = torch.Generator().manual_seed(0)
     weights = agent.weights(0)
     for state in weights["nets"][0]:

@@ -11,7 +11,7 @@ from policy_kit import command, fingerprint, spec_for
 
 import lab
 from lab.agent.agent import Agent
-from lab.env.make import inspect_env
+from lab.env.inspection import spaces_of
 from lab.experiment.plan import check
 from lab.experiment.warm_start import load_initial_weights
 from lab.spec.resolve import resolve
@@ -212,7 +212,7 @@ def test_another_algorithm_takes_the_actor_and_says_so(trained):
         check(spec)
     texts = " ".join(str(warning.message) for warning in caught)
     assert "no critic that fits" in texts and "hid_layers_activation 'tanh'" in texts
-    agent = Agent(spec, inspect_env(spec.env), [0, 1])
+    agent = Agent(spec, spaces_of(spec), [0, 1])
     fresh = agent.weights(1)["nets"]
     load_initial_weights(agent, [4, 5])
     torch.testing.assert_close(agent.weights(1)["nets"], [torch.load(file)["nets"][0], fresh[1]], rtol=0, atol=0)

@@ -23,6 +23,7 @@ LAYERS = [
     {"spaces"},
     {"ops"},
     {"registry"},
+    {"logs"},
     {"options", "state", "storage", "extras"},
     {"errors"},
 ]
@@ -47,7 +48,7 @@ def test_imports_point_one_way():
     edges = {(part_of(path), target) for path in (ROOT / "lab").rglob("*.py") for target in imports_within_lab(path)}
     assert ("algorithm", "net") in edges
     assert [(source, target) for source, target in edges if source != target and RANK[target] <= RANK[source]] == []
-    assert {target for source, target in edges if source == "analysis"} <= {"analysis", "errors", "storage"}
+    assert {target for source, target in edges if source == "analysis"} <= {"analysis", "errors", "logs", "storage"}
 
 
 @pytest.mark.parametrize(

@@ -58,7 +58,8 @@ def test_training_goes_on_as_it_would_have(stored, name, capsys, monkeypatch):
     monkeypatch.setattr("lab.analysis.report.write_report", lambda path: None)
     path, expected = stored(name)
     assert_goes_on_as_the_release_did(lab.resume(path, expected["resume"]), expected, name not in LEARN_DIFFERENTLY)
-    assert "warning" not in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert "action mask that this run began without" in said if name == "odd_spaces" else "warning" not in said
 
 
 def test_an_interrupted_search_is_completed(stored):

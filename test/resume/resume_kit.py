@@ -12,7 +12,7 @@ import torch.fx.experimental.symbolic_shapes  # or else each forked worker impor
 import lab
 from lab import registry
 from lab.experiment.session import session_seed
-from lab.ops.streams import Purpose, derive_seed
+from lab.ops.streams import Purpose, derive_seed, env_seed
 from lab.spec.resolve import resolve
 
 ROOT = Path(__file__).parents[2]
@@ -60,9 +60,9 @@ def troubled_spec(cues, changes=None):
 def cue(do, count, *, call="step", session=1, env=1, evaluation_at=None):
     seed = session_seed(resolve(small_spec()), session)
     if evaluation_at:
-        seed = derive_seed(derive_seed(seed, evaluation_at), Purpose.EVALUATION_ENV, env)
+        seed = env_seed(derive_seed(seed, evaluation_at), Purpose.EVALUATION_ENV, env)
     else:
-        seed = derive_seed(seed, Purpose.TRAINING_ENV, env)
+        seed = env_seed(seed, Purpose.TRAINING_ENV, env)
     return {"seed": seed, "call": call, "count": count, "do": do}
 
 

@@ -12,7 +12,8 @@ from torch import nn
 import lab
 from lab import registry
 from lab.env.array import ArrayCopies
-from lab.env.make import inspect_env
+from lab.env.inspection import spaces_of
+from lab.env.parallel import Helpers
 from lab.experiment.checkpoint import Checkpoints
 from lab.experiment.events import Report
 from lab.experiment.session import SessionGroup
@@ -33,7 +34,7 @@ def as_in_a_worker():
 
 
 def new_group(spec, saved=None, **settings):
-    group = SessionGroup(spec, inspect_env(spec.env), range(spec.meta.max_session), **settings)
+    group = SessionGroup(spec, spaces_of(spec), range(spec.meta.max_session), **settings)
     group.start(saved)
     return group
 
@@ -160,7 +161,8 @@ def test_sticky_atari_resumes_exactly_within_games_and_after_they_end(tmp_path):
 
 
 def test_envs_may_move_to_other_processes_on_resuming(tmp_path):
-    assert_resumes_exactly(small_spec("PPO", None, {"env.array_env": False}), tmp_path, (74, 178), env_processes=2)
+    with contextlib.closing(Helpers(1, [])) as helpers:
+        assert_resumes_exactly(small_spec("PPO", None, {"env.array_env": False}), tmp_path, (74, 178), helpers=helpers)
 
 
 def test_schedules_go_on_from_where_they_stopped(tmp_path):

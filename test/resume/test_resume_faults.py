@@ -43,7 +43,7 @@ FAULTS = {
     "process exits": (cue("exit_process", 45), 88, None, "process", f"exited with status 9 {IN_ENV}"),
     "exit at the start": (cue("exit_process", 1, call="reset"), 0, None, "process", f"status 9 {IN_ENV}"),
     "exit in evaluation": (cue("exit_process", 2, evaluation_at=100), 100, None, "process", f"status 9 {IN_ENV}"),
-    "sys.exit": (cue("call_exit", 45), 88, None, "process", f"exited with status 3 {IN_ENV}"),
+    "sys.exit": (cue("call_exit", 45), 90, 1, "step", "step raised SystemExit: 3 (troubled_env.py"),
 }
 
 

@@ -17,6 +17,7 @@ import ray
 from ray import tune
 from ray.exceptions import RayError
 
+from lab.env.components import ShippedComponents
 from lab.errors import RunError, SpecError, describe
 from lab.experiment.events import Report
 from lab.experiment.search.batch import Batch, Driver
@@ -24,11 +25,11 @@ from lab.experiment.search.board import Board
 from lab.experiment.search.messages import News, Order
 from lab.experiment.search.mirror import Mirror, receive
 from lab.experiment.search.placement import Reservation
-from lab.experiment.search.records import LOST_WORKER, open_record, record_failure, record_interruption
+from lab.experiment.search.records import open_record, record_failure, record_interruption
 from lab.experiment.search.shipping import ShippedFiles
 from lab.experiment.search.trainable import TrialWorker
 from lab.experiment.trackers import tracking
-from lab.processes import ShippedComponents
+from lab.experiment.trial_record import LOST_WORKER
 from lab.spec.load import with_values
 from lab.spec.spec import Spec
 from lab.storage import write_json

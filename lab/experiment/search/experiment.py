@@ -14,8 +14,8 @@ from lab.experiment.events import Report
 from lab.experiment.search.batch import Assignment, Batch, Driver
 from lab.experiment.search.dispatch import run_batch
 from lab.experiment.search.pruning import Pruner
-from lab.experiment.search.records import is_settled
 from lab.experiment.search.sampling import random_start, random_values, tpe_values
+from lab.experiment.trial_record import is_settled
 from lab.ops.streams import derive_seed
 from lab.spec.load import with_values
 from lab.spec.search_space import SearchSpace

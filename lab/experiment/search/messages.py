@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from lab.env.components import ShippedComponents
 from lab.experiment.events import Report
 from lab.experiment.search.mirror import Piece
 from lab.experiment.search.shipping import ShippedFiles
-from lab.processes import ShippedComponents
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,15 @@ from typing import NamedTuple
 
 from lab.agent.agent import Agent
 from lab.errors import SpecError
+from lab.experiment import devices
 from lab.experiment.plan import MEMORY_SHARE
 from lab.spaces.spaces import Spaces
 from lab.spec.spec import Spec
 
 PRECISION = 10_000
 """Ray counts resources in ten-thousandths."""
+UNKNOWN_GPU_BYTES = 16e9
+"""Ray does not tell a GPU's memory. This is assumed where the driver has no GPU of its own to go by."""
 
 
 class Node(NamedTuple):
@@ -32,8 +35,11 @@ class Placement:
 
     def __init__(self, spec: Spec, spaces: Spaces, nodes: list[Node]) -> None:
         self.asked, self.nodes, self.most_cores = spec.meta.search_resources, nodes, spec.meta.cores or math.inf
-        self.may_use_gpu = bool(spec.net and spec.net.options.gpu) and not spec.meta.distributed
-        self.trial_bytes = max(1, Agent(spec, spaces, [0]).nbytes) * spec.meta.max_session
+        agent = Agent(spec, spaces, [0])
+        self.may_use_gpu = devices.wants_gpu(spec, agent)
+        self.trial_bytes = max(1, agent.nbytes) * spec.meta.max_session
+        gpu_memory = (self.may_use_gpu and devices.gpu_memory()) or UNKNOWN_GPU_BYTES
+        self.most_sharers = max(1, int(gpu_memory * MEMORY_SHARE // devices.gpu_bytes(spec, agent)))
         cpu, gpu = self.asked.cpu or 1, self.asked.gpu or 0
         where = "this machine has" if len(nodes) == 1 else f"the most that one of the {len(nodes)} nodes has is"
         if cpu > (cpus := max(node.cpus for node in nodes)):
@@ -53,11 +59,13 @@ class Placement:
         with_gpus = [node for node in self.nodes if node.gpus >= 1 and node.cpus >= cpu]
         spread = self.asked.gpu is None and self.may_use_gpu and bool(with_gpus)
         nodes = with_gpus if spread else self.nodes
+        least = PRECISION // self.most_sharers / PRECISION if spread else gpu  # of a GPU, for its memory to suffice
         in_memory = sum(
-            min(_slots([node], cpu, gpu), max(1, int(node.memory * MEMORY_SHARE // self.trial_bytes))) for node in nodes
+            min(_slots([node], cpu, least), max(1, int(node.memory * MEMORY_SHARE // self.trial_bytes)))
+            for node in nodes
         )
         concurrent = min(trials, in_memory)
-        limited = concurrent < min(trials, _slots(nodes, cpu, gpu))
+        limited = concurrent < min(trials, _slots(nodes, cpu, least))
         if spread:  # Ray fills one GPU before the next, so only the largest share that fits spreads the trials
             shares = (PRECISION // sharers / PRECISION for sharers in range(1, PRECISION))
             gpu = next(share for share in shares if _slots(nodes, cpu, share) >= concurrent)

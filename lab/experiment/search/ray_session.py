@@ -18,10 +18,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
-import torch
-
 from lab.errors import SpecError, describe
-from lab.experiment import resources
+from lab.experiment import devices, resources
 from lab.experiment.search.janitor import janitor
 from lab.experiment.search.placement import Node
 
@@ -49,7 +47,7 @@ class RaySession(NamedTuple):
 
 def find_nodes(address: str | None) -> list[Node]:
     if not address and not _already_connected():
-        return [Node(resources.usable_cores(), torch.cuda.device_count(), resources.usable_memory())]
+        return [Node(resources.usable_cores(), devices.usable_gpus(), resources.usable_memory())]
     with ray_session(address):
         import ray
 
@@ -92,16 +90,14 @@ def _private_ray(scratch: str) -> Iterator[None]:
         # The dashboard starts even when it is turned off, and asks cloud metadata services where it is.
         patch.object(RayNode, "start_api_server", lambda *_, **__: None),
         janitor(scratch) as hand_over,
-        _connection(
-            "local",
-            num_cpus=resources.usable_cores(),
-            num_gpus=torch.cuda.device_count(),
-            include_dashboard=False,
-            object_store_memory=100 * 2**20,
-            _temp_dir=scratch,
-        ),
+        contextlib.ExitStack() as stack,
     ):
-        hand_over()
+        machine = {"num_cpus": resources.usable_cores(), "num_gpus": devices.usable_gpus()}
+        small = {"include_dashboard": False, "object_store_memory": 100 * 2**20}
+        try:
+            stack.enter_context(_connection("local", _temp_dir=scratch, **machine, **small))
+        finally:
+            hand_over()  # also what an interrupted start has left
         yield
 
 

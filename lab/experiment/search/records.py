@@ -4,12 +4,9 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from lab.analysis.files import read_record
-from lab.storage import FORMAT_VERSION, write_json
+from lab.storage import FORMAT_VERSION, read_record, write_json
 
 log = logging.getLogger("lab")
-LOST_WORKER = "ray_worker"
-"""The `field` of an error that says nothing about the trial's values, so that a resume tries it again."""
 
 
 def open_record(folder: Path, number: int, labels: dict[str, Any]) -> None:
@@ -28,13 +25,6 @@ def record_failure(folder: Path, message: str, field: str | None = None) -> None
 
 def record_interruption(folder: Path) -> None:
     write_json(folder / "trial.json", _closed(folder, "interrupted"))
-
-
-def is_settled(record: dict[str, Any]) -> bool:
-    """Whether a resume leaves the trial as it is."""
-    if record.get("status") == "failed":
-        return all(error.get("field") != LOST_WORKER for error in record["errors"])
-    return record.get("status") in ("done", "stopped") and record.get("stop_reason") != "time_budget"
 
 
 def _closed(folder: Path, status: str) -> dict[str, Any]:

@@ -16,12 +16,12 @@ from typing import Any
 
 from ray import tune
 
+from lab.env.components import ShippedComponents
 from lab.errors import SpecError, SpecWarning, describe
 from lab.experiment.events import Report
 from lab.experiment.search.messages import News, Order
 from lab.experiment.search.mirror import PIECE_BYTES, Mirror, Piece, receive
 from lab.experiment.trial import Trial
-from lab.processes import ShippedComponents
 from lab.spec.load import spec_from_dict
 
 log = logging.getLogger("lab")
@@ -117,7 +117,7 @@ class _Errand(logging.Handler):
             imports = [moved.get(entry, entry) for entry in order.components.imports]
             ShippedComponents(imports, order.components.modules, order.components.packed).install()
             spec = replace(spec_from_dict(raw), source=f"{order.folder.name}/spec.json")
-            self.trial = Trial(spec, number=order.number, cores=order.cores)
+            self.trial = Trial(spec, number=order.number, cores=order.cores, earlier=self.folder)
             self.trial.run(self.folder, [self._hear], self.interrupt, **order.labels)
         except BaseException as error:
             log.debug("%s", traceback.format_exc())

@@ -57,7 +57,7 @@ class WandB(Tracker):
             group=folder.parent.name[:128],
             name=f"{folder.parent.name}/{folder.name}"[-128:],
             id=run_id(folder),
-            resume="allow" if options.mode == "online" else None,
+            resume="allow",  # offline too, so that `wandb sync` adds a resumed run's part to the earlier one
             reinit="create_new",
             dir=folder,
             config=flat_spec(spec),

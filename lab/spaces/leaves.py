@@ -1,0 +1,176 @@
+"""The arrays that an observation is made of: how each is checked, and what a net sees of it."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor
+
+from lab.errors import SpecError
+from lab.spaces.images import convert_image
+
+Path = tuple[str | int, ...]
+
+
+@dataclass(frozen=True)
+class Leaf:
+    """One array of a possibly nested observation."""
+
+    path: Path
+    kind: Literal["pixels", "floats", "one_hot"]
+    env_shape: tuple[int, ...]
+    env_dtype: str
+    shape: tuple[int, ...]
+    """As a net sees it: images have their channels first."""
+    channels_last: bool = False
+    starts: tuple[int, ...] = ()
+    counts: tuple[int, ...] = ()
+
+    @cached_property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def label(self) -> str:
+        return "observation" + "".join(f"[{key!r}]" for key in self.path)
+
+    def pick(self, observation: Any) -> np.ndarray:
+        """This part of an observation, or of a batch of them. Raises ValueError unless it is there, in numbers."""
+        try:
+            for key in self.path:
+                observation = observation[key]
+        except (LookupError, TypeError):
+            raise ValueError(f"{self.label} is missing. Give every part that observation_space has.") from None
+        try:
+            values = np.asarray(observation)
+        except ValueError:  # ragged
+            values = np.array(None)
+        if values.dtype.kind not in "biuf":
+            raise ValueError(
+                f"{self.label} should hold numbers of shape {self.env_shape} (it is {observation!r:.40}). "
+                "Note that reset gives (observation, info)."
+            )
+        return values
+
+    def fits(self, shape: tuple[int, ...]) -> bool:
+        """The one rule for shapes: axes of length 1 may come and go, and either side may be flat."""
+        given, wanted = ([side for side in sides if side != 1] for sides in (shape, self.env_shape))
+        return given == wanted or (math.prod(given) == math.prod(wanted) and min(len(given), len(wanted)) < 2)
+
+    def conform(self, values: np.ndarray, batch: tuple[int, ...] = ()) -> np.ndarray:
+        """`values` in the shape `[*batch, *env_shape]`. Raises ValueError if they are not of this space."""
+        if values.shape != (shape := batch + self.env_shape):
+            if values.shape[: len(batch)] != batch or not self.fits(values.shape[len(batch) :]):
+                swapped = sorted(values.shape) == sorted(shape)
+                raise ValueError(
+                    f"{self.label} has shape {values.shape}, but its space has shape {self.env_shape}. "
+                    + ("Put its axes in that order." if swapped else "Make the two agree.")
+                )
+            values = values.reshape(shape)
+        if self.kind == "one_hot":
+            items, (lows, ends) = values.ravel().tolist(), self._ranges
+            if not all(lows[i % len(lows)] <= x < ends[i % len(lows)] and x % 1 == 0 for i, x in enumerate(items)):
+                raise ValueError(f"{self.label} is {values}, which is outside its space. Make the two agree.")
+        elif self.kind == "pixels" and values.dtype != np.uint8:
+            low, high = values.min(), values.max()
+            if not 0 <= low <= high <= 255 or (high <= 1 and (values % 1).any()):
+                raise ValueError(
+                    f"{self.label} runs from {low:g} to {high:g}, but its space has uint8 pixels from 0 to 255. "
+                    "Scale it, or give the space a float dtype."
+                )
+            values = values.astype(np.uint8)
+        return values
+
+    def encode(self, values: Tensor) -> Tensor:
+        """[N, *env_shape] to [N, size] floats."""
+        if self.kind == "one_hot":
+            if len(self.shape) == 3:  # a plane for each value of a grid's cells
+                cells = values.reshape(-1, 1, len(self.counts)) - torch.tensor(self.starts)
+                return (cells == torch.arange(self.shape[0])[:, None]).flatten(1).float()
+            columns = values.reshape(-1, len(self.counts)).split(1, 1)
+            ranges = (torch.arange(start, start + n) for start, n in zip(self.starts, self.counts, strict=True))
+            return torch.cat([column == options for column, options in zip(columns, ranges, strict=True)], 1).float()
+        values, stacked = values.float(), len(self.env_shape) == 4 and len(self.shape) == 3
+        if stacked:
+            values = values.flatten(0, 1)
+        if self.channels_last:
+            values = values.permute(0, 3, 1, 2)
+        if self.kind == "pixels":
+            each = (self.shape[0] // self.env_shape[0], *self.shape[1:]) if stacked else self.shape
+            values = convert_image(values if values.dim() == 4 else values.unsqueeze(1), each)
+        return values.reshape(-1, self.size)
+
+    def write(self, observation: Any, out: np.ndarray) -> None:
+        """`encode` for one observation, without torch's overhead where that is most of the cost."""
+        values = self.conform(self.pick(observation))
+        if self.kind == "one_hot" and len(self.shape) == 1:
+            out[:] = 0
+            offset = 0
+            for item, start, count in zip(values.ravel().tolist(), self.starts, self.counts, strict=True):
+                out[offset + int(item) - start] = 1
+                offset += count
+        elif self.kind == "floats":
+            out[:] = (np.moveaxis(values, -1, -3) if self.channels_last else values).ravel()
+        else:
+            out[:] = self.encode(torch.from_numpy(np.array(values, np.float32, order="C")[None]))[0].numpy()
+
+    @cached_property
+    def _ranges(self) -> tuple[tuple[int, ...], list[int]]:
+        return self.starts, [start + count for start, count in zip(self.starts, self.counts, strict=True)]
+
+
+def leaves_of(space: Any, resize: Sequence[int] | None, grey: bool, convolutional: bool) -> list[Leaf]:
+    """For a `convolutional` net, whatever can be taken as an image is."""
+    leaves = list(_leaves(space, (), resize, grey, convolutional))
+    if convolutional and all(len(leaf.shape) != 3 for leaf in leaves):  # else a table beside an image stays a table
+        leaves = [_as_grid(leaf, alone=len(leaves) == 1) for leaf in leaves]
+    return leaves
+
+
+def _as_grid(leaf: Leaf, alone: bool) -> Leaf:
+    if len(leaf.env_shape) != 2:
+        return leaf
+    if leaf.kind == "one_hot":
+        return replace(leaf, shape=(max(leaf.counts), *leaf.env_shape))
+    return leaf if alone else replace(leaf, shape=(1, *leaf.env_shape))
+
+
+def _leaves(space: Any, path: Path, resize: Sequence[int] | None, grey: bool, convolutional: bool) -> Iterator[Leaf]:
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        for key, part in space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces):
+            yield from _leaves(part, (*path, key), resize, grey, convolutional)
+        return
+    if not isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
+        raise SpecError(f"env.name: {type(space).__name__} observations are not supported. {_way_round(path)}")
+    shape, dtype = tuple(map(int, space.shape or ())), str(space.dtype)
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        counts = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).tolist()
+        starts = np.ravel(space.start).tolist()
+        yield Leaf(path, "one_hot", shape, dtype, (sum(counts),), starts=tuple(starts), counts=tuple(counts))
+        return
+    stacked = len(shape) == 4 and (convolutional or bool(resize) or grey)
+    frames, sides = (shape[0], shape[1:]) if stacked else (1, shape)
+    square = convolutional and len(sides) == 3 and sides[0] == sides[1] > 4
+    channels_last = len(sides) == 3 and (sides[2] < min(sides[:2]) or square)
+    seen = (sides[2], *sides[:2]) if channels_last else sides or (1,)
+    if isinstance(space, spaces.Box) and dtype == "uint8" and len(sides) in (2, 3) and space.high.max() == 255:
+        colour = seen[0] == 3 or (seen[0] == 4 and channels_last)  # four leading channels are stacked frames
+        channels = 1 if len(sides) == 2 or (grey and colour) else seen[0]
+        size = resize[::-1] if resize else seen[-2:]
+        yield Leaf(path, "pixels", shape, dtype, (frames * channels, *size), channels_last)
+    else:
+        yield Leaf(path, "floats", shape, dtype, (frames * seen[0], *seen[1:]), channels_last)
+
+
+def _way_round(path: Path) -> str:
+    if len(path) == 1 and isinstance(path[0], str):
+        return (
+            f"Leave {path[0]!r} out by adding to env.wrappers "
+            '{"name": "FilterObservation", "kwargs": {"filter_keys": [the keys to keep]}}.'
+        )
+    return "Use a wrapper that offers Box, Discrete, MultiDiscrete, MultiBinary, or a Dict or Tuple of those."
