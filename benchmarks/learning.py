@@ -150,7 +150,7 @@ def draw_graphs(results: dict[str, Any]) -> None:
             axes.set_xscale("log")
         axes.spines[["top", "right"]].set_visible(False)
         if index > 7:  # too many entries to fit beside the curves
-            axes.set_ylim(bottom=-520)
+            axes.set_ylim(-520, 560)
             axes.set_yticks(range(0, 501, 100))
         axes.legend(fontsize=7, frameon=False, ncols=1 + (index > 7), loc="lower right")
     (DOCS / "images").mkdir(exist_ok=True)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 INK, GREY, PALE, GRID, RED = "#22272e", "#6b7480", "#aab2bd", "#e8ebef", "#c62828"
@@ -93,6 +94,20 @@ class Panel:
     y: Axis
     marks: Sequence[Mark]
     notes: Sequence[Note] = field(default_factory=tuple)
+
+    @property
+    def y_limits(self) -> tuple[float, float] | None:
+        """Unless given, limits that cut off bands so wide that they would flatten the lines, as two sessions' are."""
+        bands = [mark for mark in self.marks if isinstance(mark, Line) and mark.low is not None]
+        if self.y.limits or not bands:
+            return self.y.limits
+        lines = np.hstack([mark.y for mark in self.marks])
+        low, high = np.nanmin(lines), np.nanmax(lines)
+        edges = np.hstack([lines, *(np.ravel(np.array([mark.low, mark.high])) for mark in bands)])
+        bottom, top, span = np.nanmin(edges), np.nanmax(edges), high - low
+        if not span or top - bottom < 1.5 * span:
+            return None
+        return float(max(bottom, low - span / 4) - span / 20), float(min(top, high + span / 4) + span / 20)
 
 
 @dataclass(frozen=True)

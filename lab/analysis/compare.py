@@ -14,7 +14,7 @@ from lab.analysis.draw_png import write_graphs
 from lab.analysis.entrants import Entrant, by_env, differing_paths, enter, methods, normalised_scores
 from lab.analysis.page import Cell, Page, Row, spec_cell
 from lab.analysis.run import load_run
-from lab.analysis.sections import PAIRWISE_CAPTION, ScoresByEnv, add_errors, add_pairwise, seed_warning, status_cell
+from lab.analysis.sections import PAIRWISE_CAPTION, ScoresByTask, add_errors, add_pairwise, seed_warning, status_cell
 from lab.analysis.statistics import aggregate_iqm, aggregate_mean
 from lab.analysis.summary import RESULT_TYPES, results, write_csv
 from lab.analysis.trial_charts import BAND_CAPTION, FRAMES, mean_line, random_line, score_marks
@@ -182,11 +182,11 @@ def _add_aggregate(page: Page, entrants: Sequence[Entrant]) -> None:
         add_pairwise(page, scores)
 
 
-def _unlike(scores: Mapping[str, ScoresByEnv]) -> bool:
+def _unlike(scores: Mapping[str, ScoresByTask]) -> bool:
     return len({frozenset(strata) for strata in scores.values()}) > 1
 
 
-def _aggregate_chart(scores: Mapping[str, ScoresByEnv], colours: Sequence[str]) -> Chart:
+def _aggregate_chart(scores: Mapping[str, ScoresByTask], colours: Sequence[str]) -> Chart:
     panels, label = [], "Normalised score" + (" (the methods' envs differ)" if _unlike(scores) else "")
     for title, aggregate in AGGREGATES.items():
         estimates = [aggregate(list(strata.values())) for strata in scores.values()]

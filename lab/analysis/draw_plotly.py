@@ -23,8 +23,8 @@ def figure(panel: Panel) -> Json:
         "title": title,
         "font": {"family": FONT, "size": 12, "color": INK},
         "margin": {"l": 56, "r": 16, "t": 36, "b": 44},
-        "xaxis": _axis(panel.x) | {"showline": panel.y.ticks != {}},
-        "yaxis": _axis(panel.y),
+        "xaxis": _axis(panel.x, panel.x.limits) | {"showline": panel.y.ticks != {}},
+        "yaxis": _axis(panel.y, panel.y_limits),
         "annotations": [_annotation(note) for note in panel.notes],
         "showlegend": False,
         "hovermode": "closest",
@@ -77,7 +77,7 @@ def _points(points: Points) -> Json:
     return trace
 
 
-def _axis(axis: Axis) -> Json:
+def _axis(axis: Axis, limits: tuple[float, float] | None) -> Json:
     drawn = {
         "type": "linear",
         "title": {"text": _literal(axis.label), "standoff": 8},
@@ -96,7 +96,7 @@ def _axis(axis: Axis) -> Json:
     }
     if axis.ticks:
         drawn |= {"tickvals": list(axis.ticks), "ticktext": [_literal(text) for text in axis.ticks.values()]}
-    return drawn | ({"range": axis.limits} if axis.limits else {})
+    return drawn | ({"range": limits} if limits else {})
 
 
 def _annotation(note: Note) -> Json:

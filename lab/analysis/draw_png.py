@@ -83,7 +83,7 @@ def _draw_panel(axes: Axes, panel: Panel) -> None:
     axes.tick_params(labelsize=FONT_SIZE, length=2.5, color=GREY, labelcolor=INK)
     axes.spines[["top", "right"]].set_visible(False)
     axes.spines[["left", "bottom"]].set(color=GREY, linewidth=0.7, visible=panel.y.ticks != {})
-    axes.set(xlim=panel.x.limits or axes.get_xlim(), ylim=panel.y.limits or axes.get_ylim())
+    axes.set(xlim=panel.x.limits or axes.get_xlim(), ylim=panel.y_limits or axes.get_ylim())
     for drawn, axis in ((axes.xaxis, panel.x), (axes.yaxis, panel.y)):
         drawn.set_label_text(_literal(axis.label), fontsize=FONT_SIZE + 0.5, color=INK)
         if axis.ticks is None:

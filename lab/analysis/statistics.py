@@ -1,18 +1,21 @@
-"""Estimates over seeds and their uncertainty, after Agarwal et al. 2021 (arXiv:2108.13264).
+"""Estimates over seeds and their uncertainty.
 
-A stratum is the scores on one env. Every resampling is seeded, so the same scores always give the same figures.
+The estimates are those of Agarwal et al. 2021 (arXiv:2108.13264). Their bootstrap intervals are not, since with a
+handful of seeds those hold the truth far less often than they claim. A stratum is the scores on one task.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import lru_cache
 from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy.special import betaincinv, chdtri, stdtrit
 
-RESAMPLES = 10_000
-BAND_RESAMPLES = 1_000  # a band is only looked at, and takes one interval per point
+PERMUTATIONS = 10_000
 ALPHA = 0.05
+FEW_SCORES = 30  # up to this many, the middle half says too little about the spread
 
 Verdict = Literal["better", "worse", "no clear difference", "too few sessions to tell"]
 
@@ -33,7 +36,7 @@ def iqm(values: ArrayLike) -> np.ndarray:
 
 
 def mean_interval(values: ArrayLike) -> Estimate:
-    """The mean and its percentile bootstrap interval. One value has no interval."""
+    """The mean and its Student's t interval. One value has no interval."""
     return aggregate_mean([values])
 
 
@@ -42,85 +45,117 @@ def iqm_interval(values: ArrayLike) -> Estimate:
 
 
 def aggregate_mean(strata: Sequence[ArrayLike]) -> Estimate:
-    """The mean of the strata's means, so that an env does not weigh more for having more seeds."""
-    return stratified_bootstrap(strata, lambda parts: np.mean([part.mean(axis=-1) for part in parts], axis=0))
+    """The mean of the strata's means, so that a task does not weigh more for having more seeds."""
+    parts = _sorted(strata)
+    if not _all_scored(parts):
+        return Estimate()
+    value = float(np.mean([part.mean() for part in parts]))
+    if min(map(len, parts)) < 2:
+        return Estimate(value)
+    margin = _margin([part.var(ddof=1) / len(part) for part in parts], parts) / len(parts)
+    return Estimate(value, value - margin, value + margin)
 
 
 def aggregate_iqm(strata: Sequence[ArrayLike]) -> Estimate:
-    """The interquartile mean of all strata's scores, pooled."""
-    return stratified_bootstrap(strata, lambda parts: iqm(np.concatenate(parts, axis=-1)))
-
-
-def stratified_bootstrap(strata: Sequence[ArrayLike], statistic: Callable[[list[np.ndarray]], np.ndarray]) -> Estimate:
-    """Resample within each stratum. `statistic` takes one array per stratum and reduces their last axis."""
-    parts = [np.sort(np.asarray(stratum, dtype=float)) for stratum in strata]
+    """The interquartile mean of all strata's scores, pooled. Its variance is Yuen's, from winsorised scores."""
+    parts = _sorted(strata)
     if not _all_scored(parts):
         return Estimate()
-    value = float(statistic(parts))
+    pooled = np.sort(np.concatenate(parts))
+    value, count = float(iqm(pooled)), len(pooled)
     if min(map(len, parts)) < 2:
         return Estimate(value)
-    rng = np.random.default_rng(0)
-    low, high = _bounds(statistic([rng.choice(part, (RESAMPLES, len(part))) for part in parts]))
-    return Estimate(value, float(low), float(high))
+    middle = pooled[count // 4 : count - count // 4]
+    scale = (count - 1) / (count * len(middle) * (len(middle) - 1))
+    variances = []
+    for part in parts:
+        winsorised = scale * part.clip(middle[0], middle[-1]).var(ddof=1)
+        plain = part.var(ddof=1) / count**2 if len(part) <= FEW_SCORES else 0
+        variances.append(len(part) * max(winsorised, plain))
+    margin = _margin(variances, parts)
+    if len(parts) > 1:  # where strata lie far apart, rounding the quarters down is a bias that no spread shows
+        shares = np.diff(np.arange(count + 1).clip(count / 4, 3 * count / 4))
+        margin += abs(float(np.average(pooled - value, weights=shares)))
+    return Estimate(value, value - margin, value + margin)
 
 
 def mean_band(values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Mean and interval of each column of [seed, point], over the seeds that are not NaN there."""
-    mean, low, high = np.full((3, values.shape[1]), np.nan)
-    present = ~np.isnan(values)
-    for seeds in np.unique(present, axis=1).T:
-        points = (present == seeds[:, None]).all(axis=0)
-        block = values[seeds][:, points]
-        if len(block) > 0:
-            mean[points] = block.mean(axis=0)
-        if len(block) > 1:
-            weights = _resample_weights(np.random.default_rng(0), len(block), BAND_RESAMPLES)
-            low[points], high[points] = _bounds(weights @ block)
-    return mean, low, high
+    """Mean and Student's t interval of each column of [seed, point], over the seeds that are not NaN there."""
+    counts = (~np.isnan(values)).sum(axis=0)
+    with np.errstate(invalid="ignore", divide="ignore"):  # under two seeds there is no interval
+        mean = np.nansum(values, axis=0) / counts
+        variance = np.nansum((values - mean) ** 2, axis=0) / (counts - 1)
+        margin = stdtrit(counts - 1, 1 - ALPHA / 2) * np.sqrt(variance / counts)
+    return mean, mean - margin, mean + margin
 
 
 def probability_of_improvement(ours: Sequence[ArrayLike], theirs: Sequence[ArrayLike]) -> Estimate:
-    """The chance that a seed of ours outscores one of theirs, a tie counting half, averaged over strata."""
+    """The chance that a seed of ours outscores one of theirs, a tie counting half, averaged over strata.
+
+    It varies most when one side's scores are constant, and is then a proportion of the other side's seeds. So its
+    interval is Clopper and Pearson's for a proportion of the smaller side.
+    """
     pairs = _paired(ours, theirs)
     if not pairs:
         return Estimate()
-    tables = [_wins(a, b) for a, b in pairs]
-    value = float(np.mean([wins.mean() for wins in tables]))
-    if any(1 in wins.shape for wins in tables):
+    value = float(np.mean([_wins(a, b).mean() for a, b in pairs]))
+    counts = [min(len(a), len(b)) for a, b in pairs]
+    if min(counts) < 2:
         return Estimate(value)
-    rng = np.random.default_rng(0)
-    draws = []
-    for wins in tables:
-        rows, columns = (_resample_weights(rng, count, RESAMPLES) for count in wins.shape)
-        draws.append((rows @ wins * columns).sum(axis=1))
-    low, high = _bounds(np.mean(draws, axis=0))
+    games = len(counts) ** 2 / sum(1 / count for count in counts)
+    won, lost = games * value, games * (1 - value)
+    low = betaincinv(won, lost + 1, ALPHA / 2) if won else 0
+    high = betaincinv(won + 1, lost, 1 - ALPHA / 2) if lost else 1
     return Estimate(value, float(low), float(high))
 
 
 def verdict(ours: Sequence[ArrayLike], theirs: Sequence[ArrayLike]) -> Verdict:
-    """A two-sided permutation test of the probability of improvement.
-
-    The bootstrap interval cannot decide this: it is [1, 1] whenever two lucky seeds beat two unlucky ones.
-    """
+    """A two-sided permutation test of whether both sides' scores come from one distribution."""
     pairs = _paired(ours, theirs)
     orderings = math.prod(math.comb(len(a) + len(b), len(a)) for a, b in pairs)
     if 2 / orderings > ALPHA or any(min(len(a), len(b)) < 2 for a, b in pairs):
         return "too few sessions to tell"  # even a clean sweep could be chance
-    rng = np.random.default_rng(0)
-    lead, shuffled_leads = 0.0, np.zeros(RESAMPLES)
-    for a, b in pairs:
+    lead, shuffled_leads = 0.0, np.zeros(PERMUTATIONS)
+    for stratum, (a, b) in enumerate(pairs):
         pooled = np.concatenate([a, b])
         centred_ranks = (_wins(pooled, pooled) - 0.5).sum(axis=1) / (len(a) * len(b))
         lead += centred_ranks[: len(a)].sum()
-        shuffled_leads += rng.permuted(np.tile(centred_ranks, (RESAMPLES, 1)), axis=1)[:, : len(a)].sum(axis=1)
+        # Either side's sum is minus the other's. Drawing the same one gives A against B the p of B against A.
+        sign = 1 if (len(a), *a) <= (len(b), *b) else -1
+        shuffled_leads += sign * _shuffled_sums(tuple(np.sort(centred_ranks)), min(len(a), len(b)), stratum)
     if np.mean(np.abs(shuffled_leads) >= abs(lead) - 1e-9) > ALPHA:
         return "no clear difference"
     return "better" if lead > 0 else "worse"
 
 
+@lru_cache(maxsize=256)
+def _shuffled_sums(ranks: tuple[float, ...], count: int, seed: int) -> np.ndarray:
+    """Sums of `count` ranks drawn by chance. Most pairs of a comparison have the same ranks between them."""
+    return np.random.default_rng(seed).permuted(np.tile(ranks, (PERMUTATIONS, 1)), axis=1)[:, :count].sum(axis=1)
+
+
+def _margin(variances: Sequence[float], parts: Sequence[np.ndarray]) -> float:
+    """Half of Welch's interval for a sum of independent terms, each with its variance estimated from one part.
+
+    A small part that happens to look steady would be taken not to matter. So the degrees of freedom are also worked
+    out from each variance's upper confidence limit, and the fewer count.
+    """
+    if not (total := sum(variances)):
+        return 0.0
+    freedoms, seen = np.array([len(part) - 1 for part in parts]), np.array(variances)
+    feared = seen * freedoms / chdtri(freedoms, 1 - ALPHA)
+    freedom = min(1 / ((each / each.sum()) ** 2 / freedoms).sum() for each in (seen, feared))
+    return float(stdtrit(freedom, 1 - ALPHA / 2) * math.sqrt(total))
+
+
+def _sorted(strata: Sequence[ArrayLike]) -> list[np.ndarray]:
+    """So that not even rounding depends on the order of the sessions."""
+    return [np.sort(np.asarray(stratum, dtype=float)) for stratum in strata]
+
+
 def _paired(ours: Sequence[ArrayLike], theirs: Sequence[ArrayLike]) -> list[tuple[np.ndarray, np.ndarray]]:
     """Both sides' scores stratum by stratum, or nothing if any are missing."""
-    a, b = ([np.sort(np.asarray(stratum, dtype=float)) for stratum in side] for side in (ours, theirs))
+    a, b = _sorted(ours), _sorted(theirs)
     return list(zip(a, b, strict=True)) if _all_scored(a + b) else []
 
 
@@ -130,12 +165,3 @@ def _all_scored(parts: list[np.ndarray]) -> bool:
 
 def _wins(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return (np.sign(a[:, None] - b[None, :]) + 1) / 2
-
-
-def _resample_weights(rng: np.random.Generator, count: int, resamples: int) -> np.ndarray:
-    """Each row is one resample with replacement, as the share of it that each value makes up."""
-    return rng.multinomial(count, np.full(count, 1 / count), resamples) / count
-
-
-def _bounds(draws: np.ndarray) -> np.ndarray:
-    return np.quantile(draws, [ALPHA / 2, 1 - ALPHA / 2], axis=0)

@@ -14,7 +14,7 @@ from lab.storage import TRAIN_COLUMNS
 
 FRAMES, RETURN = Axis("Frames"), Axis("Return")
 LOG_TITLES: dict[Log, str] = {"train": "Training", "eval": "Greedy evaluation"}
-BAND_CAPTION = "Bands are 95% bootstrap intervals of the mean over sessions."
+BAND_CAPTION = "Bands are 95% intervals of the mean over sessions; wide ones run off the chart."
 
 
 def returns_chart(trial: Trial, name: str = "returns") -> Chart:

@@ -26,8 +26,8 @@ def test_two_settings_on_one_env(tmp_path):
     a, b = "demo (lr=0.001)", "demo (lr=0.01)"
     assert summary[["run", "score"]].to_numpy().tolist() == [[a, 2.5], [b, 6.5]]
     assert [row["Run"] for row in report.table("Score")] == [b, a]
-    assert report.table(f"vs {a}")[0][f"vs {b}"] == "0.00 [0.00, 0.00]\nworse"
-    assert report.table(f"vs {a}")[1][f"vs {a}"] == "1.00 [1.00, 1.00]\nbetter"
+    assert report.table(f"vs {a}")[0][f"vs {b}"] == "0.00 [0.00, 0.60]\nworse"
+    assert report.table(f"vs {a}")[1][f"vs {a}"] == "1.00 [0.40, 1.00]\nbetter"
     assert report.table(a) == [{"": "agent.net.optim_spec.lr", a: "0.001", b: "0.01"}]
     ends = {trace["meta"]: max(trace["x"]) for trace in report.charts["wall_time"][0]["data"]}
     assert (ends[a], ends[b]) == (50, 25)
@@ -83,7 +83,7 @@ def test_several_envs_get_a_panel_each_and_a_normalised_aggregate(tmp_path):
         ("PPO", "0.75 [0.75, 0.75]", "a, c"),
         ("SAC", "0.625 [0.625, 0.625]", "b, d"),
     ]
-    assert report.table("vs SAC")[0]["vs SAC"] == "0.50 [0.50, 0.50]\nno clear difference"
+    assert report.table("vs SAC")[0]["vs SAC"] == "0.50 [0.12, 0.88]\nno clear difference"
 
 
 def test_aggregate_splits_settings_and_pools_new_seeds(tmp_path):

@@ -27,7 +27,8 @@ def test_train_report_draws_the_mean_its_band_and_the_losses(tmp_path):
     assert write_report(run) == run / "report.html"
     report = Report(run / "report.html")
     band, mean = traces(report.charts["returns"][1], "Mean of 2 sessions")
-    assert (mean["x"][-1], mean["y"][-1], max(band["y"])) == (100_000, 150, 200)
+    assert (mean["x"][-1], mean["y"][-1], max(band["y"])) == pytest.approx((100_000, 150, 785.31))
+    assert report.charts["returns"][1]["layout"]["yaxis"]["range"] == pytest.approx([-34, 254], abs=1)
     titles = [figure["layout"]["title"]["text"] for figure in report.charts["losses"]]
     assert titles == ["policy_loss", "value_loss", "entropy", "lr", "episode length"]
     assert "Too few sessions" in report.text

@@ -7,12 +7,13 @@ from lab.analysis import statistics
 from lab.analysis.statistics import iqm, mean_band, mean_interval, probability_of_improvement, verdict
 
 
-def test_interval_of_a_large_sample_matches_the_normal_one():
-    values = np.random.default_rng(0).normal(100, 15, 200)
-    mean, low, high = mean_interval(values)
-    margin = 1.96 * values.std() / math.sqrt(200)
-    assert mean == pytest.approx(values.mean())
-    assert (low, high) == pytest.approx((mean - margin, mean + margin), abs=0.05 * margin)
+def test_interval_of_a_mean_is_students():
+    margin = 3.182446 * math.sqrt(5 / 3) / 2
+    assert mean_interval([1, 2, 3, 4]) == pytest.approx((2.5, 2.5 - margin, 2.5 + margin))
+
+
+def test_an_outlier_among_many_scores_leaves_the_iqm_interval_alone():
+    assert statistics.iqm_interval([*range(40), 1e6]) == statistics.iqm_interval(range(41))
 
 
 def test_interval_is_repeatable_whatever_the_order():
@@ -33,15 +34,15 @@ def test_iqm_drops_the_outer_quarters(values, expected):
     assert iqm(values) == expected
 
 
-def test_stratified_bootstrap_resamples_within_each_env():
+def test_the_gap_between_tasks_is_not_uncertainty():
     assert statistics.aggregate_mean([[0, 0], [1, 1, 1, 1, 1, 1]]) == (0.5, 0.5, 0.5)
     assert statistics.aggregate_iqm([[0, 0, 0, 0], [1, 1, 1, 1]]) == (0.5, 0.5, 0.5)
 
 
 def test_band_uses_the_seeds_present_at_each_point():
     mean, low, high = mean_band(np.array([[1, 1, 5, np.nan], [3, 1, np.nan, np.nan]]))
-    np.testing.assert_array_equal(
-        [mean, low, high], [[2, 1, 5, np.nan], [1, 1, np.nan, np.nan], [3, 1, np.nan, np.nan]]
+    np.testing.assert_allclose(
+        [mean, low, high], [[2, 1, 5, np.nan], [-10.7062, 1, np.nan, np.nan], [14.7062, 1, np.nan, np.nan]], rtol=1e-5
     )
 
 
@@ -52,7 +53,11 @@ def test_probability_of_improvement_counts_ties_as_half():
 
 
 def test_probability_of_improvement_weighs_envs_equally():
-    assert probability_of_improvement([[9, 9, 9, 9], [0, 0]], [[1, 1, 1, 1], [1, 1]]) == (0.5, 0.5, 0.5)
+    assert probability_of_improvement([[9, 9, 9, 9], [0, 0]], [[1, 1, 1, 1], [1, 1]]).value == 0.5
+
+
+def test_a_clean_sweep_by_few_seeds_is_no_certainty():
+    assert probability_of_improvement([[5, 6, 7, 8]], [[1, 2, 3, 4]]) == pytest.approx((1, 0.025**0.25, 1))
 
 
 @pytest.mark.parametrize(

@@ -77,7 +77,7 @@ def test_score_is_the_closing_training_return_without_evaluation(tmp_path, last_
 def test_score_is_the_final_evaluation_of_the_sessions_that_did_not_fail(tmp_path):
     row = first_row(train_run(tmp_path / "run", [100, 9000, 200], {"statuses": ["done", "failed", "done"]}))
     assert (row.status, row.sessions, row.failed_sessions, row.frames) == ("failed", 3, 1, 100_000)
-    assert (row.score, row.score_low, row.score_high) == (150, 100, 200)
+    assert (row.score, row.score_low, row.score_high) == pytest.approx((150, 150 - 635.31, 150 + 635.31), abs=0.01)
 
 
 @pytest.mark.parametrize(("scores", "trial"), [([150], {}), ([100, 200], {"shared_model": True})])
