@@ -117,6 +117,7 @@ class Chart:
     panels: Sequence[Panel]
     columns: int = 2  # how many panels fit across the page
     height: float = 1.0  # of a panel, as a multiple of the usual
+    subject: str = ""  # heads its PNG file, which has no page around it
 
     @property
     def legend(self) -> list[Mark]:

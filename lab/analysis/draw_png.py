@@ -48,12 +48,14 @@ def png(chart: Chart) -> bytes:
     width = max(columns * cell_width, entry_width)
     legend_columns = int(width / entry_width)
     legend_height = 0.1 + LEGEND_ROW * math.ceil(len(entries) / legend_columns)
-    height = rows * cell_height + legend_height
+    heading = TOP if chart.subject else 0
+    height = heading + rows * cell_height + legend_height
 
     figure = Figure(figsize=(width, height), dpi=DPI, facecolor="white")
+    figure.text(0.01, 1 - 0.08 / height, _literal(chart.subject), va="top", fontsize=FONT_SIZE + 1, color=INK)
     for index, panel in enumerate(chart.panels):
         row, column = divmod(index, columns)
-        x, y = column * cell_width + left, height - (row + 1) * cell_height + BOTTOM
+        x, y = column * cell_width + left, height - heading - (row + 1) * cell_height + BOTTOM
         size = (cell_width - left - RIGHT) / width, (cell_height - TOP - BOTTOM) / height
         _draw_panel(figure.add_axes((x / width, y / height, *size)), panel)
     if entries:

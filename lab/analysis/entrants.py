@@ -1,29 +1,37 @@
-"""The runs of a comparison: the trial that stands for each, what tells them apart, and their normalised scores."""
+"""The runs of a comparison: the trial that stands for each, its task, and a label that tells it from the others."""
 
 import math
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import cached_property
+from typing import Any, TypeVar
 
-import numpy as np
 from pydash import get
 
 from lab.analysis.chart import colour
+from lab.analysis.code import Code, changed_files, env_changes, read_code
 from lab.analysis.files import read_record
-from lab.analysis.ranking import standings
+from lab.analysis.ranking import standings_by_task
 from lab.analysis.run import Run
+from lab.analysis.settings import describe, differing, flatten
+from lab.analysis.tasks import by_task, wrapper_names
 from lab.analysis.trial import Trial, read_trials
-from lab.analysis.wording import brief, short_paths
+from lab.analysis.wording import brief, distinct
+
+Key = TypeVar("Key", bound=Hashable)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Entrant:
     run: Run
+    record: dict[str, Any]  # run.json
+    code: Code
     trial: Trial
     picked_from: int  # how many trials it is the best of
-    colour: str
     label: str
+    task: str = ""
+    colour: str = ""
 
     @property
     def env(self) -> str:
@@ -33,10 +41,10 @@ class Entrant:
     def algorithm(self) -> str:
         return str(get(self.trial.spec, "agent.algorithm.name"))
 
-    @property
+    @cached_property
     def settings(self) -> dict[str, Any]:
         """The trial's spec by dotted path, without its name and search space."""
-        return dict(_flatten({key: value for key, value in self.trial.spec.items() if key not in ("name", "search")}))
+        return flatten({key: value for key, value in self.trial.spec.items() if key not in ("name", "search")})
 
     @property
     def has_score(self) -> bool:
@@ -44,105 +52,83 @@ class Entrant:
 
 
 def enter(runs: Sequence[Run]) -> list[Entrant]:
-    """Label runs by name and mode. Namesakes add the settings they differ in, if few, or use their folders' names."""
-    entrants = []
-    for index, run in enumerate(runs):
-        ordered = standings(read_trials(run.path)) or [Trial(run.path, 0)]
+    """An entrant for each run, or for each task of a search."""
+    entrants = [entrant for run in runs for entrant in _representatives(run)]
+    labels: dict[Entrant, str] = {}
+    for namesakes in grouped(entrants, lambda entrant: entrant.label).values():
+        labels |= _labels(namesakes)
+    placed: dict[Entrant, Entrant] = {}
+    for task, rivals in _tasks(entrants).items():
+        unwrap = any(rival.trial.wrappers != rivals[0].trial.wrappers for rival in rivals)
+        placed |= {e: replace(e, task=task, trial=e.trial.viewed(unwrapped=unwrap)) for e in rivals}
+    return [
+        replace(placed[entrant], label=label, colour=colour(index))
+        for index, (entrant, label) in enumerate(zip(entrants, distinct([labels[e] for e in entrants]), strict=True))
+    ]
+
+
+def grouped(entrants: Iterable[Entrant], key: Callable[[Entrant], Key]) -> dict[Key, list[Entrant]]:
+    groups = defaultdict(list)
+    for entrant in entrants:
+        groups[key(entrant)].append(entrant)
+    return dict(groups)
+
+
+def rivals_by_task(entrants: Iterable[Entrant]) -> dict[str, list[Entrant]]:
+    return grouped(entrants, lambda entrant: entrant.task)
+
+
+def _representatives(run: Run) -> Iterable[Entrant]:
+    record = read_record(run.path / "run.json")
+    code = read_code(run.path, record)
+    tasks = list(standings_by_task(read_trials(run.path)).values()) or [[Trial(run.path, 0)]]
+    for best, *others in tasks:
         name = brief(run.spec.get("name", run.path.name))
-        if (mode := read_record(run.path / "run.json").get("mode")) in ("dev", "search"):
-            name += f" ({mode})"
-        entrants.append(Entrant(run, ordered[0].retraining or ordered[0], len(ordered), colour(index), name))
-    labels = []
-    for entrant in entrants:
-        namesakes = [other for other in entrants if other.label == entrant.label]
-        paths = differing_paths(namesakes)
-        if len(namesakes) == 1:
-            labels.append(entrant.label)
-        elif 1 <= len(paths) <= 2:
-            labels.append(f"{entrant.label} ({_describe(entrant, paths)})")
-        else:
-            labels.append(brief(entrant.run.path.resolve().name, 48))
-    return [replace(entrant, label=label) for entrant, label in zip(entrants, _distinct(labels), strict=True)]
+        if (mode := record.get("mode")) in ("dev", "search"):
+            name += f" ({mode}, trial {best.number})" if len(tasks) > 1 else f" ({mode})"
+        yield Entrant(run, record, code, (best.retraining or best).viewed(unwrapped=False), 1 + len(others), name)
 
 
-def by_env(entrants: Sequence[Entrant]) -> dict[str, list[Entrant]]:
-    return {env: [e for e in entrants if e.env == env] for env in dict.fromkeys(e.env for e in entrants)}
-
-
-def differing_paths(entrants: Sequence[Entrant]) -> list[str]:
-    settings = [entrant.settings for entrant in entrants]
-    paths = dict.fromkeys(path for setting in settings for path in setting)
-    return [path for path in paths if any(s.get(path, ...) != settings[0].get(path, ...) for s in settings)]
-
-
-def methods(entrants: Sequence[Entrant]) -> dict[str, list[Entrant]]:
-    """Runs grouped to be aggregated over envs: by algorithm, and by any setting that varies within one env.
-
-    So settings tuned for each env make one method, two learning rates tried on each make two, and runs that differ
-    only under `meta`, as in their seed, are pooled.
-    """
-    varied: dict[str, dict[str, None]] = defaultdict(dict)
-    for rivals in by_env(entrants).values():
-        for algorithm in dict.fromkeys(entrant.algorithm for entrant in rivals):
-            paths = differing_paths([entrant for entrant in rivals if entrant.algorithm == algorithm])
-            varied[algorithm] |= dict.fromkeys(path for path in paths if not path.startswith("meta."))
-    groups, labels = defaultdict(list), {}
-    for entrant in entrants:
-        paths, settings = list(varied[entrant.algorithm]), entrant.settings
-        key = entrant.algorithm, repr([settings.get(path) for path in paths])
-        groups[key].append(entrant)
-        labels[key] = brief(entrant.algorithm) + (f" ({_describe(entrant, paths[:2])})" if paths else "")
-    return dict(zip(_distinct(list(labels.values())), groups.values(), strict=True))
-
-
-def normalised_scores(entrants: Sequence[Entrant]) -> dict[str, dict[str, list[float]]]:
-    """Each method's session scores by env, where 0 is a random policy and 1 the best session on that env."""
-    scored = [entrant for entrant in entrants if entrant.has_score]
-    spans = {env: _span(rivals) for env, rivals in by_env(scored).items()}
+def _labels(namesakes: Sequence[Entrant]) -> dict[Entrant, str]:
+    """Namesakes add the files and settings they differ in, if few, or use their folders' names."""
+    if len(namesakes) == 1:
+        return {namesakes[0]: namesakes[0].label}
+    files = changed_files([entrant.code for entrant in namesakes])
+    paths = [path for path in differing([e.settings for e in namesakes]) if path != "meta.imports"]
+    labels = {
+        e: f"{e.label} ({', '.join(filter(None, [e.code.describe(files), describe(e.settings, paths[:2])]))})"
+        for e in namesakes
+    }
+    if len(files) + len(paths) <= 2 and len(set(labels.values())) == len(namesakes):
+        return labels
     return {
-        method: {
-            env: [(score - spans[env][0]) / spans[env][1] for score in _pooled_scores(runs)]
-            for env, runs in by_env(members).items()
-        }
-        for method, members in methods(scored).items()
+        e: brief(e.run.path.resolve().name, 48) + (f" ({e.code.describe(files[:1])})" if files else "")
+        for e in namesakes
     }
 
 
-def _span(rivals: Sequence[Entrant]) -> tuple[float, float]:
-    """The zero and the unit of an env's scale. If no session beat the random policy, the worst one is the zero."""
-    scores = [score for entrant in rivals for score in entrant.trial.scores]
-    known = [entrant.trial.random_return for entrant in rivals if entrant.trial.random_return is not None]
-    random_return = float(np.mean(known)) if known else 0.0
-    zero = random_return if random_return < max(scores) else min(scores)
-    return zero, max(scores) - zero or 1.0
+def _tasks(entrants: Sequence[Entrant]) -> dict[str, list[Entrant]]:
+    """The tasks that the specs tell apart, split again where the env's code differs."""
+    owners = {entrant.trial: entrant for entrant in entrants}
+    tasks: dict[str, list[Entrant]] = {}
+    for label, trials in by_task(list(owners)).items():
+        versions: list[list[Entrant]] = []
+        files: set[str] = set()
+        for entrant in map(owners.__getitem__, trials):
+            for version in versions:
+                changes = {name for other in version for name in _env_changes(entrant, other)}
+                if not changes:
+                    version.append(entrant)
+                    break
+                files |= changes
+            else:
+                versions.append([entrant])
+        names = [f"{label} ({v[0].code.describe(sorted(files)[:2])})" if files else label for v in versions]
+        tasks |= dict(zip(distinct(names), versions, strict=True))
+    return tasks
 
 
-def _pooled_scores(runs: Sequence[Entrant]) -> list[float]:
-    """A seed that several runs share counts once, as it is no new evidence."""
-    scores: dict[object, float] = {}
-    for trial in (entrant.trial for entrant in runs):
-        for session in trial.sessions:
-            if session.number in trial.seed_scores:
-                seed = (trial.path, session.number) if session.seed is None else session.seed
-                scores.setdefault(seed, trial.seed_scores[session.number])
-    return list(scores.values())
-
-
-def _describe(entrant: Entrant, paths: Sequence[str]) -> str:
-    settings = entrant.settings
-    return ", ".join(f"{brief(name, 24)}={brief(settings.get(path), 18)}" for path, name in short_paths(paths).items())
-
-
-def _distinct(labels: Sequence[str]) -> list[str]:
-    """Number every label if any two are the same."""
-    if max(Counter(labels).values(), default=1) == 1:
-        return list(labels)
-    return [f"{index}: {label}" for index, label in enumerate(labels, start=1)]
-
-
-def _flatten(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in tree.items():
-        if isinstance(value, dict):
-            yield from _flatten(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
+def _env_changes(first: Entrant, second: Entrant) -> list[str]:
+    if not (first.code.env or second.code.env) or first.code == second.code:
+        return []
+    return env_changes(first.code, second.code, same_wrappers=wrapper_names(first.trial) == wrapper_names(second.trial))

@@ -2,28 +2,40 @@
 
 import math
 
-from lab.analysis.run import Run
-from lab.analysis.trial import Trial, read_trials
-
-
-def ranked_trials(run: Run) -> list[int]:
-    """The trials that may win, best first, from the folder as it is now. Failed and NaN trials never may."""
-    return [trial.number for trial in standings(read_trials(run.path)) if trial.scored]
-
-
-def best_trial(run: Run) -> int | None:
-    return next(iter(ranked_trials(run)), None)
+from lab.analysis.tasks import by_task
+from lab.analysis.trial import Trial
+from lab.analysis.wording import brief, listed
 
 
 def standings(trials: list[Trial]) -> list[Trial]:
-    """Every trial but the re-trainings: those that may win, best first, then the others in trial order."""
+    """Every trial but the re-trainings: those that may win, best first, then the others in trial order.
+
+    The order means something only within a task. Across tasks it serves to pick a trial where one must be picked.
+    """
     originals = [trial for trial in trials if trial.retrain_of is None]
     contenders = sorted((trial for trial in originals if trial.scored), key=_merit, reverse=True)
     return contenders + [trial for trial in originals if not trial.scored]
 
 
+def standings_by_task(trials: list[Trial]) -> dict[str, list[Trial]]:
+    tasks = by_task([trial for trial in trials if trial.retrain_of is None])
+    return {task: standings(rivals) for task, rivals in tasks.items()}
+
+
+def no_single_winner(trials: list[Trial]) -> str | None:
+    """What to say where one trial is taken as the best although the trials played several tasks."""
+    tasks = standings_by_task(trials)
+    best = {task: ordered[0] for task, ordered in tasks.items() if ordered[0].scored}
+    if len(tasks) < 2 or not best:
+        return None
+    winners = listed([f"trial {trial.number} on {brief(task, 80)}" for task, trial in best.items()], 5)
+    return (
+        f"The trials played {len(tasks)} different tasks, whose returns cannot be compared, so there is no single "
+        f"winner. The best of each: {winners}. best_spec.json and the default policy are those of trial "
+        f"{standings(trials)[0].number}, only because its raw score leads."
+    )
+
+
 def _merit(trial: Trial) -> tuple[float, ...]:
     fresh_score = trial.retraining.score.value if trial.retraining else -math.inf
-    # Ties are common where the return has a ceiling, and go to the trial that got there sooner.
-    strength = trial.metrics["strength"]
-    return trial.finished, fresh_score, trial.score.value, -math.inf if math.isnan(strength) else strength
+    return trial.finished, fresh_score, trial.score.value, trial.mean_return

@@ -2,27 +2,42 @@
 
 import math
 from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 
 from pydash import get
 
 from lab.analysis import search_charts
+from lab.analysis.chart import Chart
 from lab.analysis.draw_png import write_graphs
 from lab.analysis.files import read_record
 from lab.analysis.metrics import METRICS, closing_return
 from lab.analysis.page import Cell, Page, Row, spec_cell
-from lab.analysis.ranking import standings
+from lab.analysis.ranking import no_single_winner, standings_by_task
 from lab.analysis.run import load_run
 from lab.analysis.sections import PAIRWISE_CAPTION, add_errors, add_pairwise, seed_warning, status_cell
 from lab.analysis.statistics import Estimate
 from lab.analysis.summary import write_summary
+from lab.analysis.tasks import ENV_RETURN_NOTE
 from lab.analysis.trial import Trial, read_trials, searched_paths
 from lab.analysis.trial_charts import losses_chart, returns_chart
-from lab.analysis.wording import brief, counted, duration, interval, number, session_count, short_paths
+from lab.analysis.wording import (
+    brief,
+    counted,
+    duration,
+    interval,
+    listed,
+    mixed_code,
+    number,
+    session_count,
+    short_paths,
+)
 from lab.storage import write_atomic
 
 GRAPHED_TRIALS = 20
+CHARTED_TASKS = 8
 STATUS_WARNINGS = {
     "running": "This run had not ended when the report was written. Scores are the latest so far.",
     "interrupted": "This run was interrupted, and can be resumed. Scores are the latest so far.",
@@ -38,13 +53,21 @@ def write_report(run_path: str | PathLike[str]) -> Path:
     write_summary(run.path / "summary.csv", trials)
 
     page = Page(str(run.spec.get("name", run.path.name)))
-    subject = f"{get(run.spec, 'agent.algorithm.name')} on {get(run.spec, 'env.name')}"
+    envs = list(dict.fromkeys(str(get(spec, "env.name")) for spec in [t.spec for t in trials] or [run.spec]))
+    subject = f"{get(run.spec, 'agent.algorithm.name')} on {listed(envs, 5)}"
     page.text(" · ".join(filter(None, [subject, record.get("mode"), run.status, record.get("created")])))
     if run.status in STATUS_WARNINGS:
         page.warning(STATUS_WARNINGS[run.status])
     is_search = record.get("mode") == "search" or len(trials) > 1
-    ordered = standings(trials) if is_search else trials or [Trial(run.path, 0)]
-    if is_search:
+    tasks = standings_by_task(trials) if is_search else {"": trials or [Trial(run.path, 0)]}
+    ordered = [trial for rivals in tasks.values() for trial in rivals]
+    if run.changed_files:
+        page.warning(mixed_code(run.changed_files))
+    if any(trial.scored_by != "return" for trial in trials):
+        page.warning(ENV_RETURN_NOTE)
+    if len(tasks) > 1:
+        _add_tasks_headline(page, tasks, trials)
+    elif is_search:
         _add_search_headline(page, ordered)
     else:
         _add_trial_headline(page, ordered[0])
@@ -52,27 +75,29 @@ def write_report(run_path: str | PathLike[str]) -> Path:
         page.warning(warning)
     add_errors(page, [*run.errors, *(error for trial in trials for error in trial.record.get("errors", []))])
     if is_search:
-        _add_search(page, ordered, trials)
+        _add_search(page, tasks, trials)
     else:
         _add_trial(page, ordered[0])
     page.heading("Provenance")
     page.folded_json("Spec", run.spec)
     page.folded_json(
-        "Seeds, versions and commit", {key: record.get(key) for key in ("seeds", "versions", "git_commit")}
+        "Seeds, versions and commit",
+        {key: record.get(key) for key in ("seeds", "versions", "git_commit", "code", "code_changes") if key in record},
     )
     report = page.write(run.path / "report.html")
 
     graphs = write_graphs(run.path / "graph", page.drawn)
     if is_search:
-        _write_trial_graphs(ordered, trials)
+        _write_trial_graphs(tasks, trials)
     elif trials:
         for graph in graphs:
             write_atomic(trials[0].path / "graph" / graph.name, graph.read_bytes())
     return report
 
 
-def _write_trial_graphs(ordered: list[Trial], trials: list[Trial]) -> None:
-    leaders = {trial.number for trial in ordered[:GRAPHED_TRIALS]}
+def _write_trial_graphs(tasks: dict[str, list[Trial]], trials: list[Trial]) -> None:
+    places = sorted((place, trial.number) for rivals in tasks.values() for place, trial in enumerate(rivals))
+    leaders = {number for _, number in places[:GRAPHED_TRIALS]}
     for trial in trials:
         if trial.number in leaders or trial.retrain_of in leaders:
             write_graphs(trial.path / "graph", [returns_chart(trial)])
@@ -135,47 +160,89 @@ def _add_search_headline(page: Page, ordered: list[Trial]) -> None:
         page.warning("The best trial has not been trained again on fresh seeds, so its score is likely too high.")
 
 
-def _add_search(page: Page, ordered: list[Trial], trials: list[Trial]) -> None:
-    page.heading("Ranking")
+def _add_tasks_headline(page: Page, tasks: dict[str, list[Trial]], trials: list[Trial]) -> None:
+    page.warning(no_single_winner(trials) or "No trial has a score that counts, so there is no winner.")
+    rows: list[Row] = []
+    for task, (best, *others) in tasks.items():
+        row: Row = {"Task": task, "Trials": 1 + len(others), "Best trial": str(best.number) if best.scored else "none"}
+        if best.scored:
+            row["Score in the search"] = best.score
+            row["Score on fresh seeds"] = best.retraining.score if best.retraining else ""
+        rows.append(row)
+    page.table(rows)
+    if any(others and best.scored and not best.retraining for best, *others in tasks.values()):
+        page.warning("A best trial that has not been trained again on fresh seeds has a score that is likely too high.")
+
+
+def _add_search(page: Page, tasks: dict[str, list[Trial]], trials: list[Trial]) -> None:
+    page.heading("Ranking" + (" within each task" if len(tasks) > 1 else ""))
     page.text(
         "Trials trained again on fresh seeds come first, by that score, then the other finished ones, then those cut "
         "short. Brackets hold 95% intervals. Click a heading to sort."
     )
-    page.table(_ranking_rows(ordered, trials))
-    page.heading("Learning curves")
-    page.charts(search_charts.curves_chart(ordered))
-    contenders = [trial for trial in ordered if trial.scored]
-    if not contenders:
+    retrainings = {trial.retrain_of: trial for trial in trials if trial.retrain_of is not None}
+    page.table(
+        [
+            {"Task": task, **row} if len(tasks) > 1 else row
+            for task, ordered in tasks.items()
+            for row in _ranking_rows(ordered, retrainings)
+        ]
+    )
+    if len(tasks) < 2:
+        _add_task(page, next(iter(tasks.values()), []))
         return
-    page.heading("Scores and searched values")
-    page.charts(
+    page.heading("Raw scores of all tasks")
+    page.text("A higher point may only have had an easier task.")
+    page.charts(search_charts.values_chart([trial for rivals in tasks.values() for trial in rivals], ranked=False))
+    if len(tasks) > CHARTED_TASKS:
+        page.text(f"Charts follow for the {CHARTED_TASKS} tasks with the most trials.")
+    for index, task in enumerate(sorted(tasks, key=lambda task: -len(tasks[task]))[:CHARTED_TASKS], start=1):
+        page.heading(f"Task {index}: {task}")
+        _add_task(page, tasks[task], task, f"_task{index}")
+
+
+def _add_task(page: Page, ordered: list[Trial], task: str = "", suffix: str = "") -> None:
+    """The charts of the trials that competed. `task` and `suffix` tell them from those of other tasks."""
+
+    def add(heading: str, *charts: Chart, rows: Sequence[Row] = ()) -> None:
+        page.heading(heading, level=3 if task else 2)
+        if rows:
+            page.table(rows)
+        page.charts(*(replace(chart, name=chart.name + suffix, subject=brief(task, 80)) for chart in charts))
+
+    add("Learning curves", search_charts.curves_chart(ordered))
+    contenders = [trial for trial in ordered if trial.scored]
+    if not contenders or (task and len(ordered) == 1):
+        return
+    add(
+        "Scores and searched values",
         search_charts.leaders_chart(ordered),
         search_charts.importance_chart(ordered),
         search_charts.values_chart(ordered),
         search_charts.parallel_chart(ordered),
     )
-    _add_head_to_head(page, contenders[: search_charts.HIGHLIGHTED])
+    _add_head_to_head(page, contenders[: search_charts.HIGHLIGHTED], level=3 if task else 2)
     best = contenders[0].retraining or contenders[0]
-    page.heading(f"Best trial: {contenders[0].number}" + (", on fresh seeds" if best is not contenders[0] else ""))
-    page.table(
-        [{"Searched": brief(path, 80), "Value": spec_cell(value)} for path, value in contenders[0].searched.items()]
+    add(
+        f"Best trial: {contenders[0].number}" + (", on fresh seeds" if best is not contenders[0] else ""),
+        returns_chart(best, "best_returns"),
+        losses_chart(best, "best_losses"),
+        rows=[{"Searched": brief(path, 80), "Value": spec_cell(v)} for path, v in contenders[0].searched.items()],
     )
-    page.charts(returns_chart(best, "best_returns"), losses_chart(best, "best_losses"))
 
 
-def _add_head_to_head(page: Page, leaders: list[Trial]) -> None:
+def _add_head_to_head(page: Page, leaders: list[Trial], level: int) -> None:
     """Fresh scores are never set against those from the search, which were picked for being high."""
     fresh = {trial.number: trial.retraining for trial in leaders if trial.retraining}
     compared = fresh if len(fresh) > 1 else {trial.number: trial for trial in leaders}
     if len(compared) > 1:
-        page.heading("Head to head" + (", on fresh seeds" if compared is fresh else ""))
+        page.heading("Head to head" + (", on fresh seeds" if compared is fresh else ""), level)
         page.text(PAIRWISE_CAPTION)
         add_pairwise(page, {f"Trial {number}": {"": trial.scores} for number, trial in compared.items()})
 
 
-def _ranking_rows(ordered: list[Trial], trials: list[Trial]) -> list[Row]:
+def _ranking_rows(ordered: list[Trial], retrainings: dict[int, Trial]) -> list[Row]:
     names, colours = short_paths(searched_paths(ordered)), search_charts.highlights(ordered)
-    retrainings = {trial.retrain_of: trial for trial in trials if trial.retrain_of is not None}
     rows = []
     for place, trial in enumerate(ordered, start=1):
         row: Row = {

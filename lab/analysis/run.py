@@ -24,6 +24,7 @@ class Run:
     spec: dict[str, Any] = field(repr=False)
     status: str
     errors: list[dict[str, Any]] = field(repr=False)
+    changed_files: list[str] = field(repr=False, default_factory=list)  # the user's, between resumes
 
     @cached_property
     def train(self) -> pd.DataFrame:
@@ -51,7 +52,8 @@ def load_run(path: str | PathLike[str]) -> Run:
     spec = read_optional(folder / "spec.json")
     if not record or not spec:
         raise SpecError(f"{folder} is not a run folder: it has no {'spec' if record else 'run'}.json. {hint}")
-    return Run(folder, spec, record.get("status", "running"), record.get("errors", []))
+    changed = list(dict.fromkeys(change["file"] for change in record.get("code_changes", [])))
+    return Run(folder, spec, record.get("status", "running"), record.get("errors", []), changed)
 
 
 def _stack(tables: dict[int, pd.DataFrame], columns: Sequence[str]) -> pd.DataFrame:

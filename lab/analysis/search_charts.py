@@ -24,7 +24,7 @@ from lab.analysis.chart import (
 from lab.analysis.curves import Log, trial_curve
 from lab.analysis.parameters import importance, linear_scale, searched_scale
 from lab.analysis.trial import Trial, searched_paths
-from lab.analysis.trial_charts import BAND_CAPTION, FRAMES, LOG_TITLES, RETURN, mean_line, random_line, score_marks
+from lab.analysis.trial_charts import BAND_CAPTION, FRAMES, LOG_TITLES, mean_line, random_line, return_axis, score_marks
 from lab.analysis.wording import brief, number, short_paths, with_interval
 
 HIGHLIGHTED = 5
@@ -50,7 +50,7 @@ def curves_chart(trials: list[Trial]) -> Chart:
         for trial in reversed(trials[: len(colours)]):
             lines += mean_line(trial, log, colours[trial.number], _label(trial))
         if lines:
-            panels.append(Panel(title, FRAMES, RETURN, [*random_line(trials, lines), *lines]))
+            panels.append(Panel(title, FRAMES, return_axis(trials), [*random_line(trials, lines), *lines]))
     return Chart("returns", f"Every trial's mean return, the leaders in colour. {BAND_CAPTION}", panels, height=1.15)
 
 
@@ -79,7 +79,7 @@ def importance_chart(trials: list[Trial]) -> Chart:
     return Chart("importance", caption, panels, height=row_height(len(shares)))
 
 
-def values_chart(trials: list[Trial]) -> Chart:
+def values_chart(trials: list[Trial], *, ranked: bool = True) -> Chart:
     """Score against each searched value."""
     caption = "A point for each trial. Equal values are spread a little sideways."
     scores = _scores(trials)
@@ -95,7 +95,7 @@ def values_chart(trials: list[Trial]) -> Chart:
         if np.isnan(scores).any()
         else []
     )
-    kinds = np.array(["Best", *map(_kind, trials[1:])])
+    kinds = np.array(["Best" if ranked and trial is trials[0] else _kind(trial) for trial in trials])
     hovers = np.array([_hover(trial) for trial in trials])
     panels = []
     for path, name in short_paths(searched_paths(trials)).items():

@@ -32,12 +32,11 @@ def add_pairwise(page: Page, contenders: Mapping[str, ScoresByTask]) -> None:
     if len(leaders) < len(contenders):
         page.text(f"All {len(contenders)} are set against the {len(leaders)} with the highest means.")
     opponents = [name for name in contenders if name in leaders]
-    page.table(
-        [
-            {"": name} | {f"vs {o}": "" if o == name else _chance_cell(scores, contenders[o]) for o in opponents}
-            for name, scores in contenders.items()
-        ]
-    )
+    rows: list[Row] = [
+        {"": name, **{f"vs {o}": "" if o == name else _chance_cell(scores, contenders[o]) for o in opponents}}
+        for name, scores in contenders.items()
+    ]
+    page.table(rows)
 
 
 def seed_warning(trials: Sequence[Trial]) -> str | None:

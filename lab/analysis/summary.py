@@ -11,6 +11,7 @@ from typing import Any
 import pandas as pd
 
 from lab.analysis.metrics import METRICS
+from lab.analysis.ranking import standings_by_task
 from lab.analysis.statistics import Estimate
 from lab.analysis.trial import Trial, searched_paths
 from lab.storage import write_atomic
@@ -26,11 +27,12 @@ RESULT_TYPES = {
 
 
 def summary_frame(trials: list[Trial]) -> pd.DataFrame:
-    return pd.DataFrame([_row(trial) for trial in trials], columns=_columns(trials)).astype(RESULT_TYPES)
+    columns, rows = _table(trials)
+    return pd.DataFrame(rows, columns=columns).astype(RESULT_TYPES)
 
 
 def write_summary(path: Path, trials: list[Trial]) -> None:
-    write_csv(path, _columns(trials), [_row(trial) for trial in trials])
+    write_csv(path, *_table(trials))
 
 
 def results(trial: Trial) -> dict[str, Any]:
@@ -59,8 +61,22 @@ def write_csv(path: Path, columns: Sequence[str], rows: Sequence[dict[str, Any]]
     write_atomic(path, text.getvalue().encode(errors="backslashreplace"))
 
 
-def _columns(trials: list[Trial]) -> list[str]:
-    return ["trial", "status", *searched_paths(trials), *RESULT_TYPES]
+def _table(trials: list[Trial]) -> tuple[list[str], list[dict[str, Any]]]:
+    """Columns and rows. Where scores are not simply the returns on one task, the last columns say what they are."""
+    columns, rows = ["trial", "status", *searched_paths(trials), *RESULT_TYPES], [_row(trial) for trial in trials]
+    tasks = standings_by_task(trials)
+    if len(tasks) > 1:
+        columns += ["task", "best_of_task"]
+        names = {trial.number: task for task, ordered in tasks.items() for trial in ordered}
+        best = {ordered[0] for ordered in tasks.values() if ordered[0].scored}
+        for row, trial in zip(rows, trials, strict=True):
+            original = trial.number if trial.retrain_of is None else trial.retrain_of
+            row |= {"task": names.get(original, ""), "best_of_task": trial in best}
+    if any(trial.unwrapped for trial in trials):
+        columns.append("scored_by")
+        for row, trial in zip(rows, trials, strict=True):
+            row["scored_by"] = trial.scored_by
+    return columns, rows
 
 
 def _row(trial: Trial) -> dict[str, Any]:

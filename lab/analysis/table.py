@@ -7,24 +7,34 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from lab.analysis.entrants import enter
-from lab.analysis.ranking import standings
+from lab.analysis.entrants import Entrant
+from lab.analysis.ranking import no_single_winner, standings_by_task
 from lab.analysis.run import Run
+from lab.analysis.tasks import ENV_RETURN_NOTE
 from lab.analysis.trial import Trial, read_trials, searched_paths
-from lab.analysis.wording import brief, counted, duration, session_count, short_paths, with_interval
+from lab.analysis.wording import brief, counted, duration, mixed_code, session_count, short_paths, with_interval
 
 MAX_ROWS = 10
 
 
 def results_table(run: Run) -> RenderableType:
-    """The leading trials, and how many sessions and trials failed."""
+    """The leading trials of each task, and how many sessions and trials failed."""
     trials = read_trials(run.path)
-    ordered = standings(trials)
+    tasks = standings_by_task(trials)
+    ordered = [trial for rivals in tasks.values() for trial in rivals]
+    places = {trial: place for rivals in tasks.values() for place, trial in enumerate(rivals)}
+    shown = sorted(ordered, key=places.__getitem__)[:MAX_ROWS]
     names = short_paths(searched_paths(trials))
     retrained = any(trial.retraining for trial in ordered)
-    rows = [_row(trial, names, retrained) for trial in ordered[:MAX_ROWS]]
+    rows = [
+        ({"task": brief(task, 60)} if len(tasks) > 1 else {}) | _row(trial, names, retrained)
+        for task, rivals in tasks.items()
+        for trial in rivals
+        if trial in shown
+    ]
     title = Text(brief(run.spec.get("name", run.path.name), 80), style="bold")
-    return Group(title, _table(rows), *_footnotes(trials, ordered))
+    mixed = [Text(mixed_code(run.changed_files), style="yellow")] if run.changed_files else []
+    return Group(title, _table(rows), *_footnotes(trials, ordered), *mixed)
 
 
 def show(table: RenderableType) -> None:
@@ -32,15 +42,14 @@ def show(table: RenderableType) -> None:
     Console(width=None if Console().is_terminal else 1000).print(table)
 
 
-def comparison_table(runs: Sequence[Run]) -> RenderableType:
-    rows = [{"run": e.label, "env": brief(e.env), **_row(e.trial, {}, retrained=False)} for e in enter(runs)]
-    return _table(rows)
+def comparison_table(entrants: Sequence[Entrant]) -> RenderableType:
+    return _table([{"run": e.label, "task": brief(e.task, 60), **_row(e.trial, {}, retrained=False)} for e in entrants])
 
 
 def _table(rows: list[dict[str, str]]) -> Table:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for heading in rows[0] if rows else []:
-        is_text = heading in ("run", "env", "status", "searched")
+        is_text = heading in ("run", "task", "status", "searched")
         table.add_column(Text(heading), justify="left" if is_text else "right", no_wrap=not is_text, overflow="fold")
     for row in rows:
         table.add_row(*map(Text, row.values()))  # a Text is never read as markup
@@ -61,6 +70,10 @@ def _footnotes(trials: list[Trial], ordered: list[Trial]) -> list[Text]:
     notes = []
     if len(ordered) > MAX_ROWS:
         notes.append(Text(f"The first {MAX_ROWS} of {len(ordered)} trials; summary.csv has them all.", style="dim"))
+    if caveat := no_single_winner(trials):
+        notes.append(Text(caveat, style="yellow"))
+    if any(trial.scored_by != "return" for trial in trials):
+        notes.append(Text(ENV_RETURN_NOTE, style="yellow"))
     if failed := sum(trial.failed_sessions for trial in trials):
         total = counted(sum(len(trial.sessions) for trial in trials), "session")
         notes.append(Text(f"{failed} of {total} failed. Scores leave failed sessions out.", style="red"))

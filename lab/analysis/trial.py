@@ -1,7 +1,9 @@
 """One trial of a run folder: its sessions, and what they scored."""
 
+import copy
 import math
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -9,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from pydash import get, set_
 
 from lab.analysis.files import read_optional, read_record, read_table
 from lab.analysis.metrics import Columns, closing_return, trial_metrics
@@ -41,12 +44,50 @@ class Trial:
         self.searched: dict[str, Any] = self.record.get("searched") or {}
         self.retrain_of: int | None = self.record.get("retrain_of")
         self.shared_model: bool = self.record.get("shared_model", False)
-        self.random_return: float | None = self.record.get("random_return")
+        self.unwrapped = varies_wrappers(self.searched)  # whether its returns are taken from beneath the wrappers
         self.retraining: Trial | None = None  # its completed run on fresh seeds, which read_trials finds
 
     @cached_property
     def spec(self) -> dict[str, Any]:
-        return read_optional(self.path / "spec.json") or read_optional(self.path.parent / "spec.json")
+        if spec := read_optional(self.path / "spec.json"):
+            return spec
+        spec = read_optional(self.path.parent / "spec.json")
+        for path, value in self.searched.items():  # values that make no valid spec were never written
+            set_(spec, path, value)
+        return spec
+
+    @cached_property
+    def wrappers(self) -> list[Any]:
+        wrappers = get(self.spec, "env.wrappers") or []
+        return wrappers if isinstance(wrappers, list) else [wrappers]
+
+    @cached_property
+    def knows_env_return(self) -> bool:
+        """Whether every logged return comes with the one beneath the wrappers."""
+        return not self.wrappers or all(
+            table.reindex(columns=["env_return"])["env_return"][table["return"].notna()].notna().all()
+            for table in (self.train, self.eval)
+        )
+
+    @property
+    def scored_by(self) -> str:
+        """The logged column that is `return` in its sessions, and so in its scores and curves."""
+        return "env_return" if self.unwrapped and self.wrappers and self.knows_env_return else "return"
+
+    @property
+    def random_return(self) -> float | None:
+        """It is measured through the wrappers, so is unknown beneath them."""
+        return self.record.get("random_return") if self.scored_by == "return" else None
+
+    def viewed(self, *, unwrapped: bool) -> "Trial":
+        """The same rows, scored beneath the wrappers or through them."""
+        if unwrapped == self.unwrapped:
+            return self
+        view = copy.copy(self)
+        view.unwrapped = unwrapped
+        for name in ("sessions", "seed_scores", "score", "iqm", "mean_return", "metrics", "_closing_returns"):
+            vars(view).pop(name, None)
+        return view
 
     @cached_property
     def train(self) -> pd.DataFrame:
@@ -61,11 +102,10 @@ class Trial:
         records = {record["session"]: record for record in self.record.get("sessions", [])}
         logged = {int(number) for table in (self.train, self.eval) for number in table["session"].unique()}
         numbers = sorted(logged | set(records))
+        logs = (_split(table, numbers, self.scored_by) for table in (self.train, self.eval))
         return [
             Session(n, records.get(n, {}).get("seed"), records.get(n, {}).get("status", self.status), train, evaluation)
-            for n, train, evaluation in zip(
-                numbers, _split(self.train, numbers), _split(self.eval, numbers), strict=True
-            )
+            for n, train, evaluation in zip(numbers, *logs, strict=True)
         ]
 
     @property
@@ -130,8 +170,16 @@ class Trial:
         return float(np.mean(list(self._closing_returns.values()))) if self._closing_returns else math.nan
 
     @cached_property
+    def mean_return(self) -> float:
+        """Over all of training, or minus infinity. It breaks ties, which are common where the return has a ceiling."""
+        known = [returns[~np.isnan(returns)] for returns in (s.train["return"] for s in self.sound_sessions)]
+        means = [returns.mean() for returns in known if len(returns)]
+        return float(np.mean(means)) if means else -math.inf
+
+    @cached_property
     def metrics(self) -> dict[str, float]:
-        metrics = trial_metrics([session.train for session in self.sound_sessions], self.random_return or 0)
+        baseline = (self.random_return or 0) if self.scored_by == "return" else math.nan
+        metrics = trial_metrics([session.train for session in self.sound_sessions], baseline)
         return metrics | {"consistency": math.nan} if self.shared_model else metrics
 
     @cached_property
@@ -149,13 +197,18 @@ def read_trials(run_path: Path) -> list[Trial]:
     return list(trials.values())
 
 
+def varies_wrappers(paths: Iterable[str]) -> bool:
+    return any(f"{path}.".startswith("env.wrappers.") for path in paths)
+
+
 def searched_paths(trials: list[Trial]) -> list[str]:
     return list(dict.fromkeys(path for trial in trials for path in trial.searched))
 
 
-def _split(table: pd.DataFrame, numbers: list[int]) -> list[Columns]:
+def _split(table: pd.DataFrame, numbers: list[int], scored_by: str) -> list[Columns]:
     """Each session's rows as arrays, in frame order, with NaN in place of infinities."""
     values = table.to_numpy(dtype=float)[np.argsort(table["frame"].to_numpy(), kind="stable")]
     values[np.isinf(values)] = np.nan
     sessions = values[:, list(table.columns).index("session")]
-    return [dict(zip(table.columns, values[sessions == number].T, strict=True)) for number in numbers]
+    logs = [dict(zip(table.columns, values[sessions == number].T, strict=True)) for number in numbers]
+    return [log | {"return": log[scored_by]} if scored_by in log else log for log in logs]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from lab.analysis.trial import Trial
 from lab.analysis.wording import brief, counted, with_interval
 from lab.storage import TRAIN_COLUMNS
 
-FRAMES, RETURN = Axis("Frames"), Axis("Return")
+FRAMES = Axis("Frames")
 LOG_TITLES: dict[Log, str] = {"train": "Training", "eval": "Greedy evaluation"}
 BAND_CAPTION = "Bands are 95% intervals of the mean over sessions; wide ones run off the chart."
 
@@ -23,16 +24,23 @@ def returns_chart(trial: Trial, name: str = "returns") -> Chart:
         if lines := _session_lines(trial, log):
             if trial.sound_sessions:
                 lines += mean_line(trial, log, colour(0), f"Mean of {counted(len(trial.sound_sessions), 'session')}")
-            panels.append(Panel(title, FRAMES, RETURN, [*random_line([trial], lines), *lines]))
+            panels.append(Panel(title, FRAMES, return_axis([trial]), [*random_line([trial], lines), *lines]))
+    if trial.wrappers and trial.scored_by == "return" and trial.knows_env_return:
+        beneath = returns_chart(trial.viewed(unwrapped=True)).panels
+        panels += [replace(panel, title=f"{panel.title}, beneath the wrappers") for panel in beneath]
     return Chart(name, f"Training returns include exploration; evaluation returns do not. {BAND_CAPTION}", panels)
 
 
 def losses_chart(trial: Trial, name: str = "losses") -> Chart:
-    columns = [column for column in trial.train.columns if column not in TRAIN_COLUMNS]
+    columns = [column for column in trial.train.columns if column not in (*TRAIN_COLUMNS, "env_return")]
     titles = {column: brief(column) for column in columns} | {"length": "episode length"}
     lines = {title: mean_line(trial, "train", colour(0), column=column) for column, title in titles.items()}
     panels = [Panel(title, FRAMES, _value_axis(marks[0]), marks) for title, marks in lines.items() if marks]
     return Chart(name, BAND_CAPTION, panels, columns=3, height=0.72)
+
+
+def return_axis(trials: Sequence[Trial], label: str = "Return") -> Axis:
+    return Axis(label if all(trial.scored_by == "return" for trial in trials) else f"{label} (env_return)")
 
 
 def mean_line(trial: Trial, log: Log, line_colour: str, label: str = "", column: str = "return") -> list[Line]:

@@ -39,8 +39,23 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def listed(names: Sequence[str], most: int) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
+def mixed_code(files: Sequence[str]) -> str:
+    return f"This run was resumed with changed code, so its results mix versions of {brief(', '.join(files), 200)}."
+
+
 def session_count(trial: Trial) -> str:
     return f"{len(trial.sessions)}" + (f" ({trial.failed_sessions} failed)" if trial.failed_sessions else "")
+
+
+def distinct(labels: Sequence[str]) -> list[str]:
+    """Number every label if any two are the same."""
+    if len(set(labels)) == len(labels):
+        return list(labels)
+    return [f"{index}: {label}" for index, label in enumerate(labels, start=1)]
 
 
 def exact(value: Any) -> str:

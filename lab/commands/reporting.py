@@ -1,12 +1,14 @@
 """The modes that draw reports."""
 
+import sys
 from argparse import Namespace
-from pathlib import Path
 
 from lab.analysis.compare import write_comparison
+from lab.analysis.lineup import Lineup, is_comparison
 from lab.analysis.report import write_report
 from lab.analysis.run import load_run
 from lab.analysis.table import comparison_table, results_table, show
+from lab.analysis.wording import brief, listed
 from lab.commands import data_dir
 from lab.commands.targets import run_folder, run_target
 from lab.errors import SpecError
@@ -22,18 +24,13 @@ def report_mode(targets: list[str], arguments: Namespace) -> bool:
 
 
 def compare_mode(targets: list[str], arguments: Namespace) -> bool:
-    folders = [folder for target in targets if not _is_comparison(folder := run_folder(target, arguments))]
-    if len(folders) < 2:
+    folders = [run_folder(target, arguments) for target in targets]
+    if sum(not is_comparison(folder) for folder in folders) < 2:
         raise SpecError("compare takes two or more run folders: RUN_DIR RUN_DIR... compare")
-    runs = [load_run(folder) for folder in folders]
-    for run in runs:
-        _ = run.summary  # refuse a damaged run before a folder is made
-    report = write_comparison(folders, new_folder(data_dir(arguments), "compare"))
-    show(comparison_table(runs))
+    lineup = Lineup(folders)
+    report = write_comparison(lineup, new_folder(data_dir(arguments), "compare"))
+    show(comparison_table(lineup.entrants))
+    for concern, names in lineup.concerns:
+        print(f"note: {concern}: {listed([brief(name, 120) for name in names], 4)}.", file=sys.stderr)
     print(report)
     return True
-
-
-def _is_comparison(folder: Path) -> bool:
-    """`data/*` takes in earlier comparisons too."""
-    return folder.name.startswith("compare_") and folder.is_dir() and not (folder / "run.json").exists()

@@ -2,6 +2,7 @@
 
 import math
 import re
+import warnings
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 
 from lab.agent.policy import Policy
 from lab.agent.saved import SavedPolicy
-from lab.errors import SpecError
+from lab.errors import SpecError, SpecWarning
 from lab.experiment.checkpoint import load_tensors
 from lab.experiment.run_folder import read_run_record, saved_spec
 from lab.storage import read_json, require_format
@@ -114,12 +115,15 @@ def runs_with_policies(data_dir: Path, names: set[str]) -> list[Path]:
 
 
 def _best_trial(run: Path) -> int:
-    from lab.analysis.ranking import best_trial
-    from lab.analysis.run import load_run
+    from lab.analysis.ranking import no_single_winner, standings
+    from lab.analysis.trial import read_trials
 
-    if (trial := best_trial(load_run(run))) is None:
+    trials = read_trials(run)
+    if (best := next((trial for trial in standings(trials) if trial.scored), None)) is None:
         raise SpecError(f"{run}: no trial has a score, so none is the best. Name one. {_choices(run, 't', 'Trials')}")
-    return trial
+    if caveat := no_single_winner(trials):
+        warnings.warn(f"{run}: {caveat} Name a trial to choose.", SpecWarning, stacklevel=1)
+    return best.number
 
 
 def _numbered(folder: Path, prefix: str) -> list[int]:

@@ -4,6 +4,13 @@ import json
 from html.parser import HTMLParser
 
 import numpy as np
+import pandas as pd
+from pydash import set_
+
+from lab.analysis.compare import write_comparison
+from lab.analysis.lineup import Lineup
+from lab.analysis.ranking import standings
+from lab.analysis.trial import read_trials
 
 TRAIN_HEADER = "session,frame,opt_step,wall_t,episodes,return,length,policy_loss,value_loss,entropy,lr"
 EVAL_HEADER = "session,frame,return,length"
@@ -68,6 +75,32 @@ def add_trial(run, number, scores, *, frames=100_000, rows=20, statuses=None, ev
 def train_run(path, scores=(480, 500, 430, 490), trial=None, **run):
     add_trial(write_run(path, **run), 0, scores, **(trial or {}))
     return path
+
+
+def edit(file, values):
+    """Sets values by dotted path in a JSON file."""
+    content = json.loads(file.read_text())
+    for path, value in values.items():
+        set_(content, path, value)
+    file.write_text(json.dumps(content))
+
+
+def with_bonus(trial, bonus, *, logged=True):
+    """Puts a trial under a wrapper that adds to its returns."""
+    edit(trial / "spec.json", {"env.wrappers": [{"name": "Bonus", "kwargs": {"bonus": bonus}}]})
+    for file in (trial / "train.csv", trial / "eval.csv"):
+        table = pd.read_csv(file)
+        table = table.assign(env_return=table["return"]) if logged else table
+        table.assign(**{"return": table["return"] + bonus}).to_csv(file, index=False)
+
+
+def ranked_trials(run):
+    return [trial.number for trial in standings(read_trials(run.path)) if trial.scored]
+
+
+def compare(folder, *runs):
+    (out := folder / "out").mkdir()
+    return Report(write_comparison(Lineup(runs), out)), pd.read_csv(out / "summary.csv")
 
 
 def search_run(path, count, *, rows=20, name="tuning"):

@@ -9,6 +9,7 @@ import pytest
 from synthetic_runs import hostile_search, search_run, train_run
 
 from lab.analysis.compare import write_comparison
+from lab.analysis.lineup import Lineup
 from lab.analysis.report import write_report
 
 BROWSER = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
@@ -44,7 +45,7 @@ def browse(report, tmp_path, then=""):
 
 def comparison(folder):
     runs = [train_run(folder / "a"), train_run(folder / "b", algorithm="DQN"), hostile_search(folder / "c")]
-    return write_comparison(runs, folder)
+    return write_comparison(Lineup(runs), folder)
 
 
 @pytest.mark.parametrize(

@@ -1,18 +1,33 @@
-import pandas as pd
 import pytest
-from synthetic_runs import HOSTILE, Report, add_trial, hostile_search, train_run, write_run
+from synthetic_runs import HOSTILE, add_trial, compare, edit, hostile_search, train_run, write_run
 
-from lab.analysis.compare import write_comparison
-from lab.analysis.entrants import enter, normalised_scores
+from lab.analysis import sections, statistics
+from lab.analysis.entrants import enter
+from lab.analysis.lineup import Lineup
+from lab.analysis.methods import methods
+from lab.analysis.page import Page
 from lab.analysis.run import load_run
 from lab.cli import main
 
 
-def compare(tmp_path, *runs):
-    out = tmp_path / "out"
-    out.mkdir()
-    assert write_comparison(runs, out) == out / "report.html"
-    return Report(out / "report.html"), pd.read_csv(out / "summary.csv")
+def pooled(*runs):
+    return {m.label: [score for task in m.scores.values() for score in task.values()] for m in methods(entrants(*runs))}
+
+
+def said(*runs):
+    return " ".join(f"{concern}: {', '.join(names)}." for concern, names in Lineup(runs).concerns)
+
+
+def coded(run, agent=None, env=None):
+    edit(run / "run.json", {"code": {"agent": agent or {}, "env": env or {}}})
+    return run
+
+
+def importing(run, **files):
+    (run / "imports").mkdir()
+    for name, text in files.items():
+        (run / "imports" / f"{name}.py").write_text(text)
+    return run
 
 
 def entrants(*runs):
@@ -90,10 +105,93 @@ def test_aggregate_splits_settings_and_pools_new_seeds(tmp_path):
     first = train_run(tmp_path / "a", [20, 45], lr=0.1)
     more_seeds = train_run(tmp_path / "b", [70], {"first_seed": 9}, lr=0.1, seed=1)
     other = train_run(tmp_path / "c", [120], lr=0.2)
-    assert normalised_scores(entrants(first, first, more_seeds, other)) == {
-        "PPO (lr=0.1)": {"CartPole-v1": [0, 0.25, 0.5]},
-        "PPO (lr=0.2)": {"CartPole-v1": [1]},
-    }
+    assert pooled(first, first, more_seeds, other) == {"PPO (lr=0.1)": [20, 45, 70], "PPO (lr=0.2)": [120]}
+
+
+def test_a_fix_to_the_agents_code_makes_another_method(tmp_path):
+    runs = [
+        coded(train_run(tmp_path / f"{env}{digest}", [score], env=env), {"algo.py": digest}, {f"{env}.py": env})
+        for digest, score in (("aaa", 1), ("bbb", 9))
+        for env in "XY"
+    ]
+    assert pooled(*runs) == {"PPO (algo.py aaa)": [1, 1], "PPO (algo.py bbb)": [9, 9]}
+    assert [e.label for e in entrants(*runs[::2])] == ["demo (algo.py aaa)", "demo (algo.py bbb)"]
+    assert said(*runs[::2]) == "The runs on X differ in their code, so they are different methods. Files: algo.py."
+
+
+def test_copies_of_imported_files_tell_runs_apart_where_no_hashes_were_recorded(tmp_path):
+    runs = [
+        importing(train_run(tmp_path / f"{env}{score}", [score], env=env), algo=str(score), **{env: env})
+        for score in (1, 9)
+        for env in "XY"
+    ]
+    assert pooled(*runs) == {"PPO (algo.py 6b86b2)": [1, 1], "PPO (algo.py 19581e)": [9, 9]}
+    assert "the env may have changed too. Files: algo.py." in said(*runs)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "tasks", "doubt"),
+    [
+        (({}, {"e.py": "1"}), ({}, {"e.py": "2"}), ["CartPole-v1 (e.py 1)", "CartPole-v1 (e.py 2)"], False),
+        (({}, {"e.py": "1"}), ({}, {}), ["CartPole-v1 (e.py 1)", "CartPole-v1 (e.py absent)"], False),
+        (({}, {"e.py": "1"}), ({}, {"renamed.py": "1"}), ["CartPole-v1"], False),
+        (({}, {"e.py": "1"}), ({"e.py": "1"}, {"e.py": "1"}), ["CartPole-v1"], False),
+        (({"e.py": "1"}, {"e.py": "1"}), ({"e.py": "2"}, {"e.py": "2"}), ["CartPole-v1"], True),
+    ],
+)
+def test_a_change_to_the_envs_code_makes_another_task(tmp_path, first, second, tasks, doubt):
+    runs = coded(train_run(tmp_path / "a"), *first), coded(train_run(tmp_path / "b"), *second)
+    assert list(Lineup(runs).tasks) == tasks
+    assert ("may have changed" in said(*runs)) == doubt
+
+
+@pytest.mark.parametrize(("key", "value"), [("distributed", "shared"), ("init_from", "a"), ("stop_at_return", 9)])
+def test_keys_of_meta_that_change_learning_are_not_pooled(tmp_path, key, value):
+    other = train_run(tmp_path / "b", [2], {"first_seed": 9})
+    edit(other / "t0/spec.json", {f"meta.{key}": value, "meta.cores": 1})
+    assert pooled(train_run(tmp_path / "a", [1]), other) == {f"PPO ({key}=unset)": [1], f"PPO ({key}={value})": [2]}
+
+
+def test_all_that_is_pooled_or_left_out_is_named(tmp_path):
+    first = train_run(tmp_path / "a", [30, 40], name="a")
+    edit(first / "run.json", {"code_changes": [{"file": "algo.py"}]})
+    (earlier := tmp_path / "compare_1").mkdir()
+    report, summary = compare(
+        tmp_path,
+        *(first, tmp_path / "a/../a", earlier),
+        train_run(tmp_path / "b", [30, 40, 50], name="b"),
+        train_run(tmp_path / "c", [80, 90], name="c"),
+        train_run(tmp_path / "d", [5, 0, 7], {"statuses": ["done", "failed", "done"]}, name="d", env="Other"),
+        write_run(tmp_path / "e", name="e"),
+    )
+    assert summary.method.fillna("").tolist() == ["PPO", "PPO", "PPO, repeat 2", "PPO", ""]
+    assert [row["Seeds"] for row in report.table("Method")] == ["5", "2"]
+    for text in [
+        f"earlier comparisons: {earlier}.",
+        f"counted once: {tmp_path}/a/../a.",
+        "verdicts and aggregates: e.",
+        "left out of the scores: d (1 of 3).",
+        "PPO = a + b + d.",
+        "count once in the aggregate: b (2 seeds).",
+        "kept apart in the aggregate: c.",
+        "mix its versions: a (algo.py).",
+    ]:
+        assert text in report.text
+
+
+def test_an_unknown_baseline_is_not_taken_as_zero(tmp_path):
+    runs = train_run(tmp_path / "a", [30, 40], {"random_return": None}), train_run(tmp_path / "b", env="Other")
+    assert [scale[:2] for scale in Lineup(runs).scales.values()] == [(30, 40), (20, 500)]
+    assert "not from a random policy: CartPole-v1." in said(*runs)
+
+
+def test_verdicts_grow_in_proportion_to_the_runs(monkeypatch):
+    verdicts = []
+    monkeypatch.setattr(sections, "verdict", lambda *sides: verdicts.append(statistics.verdict(*sides)) or "")
+    statistics._shuffled_sums.cache_clear()
+    sections.add_pairwise(Page(""), {str(run): {"": [run + seed / 4 for seed in range(4)]} for run in range(100)})
+    assert (verdicts.count("better"), verdicts.count("worse")) == (45, 945)
+    assert statistics._shuffled_sums.cache_info().misses == 1
 
 
 def test_names_stay_text(tmp_path):
@@ -102,7 +200,7 @@ def test_names_stay_text(tmp_path):
     assert summary.run[0].startswith("'=")
     assert report.tags.count("script") == 3
     assert not {"img", "a"} & set(report.tags)
-    assert "not all run on the same envs" in report.text
+    assert "not all run on the same tasks" in report.text
 
 
 def test_the_command_labels_dev_runs_skips_earlier_comparisons_and_prints_scores(tmp_path, capsys):
@@ -110,6 +208,8 @@ def test_the_command_labels_dev_runs_skips_earlier_comparisons_and_prints_scores
     train_run(tmp_path / "b", [5, 6, 7, 8])
     (earlier := tmp_path / "compare_earlier").mkdir()
     assert main(["a", "b", str(earlier), "compare", "--data-dir", str(tmp_path)]) == 0
-    _, _, first, second, report = capsys.readouterr().out.splitlines()
+    out, err = capsys.readouterr()
+    assert err.startswith("note: Left out, being earlier comparisons: ")
+    _, _, first, second, report = out.splitlines()
     assert (first.split()[:2], first.split()[5], second.split()[4]) == (["demo", "(dev)"], "2.5", "6.5")
     assert report.endswith("report.html")

@@ -1,9 +1,8 @@
 import math
 
 from rich.console import Console
-from synthetic_runs import add_trial, hostile_search, search_run, train_run, write_run
+from synthetic_runs import add_trial, hostile_search, ranked_trials, search_run, train_run, write_run
 
-from lab.analysis.ranking import best_trial, ranked_trials
 from lab.analysis.run import load_run
 from lab.analysis.table import results_table
 
@@ -25,7 +24,6 @@ def printed(run, width=120):
 def test_nan_never_beats_a_negative_score(tmp_path):
     run = search_of(tmp_path, ([math.nan], {}), ([-200], {}), ([-100], {}))
     assert ranked_trials(run) == [2, 1]
-    assert best_trial(run) == 2
 
 
 def test_one_bad_session_rules_a_trial_out(tmp_path):
@@ -36,7 +34,7 @@ def test_one_bad_session_rules_a_trial_out(tmp_path):
 
 def test_no_winner_when_all_failed(tmp_path):
     run = search_of(tmp_path, ([5], {"status": "failed"}), ([], {"status": "failed"}))
-    assert best_trial(run) is None
+    assert ranked_trials(run) == []
     assert "2 of 2 trials failed" in printed(run)
     assert "no winner" in printed(run)
 

@@ -4,11 +4,20 @@ import numpy as np
 import pandas as pd
 import pytest
 from PIL import Image
-from synthetic_runs import HOSTILE, Report, add_trial, hostile_search, search_run, train_run, write_run, write_trial
+from synthetic_runs import (
+    HOSTILE,
+    Report,
+    add_trial,
+    hostile_search,
+    ranked_trials,
+    search_run,
+    train_run,
+    write_run,
+    write_trial,
+)
 
 from lab.analysis.curves import MAX_POINTS, trial_curve
 from lab.analysis.parameters import importance, searched_scale
-from lab.analysis.ranking import ranked_trials
 from lab.analysis.report import GRAPHED_TRIALS, write_report
 from lab.analysis.run import load_run
 from lab.analysis.trial import read_trials, searched_paths

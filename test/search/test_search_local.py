@@ -67,9 +67,9 @@ def test_each_failure_is_on_screen_and_in_the_folder_and_the_exit_status_is_1(se
     assert "4 of 6 trials failed" in search.stdout
 
 
-def test_only_the_leader_keeps_its_checkpoint_and_its_normaliser_used_its_own_gamma(search):
+def test_only_each_tasks_leader_keeps_its_checkpoint_and_its_normaliser_used_its_own_gamma(search):
     path = search.run.path
-    assert [folder.parent.name for folder in path.glob("t*/checkpoint")] == ["t2"]
+    assert sorted(folder.parent.name for folder in path.glob("t*/checkpoint")) == ["t1", "t2"]
     assert (path / "t1" / "s0" / "best.pt").exists()
     saved = torch.load(max((path / "t2" / "checkpoint").glob("g0*.pt")), weights_only=True)
     gamma = record(path, 2)["searched"]["agent.algorithm.gamma"]

@@ -10,16 +10,21 @@ from ray_guard import WouldSend, check
 from rich.console import Console
 
 import lab
+from lab.analysis.tasks import task_key
 from lab.analysis.trial import Trial
 from lab.experiment import resources
 from lab.experiment.events import Report
 from lab.experiment.plan import check as check_spec
 from lab.experiment.search import mirror
 from lab.experiment.search.board import Board
+from lab.experiment.search.experiment import worth_retraining
 from lab.experiment.search.placement import Node, Placement
 from lab.experiment.search.pruning import Pruner
 from lab.experiment.search.records import LOST_WORKER, is_settled, open_record, record_failure
+from lab.experiment.search.sampling import random_values, tpe_values
 from lab.spec.load import spec_from_dict
+from lab.spec.search_space import Choices, Range, SearchSpace
+from lab.storage import write_json
 
 RAW = {"agent": {"algorithm": {"name": "PPO"}}, "env": {"name": "CartPole-v1", "max_frame": 900}}
 PLENTY = 1e12
@@ -88,7 +93,37 @@ def test_a_resumed_search_prunes_against_the_earlier_trials(tmp_path):
     (tmp_path / "t0" / "eval.csv").write_text("session,frame,return,length\n0,100,50,1\n")
     asha = pruner()
     asha.recall(Trial(tmp_path, 0))
-    assert asha.hear(1, 1, 0, 100, 10) and not pruner().hear(1, 1, 0, 100, 10)
+    task = task_key({})
+    assert asha.hear(1, 1, 0, 100, 10, task) and not pruner().hear(1, 1, 0, 100, 10, task)
+
+
+def test_a_trial_is_pruned_only_against_its_own_task():
+    asha, results = pruner(), [(500, "easy"), (-90, "hard"), (400, "easy"), (-80, "hard")]
+    assert [asha.hear(trial, 1, 0, 100, *result) for trial, result in enumerate(results)] == [False, False, True, False]
+
+
+def finished(folder, results):
+    """Trials from pairs of searched values and a score."""
+    for number, (searched, score) in enumerate(results):
+        write_json(folder / f"t{number}/trial.json", {"format_version": 1, "status": "done", "searched": searched})
+        (folder / f"t{number}/eval.csv").write_text(f"session,frame,return,length\n0,100,{score},1\n")
+    return [Trial(folder, number) for number in range(len(results))]
+
+
+def test_tpe_neither_picks_the_easy_task_nor_learns_from_another(tmp_path):
+    space = SearchSpace([Choices("env.name", ["easy", "hard"], False), Range("agent.x", 0, 1, False, None)], 99)
+    results = [({"env.name": "easy", "agent.x": x / 20}, 500 + x) for x in range(20)]
+    results += [({"env.name": "hard", "agent.x": x / 20}, -x) for x in range(20)]
+    earlier = finished(tmp_path, results)
+    draws = [tpe_values(space, 0, number, earlier) for number in range(40, 50)]
+    assert [draw["env.name"] for draw in draws] == [random_values(space, 0, n)["env.name"] for n in range(40, 50)]
+    assert {(draw["env.name"], draw["agent.x"] > 0.5) for draw in draws} == {("easy", True), ("hard", False)}
+
+
+def test_the_best_of_each_contested_task_are_trained_again(tmp_path):
+    results = [("easy", 400), ("easy", 500), ("hard", -80), ("hard", -90), ("alone", 0)]
+    trials = finished(tmp_path, [({"env.name": env}, score) for env, score in results])
+    assert [trial.number for trial in worth_retraining(trials, 1)] == [1, 2]
 
 
 def test_a_resume_retries_a_trial_that_lost_its_worker_but_not_one_that_failed_itself(tmp_path):

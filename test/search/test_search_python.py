@@ -17,11 +17,14 @@ LEVELS = [5, 1, 9, 20]
 
 @pytest.fixture(scope="module")
 def search(tmp_path_factory):
+    data = tmp_path_factory.mktemp("data")
+
     class Flat(gym.Env):
         observation_space, action_space = gym.spaces.Box(-1, 1, (1,), np.float32), gym.spaces.Discrete(2)
 
-        def __init__(self, level=0):
-            self.level = level
+        def __init__(self):
+            # Trials run in turn. Levels given as `env.kwargs` would be different tasks, which never compete.
+            self.level = LEVELS[len(list(data.glob("*/t*/trial.json"))) - 1]
 
         def reset(self, *, seed=None, options=None):
             super().reset(seed=seed)
@@ -54,13 +57,16 @@ def search(tmp_path_factory):
             "search_resources": {"cpu": usable_cores()},  # one at a time, so that ASHA's verdicts are known
             "search_retrain": 0,
         },
-        "search": {"env.kwargs.level__grid_search": LEVELS, "agent.net.optim_spec.lr__loguniform": [1e-4, 1e-2]},
+        "search": {
+            "agent.algorithm.gamma__grid_search": [0.5, 0.6, 0.7, 0.8],
+            "agent.net.optim_spec.lr__loguniform": [1e-4, 1e-2],
+        },
     }
     gym.register("SearchFlat-v0", entry_point=Flat)
     before = dict(os.environ), signal.getsignal(signal.SIGTERM), os.getcwd()  # noqa: PTH109
     try:
         with guarded():
-            run = lab.run(spec, "search", tmp_path_factory.mktemp("data"), callback=callback)
+            run = lab.run(spec, "search", data, callback=callback)
     finally:
         del gym.registry["SearchFlat-v0"]
     after = dict(os.environ), signal.getsignal(signal.SIGTERM), os.getcwd()  # noqa: PTH109
@@ -76,7 +82,7 @@ def test_asha_prunes_the_weak_trial_at_its_first_rung_with_a_score_and_policies(
 
 
 def test_a_finished_trial_beats_a_higher_one_that_was_cut_short(search):
-    assert '"level": 9' in (search.run.path / "best_spec.json").read_text()
+    assert '"gamma": 0.7' in (search.run.path / "best_spec.json").read_text()
 
 
 def test_the_callback_hears_every_row_in_the_calling_process(search):

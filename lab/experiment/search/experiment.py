@@ -6,10 +6,12 @@ It begins from whatever trials the run folder holds, so a new search and a resum
 import itertools
 import logging
 import shutil
+from collections.abc import Hashable
 from typing import Any
 
-from lab.analysis.ranking import standings
-from lab.analysis.trial import Trial, read_trials
+from lab.analysis.ranking import no_single_winner, standings, standings_by_task
+from lab.analysis.tasks import sets_task, task_key
+from lab.analysis.trial import Trial, read_trials, varies_wrappers
 from lab.experiment.events import Report
 from lab.experiment.search.batch import Assignment, Batch, Driver
 from lab.experiment.search.dispatch import run_batch
@@ -33,6 +35,17 @@ def train(driver: Driver) -> str:
     return Trial(driver.folder.path, 0).status if ended else "interrupted"
 
 
+def worth_retraining(trials: list[Trial], count: int) -> list[Trial]:
+    """The best of each task. A trial with no rival owes nothing to selection, unless it is to be best_spec.json."""
+    return [
+        trial
+        for first in standings(trials)[:1]
+        for rivals in standings_by_task(trials).values()
+        for trial in rivals[:count]
+        if trial.scored and trial.finished and (len(rivals) > 1 or trial is first)
+    ]
+
+
 class Search:
     def __init__(self, space: SearchSpace, driver: Driver) -> None:
         self.space, self.driver, self.meta, self.path = space, driver, driver.spec.meta, driver.folder.path
@@ -43,11 +56,18 @@ class Search:
         }
         """The drawn trials that will not run again."""
         self.cut_short: set[int] = set()
+        self.unwrapped = varies_wrappers(one.path for one in space.dimensions)
+        self.tasks: dict[int, Hashable] = {}
         self.concurrent = driver.placement.reserve(space.trials).concurrent
         scheduler = self.meta.search_scheduler
         self.pruner = Pruner(driver.spec, scheduler, self._most_frames()) if scheduler else None
 
     def run(self) -> str:
+        if paths := [one.path for one in self.space.dimensions if sets_task(one.path)]:
+            log.warning(
+                "Searching %s changes the task. Trials are ranked, pruned and learned from only within their own.",
+                ", ".join(paths),
+            )
         self._explore()
         complete = len(self.results) == self.space.trials
         if not complete and self.meta.search_time_budget and not self.driver.interrupt.is_set():
@@ -59,6 +79,8 @@ class Search:
         ranked = [trial for trial in standings(trials) if trial.scored]
         if ranked:
             write_json(self.path / "best_spec.json", ranked[0].spec)
+        if caveat := no_single_winner(trials):
+            log.warning("%s", caveat)
         self._discard_checkpoints(trials, self.meta.search_keep)
         if trials and all(trial.status == "failed" for trial in trials):
             log.error("All %d trials failed, so there is no winner.", len(trials))
@@ -97,10 +119,13 @@ class Search:
         return tpe_values(self.space, self.meta.seed, number, [self.results[earlier] for earlier in known])
 
     def _prunes(self, spec: Spec, report: Report) -> bool:
-        if not self.pruner or report.kind != self.pruner.kind or "return" not in report.values:
+        column = "env_return" if self.unwrapped and spec.env.wrappers else "return"
+        if not self.pruner or report.kind != self.pruner.kind or column not in report.values:
             return False
-        value = report.values["return"]
-        return self.pruner.hear(report.trial, spec.meta.max_session, report.session, report.frame, value)
+        if report.trial not in self.tasks:
+            self.tasks[report.trial] = task_key(spec.to_dict())
+        value, task = report.values[column], self.tasks[report.trial]
+        return self.pruner.hear(report.trial, spec.meta.max_session, report.session, report.frame, value, task)
 
     def _ended(self, number: int) -> None:
         trial = Trial(self.path, number)
@@ -115,8 +140,7 @@ class Search:
 
     def _retrain(self) -> None:
         """Every leader gets the same fresh seeds, so that their scores can be compared."""
-        ordered = standings([self.results[number] for number in sorted(self.results)])
-        leaders = [trial for trial in ordered if trial.scored and trial.finished][: self.meta.search_retrain]
+        leaders = worth_retraining([self.results[number] for number in sorted(self.results)], self.meta.search_retrain)
         begun = {trial.retrain_of: trial for trial in read_trials(self.path) if trial.retrain_of is not None}
         unused = itertools.count(max([self.space.trials, *(trial.number + 1 for trial in begun.values())]))
         originals = {trial.number: original for original, trial in begun.items() if not is_settled(trial.record)}
@@ -130,7 +154,9 @@ class Search:
         run_batch(self.driver, Batch(f"{self.driver.spec.name}, the best on fresh seeds", list(originals), assign))
 
     def _discard_checkpoints(self, trials: list[Trial], keep: int) -> None:
-        kept = [trial.number for trial in standings(trials) if trial.scored][:keep]
+        kept = {
+            trial.number for rivals in standings_by_task(trials).values() for trial in rivals[:keep] if trial.scored
+        }
         for trial in trials:
             if trial.number not in kept and is_settled(trial.record):
                 shutil.rmtree(trial.path / "checkpoint", ignore_errors=True)

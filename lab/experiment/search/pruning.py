@@ -1,13 +1,15 @@
-"""ASHA on the mean over a trial's sessions."""
+"""ASHA on the mean over a trial's sessions, among the trials of one task."""
 
 import math
 from collections import defaultdict
+from collections.abc import Hashable
 from statistics import fmean
 from types import SimpleNamespace
 from typing import Any
 
 from ray.tune.schedulers import ASHAScheduler
 
+from lab.analysis.tasks import task_key
 from lab.analysis.trial import Trial
 from lab.spec.search_options import SearchScheduler
 from lab.spec.spec import Spec
@@ -28,18 +30,21 @@ class Pruner:
             self.rungs.append(rung)
         # Its last rung lies beyond ours, so that it never stops a trial merely for having finished.
         limit: Any = max(grace, most_frames) * factor**2
-        self.asha = ASHAScheduler("frame", "mean", "max", limit, grace, factor, stop_last_trials=False)
+        self.schedulers: dict[Hashable, ASHAScheduler] = defaultdict(
+            lambda: ASHAScheduler("frame", "mean", "max", limit, grace, factor, stop_last_trials=False)
+        )
         self.returns: dict[int, dict[int, dict[int, float]]] = defaultdict(lambda: defaultdict(dict))
         self.passed: dict[int, int] = {}
         self.pruned: set[int] = set()
 
-    def hear(self, trial: int, sessions: int, session: int, frame: int, value: float) -> bool:
+    def hear(self, trial: int, sessions: int, session: int, frame: int, value: float, task: Hashable = None) -> bool:
         """Takes one return of a trial that has `sessions` sessions. Says whether that trial should stop."""
         handle: Any = SimpleNamespace(trial_id=trial)  # all that the scheduler reads of a trial
         controller: Any = None
+        asha = self.schedulers[task]
         if trial not in self.passed:
             self.passed[trial] = 0
-            self.asha.on_trial_add(controller, handle)
+            asha.on_trial_add(controller, handle)
         curves = self.returns[trial]
         curves[session][frame] = value
         reached = min(map(max, curves.values())) if len(curves) == sessions else 0
@@ -48,16 +53,17 @@ class Pruner:
                 break
             self.passed[trial] += 1
             result = {"frame": rung, "mean": fmean(_return_at(rung, curve) for curve in curves.values())}
-            if self.asha.on_trial_result(controller, handle, result) == self.asha.STOP:
+            if asha.on_trial_result(controller, handle, result) == asha.STOP:
                 self.pruned.add(trial)
         return trial in self.pruned
 
     def recall(self, trial: Trial) -> None:
         """Puts a trial from before a resume back on the rungs that it had reached."""
         table = trial.eval if self.kind == "eval" else trial.train
-        for session, frame, value in table[["session", "frame", "return"]].itertuples(index=False):
+        task, column = task_key(trial.spec), "env_return" if trial.unwrapped and trial.wrappers else "return"
+        for session, frame, value in table.reindex(columns=["session", "frame", column]).itertuples(index=False):
             if math.isfinite(value):
-                self.hear(trial.number, len(trial.sessions), int(session), int(frame), value)
+                self.hear(trial.number, len(trial.sessions), int(session), int(frame), value, task)
                 self.pruned.discard(trial.number)  # the order of arrival is lost, so old verdicts are not redone
 
     def forget(self, trial: int) -> None:

@@ -6,6 +6,7 @@ from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from lab.analysis.tasks import sets_task
 from lab.analysis.trial import Trial
 from lab.ops.streams import derive_seed
 from lab.spec.search_space import Choices, Dimension, SearchSpace
@@ -30,11 +31,24 @@ def random_start(space: SearchSpace) -> int:
 
 
 def tpe_values(space: SearchSpace, seed: int, trial: int, earlier: Sequence[Trial]) -> dict[str, Any]:
-    """Optuna sees each range as its quantiles from 0 to 1, so that every distribution is modelled on its own scale."""
+    """Optuna sees each range as its quantiles from 0 to 1, so that every distribution is modelled on its own scale.
+
+    It would learn to pick the easiest task. So the task is drawn at random, and TPE hears only of that task's trials.
+    """
     import optuna
     from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution
 
-    point = space.grid_point(trial)
+    at_random = random_values(space, seed, trial)
+    task = {path: value for path, value in at_random.items() if sets_task(path)}
+    earlier = [
+        result
+        for result in earlier
+        if all(result.searched[path] == value for path, value in task.items())
+        and (result.knows_env_return or not result.unwrapped)
+    ]
+    if task and len(earlier) < 2:
+        return at_random
+    point = space.grid_point(trial) | task
     drawn = [dimension for dimension in space.dimensions if dimension.path not in point]
     axes: dict[str, BaseDistribution] = {
         dimension.path: CategoricalDistribution(range(len(dimension.values)))
@@ -67,8 +81,7 @@ def _merit(trial: Trial) -> tuple[float, ...]:
     """Failed trials count as the worst, so that TPE keeps away from them."""
     if not trial.scored:
         return (-math.inf,)
-    strength = trial.metrics["strength"]
-    return trial.finished, trial.score.value, -math.inf if math.isnan(strength) else strength
+    return trial.finished, trial.score.value, trial.mean_return
 
 
 def _encoded(dimensions: Sequence[Dimension], values: Mapping[str, Any]) -> dict[str, float]:

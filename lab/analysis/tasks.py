@@ -1,0 +1,71 @@
+"""Which trials played the same task, and so have returns that can be set against each other."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+from pydash import get
+
+from lab.analysis.settings import describe, differing, flatten, frozen
+from lab.analysis.trial import Trial
+
+# What decides the return that a behaviour earns, with the defaults. The other keys of `env` are the learner's.
+TASK_KEYS: dict[str, Any] = {
+    "env.name": None,
+    "env.kwargs": {},
+    "env.max_t": None,
+    "env.frame_skip": 1,
+    "env.from_pixels": False,
+    "meta.eval.max_t": 30_000,
+}
+ENV_RETURN_NOTE = (
+    "The wrappers differ, so scores and curves are of env_return, the return of the env beneath the wrappers. "
+    "A wrapper that ends episodes early or changes the dynamics still affects it."
+)
+
+
+def task_settings(spec: Mapping[str, Any]) -> dict[str, Any]:
+    """What makes a spec's task, by dotted path. Wrappers do not, as long as the return beneath them is known."""
+    settings = {path: get(spec, path, default) for path, default in TASK_KEYS.items()}
+    if settings["env.max_t"] and settings["env.max_t"] <= settings["meta.eval.max_t"]:
+        settings["meta.eval.max_t"] = TASK_KEYS["meta.eval.max_t"]  # it cuts no episode
+    return flatten(settings)
+
+
+def task_key(spec: Mapping[str, Any]) -> Hashable:
+    return frozen(task_settings(spec))
+
+
+def sets_task(path: str) -> bool:
+    """Whether searching this dotted path can change the task."""
+    return any(f"{path}.".startswith(f"{key}.") or key.startswith(f"{path}.") for key in TASK_KEYS)
+
+
+def by_task(trials: Sequence[Trial]) -> dict[str, list[Trial]]:
+    """The trials of each task in the order given, under the env's name and what sets the task apart on that env."""
+    keys = [(task_key(trial.spec), frozen(trial.wrappers)) for trial in trials]
+    wrapped = {key for key, trial in zip(keys, trials, strict=True) if not trial.knows_env_return}
+    groups: dict[Hashable, tuple[dict[str, Any], list[Trial]]] = {}
+    for key, trial in zip(keys, trials, strict=True):
+        apart = key in wrapped and trial.scored_by == "return"
+        settings = task_settings(trial.spec) | (_wrapper_settings(trial) if apart else {"env.wrappers": []})
+        groups.setdefault(key if apart else key[:1], (settings, []))[1].append(trial)
+
+    namesakes: dict[str, list[dict[str, Any]]] = {}
+    for settings, _ in groups.values():
+        namesakes.setdefault(str(settings["env.name"]), []).append(settings)
+    paths = {env: differing(group) for env, group in namesakes.items()}
+    tasks: dict[str, list[Trial]] = {}
+    for settings, members in groups.values():
+        env = str(settings["env.name"])
+        label = f"{env} ({describe(settings, paths[env][:3])})" if paths[env] else env
+        tasks[f"{label} #{len(tasks) + 1}" if label in tasks else label] = members
+    return tasks
+
+
+def wrapper_names(trial: Trial) -> list[str]:
+    return [str(get(wrapper, "name", wrapper)) for wrapper in trial.wrappers]
+
+
+def _wrapper_settings(trial: Trial) -> dict[str, Any]:
+    arguments = {str(index): get(wrapper, "kwargs", {}) for index, wrapper in enumerate(trial.wrappers)}
+    return {"env.wrappers": wrapper_names(trial)} | flatten(arguments, "env.wrappers.")
