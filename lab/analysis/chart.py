@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 INK, GREY, PALE, GRID, RED = "#22272e", "#6b7480", "#aab2bd", "#e8ebef", "#c62828"
@@ -94,6 +95,20 @@ class Panel:
     marks: Sequence[Mark]
     notes: Sequence[Note] = field(default_factory=tuple)
 
+    @property
+    def y_limits(self) -> tuple[float, float] | None:
+        """Unless given, limits that cut off bands so wide that they would flatten the lines, as two sessions' are."""
+        bands = [mark for mark in self.marks if isinstance(mark, Line) and mark.low is not None]
+        if self.y.limits or not bands:
+            return self.y.limits
+        lines = np.hstack([mark.y for mark in self.marks])
+        low, high = np.nanmin(lines), np.nanmax(lines)
+        edges = np.hstack([lines, *(np.ravel(np.array([mark.low, mark.high])) for mark in bands)])
+        bottom, top, span = np.nanmin(edges), np.nanmax(edges), high - low
+        if not span or top - bottom < 1.5 * span:
+            return None
+        return float(max(bottom, low - span / 4) - span / 20), float(min(top, high + span / 4) + span / 20)
+
 
 @dataclass(frozen=True)
 class Chart:
@@ -102,6 +117,7 @@ class Chart:
     panels: Sequence[Panel]
     columns: int = 2  # how many panels fit across the page
     height: float = 1.0  # of a panel, as a multiple of the usual
+    subject: str = ""  # heads its PNG file, which has no page around it
 
     @property
     def legend(self) -> list[Mark]:
