@@ -1,7 +1,5 @@
 """Turns acting, or a whole update (forward, backward and optimiser step), into one compiled program."""
 
-import os
-import shutil
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lab.algorithm.metrics import Metrics
+from lab.algorithm.toolchain import missing_tool
 from lab.errors import describe
 from lab.ops.streams import Streams
 from lab.state import Stateful
@@ -21,7 +20,7 @@ if TYPE_CHECKING:
 Program = Callable[[list[Tensor]], Metrics]
 
 
-def compile_obstacle(algorithm: "Algorithm", distributed: bool) -> str | None:
+def compile_obstacle(algorithm: "Algorithm", distributed: bool, device: str) -> str | None:
     """Why its updates cannot be compiled, if they cannot."""
     if not vars(type(algorithm)).get("traceable"):
         return f"{type(algorithm).__name__} is not marked as traceable"
@@ -29,9 +28,7 @@ def compile_obstacle(algorithm: "Algorithm", distributed: bool) -> str | None:
         return "workers of one model change its weights in the middle of each other's updates"
     if not all(net.stack.batched for net in algorithm.setup.nets.built):
         return "a layer of the net, such as a convolution, runs once for each session"
-    if not (shutil.which(os.environ["CXX"]) if "CXX" in os.environ else shutil.which("g++") or shutil.which("clang++")):
-        return "there is no C++ compiler"
-    return None
+    return missing_tool(device)
 
 
 class Compiler:
@@ -43,6 +40,8 @@ class Compiler:
     def __init__(self, owner: Stateful, random: Streams) -> None:
         self.owner, self.random = owner, random
         self.programs: dict[Any, Program] = {}
+        self.failure: str | None = None
+        """Why a function runs eagerly after all, if one does."""
 
     def __call__(self, function: Callable[..., Metrics], *arguments: Any) -> Metrics:
         key: list[Any] = [function.__name__]
@@ -56,7 +55,8 @@ class Compiler:
             try:
                 self.programs[signature] = self._build(eager, tensors)
             except Exception as error:  # a broken toolchain should cost speed, and not the run
-                warnings.warn(f"meta.compile: compiling failed, so this runs eagerly: {describe(error)}", stacklevel=1)
+                self.failure = describe(error)
+                warnings.warn(f"meta.compile: compiling failed, so this runs eagerly: {self.failure}", stacklevel=1)
                 self.programs[signature] = eager
         return self.programs[signature](tensors)
 

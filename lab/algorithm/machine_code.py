@@ -4,9 +4,11 @@ An ahead-of-time program is called straight from C++. `torch.compile` would put 
 call, which cost as much as a small net's whole update.
 """
 
+import contextlib
 import hashlib
 import logging
 import os
+import zipfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,8 @@ from typing import Any
 import torch
 from filelock import FileLock
 from torch import Tensor, fx
+
+from lab.algorithm.toolchain import cpp_compiler, target_facts
 
 Program = Callable[[list[Tensor]], list[Tensor]]
 _OPTIONS: dict[str, Any] = {
@@ -36,51 +40,65 @@ def machine_code(graph: fx.GraphModule, examples: Sequence[Tensor], state: list[
     inputs, on_gpu = [*examples, *state], examples[0].is_cuda
     package = cache_folder() / f"{_fingerprint(graph, inputs)}.pt2"
     package.parent.mkdir(parents=True, exist_ok=True)
+    index, run = examples[0].get_device() if on_gpu else -1, None
     with FileLock(package.with_suffix(".lock")):  # a trial's groups all want the same program at the same time
-        if not package.exists():
+        with contextlib.suppress(Exception):  # missing or damaged: either way it is built
+            run = _load(package, index)
+        if run is None:
             _compile(graph, inputs, package)
-    index = examples[0].get_device() if on_gpu else -1
-    run = torch._C._aoti.AOTIModelPackageLoader(str(package), "model", True, 1, index).run
+            run = _load(package, index)
 
     def program(tensors: list[Tensor]) -> list[Tensor]:
         return run(tensors + state)
 
-    return _as_cuda_graph(program, examples) if on_gpu else program
+    return CudaGraph(program, examples) if on_gpu else program
+
+
+def _load(package: Path, device_index: int) -> Program:
+    with zipfile.ZipFile(package) as archive:  # damaged machine code could crash the process, or give wrong numbers
+        if damaged := archive.testzip():
+            raise ValueError(f"{package}: {damaged} fails its checksum")
+    return torch._C._aoti.AOTIModelPackageLoader(str(package), "model", True, 1, device_index).run
 
 
 def _compile(graph: fx.GraphModule, inputs: list[Tensor], package: Path) -> None:
     from torch._inductor import aoti_compile_and_package
 
     partial = package.with_suffix(".partial.pt2")
+    options = _OPTIONS | {"cpp.cxx": (cpp_compiler(),)}
     logging.getLogger("torch").setLevel(logging.ERROR)
     with torch.no_grad():
         exported = torch.export.export(graph, tuple(values.clone() for values in inputs))
-        aoti_compile_and_package(exported, package_path=str(partial), inductor_configs=dict(_OPTIONS))
+        aoti_compile_and_package(exported, package_path=str(partial), inductor_configs=options)
     partial.replace(package)
 
 
 def _fingerprint(graph: fx.GraphModule, inputs: list[Tensor]) -> str:
     """Covers all that the machine code depends on."""
     layouts = [(values.shape, values.stride(), values.dtype, values.device.type) for values in inputs]
-    hardware = torch.cuda.get_device_name() if inputs[0].is_cuda else sorted(torch.cpu.get_capabilities().items())
-    facts = (graph.code, layouts, hardware, torch.get_num_threads(), torch.__version__, _OPTIONS)
+    facts = (graph.code, layouts, target_facts(inputs[0].device), torch.get_num_threads(), _OPTIONS)
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
 
 
-def _as_cuda_graph(program: Program, examples: Sequence[Tensor]) -> Program:
-    """Replays all of the program's kernels with one launch. This runs it, so the caller must restore the state."""
-    inputs, graph, stream = [values.clone() for values in examples], torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        program(inputs)  # kernels load at their first call, which cannot be recorded
-    torch.cuda.current_stream().wait_stream(stream)
-    with torch.cuda.graph(graph):
-        outputs = program(inputs)
+class CudaGraph:
+    """Replays all of a program's kernels with one launch. Making one runs it, so the caller must restore the state."""
 
-    def replay(tensors: list[Tensor]) -> list[Tensor]:
-        for fixed, values in zip(inputs, tensors, strict=True):
+    def __init__(self, program: Program, examples: Sequence[Tensor]) -> None:
+        self.program = program  # the graph holds only the addresses of its kernels and constants
+        self.inputs, self.graph = [values.clone() for values in examples], torch.cuda.CUDAGraph()
+        main, side = torch.cuda.current_stream(), torch.cuda.Stream()
+        side.wait_stream(main)
+        try:
+            # torch.cuda.graph leaves its stream current if the capture fails to begin or to end. This block does not.
+            with torch.cuda.stream(side):
+                program(self.inputs)  # kernels load at their first call, which cannot be recorded
+                with torch.cuda.graph(self.graph, stream=side):
+                    self.outputs = program(self.inputs)
+        finally:
+            main.wait_stream(side)
+
+    def __call__(self, tensors: list[Tensor]) -> list[Tensor]:
+        for fixed, values in zip(self.inputs, tensors, strict=True):
             fixed.copy_(values)
-        graph.replay()
-        return [values.clone() for values in outputs]
-
-    return replay
+        self.graph.replay()
+        return [values.clone() for values in self.outputs]

@@ -129,7 +129,7 @@ def _compiles(spec: Spec, agent: Agent, updates: float, device: str) -> bool:
     slower = device == "cpu" and any(net.stack.wide for net in agent.nets.built)  # it would lose oneDNN's products
     if not asked or (asked == "auto" and (updates < COMPILE_UPDATES or slower)):
         return False
-    obstacle = compile_obstacle(agent.algorithm, bool(spec.meta.distributed))
+    obstacle = compile_obstacle(agent.algorithm, bool(spec.meta.distributed), device)
     if obstacle and (asked is True or "compiler" in obstacle):
         warnings.warn(f"{spec.source}: meta.compile: {obstacle}, so this runs eagerly.", SpecWarning, stacklevel=1)
     return not obstacle

@@ -130,4 +130,25 @@ def test_a_failed_compilation_costs_a_warning_and_changes_no_result(monkeypatch)
     monkeypatch.setattr("lab.algorithm.machine_code.machine_code", broken)
     with pytest.warns(UserWarning, match="runs eagerly.*the linker is missing"):
         fallen_back = run_steps(started("PPO", compiled=True), 32)
+    assert fallen_back.agent.algorithm.compiler.failure == "RuntimeError: the linker is missing"
     assert torch.equal(parameters(fallen_back), parameters(run_steps(started("PPO", compiled=False), 32)))
+
+
+@pytest.mark.filterwarnings("error:meta.compile")
+@pytest.mark.parametrize("damage", ["truncated", "a changed byte"])
+def test_a_damaged_program_is_built_again(case, unbroken, damage, monkeypatch, tmp_path):
+    sound, rebuilt = {path.name: path.read_bytes() for path in cache_folder().glob("*.pt2")}, []
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    cache_folder().mkdir()
+    for name, data in sound.items():
+        half = len(data) // 2
+        rest = b"" if damage == "truncated" else bytes([data[half] ^ 1]) + data[half + 1 :]
+        (cache_folder() / name).write_bytes(data[:half] + rest)
+
+    def compile_again(graph, inputs, package):
+        rebuilt.append(package.write_bytes(sound[package.name]))
+
+    monkeypatch.setattr("lab.algorithm.machine_code._compile", compile_again)
+    resumed = run_steps(started(case, compiled=True, saved=unbroken[1]), 24)
+    assert (len(rebuilt), resumed.agent.algorithm.compiler.failure) == (2, None)
+    assert torch.equal(parameters(resumed), parameters(unbroken[0]))
