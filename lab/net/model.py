@@ -116,8 +116,12 @@ class Model(nn.Module):
 
 
 def layers_of(module: nn.Module) -> Iterator[nn.Module]:
-    """A module as a flat run of layers. Only a `Sequential` that keeps its own `forward` is opened."""
-    if isinstance(module, nn.Sequential) and type(module).forward is nn.Sequential.forward:
+    """A module as a flat run of layers. Only a `Sequential` that keeps its own `forward` is opened.
+
+    One with a recurrent module of torch's stays whole, since that hands a tuple to the layer after it.
+    """
+    recurrent = any(isinstance(part, nn.RNNBase) for part in module.modules())
+    if isinstance(module, nn.Sequential) and type(module).forward is nn.Sequential.forward and not recurrent:
         for child in module:
             yield from layers_of(child)
     else:

@@ -1,11 +1,14 @@
 """Runs many copies of a model as one: a row of one flat tensor holds each copy's parameters."""
 
+import contextlib
 import copy
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.backends import cudnn
 from torch.nn import functional as F
 
 from lab.net.base import ACTIVATIONS, Broadcast
@@ -160,6 +163,7 @@ class _EachRow:
             type(part) not in ACTIVATIONS.values() and not type(part).__module__.startswith(_DETERMINISTIC)
             for part in modules[0].modules()
         )
+        self.recurrent = any(isinstance(part, nn.RNNBase) for part in modules[0].modules())
         self.buffers = [
             (part, name, values)
             for module in modules
@@ -174,7 +178,9 @@ class _EachRow:
             if self.random:
                 generator = torch.cuda.default_generators[x.get_device()] if x.is_cuda else torch.default_generator
                 generator.manual_seed(stack.seeds[row] + 2 * calls[row] + stack.training)
-            outputs.append(module(rows))
+            # cuDNN would move a recurrent module's weights out of the stack, and has no gradient in evaluation mode.
+            with cudnn.flags(enabled=False) if self.recurrent and x.is_cuda else contextlib.nullcontext():
+                outputs.append(module(rows))
         for part, name, home in self.buffers:
             if (current := getattr(part, name)) is not home:  # the module assigned a new tensor
                 setattr(part, name, home.copy_(current.detach()))
@@ -213,6 +219,9 @@ def _fixed_tensors(model: nn.Module) -> Iterator[Tensor]:
 def _point(values: Tensor, home: Tensor) -> None:
     """Makes a module's tensor a view of `home`, on whatever device that is."""
     view = home.detach()
+    if weakref.getweakrefs(values):  # as torch's recurrent modules keep, and then a swap is refused
+        values.data = view
+        return
     torch.utils.swap_tensors(
         values, nn.Parameter(view, values.requires_grad) if isinstance(values, nn.Parameter) else view
     )
