@@ -42,6 +42,11 @@ class Options(BaseModel):
         return {}
 
 
+def idle_if(condition: object, reason: str, *keys: str) -> dict[str, str]:
+    """A part of what `idle_keys` or `Algorithm.idle_settings` returns."""
+    return dict.fromkeys(keys if condition else (), reason)
+
+
 def over_default(value: Any, default: Any) -> Any:
     """A block without a name of its own adjusts the default block instead of replacing it."""
     if isinstance(value, dict) and isinstance(default, dict) and "name" not in value:

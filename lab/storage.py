@@ -12,7 +12,7 @@ from typing import IO, Any
 
 from lab.errors import SpecError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 TRAIN_COLUMNS = ("session", "frame", "opt_step", "wall_t", "episodes", "return", "length")
 EVAL_COLUMNS = ("session", "frame", "return", "length")
 

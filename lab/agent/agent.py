@@ -39,11 +39,13 @@ class Agent(Stateful):
         self.spec, self.spaces, self.device = spec, spaces, device
         self.observer = _observer(spec, spaces, len(seeds), device)
         self.nets = NetFactory(spec.net, spec.critic_net, self.observer, spaces.actions, weight_seeds or seeds, device)
-        setup = Setup(seeds, spec.env.num_envs, spaces, spec.session_frames, device, self.nets, spec.memory)
-        self.algorithm: Algorithm = spec.algorithm.cls(spec.algorithm.options, setup)
-        self._require_fitting_nets()
         self.rewards = RewardShaper(spec.env, getattr(spec.algorithm.options, "gamma", 1.0), len(seeds))
         self.shapes_rewards = self.rewards.changes_rewards
+        setup = Setup(
+            seeds, spec.env.num_envs, spaces, spec.session_frames, device, self.nets, spec.memory, self.rewards.scale
+        )
+        self.algorithm: Algorithm = spec.algorithm.cls(spec.algorithm.options, setup)
+        self._require_fitting_nets()
         self.actor = self.new_actor(spec.env.num_envs)
 
     def new_actor(self, envs: int) -> Actor:
@@ -62,16 +64,19 @@ class Agent(Stateful):
         return (action if action.is_cpu else action.cpu()).numpy()
 
     def _explore(self, obs: Tensor, first: Tensor | None) -> dict[str, Tensor]:
-        return {"action": self.algorithm.act(self.actor.run(obs, first), self.algorithm.random)}
+        outputs = self.actor.run(obs, first)
+        action = self.algorithm.act(outputs, self.algorithm.random)
+        if self.spec.meta.distributed:
+            self.algorithm.note_behaviour(outputs, action)
+        return {"action": action}
 
     def compile(self) -> None:
         self.algorithm.compiler = Compiler(self, self.algorithm.random)
 
     def observe(self, transition: Transition[np.ndarray]) -> None:
         if self.shapes_rewards:
-            transition = transition._replace(
-                reward=self.rewards(transition.reward, transition.terminated | transition.truncated)
-            )
+            ended, raw = transition.terminated | transition.truncated, self.algorithm.takes_raw_rewards
+            transition = transition._replace(reward=self.rewards(transition.reward, ended, raw))
         self.observer.record(transition.obs)
         self.algorithm.advance(transition.first.shape[1])
         if self.algorithm.observe(transition):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lab.algorithm.base import Algorithm, AlgorithmOptions, Setup
+from lab.algorithm.behaviour import Behaviour
 from lab.algorithm.metrics import Metrics
 from lab.algorithm.policy_value import NET_DEFAULTS
 from lab.memory.base import Transition
@@ -16,7 +17,7 @@ from lab.ops.distributions import Categorical, pick
 from lab.ops.losses import trust_region_step
 from lab.ops.returns import retrace
 from lab.ops.schedules import Schedule
-from lab.options import Count, Fraction, NonNegative, Positive, PositiveCount
+from lab.options import Count, Fraction, NonNegative, Positive, PositiveCount, idle_if
 from lab.registry import register
 
 
@@ -38,6 +39,9 @@ class ACEROptions(AlgorithmOptions):
     val_loss_coef: NonNegative = 0.5
     """The weight of the Q loss."""
 
+    def idle_keys(self) -> dict[str, str]:
+        return super().idle_keys() | idle_if(not self.trust_region, "trust_region is null", "average_decay")
+
 
 @register
 class ACER(Algorithm):
@@ -53,11 +57,14 @@ class ACER(Algorithm):
         super().__init__(options, setup)
         self.actor = setup.nets.actor("policy", "q") if setup.net.shared else setup.nets.actor("policy")
         self.critic = None if setup.net.shared else setup.nets.critic("q")
-        self.average = self.actor.target()
+        self.average, self.behaviour = self.actor.target(), Behaviour()
 
     @classmethod
     def defaults(cls, num_envs: int, max_frame: int) -> dict[str, dict[str, Any]]:
         return {"memory": {"name": "SequenceReplay"}, "net": NET_DEFAULTS}
+
+    def note_behaviour(self, outputs: Tensor, action: Tensor) -> None:
+        self.behaviour.steps.append(Categorical(outputs).log_probs)
 
     def observe(self, transition: Transition[np.ndarray]) -> bool:
         self.memory.add(transition)
@@ -65,7 +72,7 @@ class ACER(Algorithm):
             return False
         self.begin_round()
         rollout = self.memory.latest()
-        behaviour = self._policy_and_q(rollout.steps.obs)[0].log_probs.contiguous()
+        behaviour = self.behaviour.recall(rollout, self._policy_and_q(rollout.steps.obs)[0].log_probs.contiguous())
         self.memory.record_behaviour(behaviour)
         self.optimize(self.update, rollout, behaviour)
         for _ in range(self.options.replay_ratio if self.frame > self.options.training_start_step else 0):
@@ -108,6 +115,11 @@ class ACER(Algorithm):
     def values(self, obs: Tensor) -> Tensor:
         policy, q = self._policy_and_q(obs)
         return (policy.log_probs.exp() * q).sum(-1)
+
+    def idle_settings(self) -> dict[str, str]:
+        replay = ("agent.algorithm.training_start_step", "agent.memory.batch_size", "agent.memory.max_size")
+        idle = idle_if(not self.options.replay_ratio, "replay_ratio is 0", *replay)
+        return idle | idle_if(not self.options.val_loss_coef, "val_loss_coef is 0", "agent.net.loss_spec")
 
     @property
     def horizon(self) -> int:

@@ -8,12 +8,12 @@ from torch import Tensor
 from lab.algorithm.base import Setup
 from lab.algorithm.metrics import Metrics
 from lab.algorithm.on_policy import OnPolicy, OnPolicyOptions
-from lab.algorithm.policy_value import NET_DEFAULTS, Experience, PolicyValue, PolicyValueOptions
+from lab.algorithm.policy_value import NET_DEFAULTS, VALUE_LOSS_PATHS, Experience, PolicyValue, PolicyValueOptions
 from lab.errors import SpecError
 from lab.memory.rollout import Rollout
 from lab.net.options import SharedBodyOptions
 from lab.ops.losses import standardize
-from lab.options import Fraction, NonNegative, Options, PositiveCount, key_error
+from lab.options import Fraction, NonNegative, Options, PositiveCount, idle_if, key_error
 from lab.registry import register
 
 
@@ -37,6 +37,9 @@ class ActorCriticOptions(PolicyValueOptions, OnPolicyOptions):
         if self.lam is not None and self.num_step_returns:
             raise key_error("num_step_returns", "is an alternative to lam. Set one of them to null.")
         return self
+
+    def idle_keys(self) -> dict[str, str]:
+        return super().idle_keys() | idle_if(self.num_step_returns, "num_step_returns is set", "training_frequency")
 
 
 @register("ActorCritic", "A2C")
@@ -73,6 +76,12 @@ class ActorCritic(OnPolicy):
         self.descend(loss - self.scheduled["entropy_coef"] * entropy, *self.model.nets)
         return {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy}
 
+    def idle_settings(self) -> dict[str, str]:
+        single = self.horizon == 1 and self.memory.kind == "rollout"
+        idle = idle_if(single, "a round is one step", "agent.algorithm.lam")
+        idle |= idle_if(not self.options.val_loss_coef, "val_loss_coef is 0", *VALUE_LOSS_PATHS)
+        return super().idle_settings() | idle
+
     @property
     def horizon(self) -> int:
         return int(self.options.num_step_returns or self.options.training_frequency)
@@ -83,8 +92,8 @@ class ActorCritic(OnPolicy):
 
 @register
 class A3C(ActorCritic):
-    """ActorCritic whose sessions are lock-free worker processes of one model: `meta.distributed` is "shared"."""
+    """ActorCritic whose sessions are lock-free worker processes of one model: `meta.distributed` is "synced"."""
 
     @classmethod
     def defaults(cls, num_envs: int, max_frame: int) -> dict[str, dict[str, Any]]:
-        return super().defaults(num_envs, max_frame) | {"meta": {"distributed": "shared"}}
+        return super().defaults(num_envs, max_frame) | {"meta": {"distributed": "synced"}}

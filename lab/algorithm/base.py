@@ -11,7 +11,8 @@ from torch import Tensor
 from lab import options as base_options
 from lab.algorithm.compiled import Compiler
 from lab.algorithm.metrics import MetricLog, Metrics
-from lab.memory.base import MemoryKind, MemorySetup, Transition
+from lab.memory.base import MemoryKind, MemorySetup, Sample, Transition
+from lab.memory.reward_scale import RewardScale
 from lab.net import options as net_options
 from lab.net.factory import NetFactory
 from lab.net.network import Network
@@ -35,6 +36,8 @@ class Setup:
     device: torch.device
     nets: NetFactory
     memory: Choice | None
+    reward_scale: RewardScale | None = None
+    """With `env.normalize_reward`."""
 
     @property
     def sessions(self) -> int:
@@ -90,6 +93,23 @@ class Algorithm(Stateful):
         self.keep_episode_state(0)
         self.compiler: Compiler | None = None
         self.memory: Any = setup.memory and setup.memory.cls(setup.memory.options, self.memory_setup())
+        self.takes_raw_rewards = False
+        """Whether `observe` gets rewards before they are normalised, because its replay does that as it is read."""
+        if setup.memory and setup.reward_scale:
+            memory = setup.memory.cls
+            self.takes_raw_rewards = memory.scales_rewards or memory.kind == "replay"
+            if self.takes_raw_rewards and not memory.scales_rewards:
+                self._scale_samples(setup.reward_scale)
+
+    def _scale_samples(self, scale: RewardScale) -> None:
+        """On the memory itself, so that it holds for an algorithm with an `observe` of its own too."""
+        sample = self.memory.sample
+
+        def scaled(*arguments: Any, **keywords: Any) -> Sample:
+            batch: Sample = sample(*arguments, **keywords)
+            return batch._replace(reward=scale(batch.reward)) if self.takes_raw_rewards else batch
+
+        self.memory.sample = scaled
 
     @classmethod
     def defaults(cls, num_envs: int, max_frame: int) -> dict[str, dict[str, Any]]:
@@ -102,6 +122,9 @@ class Algorithm(Stateful):
 
     def greedy(self, outputs: Tensor) -> Tensor:
         return self.actions.distribution(outputs).mode()
+
+    def note_behaviour(self, outputs: Tensor, action: Tensor) -> None:
+        """Follows each `act` of a worker whose weights may have changed by the time that it learns from the step."""
 
     def keep_episode_state(self, size: int) -> None:
         """Makes `episode_state` `[S, E, size]`, which `act` changes in place. Each episode starts with zeros."""
@@ -160,10 +183,16 @@ class Algorithm(Stateful):
 
     def memory_setup(self) -> MemorySetup:
         setup, gamma = self.setup, getattr(self.options, "gamma", 1.0)
-        history = setup.nets.observer.history
-        return MemorySetup(
-            setup.sessions, setup.envs, setup.spaces, history, gamma, self.horizon, setup.max_frame, setup.device
-        )
+        shapes = (setup.sessions, setup.envs, setup.spaces, setup.nets.observer.history)
+        return MemorySetup(*shapes, gamma, self.horizon, setup.max_frame, setup.device, setup.reward_scale)
+
+    def idle_settings(self) -> dict[str, str]:
+        """The spec paths that cannot affect this algorithm as it was built, each with the reason."""
+        return {}
+
+    def cautions(self) -> list[str]:
+        """Warnings about how it was built, each led by a spec path."""
+        return []
 
     @property
     def horizon(self) -> int:

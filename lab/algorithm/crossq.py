@@ -1,5 +1,6 @@
 """CrossQ (Bhatt et al. 2024)."""
 
+import re
 from typing import Any
 
 import torch
@@ -21,11 +22,30 @@ class CrossQ(SoftActorCritic):
     @classmethod
     def defaults(cls, num_envs: int, max_frame: int) -> dict[str, dict[str, Any]]:
         adam = {"name": "Adam", "lr": 1e-3, "betas": [0.5, 0.999]}
-        return super().defaults(num_envs, max_frame) | {"net": {"optim_spec": adam}}
+        return super().defaults(num_envs, max_frame) | {
+            "net": {"optim_spec": adam},
+            "critic_net": {"batch_renorm": True},
+        }
 
     def build_critics(self) -> Network:
         renorm = not getattr(self.setup.net, "batch_norm", False)
         return self.setup.nets.critic("q", copies=2, spectral_norm=self.options.spectral_norm, batch_renorm=renorm)
+
+    def cautions(self) -> list[str]:
+        layers = self.critics.models(0)[0].modules()
+        # By name, so that a user's own layer counts.
+        if any(re.search("batch_?(re)?norm", cls.__name__, re.I) for layer in layers for cls in type(layer).__mro__):
+            return []
+        nets = self.setup.nets
+        block, choice = ("critic_net", nets.critic_net) if nets.critic_net else ("net", nets.net)
+        assert choice
+        if hasattr(choice.options, "arc"):
+            fix = 'Add "LazyBatchRenorm1d" to its arc, after each linear layer.'
+        elif hasattr(choice.options, "batch_renorm"):
+            fix = "Give agent.critic_net hidden linear layers, with batch_renorm: true."
+        else:
+            fix = f'Add nn.BatchNorm1d after the linear layers of {choice.name}, or set agent.critic_net to "MLPNet".'
+        return [f"agent.{block}: CrossQ's critics have no batch normalisation, which stands in for target nets. {fix}"]
 
     def q_now_and_next(self, batch: Sample, action: Tensor | None, next_action: Tensor | None) -> tuple[Tensor, Tensor]:
         actions = None if action is None or next_action is None else torch.cat([action, next_action], 1)

@@ -12,7 +12,7 @@ from lab.memory.base import Sample
 from lab.net.options import CriticOptions, NetOptions, TargetOptions
 from lab.ops.schedules import Schedule
 from lab.ops.streams import Streams
-from lab.options import Fraction, Options
+from lab.options import Fraction, Options, idle_if
 from lab.registry import register
 
 
@@ -25,9 +25,7 @@ class DDPGOptions(DelayedActorOptions):
     """The share of Ornstein-Uhlenbeck noise that fades at each step."""
 
     def idle_keys(self) -> dict[str, str]:
-        return super().idle_keys() | (
-            {"ou_theta": "action_noise is gaussian"} if self.action_noise == "gaussian" else {}
-        )
+        return super().idle_keys() | idle_if(self.action_noise == "gaussian", "action_noise is gaussian", "ou_theta")
 
 
 class DDPGNetOptions(NetOptions, CriticOptions, TargetOptions):

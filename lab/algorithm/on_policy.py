@@ -11,7 +11,7 @@ from lab.algorithm.metrics import Metrics
 from lab.memory.base import MemoryKind, Transition
 from lab.memory.rollout import Rollout
 from lab.ops.streams import Purpose, Streams, derive_seed
-from lab.options import Options, PositiveCount
+from lab.options import Options, PositiveCount, idle_if
 
 
 class OnPolicyOptions(AlgorithmOptions):
@@ -69,6 +69,9 @@ class OnPolicy(Algorithm):
             values[others] = kept
         self.counted[:] = 1
         self.metrics.count_only(self.counted > 0)
+
+    def idle_settings(self) -> dict[str, str]:
+        return idle_if(self.horizon * self.setup.envs == 1, "a round is one episode", "agent.memory.cross_entropy")
 
     @property
     def horizon(self) -> int:

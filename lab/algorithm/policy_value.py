@@ -24,6 +24,8 @@ NET_DEFAULTS: dict[str, Any] = {
     "log_std_init": 0.0,
     "clip_grad_val": 0.5,
 }
+VALUE_LOSS_PATHS = ("agent.net.loss_spec", "agent.algorithm.normalize_v_targets")
+"""What only `PolicyValue.value_loss` reads."""
 
 
 class PolicyValueOptions(Options):
@@ -98,7 +100,7 @@ class PolicyValue(Stateful):
         return self.setup.spaces.actions.distribution(outputs), value, torch.cat(states, -1)
 
     def assess(self, rollout: Rollout, gamma: float, lam: float) -> Experience:
-        """Log-probabilities and values are worked out here in one pass, since the nets did not change while acting."""
+        """Log-probabilities and values are worked out here in one pass, with the nets as they are now."""
         steps = rollout.steps
         start = self.state if rollout.session is None else torch.zeros_like(self.state[:, :1])
         policy, value, after = self(steps.obs, start, steps.first)

@@ -7,15 +7,16 @@ import torch
 from torch import Tensor
 
 from lab.algorithm.base import AlgorithmOptions, Setup
+from lab.algorithm.behaviour import Behaviour
 from lab.algorithm.metrics import Metrics
 from lab.algorithm.on_policy import OnPolicy
-from lab.algorithm.policy_value import NET_DEFAULTS, Experience, PolicyValue, PolicyValueOptions
+from lab.algorithm.policy_value import NET_DEFAULTS, VALUE_LOSS_PATHS, Experience, PolicyValue, PolicyValueOptions
 from lab.errors import SpecError
 from lab.memory.rollout import Rollout
 from lab.net.options import SharedBodyOptions
 from lab.ops.losses import clipped_surrogate, clipped_value_loss, standardize, symlog
 from lab.ops.schedules import Schedule
-from lab.options import Fraction, Options, PositiveCount
+from lab.options import Fraction, Options, PositiveCount, idle_if
 from lab.registry import register
 
 
@@ -53,7 +54,7 @@ class PPO(OnPolicy):
     def __init__(self, options: PPOOptions, setup: Setup) -> None:
         super().__init__(options, setup)
         self.model = PolicyValue(setup, options.normalize_v_targets)
-        self.actor = self.model.actor
+        self.actor, self.behaviour = self.model.actor, Behaviour()
         self.advantage_range = torch.zeros(setup.sessions, 1, device=setup.device)
         self.run_length = min(options.bptt_steps, options.time_horizon) if self.model.recurrent else 1
         if options.time_horizon % self.run_length:
@@ -65,8 +66,12 @@ class PPO(OnPolicy):
         net = NET_DEFAULTS | {"optim_spec": {"name": "Adam", "lr": 5e-4, "eps": 1e-5}}
         return super().defaults(num_envs, max_frame) | {"algorithm": algorithm, "net": net}
 
+    def note_behaviour(self, outputs: Tensor, action: Tensor) -> None:
+        self.behaviour.steps.append(self.actions.distribution(outputs).log_prob(action))
+
     def train(self, rollout: Rollout) -> None:
         experience = self.model.assess(rollout, self.options.gamma, self.options.lam)
+        experience = experience._replace(log_prob=self.behaviour.recall(rollout, experience.log_prob))
         for _ in range(self.options.training_epoch):
             for batch in experience.minibatches(self.options.minibatch_size, self.run_length, self.random):
                 self.optimize(self.update, batch)
@@ -105,6 +110,15 @@ class PPO(OnPolicy):
         if self.options.clip_vloss:
             return clipped_value_loss(value, old_value, target, clip)
         return self.model.value_loss(value, target)
+
+    def idle_settings(self) -> dict[str, str]:
+        options, shaping = self.options, ("agent.algorithm.clip_vloss", "agent.algorithm.symlog")
+        return (
+            idle_if(not self.model.recurrent, "no net carries recurrent state", "agent.algorithm.bptt_steps")
+            | idle_if(options.time_horizon == 1, "a round is one step", "agent.algorithm.lam")
+            | idle_if(options.clip_vloss, "clip_vloss takes its place", *VALUE_LOSS_PATHS)
+            | idle_if(not options.val_loss_coef, "val_loss_coef is 0", *VALUE_LOSS_PATHS, *shaping)
+        )
 
     @property
     def horizon(self) -> int:

@@ -1,6 +1,5 @@
 """Soft actor-critic (Haarnoja et al. 2018), and its discrete form (Christodoulou 2019)."""
 
-import warnings
 from typing import Any, ClassVar
 
 import torch
@@ -10,14 +9,13 @@ from lab.algorithm.base import Setup
 from lab.algorithm.metrics import Metrics
 from lab.algorithm.off_policy import DelayedActorOptions, OffPolicyActorCritic
 from lab.algorithm.temperature import Temperature, TemperatureOptions
-from lab.errors import SpecWarning
 from lab.memory.base import Sample
 from lab.net.network import Network
 from lab.net.options import CriticOptions, NetOptions, PolicyHeadOptions, TargetOptions
 from lab.ops.distributions import Categorical, SquashedNormal, allowed, pick
 from lab.ops.losses import symlog
 from lab.ops.streams import Streams
-from lab.options import NonNegative
+from lab.options import NonNegative, idle_if
 from lab.registry import register
 
 
@@ -49,9 +47,6 @@ class SoftActorCritic(OffPolicyActorCritic):
 
     def __init__(self, options: SACOptions, setup: Setup) -> None:
         super().__init__(options, setup)
-        for key in ("entropy_anneal", "entropy_penalty_coef"):
-            if self.actions.continuous and getattr(options, key):
-                warnings.warn(f"agent.algorithm.{key}: applies to discrete actions only.", SpecWarning, stacklevel=1)
         self.actor = setup.nets.actor("policy")
         self.critics = self.build_critics()
         self.targets = self.critics.target() if isinstance(setup.net, TargetOptions) else None
@@ -120,6 +115,10 @@ class SoftActorCritic(OffPolicyActorCritic):
         if self.actions.continuous:
             return torch.addcmul(torch.minimum(*q.unbind(1)), self.temperature.alpha, log_prob, value=-1)
         return (log_prob.exp() * (q.mean(1) - self.temperature.alpha.unsqueeze(-1) * log_prob)).sum(-1)
+
+    def idle_settings(self) -> dict[str, str]:
+        paths = ("agent.algorithm.entropy_anneal", "agent.algorithm.entropy_penalty_coef")
+        return idle_if(self.actions.continuous, "the actions are not Discrete", *paths)
 
     def begin_round(self) -> None:
         super().begin_round()

@@ -41,10 +41,12 @@ class SelfImitation(OnPolicy):
     def __init__(self, options: Any, setup: Setup) -> None:
         super().__init__(options, setup)
         self.replay = ReturnReplay(self.memory.options, self.memory.setup)
+        self.takes_raw_rewards = bool(setup.reward_scale)
 
     def observe(self, transition: Transition[np.ndarray]) -> bool:
         self.replay.add(transition)
-        return super().observe(transition)
+        scale = self.setup.reward_scale
+        return super().observe(transition._replace(reward=scale(transition.reward)) if scale else transition)
 
     def train(self, rollout: Rollout) -> None:
         super().train(rollout)

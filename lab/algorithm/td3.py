@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from lab.algorithm.ddpg import DDPG, DDPGOptions
-from lab.options import NonNegative, PositiveCount
+from lab.options import NonNegative, PositiveCount, idle_if
 from lab.registry import register
 
 
@@ -14,6 +14,11 @@ class TD3Options(DDPGOptions):
     """The σ of the noise that smooths the target action."""
     target_noise_clip: NonNegative = 0.5
     """The bound on that noise."""
+
+    def idle_keys(self) -> dict[str, str]:
+        if not self.target_noise:
+            return super().idle_keys() | {"target_noise_clip": "target_noise is 0"}
+        return super().idle_keys() | idle_if(not self.target_noise_clip, "target_noise_clip is 0", "target_noise")
 
 
 @register

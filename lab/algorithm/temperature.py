@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lab.algorithm.base import Setup
 from lab.net.stepper import Stepper
-from lab.options import Count, Fraction, NonNegative, Options, Positive, PositiveCount, Real, key_error
+from lab.options import Count, Fraction, NonNegative, Options, Positive, PositiveCount, Real, idle_if, key_error
 from lab.state import Stateful
 
 AUTO_RATIO = 0.6
@@ -52,7 +52,8 @@ class TemperatureOptions(Options):
 
     def idle_keys(self) -> dict[str, str]:
         if self.fixed_alpha is None:
-            return super().idle_keys() | {"alpha_anneal_frames": "fixed_alpha is not set"}
+            numeric = idle_if(self.target_entropy != "auto", "target_entropy is a number", "entropy_anneal")
+            return super().idle_keys() | {"alpha_anneal_frames": "fixed_alpha is not set"} | numeric
         learning = ("target_entropy", "entropy_anneal", "init_alpha", "alpha_lr", "log_alpha_min", "log_alpha_max")
         return super().idle_keys() | dict.fromkeys(learning, "fixed_alpha is set")
 

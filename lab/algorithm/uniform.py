@@ -27,3 +27,8 @@ class Random(Algorithm):
 
     def observe(self, transition: Transition[np.ndarray]) -> bool:
         return False
+
+    def idle_settings(self) -> dict[str, str]:
+        seen = ("image_downsize", "grayscale", "frame_op", "frame_op_len", "normalize_obs", "clip_obs")
+        keys = (*seen, "reward_scale", "normalize_reward", "clip_reward")
+        return {f"env.{key}": "Random reads neither observations nor rewards" for key in keys}

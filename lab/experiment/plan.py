@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from lab.agent.agent import Agent
+from lab.agent.idle import warn_of_idle_settings
 from lab.algorithm.compiled import compile_obstacle
 from lab.env.array import find_array_env
 from lab.env.make import inspect_env
@@ -60,6 +61,8 @@ def check(spec: Spec, cores: int | None = None, resuming: bool = False) -> tuple
 
             check_initial_weights(agent)
         _warn_if_too_short(spec, agent)
+        if not resuming:
+            warn_of_idle_settings(agent)
         return spaces, _plan(spec, agent, trial_cores(spec, cores))
 
 

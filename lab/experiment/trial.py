@@ -32,6 +32,7 @@ from lab.experiment.events import (
 )
 from lab.experiment.hogwild import SharedModel, share_model
 from lab.experiment.job import Gauge, Job
+from lab.experiment.migrations import upgrade_checkpoint
 from lab.experiment.plan import check, trial_cores
 from lab.experiment.session import session_seed
 from lab.experiment.tables import Table
@@ -127,6 +128,7 @@ class Trial:
         agent = Agent(self.spec, self.spaces, [session_seed(self.spec, 0)])
         latest = max(self.folder.glob("checkpoint/g*.pt"), key=lambda path: path.stat().st_mtime_ns, default=None)
         if latest and (saved := Checkpoints(self.folder, int(latest.name[1:].partition("-")[0])).load(log.warning)):
+            upgrade_checkpoint(saved, self.spec)
             agent.nets.load_state_dict(saved["group"]["agent"]["nets"])
         elif self.spec.meta.init_from:
             from lab.experiment.warm_start import load_initial_weights

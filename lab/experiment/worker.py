@@ -35,6 +35,7 @@ from lab.experiment.events import (
 )
 from lab.experiment.hogwild import join_model
 from lab.experiment.job import Gauge, Job
+from lab.experiment.migrations import upgrade_checkpoint
 from lab.experiment.policy_files import PolicyFiles
 from lab.experiment.session import SessionGroup, session_seed
 from lab.ops.schedules import crossed
@@ -124,7 +125,7 @@ class Worker:
 
     def _start(self) -> None:
         job, group, meta = self.job, self.group, self.spec.meta
-        saved = self.checkpoints.load(self._tell)
+        saved = upgrade_checkpoint(self.checkpoints.load(self._tell), self.spec)
         if meta.init_from and not saved:
             from lab.experiment.warm_start import load_initial_weights
 

@@ -1,18 +1,18 @@
 """The transition, and what every memory offers."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, Literal, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from lab import options as base_options
+from lab.memory.reward_scale import Array, RewardScale
 from lab.ops.streams import Streams
 from lab.spaces.spaces import Spaces
 from lab.state import Stateful
 
-Array = TypeVar("Array", np.ndarray, Tensor)
 MemoryKind = Literal["rollout", "episodes", "replay", "sequences"]
 
 
@@ -64,6 +64,8 @@ class MemorySetup:
     """Vector steps in a rollout, or episodes in a round. Off-policy algorithms have no use for it."""
     max_frame: int
     device: torch.device
+    reward_scale: RewardScale | None = None
+    """With `env.normalize_reward`."""
 
 
 class Memory(Stateful):
@@ -71,6 +73,8 @@ class Memory(Stateful):
 
     Options: ClassVar[type[base_options.Options]] = base_options.Options
     kind: ClassVar[MemoryKind] = "replay"
+    scales_rewards: ClassVar[bool] = False
+    """Whether it applies `setup.reward_scale` to what it gives. For a replay that does not, the lab scales samples."""
 
     def __init__(self, options: Any, setup: MemorySetup) -> None:
         self.options, self.setup = options, setup

@@ -7,9 +7,9 @@ from lab.memory.base import MemorySetup, Sample
 from lab.memory.replay import Replay, ReplayOptions
 from lab.ops.schedules import Schedule
 from lab.ops.streams import Streams
-from lab.options import Fraction, NonNegative
+from lab.options import Fraction, NonNegative, idle_if
 from lab.registry import register
-from lab.state import Stateful
+from lab.state import State, Stateful, capture
 
 
 class SumTree(Stateful):
@@ -51,6 +51,20 @@ class SumTree(Stateful):
             index = index * self.FAN + passed.argmin(-1)
         return index
 
+    def state_dict(self) -> State:
+        """Each level up to its last node in use. The rest is zeros, which take no memory until they are written."""
+        used, nodes = [], 1
+        for level in reversed(self.levels):
+            used.append(level[:, :nodes])
+            nodes = np.flatnonzero(used[-1].any(0)).max(initial=0) + 1
+        return {"levels": capture(used[::-1])}
+
+    def load_state_dict(self, state: State) -> None:
+        for index, saved in enumerate(state["levels"]):
+            values = saved["__array__"].numpy()
+            self.levels[index] = np.zeros(self.levels[index].shape)
+            self.levels[index][:, : values.shape[1]] = values
+
 
 class PrioritizedOptions(ReplayOptions):
     alpha: Fraction = 0.6
@@ -59,6 +73,9 @@ class PrioritizedOptions(ReplayOptions):
     """Added to each absolute TD error."""
     beta_spec: Schedule = Schedule(name="linear_decay", start_val=0.4, end_val=1.0)
     """The exponent β of the importance weights: 0 turns them off, 1 removes all bias."""
+
+    def idle_keys(self) -> dict[str, str]:
+        return super().idle_keys() | idle_if(self.alpha == 0, "alpha is 0", "epsilon", "beta_spec")
 
 
 @register
@@ -100,4 +117,5 @@ class PrioritizedReplay(Replay):
 
     @property
     def nbytes(self) -> int:
-        return super().nbytes + sum(level.nbytes for level in self.tree.levels)
+        written = min(1, self.setup.max_frame / self.size)
+        return super().nbytes + int(written * sum(level.nbytes for level in self.tree.levels))

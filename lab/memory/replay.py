@@ -31,6 +31,7 @@ class Replay(Memory):
     """A ring buffer, sampled uniformly with replacement."""
 
     Options: ClassVar[type[Options]] = ReplayOptions
+    scales_rewards = True
 
     def __init__(self, options: ReplayOptions, setup: MemorySetup) -> None:
         super().__init__(options, setup)
@@ -57,11 +58,11 @@ class Replay(Memory):
         ring, gamma = self.ring, np.float32(self.setup.gamma)
         time, env = np.divmod(steps, self.setup.envs) if self.setup.envs > 1 else (steps, 0)
         rows = last = ring.locate(time, env)
-        reward, discount = ring.read("reward", rows), np.full(rows.shape, gamma)
+        reward, discount = ring.scaled_rewards(rows), np.full(rows.shape, gamma)
         for ahead in range(1, self.options.n_step):
             going = ~(ring.read("terminated", last) | ring.read("truncated", last)) & (time + ahead < ring.time)
             last = np.where(going, ring.following(last), last)
-            reward += np.where(going, discount * ring.read("reward", last), 0)
+            reward += np.where(going, discount * ring.scaled_rewards(last), 0)
             discount[going] *= gamma
         discount[ring.read("terminated", last)] = 0
         return Sample(

@@ -16,6 +16,8 @@ class ReturnReplay(Memory):
     Steps can be drawn once their episode has ended. A session that has none yet gets samples of weight 0.
     """
 
+    scales_rewards = True
+
     def __init__(self, options: BatchOptions, setup: MemorySetup) -> None:
         super().__init__(options, setup)
         self.ring = Ring(-(-options.max_size // setup.envs), setup)
@@ -24,6 +26,7 @@ class ReturnReplay(Memory):
         self.finished = np.zeros(
             (setup.sessions, setup.envs), np.int64
         )  # each env's steps before this time have returns
+        self.extremes = np.zeros((setup.sessions, 2))  # no finished step's reward lies outside these
 
     def add(self, transition: Transition[np.ndarray]) -> None:
         self._finish(transition.first & (self.finished < self.ring.time))
@@ -38,6 +41,8 @@ class ReturnReplay(Memory):
             ring.columns["return"][rows] = discounted_sum(rewards, torch.full_like(rewards, self.setup.gamma)).numpy()
             ring.columns["remaining"][rows] = np.arange(len(rows))[::-1]
             self.finished[session, env] = ring.time
+            seen = np.concatenate([self.extremes[session], rewards.numpy()])
+            self.extremes[session] = seen.min(), seen.max()
 
     def sample(self, random: Streams) -> Sample:
         ring = self.ring
@@ -56,12 +61,26 @@ class ReturnReplay(Memory):
         fields = (
             ring.obs(rows),
             ring.read("action", rows),
-            ring.read("return", rows),
+            self._returns(rows, remaining),
             discount,
             ring.next_obs(last),
             weight,
         )
         return Sample(*map(ring.tensor, fields))
+
+    def _returns(self, rows: np.ndarray, remaining: np.ndarray) -> np.ndarray:
+        ring, scale = self.ring, self.setup.reward_scale
+        returns = ring.read("return", rows)
+        if not scale:
+            return returns
+        returns = returns / scale.std
+        # A stored sum scales as a whole, unless some of its steps are now clipped.
+        for session in np.flatnonzero((scale(self.extremes) != self.extremes / scale.std).any(1)):
+            ahead = np.arange(remaining[session].max() + 1)
+            rewards = ring.read("reward", (rows[session, :, None] + ahead * ring.lanes) % ring.rows)
+            rewards = np.clip(rewards / scale.std[session], scale.low, scale.high) * self.setup.gamma**ahead
+            returns[session] = rewards.sum(1, where=ahead <= remaining[session, :, None])
+        return returns.astype(np.float32)
 
     @property
     def nbytes(self) -> int:

@@ -99,6 +99,11 @@ class Ring(Stateful):
     def read(self, name: str, rows: np.ndarray) -> np.ndarray:
         return self.columns[name].take(rows, 0)
 
+    def scaled_rewards(self, rows: np.ndarray) -> np.ndarray:
+        """For a replay, which stores raw ones."""
+        rewards, scale = self.read("reward", rows), self.setup.reward_scale
+        return scale(rewards).astype(np.float32) if scale else rewards
+
     def tensor(self, values: np.ndarray) -> Tensor:
         return to_device(values, self.setup.device)
 

@@ -27,6 +27,7 @@ class SequenceReplay(Memory):
 
     Options = SequenceOptions
     kind: ClassVar[MemoryKind] = "sequences"
+    scales_rewards = True
 
     def __init__(self, options: SequenceOptions, setup: MemorySetup) -> None:
         super().__init__(options, setup)
@@ -42,7 +43,7 @@ class SequenceReplay(Memory):
         return self.ring.time % self.setup.horizon == 0
 
     def latest(self) -> Rollout:
-        return Rollout(self.ring.transitions(self.ring.latest_rows(self.setup.horizon)), self.setup.envs)
+        return self._read(self.ring.latest_rows(self.setup.horizon), self.setup.envs)
 
     def record_behaviour(self, log_probs: Tensor) -> None:
         """Stores the log-probability that each action had at each step of the latest rollout."""
@@ -53,7 +54,11 @@ class SequenceReplay(Memory):
         starts = (random.fractions(count) * ((ring.time - ring.oldest - length + 1) * envs)).astype(np.int64)
         time, env = np.divmod(starts.repeat(length, 1), envs)
         rows = ring.locate(ring.oldest + time + np.tile(np.arange(length), count), env)
-        return Rollout(ring.transitions(rows), count), ring.tensor(ring.read("behaviour", rows))
+        return self._read(rows, count), ring.tensor(ring.read("behaviour", rows))
+
+    def _read(self, rows: np.ndarray, sequences: int) -> Rollout:
+        ring = self.ring
+        return Rollout(ring.transitions(rows)._replace(reward=ring.tensor(ring.scaled_rewards(rows))), sequences)
 
     @property
     def nbytes(self) -> int:

@@ -11,7 +11,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from lab.options import Fraction, NonNegative, Options, Positive, PositiveCount, Real, one_of
+from lab.options import Fraction, NonNegative, Options, Positive, PositiveCount, Real, idle_if, one_of
 
 Decay = Annotated[Real, Field(ge=0, lt=1)]
 Moments = dict[str, Tensor]
@@ -145,6 +145,9 @@ class Lookahead(_AdamFamily):
     """Steps between moves of the slow weights."""
     alpha: Fraction = 0.5
     """How far the slow weights move."""
+
+    def idle_keys(self) -> dict[str, str]:
+        return idle_if(self.alpha == 1, "alpha is 1", "k")
 
     def start(self, params: Tensor) -> Moments:
         return self._inner().start(params) | {"slow": params.clone(), "phase": params.new_zeros(len(params), 1)}

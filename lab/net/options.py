@@ -8,7 +8,7 @@ from lab.net.base import Activation
 from lab.net.optimizers import Adam, OptimizerSpec
 from lab.ops.losses import LossSpec, MSELoss
 from lab.ops.schedules import RateSchedulerSpec
-from lab.options import Fraction, Options, Positive, PositiveCount, Real, key_error, match_name
+from lab.options import Fraction, Options, Positive, PositiveCount, Real, idle_if, key_error, match_name
 
 INITIALISERS = ("orthogonal_", "xavier_uniform_", "xavier_normal_", "kaiming_uniform_", "kaiming_normal_")
 Initialiser = Annotated[str, BeforeValidator(lambda name: match_name(f"{str(name).rstrip('_')}_", INITIALISERS))]
@@ -106,9 +106,7 @@ class TargetOptions(Options):
         return self
 
     def idle_keys(self) -> dict[str, str]:
-        return super().idle_keys() | (
-            {"polyak_coef": "update_type is replace"} if self.update_type == "replace" else {}
-        )
+        return super().idle_keys() | idle_if(self.update_type == "replace", "update_type is replace", "polyak_coef")
 
     @property
     def online_share(self) -> float:

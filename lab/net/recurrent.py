@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from lab.net.base import Broadcast, Inputs, Net
 from lab.net.conv import ConvRows, ImageEncoder
 from lab.net.mlp import LayerOptions, Width, Widths, dense_layers
+from lab.net.renorm import BatchRenorm1d
 from lab.options import count_up_to, key_error, match_name
 from lab.registry import register
 
@@ -62,6 +63,8 @@ class RecurrentOptions(LayerOptions):
     """Convolutions on each step's images, as in ConvNet."""
     fc_hid_layers: Widths = [64]
     """The width of each linear layer before the cells."""
+    batch_renorm: bool = False
+    """Batch renormalisation between each of those layers and its activation."""
     rnn_hidden_size: Width = 64
     """The width of each cell."""
     rnn_num_layers: Annotated[int, *count_up_to(64)] = 1
@@ -141,4 +144,5 @@ class RecurrentNet(nn.Sequential, Net):
         if inputs.steps and not options.seq_len:
             encoder, size = [*encoder, nn.Flatten()], size * inputs.steps
         cells = (Window if options.seq_len else Recurrence)(options, [size, *options.fc_hid_layers][-1])
-        super().__init__(*encoder, *dense_layers(size, options.fc_hid_layers, options), cells)
+        norm = BatchRenorm1d if options.batch_renorm else None
+        super().__init__(*encoder, *dense_layers(size, options.fc_hid_layers, options, norm), cells)

@@ -32,6 +32,9 @@ class BatchRenorm1d(Broadcast):
         self.register_buffer("steps", torch.zeros(1))
 
     def forward(self, x: Tensor) -> Tensor:
+        batch_axis = int(self.weight.dim() > 1)  # stacked, the session axis comes first
+        if x.dim() > batch_axis + 2:  # the steps of a window count as rows of the batch
+            return self.forward(x.flatten(batch_axis, -2)).view_as(x)
         running_std = (self.running_var + self.eps).sqrt()
         if not self.training:
             return torch.addcmul(self.bias, x - self.running_mean, self.weight / running_std)

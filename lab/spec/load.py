@@ -4,11 +4,13 @@ import os
 import unicodedata
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from lab.errors import SpecError, SpecWarning, suggest
 from lab.spec.files import SpecFile
+from lab.spec.idle import chosen, idle_in_blocks, warn_of
 from lab.spec.overrides import apply_overrides
 from lab.spec.plain import plain, walk
 from lab.spec.resolve import SPEC_KEYS, resolve
@@ -80,10 +82,16 @@ def build(file: SpecFile, key: str, name: str, parameters: dict[str, Any], overr
         _check_unused([key for key in given if key not in used and unlisted(key) not in paths], file, raw, source)
         upgrade(draft, lambda: _override(draft.raw, paths, file.folder))
         spec = resolve(draft.raw, folder=file.folder, source=source)
-    idle = {} if draft.version else spec.idle_settings()  # an upgrade has its own account of what it ignores
-    for message in [*draft.messages(), *(f"{path}: has no effect, since {why}." for path, why in idle.items())]:
+    for message in draft.messages():
         warnings.warn(f"{source}: {message}", SpecWarning, stacklevel=1)
+    if draft.version:  # an upgrade has its own account of what a block ignores
+        return replace(spec, implied_keys=_key_names(draft.raw) - _key_names([raw, paths]))
+    warn_of(spec, chosen(spec, idle_in_blocks(spec)))
     return spec
+
+
+def _key_names(value: Any) -> frozenset[str]:
+    return frozenset(path.rpartition(".")[2] for path, _ in walk(value))
 
 
 def _only(file: SpecFile, name: str | None, overrides: Overrides, preferred: str | None = None) -> Spec:

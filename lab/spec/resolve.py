@@ -16,6 +16,7 @@ from lab.spec.env_options import EnvOptions
 from lab.spec.imports import locate_imports, run_imports
 from lab.spec.messages import explain, hint, shown, with_home
 from lab.spec.meta_options import MetaOptions
+from lab.spec.released import complete_released
 from lab.spec.spec import Spec, blaming
 
 Model = TypeVar("Model", bound=Options)
@@ -36,6 +37,7 @@ def _resolve(raw: Any, folder: Path, source: str) -> Spec:
     if not isinstance(name, str) or not name.strip():
         raise SpecError("name: should be some text.")
     agent = _block(raw.get("agent"), "agent", AGENT_KEYS)
+    complete_released(agent)
     env = validate(EnvOptions, _block(raw.get("env"), "env"), "env")
 
     written_meta = _block(raw.get("meta"), "meta")
@@ -52,7 +54,7 @@ def _resolve(raw: Any, folder: Path, source: str) -> Spec:
     defaults = algorithm_class.defaults(env.num_envs, frames)
 
     algorithm = _choose("algorithm", given, defaults.get("algorithm", {}), "agent.algorithm", "name", Options)
-    net, critic_net = _nets(agent, algorithm, defaults.get("net", {}))
+    net, critic_net = _nets(agent, algorithm, defaults.get("net", {}), defaults.get("critic_net", {}))
     trackers = tuple(
         _choose(
             "tracker", _named(entry, f"meta.trackers[{index}]", "name"), {}, f"meta.trackers[{index}]", "name", Options
@@ -97,7 +99,9 @@ def _memory(agent: dict[str, Any], algorithm: Choice, defaults: dict[str, Any]) 
     return _choose("memory", given, defaults, "agent.memory", "name", algorithm.cls.MemoryOptions)
 
 
-def _nets(agent: dict[str, Any], algorithm: Choice, defaults: dict[str, Any]) -> tuple[Choice | None, Choice | None]:
+def _nets(
+    agent: dict[str, Any], algorithm: Choice, defaults: dict[str, Any], critic_defaults: dict[str, Any]
+) -> tuple[Choice | None, Choice | None]:
     keys = algorithm.cls.NetOptions
     given, critic = (_named(agent.get(key), f"agent.{key}", "type") for key in ("net", "critic_net"))
     if keys is None:
@@ -111,7 +115,9 @@ def _nets(agent: dict[str, Any], algorithm: Choice, defaults: dict[str, Any]) ->
         return net, None
     if not issubclass(keys, CriticOptions) or getattr(net.options, "shared", False):
         raise SpecError(f"agent.critic_net: this {algorithm.name} has no separate critic. Remove this block.")
-    inherited = defaults | net.options.model_dump(mode="json", include=set(CRITIC_INHERITS))
+    if critic.get("batch_norm"):  # it stands in for the renormalisation that an algorithm may ask for
+        critic_defaults = critic_defaults | {"batch_renorm": False}
+    inherited = defaults | net.options.model_dump(mode="json", include=set(CRITIC_INHERITS)) | critic_defaults
     return net, _choose("net", {"type": net.name} | critic, inherited, "agent.critic_net", "type", TrainingOptions)
 
 

@@ -3,13 +3,13 @@
 import contextlib
 import json
 import math
-import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from statistics import NormalDist
 from typing import Any
 
-from lab.errors import SpecError, SpecWarning, suggest
+from lab.errors import SpecError, suggest
+from lab.spec.idle import Reasons, idle_in_blocks, warn_of
 from lab.spec.load import with_values
 from lab.spec.search_options import MAX_TRIALS, SearchOptions
 from lab.spec.spec import Spec, blaming
@@ -126,7 +126,7 @@ def parse_search(spec: Spec) -> SearchSpace:
             )
         _check_overlaps([dimension.path for dimension in space.dimensions])
         _check_values(spec, space.dimensions)
-        _warn_of_idle_keys(spec, space.dimensions)
+        warn_of(spec, searched_idle(spec, idle_in_blocks), searched=True)
         return space
 
 
@@ -232,13 +232,18 @@ def _check_values(spec: Spec, dimensions: list[Dimension]) -> None:
                 raise SpecError(f"search.{dimension.path}: cannot be {shown}: {problem}")
 
 
-def _warn_of_idle_keys(spec: Spec, dimensions: list[Dimension]) -> None:
-    idle: dict[str, str] = {}
+def searched_idle(spec: Spec, find: Callable[[Spec], Reasons]) -> Reasons:
+    """The searched paths that lie in what `find` calls idle, with every dimension at its first or its last value."""
+    try:
+        leaves = _leaves(spec.search if isinstance(spec.search, dict) else {}, "")
+        dimensions = [_dimension(*leaf) for leaf in leaves]
+    except SpecError:  # for parse_search to refuse
+        return {}
+    idle: Reasons = {}
     for end in (0, -1):
         with contextlib.suppress(SpecError):
-            idle |= with_values(spec, {one.path: one.examples()[end] for one in dimensions}).idle_settings()
-    for path in (one.path for one in dimensions if one.path in idle):
-        warnings.warn(f"{spec.source}: search.{path}: has no effect where {idle[path]}.", SpecWarning, stacklevel=1)
+            idle |= find(with_values(spec, {one.path: one.examples()[end] for one in dimensions}))
+    return {one.path: why for one in dimensions for path, why in idle.items() if _within(one.path, path)}
 
 
 def _problem(spec: Spec, values: dict[str, Any]) -> str | None:

@@ -3,11 +3,10 @@
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from lab.errors import SpecError
-from lab.options import Options
 from lab.registry import Choice
 from lab.spec.env_options import EnvOptions
 from lab.spec.meta_options import MetaOptions
@@ -27,6 +26,8 @@ class Spec:
     """As written. Only `search` and `check` look inside, so a broken block does not stop `train`."""
     source: str
     """Where it came from, for messages."""
+    implied_keys: frozenset[str] = field(default=frozenset(), compare=False)
+    """The names of keys that nobody wrote, but that hold another dialect's defaults."""
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON with every default filled in, which resolves to this spec again."""
@@ -36,12 +37,6 @@ class Spec:
         meta = self.meta.model_dump(mode="json") | {"trackers": [_block(tracker) for tracker in self.trackers]}
         search = {"search": copy.deepcopy(self.search)} if self.search else {}
         return {"name": self.name, "agent": agent, "env": self.env.model_dump(mode="json"), "meta": meta, **search}
-
-    def idle_settings(self) -> dict[str, str]:
-        """The paths whose value is not the default but has no effect, each with the reason."""
-        agent = {"algorithm": self.algorithm, "memory": self.memory, "net": self.net, "critic_net": self.critic_net}
-        blocks = {f"agent.{key}": choice.options for key, choice in agent.items() if choice}
-        return dict(item for path, block in (blocks | {"meta": self.meta}).items() for item in _idle(block, path))
 
     @property
     def session_frames(self) -> int:
@@ -56,15 +51,6 @@ def blaming(source: str) -> Iterator[None]:
         yield
     except SpecError as error:
         raise error if str(error).startswith(source) else SpecError(f"{source}: {error}") from None
-
-
-def _idle(options: Options, path: str) -> Iterator[tuple[str, str]]:
-    for key, reason in options.idle_keys().items():
-        if getattr(options, key) != type(options).model_fields[key].default:
-            yield f"{path}.{key}", reason
-    for key, value in options:
-        if isinstance(value, Options):
-            yield from _idle(value, f"{path}.{key}")
 
 
 def _block(choice: Choice | None, key: str = "name") -> dict[str, Any]:

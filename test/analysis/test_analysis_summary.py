@@ -140,8 +140,8 @@ def test_other_paths_are_refused(tmp_path):
 
 
 def test_newer_format_is_refused(tmp_path):
-    (write_run(tmp_path / "run") / "run.json").write_text(json.dumps({"format_version": 2}))
-    with pytest.raises(SpecError, match="format 2"):
+    (write_run(tmp_path / "run") / "run.json").write_text(json.dumps({"format_version": 99}))
+    with pytest.raises(SpecError, match="format 99"):
         load_run(tmp_path / "run")
 
 

@@ -78,7 +78,7 @@ def test_the_learner_sees_shaped_rewards(shaping, expected):
 
 def test_rewards_are_divided_by_the_spread_of_the_discounted_return():
     env = counter(rewards=[10, -5, 20]) | {"normalize_reward": True}
-    rewards = learned_from(start({"name": "DQN", "gamma": 0.5}, env), 30).reward
+    rewards = learned_from(start({"name": "A2C", "gamma": 0.5}, env), 30).reward
     assert_close(rewards[-1], 20 / np.std([10, 0, 20]))
 
 

@@ -127,7 +127,7 @@ class OneLearner(A3C):
 
 
 def test_a3c_workers_split_the_budget_and_end_with_each_others_learning(tmp_path):
-    meta = {"max_session": 2, "eval": {"episodes": 0}}
+    meta = {"max_session": 2, "eval": {"episodes": 0}, "distributed": "shared"}
     raw = raw_spec(hasty("OneLearner"), {"name": "CartPole-v1", "max_frame": 64}, meta, net=SMALL)
     _, idler = last_policies(raw, tmp_path / "t0")
     assert [torch.load(path)["frame"] for path in tmp_path.glob("t0/s*/last.pt")] == [32, 32]

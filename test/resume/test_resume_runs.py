@@ -138,11 +138,11 @@ def test_half_a_row_is_dropped(stopped, unbroken):
 @pytest.mark.parametrize("file", ["run.json", "t0/trial.json", "t0/checkpoint/g0-000000000000120.pt"])
 def test_a_newer_format_is_refused_before_any_work(stopped, file):
     if file.endswith(".pt"):
-        torch.save(torch.load(stopped / file) | {"format_version": 2}, stopped / file)
+        torch.save(torch.load(stopped / file) | {"format_version": 99}, stopped / file)
     else:
-        edit(stopped / file, lambda record: record.update(format_version=2))
+        edit(stopped / file, lambda record: record.update(format_version=99))
     before = contents(stopped)
-    with pytest.raises(lab.SpecError, match=f"{file}: is in format 2.*Upgrade"):
+    with pytest.raises(lab.SpecError, match=f"{file}: is in format 99.*Upgrade"):
         lab.resume(stopped, {"env.max_frame": 500})
     assert contents(stopped) == before
 

@@ -2,6 +2,7 @@ import pytest
 from spec_samples import ours, saved, upgraded, v4
 
 from lab.errors import SpecError, SpecWarning
+from lab.spec.idle import chosen, idle_in_blocks
 from lab.spec.load import load_spec, load_specs, spec_from_dict, with_values
 from lab.spec.overrides import parse_assignments
 from lab.spec.search_space import parse_search
@@ -39,9 +40,9 @@ def test_swapping_a_component_of_a_filled_in_spec_is_like_writing_it_so(changes)
 
 
 def test_a_swap_keeps_chosen_values():
-    chosen = {"agent.algorithm": {"name": "DQN", "gamma": 0.5}, "agent.net.optim_spec": {"name": "AdamW", "lr": 0.25}}
+    values = {"agent.algorithm": {"name": "DQN", "gamma": 0.5}, "agent.net.optim_spec": {"name": "AdamW", "lr": 0.25}}
     swaps = {"agent.algorithm.name": "DDQN", "agent.memory.name": "PrioritizedReplay"}
-    spec = with_values(spec_from_dict(ours(chosen)), swaps | {"agent.net.optim_spec.name": "RMSprop"})
+    spec = with_values(spec_from_dict(ours(values)), swaps | {"agent.net.optim_spec.name": "RMSprop"})
     optimiser = spec.net.options.optim_spec
     assert (spec.algorithm.options.gamma, spec.algorithm.options.double) == (0.5, True)
     assert spec.memory.name == "PrioritizedReplay"
@@ -118,7 +119,7 @@ def test_spec_params_stand_for_their_product(tmp_path):
 )
 def test_a_value_that_can_have_no_effect_gets_a_warning(algorithm, others, path, value):
     raw = ours({"agent.algorithm.name": algorithm} | others)
-    assert spec_from_dict(raw).idle_settings() == {}
+    assert chosen(spec := spec_from_dict(raw), idle_in_blocks(spec)) == {}
     with pytest.warns(SpecWarning, match=f"{path}: has no effect, since"):
         spec_from_dict(raw, {path: value})
     with pytest.warns(SpecWarning, match=f"search.{path}: has no effect where"):

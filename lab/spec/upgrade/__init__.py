@@ -6,6 +6,7 @@ another component, apply only to a spec that was recognisably written for it.
 
 from collections.abc import Callable
 
+from lab.spec.released import complete_released
 from lab.spec.upgrade.algorithm import upgrade_algorithm
 from lab.spec.upgrade.draft import Draft
 from lab.spec.upgrade.env import upgrade_env
@@ -20,6 +21,7 @@ __all__ = ["Draft", "upgrade"]
 def upgrade(draft: Draft, override: Callable[[], None]) -> None:
     """`override` runs once the spec has today's outline, and before its keys are translated."""
     reshape(draft)
+    complete_released(draft.block("agent"))  # so that an override still sees a spec that is filled in
     override()
     upgrade_env(draft)
     upgrade_algorithm(draft)

@@ -114,6 +114,8 @@ def _as_slm_reads_it(draft: Draft, path: str, body: str, accepted: Collection[st
         draft.disregard(path, "batch_norm")
     if not has_norms or net.get("batch_norm"):
         draft.disregard(path, "layer_norm")
+    if body == "RecurrentNet":
+        draft.disregard(path, "batch_renorm")
     if "MLP" in body:
         draft.disregard(path, "normalize")
     if net.get("update_type") == "polyak" and draft.version == 5 and net.get("update_frequency") != 1:

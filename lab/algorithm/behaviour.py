@@ -1,0 +1,25 @@
+"""What the policy was when it acted."""
+
+import torch
+from torch import Tensor
+
+from lab.memory.rollout import Rollout
+from lab.state import Stateful
+
+
+class Behaviour(Stateful):
+    """Log-probabilities `[S, E, ...]` noted at each step since the last round.
+
+    Only workers of one model note them. Other weights stand still during a rollout, so one pass afterwards is cheaper.
+    """
+
+    def __init__(self) -> None:
+        self.steps: list[Tensor] = []
+
+    def recall(self, rollout: Rollout, recomputed: Tensor) -> Tensor:
+        """The rollout's log-probabilities: those noted, and `recomputed` for any steps before the first of them."""
+        noted, self.steps = self.steps, []
+        if not noted:
+            return recomputed
+        earlier = rollout.by_time(recomputed)[:, :, : -len(noted)]
+        return torch.cat([earlier, torch.stack(noted, 2)], 2).flatten(1, 2)
