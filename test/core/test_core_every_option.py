@@ -105,7 +105,12 @@ def contexts():
     small = {"conv_hid_layers": [[2, 3]], "fc_hid_layers": [4]}
     cells = {"type": "RecurrentNet", "fc_hid_layers": [4], "rnn_hidden_size": 4}
     for name, cls in shipped("algorithm").items():
-        yield name, spec_of(name), ["agent.algorithm", "agent.net", "agent.memory"]
+        parent = next((base for base in cls.__mro__[1:] if base in shipped("algorithm").values()), None)
+        models = {"algorithm": "Options", "net": "NetOptions", "memory": "MemoryOptions"}
+        own = [
+            block for block, model in models.items() if not parent or getattr(cls, model) is not getattr(parent, model)
+        ]
+        yield name, spec_of(name), [f"agent.{block}" for block in own]  # the rest is walked in its parent
         if {"Discrete", "Box"} <= set(cls.action_kinds) and name in ("Reinforce", "PPO", "SoftActorCritic"):
             yield f"{name} on Box", spec_of(name, box=True), ["agent.algorithm", "agent.net"]
     for name, cls in shipped("memory").items():
@@ -160,6 +165,12 @@ def contexts():
 
 
 CONTEXTS = {name: rest for name, *rest in contexts()}
+UNCONDITIONAL = {
+    *("gamma", "training_start_step", "training_iter", "training_batch_iter", "training_epoch", "time_horizon"),
+    *("minibatch_size", "policy_delay", "explore_var_spec", "entropy_coef_spec", "normalize_advantages", "hid_layers"),
+    *("lr_scheduler_spec", "clip_grad_val", "out_layer_activation", "actor_init_std", "critic_init_std", "init_fn"),
+}
+"""Keys of `algorithm` and `net` that no context is about. They are walked only in each algorithm's own."""
 RARELY_BINDING = {
     "average_decay": {"agent.algorithm.trust_region": 0.001},
     "clip_vloss": {"agent.net.clip_grad_val": None},
@@ -232,6 +243,12 @@ def test_each_option_changes_the_run_or_is_named_but_not_both(context):
         for key, field in type(options).model_fields.items():
             path = f"{block}.{key}"
             if path in ELSEWHERE or (key == "name" and not isinstance(options, Schedule)):
+                continue
+            if (
+                key in UNCONDITIONAL
+                and block in ("agent.algorithm", "agent.net")
+                and context not in shipped("algorithm")
+            ):
                 continue
             for value in other_values(key, getattr(options, key), field.annotation):
                 run, said = outcome(with_values(needs(key) | {path: value}))

@@ -119,7 +119,8 @@ def test_spec_params_stand_for_their_product(tmp_path):
 )
 def test_a_value_that_can_have_no_effect_gets_a_warning(algorithm, others, path, value):
     raw = ours({"agent.algorithm.name": algorithm} | others)
-    assert chosen(spec := spec_from_dict(raw), idle_in_blocks(spec)) == {}
+    spec = spec_from_dict(raw)
+    assert chosen(spec, idle_in_blocks(spec)) == {}
     with pytest.warns(SpecWarning, match=f"{path}: has no effect, since"):
         spec_from_dict(raw, {path: value})
     with pytest.warns(SpecWarning, match=f"search.{path}: has no effect where"):

@@ -103,6 +103,8 @@ def _precedence(draft: Draft, accepted: Collection[str]) -> None:
         draft.disregard(ALGORITHM, "num_step_returns")
     elif "lam" in block and "num_step_returns" not in accepted:
         block["lam"] = 1.0  # plain returns
+    if block.get("num_step_returns"):
+        draft.disregard(ALGORITHM, "training_frequency")
     if block.get("clip_vloss") is True:
         draft.disregard(ALGORITHM, "normalize_v_targets")
     if (
