@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 # Comma-separated extras to install beside the test tools, such as EXTRAS=box2d,mujoco
 EXTRAS ?=
+PIP_FLAGS ?=
 BIN := $(VENV)/bin
 comma := ,
 INSTALLED := $(VENV)/.installed-$(subst $(comma),-,$(EXTRAS))
@@ -24,5 +25,6 @@ install: $(INSTALLED)
 $(INSTALLED): pyproject.toml setup.py constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'
 	test -d $(VENV) || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --no-compile -c constraints.txt -e ".[test,lint$(if $(EXTRAS),$(comma)$(EXTRAS))]"
+	@echo "Installing. On Linux, torch comes with several GB of CUDA libraries, unless $(VENV) already has its CPU build."
+	$(BIN)/python -m pip install $(PIP_FLAGS) --no-compile -c constraints.txt -e ".[test,lint$(if $(EXTRAS),$(comma)$(EXTRAS))]"
 	touch $@

@@ -11,13 +11,13 @@ from pydash import get
 
 from lab.analysis.chart import colour
 from lab.analysis.code import Code, changed_files, env_changes, read_code
-from lab.analysis.files import read_record
 from lab.analysis.ranking import standings_by_task
 from lab.analysis.run import Run
 from lab.analysis.settings import describe, differing, flatten
 from lab.analysis.tasks import by_task, wrapper_names
 from lab.analysis.trial import Trial, read_trials
 from lab.analysis.wording import brief, distinct
+from lab.storage import read_record
 
 Key = TypeVar("Key", bound=Hashable)
 

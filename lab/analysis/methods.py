@@ -13,7 +13,7 @@ from lab.analysis.wording import brief, distinct
 # The keys of `meta` that leave what a seed learns as it is. Any other is a setting of the method.
 BOOKKEEPING = (
     *("seed", "max_session", "log_frequency", "eval.", "checkpoint_frequency", "imports", "trackers", "compile"),
-    *("cores", "max_trial", "search_"),
+    *("cores", "random_baseline", "max_trial", "search_"),
 )
 
 

@@ -12,7 +12,6 @@ from pydash import get
 from lab.analysis import search_charts
 from lab.analysis.chart import Chart
 from lab.analysis.draw_png import write_graphs
-from lab.analysis.files import read_record
 from lab.analysis.metrics import METRICS, closing_return
 from lab.analysis.page import Cell, Page, Row, spec_cell
 from lab.analysis.ranking import no_single_winner, standings_by_task
@@ -34,7 +33,7 @@ from lab.analysis.wording import (
     session_count,
     short_paths,
 )
-from lab.storage import write_atomic
+from lab.storage import read_record, write_atomic
 
 GRAPHED_TRIALS = 20
 CHARTED_TASKS = 8

@@ -9,11 +9,10 @@ from typing import Any
 
 import pandas as pd
 
-from lab.analysis.files import read_optional, read_record
 from lab.analysis.summary import summary_frame
 from lab.analysis.trial import read_trials
 from lab.errors import SpecError
-from lab.storage import EVAL_COLUMNS, TRAIN_COLUMNS
+from lab.storage import EVAL_COLUMNS, TRAIN_COLUMNS, read_record
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +48,7 @@ def load_run(path: str | PathLike[str]) -> Run:
     if not folder.is_dir():
         raise SpecError(f"{folder} is not a run folder: {'it is a file' if folder.exists() else 'not found'}. {hint}")
     record = read_record(folder / "run.json")
-    spec = read_optional(folder / "spec.json")
+    spec = read_record(folder / "spec.json")
     if not record or not spec:
         raise SpecError(f"{folder} is not a run folder: it has no {'spec' if record else 'run'}.json. {hint}")
     changed = list(dict.fromkeys(change["file"] for change in record.get("code_changes", [])))

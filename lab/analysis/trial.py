@@ -2,7 +2,6 @@
 
 import copy
 import math
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,10 +12,10 @@ import numpy as np
 import pandas as pd
 from pydash import get, set_
 
-from lab.analysis.files import read_optional, read_record, read_table
 from lab.analysis.metrics import Columns, closing_return, trial_metrics
 from lab.analysis.statistics import Estimate, iqm_interval, mean_interval
-from lab.storage import EVAL_COLUMNS, TRAIN_COLUMNS
+from lab.logs import read_log
+from lab.storage import numbered_folders, read_record
 
 
 @dataclass(frozen=True)
@@ -49,9 +48,9 @@ class Trial:
 
     @cached_property
     def spec(self) -> dict[str, Any]:
-        if spec := read_optional(self.path / "spec.json"):
+        if spec := read_record(self.path / "spec.json"):
             return spec
-        spec = read_optional(self.path.parent / "spec.json")
+        spec = read_record(self.path.parent / "spec.json")
         for path, value in self.searched.items():  # values that make no valid spec were never written
             set_(spec, path, value)
         return spec
@@ -91,11 +90,11 @@ class Trial:
 
     @cached_property
     def train(self) -> pd.DataFrame:
-        return read_table(self.path / "train.csv", TRAIN_COLUMNS)
+        return read_log(self.path / "train.csv")
 
     @cached_property
     def eval(self) -> pd.DataFrame:
-        return read_table(self.path / "eval.csv", EVAL_COLUMNS)
+        return read_log(self.path / "eval.csv")
 
     @cached_property
     def sessions(self) -> list[Session]:
@@ -189,8 +188,7 @@ class Trial:
 
 def read_trials(run_path: Path) -> list[Trial]:
     """The trials now in a run folder, in order."""
-    names = (re.fullmatch(r"t(0|[1-9][0-9]*)", path.name) for path in run_path.iterdir() if path.is_dir())
-    trials = {number: Trial(run_path, number) for number in sorted(int(name[1]) for name in names if name)}
+    trials = {number: Trial(run_path, number) for number in numbered_folders(run_path, "t")}
     for trial in trials.values():
         if trial.retrain_of is not None and trial.retrain_of in trials and trial.finished and trial.scored:
             trials[trial.retrain_of].retraining = trial

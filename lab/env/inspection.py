@@ -93,7 +93,7 @@ class _Trial:
         self.began, self.blank = False, self.layout.pixel_count > 0
         self.mask: np.ndarray | None = None
         self.mask_path: tuple[str | int, ...] = ()
-        self.gives_mask, self.mask_problem = False, ""
+        self.gives_mask, self.mask_problem = env.has_wrapper_attr("action_masks"), ""
 
     def play(self, seed: int, steps: int, thorough: bool) -> None:
         seed_what_reset_may_not(self.env, seed)
@@ -125,7 +125,7 @@ class _Trial:
             )
 
     def conclude(self) -> Findings:
-        actions, masked = self.actions, self.gives_mask and not self.mask_problem
+        actions, masked = self.actions, self.options.action_mask and self.gives_mask and not self.mask_problem
         if self.mask_problem:
             self._note("env.action_mask", f"gives a mask that cannot be obeyed, since {self.mask_problem}")
         if self.blank and self.findings.step_seconds:
@@ -151,8 +151,9 @@ class _Trial:
         self.blank = self.blank and bool((pixels == pixels[0]).all())
         path, mask = given_mask(self.layout.leaves, observation, info)
         self.mask = None
+        self.gives_mask |= mask is not None
         if mask is not None and self.options.action_mask and not self.mask_problem:
-            self.gives_mask, self.mask_path = True, path
+            self.mask_path = path
             try:
                 if self.actions.continuous:
                     raise ValueError("its actions are a Box. Set this key to false.")

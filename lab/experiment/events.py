@@ -57,6 +57,10 @@ class RandomReturn(NamedTuple):
     value: float
 
 
+class RunsEagerly(NamedTuple):
+    """Compiling was planned, and failed."""
+
+
 class Checkpointing(NamedTuple):
     """All rows so far must be on disk before the reply, since the checkpoint will count on them."""
 
@@ -69,4 +73,4 @@ class Reply(NamedTuple):
     """False while a full disk keeps rows waiting in memory."""
 
 
-Event = Report | SessionState | Started | Note | RandomReturn | Checkpointing
+Event = Report | SessionState | Started | Note | RandomReturn | RunsEagerly | Checkpointing

@@ -8,6 +8,7 @@ from statistics import median
 from typing import Any, Literal
 
 from lab.agent.agent import Agent
+from lab.agent.idle import warn_of_idle_settings
 from lab.algorithm.compiled import compile_obstacle
 from lab.env import parallel
 from lab.env.array import find_array_env
@@ -87,7 +88,9 @@ def check(
 
             check_initial_weights(agent)
         _warn_if_too_short(spec, agent)
-        _hint_at_convolutions(spec, agent)
+        if not resuming:
+            warn_of_idle_settings(agent)
+            _hint_at_convolutions(spec, agent)
         cores = trial_cores(spec, cores)
         plan = _plan(spec, agent, cores)
         return spaces, replace(plan, env_processes=_env_processes(spec, plan, findings, cores))
@@ -208,7 +211,7 @@ def _compiles(spec: Spec, agent: Agent, updates: float, device: str) -> bool:
     slower = device == "cpu" and any(net.stack.wide for net in agent.nets.built)  # it would lose oneDNN's products
     if not asked or (asked == "auto" and (updates < COMPILE_UPDATES or slower)):
         return False
-    obstacle = compile_obstacle(agent.algorithm, bool(spec.meta.distributed))
+    obstacle = compile_obstacle(agent.algorithm, bool(spec.meta.distributed), device)
     if obstacle and (asked is True or "compiler" in obstacle):
         warnings.warn(f"{spec.source}: meta.compile: {obstacle}, so this runs eagerly.", SpecWarning, stacklevel=1)
     return not obstacle

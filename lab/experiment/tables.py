@@ -25,7 +25,7 @@ class Table:
         self.keys = array("q")  # the session and the frame of each row in the file
         if self.path.exists():
             self._read_keys()
-        self._replace(*read_lines(self.path))
+        self._arrange(set())
 
     def add(self, report: Report) -> None:
         cells = {name: _cell(value) for name, value in report.values.items()}
@@ -33,7 +33,7 @@ class Table:
 
     def write(self, sync: bool = False) -> None:
         if new := {name for row in self.waiting for name in row}.difference(self.columns):  # such as the first losses
-            self._widen(new)
+            self._arrange(new)
         if self.waiting or sync:
             with self.path.open("ab", buffering=0) as file:
                 size, text = file.tell(), b"".join(_line(self.columns, row) + b"\n" for row in self.waiting)
@@ -81,13 +81,15 @@ class Table:
             self._replace(columns, (lines[index] for index in order.tolist()))
             self.keys = array("q", self._keys().T[order].tobytes())
 
-    def _widen(self, new: set[str]) -> None:
+    def _arrange(self, new: set[str]) -> None:
+        """Writes the file in its usual form, with these further columns."""
         before, lines = read_lines(self.path)
         others = new.union(before).difference(self.fixed)
         columns = [*self.fixed, *sorted(others, key=lambda name: (not name.endswith("loss"), name))]
         places = [before.index(name) if name in before else -1 for name in columns]
         rows = ([*line.split(b","), b""] for line in lines)
-        self._replace(columns, (b",".join([cells[place] for place in places]) for cells in rows))
+        moved = (b",".join([cells[place] for place in places]) for cells in rows)
+        self._replace(columns, lines if columns == before else moved)
 
     def _replace(self, columns: Sequence[str], lines: Iterable[bytes]) -> None:
         header = io.StringIO()

@@ -30,11 +30,13 @@ from lab.experiment.events import (
     RandomReturn,
     Reply,
     Report,
+    RunsEagerly,
     SessionState,
     Started,
 )
 from lab.experiment.hogwild import SharedModel, share_model
 from lab.experiment.job import Gauge, Job
+from lab.experiment.migrations import upgrade_checkpoint
 from lab.experiment.plan import check, trial_cores
 from lab.experiment.session import session_seed
 from lab.experiment.tables import Table
@@ -137,6 +139,7 @@ class Trial:
         agent = Agent(self.spec, self.spaces, [session_seed(self.spec, 0)])
         latest = latest_group(self.folder)
         if latest is not None and (saved := Checkpoints(self.folder, latest).load(log.warning)):
+            upgrade_checkpoint(saved, self.spec)
             agent.nets.load_state_dict(saved["group"]["agent"]["nets"])
         elif self.spec.meta.init_from:
             from lab.experiment.warm_start import load_initial_weights
@@ -242,6 +245,8 @@ class Trial:
                     self.frames[event.session] = event.frame
                 case RandomReturn(value):
                     self.record.data["random_return"] = value
+                case RunsEagerly():
+                    self.record.data["compiled"] = False
                 case Note(text, "error"):
                     self.record.add_error(Failure(text))
                 case Note(text, level):

@@ -28,12 +28,14 @@ from lab.experiment.events import (
     RandomReturn,
     Reply,
     Report,
+    RunsEagerly,
     SessionState,
     Started,
     Status,
 )
 from lab.experiment.hogwild import join_model
 from lab.experiment.job import Gauge, Job
+from lab.experiment.migrations import upgrade_checkpoint
 from lab.experiment.policy_files import PolicyFiles
 from lab.experiment.session import SessionGroup, session_seed
 from lab.ops.schedules import crossed
@@ -115,7 +117,7 @@ class Worker:
         self.policy_files = PolicyFiles(job.folder, job.spec, job.spaces)
         self.unwritten: set[int] = set()  # rows whose policy files are out of date
         self.saved_frame, self.save_after = 0, time.monotonic() + CHECKPOINT_SECONDS
-        self.told_to_stop, self.filming = False, self.spec.meta.eval.video
+        self.told_to_stop, self.told_of_eager, self.filming = False, False, self.spec.meta.eval.video
 
     def run(self) -> None:
         group = self.group
@@ -143,7 +145,7 @@ class Worker:
     def _start(self) -> None:
         job, group, meta = self.job, self.group, self.spec.meta
         device = group.agent.device
-        saved = self.checkpoints.load(self._tell, str(device))
+        saved = upgrade_checkpoint(self.checkpoints.load(self._tell, str(device)), self.spec)
         if saved and saved.get("device", "cpu") != device.type == "cuda":  # nothing says which belong on the host
             saved["group"]["agent"] = moved_to(saved["group"]["agent"], device)
         if meta.init_from and not saved:
@@ -193,7 +195,7 @@ class Worker:
             self._send(*group.states("interrupted"))
 
     def _report(self, closing: Status | None = None) -> None:
-        events = []
+        events: list[Event] = []
         with contextlib.suppress(_Abandoned):  # the evaluation is then still due at the resume
             for event in self.group.report(closing):
                 events.append(event)
@@ -203,6 +205,9 @@ class Worker:
         for event in events:
             if self.filming and isinstance(event, Report) and event.kind == "eval" and not self.gauge.interrupt:
                 self._film(event.session)
+        if (compiler := self.group.agent.algorithm.compiler) and compiler.failure and not self.told_of_eager:
+            self.told_of_eager = True
+            events.append(RunsEagerly())
         if events:
             self._send(*events)
 

@@ -27,7 +27,9 @@ class EvalOptions(Options):
     """Record an episode of each session at each evaluation."""
 
     def idle_keys(self) -> dict[str, str]:
-        return dict.fromkeys([] if self.episodes else ["final_episodes", "video"], "episodes is 0")
+        return dict.fromkeys(
+            [] if self.episodes else ["frequency", "final_episodes", "num_envs", "video"], "episodes is 0"
+        )
 
 
 class RunOptions(Options):
