@@ -3,11 +3,13 @@
 import argparse
 import multiprocessing
 import os
+import re
 import shlex
 import sys
 import threading
 import warnings
 from collections.abc import Sequence
+from functools import partial
 
 from lab.commands import dispatch
 from lab.commands.usage import check_usage
@@ -41,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.print_help(sys.stderr)
         return BAD_USAGE
     with warnings.catch_warnings():
-        warnings.showwarning = _show_warning
+        warnings.showwarning = partial(_show_warning, set())
         warnings.simplefilter("default", SpecWarning)
         try:
             *targets, mode = arguments.words
@@ -114,5 +116,8 @@ def _positive(text: str) -> int:
     return int(text)
 
 
-def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
-    print(f"warning: {message}", file=sys.stderr)
+def _show_warning(shown: set[str], message: Warning | str, *_: object, **__: object) -> None:
+    """Once, though an env may give the same one each time that it is made, and without Gymnasium's colours."""
+    if (text := re.sub(r"\x1b\[\d+m(WARN: )?", "", str(message))) not in shown:
+        shown.add(text)
+        print(f"warning: {text}", file=sys.stderr)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lab.errors import SpecError
-from lab.storage import EVAL_COLUMNS, TRAIN_COLUMNS, read_record
+from lab.storage import EVAL_COLUMNS, TRAIN_COLUMNS, is_finished, read_record
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -69,7 +69,8 @@ def read_log(path: Path) -> "pd.DataFrame":
 def _is_torn(path: Path, lines: list[bytes]) -> bool:
     """A finished trial's file was written whole. A row that lacks only part of its last cell is written again."""
     short = len(lines) == 1 or lines[-1].count(b",") < lines[0].count(b",") or lines[-1].endswith((b"-", b"e", b"+"))
-    return short and read_record(path.with_name("trial.json")).get("status") not in ("done", "stopped")
+    trial = read_record(path.with_name("trial.json"))
+    return short and not is_finished(trial.get("status"), trial)
 
 
 def _line(data: bytes, line: bytes) -> str:

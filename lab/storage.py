@@ -86,6 +86,11 @@ def _misshapen(value: Any, shape: Any, key: str) -> str | None:
     return next(filter(None, itertools.starmap(_misshapen, parts)), None)
 
 
+def is_finished(status: str | None, trial: dict[str, Any]) -> bool:
+    """Whether a trial or a session with this status would not go on at a resume."""
+    return status == "done" or (status == "stopped" and trial.get("stop_reason") not in ("callback", "time_budget"))
+
+
 def numbered_folders(folder: Path, prefix: str) -> dict[int, Path]:
     """Those such as t0 or s12, in order. A copy such as `t0 (1)` is none of them."""
     names = (re.fullmatch(rf"{prefix}(0|[1-9][0-9]*)", path.name) for path in folder.iterdir() if path.is_dir())

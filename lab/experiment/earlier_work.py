@@ -9,7 +9,7 @@ from lab.errors import SpecError
 from lab.experiment.checkpoint import Checkpoints, load_tensors, require_known_format
 from lab.logs import COLUMNS, read_log
 from lab.spaces.spaces import Spaces
-from lab.storage import numbered_folders
+from lab.storage import is_finished, numbered_folders
 
 log = logging.getLogger("lab")
 
@@ -28,7 +28,7 @@ def require_nothing_lost(folder: Path, record: dict[str, Any]) -> None:
     for group, numbers in enumerate(record.get("groups", ())):
         sessions = [session for number in numbers if (session := record["sessions"][number])["status"] != "failed"]
         checkpoints, reached = Checkpoints(folder, group), max((session["frame"] for session in sessions), default=0)
-        unfinished = [session for session in sessions if session["status"] not in ("done", "stopped")]
+        unfinished = [session for session in sessions if not is_finished(session["status"], record)]
         if reached and not unfinished:
             if (checkpoints.sound_frame() or 0) < reached:
                 raise _refusal(folder, f"the checkpoint of frame {reached:,}, where it ended, is missing or damaged")

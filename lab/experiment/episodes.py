@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import gymnasium as gym
-import numpy as np
 import torch
 
 from lab.agent.saved import SavedPolicy
+from lab.env import boundary
 from lab.env.batch import EnvBatch
 from lab.env.carried import GLOBAL_GENERATORS, OwnGlobals
 from lab.errors import RunError, SpecError, describe_with_place
@@ -120,7 +120,7 @@ class _Rounds(gym.Wrapper[Any, Any, Any, Any]):
 
     def step(self, action: Any) -> Any:
         self.playing.length += 1
-        observation, reward, terminated, truncated, info = self.env.step(action)
-        self.playing.cut = not (np.any(terminated) or np.any(truncated))
+        observation, reward, terminated, truncated, info = boundary.step(self.env, action)
+        self.playing.cut = not (terminated or truncated)
         self.watch()
         return observation, reward, terminated, truncated, info

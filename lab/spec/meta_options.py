@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from lab.options import Count, Options, PositiveCount, Real, count_up_to, idle_if
+from lab.options import Count, Options, PositiveCount, Real, count_up_to
 from lab.spec.search_options import SearchOptions
 
 MAX_SESSIONS, MAX_EPISODES = 1024, 1_000_000

@@ -80,9 +80,9 @@ def _resolve(raw: Any, folder: Path, source: str) -> Spec:
         env,
         meta.model_copy(update=filled),
         trackers,
-        "type" in _named(agent.get("net"), "agent.net", "type"),
         raw.get("search"),
         source,
+        net_was_named="type" in _named(agent.get("net"), "agent.net", "type"),
     )
 
 

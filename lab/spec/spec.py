@@ -22,13 +22,13 @@ class Spec:
     env: EnvOptions
     meta: MetaOptions
     trackers: tuple[Choice, ...]
-    net_was_named: bool
     search: Any
     """As written. Only `search` and `check` look inside, so a broken block does not stop `train`."""
     source: str
     """Where it came from, for messages."""
     implied_keys: frozenset[str] = field(default=frozenset(), compare=False)
     """The names of keys that nobody wrote, but that hold another dialect's defaults."""
+    net_was_named: bool = field(default=True, compare=False)
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON with every default filled in, which resolves to this spec again."""

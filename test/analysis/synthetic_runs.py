@@ -44,7 +44,9 @@ def write_trial(run, number, train, evaluations, *, statuses, first_seed=0, **re
     for name, header, rows in (("train.csv", TRAIN_HEADER, train), ("eval.csv", EVAL_HEADER, evaluations)):
         lines = [",".join(map(str, row)) + "," * (header.count(",") + 1 - len(row)) for row in rows]
         (folder / name).write_text("\n".join([header, *lines]) + "\n")
-    sessions = [{"session": i, "seed": first_seed + i, "status": status} for i, status in enumerate(statuses)]
+    sessions = [
+        {"session": i, "seed": first_seed + i, "status": status, "frame": 0} for i, status in enumerate(statuses)
+    ]
     defaults = {"format_version": 1, "trial": number, "status": "failed" if "failed" in statuses else "done"}
     defaults |= {"stop_reason": None, "searched": {}, "retrain_of": None, "shared_model": False, "random_return": 20.0}
     defaults |= {"device": "cpu", "errors": [], "sessions": sessions}

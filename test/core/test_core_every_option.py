@@ -19,7 +19,7 @@ from gymnasium.spaces import Box, Discrete
 
 from lab import registry
 from lab.agent.idle import warn_of_idle_settings
-from lab.env.make import inspect_env
+from lab.env.inspection import spaces_of
 from lab.errors import SpecError, SpecWarning
 from lab.experiment.session import SessionGroup
 from lab.net.optimizers import OPTIMIZERS
@@ -187,7 +187,7 @@ def outcome(raw):
         warnings.simplefilter("always", SpecWarning)
         try:
             spec = resolve(raw)
-            group = SessionGroup(spec, inspect_env(spec.env), [0])
+            group = SessionGroup(spec, spaces_of(spec), [0])
         except SpecError as error:
             return None, [str(error)]
         warn_of(spec, chosen(spec, idle_in_blocks(spec)))

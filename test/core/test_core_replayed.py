@@ -9,7 +9,7 @@ import torch
 from core_kit import advance, assert_close, counter, hasty, start, weights
 
 import lab
-from lab.env.make import inspect_env
+from lab.env.inspection import spaces_of
 from lab.experiment.checkpoint import Checkpoints
 from lab.experiment.hogwild import join_model, share_model
 from lab.experiment.migrations import upgrade_checkpoint
@@ -84,7 +84,7 @@ def test_a_released_replay_goes_on_from_the_values_that_it_had():
     folder = RELEASED / "normalised_rewards"
     spec, saved = resolve(read_json(folder / "spec.json")), Checkpoints(folder / "t0", 0).load(pytest.fail)
     stored = saved["group"]["agent"]["algorithm"]["memory"]["ring"]["columns"]["reward"]["__array__"].clone()
-    agent = SessionGroup(spec, inspect_env(spec.env), [0]).agent
+    agent = SessionGroup(spec, spaces_of(spec), [0]).agent
     agent.load_state_dict(upgrade_checkpoint(saved, spec)["group"]["agent"])
     assert_close(agent.algorithm.memory.ring.scaled_rewards(np.arange(len(stored))[None])[0], stored)
 

@@ -95,9 +95,9 @@ def test_loading_and_acting_leave_the_global_generator_alone(tmp_path):
 @pytest.mark.parametrize(
     ("case", "observation", "mask", "message"),
     [
-        ("mlp", np.zeros(5), None, r"shape \(5,\), but should have shape \(4,\)"),
-        ("mlp", (np.zeros(4), {}), None, r"env.reset\(\) gives"),
-        ("mlp", np.zeros(4), [1, 0], r"action_mask has shape \(2,\)"),
+        ("mlp", np.zeros(5), None, r"shape \(5,\), but its space has shape \(4,\)"),
+        ("mlp", (np.zeros(4), {}), None, "Note that reset gives"),
+        ("mlp", np.zeros(4), [1, 0], "the action mask has 2 value"),
         ("mixed", {"arm": 1}, None, r"observation\['camera'\] is missing"),
         ("renorm", 1, None, "outside its space"),
         ("renorm", 10, [1, 1], "cannot apply to Box"),

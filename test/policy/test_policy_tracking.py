@@ -1,7 +1,6 @@
 import importlib.util
 import json
 import os
-import shutil
 import sys
 import threading
 from collections import defaultdict
@@ -58,7 +57,7 @@ def rows(run):
 
 @pytest.fixture(scope="module")
 def tracked(tmp_path_factory):
-    """A run with every tracker, which lost its checkpoints and was then extended, so that its frames came twice."""
+    """A run with every tracker, killed with damaged checkpoints and then extended, so that its frames came twice."""
     for library in ("tensorboard", "mlflow", "wandb"):
         if not importlib.util.find_spec(library):
             pytest.skip(f"needs {library}")
@@ -68,7 +67,10 @@ def tracked(tmp_path_factory):
             patch.setenv(name, value)
         spec = short_run(["TensorBoard", "MLflow", "WandB", "PolicyTestJournal"])
         path = lab.run(spec, data_dir=home / "odd? 100%41 #data").path
-        shutil.rmtree(path / "t0/checkpoint")
+        for record in (path / "run.json", path / "t0/trial.json"):
+            record.write_text(record.read_text().replace('"done"', '"running"'))
+        for checkpoint in (path / "t0/checkpoint").iterdir():
+            checkpoint.write_bytes(b"")
         yield lab.resume(path, {"env.max_frame": 192})
         sys.modules["wandb"].teardown()
 
@@ -160,7 +162,7 @@ def test_wandb_writes_one_offline_run(tracked):
     for record in (record for file in files for record in wandb_records(file)):
         records[record.WhichOneof("record_type")].append(record)
     config = {item.key: json.loads(item.value_json) for item in records["run"][0].run.config.update}
-    assert config["env.name"] == "CartPole-v1"
+    assert config["env.name"] == "CartPole-v1" and str(records["run"][1].run).count("resume")
     history = [
         {item.key or item.nested_key[0]: json.loads(item.value_json) for item in record.history.item}
         for record in records["history"]

@@ -54,7 +54,7 @@ class Dial(gym.Env):
 """
 
 
-def dial_spec(folder, search=None, *, frames=42, kwargs=None, **meta):
+def dial_spec(folder, search=None, *, frames=42, kwargs=None, gpu="auto", **meta):
     """Writes the user's files and spec.json into `folder`, which has to be the working directory of a run."""
     (folder / "notes").mkdir(exist_ok=True)
     (folder / "dial_env.py").write_text(ENV)
@@ -63,7 +63,7 @@ def dial_spec(folder, search=None, *, frames=42, kwargs=None, **meta):
     spec = {
         "agent": {
             "algorithm": {"name": "PPO", "time_horizon": 32, "minibatch_size": 32, "training_epoch": 1},
-            "net": {"hid_layers": [4]},
+            "net": {"hid_layers": [4], "gpu": gpu},
         },
         "env": {
             "name": "dial_env:Dial",

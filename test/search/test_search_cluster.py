@@ -94,7 +94,7 @@ def test_a_killed_nodes_trial_goes_on_from_its_checkpoint_with_the_shipped_files
 
 
 def test_trials_are_spread_over_the_gpus_and_a_search_in_which_all_fail_says_so(run_there, tmp_path):
-    dial_spec(tmp_path, {"env.kwargs.level__grid_search": [1, 2]}, frames=10**9, max_session=1, compile=False)
+    dial_spec(tmp_path, {"env.kwargs.level__grid_search": [1, 2]}, frames=10**9, max_session=1, compile=False, gpu=True)
     started = set()
 
     def break_both_once_both_run(report):

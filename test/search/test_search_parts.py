@@ -20,8 +20,9 @@ from lab.experiment.search.board import Board
 from lab.experiment.search.experiment import worth_retraining
 from lab.experiment.search.placement import Node, Placement
 from lab.experiment.search.pruning import Pruner
-from lab.experiment.search.records import LOST_WORKER, is_settled, open_record, record_failure
+from lab.experiment.search.records import open_record, record_failure
 from lab.experiment.search.sampling import random_values, tpe_values
+from lab.experiment.trial_record import LOST_WORKER, is_settled
 from lab.spec.load import spec_from_dict
 from lab.spec.search_space import Choices, Range, SearchSpace
 from lab.storage import write_json

@@ -126,7 +126,15 @@ def test_tpe_is_seeded_and_moves_towards_good_scores_and_away_from_failures():
     def result(values):
         score = SimpleNamespace(value=-abs(math.log10(values[LR]) + 4))
         sound = values["agent.net.hid_layers"] == [8]
-        return SimpleNamespace(searched=values, scored=sound, finished=True, score=score, metrics={"strength": 0})
+        return SimpleNamespace(
+            searched=values,
+            scored=sound,
+            finished=True,
+            score=score,
+            metrics={"strength": 0},
+            knows_env_return=True,
+            spec={},
+        )
 
     results = [result(random_values(space, 0, trial)) for trial in range(10)]
     for trial in range(10, 60):
