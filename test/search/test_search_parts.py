@@ -27,7 +27,10 @@ from lab.spec.load import spec_from_dict
 from lab.spec.search_space import Choices, Range, SearchSpace
 from lab.storage import write_json
 
-RAW = {"agent": {"algorithm": {"name": "PPO"}}, "env": {"name": "CartPole-v1", "max_frame": 900}}
+RAW = {
+    "agent": {"algorithm": {"name": "PPO"}, "net": {"hid_layers": [256, 256]}},
+    "env": {"name": "CartPole-v1", "max_frame": 900},
+}
 PLENTY = 1e12
 
 
