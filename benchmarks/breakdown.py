@@ -13,10 +13,10 @@ from threadpoolctl import threadpool_limits
 from benchmarks.pages import fill_section, markdown_table
 from benchmarks.speed import WORKLOADS
 from lab.env.inspection import spaces_of
-from lab.experiment.session import SessionGroup
 from lab.net import dense
 from lab.processes import keep_freed_memory
 from lab.spec.resolve import resolve
+from lab.train.group import SessionGroup
 
 PARTS = ("Envs", "Acting", "Updates", "The rest")
 

@@ -14,10 +14,10 @@ import torch
 
 import lab
 from lab.env.inspection import spaces_of
-from lab.experiment.checkpoint import Checkpoints
-from lab.experiment.session import SessionGroup
-from lab.experiment.worker import checkpoint_gap
+from lab.experiment.session import checkpoint_gap
 from lab.spec.resolve import resolve
+from lab.store.checkpoints import Checkpoints
+from lab.train.group import SessionGroup
 
 FRAMES = 1_000_000
 """Ten times the default."""

@@ -4,90 +4,89 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from lab import testing
-    from lab.agent.policy import Policy
+    from torch import Tensor
+
+    from lab import ops, testing
+    from lab.algorithm import (
+        A2C,
+        A3C,
+        ACER,
+        DDPG,
+        DDQN,
+        DQN,
+        PPO,
+        PPOSIL,
+        SAC,
+        SARSA,
+        SIL,
+        TD3,
+        ActorCritic,
+        CrossQ,
+        DiscreteSAC,
+        DoubleDQN,
+        Random,
+        Reinforce,
+        SoftActorCritic,
+        VanillaDQN,
+    )
     from lab.algorithm.base import Algorithm, Setup
     from lab.algorithm.off_policy import OffPolicy
     from lab.algorithm.on_policy import OnPolicy
+    from lab.algorithm.policy_value import Experience
     from lab.analysis.run import Run, load_run
     from lab.api import load_policy, load_spec, resume, run
     from lab.env.array import ArrayEnv
     from lab.errors import Interrupted, RunError, SpecError, SpecWarning
-    from lab.experiment.events import Report
-    from lab.experiment.trackers.base import Tracker
     from lab.memory.base import Memory, MemorySetup, Sample, Transition
     from lab.memory.rollout import Rollout
     from lab.net.base import Inputs, Net
+    from lab.net.heads import Head
     from lab.net.options import CriticOptions, PolicyHeadOptions
+    from lab.net.torch_optimizer import OptimizerSpec
     from lab.ops.schedules import Schedule
     from lab.ops.streams import Streams
     from lab.options import Options
+    from lab.policy.policy import Policy
     from lab.registry import register
-
-__all__ = [
-    "Algorithm",
-    "ArrayEnv",
-    "CriticOptions",
-    "Inputs",
-    "Interrupted",
-    "Memory",
-    "MemorySetup",
-    "Net",
-    "OffPolicy",
-    "OnPolicy",
-    "Options",
-    "Policy",
-    "PolicyHeadOptions",
-    "Report",
-    "Rollout",
-    "Run",
-    "RunError",
-    "Sample",
-    "Schedule",
-    "Setup",
-    "SpecError",
-    "SpecWarning",
-    "Streams",
-    "Tracker",
-    "Transition",
-    "load_policy",
-    "load_run",
-    "load_spec",
-    "register",
-    "resume",
-    "run",
-    "testing",
-]
+    from lab.store.logs import Report
+    from lab.track.base import Tracker
 
 # Names load at first use, so that `--help` does not wait for torch, nor `load_policy` for pandas.
 _HOMES = {
-    "agent.policy": ("Policy",),
-    "algorithm.base": ("Algorithm", "Setup"),
-    "algorithm.off_policy": ("OffPolicy",),
-    "algorithm.on_policy": ("OnPolicy",),
-    "analysis.run": ("Run", "load_run"),
-    "api": ("load_policy", "load_spec", "resume", "run"),
-    "env.array": ("ArrayEnv",),
-    "errors": ("Interrupted", "RunError", "SpecError", "SpecWarning"),
-    "experiment.events": ("Report",),
-    "experiment.trackers.base": ("Tracker",),
-    "memory.base": ("Memory", "MemorySetup", "Sample", "Transition"),
-    "memory.rollout": ("Rollout",),
-    "net.base": ("Inputs", "Net"),
-    "net.options": ("CriticOptions", "PolicyHeadOptions"),
-    "ops.schedules": ("Schedule",),
-    "ops.streams": ("Streams",),
-    "options": ("Options",),
-    "registry": ("register",),
+    "lab.policy.policy": "Policy",
+    "lab.algorithm": "A2C A3C ACER ActorCritic CrossQ DDPG DDQN DQN DiscreteSAC DoubleDQN PPO PPOSIL Random Reinforce "
+    "SAC SARSA SIL SoftActorCritic TD3 VanillaDQN",
+    "lab.algorithm.base": "Algorithm Setup",
+    "lab.algorithm.off_policy": "OffPolicy",
+    "lab.algorithm.on_policy": "OnPolicy",
+    "lab.algorithm.policy_value": "Experience",
+    "lab.analysis.run": "Run load_run",
+    "lab.api": "load_policy load_spec resume run",
+    "lab.env.array": "ArrayEnv",
+    "lab.errors": "Interrupted RunError SpecError SpecWarning",
+    "lab.store.logs": "Report",
+    "lab.track.base": "Tracker",
+    "lab.memory.base": "Memory MemorySetup Sample Transition",
+    "lab.memory.rollout": "Rollout",
+    "lab.net.base": "Inputs Net",
+    "lab.net.heads": "Head",
+    "lab.net.options": "CriticOptions PolicyHeadOptions",
+    "lab.net.torch_optimizer": "OptimizerSpec",
+    "lab.ops.schedules": "Schedule",
+    "lab.ops.streams": "Streams",
+    "lab.options": "Options",
+    "lab.registry": "register",
+    "torch": "Tensor",
 }
+_HOME_OF = {name: home for home, names in _HOMES.items() for name in names.split()}
+__all__ = sorted([*_HOME_OF, "ops", "testing"])
 
 
 def __getattr__(name: str) -> Any:
-    if name == "testing":
-        return importlib.import_module("lab.testing")
-    for home, names in _HOMES.items():
-        if name in names:
-            return getattr(importlib.import_module(f"lab.{home}"), name)
+    if name in _HOME_OF:
+        return getattr(importlib.import_module(_HOME_OF[name]), name)
+    if name in __all__:
+        return importlib.import_module(f"lab.{name}")
     raise AttributeError(f"module 'lab' has no attribute {name!r}")
 
 

@@ -5,13 +5,13 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from lab.experiment.events import Callback
 from lab.spec import load
 from lab.spec.imports import forget_edited_files
+from lab.train.events import Callback
 
 if TYPE_CHECKING:
-    from lab.agent.policy import Policy
     from lab.analysis.run import Run
+    from lab.policy.policy import Policy
 
 AnyPath = str | PathLike[str]
 
@@ -21,7 +21,7 @@ def load_spec(path: AnyPath, name: str | None = None, overrides: Mapping[str, An
 
     `overrides` maps dotted spec paths, or the names of `${variables}`, to values.
     """
-    from lab.experiment.plan import check
+    from lab.train.checks import check
 
     forget_edited_files()
     spec = load.load_spec(path, name, overrides)
@@ -41,10 +41,10 @@ def run(
 
     `callback` receives each `Report`, and stops that trial by returning False.
     """
-    from lab.experiment import runs
+    from lab.experiment.run import start_run
 
     forget_edited_files()
-    return _opened(runs.start_run(load.spec_from_dict(spec), mode, Path(data_dir), callback, ray_address))
+    return _opened(start_run(load.spec_from_dict(spec), mode, Path(data_dir), callback, ray_address))
 
 
 def resume(
@@ -55,17 +55,17 @@ def resume(
     ray_address: str | None = None,
 ) -> "Run":
     """Continues a run or a search from its checkpoints. A larger `env.max_frame` in `overrides` extends a run."""
-    from lab.experiment import runs
+    from lab.experiment.run import resume_run
 
     forget_edited_files()
-    return _opened(runs.resume_run(Path(path), overrides, callback, ray_address))
+    return _opened(resume_run(Path(path), overrides, callback, ray_address))
 
 
 def load_policy(
     path: AnyPath, trial: int | None = None, session: int | None = None, which: Literal["best", "last"] = "best"
 ) -> "Policy":
     """A saved policy, from a run folder or a policy file. None picks the best trial, and its best session."""
-    from lab.experiment.policies import open_policy
+    from lab.policy.choosing import open_policy
 
     forget_edited_files()
     return open_policy(Path(path), trial, session, which)

@@ -16,6 +16,10 @@ class RunError(Exception):
     """Work that had started could not be finished."""
 
 
+class Untraceable(Exception):
+    """Why a function cannot be compiled. It never reaches the caller, since the function then runs as it is."""
+
+
 class SpecWarning(UserWarning):
     """A spec runs, but part of it is ignored or read differently from how it is written."""
 

@@ -35,6 +35,13 @@ class Options(BaseModel):
                 raise key_error(key, f"unknown key. {suggest(key, cls.model_fields)}")
             if isinstance(default := cls.model_fields[key].default, Options):
                 completed[key] = over_default(value, default.model_dump(exclude_unset=True))
+        for key, field in cls.model_fields.items():  # a block's default may be written as a spec would have it
+            if (
+                isinstance(field.default, dict)
+                and isinstance(field.annotation, type)
+                and issubclass(field.annotation, Options)
+            ):
+                completed[key] = over_default(given.get(key, {}), field.default)
         return completed
 
     def idle_keys(self) -> dict[str, str]:

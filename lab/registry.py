@@ -1,15 +1,17 @@
 """Finds components by the names that specs use."""
 
 import importlib
-from collections.abc import Callable
-from typing import Any, Literal, NamedTuple, TypeVar, get_args, overload
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Generic, Literal, Self, TypeVar, get_args, overload
 
 from lab.errors import SpecError
-from lab.options import match_name
+from lab.options import Options, match_name
 
 Kind = Literal["algorithm", "net", "memory", "env", "array_env", "wrapper", "tracker"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
 Component = TypeVar("Component", bound=type)
+Added = TypeVar("Added", bound=Options, covariant=True)
 
 # Importing one of these packages registers what the lab ships of that kind.
 _BUILT_IN = {
@@ -17,13 +19,13 @@ _BUILT_IN = {
     "net": "lab.net",
     "memory": "lab.memory",
     "array_env": "lab.env.classic",
-    "tracker": "lab.experiment.trackers",
+    "tracker": "lab.track",
 }
 _KIND_OF_BASE: dict[str, Kind] = {
     "lab.algorithm.base.Algorithm": "algorithm",
     "lab.memory.base.Memory": "memory",
     "lab.env.array.ArrayEnv": "array_env",
-    "lab.experiment.trackers.base.Tracker": "tracker",
+    "lab.track.base.Tracker": "tracker",
     "torch.nn.modules.module.Module": "net",
     "gymnasium.core.Wrapper": "wrapper",
     "gymnasium.core.Env": "env",
@@ -31,12 +33,33 @@ _KIND_OF_BASE: dict[str, Kind] = {
 _entries: dict[Kind, dict[str, type]] = {kind: {} for kind in KINDS}
 
 
-class Choice(NamedTuple):
-    """A component that a spec names, with its validated options."""
+@dataclass(frozen=True)
+class Choice(Generic[Added]):
+    """A component that a spec names. Its block holds the component's own keys, and any that the algorithm adds."""
 
     name: str
     cls: Any
-    options: Any
+    options: Options
+    added: Added
+
+    def get(self, key: str) -> Any:
+        """For the keys that mean the same in any component that has them, such as `seq_len`. None if it has not."""
+        return dict(self.options).get(key)
+
+    def with_options(self, changes: Mapping[str, Any]) -> Self:
+        """Keys that the component lacks are passed over."""
+        known = {key: value for key, value in changes.items() if key in type(self.options).model_fields}
+        return replace(self, options=self.options.model_copy(update=known))
+
+    def to_dict(self) -> dict[str, Any]:
+        return self.options.model_dump(mode="json") | self.added.model_dump(mode="json")
+
+
+def options_of(component: type) -> type[Options]:
+    own = getattr(component, "Options", Options)  # any module may be a net
+    if not (isinstance(own, type) and issubclass(own, Options)):
+        raise SpecError(f"meta.imports: {component.__name__}.Options should be a subclass of lab.Options.")
+    return own
 
 
 @overload

@@ -4,7 +4,8 @@ import copy
 import random
 import warnings
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache
 from typing import Any, ClassVar
 
 import numpy as np
@@ -17,37 +18,76 @@ _UNSAVED = "<not saved>"
 
 
 class Stateful:
-    """An object whose attributes go into checkpoints.
+    """An object with state that goes into checkpoints. Its class and each base declare their own share.
 
-    Saved are numbers, text, tensors, arrays, random generators, anything with `state_dict` and `load_state_dict`, and
-    plain lists, tuples, deques and dicts of those. Anything else is taken to be configuration. Attribute names are
-    thus part of the checkpoint format.
+    A user's subclass needs no declaration. Its other attributes are saved under their own names if they are numbers,
+    text, tensors, arrays, random generators, anything with `state_dict` and `load_state_dict`, or plain lists, tuples,
+    deques and dicts of those.
     """
 
+    stored: ClassVar[str] = ""
+    """The names in a checkpoint, between spaces. They are part of its format: after a rename, write name=attribute."""
     unsaved: ClassVar[tuple[str, ...]] = ()
-    """Attributes to leave out: views, caches, settings, and objects that another owner saves."""
+    """Attributes of a user's subclass to leave out."""
+    by_row: ClassVar[str] = ""
+    """The attributes that lead with the session axis."""
 
     def state_dict(self) -> State:
         return {name: capture(value) for name, value in self.saved_attributes().items()}
 
     def load_state_dict(self, state: State) -> None:
-        for name, fresh in self.saved_attributes().items():
+        for name, fresh in self.undeclared().items():
             if name not in state and isinstance(fresh, list | deque | dict):
                 warnings.warn(
                     f"{type(self).__name__}.{name} held objects that a checkpoint cannot, so it starts afresh. "
                     "Keep numbers, arrays and tensors in it, in plain lists, tuples and dicts.",
                     stacklevel=1,
                 )
+        attributes = _stored(type(self))
         for name, saved in state.items():
-            setattr(self, name, restore(getattr(self, name, None), saved))
+            if name in attributes or _is_users(type(self)):
+                attribute = attributes.get(name, name)
+                setattr(self, attribute, restore(getattr(self, attribute, None), saved))
 
     def tensors(self) -> Iterator[Tensor]:
         """The live tensors among the saved attributes, however deep."""
         return _tensors_in(self.saved_attributes())
 
     def saved_attributes(self) -> dict[str, Any]:
-        unsaved = {name for cls in type(self).__mro__ for name in vars(cls).get("unsaved", ())}
-        return {name: value for name, value in vars(self).items() if name not in unsaved and _is_state(value)}
+        """By their names in a checkpoint."""
+        return {name: getattr(self, attribute) for name, attribute in _stored(type(self)).items()} | self.undeclared()
+
+    def undeclared(self) -> dict[str, Any]:
+        """The state that a user's subclass has added."""
+        if not _is_users(cls := type(self)):
+            return {}
+        known = {*_stored(cls).values(), *declared(cls, "unsaved")}
+        return {name: value for name, value in vars(self).items() if name not in known and _is_state(value)}
+
+    def row_attributes(self, sessions: int) -> Iterator[tuple[object, str]]:
+        """Each owner and name of `by_row`, however deep."""
+        yield from ((self, name) for name in declared(type(self), "by_row"))
+        for part in self.saved_attributes().values():
+            if isinstance(part, Stateful):
+                yield from part.row_attributes(sessions)
+
+
+def _declared(cls: type, kind: str) -> tuple[str, ...]:
+    shares = (share for base in reversed(cls.__mro__) if isinstance(share := vars(base).get(kind), str | tuple | list))
+    return tuple(
+        dict.fromkeys(name for share in shares for name in (share.split() if isinstance(share, str) else share))
+    )
+
+
+declared: Callable[[type, str], tuple[str, ...]] = cache(_declared)
+
+
+def _stored(cls: type) -> dict[str, str]:
+    return {entry.partition("=")[0]: entry.rpartition("=")[2] for entry in declared(cls, "stored")}
+
+
+def _is_users(cls: type) -> bool:
+    return not cls.__module__.startswith("lab.")
 
 
 def has_state_dict(value: Any) -> bool:

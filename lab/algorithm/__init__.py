@@ -1,5 +1,17 @@
 """One file for each algorithm, and the parts that they share. Importing this registers them."""
 
-from lab.algorithm import acer, actor_critic, crossq, ddpg, dqn, ppo, reinforce, sac, sarsa, sil, td3, uniform
+from lab.algorithm.acer import ACER
+from lab.algorithm.actor_critic import A3C, ActorCritic
+from lab.algorithm.crossq import CrossQ
+from lab.algorithm.ddpg import DDPG
+from lab.algorithm.discrete_sac import DiscreteSAC
+from lab.algorithm.dqn import DQN, DoubleDQN, VanillaDQN
+from lab.algorithm.ppo import PPO
+from lab.algorithm.reinforce import Reinforce
+from lab.algorithm.sac import SoftActorCritic
+from lab.algorithm.sarsa import SARSA
+from lab.algorithm.sil import PPOSIL, SIL
+from lab.algorithm.td3 import TD3
+from lab.algorithm.uniform import Random
 
-__all__ = ["acer", "actor_critic", "crossq", "ddpg", "dqn", "ppo", "reinforce", "sac", "sarsa", "sil", "td3", "uniform"]
+A2C, DDQN, SAC = ActorCritic, DoubleDQN, SoftActorCritic

@@ -12,6 +12,7 @@ from lab.algorithm.metrics import Metrics
 from lab.algorithm.policy_value import NET_DEFAULTS
 from lab.memory.base import Transition
 from lab.memory.rollout import Rollout
+from lab.memory.sequence import SequenceReplay
 from lab.net.options import SharedBodyOptions
 from lab.ops.distributions import Categorical, pick
 from lab.ops.losses import trust_region_step
@@ -39,6 +40,9 @@ class ACEROptions(AlgorithmOptions):
     val_loss_coef: NonNegative = 0.5
     """The weight of the Q loss."""
 
+    def frames_for_some_updates(self, envs: int) -> int:
+        return self.training_start_step + max(2 * envs * self.training_frequency, 500)
+
     def idle_keys(self) -> dict[str, str]:
         return super().idle_keys() | idle_if(not self.trust_region, "trust_region is null", "average_decay")
 
@@ -52,11 +56,15 @@ class ACER(Algorithm):
     action_kinds = ("Discrete",)
     memory_kinds = ("sequences",)
     traceable = True
+    stored = "behaviour"
+    options: ACEROptions
+    net_options: SharedBodyOptions
+    memory: SequenceReplay
 
     def __init__(self, options: ACEROptions, setup: Setup) -> None:
         super().__init__(options, setup)
-        self.actor = setup.nets.actor("policy", "q") if setup.net.shared else setup.nets.actor("policy")
-        self.critic = None if setup.net.shared else setup.nets.critic("q")
+        self.actor = setup.nets.actor("policy", "q") if self.net_options.shared else setup.nets.actor("policy")
+        self.critic = None if self.net_options.shared else setup.nets.critic("q")
         self.average, self.behaviour = self.actor.target(), Behaviour()
 
     @classmethod
@@ -80,33 +88,42 @@ class ACER(Algorithm):
         return True
 
     def update(self, rollout: Rollout, behaviour: Tensor) -> Metrics:
-        options, steps = self.options, rollout.steps
+        steps = rollout.steps
         policy, q = self._policy_and_q(steps.obs)
-        probs, q_taken = policy.log_probs.exp(), pick(q, steps.action)
+        q_taken, ratio = pick(q, steps.action), (policy.log_probs.detach() - behaviour).exp()
         with torch.no_grad():
-            value, ratio = (probs * q).sum(-1), (policy.log_probs - behaviour).exp()
-            ratio_taken = pick(ratio, steps.action)
-            series = map(rollout.by_time, (steps.reward, q_taken, self.values(steps.next_obs), ratio_taken))
-            target = retrace(*series, *rollout.endings, options.gamma).flatten(1)  # type: ignore[call-arg, arg-type]
+            target = self.q_target(rollout, q_taken, ratio_taken := pick(ratio, steps.action))
+        policy_loss, q_loss = self.policy_loss(policy, q.detach(), target, ratio, steps), self.q_loss(q_taken, target)
+        self.descend(policy_loss + self.options.val_loss_coef * q_loss, *filter(None, (self.actor, self.critic)))
+        self.average.follow(self.actor, 1 - self.options.average_decay)
+        self.log(entropy=policy.entropy(), importance_weight=ratio_taken)
+        return {"policy_loss": policy_loss, "q_loss": q_loss}
+
+    def q_target(self, rollout: Rollout, q: Tensor, ratio: Tensor) -> Tensor:
+        """`q` and `ratio` are those of the actions taken."""
+        series = map(rollout.by_time, (rollout.steps.reward, q, self.values(rollout.steps.next_obs), ratio))
+        return retrace(*series, *rollout.endings, self.options.gamma).flatten(1)  # type: ignore[call-arg, arg-type]
+
+    def q_loss(self, q: Tensor, target: Tensor) -> Tensor:
+        return self.net_options.loss_spec(q, target)
+
+    def policy_loss(
+        self, policy: Categorical, q: Tensor, target: Tensor, ratio: Tensor, steps: Transition[Tensor]
+    ) -> Tensor:
+        """A surrogate whose gradient is the trust region's step. `q` and `ratio` are those of every action."""
+        options, probs = self.options, policy.log_probs.exp()
+        with torch.no_grad():
+            value, floored = (probs * q).sum(-1), probs.clamp(min=1e-6)
             # Equation 9, as weights on each action's log-probability: the correction, then the action taken.
             weights = (1 - options.truncation / ratio).relu() * probs * (q - value.unsqueeze(-1))
-            taken = ratio_taken.clamp(max=options.truncation) * (target - value)
+            taken = pick(ratio, steps.action).clamp(max=options.truncation) * (target - value)
             weights = weights.scatter_add(-1, steps.action.unsqueeze(-1), taken.unsqueeze(-1))
-            floored = probs.clamp(min=1e-6)
             ascent = weights / floored - self.scheduled["entropy_coef"] * (floored.log() + 1)
             if options.trust_region:
                 average = self.average(steps.obs)
                 average_probs = Categorical(average if self.critic else average[0]).log_probs.exp()
                 ascent = trust_region_step(ascent, -average_probs / floored, options.trust_region)
-        policy_loss, q_loss = -(probs * ascent).sum(-1), self.setup.net.loss_spec(q_taken, target)
-        self.descend(policy_loss + options.val_loss_coef * q_loss, *self.setup.nets.built)
-        self.average.follow(self.actor, 1 - options.average_decay)
-        return {
-            "policy_loss": policy_loss,
-            "q_loss": q_loss,
-            "entropy": policy.entropy(),
-            "importance_weight": ratio_taken,
-        }
+        return -(probs * ascent).sum(-1)
 
     def _policy_and_q(self, obs: Tensor) -> tuple[Categorical, Tensor]:
         logits, q = (self.actor(obs), self.critic(obs)) if self.critic else self.actor(obs)
@@ -123,8 +140,8 @@ class ACER(Algorithm):
 
     @property
     def horizon(self) -> int:
-        return int(self.options.training_frequency)
+        return self.options.training_frequency
 
     @property
     def updates_per_frame(self) -> float:
-        return float((1 + self.options.replay_ratio) / (self.horizon * self.setup.envs))
+        return (1 + self.options.replay_ratio) / (self.horizon * self.setup.envs)

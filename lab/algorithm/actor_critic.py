@@ -7,11 +7,11 @@ from torch import Tensor
 
 from lab.algorithm.base import Setup
 from lab.algorithm.metrics import Metrics
-from lab.algorithm.on_policy import OnPolicy, OnPolicyOptions
+from lab.algorithm.on_policy import OnPolicyOptions
 from lab.algorithm.policy_value import NET_DEFAULTS, VALUE_LOSS_PATHS, Experience, PolicyValue, PolicyValueOptions
 from lab.errors import SpecError
 from lab.memory.rollout import Rollout
-from lab.net.options import SharedBodyOptions
+from lab.ops.distributions import Distribution
 from lab.ops.losses import standardize
 from lab.options import Fraction, NonNegative, Options, PositiveCount, idle_if, key_error
 from lab.registry import register
@@ -43,19 +43,16 @@ class ActorCriticOptions(PolicyValueOptions, OnPolicyOptions):
 
 
 @register("ActorCritic", "A2C")
-class ActorCritic(OnPolicy):
+class ActorCritic(PolicyValue):
     """One policy-gradient step a round, weighted by a critic's advantages."""
 
     Options: ClassVar[type[Options]] = ActorCriticOptions
-    NetOptions = SharedBodyOptions
-    carries_state: ClassVar[bool] = True
+    options: ActorCriticOptions
 
     def __init__(self, options: ActorCriticOptions, setup: Setup) -> None:
         super().__init__(options, setup)
         if options.num_step_returns and self.memory.kind == "episodes":
             raise SpecError("agent.algorithm.num_step_returns: needs a memory of steps. Use OnPolicyBatchReplay.")
-        self.model = PolicyValue(setup, options.normalize_v_targets)
-        self.actor = self.model.actor
 
     @classmethod
     def defaults(cls, num_envs: int, max_frame: int) -> dict[str, dict[str, Any]]:
@@ -63,18 +60,23 @@ class ActorCritic(OnPolicy):
         return super().defaults(num_envs, max_frame) | {"algorithm": algorithm, "net": NET_DEFAULTS}
 
     def train(self, rollout: Rollout) -> None:
-        batch = self.model.assess(rollout, self.options.gamma, 1.0 if self.options.lam is None else self.options.lam)
-        self.optimize(self.update, batch._replace(state=rollout.by_time(batch.state)[:, :, 0]))
+        batch = self.assess(rollout)
+        advantage = standardize(batch.advantage) if self.options.standardize_advantages else batch.advantage
+        self.optimize(self.update, batch._replace(advantage=advantage, state=rollout.by_time(batch.state)[:, :, 0]))
 
     def update(self, batch: Experience) -> Metrics:
-        options = self.options
-        policy, value, _ = self.model(batch.obs, batch.state, batch.first)
-        advantage = standardize(batch.advantage) if options.standardize_advantages else batch.advantage
-        policy_loss, entropy = -policy.log_prob(batch.action) * advantage, policy.entropy()
-        value_loss = self.model.value_loss(value, batch.target)
-        loss = options.policy_loss_coef * policy_loss + options.val_loss_coef * value_loss
-        self.descend(loss - self.scheduled["entropy_coef"] * entropy, *self.model.nets)
+        policy, value, _ = self.policy_and_value(batch.obs, batch.state, batch.first)
+        policy_loss, value_loss, entropy = (
+            self.policy_loss(policy, batch),
+            self.value_loss(value, batch),
+            policy.entropy(),
+        )
+        loss = self.options.policy_loss_coef * policy_loss + self.options.val_loss_coef * value_loss
+        self.descend(loss - self.scheduled["entropy_coef"] * entropy, *self.nets)
         return {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy}
+
+    def policy_loss(self, policy: Distribution, batch: Experience) -> Tensor:
+        return -policy.log_prob(batch.action) * batch.advantage
 
     def idle_settings(self) -> dict[str, str]:
         single = self.horizon == 1 and self.memory.kind == "rollout"
@@ -84,10 +86,7 @@ class ActorCritic(OnPolicy):
 
     @property
     def horizon(self) -> int:
-        return int(self.options.num_step_returns or self.options.training_frequency)
-
-    def values(self, obs: Tensor) -> Tensor | None:
-        return None if self.model.recurrent else self.model(obs)[1]
+        return self.options.num_step_returns or self.options.training_frequency
 
 
 @register

@@ -1,29 +1,30 @@
 """What every algorithm is given, and what it must provide."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from lab import options as base_options
-from lab.algorithm.compiled import Compiler
 from lab.algorithm.metrics import MetricLog, Metrics
-from lab.memory.base import MemoryKind, MemorySetup, Sample, Transition
-from lab.memory.reward_scale import RewardScale
+from lab.compile.compiler import Compiler
+from lab.memory.base import Memory, MemoryKind, MemorySetup, Sample, Transition
+from lab.memory.rewards import RewardScale
 from lab.net import options as net_options
 from lab.net.factory import NetFactory
 from lab.net.network import Network
-from lab.net.stepper import Stepper
+from lab.net.stepper import Stepper, TorchStepper
 from lab.ops.schedules import Schedule
 from lab.ops.streams import Purpose, Streams, derive_seed, to_device
 from lab.options import Fraction
 from lab.registry import Choice
+from lab.rows import has_rows
 from lab.spaces.actions import ActionKind
 from lab.spaces.spaces import Spaces
-from lab.state import Stateful
+from lab.state import Stateful, declared
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Setup:
     max_frame: int
     device: torch.device
     nets: NetFactory
-    memory: Choice | None
+    memory: Choice[base_options.Options] | None
     reward_scale: RewardScale | None = None
     """With `env.normalize_reward`."""
 
@@ -46,12 +47,39 @@ class Setup:
     @property
     def net(self) -> Any:
         """The options under `agent.net`."""
-        return self.nets.net and self.nets.net.options
+        return self.nets.net and _PlainOptions(self.nets.net)
+
+
+@dataclass(frozen=True)
+class _PlainOptions:
+    """The algorithm's keys and the body's, as the spec has them side by side."""
+
+    choice: Choice[base_options.Options]
+
+    def __getattr__(self, key: str) -> Any:
+        return getattr(self.choice.added if hasattr(self.choice.added, key) else self.choice.options, key)
+
+
+class Learner(Protocol):
+    """What `descend` trains."""
+
+    @property
+    def leaves(self) -> list[Tensor]: ...
+    def step(self, grads: Sequence[Tensor]) -> None: ...
 
 
 class AlgorithmOptions(base_options.Options):
     gamma: Fraction = 0.99
     """The discount."""
+
+    def frames_for_some_updates(self, envs: int) -> int:
+        """How long a `dev` run has to be."""
+        return 0
+
+
+def discount_of(options: base_options.Options) -> float:
+    """A user's options may have a `gamma` of their own making, or none."""
+    return float(dict(options).get("gamma", 1.0))
 
 
 class Algorithm(Stateful):
@@ -72,27 +100,36 @@ class Algorithm(Stateful):
     has_greedy: ClassVar[bool] = True
     """If not, evaluation uses `act`."""
     traceable: ClassVar[bool] = False
-    """Whether `act` and `update` have no Python-side state, so that `meta.compile` may trace them. Not inherited."""
+    """Whether `meta.compile` should try to trace `act` and `update`. What cannot be traced runs eagerly."""
+    forms: ClassVar[dict[ActionKind, "type[Algorithm]"]] = {}
+    """The classes that stand in for this one, and not for its subclasses, with other kinds of action."""
+    not_by_row: ClassVar[tuple[str, ...]] = ()
+    """The tensors and arrays of a user's subclass that do not lead with the session axis."""
 
-    unsaved = ("counted", "schedules", "compiler")
+    stored = "frame opt_steps random metrics levels scheduled episode_state memory takes_raw_rewards"
+    unsaved = ("schedules", "compiler", "_logged", "_row")
+    by_row = "opt_steps episode_state"
 
     actor: Network
     """The net that acts, which is saved as the policy."""
+    memory: Memory
 
     def __init__(self, options: Any, setup: Setup) -> None:
         self.options, self.setup, self.actions = options, setup, setup.spaces.actions
+        self.net_options: Any = setup.nets.net and setup.nets.net.added
         self.frame = 0
         self.opt_steps = np.zeros(setup.sessions, np.int64)
         self.random = Streams([derive_seed(seed, Purpose.LEARNER) for seed in setup.seeds], setup.device)
         self.metrics = MetricLog(setup.sessions, setup.device)
-        self.counted = np.ones(setup.sessions, np.int64)  # which sessions the current round is for
+        self._logged: Metrics = {}
+        self._row: int | None = None  # the session whose round this is, if it is not everyone's
         self.schedules = {key.removesuffix("_spec"): value for key, value in options if isinstance(value, Schedule)}
         self.levels = {name: self._now(schedule) for name, schedule in self.schedules.items()}
         self.scheduled = {name: torch.tensor(level, device=setup.device) for name, level in self.levels.items()}
         """The present value of each `Schedule` option, by its name without `_spec`."""
         self.keep_episode_state(0)
         self.compiler: Compiler | None = None
-        self.memory: Any = setup.memory and setup.memory.cls(setup.memory.options, self.memory_setup())
+        self.memory = cast(Memory, setup.memory and setup.memory.cls(setup.memory.options, self.memory_setup()))
         self.takes_raw_rewards = False
         """Whether `observe` gets rewards before they are normalised, because its replay does that as it is read."""
         if setup.memory and setup.reward_scale:
@@ -109,12 +146,16 @@ class Algorithm(Stateful):
             batch: Sample = sample(*arguments, **keywords)
             return batch._replace(reward=scale(batch.reward)) if self.takes_raw_rewards else batch
 
-        self.memory.sample = scaled
+        self.memory.sample = scaled  # type: ignore[method-assign]
 
     @classmethod
     def defaults(cls, num_envs: int, max_frame: int) -> dict[str, dict[str, Any]]:
         """Values for keys of `algorithm`, `memory`, `net` and `meta` that a spec leaves out."""
         return {}
+
+    @classmethod
+    def kinds_of_action(cls) -> tuple[ActionKind, ...]:
+        return (*cls.action_kinds, *vars(cls).get("forms", ()))
 
     def act(self, outputs: Tensor, random: Streams) -> Tensor:
         """Exploring actions `[S, E, ...]`, from the first head of `actor`."""
@@ -139,23 +180,53 @@ class Algorithm(Stateful):
         """Takes one vector step, and learns if that is due. Says whether all sessions did."""
         raise NotImplementedError
 
-    def descend(self, loss: Tensor, *nets: Network) -> None:
+    def descend(self, loss: Tensor, *nets: Learner) -> None:
         """One optimiser step on `nets`. The loss is averaged within each session and summed over sessions."""
         if not loss.dim() or loss.shape[0] != self.setup.sessions:
             raise ValueError(f"the loss has shape {tuple(loss.shape)}, without the session axis. Leave out .mean().")
-        total = loss.sum().div(loss.numel() // self.setup.sessions)
-        grads = torch.autograd.grad(total, [leaf for net in nets for leaf in net.leaves], materialize_grads=True)
-        for net in nets:
-            net.step(grads[: len(net.leaves)])
-            grads = grads[len(net.leaves) :]
+        leaves, total = [net.leaves for net in nets], loss.sum().div(loss.numel() // self.setup.sessions)
+        grads = torch.autograd.grad(total, [leaf for own in leaves for leaf in own], materialize_grads=True)
+        for net, own in zip(nets, leaves, strict=True):
+            net.step(grads[: len(own)])
+            grads = grads[len(own) :]
+
+    def log(self, **metrics: Tensor) -> None:
+        """Adds columns to train.csv, from anywhere inside an update."""
+        self._logged.update(metrics)
 
     def optimize(self, update: Callable[..., Metrics], *arguments: Any) -> Metrics:
         """Runs one minibatch update, compiled if that is on, and counts and logs it."""
         with torch.enable_grad():
-            metrics = self.compiler(update, *arguments) if self.compiler else update(*arguments)
-        self.opt_steps += self.counted
-        self.metrics.add(metrics)
+            run = self._logging
+            metrics = self.compiler(run, update, *arguments) if self.compiler else run(update, *arguments)
+        self.opt_steps += 1
+        self.metrics.add(metrics, self._row)
         return metrics
+
+    def _logging(self, update: Callable[..., Metrics], *arguments: Any) -> Metrics:
+        metrics = update(*arguments) | self._logged
+        self._logged.clear()
+        return metrics
+
+    def compile_obstacle(self) -> str | None:
+        """Why it is not worth trying to compile it, if it is not."""
+        if not self.traceable:
+            return f"{type(self).__name__} is not marked as traceable"
+        if not all(net.stack.batched for net in self.setup.nets.built):
+            return "a layer of the net, such as a convolution, runs once for each session"
+        if any(isinstance(stepper, TorchStepper) for stepper in self.steppers()):
+            return "one of torch's optimisers runs once for each session"
+        return None
+
+    def row_attributes(self, sessions: int) -> Iterator[tuple[object, str]]:
+        yield from super().row_attributes(sessions)
+        yield from self.setup.nets.row_attributes(sessions)
+        if self.setup.reward_scale:
+            yield from self.setup.reward_scale.moments.row_attributes(sessions)
+        common = declared(type(self), "not_by_row")
+        yield from (
+            (self, name) for name, x in self.undeclared().items() if name not in common and has_rows(x, sessions)
+        )
 
     def advance(self, frames: int) -> None:
         """Moves the clock on, and `scheduled` with it."""
@@ -182,7 +253,7 @@ class Algorithm(Stateful):
         return [means | values for means in self.metrics.take(sessions)]
 
     def memory_setup(self) -> MemorySetup:
-        setup, gamma = self.setup, getattr(self.options, "gamma", 1.0)
+        setup, gamma = self.setup, discount_of(self.options)
         shapes = (setup.sessions, setup.envs, setup.spaces, setup.nets.observer.history)
         return MemorySetup(*shapes, gamma, self.horizon, setup.max_frame, setup.device, setup.reward_scale)
 
@@ -192,6 +263,9 @@ class Algorithm(Stateful):
 
     def cautions(self) -> list[str]:
         """Warnings about how it was built, each led by a spec path."""
+        head = next(iter(self.actor.models(0)[0].heads.values()))
+        if self.setup.spaces.observations.mask_size and not head.per_action:
+            return ["env.action_mask: the head that acts was made without per_action=True, so masks are not obeyed."]
         return []
 
     @property

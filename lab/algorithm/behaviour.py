@@ -13,6 +13,8 @@ class Behaviour(Stateful):
     Only workers of one model note them. Other weights stand still during a rollout, so one pass afterwards is cheaper.
     """
 
+    stored = "steps"
+
     def __init__(self) -> None:
         self.steps: list[Tensor] = []
 

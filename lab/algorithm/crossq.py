@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lab.algorithm.sac import SoftActorCritic, SoftNetOptions
+from lab.algorithm.discrete_sac import DiscreteSAC
+from lab.algorithm.sac import SoftActorCritic
+from lab.algorithm.temperature import SoftNetOptions
 from lab.memory.base import Sample
 from lab.net.network import Network
 from lab.registry import register
@@ -17,7 +19,6 @@ class CrossQ(SoftActorCritic):
     """SAC without target nets, kept stable by batch renormalisation that sees current and next inputs as one batch."""
 
     NetOptions = SoftNetOptions
-    traceable = True
 
     @classmethod
     def defaults(cls, num_envs: int, max_frame: int) -> dict[str, dict[str, Any]]:
@@ -28,20 +29,20 @@ class CrossQ(SoftActorCritic):
         }
 
     def build_critics(self) -> Network:
-        renorm = not getattr(self.setup.net, "batch_norm", False)
+        renorm = not (self.setup.nets.net and self.setup.nets.net.get("batch_norm"))
         return self.setup.nets.critic("q", copies=2, spectral_norm=self.options.spectral_norm, batch_renorm=renorm)
 
     def cautions(self) -> list[str]:
         layers = self.critics.models(0)[0].modules()
         # By name, so that a user's own layer counts.
         if any(re.search("batch_?(re)?norm", cls.__name__, re.I) for layer in layers for cls in type(layer).__mro__):
-            return []
+            return super().cautions()
         nets = self.setup.nets
         block, choice = ("critic_net", nets.critic_net) if nets.critic_net else ("net", nets.net)
         assert choice
-        if hasattr(choice.options, "arc"):
+        if choice.get("arc") is not None:
             fix = 'Add "LazyBatchRenorm1d" to its arc, after each linear layer.'
-        elif hasattr(choice.options, "batch_renorm"):
+        elif choice.get("batch_renorm") is not None:
             fix = "Give agent.critic_net hidden linear layers, with batch_renorm: true."
         else:
             fix = f'Add nn.BatchNorm1d after the linear layers of {choice.name}, or set agent.critic_net to "MLPNet".'
@@ -51,3 +52,10 @@ class CrossQ(SoftActorCritic):
         actions = None if action is None or next_action is None else torch.cat([action, next_action], 1)
         q, next_q = self.critics(torch.cat([batch.obs, batch.next_obs], 1), actions).chunk(2, 2)
         return q, next_q.detach()
+
+
+class DiscreteCrossQ(CrossQ, DiscreteSAC):
+    """What CrossQ is on Discrete actions."""
+
+
+CrossQ.forms = {"Discrete": DiscreteCrossQ}

@@ -41,6 +41,8 @@ class DDPG(OffPolicyActorCritic):
     action_kinds = ("Box",)
     traceable = True
     critic_count: ClassVar[int] = 1
+    options: DDPGOptions
+    net_options: DDPGNetOptions
 
     def __init__(self, options: DDPGOptions, setup: Setup) -> None:
         super().__init__(options, setup)
@@ -63,19 +65,27 @@ class DDPG(OffPolicyActorCritic):
         return torch.tanh(self.target_actor(next_obs))
 
     def update(self, batch: Sample, with_actor: bool = True) -> Metrics:
-        by_critic = (self.setup.sessions, self.critic_count, -1)
         with torch.no_grad():
-            next_q = self.target_critics(batch.next_obs, self.next_action(batch.next_obs)).view(by_critic)
-            target = torch.addcmul(batch.reward, batch.discount, next_q.amin(1))
-        q = self.critics(batch.obs, batch.action).view(by_critic)
-        q_loss = batch.weighted(self.setup.net.loss_spec(q, target.unsqueeze(1).expand_as(q)))
-        self.descend(q_loss, self.critics)
-        metrics = {"q_loss": q_loss, "q": q, "td_error": (target - q.detach().amin(1)).abs()}
+            target = self.q_target(batch)
+        q = self._by_critic(self.critics(batch.obs, batch.action))
+        self.descend(q_loss := batch.weighted(self.q_loss(q, target.unsqueeze(1).expand_as(q))), self.critics)
         if with_actor:
-            metrics["policy_loss"] = -self.values(batch.obs)
-            self.descend(metrics["policy_loss"], self.actor)
-        return metrics
+            self.descend(policy_loss := self.policy_loss(batch.obs), self.actor)
+            self.log(policy_loss=policy_loss)
+        return {"q_loss": q_loss, "q": q, "td_error": (target - q.detach().amin(1)).abs()}
+
+    def q_target(self, batch: Sample) -> Tensor:
+        next_q = self._by_critic(self.target_critics(batch.next_obs, self.next_action(batch.next_obs)))
+        return batch.reward + batch.discount * next_q.amin(1)
+
+    def q_loss(self, q: Tensor, target: Tensor) -> Tensor:
+        return self.net_options.loss_spec(q, target)
+
+    def policy_loss(self, obs: Tensor) -> Tensor:
+        return -self.values(obs)
 
     def values(self, obs: Tensor) -> Tensor:
-        q: Tensor = self.critics.frozen(obs, self.actor(obs).tanh())
-        return q[:, 0] if self.critic_count > 1 else q
+        return self._by_critic(self.critics.frozen(obs, self.actor(obs).tanh()))[:, 0]
+
+    def _by_critic(self, q: Tensor) -> Tensor:
+        return q.view(len(q), self.critic_count, -1)

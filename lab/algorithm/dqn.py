@@ -41,11 +41,13 @@ class DQN(OffPolicy):
     NetOptions: ClassVar[type[Any]] = TargetNetOptions
     action_kinds = ("Discrete",)
     traceable = True
+    options: DQNOptions
+    net_options: QNetOptions
 
-    def __init__(self, options: Any, setup: Setup) -> None:
+    def __init__(self, options: DQNOptions, setup: Setup) -> None:
         super().__init__(options, setup)
         self.actor = setup.nets.actor("q")
-        self.target = self.actor.target() if isinstance(setup.net, TargetOptions) else None
+        self.target = self.actor.target() if isinstance(self.net_options, TargetOptions) else self.actor
         if options.action_policy == "ez_greedy":
             self.keep_episode_state(1 + self.actions.size)
 
@@ -63,16 +65,19 @@ class DQN(OffPolicy):
 
     def update(self, batch: Sample) -> Metrics:
         with torch.no_grad():
-            next_q = (self.target or self.actor)(batch.next_obs)
-            if self.target and self.options.double:
-                next_value = pick(next_q, self.actor(batch.next_obs).argmax(-1))
-            else:
-                next_value = next_q.amax(-1)
-            target = torch.addcmul(batch.reward, batch.discount, next_value)
+            target = self.q_target(batch)
         q = pick(self.actor(batch.obs), batch.action)
-        loss = batch.weighted(self.setup.net.loss_spec(q, target))
-        self.descend(loss, self.actor)
+        self.descend(loss := batch.weighted(self.q_loss(q, target)), self.actor)
         return {"q_loss": loss, "q": q, "td_error": (target - q.detach()).abs()}
+
+    def q_target(self, batch: Sample) -> Tensor:
+        next_q = self.target(batch.next_obs)
+        if self.target is not self.actor and self.options.double:
+            return batch.reward + batch.discount * pick(next_q, self.actor(batch.next_obs).argmax(-1))
+        return batch.reward + batch.discount * next_q.amax(-1)
+
+    def q_loss(self, q: Tensor, target: Tensor) -> Tensor:
+        return self.net_options.loss_spec(q, target)
 
     def values(self, obs: Tensor) -> Tensor:
         return torch.amax(self.actor(obs), -1)
@@ -81,8 +86,6 @@ class DQN(OffPolicy):
 @register("DoubleDQN", "DDQN")
 class DoubleDQN(DQN):
     """DQN whose online net chooses the next action, which curbs overestimation."""
-
-    traceable = True
 
     @classmethod
     def defaults(cls, num_envs: int, max_frame: int) -> dict[str, dict[str, Any]]:
@@ -97,4 +100,3 @@ class VanillaDQN(DQN):
 
     Options = VanillaDQNOptions
     NetOptions = QNetOptions
-    traceable = True

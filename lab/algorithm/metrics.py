@@ -1,15 +1,13 @@
 """Averages what updates report, between log rows."""
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from lab.state import Stateful
-from lab.storage import TRAIN_COLUMNS
 
 Metrics = dict[str, Tensor]
 """What `update` returns: tensors that lead with the session axis. Each is logged as its mean."""
-_TAKEN = {"trial", "lr", *TRAIN_COLUMNS}
+_TAKEN = {"trial", "session", "frame", "opt_step", "wall_t", "episodes", "return", "length", "env_return", "lr"}
 
 
 class MetricLog(Stateful):
@@ -17,30 +15,29 @@ class MetricLog(Stateful):
 
     WAITING = 64
 
+    stored = "waiting totals"
+
     def __init__(self, sessions: int, device: torch.device) -> None:
-        self.counted = torch.ones(sessions, dtype=torch.bool, device=device)
+        self.sessions, self.device = sessions, device
         self.waiting: dict[str, list[Tensor]] = {}
         self.totals: dict[str, Tensor] = {}  # [2, S]: the sum, and how many values are in it
 
-    def add(self, metrics: Metrics) -> None:
+    def add(self, metrics: Metrics, row: int | None = None) -> None:
+        """With `row`, they are that session's alone."""
         for name, values in metrics.items():
             if name in _TAKEN:
                 raise ValueError(f"update returned {name!r}, which is a column of the lab's own. Use another name.")
-            waiting = self.waiting.setdefault(name, [])
-            waiting.append(values.detach())
-            if len(waiting) >= self.WAITING:
-                self._fold(name)
-
-    def count_only(self, sessions: np.ndarray) -> None:
-        """From now on, values of other sessions are left out."""
-        for name in list(self.waiting):
-            self._fold(name)
-        self.counted.copy_(torch.from_numpy(sessions))
+            if row is not None:
+                self._count(name, [values.detach()[row if len(values) > 1 else 0][None]], slice(row, row + 1))
+            elif len(waiting := self.waiting.setdefault(name, [])) < self.WAITING - 1:
+                waiting.append(values.detach())
+            else:
+                self._count(name, [*self.waiting.pop(name), values.detach()])
 
     def take(self, sessions: list[int]) -> list[dict[str, float]]:
         """The means of these sessions' metrics, which then start afresh. One that has had no update has none."""
         for name in list(self.waiting):
-            self._fold(name)
+            self._count(name, self.waiting.pop(name))
         means: list[dict[str, float]] = [{} for _ in sessions]
         for name, total in self.totals.items():
             for mean, value, count in zip(means, *total[:, sessions].tolist(), strict=True):
@@ -49,9 +46,10 @@ class MetricLog(Stateful):
             total[:, sessions] = 0
         return means
 
-    def _fold(self, name: str) -> None:
-        device = self.counted.device  # what a checkpoint brought back is on the host
-        values = torch.cat([part.to(device).reshape(len(part), -1) for part in self.waiting.pop(name)], 1)
-        sums = values.sum(1, dtype=torch.float32)
-        total = torch.stack([sums, torch.full_like(sums, values.shape[1])]).masked_fill(~self.counted, 0)
-        self.totals[name] = total + self.totals[name].to(device) if name in self.totals else total
+    def _count(self, name: str, parts: list[Tensor], rows: slice = slice(None)) -> None:
+        values = torch.cat([part.reshape(len(part), -1) for part in parts], 1)
+        if name not in self.totals:
+            self.totals[name] = torch.zeros(2, self.sessions, device=self.device)
+        total, count = self.totals[name][:, rows]
+        total += values.sum(1, dtype=torch.float32)
+        count += values.shape[1]

@@ -23,6 +23,9 @@ class OffPolicyOptions(AlgorithmOptions):
     training_batch_iter: PositiveCount = 1
     """Updates on each batch."""
 
+    def frames_for_some_updates(self, envs: int) -> int:
+        return self.training_start_step + max(2 * envs * self.training_frequency, 500)
+
 
 class TargetNetOptions(NetOptions, RegressionOptions, TargetOptions):
     pass
@@ -37,6 +40,7 @@ class OffPolicy(Algorithm):
     Options: ClassVar[type[Options]] = OffPolicyOptions
     NetOptions: ClassVar[type[Any] | None] = TargetNetOptions
     memory_kinds: ClassVar[tuple[MemoryKind, ...]] = ("replay",)
+    options: OffPolicyOptions
 
     @classmethod
     def defaults(cls, num_envs: int, max_frame: int) -> dict[str, dict[str, Any]]:
@@ -50,13 +54,14 @@ class OffPolicy(Algorithm):
 
     def update_targets(self, since: int) -> bool:
         """Moves the target nets if that has come due after frame `since`, or if it is due at every chance."""
-        frequency = getattr(self.setup.net, "update_frequency", None)
-        if not frequency or not (frequency == 1 or crossed(frequency, since, self.frame)):
+        keys = self.net_options
+        if not isinstance(keys, TargetOptions):
             return False
-        for online in self.setup.nets.built:
-            for target in online.targets:
-                target.follow(online, self.setup.net.online_share)
-        return True
+        if due := keys.update_frequency == 1 or crossed(keys.update_frequency, since, self.frame):
+            for online in self.setup.nets.built:
+                for target in online.targets:
+                    target.follow(online, keys.online_share)
+        return due
 
     def observe(self, transition: Transition[np.ndarray]) -> bool:
         self.memory.add(transition)
@@ -80,14 +85,12 @@ class OffPolicy(Algorithm):
 
     @property
     def first_update_frame(self) -> int:
-        return int(self.options.training_start_step + 1)
+        return self.options.training_start_step + 1
 
     @property
     def updates_per_frame(self) -> float:
         options = self.options
-        return float(
-            options.training_iter * options.training_batch_iter / max(options.training_frequency, self.setup.envs)
-        )
+        return options.training_iter * options.training_batch_iter / max(options.training_frequency, self.setup.envs)
 
 
 class DelayedActorOptions(OffPolicyOptions):
@@ -98,7 +101,10 @@ class DelayedActorOptions(OffPolicyOptions):
 class OffPolicyActorCritic(OffPolicy):
     """Starts with random actions, and calls `update(sample, with_actor)`. Targets move when the actor does."""
 
-    def __init__(self, options: Any, setup: Setup) -> None:
+    stored = "targets_moved"
+    options: DelayedActorOptions
+
+    def __init__(self, options: DelayedActorOptions, setup: Setup) -> None:
         super().__init__(options, setup)
         if not self.actions.bounded:
             raise SpecError(
@@ -122,4 +128,4 @@ class OffPolicyActorCritic(OffPolicy):
 
     @property
     def warming_up(self) -> bool:
-        return bool(self.frame < self.options.training_start_step)
+        return self.frame < self.options.training_start_step

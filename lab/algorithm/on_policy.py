@@ -1,7 +1,7 @@
 """The schedule of on-policy learning: a round for each rollout."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -9,14 +9,18 @@ import numpy as np
 from lab.algorithm.base import Algorithm, AlgorithmOptions
 from lab.algorithm.metrics import Metrics
 from lab.memory.base import MemoryKind, Transition
-from lab.memory.rollout import Rollout
+from lab.memory.rollout import OnPolicyMemory, Rollout
 from lab.ops.streams import Purpose, Streams, derive_seed
 from lab.options import Options, PositiveCount, idle_if
+from lab.rows import narrowed, sparing_others
 
 
 class OnPolicyOptions(AlgorithmOptions):
     training_frequency: PositiveCount = 32
     """Vector steps in a round; with a memory of whole episodes, episodes in a round."""
+
+    def frames_for_some_updates(self, envs: int) -> int:
+        return 2 * envs * self.training_frequency
 
 
 class OnPolicy(Algorithm):
@@ -24,6 +28,10 @@ class OnPolicy(Algorithm):
 
     Options: ClassVar[type[Options]] = OnPolicyOptions
     memory_kinds: ClassVar[tuple[MemoryKind, ...]] = ("rollout", "episodes")
+    trains_rows_apart: ClassVar[bool] = False
+    """Whether a round of one session's whole episodes may run with S = 1. If not, it runs on all, and costs S times."""
+    options: OnPolicyOptions
+    memory: OnPolicyMemory
 
     @classmethod
     def defaults(cls, num_envs: int, max_frame: int) -> dict[str, dict[str, Any]]:
@@ -41,41 +49,36 @@ class OnPolicy(Algorithm):
             return False
         self.begin_round()
         for rollout in self.memory.rollouts():
-            if rollout.session is None:
-                self.train(rollout)
+            if rollout.whole_episodes:
+                self._train_on_episodes(rollout)
             else:
-                with self._alone(rollout.session):
-                    self.train(rollout)
-                    self.setup.nets.observer.refresh()
-        return bool(self.memory.kind != "episodes")
+                self.train(rollout)
+        return self.memory.kind != "episodes"
 
-    @contextmanager
-    def _alone(self, session: int) -> Iterator[None]:
-        """Lets one session learn, and puts the others back as they were: weights, moments, normaliser and streams."""
-        setup, shared_streams = self.setup, self.random
-        others = [index for index in range(setup.sessions) if index != session]
-        self.counted[others] = 0
-        self.metrics.count_only(self.counted > 0)
-        rows = [
-            values.unflatten(0, (setup.sessions, -1))
-            for values in (*self.tensors(), *setup.nets.tensors(), *setup.nets.observer.tensors())
-            if _per_session(values, setup.sessions)
-        ]
-        before = [values[others] for values in rows]
-        self.random = Streams([derive_seed(seed, Purpose.LEARNER, self.frame) for seed in setup.seeds], setup.device)
-        yield
-        self.random = shared_streams
-        for values, kept in zip(rows, before, strict=True):
-            values[others] = kept
-        self.counted[:] = 1
-        self.metrics.count_only(self.counted > 0)
+    def _train_on_episodes(self, rollout: Rollout) -> None:
+        """Sessions come due at different times, so a round has random numbers and normalising of its own."""
+        setup, streams, row = self.setup, self.random, rollout.session
+        rows = slice(None) if row is None else slice(row, row + 1)
+        with ExitStack() as stack:
+            if row is not None and self.trains_rows_apart:
+                stack.enter_context(narrowed(self, rows, setup.sessions))
+                self.setup = replace(setup, seeds=setup.seeds[rows])
+            elif row is not None:
+                stack.enter_context(sparing_others(self, rows, setup.sessions))
+                steps = (values.repeat_interleave(setup.sessions, 0) for values in rollout.steps)
+                rollout = rollout._replace(steps=Transition(*steps))
+            seeds = [derive_seed(seed, Purpose.LEARNER, self.frame) for seed in self.setup.seeds]
+            self.random, self._row = Streams(seeds, setup.device), row
+            self.train(rollout)
+            self.setup, self.random, self._row = setup, streams, None
+        setup.nets.observer.refresh(rows)
 
     def idle_settings(self) -> dict[str, str]:
         return idle_if(self.horizon * self.setup.envs == 1, "a round is one episode", "agent.memory.cross_entropy")
 
     @property
     def horizon(self) -> int:
-        return int(self.options.training_frequency)
+        return self.options.training_frequency
 
     @property
     def first_update_frame(self) -> int:
@@ -84,7 +87,3 @@ class OnPolicy(Algorithm):
     @property
     def updates_per_frame(self) -> float:
         return 1 / (self.horizon * (self.setup.envs if self.memory.kind != "episodes" else 100))
-
-
-def _per_session(values: Any, sessions: int) -> bool:
-    return bool(values.dim() and values.numel() and len(values) % sessions == 0)

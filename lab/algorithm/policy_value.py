@@ -1,20 +1,22 @@
-"""A policy and a state-value function, as A2C and PPO use them."""
+"""A policy and a state-value function: what A2C and PPO have in common."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lab.algorithm.base import Setup
+from lab.algorithm.base import AlgorithmOptions, Setup
+from lab.algorithm.on_policy import OnPolicy
+from lab.algorithm.stochastic import Stochastic
 from lab.memory.rollout import Rollout
+from lab.net.options import SharedBodyOptions
 from lab.ops.distributions import Distribution
 from lab.ops.returns import gae
 from lab.ops.schedules import Schedule
 from lab.ops.streams import Streams, to_device
-from lab.options import NonNegative, Options
-from lab.state import Stateful
+from lab.options import Fraction, NonNegative
 
 NET_DEFAULTS: dict[str, Any] = {
     "hid_layers_activation": "tanh",
@@ -28,7 +30,9 @@ VALUE_LOSS_PATHS = ("agent.net.loss_spec", "agent.algorithm.normalize_v_targets"
 """What only `PolicyValue.value_loss` reads."""
 
 
-class PolicyValueOptions(Options):
+class PolicyValueOptions(AlgorithmOptions):
+    lam: Fraction | None = 0.95
+    """GAE's λ."""
     entropy_coef_spec: Schedule = Schedule(start_val=0.0)
     """The weight of the entropy bonus."""
     val_loss_coef: NonNegative = 1.0
@@ -43,9 +47,12 @@ class Experience(NamedTuple):
     obs: Tensor
     action: Tensor
     log_prob: Tensor
+    """Of the action, under that policy."""
     value: Tensor
     advantage: Tensor
+    """In a loss, already normalised as the options ask."""
     target: Tensor
+    """For the value."""
     first: Tensor
     state: Tensor
     """The recurrent state before each step; of size 0 for other nets."""
@@ -68,60 +75,73 @@ class Experience(NamedTuple):
         return map(Experience, *(parts(values, rows, length) for values in self[:-1]), parts(self.state, runs, 1))
 
 
-class PolicyValue(Stateful):
+class PolicyValue(Stochastic, OnPolicy):
     """One net with two heads, or two nets. Either may carry recurrent state."""
 
-    def __init__(self, setup: Setup, normalize_targets: bool) -> None:
-        self.setup = setup
-        self.actor = setup.nets.actor("policy", "value") if setup.net.shared else setup.nets.actor("policy")
-        self.critic = None if setup.net.shared else setup.nets.critic("value")
+    NetOptions = SharedBodyOptions
+    carries_state: ClassVar[bool] = True
+    trains_rows_apart = True
+    stored = by_row = "recurrent_state target_sums value_scale"
+    options: PolicyValueOptions  # type: ignore[assignment]
+    net_options: SharedBodyOptions
+
+    def __init__(self, options: PolicyValueOptions, setup: Setup) -> None:
+        super().__init__(options, setup)
+        shared, head = self.net_options.shared, self.policy_head()
+        self.actor = setup.nets.actor(head, "value") if shared else setup.nets.actor(head)
+        self.critic = None if shared else setup.nets.critic("value")
         self.nets = [net for net in (self.actor, self.critic) if net]
-        self.state = torch.zeros(
-            setup.sessions, setup.envs, sum(net.state_size for net in self.nets), device=setup.device
-        )
+        self.recurrent = any(net.state_size for net in self.nets)
+        size, rows = sum(net.state_size for net in self.nets), setup.sessions
+        self.recurrent_state = torch.zeros(rows, setup.envs, size, device=setup.device)
         # The count, sum and sum of squares of all value targets so far.
-        self.target_sums = torch.zeros(setup.sessions, 3, dtype=torch.float64, device=setup.device)
-        self.value_scale = torch.ones(setup.sessions, 1, device=setup.device) if normalize_targets else None
+        self.target_sums = torch.zeros(rows, 3, dtype=torch.float64, device=setup.device)
+        self.value_scale = torch.ones(rows, 1, device=setup.device) if options.normalize_v_targets else None
 
-    @property
-    def recurrent(self) -> bool:
-        return self.state.shape[-1] > 0
+    def advantages(self, rollout: Rollout, value: Tensor, next_value: Tensor) -> Tensor:
+        """For each step. The value's target is this plus `value`."""
+        series = (rollout.by_time(values) for values in (rollout.steps.reward, value, next_value))
+        lam = 1.0 if self.options.lam is None else self.options.lam
+        return gae(*series, *rollout.endings, self.options.gamma, lam).flatten(1)  # type: ignore[call-arg, arg-type]
 
-    def __call__(self, obs: Tensor, state: Any = None, first: Any = None) -> tuple[Distribution, Tensor, Any]:
-        """The policy, the value, and for recurrent nets the state after each step."""
+    def value_loss(self, value: Tensor, batch: Experience) -> Tensor:
+        target = batch.target
+        if self.value_scale is not None:
+            value, target = ((values / self.value_scale).clamp(-10, 10) for values in (value, target))
+        return self.net_options.loss_spec(value, target)
+
+    def values(self, obs: Tensor) -> Tensor | None:
+        return None if self.recurrent else self.policy_and_value(obs)[1]
+
+    def policy_and_value(self, obs: Tensor, state: Any = None, first: Any = None) -> tuple[Distribution, Tensor, Any]:
+        """And for recurrent nets, the state after each step."""
         if not self.recurrent:
             outputs, value = (self.actor(obs), self.critic(obs)) if self.critic else self.actor(obs)
-            return self.setup.spaces.actions.distribution(outputs), value, None
+            return self.distribution(outputs), value, None
         starts = state.split([net.state_size for net in self.nets], -1)
         heads, states = zip(
             *(net.unroll(obs, start, first) for net, start in zip(self.nets, starts, strict=True)), strict=True
         )
         outputs, value = heads if self.critic else heads[0]
-        return self.setup.spaces.actions.distribution(outputs), value, torch.cat(states, -1)
+        return self.distribution(outputs), value, torch.cat(states, -1)
 
-    def assess(self, rollout: Rollout, gamma: float, lam: float) -> Experience:
+    def assess(self, rollout: Rollout) -> Experience:
         """Log-probabilities and values are worked out here in one pass, with the nets as they are now."""
         steps = rollout.steps
-        start = self.state if rollout.session is None else torch.zeros_like(self.state[:, :1])
-        policy, value, after = self(steps.obs, start, steps.first)
+        start = torch.zeros_like(self.recurrent_state[:, :1]) if rollout.whole_episodes else self.recurrent_state
+        policy, value, after = self.policy_and_value(steps.obs, start, steps.first)
         if self.recurrent:
             before = torch.cat([start.unsqueeze(2), rollout.by_time(after)[:, :, :-1]], 2).flatten(1, 2)
-            self.state.copy_(rollout.by_time(after)[:, :, -1])
+            self.recurrent_state.copy_(rollout.by_time(after)[:, :, -1])
         else:
             before = after = value.new_zeros(*value.shape, 0)
-        reward, next_value = rollout.by_time(steps.reward), rollout.by_time(self._next_values(rollout, value, after))
-        advantage = gae(reward, rollout.by_time(value), next_value, *rollout.endings, gamma, lam).flatten(1)
+        advantage = self.advantages(rollout, value, self._next_values(rollout, value, after))
         target = advantage + value
         if self.value_scale is not None:
             self._track_scale(target.double(), self.value_scale)
         return Experience(
             steps.obs, steps.action, policy.log_prob(steps.action), value, advantage, target, steps.first, before
         )
-
-    def value_loss(self, value: Tensor, target: Tensor) -> Tensor:
-        if self.value_scale is not None:
-            value, target = ((values / self.value_scale).clamp(-10, 10) for values in (value, target))
-        return self.setup.net.loss_spec(value, target)
 
     def _next_values(self, rollout: Rollout, value: Tensor, after: Tensor) -> Tensor:
         """V(next_obs). That is the following step's value, except after a truncation and at the end of a sequence."""
@@ -137,7 +157,8 @@ class PolicyValue(Stateful):
         for start in range(0, count, width):
             index = order[:, start : start + width]
             first = torch.zeros_like(index, dtype=torch.bool)
-            fresh.scatter_(1, index, self(steps.next_obs[sessions, index], after[sessions, index], first)[1])
+            _, values, _ = self.policy_and_value(steps.next_obs[sessions, index], after[sessions, index], first)
+            fresh.scatter_(1, index, values)
         return torch.where(cut, fresh, value.roll(-1, 1))
 
     def _track_scale(self, target: Tensor, scale: Tensor) -> None:

@@ -6,21 +6,20 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch import Tensor
 
-from lab.algorithm.base import AlgorithmOptions, Setup
+from lab.algorithm.base import Setup
 from lab.algorithm.behaviour import Behaviour
 from lab.algorithm.metrics import Metrics
-from lab.algorithm.on_policy import OnPolicy
 from lab.algorithm.policy_value import NET_DEFAULTS, VALUE_LOSS_PATHS, Experience, PolicyValue, PolicyValueOptions
 from lab.errors import SpecError
 from lab.memory.rollout import Rollout
-from lab.net.options import SharedBodyOptions
+from lab.ops.distributions import Distribution
 from lab.ops.losses import clipped_surrogate, clipped_value_loss, standardize, symlog
 from lab.ops.schedules import Schedule
 from lab.options import Fraction, Options, PositiveCount, idle_if
 from lab.registry import register
 
 
-class PPOOptions(PolicyValueOptions, AlgorithmOptions):
+class PPOOptions(PolicyValueOptions):
     lam: Fraction = 0.95
     """GAE's λ."""
     time_horizon: PositiveCount = 1024
@@ -40,23 +39,26 @@ class PPOOptions(PolicyValueOptions, AlgorithmOptions):
     bptt_steps: PositiveCount = 32
     """For a net that carries state: the steps that gradients flow back through."""
 
+    def frames_for_some_updates(self, envs: int) -> int:
+        return 2 * envs * self.time_horizon
+
 
 @register
-class PPO(OnPolicy):
+class PPO(PolicyValue):
     """Several epochs of minibatch updates on each rollout, with the probability ratio clipped."""
 
     Options: ClassVar[type[Options]] = PPOOptions
-    NetOptions = SharedBodyOptions
     memory_kinds = ("rollout",)
-    carries_state: ClassVar[bool] = True
     traceable = True
+    stored = "behaviour advantage_range"
+    by_row = "advantage_range"
+    options: PPOOptions
 
     def __init__(self, options: PPOOptions, setup: Setup) -> None:
         super().__init__(options, setup)
-        self.model = PolicyValue(setup, options.normalize_v_targets)
-        self.actor, self.behaviour = self.model.actor, Behaviour()
+        self.behaviour = Behaviour()
         self.advantage_range = torch.zeros(setup.sessions, 1, device=setup.device)
-        self.run_length = min(options.bptt_steps, options.time_horizon) if self.model.recurrent else 1
+        self.run_length = min(options.bptt_steps, options.time_horizon) if self.recurrent else 1
         if options.time_horizon % self.run_length:
             raise SpecError(f"agent.algorithm.bptt_steps: should divide time_horizon ({options.time_horizon}).")
 
@@ -67,32 +69,37 @@ class PPO(OnPolicy):
         return super().defaults(num_envs, max_frame) | {"algorithm": algorithm, "net": net}
 
     def note_behaviour(self, outputs: Tensor, action: Tensor) -> None:
-        self.behaviour.steps.append(self.actions.distribution(outputs).log_prob(action))
+        self.behaviour.steps.append(self.distribution(outputs).log_prob(action))
 
     def train(self, rollout: Rollout) -> None:
-        experience = self.model.assess(rollout, self.options.gamma, self.options.lam)
+        experience = self.assess(rollout)
         experience = experience._replace(log_prob=self.behaviour.recall(rollout, experience.log_prob))
         for _ in range(self.options.training_epoch):
             for batch in experience.minibatches(self.options.minibatch_size, self.run_length, self.random):
                 self.optimize(self.update, batch)
 
     def update(self, batch: Experience) -> Metrics:
-        clip = self.scheduled["clip_eps"]
-        policy, value, _ = self.model(batch.obs, batch.state, batch.first)
+        batch = batch._replace(advantage=self._normalized(batch.advantage))
+        policy, value, _ = self.policy_and_value(batch.obs, batch.state, batch.first)
         log_ratio = policy.log_prob(batch.action) - batch.log_prob
         ratio, entropy = log_ratio.exp(), policy.entropy()
-        policy_loss = clipped_surrogate(ratio, self._normalized(batch.advantage), clip)
-        value_loss = self._value_loss(value, batch, clip)
-        loss = policy_loss.add(value_loss, alpha=self.options.val_loss_coef) - self.scheduled["entropy_coef"] * entropy
-        self.descend(loss, *self.model.nets)
+        policy_loss, value_loss = self.policy_loss(policy, ratio, batch), self.value_loss(value, batch)
+        loss = policy_loss + self.options.val_loss_coef * value_loss - self.scheduled["entropy_coef"] * entropy
+        self.descend(loss, *self.nets)
         change = ratio.detach() - 1
-        return {
-            "policy_loss": policy_loss,
-            "value_loss": value_loss,
-            "entropy": entropy,
-            "approx_kl": change - log_ratio.detach(),
-            "clip_fraction": change.abs() > clip,
-        }
+        self.log(approx_kl=change - log_ratio.detach(), clip_fraction=change.abs() > self.scheduled["clip_eps"])
+        return {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy}
+
+    def policy_loss(self, policy: Distribution, ratio: Tensor, batch: Experience) -> Tensor:
+        """`ratio` is of the action's probability under `policy` to that under the policy which took it."""
+        return clipped_surrogate(ratio, batch.advantage, self.scheduled["clip_eps"])
+
+    def value_loss(self, value: Tensor, batch: Experience) -> Tensor:
+        if self.options.symlog:
+            value, batch = symlog(value), batch._replace(value=symlog(batch.value), target=symlog(batch.target))
+        if self.options.clip_vloss:
+            return clipped_value_loss(value, batch.value, batch.target, self.scheduled["clip_eps"])
+        return super().value_loss(value, batch)
 
     def _normalized(self, advantage: Tensor) -> Tensor:
         if self.options.normalize_advantages == "standardize":
@@ -103,18 +110,10 @@ class PPO(OnPolicy):
         self.advantage_range.lerp_((ordered[:, -1 - tail] - ordered[:, tail]).unsqueeze(1), 0.01)
         return advantage / self.advantage_range.clamp(min=1)
 
-    def _value_loss(self, value: Tensor, batch: Experience, clip: Tensor) -> Tensor:
-        old_value, target = batch.value, batch.target
-        if self.options.symlog:
-            value, old_value, target = symlog(value), symlog(old_value), symlog(target)
-        if self.options.clip_vloss:
-            return clipped_value_loss(value, old_value, target, clip)
-        return self.model.value_loss(value, target)
-
     def idle_settings(self) -> dict[str, str]:
         options, shaping = self.options, ("agent.algorithm.clip_vloss", "agent.algorithm.symlog")
         return (
-            idle_if(not self.model.recurrent, "no net carries recurrent state", "agent.algorithm.bptt_steps")
+            idle_if(not self.recurrent, "no net carries recurrent state", "agent.algorithm.bptt_steps")
             | idle_if(options.time_horizon == 1, "a round is one step", "agent.algorithm.lam")
             | idle_if(options.clip_vloss, "clip_vloss takes its place", *VALUE_LOSS_PATHS)
             | idle_if(not options.val_loss_coef, "val_loss_coef is 0", *VALUE_LOSS_PATHS, *shaping)
@@ -122,12 +121,9 @@ class PPO(OnPolicy):
 
     @property
     def horizon(self) -> int:
-        return int(self.options.time_horizon)
+        return self.options.time_horizon
 
     @property
     def updates_per_frame(self) -> float:
         frames = self.horizon * self.setup.envs
-        return float(self.options.training_epoch * math.ceil(frames / self.options.minibatch_size) / frames)
-
-    def values(self, obs: Tensor) -> Tensor | None:
-        return None if self.model.recurrent else self.model(obs)[1]
+        return self.options.training_epoch * math.ceil(frames / self.options.minibatch_size) / frames

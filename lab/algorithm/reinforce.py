@@ -2,11 +2,15 @@
 
 from typing import Any
 
+from torch import Tensor
+
 from lab.algorithm.base import Setup
 from lab.algorithm.metrics import Metrics
 from lab.algorithm.on_policy import OnPolicy, OnPolicyOptions
+from lab.algorithm.stochastic import Stochastic
 from lab.memory.rollout import Rollout
 from lab.net.options import NetOptions, PolicyHeadOptions
+from lab.ops.distributions import Distribution
 from lab.ops.returns import discounted_sum
 from lab.ops.schedules import Schedule
 from lab.options import NonNegative, PositiveCount
@@ -31,15 +35,17 @@ class ReinforceNetOptions(NetOptions, PolicyHeadOptions):
 
 
 @register("Reinforce")
-class Reinforce(OnPolicy):
+class Reinforce(Stochastic, OnPolicy):
     """Raises the log-probability of each action in proportion to the return that followed it."""
 
     Options = ReinforceOptions
     NetOptions = ReinforceNetOptions
+    trains_rows_apart = True
+    options: ReinforceOptions
 
     def __init__(self, options: ReinforceOptions, setup: Setup) -> None:
         super().__init__(options, setup)
-        self.actor = setup.nets.actor("policy")
+        self.actor = setup.nets.actor(self.policy_head())
 
     @classmethod
     def defaults(cls, num_envs: int, max_frame: int) -> dict[str, dict[str, Any]]:
@@ -49,13 +55,20 @@ class Reinforce(OnPolicy):
         }
 
     def update(self, batch: Rollout) -> Metrics:
-        options, steps, (_, ended) = self.options, batch.steps, batch.endings
-        weight = discounted_sum(batch.by_time(steps.reward), options.gamma * ~ended).flatten(1)
-        if options.center_return:
-            weight = weight - weight.mean(1, keepdim=True)
-        if options.scale_return:
-            weight = weight * (weight.square().mean(1, keepdim=True) + 1e-12).rsqrt()
-        policy = self.actions.distribution(self.actor(steps.obs))
-        policy_loss, entropy = -policy.log_prob(steps.action) * weight, policy.entropy()
-        self.descend(options.policy_loss_coef * policy_loss - self.scheduled["entropy_coef"] * entropy, self.actor)
+        policy = self.distribution(self.actor(batch.steps.obs))
+        policy_loss, entropy = self.policy_loss(policy, batch.steps.action, self.advantages(batch)), policy.entropy()
+        self.descend(self.options.policy_loss_coef * policy_loss - self.scheduled["entropy_coef"] * entropy, self.actor)
         return {"policy_loss": policy_loss, "entropy": entropy}
+
+    def advantages(self, rollout: Rollout) -> Tensor:
+        """The return that followed each step, centred and scaled as the options ask."""
+        _, ended = rollout.endings
+        returns = discounted_sum(rollout.by_time(rollout.steps.reward), self.options.gamma * ~ended).flatten(1)
+        if self.options.center_return:
+            returns = returns - returns.mean(1, keepdim=True)
+        if self.options.scale_return:
+            returns = returns * (returns.square().mean(1, keepdim=True) + 1e-12).rsqrt()
+        return returns
+
+    def policy_loss(self, policy: Distribution, action: Tensor, advantage: Tensor) -> Tensor:
+        return -policy.log_prob(action) * advantage

@@ -1,4 +1,4 @@
-"""Soft actor-critic (Haarnoja et al. 2018), and its discrete form (Christodoulou 2019)."""
+"""Soft actor-critic (Haarnoja et al. 2018)."""
 
 from typing import Any, ClassVar
 
@@ -8,15 +8,16 @@ from torch import Tensor
 from lab.algorithm.base import Setup
 from lab.algorithm.metrics import Metrics
 from lab.algorithm.off_policy import DelayedActorOptions, OffPolicyActorCritic
-from lab.algorithm.temperature import Temperature, TemperatureOptions
+from lab.algorithm.stochastic import Stochastic
+from lab.algorithm.temperature import SoftNetOptions, Temperature, TemperatureOptions
 from lab.memory.base import Sample
 from lab.net.network import Network
-from lab.net.options import CriticOptions, NetOptions, PolicyHeadOptions, TargetOptions
-from lab.ops.distributions import Categorical, SquashedNormal, allowed, pick
+from lab.net.options import TargetOptions
+from lab.ops.distributions import Distribution, SquashedNormal
 from lab.ops.losses import symlog
-from lab.ops.streams import Streams
 from lab.options import NonNegative, idle_if
 from lab.registry import register
+from lab.spaces.actions import ActionKind
 
 
 class SACOptions(TemperatureOptions, DelayedActorOptions):
@@ -28,103 +29,104 @@ class SACOptions(TemperatureOptions, DelayedActorOptions):
     """For discrete actions: the weight of a penalty on entropy straying from its running mean."""
 
 
-class SoftNetOptions(NetOptions, PolicyHeadOptions, CriticOptions):
-    pass
-
-
 class SACNetOptions(SoftNetOptions, TargetOptions):
     pass
 
 
 @register("SoftActorCritic", "SAC")
-class SoftActorCritic(OffPolicyActorCritic):
+class SoftActorCritic(Stochastic, OffPolicyActorCritic):
     """Twin critics and a stochastic actor that maximise return plus entropy."""
 
     Options = SACOptions
     NetOptions: ClassVar[type[Any]] = SACNetOptions
-    action_kinds = ("Box", "Discrete")
+    action_kinds: ClassVar[tuple[ActionKind, ...]] = ("Box",)
     traceable = True
+    stored = "temperature"
+    options: SACOptions
+    net_options: SoftNetOptions
 
     def __init__(self, options: SACOptions, setup: Setup) -> None:
         super().__init__(options, setup)
-        self.actor = setup.nets.actor("policy")
+        self.actor = setup.nets.actor(self.policy_head())
         self.critics = self.build_critics()
-        self.targets = self.critics.target() if isinstance(setup.net, TargetOptions) else None
-        self.temperature = Temperature(options, setup)
-        self.mean_entropy = torch.full((setup.sessions, 1), torch.nan, device=setup.device)
-
-    def build_critics(self) -> Network:
-        return self.setup.nets.critic("q", copies=2, spectral_norm=self.options.spectral_norm)
+        self.targets = self.critics.target() if isinstance(self.net_options, TargetOptions) else self.critics
+        self.temperature = Temperature(options, self.net_options, setup)
 
     @classmethod
     def defaults(cls, num_envs: int, max_frame: int) -> dict[str, dict[str, Any]]:
         return super().defaults(num_envs, max_frame) | {"memory": {"name": "Replay", "batch_size": 128}}
 
-    def act(self, outputs: Tensor, random: Streams) -> Tensor:
-        return (SquashedNormal if self.actions.continuous else Categorical)(outputs).sample(random)
+    @property
+    def alpha(self) -> Tensor:
+        """The temperature `[S, 1]`."""
+        return self.temperature.alpha
 
-    def greedy(self, outputs: Tensor) -> Tensor:
-        return (SquashedNormal if self.actions.continuous else Categorical)(outputs).mode()
+    def build_critics(self) -> Network:
+        return self.setup.nets.critic("q", copies=2, spectral_norm=self.options.spectral_norm)
+
+    def distribution(self, outputs: Tensor) -> Distribution:
+        return SquashedNormal(outputs)
 
     def update(self, batch: Sample, with_actor: bool = True) -> Metrics:
+        q, next_q, next_log_prob = self.look_ahead(batch)
         with torch.no_grad():
-            next_action, next_log_prob = self._draw(batch.next_obs)
-        q, next_q = self.q_now_and_next(batch, batch.action if self.actions.continuous else None, next_action)
-        if not self.actions.continuous:
-            q = pick(q, batch.action.unsqueeze(1).expand(-1, 2, -1))
-        target = torch.addcmul(batch.reward, batch.discount, self._soft_value(next_q, next_log_prob))
-        pair = (q, target.unsqueeze(1).expand_as(q))
-        q_loss = batch.weighted(self.setup.net.loss_spec(*(map(symlog, pair) if self.options.symlog else pair)))
-        self.descend(q_loss, self.critics)
-        metrics = {"q_loss": q_loss, "q": q, "td_error": (target - q.detach().amin(1)).abs()}
-        return metrics | self._update_actor(batch.obs) if with_actor else metrics
+            target = self.q_target(batch, next_q, next_log_prob)
+        self.descend(q_loss := batch.weighted(self.q_loss(q, target.unsqueeze(1))), self.critics)
+        if with_actor:
+            policy_loss, entropy, excess = self.judge_policy(batch.obs)
+            if self.options.fixed_alpha is None:
+                alpha_loss = self.temperature_loss(self.temperature.leaves[0], excess.detach())
+                self.descend(policy_loss + alpha_loss, self.actor, self.temperature)
+                self.log(alpha_loss=alpha_loss)
+            else:
+                self.descend(policy_loss, self.actor)
+            self.log(policy_loss=policy_loss, entropy=entropy, alpha=self.alpha.clone())
+        return {"q_loss": q_loss, "q": q, "td_error": (_expected(target) - _expected(q.detach().amin(1))).abs()}
+
+    def look_ahead(self, batch: Sample) -> tuple[Tensor, Tensor, Tensor]:
+        """Each critic's Q of the action taken; then its Q of a next action, and the log-probability of that."""
+        with torch.no_grad():
+            next_action, next_log_prob = self.distribution(self.actor(batch.next_obs)).sample_with_log_prob(self.random)
+        return *self.q_now_and_next(batch, batch.action, next_action), next_log_prob
 
     def q_now_and_next(self, batch: Sample, action: Tensor | None, next_action: Tensor | None) -> tuple[Tensor, Tensor]:
-        assert self.targets
         with torch.no_grad():
             next_q = self.targets(batch.next_obs, next_action)
         return self.critics(batch.obs, action), next_q
 
-    def _update_actor(self, obs: Tensor) -> Metrics:
-        action, log_prob = self._draw(obs)
-        loss = -self._soft_value(self.critics.frozen(obs, action), log_prob)
-        auto_target: Tensor | float = -self.actions.size
-        if self.actions.continuous:
-            entropy = -log_prob.detach()
-        else:
-            entropy = -(log_prob.exp() * log_prob).sum(-1)
-            auto_target = self.temperature.ratio * allowed(log_prob).sum(-1).log()
-            if self.options.entropy_penalty_coef:
-                now = entropy.mean(1, keepdim=True)
-                self.mean_entropy.copy_(
-                    self.mean_entropy.where(~self.mean_entropy.isnan(), now).lerp(now, 0.01).detach()
-                )
-                loss = loss + 0.5 * self.options.entropy_penalty_coef * (self.mean_entropy - now).square()
-        self.descend(loss, self.actor)
-        self.temperature.learn(entropy.detach(), auto_target)
-        return {"policy_loss": loss, "entropy": entropy, "alpha": self.temperature.alpha.clone()}
+    def judge_policy(self, obs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Its loss, its entropy, and how far that is above the target."""
+        action, log_prob = self.distribution(self.actor(obs)).sample_with_log_prob(self.random)
+        entropy, wanted = -log_prob.detach(), self.options.target_entropy
+        loss = self.policy_loss(self.critics.frozen(obs, action), log_prob)
+        return loss, entropy, entropy - (-self.actions.size if wanted == "auto" else wanted)
 
-    def _draw(self, obs: Tensor) -> tuple[Tensor | None, Tensor]:
-        """An action and its log-probability; for discrete actions none, and the log-probabilities of all."""
-        if self.actions.continuous:
-            return SquashedNormal(self.actor(obs)).sample_with_log_prob(self.random)
-        return None, Categorical(self.actor(obs)).log_probs
+    def q_target(self, batch: Sample, next_q: Tensor, next_log_prob: Tensor) -> Tensor:
+        return batch.reward + batch.discount * (next_q.amin(1) - self.alpha * next_log_prob)
 
-    def _soft_value(self, q: Tensor, log_prob: Tensor) -> Tensor:
-        """E[Q - α ln π]: from one sample, or exactly over discrete actions."""
-        if self.actions.continuous:
-            return torch.addcmul(torch.minimum(*q.unbind(1)), self.temperature.alpha, log_prob, value=-1)
-        return (log_prob.exp() * (q.mean(1) - self.temperature.alpha.unsqueeze(-1) * log_prob)).sum(-1)
+    def q_loss(self, q: Tensor, target: Tensor) -> Tensor:
+        target = target.expand_as(q)
+        return self.net_options.loss_spec(*(map(symlog, (q, target)) if self.options.symlog else (q, target)))
 
-    def idle_settings(self) -> dict[str, str]:
-        paths = ("agent.algorithm.entropy_anneal", "agent.algorithm.entropy_penalty_coef")
-        return idle_if(self.actions.continuous, "the actions are not Discrete", *paths)
+    def policy_loss(self, q: Tensor, log_prob: Tensor) -> Tensor:
+        return self.alpha * log_prob - q.min(1).values
+
+    def temperature_loss(self, log_alpha: Tensor, excess_entropy: Tensor) -> Tensor:
+        """α rises while the policy is more certain than its target."""
+        return log_alpha.exp() * excess_entropy
+
+    def values(self, obs: Tensor) -> Tensor:
+        return _expected(self.critics(obs, self.greedy(self.actor(obs))).mean(1))
 
     def begin_round(self) -> None:
         super().begin_round()
         self.temperature.schedule(self.frame, self.setup.max_frame)
 
-    def values(self, obs: Tensor) -> Tensor:
-        if self.actions.continuous:
-            return torch.mean(self.critics(obs, self.greedy(self.actor(obs))), 1)
-        return pick(self.critics(obs).mean(1), self.greedy(self.actor(obs)))
+    def idle_settings(self) -> dict[str, str]:
+        paths = ("agent.algorithm.entropy_anneal", "agent.algorithm.entropy_penalty_coef")
+        return idle_if(self.actions.continuous, "the actions are not Discrete", *paths)
+
+
+def _expected(q: Tensor) -> Tensor:
+    """A variant's critics may give several quantiles."""
+    return q if q.dim() == 2 else q.flatten(2).mean(2)

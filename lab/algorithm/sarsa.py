@@ -30,6 +30,9 @@ class SARSA(OnPolicy):
     NetOptions = QNetOptions
     action_kinds = ("Discrete",)
     memory_kinds = ("rollout",)
+    stored = by_row = "held"
+    options: SARSAOptions
+    net_options: QNetOptions
 
     def __init__(self, options: SARSAOptions, setup: Setup) -> None:
         super().__init__(options, setup)
@@ -47,7 +50,7 @@ class SARSA(OnPolicy):
     def train(self, rollout: Rollout) -> None:
         fields = [rollout.by_time(values) for values in rollout.steps]
         if self.held:
-            fields = [torch.cat([held.to(new.device), new], 2) for held, new in zip(self.held, fields, strict=True)]
+            fields = [torch.cat([held, new], 2) for held, new in zip(self.held, fields, strict=True)]
         self.held = [values[:, :, -1:].clone() for values in fields]
         if fields[0].shape[2] > 1:
             steps = Transition(*(values[:, :, :-1].flatten(1, 2) for values in fields))
@@ -56,14 +59,19 @@ class SARSA(OnPolicy):
     def update(self, batch: tuple[Transition[Tensor], Tensor]) -> Metrics:
         steps, next_action = batch
         with torch.no_grad():
-            next_q = self.actor(steps.next_obs)
-            # No action follows a truncation, so the policy draws the one that would have.
-            next_action = torch.where(steps.truncated, self.act(next_q, self.random), next_action)
-            target = td_target(steps.reward, pick(next_q, next_action), steps.terminated, self.options.gamma)
+            target = self.q_target(steps, next_action)
         q = pick(self.actor(steps.obs), steps.action)
-        loss = self.setup.net.loss_spec(q, target)
-        self.descend(loss, self.actor)
+        self.descend(loss := self.q_loss(q, target), self.actor)
         return {"q_loss": loss, "q": q}
+
+    def q_target(self, steps: Transition[Tensor], next_action: Tensor) -> Tensor:
+        next_q = self.actor(steps.next_obs)
+        # No action follows a truncation, so the policy draws the one that would have.
+        next_action = torch.where(steps.truncated, self.act(next_q, self.random), next_action)
+        return td_target(steps.reward, pick(next_q, next_action), steps.terminated, self.options.gamma)
+
+    def q_loss(self, q: Tensor, target: Tensor) -> Tensor:
+        return self.net_options.loss_spec(q, target)
 
     def values(self, obs: Tensor) -> Tensor:
         return torch.amax(self.actor(obs), -1)

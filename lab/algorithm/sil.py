@@ -1,26 +1,23 @@
 """Self-imitation learning (Oh et al. 2018), on top of A2C or PPO."""
 
-from typing import Any
-
 import numpy as np
 import torch
+from torch import Tensor
 
 from lab.algorithm.actor_critic import ActorCritic, ActorCriticOptions
 from lab.algorithm.base import Setup
 from lab.algorithm.metrics import Metrics
-from lab.algorithm.on_policy import OnPolicy
-from lab.algorithm.policy_value import PolicyValue
+from lab.algorithm.policy_value import PolicyValue, PolicyValueOptions
 from lab.algorithm.ppo import PPO, PPOOptions
 from lab.memory.base import Sample, Transition
 from lab.memory.replay import BatchOptions
 from lab.memory.returns import ReturnReplay
 from lab.memory.rollout import Rollout
-from lab.ops.losses import self_imitation
-from lab.options import NonNegative, Options, PositiveCount
+from lab.options import NonNegative, PositiveCount
 from lab.registry import register
 
 
-class ImitationOptions(Options):
+class ImitationOptions(PolicyValueOptions):
     training_iter: PositiveCount = 2
     """Replayed batches after each round."""
     training_batch_iter: PositiveCount = 1
@@ -31,16 +28,18 @@ class ImitationOptions(Options):
     """The weight of the self-imitation value loss."""
 
 
-class SelfImitation(OnPolicy):
+class SelfImitation(PolicyValue):
     """After each round of the algorithm it is mixed with, repeats past actions whose return beat the critic."""
 
     MemoryOptions = BatchOptions
     carries_state = False
-    model: PolicyValue
+    stored = "replay"
+    options: ImitationOptions
 
-    def __init__(self, options: Any, setup: Setup) -> None:
+    def __init__(self, options: ImitationOptions, setup: Setup) -> None:
         super().__init__(options, setup)
-        self.replay = ReturnReplay(self.memory.options, self.memory.setup)
+        assert setup.memory and isinstance(setup.memory.added, BatchOptions)
+        self.replay = ReturnReplay(setup.memory.added, self.memory.setup)
         self.takes_raw_rewards = bool(setup.reward_scale)
 
     def observe(self, transition: Transition[np.ndarray]) -> bool:
@@ -57,12 +56,19 @@ class SelfImitation(OnPolicy):
 
     def imitate(self, batch: Sample) -> Metrics:
         with torch.no_grad():  # the discount is 0 unless the episode was truncated
-            target = batch.reward + batch.discount * self.model(batch.next_obs)[1]
-        policy, value, _ = self.model(batch.obs)
-        policy_loss, value_loss = map(batch.weighted, self_imitation(policy.log_prob(batch.action), value, target))
+            target = batch.reward + batch.discount * self.policy_and_value(batch.next_obs)[1]
+        policy, value, _ = self.policy_and_value(batch.obs)
+        policy_loss, value_loss = map(
+            batch.weighted, self.imitation_losses(policy.log_prob(batch.action), value, target)
+        )
         loss = self.options.sil_policy_loss_coef * policy_loss + self.options.sil_val_loss_coef * value_loss
-        self.descend(loss, *self.model.nets)
+        self.descend(loss, *self.nets)
         return {"sil_policy_loss": policy_loss, "sil_value_loss": value_loss}
+
+    def imitation_losses(self, log_prob: Tensor, value: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        """Of the policy and of the value: equations 2 and 3."""
+        gain = (target - value).relu()
+        return -log_prob * gain.detach(), 0.5 * gain.square()
 
 
 class SILOptions(ImitationOptions, ActorCriticOptions):
@@ -78,6 +84,7 @@ class SIL(SelfImitation, ActorCritic):
     """ActorCritic with self-imitation."""
 
     Options = SILOptions
+    options: SILOptions
 
 
 @register
@@ -85,4 +92,4 @@ class PPOSIL(SelfImitation, PPO):
     """PPO with self-imitation."""
 
     Options = PPOSILOptions
-    traceable = True
+    options: PPOSILOptions

@@ -26,7 +26,7 @@ class TD3(DDPG):
     """DDPG with the smaller of two critics, a delayed actor, and noise on the target action."""
 
     Options = TD3Options
-    traceable = True
+    options: TD3Options
     critic_count = 2
 
     def next_action(self, next_obs: Tensor) -> Tensor:

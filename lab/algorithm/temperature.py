@@ -1,6 +1,7 @@
 """SAC's entropy weight α, learned or fixed (Haarnoja et al. 2018, section 5)."""
 
 import math
+from collections.abc import Sequence
 from typing import Literal, Self
 
 import torch
@@ -8,7 +9,8 @@ from pydantic import model_validator
 from torch import Tensor
 
 from lab.algorithm.base import Setup
-from lab.net.stepper import Stepper
+from lab.net.options import CriticOptions, NetOptions, PolicyHeadOptions
+from lab.net.stepper import new_stepper
 from lab.options import Count, Fraction, NonNegative, Options, Positive, PositiveCount, Real, idle_if, key_error
 from lab.state import Stateful
 
@@ -58,15 +60,24 @@ class TemperatureOptions(Options):
         return super().idle_keys() | dict.fromkeys(learning, "fixed_alpha is set")
 
 
+class SoftNetOptions(NetOptions, PolicyHeadOptions, CriticOptions):
+    pass
+
+
 class Temperature(Stateful):
-    def __init__(self, options: TemperatureOptions, setup: Setup) -> None:
+    """`alpha` `[S, 1]` is its value, without a gradient. A loss on `leaves[0]`, which is ln α, trains it."""
+
+    stored = "log_alpha alpha ratio stepper"
+    by_row = "log_alpha alpha leaves"
+
+    def __init__(self, options: TemperatureOptions, keys: SoftNetOptions, setup: Setup) -> None:
         self.options = options
         self.log_alpha = torch.full((setup.sessions, 1), math.log(options.init_alpha), device=setup.device)
-        self.alpha = self.log_alpha.exp()
+        self.alpha, self.leaves = self.log_alpha.exp(), [self.log_alpha.detach().requires_grad_()]
         self.ratio = torch.tensor(AUTO_RATIO, device=setup.device)
-        optimizer = setup.net.actor_optim_spec or setup.net.optim_spec
+        optimizer = keys.actor_optim_spec or keys.optim_spec
         optimizer = optimizer.model_copy(update={"lr": options.alpha_lr or optimizer.lr, "weight_decay": 0.0})
-        self.stepper = Stepper(self.log_alpha, optimizer, setup.net.lr_scheduler_spec)
+        self.stepper = new_stepper(self.log_alpha, [(1,)], optimizer, keys.lr_scheduler_spec)
         self.schedule(0, setup.max_frame)
 
     def schedule(self, frame: int, max_frame: int) -> None:
@@ -80,10 +91,6 @@ class Temperature(Stateful):
                 anneal.start_ratio + (anneal.end_ratio - anneal.start_ratio) * min(1.0, frame / anneal.frames)
             )
 
-    def learn(self, entropy: Tensor, auto_target: Tensor | float) -> None:
-        """Descends α (entropy - target), so α rises while the policy is more certain than the target."""
-        options = self.options
-        if options.fixed_alpha is None:
-            target = auto_target if options.target_entropy == "auto" else options.target_entropy
-            self.stepper.step(self.alpha * (entropy - target).mean(1, keepdim=True))
-            self.alpha.copy_(self.log_alpha.clamp_(options.log_alpha_min, options.log_alpha_max).exp())
+    def step(self, grads: Sequence[Tensor]) -> None:
+        self.stepper.step(grads[0].contiguous())
+        self.alpha.copy_(self.log_alpha.clamp_(self.options.log_alpha_min, self.options.log_alpha_max).exp())

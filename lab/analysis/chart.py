@@ -66,7 +66,7 @@ class Bars:
 
 
 @dataclass(frozen=True)
-class Note:
+class Caption:
     """Small text to the right of a point, above every mark."""
 
     x: float
@@ -93,7 +93,7 @@ class Panel:
     x: Axis
     y: Axis
     marks: Sequence[Mark]
-    notes: Sequence[Note] = field(default_factory=tuple)
+    notes: Sequence[Caption] = field(default_factory=tuple)
 
     @property
     def y_limits(self) -> tuple[float, float] | None:

@@ -13,7 +13,7 @@ from lab.analysis.curves import Log, seconds_at, trial_curve
 from lab.analysis.draw_png import write_graphs
 from lab.analysis.entrants import Entrant, rivals_by_task
 from lab.analysis.lineup import Lineup, shared_budget
-from lab.analysis.page import Cell, Page, Row, spec_cell
+from lab.analysis.page import Page, Row, TableCell, spec_cell
 from lab.analysis.sections import PAIRWISE_CAPTION, ScoresByTask, add_errors, add_pairwise, seed_warning, status_cell
 from lab.analysis.settings import differing
 from lab.analysis.statistics import aggregate_iqm, aggregate_mean
@@ -74,13 +74,13 @@ def _score_rows(rivals: Sequence[Entrant]) -> list[Row]:
     for entrant in sorted(rivals, key=lambda e: -e.trial.score.value if e.has_score else math.inf):
         trial = entrant.trial
         row: Row = {
-            "Run": Cell(entrant.label, swatch=entrant.colour, tooltip=str(entrant.run.path)),
+            "Run": TableCell(entrant.label, swatch=entrant.colour, tooltip=str(entrant.run.path)),
             "Status": status_cell(trial.outcome),
             "Score": trial.score,
             "IQM": trial.iqm,
-            "Sessions": Cell(session_count(trial), len(trial.sessions)),
+            "Sessions": TableCell(session_count(trial), len(trial.sessions)),
             "Frames": trial.frames,
-            "Wall time": Cell(duration(trial.wall_t), trial.wall_t),
+            "Wall time": TableCell(duration(trial.wall_t), trial.wall_t),
         }
         if budget:
             curve = trial_curve(trial, "train", band=False)
@@ -151,8 +151,8 @@ def _add_aggregate(page: Page, lineup: Lineup) -> None:
             **{name: aggregate(list(scores[method.label].values())) for name, aggregate in AGGREGATES.items()},
             "Tasks": len(method.scores),
             "Seeds": sum(map(len, method.scores.values())),
-            "Runs": Cell(", ".join(entrant.label for entrant in method.runs), tone="prose"),
-            "Its runs differ in": Cell(", ".join(_differences(method.runs)), tone="prose"),
+            "Runs": TableCell(", ".join(entrant.label for entrant in method.runs), tone="prose"),
+            "Its runs differ in": TableCell(", ".join(_differences(method.runs)), tone="prose"),
         }
         for method in lineup.methods
     ]

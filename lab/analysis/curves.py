@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from lab.analysis.statistics import mean_band
-from lab.analysis.trial import Session, Trial
+from lab.analysis.trial import SessionResult, TrialResult
 
 MAX_POINTS = 200
 
@@ -20,7 +20,7 @@ class Curve(NamedTuple):
     high: np.ndarray | None = None
 
 
-def session_curve(session: Session, log: Log, column: str = "return") -> tuple[np.ndarray, np.ndarray]:
+def session_curve(session: SessionResult, log: Log, column: str = "return") -> tuple[np.ndarray, np.ndarray]:
     """Frames and values. A long log is averaged in runs of rows, each placed at its last frame."""
     rows = session.train if log == "train" else session.eval
     present = ~np.isnan(rows[column])
@@ -31,7 +31,7 @@ def session_curve(session: Session, log: Log, column: str = "return") -> tuple[n
     return frames[edges[1:] - 1], np.add.reduceat(values, edges[:-1]) / np.diff(edges)
 
 
-def trial_curve(trial: Trial, log: Log, column: str = "return", *, band: bool = True) -> Curve:
+def trial_curve(trial: TrialResult, log: Log, column: str = "return", *, band: bool = True) -> Curve:
     """The mean over the sessions that did not fail (over all, if all did), with its 95% interval."""
     sessions = trial.sound_sessions or trial.sessions
     curves = [(session, *session_curve(session, log, column)) for session in sessions]
@@ -51,14 +51,14 @@ def trial_curve(trial: Trial, log: Log, column: str = "return", *, band: bool = 
     return Curve(grid, np.ma.masked_invalid(table).mean(axis=0).filled(np.nan))
 
 
-def seconds_at(trial: Trial, frames: np.ndarray) -> np.ndarray:
+def seconds_at(trial: TrialResult, frames: np.ndarray) -> np.ndarray:
     """The wall time by which the trial's sessions had reached each frame."""
     logs = [session.train for session in trial.sound_sessions or trial.sessions if len(session.train["frame"])]
     times = [np.interp(frames, np.r_[0, log["frame"]], np.r_[0, log["wall_t"]]) for log in logs]
     return np.max(times, axis=0) if times else np.full(len(frames), np.nan)
 
 
-def _ended(session: Session) -> bool:
+def _ended(session: SessionResult) -> bool:
     return session.status in ("done", "stopped")
 
 

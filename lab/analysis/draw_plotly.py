@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lab.analysis.chart import GREY, GRID, INK, Axis, Bars, Line, Mark, Note, Panel, Points
+from lab.analysis.chart import GREY, GRID, INK, Axis, Bars, Caption, Line, Mark, Panel, Points
 
 SYMBOLS = {"dot": "circle", "ring": "circle-open", "cross": "x-thin-open", "diamond": "diamond"}
 FONT = "system-ui, -apple-system, 'Segoe UI', Roboto, Helvetica, Arial, sans-serif"
@@ -99,7 +99,7 @@ def _axis(axis: Axis, limits: tuple[float, float] | None) -> Json:
     return drawn | ({"range": limits} if limits else {})
 
 
-def _annotation(note: Note) -> Json:
+def _annotation(note: Caption) -> Json:
     style = {"showarrow": False, "xanchor": "left", "xshift": 3, "bgcolor": "rgba(255,255,255,0.85)"}
     return {"x": note.x, "y": note.y, "text": _literal(note.text), "font": {"size": 11}, **style}
 

@@ -17,7 +17,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from lab.analysis.chart import GREY, GRID, INK, Bars, Chart, Line, Mark, Panel, Points
-from lab.storage import write_atomic
+from lab.store.files import write_atomic
 
 DPI = 200
 FONT_SIZE = 8.5

@@ -15,9 +15,9 @@ from lab.analysis.ranking import standings_by_task
 from lab.analysis.run import Run
 from lab.analysis.settings import describe, differing, flatten
 from lab.analysis.tasks import by_task, wrapper_names
-from lab.analysis.trial import Trial, read_trials
+from lab.analysis.trial import TrialResult, read_trials
 from lab.analysis.wording import brief, distinct
-from lab.storage import read_record
+from lab.store.records import read_record
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -27,7 +27,7 @@ class Entrant:
     run: Run
     record: dict[str, Any]  # run.json
     code: Code
-    trial: Trial
+    trial: TrialResult
     picked_from: int  # how many trials it is the best of
     label: str
     task: str = ""
@@ -81,7 +81,7 @@ def rivals_by_task(entrants: Iterable[Entrant]) -> dict[str, list[Entrant]]:
 def _representatives(run: Run) -> Iterable[Entrant]:
     record = read_record(run.path / "run.json")
     code = read_code(run.path, record)
-    tasks = list(standings_by_task(read_trials(run.path)).values()) or [[Trial(run.path, 0)]]
+    tasks = list(standings_by_task(read_trials(run.path)).values()) or [[TrialResult(run.path, 0)]]
     for best, *others in tasks:
         name = brief(run.spec.get("name", run.path.name))
         if (mode := record.get("mode")) in ("dev", "search"):

@@ -15,7 +15,7 @@ from lab.analysis.draw_plotly import figure
 from lab.analysis.page_assets import SCRIPT, STYLE
 from lab.analysis.statistics import Estimate
 from lab.analysis.wording import brief, exact, number, with_interval
-from lab.storage import write_atomic
+from lab.store.files import write_atomic
 
 PANEL_PIXELS = 340
 # The browser itself then refuses any request, whatever a spec's text holds.
@@ -26,7 +26,7 @@ Tone = Literal["", "good", "bad", "muted", "prose"]
 
 
 @dataclass(frozen=True)
-class Cell:
+class TableCell:
     text: str
     value: float | None = None  # what it sorts by, if it is a number
     tone: Tone = ""
@@ -34,14 +34,14 @@ class Cell:
     tooltip: str = ""
 
 
-Content = Cell | Estimate | str | float
+Content = TableCell | Estimate | str | float
 Row = dict[str, Content]
 
 
-def spec_cell(value: Any) -> Cell:
+def spec_cell(value: Any) -> TableCell:
     """A spec value, shortened, with all of it as the tooltip."""
     is_number = isinstance(value, int | float) and not isinstance(value, bool)
-    return Cell(brief(value), value if is_number else None, tooltip=exact(value))
+    return TableCell(brief(value), value if is_number else None, tooltip=exact(value))
 
 
 class Page:
@@ -104,15 +104,15 @@ class Page:
         return path
 
 
-def _as_cell(content: Content) -> Cell:
-    if isinstance(content, Cell):
+def _as_cell(content: Content) -> TableCell:
+    if isinstance(content, TableCell):
         return content
     if isinstance(content, Estimate):
-        return Cell(with_interval(content), content.value)
-    return Cell(content) if isinstance(content, str) else Cell(number(content), content)
+        return TableCell(with_interval(content), content.value)
+    return TableCell(content) if isinstance(content, str) else TableCell(number(content), content)
 
 
-def _cell_html(cell: Cell, align: str) -> str:
+def _cell_html(cell: TableCell, align: str) -> str:
     attributes = f'class="{align} {cell.tone}"'
     if cell.value is not None and math.isfinite(cell.value):
         attributes += f' data-value="{cell.value}"'

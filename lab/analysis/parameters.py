@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.ticker import MaxNLocator
 
-from lab.analysis.trial import Trial
+from lab.analysis.trial import TrialResult
 from lab.analysis.wording import brief, exact
 
 MAX_LEVELS = 6  # numbers that repeat, and take no more values than this, are treated as choices
@@ -17,7 +17,7 @@ MAX_TICKS = 12
 
 
 @dataclass(frozen=True)
-class Scale:
+class ParameterAxis:
     """Values placed between 0 and 1."""
 
     positions: np.ndarray
@@ -25,7 +25,7 @@ class Scale:
     discrete: bool = False
 
 
-def searched_scale(trials: Sequence[Trial], path: str) -> Scale:
+def searched_scale(trials: Sequence[TrialResult], path: str) -> ParameterAxis:
     """Choices are evenly spaced. Numbers that look drawn on a log scale get one."""
     values = [trial.searched.get(path) for trial in trials]
     distinct = {exact(value): value for value in values}
@@ -37,19 +37,21 @@ def searched_scale(trials: Sequence[Trial], path: str) -> Scale:
     ordered = sorted(distinct, key=lambda text: _natural_order(distinct[text]))
     places = {text: (index + 0.5) / len(ordered) for index, text in enumerate(ordered)}
     ticks = {places[text]: brief(distinct[text], 20) for text in ordered[:: math.ceil(len(ordered) / MAX_TICKS)]}
-    return Scale(np.array([places[exact(value)] for value in values]), ticks, discrete=True)
+    return ParameterAxis(np.array([places[exact(value)] for value in values]), ticks, discrete=True)
 
 
-def linear_scale(numbers: np.ndarray) -> Scale:
+def linear_scale(numbers: np.ndarray) -> ParameterAxis:
     """NaN stays NaN, but at least one number must be known."""
     low, high = np.nanmin(numbers), np.nanmax(numbers)
     if low == high:
-        return Scale(numbers - low + 0.5, {0.5: brief(float(low))})
+        return ParameterAxis(numbers - low + 0.5, {0.5: brief(float(low))})
     marks = [mark for mark in MaxNLocator(6, steps=[1, 2, 5, 10]).tick_values(low, high) if low <= mark <= high]
-    return Scale((numbers - low) / (high - low), {float((m - low) / (high - low)): f"{m + 0.0:g}" for m in marks})
+    return ParameterAxis(
+        (numbers - low) / (high - low), {float((m - low) / (high - low)): f"{m + 0.0:g}" for m in marks}
+    )
 
 
-def importance(trials: Sequence[Trial], paths: Sequence[str]) -> dict[str, float]:
+def importance(trials: Sequence[TrialResult], paths: Sequence[str]) -> dict[str, float]:
     """The share of the variance in the trials' ranks that each value explains alone, highest first.
 
     This is Kelley's epsilon squared, which discounts what chance would explain. Ranks let pruned and failed trials
@@ -72,12 +74,12 @@ def importance(trials: Sequence[Trial], paths: Sequence[str]) -> dict[str, float
     return dict(sorted(shares.items(), key=lambda item: -item[1]))
 
 
-def _log_scale(numbers: np.ndarray) -> Scale:
+def _log_scale(numbers: np.ndarray) -> ParameterAxis:
     low, high = np.log10([numbers.min(), numbers.max()])
     steps = (1, 2, 5) if high - low < 1.4 else (1, 3) if high - low < 2.2 else (1,)
     marks = [step * 10.0**power for power in range(math.floor(low), math.ceil(high) + 1) for step in steps]
     ticks = {float((math.log10(mark) - low) / (high - low)): f"{mark:g}" for mark in marks}
-    return Scale(
+    return ParameterAxis(
         (np.log10(numbers) - low) / (high - low), {at: text for at, text in ticks.items() if -0.03 <= at <= 1.03}
     )
 

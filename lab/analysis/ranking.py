@@ -3,11 +3,11 @@
 import math
 
 from lab.analysis.tasks import by_task
-from lab.analysis.trial import Trial
+from lab.analysis.trial import TrialResult
 from lab.analysis.wording import brief, listed
 
 
-def standings(trials: list[Trial]) -> list[Trial]:
+def standings(trials: list[TrialResult]) -> list[TrialResult]:
     """Every trial but the re-trainings: those that may win, best first, then the others in trial order.
 
     The order means something only within a task. Across tasks it serves to pick a trial where one must be picked.
@@ -17,12 +17,12 @@ def standings(trials: list[Trial]) -> list[Trial]:
     return contenders + [trial for trial in originals if not trial.scored]
 
 
-def standings_by_task(trials: list[Trial]) -> dict[str, list[Trial]]:
+def standings_by_task(trials: list[TrialResult]) -> dict[str, list[TrialResult]]:
     tasks = by_task([trial for trial in trials if trial.retrain_of is None])
     return {task: standings(rivals) for task, rivals in tasks.items()}
 
 
-def no_single_winner(trials: list[Trial]) -> str | None:
+def no_single_winner(trials: list[TrialResult]) -> str | None:
     """What to say where one trial is taken as the best although the trials played several tasks."""
     tasks = standings_by_task(trials)
     best = {task: ordered[0] for task, ordered in tasks.items() if ordered[0].scored}
@@ -36,6 +36,6 @@ def no_single_winner(trials: list[Trial]) -> str | None:
     )
 
 
-def _merit(trial: Trial) -> tuple[float, ...]:
+def _merit(trial: TrialResult) -> tuple[float, ...]:
     fresh_score = trial.retraining.score.value if trial.retraining else -math.inf
     return trial.finished, fresh_score, trial.score.value, trial.mean_return

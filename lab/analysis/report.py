@@ -13,14 +13,14 @@ from lab.analysis import search_charts
 from lab.analysis.chart import Chart
 from lab.analysis.draw_png import write_graphs
 from lab.analysis.metrics import METRICS, closing_return
-from lab.analysis.page import Cell, Page, Row, spec_cell
+from lab.analysis.page import Page, Row, TableCell, spec_cell
 from lab.analysis.ranking import no_single_winner, standings_by_task
 from lab.analysis.run import load_run
 from lab.analysis.sections import PAIRWISE_CAPTION, add_errors, add_pairwise, seed_warning, status_cell
 from lab.analysis.statistics import Estimate
 from lab.analysis.summary import write_summary
 from lab.analysis.tasks import ENV_RETURN_NOTE
-from lab.analysis.trial import Trial, read_trials, searched_paths
+from lab.analysis.trial import TrialResult, read_trials, searched_paths
 from lab.analysis.trial_charts import losses_chart, returns_chart
 from lab.analysis.wording import (
     brief,
@@ -33,7 +33,8 @@ from lab.analysis.wording import (
     session_count,
     short_paths,
 )
-from lab.storage import read_record, write_atomic
+from lab.store.files import write_atomic
+from lab.store.records import read_record
 
 GRAPHED_TRIALS = 20
 CHARTED_TASKS = 8
@@ -58,7 +59,7 @@ def write_report(run_path: str | PathLike[str]) -> Path:
     if run.status in STATUS_WARNINGS:
         page.warning(STATUS_WARNINGS[run.status])
     is_search = record.get("mode") == "search" or len(trials) > 1
-    tasks = standings_by_task(trials) if is_search else {"": trials or [Trial(run.path, 0)]}
+    tasks = standings_by_task(trials) if is_search else {"": trials or [TrialResult(run.path, 0)]}
     ordered = [trial for rivals in tasks.values() for trial in rivals]
     if run.changed_files:
         page.warning(mixed_code(run.changed_files))
@@ -94,7 +95,7 @@ def write_report(run_path: str | PathLike[str]) -> Path:
     return report
 
 
-def _write_trial_graphs(tasks: dict[str, list[Trial]], trials: list[Trial]) -> None:
+def _write_trial_graphs(tasks: dict[str, list[TrialResult]], trials: list[TrialResult]) -> None:
     places = sorted((place, trial.number) for rivals in tasks.values() for place, trial in enumerate(rivals))
     leaders = {number for _, number in places[:GRAPHED_TRIALS]}
     for trial in trials:
@@ -108,7 +109,7 @@ def _estimate_tile(name: str, estimate: Estimate) -> tuple[str, str, str]:
     return name, number(estimate.value), f"95% interval {interval(estimate)}"
 
 
-def _add_trial_headline(page: Page, trial: Trial) -> None:
+def _add_trial_headline(page: Page, trial: TrialResult) -> None:
     page.tiles(
         _estimate_tile("Score" if trial.evaluated else "Score (training return)", trial.score),
         _estimate_tile("Interquartile mean", trial.iqm),
@@ -118,7 +119,7 @@ def _add_trial_headline(page: Page, trial: Trial) -> None:
     )
 
 
-def _add_trial(page: Page, trial: Trial) -> None:
+def _add_trial(page: Page, trial: TrialResult) -> None:
     page.heading("Returns")
     page.charts(returns_chart(trial))
     page.heading("Losses and schedules")
@@ -144,7 +145,7 @@ def _add_trial(page: Page, trial: Trial) -> None:
     page.table([{"Metric": name, "Value": trial.metrics[name], "Meaning": text} for name, text in METRICS.items()])
 
 
-def _add_search_headline(page: Page, ordered: list[Trial]) -> None:
+def _add_search_headline(page: Page, ordered: list[TrialResult]) -> None:
     outcomes = ", ".join(f"{count} {name}" for name, count in Counter(trial.outcome for trial in ordered).items())
     count = ("Trials", str(len(ordered)), outcomes)
     if not ordered or not ordered[0].scored:
@@ -159,7 +160,7 @@ def _add_search_headline(page: Page, ordered: list[Trial]) -> None:
         page.warning("The best trial has not been trained again on fresh seeds, so its score is likely too high.")
 
 
-def _add_tasks_headline(page: Page, tasks: dict[str, list[Trial]], trials: list[Trial]) -> None:
+def _add_tasks_headline(page: Page, tasks: dict[str, list[TrialResult]], trials: list[TrialResult]) -> None:
     page.warning(no_single_winner(trials) or "No trial has a score that counts, so there is no winner.")
     rows: list[Row] = []
     for task, (best, *others) in tasks.items():
@@ -173,7 +174,7 @@ def _add_tasks_headline(page: Page, tasks: dict[str, list[Trial]], trials: list[
         page.warning("A best trial that has not been trained again on fresh seeds has a score that is likely too high.")
 
 
-def _add_search(page: Page, tasks: dict[str, list[Trial]], trials: list[Trial]) -> None:
+def _add_search(page: Page, tasks: dict[str, list[TrialResult]], trials: list[TrialResult]) -> None:
     page.heading("Ranking" + (" within each task" if len(tasks) > 1 else ""))
     page.text(
         "Trials trained again on fresh seeds come first, by that score, then the other finished ones, then those cut "
@@ -200,7 +201,7 @@ def _add_search(page: Page, tasks: dict[str, list[Trial]], trials: list[Trial]) 
         _add_task(page, tasks[task], task, f"_task{index}")
 
 
-def _add_task(page: Page, ordered: list[Trial], task: str = "", suffix: str = "") -> None:
+def _add_task(page: Page, ordered: list[TrialResult], task: str = "", suffix: str = "") -> None:
     """The charts of the trials that competed. `task` and `suffix` tell them from those of other tasks."""
 
     def add(heading: str, *charts: Chart, rows: Sequence[Row] = ()) -> None:
@@ -230,7 +231,7 @@ def _add_task(page: Page, ordered: list[Trial], task: str = "", suffix: str = ""
     )
 
 
-def _add_head_to_head(page: Page, leaders: list[Trial], level: int) -> None:
+def _add_head_to_head(page: Page, leaders: list[TrialResult], level: int) -> None:
     """Fresh scores are never set against those from the search, which were picked for being high."""
     fresh = {trial.number: trial.retraining for trial in leaders if trial.retraining}
     compared = fresh if len(fresh) > 1 else {trial.number: trial for trial in leaders}
@@ -240,13 +241,13 @@ def _add_head_to_head(page: Page, leaders: list[Trial], level: int) -> None:
         add_pairwise(page, {f"Trial {number}": {"": trial.scores} for number, trial in compared.items()})
 
 
-def _ranking_rows(ordered: list[Trial], retrainings: dict[int, Trial]) -> list[Row]:
+def _ranking_rows(ordered: list[TrialResult], retrainings: dict[int, TrialResult]) -> list[Row]:
     names, colours = short_paths(searched_paths(ordered)), search_charts.highlights(ordered)
     rows = []
     for place, trial in enumerate(ordered, start=1):
         row: Row = {
             "Rank": place if trial.scored else "",
-            "Trial": Cell(str(trial.number), trial.number, swatch=colours.get(trial.number, "")),
+            "Trial": TableCell(str(trial.number), trial.number, swatch=colours.get(trial.number, "")),
             "Status": status_cell(trial.outcome),
         }
         if trial.retraining:
@@ -255,6 +256,10 @@ def _ranking_rows(ordered: list[Trial], retrainings: dict[int, Trial]) -> list[R
             row["Fresh seeds"] = status_cell(retrainings[trial.number].outcome) if trial.number in retrainings else ""
         row["Score"] = trial.score
         row |= {names[path]: spec_cell(value) for path, value in trial.searched.items()}
-        row |= {"IQM": trial.iqm, "Sessions": Cell(session_count(trial), len(trial.sessions)), "Frames": trial.frames}
+        row |= {
+            "IQM": trial.iqm,
+            "Sessions": TableCell(session_count(trial), len(trial.sessions)),
+            "Frames": trial.frames,
+        }
         rows.append(row | {name.capitalize(): trial.metrics[name] for name in ("strength", "stability", "consistency")})
     return rows

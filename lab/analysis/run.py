@@ -12,7 +12,8 @@ import pandas as pd
 from lab.analysis.summary import summary_frame
 from lab.analysis.trial import read_trials
 from lab.errors import SpecError
-from lab.storage import EVAL_COLUMNS, TRAIN_COLUMNS, read_record
+from lab.store.logs import EVAL_COLUMNS, TRAIN_COLUMNS
+from lab.store.records import read_record
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,10 +11,10 @@ from lab.analysis.chart import (
     RED,
     Axis,
     Bars,
+    Caption,
     Chart,
     Line,
     Mark,
-    Note,
     Panel,
     Points,
     colour,
@@ -23,7 +23,7 @@ from lab.analysis.chart import (
 )
 from lab.analysis.curves import Log, trial_curve
 from lab.analysis.parameters import importance, linear_scale, searched_scale
-from lab.analysis.trial import Trial, searched_paths
+from lab.analysis.trial import TrialResult, searched_paths
 from lab.analysis.trial_charts import BAND_CAPTION, FRAMES, LOG_TITLES, mean_line, random_line, return_axis, score_marks
 from lab.analysis.wording import brief, number, short_paths, with_interval
 
@@ -34,12 +34,12 @@ SCORE_COLOURS = ("#d9d04a", "#6cc26b", "#21918c", "#3b528b", "#440154")  # lowes
 CUT_SHORT_COLOURS = {"Failed": RED, "Pruned": "#8c6d31", "Unfinished": GREY}
 
 
-def highlights(trials: Sequence[Trial]) -> dict[int, str]:
+def highlights(trials: Sequence[TrialResult]) -> dict[int, str]:
     """The colours of the leading trials, by trial number."""
     return {trial.number: colour(place) for place, trial in enumerate(trials[:HIGHLIGHTED]) if trial.scored}
 
 
-def curves_chart(trials: list[Trial]) -> Chart:
+def curves_chart(trials: list[TrialResult]) -> Chart:
     colours = highlights(trials)
     others = trials[len(colours) :]  # those cut short come last, and so are not drawn over
     panels = []
@@ -54,7 +54,7 @@ def curves_chart(trials: list[Trial]) -> Chart:
     return Chart("returns", f"Every trial's mean return, the leaders in colour. {BAND_CAPTION}", panels, height=1.15)
 
 
-def leaders_chart(trials: list[Trial]) -> Chart:
+def leaders_chart(trials: list[TrialResult]) -> Chart:
     leaders = [trial for trial in trials[:LEADERS] if trial.scored]
     marks: list[Mark] = []
     for row, trial in enumerate(leaders):
@@ -66,11 +66,11 @@ def leaders_chart(trials: list[Trial]) -> Chart:
     return Chart("scores", caption, panels, height=row_height(len(leaders)))
 
 
-def importance_chart(trials: list[Trial]) -> Chart:
+def importance_chart(trials: list[TrialResult]) -> Chart:
     names = short_paths(searched_paths(trials))
     shares = importance(trials, list(names))
     bars = Bars(list(shares.values()), range(len(shares)), colour(0))
-    notes = [Note(share, row, f"{share:.2f}") for row, share in enumerate(shares.values())]
+    notes = [Caption(share, row, f"{share:.2f}") for row, share in enumerate(shares.values())]
     x, y = Axis("Share of variance in rank", limits=(0, 1.1)), row_axis([brief(names[path], 28) for path in shares])
     caption = "How much of the trials' order each value explains alone, beyond chance. Interactions are not counted."
     if len(trials) < 30:
@@ -79,7 +79,7 @@ def importance_chart(trials: list[Trial]) -> Chart:
     return Chart("importance", caption, panels, height=row_height(len(shares)))
 
 
-def values_chart(trials: list[Trial], *, ranked: bool = True) -> Chart:
+def values_chart(trials: list[TrialResult], *, ranked: bool = True) -> Chart:
     """Score against each searched value."""
     caption = "A point for each trial. Equal values are spread a little sideways."
     scores = _scores(trials)
@@ -113,7 +113,7 @@ def values_chart(trials: list[Trial], *, ranked: bool = True) -> Chart:
     return Chart("score_by_value", caption, panels, columns=2 if len(panels) in (1, 2, 4) else 3, height=0.85)
 
 
-def parallel_chart(trials: list[Trial]) -> Chart:
+def parallel_chart(trials: list[TrialResult]) -> Chart:
     """Parallel coordinates, from plain lines: plotly's own kind needs WebGL, which not every browser has."""
     caption = "A line for each trial, through its searched values to its score."
     names, scores = short_paths(searched_paths(trials)), _scores(trials)
@@ -130,7 +130,7 @@ def parallel_chart(trials: list[Trial]) -> Chart:
     # Axes and best trial on top, then by score, so that the legend reads from high to low.
     order = sorted(range(1, len(trials)), key=lambda i: (trials[i].scored, trials[i].finished, positions[i, -1]))
     axes = [Line([at, at], [0, 1], INK, width=1) for at in x]
-    notes = [Note(at, height, text) for at, scale in enumerate(scales) for height, text in scale.ticks.items()]
+    notes = [Caption(at, height, text) for at, scale in enumerate(scales) for height, text in scale.ticks.items()]
     ticks: dict[float, str] = dict(enumerate([*(brief(name, 24) for name in names.values()), "score"]))
     bottom = Axis(ticks=ticks, limits=(-0.06 * len(x), (len(x) - 1) * 1.07), grid=False)
     marks = [*(lines[index] for index in order), *axes, lines[0]]
@@ -138,26 +138,26 @@ def parallel_chart(trials: list[Trial]) -> Chart:
     return Chart("parallel_coordinates", caption, [panel], columns=1, height=1.25)
 
 
-def _scores(trials: Sequence[Trial]) -> np.ndarray:
+def _scores(trials: Sequence[TrialResult]) -> np.ndarray:
     return np.array([trial.score.value if trial.scored else np.nan for trial in trials])
 
 
-def _kind(trial: Trial) -> str:
+def _kind(trial: TrialResult) -> str:
     if trial.status == "failed" or (trial.finished and not trial.scored):
         return "Failed"
     return "Finished" if trial.finished else "Pruned" if trial.outcome == "pruned" else "Unfinished"
 
 
-def _hover(trial: Trial) -> str:
+def _hover(trial: TrialResult) -> str:
     values = (f"{brief(path, 60)} = {brief(value)}" for path, value in trial.searched.items())
     return "\n".join([f"Trial {trial.number}, {trial.outcome}", f"score {with_interval(trial.score)}", *values])
 
 
-def _label(trial: Trial) -> str:
+def _label(trial: TrialResult) -> str:
     return f"Trial {trial.number}" + ("" if trial.finished else f" ({trial.outcome})")
 
 
-def _background_line(trial: Trial, log: Log, opacity: float) -> list[Line]:
+def _background_line(trial: TrialResult, log: Log, opacity: float) -> list[Line]:
     curve, kind, hover = trial_curve(trial, log, band=False), _kind(trial), f"Trial {trial.number}"
     if not len(curve.frames):
         return []
@@ -185,7 +185,7 @@ def _trial_points(kind: str, x: np.ndarray, y: np.ndarray, hovers: list[str]) ->
     return Points(x, y, CUT_SHORT_COLOURS[kind], kind, hovers, shape="cross" if kind == "Failed" else "ring", size=6)
 
 
-def _parallel_line(trial: Trial, x: np.ndarray, y: np.ndarray, span: tuple[float, float], opacity: float) -> Line:
+def _parallel_line(trial: TrialResult, x: np.ndarray, y: np.ndarray, span: tuple[float, float], opacity: float) -> Line:
     kind = _kind(trial)
     if kind != "Finished":
         return Line(x, y, CUT_SHORT_COLOURS[kind], kind, _hover(trial), width=1, opacity=opacity, dotted=True)

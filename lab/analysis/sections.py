@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
-from lab.analysis.page import Cell, Page, Row, Tone
+from lab.analysis.page import Page, Row, TableCell, Tone
 from lab.analysis.statistics import probability_of_improvement, verdict
-from lab.analysis.trial import Trial
+from lab.analysis.trial import TrialResult
 from lab.analysis.wording import counted
 
 ENOUGH_SEEDS = 4  # the fewest a side at which a clean sweep is unlikely to be chance
@@ -22,8 +22,8 @@ PAIRWISE_CAPTION = (
 ScoresByTask = Mapping[str, Sequence[float]]
 
 
-def status_cell(text: str) -> Cell:
-    return Cell(text, tone="bad" if text == "failed" else "" if text == "done" else "muted")
+def status_cell(text: str) -> TableCell:
+    return TableCell(text, tone="bad" if text == "failed" else "" if text == "done" else "muted")
 
 
 def add_pairwise(page: Page, contenders: Mapping[str, ScoresByTask]) -> None:
@@ -39,7 +39,7 @@ def add_pairwise(page: Page, contenders: Mapping[str, ScoresByTask]) -> None:
     page.table(rows)
 
 
-def seed_warning(trials: Sequence[Trial]) -> str | None:
+def seed_warning(trials: Sequence[TrialResult]) -> str | None:
     """What to bear in mind about scores that rest on few seeds."""
     if any(trial.shared_model for trial in trials):
         return "Sessions that train one shared model count as one seed, so their score has no interval."
@@ -58,7 +58,7 @@ def add_errors(page: Page, errors: Sequence[Mapping[str, Any]]) -> None:
     places = [key for key in ("run", "trial", "session", "env", "frame", "field") if _any_has(errors, key)]
     for error in errors:
         row: Row = {key.capitalize(): "" if error.get(key) is None else error[key] for key in places}
-        row["Message"] = Cell(str(error.get("message", "")), tone="prose")
+        row["Message"] = TableCell(str(error.get("message", "")), tone="prose")
         if row not in rows:  # a run's record repeats its trials' errors
             rows.append(row)
     if rows:
@@ -75,11 +75,11 @@ def _level(scores: ScoresByTask) -> float:
     return fmean(means) if means else -math.inf
 
 
-def _chance_cell(first: ScoresByTask, second: ScoresByTask) -> Cell:
+def _chance_cell(first: ScoresByTask, second: ScoresByTask) -> TableCell:
     ours, theirs = ([side[task] for task in sorted(first.keys() & second.keys())] for side in (first, second))
     chance = probability_of_improvement(ours, theirs)
     if math.isnan(chance.value):
-        return Cell("n/a", tone="muted")
+        return TableCell("n/a", tone="muted")
     outcome = verdict(ours, theirs)
     bounds = "n/a" if math.isnan(chance.low) else f"{chance.low:.2f}, {chance.high:.2f}"
-    return Cell(f"{chance.value:.2f} [{bounds}]\n{outcome}", chance.value, VERDICT_TONES.get(outcome, "muted"))
+    return TableCell(f"{chance.value:.2f} [{bounds}]\n{outcome}", chance.value, VERDICT_TONES.get(outcome, "muted"))

@@ -13,8 +13,8 @@ import pandas as pd
 from lab.analysis.metrics import METRICS
 from lab.analysis.ranking import standings_by_task
 from lab.analysis.statistics import Estimate
-from lab.analysis.trial import Trial, searched_paths
-from lab.storage import write_atomic
+from lab.analysis.trial import TrialResult, searched_paths
+from lab.store.files import write_atomic
 
 RESULT_TYPES = {
     **dict.fromkeys(["score", "score_low", "score_high", "iqm", "iqm_low", "iqm_high", "train_return"], "float64"),
@@ -26,16 +26,16 @@ RESULT_TYPES = {
 }
 
 
-def summary_frame(trials: list[Trial]) -> pd.DataFrame:
+def summary_frame(trials: list[TrialResult]) -> pd.DataFrame:
     columns, rows = _table(trials)
     return pd.DataFrame(rows, columns=columns).astype(RESULT_TYPES)
 
 
-def write_summary(path: Path, trials: list[Trial]) -> None:
+def write_summary(path: Path, trials: list[TrialResult]) -> None:
     write_csv(path, *_table(trials))
 
 
-def results(trial: Trial) -> dict[str, Any]:
+def results(trial: TrialResult) -> dict[str, Any]:
     """A trial's values for the columns of `RESULT_TYPES`, without those that do not apply to it."""
     stop = {"stop_reason": trial.stop_reason, "retrain_of": trial.retrain_of}
     return {
@@ -61,7 +61,7 @@ def write_csv(path: Path, columns: Sequence[str], rows: Sequence[dict[str, Any]]
     write_atomic(path, text.getvalue().encode(errors="backslashreplace"))
 
 
-def _table(trials: list[Trial]) -> tuple[list[str], list[dict[str, Any]]]:
+def _table(trials: list[TrialResult]) -> tuple[list[str], list[dict[str, Any]]]:
     """Columns and rows. Where scores are not simply the returns on one task, the last columns say what they are."""
     columns, rows = ["trial", "status", *searched_paths(trials), *RESULT_TYPES], [_row(trial) for trial in trials]
     tasks = standings_by_task(trials)
@@ -79,7 +79,7 @@ def _table(trials: list[Trial]) -> tuple[list[str], list[dict[str, Any]]]:
     return columns, rows
 
 
-def _row(trial: Trial) -> dict[str, Any]:
+def _row(trial: TrialResult) -> dict[str, Any]:
     return {**trial.searched, "trial": trial.number, "status": trial.status, **results(trial)}
 
 

@@ -11,7 +11,7 @@ from lab.analysis.entrants import Entrant
 from lab.analysis.ranking import no_single_winner, standings_by_task
 from lab.analysis.run import Run
 from lab.analysis.tasks import ENV_RETURN_NOTE
-from lab.analysis.trial import Trial, read_trials, searched_paths
+from lab.analysis.trial import TrialResult, read_trials, searched_paths
 from lab.analysis.wording import brief, counted, duration, mixed_code, session_count, short_paths, with_interval
 
 MAX_ROWS = 10
@@ -56,7 +56,7 @@ def _table(rows: list[dict[str, str]]) -> Table:
     return table
 
 
-def _row(trial: Trial, names: dict[str, str], retrained: bool) -> dict[str, str]:
+def _row(trial: TrialResult, names: dict[str, str], retrained: bool) -> dict[str, str]:
     row = {"trial": str(trial.number), "status": trial.outcome, "score [95% interval]": with_interval(trial.score)}
     if retrained:
         row["on fresh seeds"] = with_interval(trial.retraining.score) if trial.retraining else ""
@@ -66,7 +66,7 @@ def _row(trial: Trial, names: dict[str, str], retrained: bool) -> dict[str, str]
     return row | {"sessions": session_count(trial), "frames": f"{trial.frames:,}", "time": duration(trial.wall_t)}
 
 
-def _footnotes(trials: list[Trial], ordered: list[Trial]) -> list[Text]:
+def _footnotes(trials: list[TrialResult], ordered: list[TrialResult]) -> list[Text]:
     notes = []
     if len(ordered) > MAX_ROWS:
         notes.append(Text(f"The first {MAX_ROWS} of {len(ordered)} trials; summary.csv has them all.", style="dim"))

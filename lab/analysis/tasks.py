@@ -6,7 +6,7 @@ from typing import Any
 from pydash import get
 
 from lab.analysis.settings import describe, differing, flatten, frozen
-from lab.analysis.trial import Trial
+from lab.analysis.trial import TrialResult
 
 # What decides the return that a behaviour earns, with the defaults. The other keys of `env` are the learner's.
 TASK_KEYS: dict[str, Any] = {
@@ -40,11 +40,11 @@ def sets_task(path: str) -> bool:
     return any(f"{path}.".startswith(f"{key}.") or key.startswith(f"{path}.") for key in TASK_KEYS)
 
 
-def by_task(trials: Sequence[Trial]) -> dict[str, list[Trial]]:
+def by_task(trials: Sequence[TrialResult]) -> dict[str, list[TrialResult]]:
     """The trials of each task in the order given, under the env's name and what sets the task apart on that env."""
     keys = [(task_key(trial.spec), frozen(trial.wrappers)) for trial in trials]
     wrapped = {key for key, trial in zip(keys, trials, strict=True) if not trial.knows_env_return}
-    groups: dict[Hashable, tuple[dict[str, Any], list[Trial]]] = {}
+    groups: dict[Hashable, tuple[dict[str, Any], list[TrialResult]]] = {}
     for key, trial in zip(keys, trials, strict=True):
         apart = key in wrapped and trial.scored_by == "return"
         settings = task_settings(trial.spec) | (_wrapper_settings(trial) if apart else {"env.wrappers": []})
@@ -54,7 +54,7 @@ def by_task(trials: Sequence[Trial]) -> dict[str, list[Trial]]:
     for settings, _ in groups.values():
         namesakes.setdefault(str(settings["env.name"]), []).append(settings)
     paths = {env: differing(group) for env, group in namesakes.items()}
-    tasks: dict[str, list[Trial]] = {}
+    tasks: dict[str, list[TrialResult]] = {}
     for settings, members in groups.values():
         env = str(settings["env.name"])
         label = f"{env} ({describe(settings, paths[env][:3])})" if paths[env] else env
@@ -62,10 +62,10 @@ def by_task(trials: Sequence[Trial]) -> dict[str, list[Trial]]:
     return tasks
 
 
-def wrapper_names(trial: Trial) -> list[str]:
+def wrapper_names(trial: TrialResult) -> list[str]:
     return [str(get(wrapper, "name", wrapper)) for wrapper in trial.wrappers]
 
 
-def _wrapper_settings(trial: Trial) -> dict[str, Any]:
+def _wrapper_settings(trial: TrialResult) -> dict[str, Any]:
     arguments = {str(index): get(wrapper, "kwargs", {}) for index, wrapper in enumerate(trial.wrappers)}
     return {"env.wrappers": wrapper_names(trial)} | flatten(arguments, "env.wrappers.")

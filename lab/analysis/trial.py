@@ -14,12 +14,13 @@ from pydash import get, set_
 
 from lab.analysis.metrics import Columns, closing_return, trial_metrics
 from lab.analysis.statistics import Estimate, iqm_interval, mean_interval
-from lab.logs import read_log
-from lab.storage import numbered_folders, read_record
+from lab.store.files import numbered_folders
+from lab.store.logs import read_log
+from lab.store.records import read_record
 
 
 @dataclass(frozen=True)
-class Session:
+class SessionResult:
     number: int
     seed: int | None
     status: str
@@ -31,7 +32,7 @@ class Session:
         return int(max(self.train["frame"].max(initial=0), self.eval["frame"].max(initial=0)))
 
 
-class Trial:
+class TrialResult:
     """Reads each file when it is first needed. A trial that has written nothing yet is running, with no sessions."""
 
     def __init__(self, run_path: Path, number: int) -> None:
@@ -44,7 +45,7 @@ class Trial:
         self.retrain_of: int | None = self.record.get("retrain_of")
         self.shared_model: bool = self.record.get("shared_model", False)
         self.unwrapped = varies_wrappers(self.searched)  # whether its returns are taken from beneath the wrappers
-        self.retraining: Trial | None = None  # its completed run on fresh seeds, which read_trials finds
+        self.retraining: TrialResult | None = None  # its completed run on fresh seeds, which read_trials finds
 
     @cached_property
     def spec(self) -> dict[str, Any]:
@@ -78,7 +79,7 @@ class Trial:
         """It is measured through the wrappers, so is unknown beneath them."""
         return self.record.get("random_return") if self.scored_by == "return" else None
 
-    def viewed(self, *, unwrapped: bool) -> "Trial":
+    def viewed(self, *, unwrapped: bool) -> "TrialResult":
         """The same rows, scored beneath the wrappers or through them."""
         if unwrapped == self.unwrapped:
             return self
@@ -97,18 +98,20 @@ class Trial:
         return read_log(self.path / "eval.csv")
 
     @cached_property
-    def sessions(self) -> list[Session]:
+    def sessions(self) -> list[SessionResult]:
         records = {record["session"]: record for record in self.record.get("sessions", [])}
         logged = {int(number) for table in (self.train, self.eval) for number in table["session"].unique()}
         numbers = sorted(logged | set(records))
         logs = (_split(table, numbers, self.scored_by) for table in (self.train, self.eval))
         return [
-            Session(n, records.get(n, {}).get("seed"), records.get(n, {}).get("status", self.status), train, evaluation)
+            SessionResult(
+                n, records.get(n, {}).get("seed"), records.get(n, {}).get("status", self.status), train, evaluation
+            )
             for n, train, evaluation in zip(numbers, *logs, strict=True)
         ]
 
     @property
-    def sound_sessions(self) -> list[Session]:
+    def sound_sessions(self) -> list[SessionResult]:
         return [session for session in self.sessions if session.status != "failed"]
 
     @property
@@ -186,9 +189,9 @@ class Trial:
         return {s.number: closing_return(s.train) for s in self.sound_sessions if s.train["episodes"].any()}
 
 
-def read_trials(run_path: Path) -> list[Trial]:
+def read_trials(run_path: Path) -> list[TrialResult]:
     """The trials now in a run folder, in order."""
-    trials = {number: Trial(run_path, number) for number in numbered_folders(run_path, "t")}
+    trials = {number: TrialResult(run_path, number) for number in numbered_folders(run_path, "t")}
     for trial in trials.values():
         if trial.retrain_of is not None and trial.retrain_of in trials and trial.finished and trial.scored:
             trials[trial.retrain_of].retraining = trial
@@ -199,7 +202,7 @@ def varies_wrappers(paths: Iterable[str]) -> bool:
     return any(f"{path}.".startswith("env.wrappers.") for path in paths)
 
 
-def searched_paths(trials: list[Trial]) -> list[str]:
+def searched_paths(trials: list[TrialResult]) -> list[str]:
     return list(dict.fromkeys(path for trial in trials for path in trial.searched))
 
 

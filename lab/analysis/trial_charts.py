@@ -9,16 +9,16 @@ import numpy as np
 from lab.analysis.chart import GREY, INK, RED, Axis, Chart, Line, Mark, Panel, Points, colour
 from lab.analysis.curves import Log, session_curve, trial_curve
 from lab.analysis.statistics import Estimate
-from lab.analysis.trial import Trial
+from lab.analysis.trial import TrialResult
 from lab.analysis.wording import brief, counted, with_interval
-from lab.storage import TRAIN_COLUMNS
+from lab.store.logs import TRAIN_COLUMNS
 
 FRAMES = Axis("Frames")
 LOG_TITLES: dict[Log, str] = {"train": "Training", "eval": "Greedy evaluation"}
 BAND_CAPTION = "Bands are 95% intervals of the mean over sessions; wide ones run off the chart."
 
 
-def returns_chart(trial: Trial, name: str = "returns") -> Chart:
+def returns_chart(trial: TrialResult, name: str = "returns") -> Chart:
     panels = []
     for log, title in LOG_TITLES.items():
         if lines := _session_lines(trial, log):
@@ -31,7 +31,7 @@ def returns_chart(trial: Trial, name: str = "returns") -> Chart:
     return Chart(name, f"Training returns include exploration; evaluation returns do not. {BAND_CAPTION}", panels)
 
 
-def losses_chart(trial: Trial, name: str = "losses") -> Chart:
+def losses_chart(trial: TrialResult, name: str = "losses") -> Chart:
     columns = [column for column in trial.train.columns if column not in (*TRAIN_COLUMNS, "env_return")]
     titles = {column: brief(column) for column in columns} | {"length": "episode length"}
     lines = {title: mean_line(trial, "train", colour(0), column=column) for column, title in titles.items()}
@@ -39,11 +39,11 @@ def losses_chart(trial: Trial, name: str = "losses") -> Chart:
     return Chart(name, BAND_CAPTION, panels, columns=3, height=0.72)
 
 
-def return_axis(trials: Sequence[Trial], label: str = "Return") -> Axis:
+def return_axis(trials: Sequence[TrialResult], label: str = "Return") -> Axis:
     return Axis(label if all(trial.scored_by == "return" for trial in trials) else f"{label} (env_return)")
 
 
-def mean_line(trial: Trial, log: Log, line_colour: str, label: str = "", column: str = "return") -> list[Line]:
+def mean_line(trial: TrialResult, log: Log, line_colour: str, label: str = "", column: str = "return") -> list[Line]:
     """A trial's mean with its band, or nothing if it has no such rows."""
     curve = trial_curve(trial, log, column)
     return (
@@ -53,7 +53,7 @@ def mean_line(trial: Trial, log: Log, line_colour: str, label: str = "", column:
     )
 
 
-def random_line(trials: Sequence[Trial], lines: Sequence[Line]) -> list[Line]:
+def random_line(trials: Sequence[TrialResult], lines: Sequence[Line]) -> list[Line]:
     """The return of a random policy, from zero to the end of the other lines."""
     known = [trial.random_return for trial in trials if trial.random_return is not None]
     if not known:
@@ -81,7 +81,7 @@ def _value_axis(line: Line) -> Axis:
     return Axis(limits=(min(0, 2 * low), max(0, 2 * low))) if low and math.isclose(low, high) else Axis()
 
 
-def _session_lines(trial: Trial, log: Log) -> list[Line]:
+def _session_lines(trial: TrialResult, log: Log) -> list[Line]:
     lines = []
     for session in trial.sessions:
         frames, returns = session_curve(session, log)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from lab.analysis.statistics import Estimate
-from lab.analysis.trial import Trial
+from lab.analysis.trial import TrialResult
 
 
 def number(value: float) -> str:
@@ -47,7 +47,7 @@ def mixed_code(files: Sequence[str]) -> str:
     return f"This run was resumed with changed code, so its results mix versions of {brief(', '.join(files), 200)}."
 
 
-def session_count(trial: Trial) -> str:
+def session_count(trial: TrialResult) -> str:
     return f"{len(trial.sessions)}" + (f" ({trial.failed_sessions} failed)" if trial.failed_sessions else "")
 
 

@@ -30,7 +30,7 @@ class Episode(NamedTuple):
 class EnvBatch(Stateful):
     """`[S, E]` envs. `obs` and `first` are what the next `step` acts on. Sessions are counted from 0 here."""
 
-    unsaved = ("shape", "ended", "width")
+    stored = "obs first steps scores began"
 
     def __init__(
         self,

@@ -57,7 +57,7 @@ def inspect_env(
         if (options.image_downsize or options.grayscale) and not layout.pixel_count:
             key = "image_downsize" if options.image_downsize else "grayscale"
             raise SpecError(f"env.{key}: {options.name} has no uint8 images. Remove it, or set env.from_pixels.")
-        trial = _Trial(env, options, Spaces(layout, actions))
+        trial = _Tryout(env, options, Spaces(layout, actions))
         try:
             trial.play(seed, MOST_STEPS if thorough else steps, thorough)
         except EnvFault as fault:
@@ -85,7 +85,7 @@ def _refusing(options: EnvOptions) -> Iterator[None]:
         raise SpecError(f"{key}: {options.name} could not be made: {problem}") from error
 
 
-class _Trial:
+class _Tryout:
     def __init__(self, env: gym.Env[Any, Any], options: EnvOptions, spaces: Spaces) -> None:
         self.env, self.options, self.findings = env, options, Findings(spaces)
         self.layout, self.actions = spaces.observations, spaces.actions

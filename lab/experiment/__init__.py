@@ -1,1 +1,1 @@
-"""Sessions, trials and searches, and the run folder that they write."""
+"""The hierarchy: sessions, a trial of them, a search of trials, and the run that holds any of these."""

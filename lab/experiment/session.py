@@ -1,244 +1,257 @@
-"""The session loop: the only place where training envs are stepped. It reports, and writes no files."""
+"""Trains one group of sessions, and writes their checkpoints and policies."""
 
-import math
+import contextlib
+import signal
+import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+import traceback
+from contextlib import closing
+from multiprocessing.connection import Connection
+from typing import Any, Literal, Protocol
 
 import numpy as np
 import torch
+from threadpoolctl import threadpool_limits
 
-from lab.agent.agent import CPU, Agent
-from lab.env.base import Fault
-from lab.env.batch import EnvBatch
+from lab.env.carried import GLOBAL_GENERATORS, OwnGlobals
+from lab.env.gym_copies import NOBODY
 from lab.env.parallel import Helpers
-from lab.experiment.evaluation import Pulse, evaluate
-from lab.experiment.events import Event, Failure, Report, SessionState, Status
+from lab.errors import describe, describe_with_place
 from lab.ops.schedules import crossed
-from lab.ops.streams import Purpose, derive_seed, env_seed
-from lab.spaces.spaces import Spaces
+from lab.ops.streams import Purpose, derive_seed
+from lab.processes import keep_freed_memory, quieten_stdout, torch_threads
+from lab.spec.resolve import resolve
 from lab.spec.spec import Spec
-from lab.state import State, Stateful
+from lab.store.checkpoints import Checkpoints, moved_to
+from lab.store.logs import Report
+from lab.store.migrations import upgrade_checkpoint
+from lab.store.policy_files import PolicyFiles
+from lab.store.trial_record import Failure, SessionState, Status
+from lab.train import devices
+from lab.train.evaluation import random_return
+from lab.train.events import Checkpointing, Event, Note, RandomReturn, Reply, RunsEagerly, Started
+from lab.train.group import SessionGroup
+from lab.train.hogwild import join_model
+from lab.train.job import Gauge, Job
 
-RECENT = 100
-
-
-def session_seed(spec: Spec, session: int) -> int:
-    return derive_seed(spec.meta.seed, session)
-
-
-class Session(Stateful):
-    """One seed's record."""
-
-    def __init__(self, number: int) -> None:
-        self.number = number
-        self.status: Status = "running"
-        self.frame = 0
-        self.failure: tuple[Any, ...] | None = None
-        self.episodes = 0
-        self.recent: list[float] = []  # the returns of the last 100 episodes
-        self.unlogged = [0, 0.0, 0]  # the count, returns and lengths of the episodes since the last row
-        self.unlogged_env_return = 0.0
-        self.reported = {"train": 0, "eval": 0}  # the frame of the last row of each kind
-        self.policies: dict[str, dict[str, Any]] = {}  # best and last: weights, frame and return
-
-    @property
-    def running(self) -> bool:
-        return self.status == "running"
-
-    def state(self) -> SessionState:
-        best = self.policies.get("best", {}).get("return")
-        failure = Failure(*self.failure) if self.failure else None
-        return SessionState(self.number, self.status, self.frame, best, failure)
+CHECKPOINT_SECONDS = 60.0
+CHECKPOINT_SHARE = 0.03
+INEXACT = (
+    "{env} did not repeat its episode from the same actions, so a new one starts. "
+    "The run goes on, but not exactly as an unbroken one would."
+)
 
 
-class SessionGroup(Stateful):
-    """Sessions in lockstep. One that fails or stops keeps its row of every tensor, but its envs stand still."""
+class Channel(Protocol):
+    """To the trial."""
 
-    unsaved = ("trial", "seeds", "helpers", "began", "due")
+    def send(self, events: Any) -> None: ...
+    def recv(self) -> Any: ...
 
-    def __init__(
-        self,
-        spec: Spec,
-        spaces: Spaces,
-        numbers: Sequence[int],
-        *,
-        trial: int = 0,
-        device: torch.device = CPU,
-        mark: Callable[[int], None] = lambda row: None,
-        pulse: Pulse = lambda: None,
-        helpers: Helpers | None = None,
-    ) -> None:
-        self.spec, self.spaces, self.trial = spec, spaces, trial
-        self.sessions = [Session(number) for number in numbers]
-        self.seeds = [session_seed(spec, number) for number in numbers]
-        # Workers of one model start from the same weights.
-        weight_seeds = [session_seed(spec, 0)] * len(numbers) if spec.meta.distributed else None
-        self.agent = Agent(spec, spaces, self.seeds, device, weight_seeds)
-        self.mark, self.pulse, self.helpers = mark, pulse, helpers
-        self.envs = self._make_envs(spec.env.num_envs)
-        self.changed: list[int] = []  # rows whose session has failed or reached its goal, and is yet to be reported
-        self.elapsed, self.began, self.due = 0.0, time.perf_counter(), 0
 
-    @property
-    def frame(self) -> int:
-        return self.agent.algorithm.frame
+class _Abandoned(BaseException):
+    """Episodes outside training are not worth making an interruption wait."""
 
-    @property
-    def finished(self) -> bool:
-        return self.frame >= self.spec.session_frames or not any(session.running for session in self.sessions)
 
-    def start(self, saved: State | None = None, failed: Sequence[SessionState] = ()) -> None:
-        """From the beginning, or from `state_dict`. The `failed` sessions are left as they ended."""
-        if saved:
-            shapes = [values.shape for values in self.agent.nets.tensors()]
-            self.load_state_dict({name: value for name, value in saved.items() if name != "envs"})
-            if shapes != [values.shape for values in self.agent.nets.tensors()]:
-                raise ValueError("the nets have other sizes than the checkpoint's. Put their code back as it was.")
-        ends = {state.session: state for state in failed}
-        for row, session in enumerate(self.sessions):
-            if end := ends.get(session.number):
-                session.status, session.frame, session.failure = "failed", end.frame, tuple(end.failure or ())
-                session.reported = dict.fromkeys(session.reported, end.frame)
-            self.envs.live[row] = session.running
-        if saved:
-            self.envs.load_state_dict(saved["envs"])
-        else:
-            envs = range(self.spec.env.num_envs)
-            self.envs.reset([env_seed(seed, Purpose.TRAINING_ENV, env) for seed in self.seeds for env in envs])
-        self._fail(self.envs.take_faults())
-        self.began = time.perf_counter() - self.elapsed
+def run_worker(pipe: Connection, job: Job, gauge: Gauge) -> None:
+    """The whole of a worker process."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: setattr(gauge, "interrupt", True))
+    keep_freed_memory()
+    quieten_stdout()
+    if job.plan.threads == 1:
+        work(pipe, job, gauge)
+    else:
+        # OpenMP's thread pool does not survive a fork, but a new thread gets a new one.
+        thread = threading.Thread(target=work, args=(pipe, job, gauge))
+        thread.start()
+        thread.join()
 
-    def step(self) -> bool:
-        """One vector step of every session, and any learning that is due. Says whether a `report` is due."""
-        agent, envs = self.agent, self.envs
-        agent.observe(envs.step(agent.act(envs.obs, envs.first)))
-        if envs.copies.faults:
-            self._fail(envs.take_faults())
-        if envs.ended:
-            self._count_episodes()
-        return self.frame >= self.due or bool(self.changed)
 
-    def report(self, closing: Status | None = None) -> Iterator[Event]:
-        """The rows that are due. With `closing`, every session's final ones, and it ends with that status."""
-        meta, frame = self.spec.meta, self.frame
-        final = {
-            row for row, session in enumerate(self.sessions) if session.running and (closing or row in self.changed)
-        }
+def work(line: Channel, job: Job, gauge: Gauge) -> None:
+    """Trains the job's sessions, and leaves the process's settings as it found them."""
+    numbers = job.plan.groups[job.group]
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch_threads(job.plan.threads))
+        stack.enter_context(threadpool_limits(1, "blas"))  # NumPy's threads would fight torch's
+        torch.set_flush_denormal(True)  # Adam's moments decay into denormals, which are many times slower
+        stack.callback(torch.set_flush_denormal, False)
+        try:
+            job.components.install()
+            spec = resolve(job.spec)
+            seed = derive_seed(spec.session_seed(numbers[0]), Purpose.GLOBAL)
+            helpers = Helpers(job.plan.env_processes - 1, spec.meta.imports, seed)
+            with OwnGlobals(GLOBAL_GENERATORS, seed), torch.no_grad(), np.errstate(all="ignore"), closing(helpers):
+                Worker(job, spec, line, gauge, helpers).run()
+        except (Exception, SystemExit) as error:
+            failure = Failure(describe_with_place(error))
+            states = [SessionState(session, "failed", gauge.frame, None, failure) for session in numbers]
+            with contextlib.suppress(OSError):  # the trial has gone
+                line.send([Note(traceback.format_exc(), level="debug"), *states])
 
-        def rows_due(kind: str, interval: int) -> list[int]:
-            return [
-                row
-                for row, session in enumerate(self.sessions)
-                if session.running and crossed(1 if row in final else interval, session.reported[kind], frame)
-            ]
 
-        yield from self._log(rows_due("train", meta.log_frequency))
-        if meta.eval.episodes:
-            rows = rows_due("eval", meta.eval.frequency)
-            yield from self._evaluate([row for row in rows if row not in final], meta.eval.episodes)
-            yield from self._evaluate(
-                [row for row in rows if row in final], meta.eval.final_episodes or meta.eval.episodes
-            )
-        for row in sorted(final.union(self.changed)):
-            if (session := self.sessions[row]).running:
-                self.keep(row, "last")
-                session.status = "stopped" if row in self.changed else closing or "done"
-                session.frame, self.envs.live[row] = frame, False
-            yield session.state()
-        self.changed = []
-        intervals = [meta.log_frequency, *([meta.eval.frequency] if meta.eval.episodes else [])]
-        self.due = min(self.spec.session_frames, *((frame // interval + 1) * interval for interval in intervals))
-
-    def states(self, running_as: Status = "running") -> list[SessionState]:
-        return [
-            session.state()._replace(status=running_as, frame=self.frame) if session.running else session.state()
-            for session in self.sessions
-        ]
-
-    def keep(self, row: int, which: str, score: float | None = None) -> None:
-        """Sets a session's best or last policy to its present one."""
-        self.sessions[row].policies[which] = {"frame": self.frame, "return": score, **self.agent.weights(row)}
-
-    def state_dict(self) -> State:
-        self.elapsed = time.perf_counter() - self.began
-        return super().state_dict()
-
-    def _count_episodes(self) -> None:
-        goal = self.spec.meta.stop_at_return
-        for row, _, score, length, env_return in self.envs.ended:
-            session = self.sessions[row]
-            session.episodes += 1
-            session.unlogged = [session.unlogged[0] + 1, session.unlogged[1] + score, session.unlogged[2] + length]
-            session.unlogged_env_return += env_return
-            session.recent = [*session.recent[1 - RECENT :], score]
-            if goal is not None and len(session.recent) == RECENT and sum(session.recent) / RECENT >= goal:
-                self.changed.append(row)
-        self.envs.ended.clear()
-
-    def _log(self, rows: list[int]) -> Iterator[Report]:
-        if not rows:
-            return
-        algorithm = self.agent.algorithm
-        metrics = algorithm.report(rows)
-        wall_t = round(time.perf_counter() - self.began, 3)
-        for row, learned in zip(rows, metrics, strict=True):
-            session = self.sessions[row]
-            if broken := [name for name, value in learned.items() if not math.isfinite(value)]:
-                self._end_in_failure(
-                    row, Failure(f"training diverged: {broken[0]} is {learned[broken[0]]}", field=broken[0])
-                )
-                continue
-            values = {"opt_step": int(algorithm.opt_steps[row]), "wall_t": wall_t, "episodes": session.episodes}
-            (count, returns, lengths), session.unlogged = session.unlogged, [0, 0.0, 0]
-            env_returns, session.unlogged_env_return = session.unlogged_env_return, 0.0
-            if count:
-                values |= _means(returns / count, lengths / count, env_returns / count)
-                if not self.spec.meta.eval.episodes:
-                    self._consider(row, sum(session.recent) / len(session.recent))
-            yield self._row(session, "train", values | learned)
-
-    def _evaluate(self, rows: list[int], episodes: int) -> Iterator[Report]:
-        if not (rows := [row for row in rows if self.sessions[row].running]):
-            return
-        seeds = [derive_seed(seed, self.frame) for seed in self.seeds]
-        played, faults = evaluate(
-            self.agent, self._make_envs, seeds, episodes, [row in rows for row in range(len(seeds))], self.pulse
+class Worker:
+    def __init__(self, job: Job, spec: Spec, line: Channel, gauge: Gauge, helpers: Helpers) -> None:
+        self.job, self.spec, self.line, self.gauge = job, spec, line, gauge
+        self.group = SessionGroup(
+            spec,
+            job.spaces,
+            job.plan.groups[job.group],
+            trial=job.trial,
+            device=devices.claim(job.plan.device, job.group),
+            mark=lambda row: setattr(gauge, "busy_row", row),
+            pulse=self._pulse,
+            helpers=helpers if helpers.members else None,
         )
-        self._fail(faults, "evaluation env")
-        for row in rows:
-            if self.sessions[row].running:
-                values = _means(*np.mean([episode[2:] for episode in played[row]], 0).tolist())
-                self._consider(row, values["return"])
-                yield self._row(self.sessions[row], "eval", values)
+        self.checkpoints = Checkpoints(job.folder, job.group)
+        self.policy_files = PolicyFiles(job.folder, job.spec, job.spaces)
+        self.unwritten: set[int] = set()  # rows whose policy files are out of date
+        self.saved_frame, self.save_after = 0, time.monotonic() + CHECKPOINT_SECONDS
+        self.told_to_stop, self.told_of_eager, self.filming = False, False, self.spec.meta.eval.video
 
-    def _consider(self, row: int, score: float) -> None:
-        best = self.sessions[row].policies.get("best")
-        if best is None or score >= best["return"]:
-            self.keep(row, "best", score)
+    def run(self) -> None:
+        group = self.group
+        with closing(group.envs):
+            self._start()
+            if self.job.diagnose:
+                from lab.train.diagnostics import diagnosing
 
-    def _row(self, session: Session, kind: Any, values: dict[str, float]) -> Report:
-        session.reported[kind] = self.frame
-        return Report(self.trial, session.number, self.frame, kind, values)
+                with diagnosing(group, lambda text: self._tell(text, "info")):
+                    self._train()
+            else:
+                self._train()
+            self._close()
+        if self.job.group == 0 and not self.gauge.interrupt and (steps := self.job.baseline_steps):
+            self._tell(f"Scoring a random policy, in at most {steps:,} steps (meta.random_baseline).", "info")
+            with contextlib.suppress(_Abandoned):
+                if (value := random_return(self.spec, self.job.spaces, steps, self._pulse)) is not None:
+                    self._send(RandomReturn(value))
 
-    def _fail(self, faults: dict[int, Fault], where: str = "env") -> None:
-        for row, fault in faults.items():
-            self._end_in_failure(
-                row, Failure(f"{self.spec.env.name}, {where} {fault.copy}: {fault.message}", fault.copy, fault.field)
-            )
+    def _pulse(self) -> None:
+        self.gauge.pulse += 1
+        if self.gauge.interrupt:
+            raise _Abandoned
 
-    def _end_in_failure(self, row: int, failure: Failure) -> None:
-        if (session := self.sessions[row]).running:
-            session.status, session.frame, session.failure = "failed", self.frame, tuple(failure)
-            self.envs.live[row] = False
-            self.changed.append(row)
+    def _start(self) -> None:
+        job, group, meta = self.job, self.group, self.spec.meta
+        device = group.agent.device
+        saved = upgrade_checkpoint(self.checkpoints.load(self._tell, str(device)), self.spec)
+        if saved and saved.get("device", "cpu") != device.type == "cuda":  # nothing says which belong on the host
+            saved["group"]["agent"] = moved_to(saved["group"]["agent"], device)
+        if meta.init_from and not saved:
+            from lab.train.warm_start import load_initial_weights
 
-    def _make_envs(self, width: int, cut_at: int | None = None) -> EnvBatch:
-        sessions = len(self.sessions)
-        return EnvBatch(
-            self.spec.env, self.spaces, sessions, width, cut_at=cut_at, mark=self.mark, helpers=self.helpers
+            load_initial_weights(group.agent, job.plan.groups[job.group])
+        group.start(saved and saved["group"], job.failed)
+        if job.model:
+            join_model(group.agent, job.model, str(meta.distributed))
+        if job.plan.compiled:
+            group.agent.compile()
+        self.saved_frame = self.gauge.frame = group.frame
+        self.unwritten = {row for row, session in enumerate(group.sessions) if session.status == "stopped"}
+        notes = (
+            [Note(f"Trial {job.trial}, process {job.group} goes on from frame {group.frame:,}.", level="info")]
+            if saved
+            else []
         )
+        if group.envs.inexact:
+            notes.append(Note(INEXACT.format(env=self.spec.env.name)))
+        reported = {session.number: session.reported for session in group.sessions}
+        self._send(Started(group.frame, reported), *notes, *group.states())
+
+    def _train(self) -> None:
+        group, gauge, every = self.group, self.gauge, self.spec.meta.checkpoint_frequency
+        due = True  # a checkpoint is taken before its frame's rows, so a resume begins by writing them
+        while not (gauge.interrupt or (due and group.finished)):
+            if crossed(every, self.saved_frame, group.frame) if every else time.monotonic() >= self.save_after:
+                self._checkpoint()
+            if due:
+                self._report()
+                if self.told_to_stop or group.finished or gauge.interrupt:
+                    break
+            due = group.step()
+            gauge.frame = group.frame
+            if gauge.stop:
+                break
+
+    def _close(self) -> None:
+        group = self.group
+        # With no session left, the earlier checkpoint stays the newest, so that a resume tries them all again.
+        if group.frame and any(session.status != "failed" for session in group.sessions):
+            self._checkpoint()  # without the closing rows, so that a longer run can go on from here
+        if not self.gauge.interrupt or group.finished:
+            self._report("done" if group.finished else "stopped")
+        if any(session.running for session in group.sessions):
+            self._send(*group.states("interrupted"))
+
+    def _report(self, closing: Status | None = None) -> None:
+        events: list[Event] = []
+        with contextlib.suppress(_Abandoned):  # the evaluation is then still due at the resume
+            for event in self.group.report(closing):
+                events.append(event)
+        ended = {event.session for event in events if isinstance(event, SessionState)}
+        if ended or closing:
+            self._save_policies([row for row, session in enumerate(self.group.sessions) if session.number in ended])
+        for event in events:
+            if self.filming and isinstance(event, Report) and event.kind == "eval" and not self.gauge.interrupt:
+                self._film(event.session)
+        if (compiler := self.group.agent.algorithm.compiler) and compiler.failure and not self.told_of_eager:
+            self.told_of_eager = True
+            events.append(RunsEagerly())
+        if events:
+            self._send(*events)
+
+    def _film(self, number: int) -> None:
+        from lab.policy.playback import record_evaluation
+
+        row = self.job.plan.groups[self.job.group].index(number)
+        policy = {"frame": self.group.frame, "return": None, **self.group.agent.weights(row)}
+        try:
+            record_evaluation(self.policy_files.content(number, policy), self.job.folder / f"s{number}")
+        except Exception as error:
+            self.filming = False
+            self._send(Note(f"meta.eval.video: recording failed, so there will be no more videos: {describe(error)}"))
+
+    def _checkpoint(self) -> None:
+        group, began, self.gauge.saving = self.group, time.monotonic(), True
+        try:
+            if not self._send(Checkpointing()).rows_written:
+                raise OSError("the rows that it counts on are not on the disk")
+            self.checkpoints.save(group.frame, {"device": group.agent.device.type, "group": group.state_dict()})
+        except OSError as error:
+            text = f"The checkpoint at frame {group.frame} could not be written ({error}). Earlier ones are intact."
+            self._send(Note(text, level="error"))
+        running = [row for row, session in enumerate(group.sessions) if session.running]
+        for row in running:
+            group.keep(row, "last")
+        self._save_policies(running)
+        now, self.gauge.saving = time.monotonic(), False
+        self.saved_frame, self.save_after = group.frame, now + checkpoint_gap(now - began)
+
+    def _save_policies(self, rows: list[int]) -> None:
+        """Also tries again those that could not be written before."""
+        self.unwritten.update(rows)
+        try:
+            for row in sorted(self.unwritten):
+                session = self.group.sessions[row]
+                self.policy_files.save(session.number, session.policies)
+                self.unwritten.remove(row)
+        except OSError as error:
+            text = f"The policies at frame {self.group.frame} could not be written ({error}). Earlier ones are intact."
+            self._send(Note(text, level="error"))
+
+    def _tell(self, text: str, level: Literal["info", "warning"] = "warning") -> None:
+        self._send(Note(text, level))
+
+    def _send(self, *events: Event) -> Reply:
+        """Waits for the trial's answer, so that a request to stop takes effect at a definite frame."""
+        self.gauge.busy_row = NOBODY
+        self.line.send(events)
+        reply: Reply = self.line.recv()
+        self.told_to_stop |= reply.stop
+        return reply
 
 
-def _means(score: float, length: float, env_return: float) -> dict[str, float]:
-    return {"return": score, "length": length} | ({"env_return": env_return} if math.isfinite(env_return) else {})
+def checkpoint_gap(cost: float) -> float:
+    """The seconds to train after a checkpoint that took `cost` seconds."""
+    return max(CHECKPOINT_SECONDS, cost / CHECKPOINT_SHARE)

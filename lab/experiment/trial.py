@@ -10,42 +10,33 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict
 from functools import partial
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
-from lab.agent.agent import Agent
+from lab.agent import Agent
 from lab.env.components import ShippedComponents
 from lab.env.gym_copies import NOBODY
 from lab.errors import describe
-from lab.experiment.checkpoint import Checkpoints, checkpoint_frames, latest_group
-from lab.experiment.earlier_work import spaces_to_go_on_with
-from lab.experiment.evaluation import spare_steps
-from lab.experiment.events import (
-    Checkpointing,
-    Event,
-    Failure,
-    Note,
-    RandomReturn,
-    Reply,
-    Report,
-    RunsEagerly,
-    SessionState,
-    Started,
-)
-from lab.experiment.hogwild import SharedModel, share_model
-from lab.experiment.job import Gauge, Job
-from lab.experiment.migrations import upgrade_checkpoint
-from lab.experiment.plan import check, trial_cores
-from lab.experiment.session import session_seed
-from lab.experiment.tables import Table
-from lab.experiment.trial_record import TrialRecord
-from lab.experiment.watched import DirectLine, Watched
-from lab.experiment.worker import work
+from lab.experiment.session import run_worker, work
 from lab.processes import end_child, how_it_ended, torch_threads
 from lab.spec.spec import Spec
-from lab.storage import read_record, write_json
+from lab.store.checkpoints import Checkpoints, checkpoint_frames, latest_group
+from lab.store.log_writer import Table
+from lab.store.logs import Report
+from lab.store.migrations import upgrade_checkpoint
+from lab.store.records import read_record, write_spec
+from lab.store.trial_record import Failure, SessionState, TrialRecord
+from lab.train.checks import check
+from lab.train.earlier_work import spaces_to_go_on_with
+from lab.train.evaluation import spare_steps
+from lab.train.events import Checkpointing, Event, Note, RandomReturn, Reply, RunsEagerly, Started
+from lab.train.hogwild import SharedModel, share_model
+from lab.train.job import Gauge, Job
+from lab.train.plan import trial_cores
+from lab.train.watched import DirectChannel, Watched
 
 log = logging.getLogger("lab")
 POLL_SECONDS = 0.1
@@ -89,8 +80,8 @@ class Trial:
     ) -> dict[str, Any]:
         """Returns what trial.json then holds, `labels` included. Setting `interrupt` checkpoints and ends the trial."""
         self.folder, self.listeners, self.interrupt = folder, listeners, interrupt or threading.Event()
-        self.record = TrialRecord(folder, self.spec, self.number, self.plan, labels)
-        write_json(folder / "spec.json", self.spec.to_dict())
+        self.record = TrialRecord(folder, self.spec, self.number, asdict(self.plan), labels)
+        write_spec(folder, self.spec.to_dict())
         self.tables = {kind: Table(folder, kind) for kind in ("train", "eval")}
         self.record.write()
         self.heard: dict[tuple[int, str], int] = {}
@@ -136,13 +127,13 @@ class Trial:
     def _shared_model(self) -> SharedModel | None:
         if not self.spec.meta.distributed:
             return None
-        agent = Agent(self.spec, self.spaces, [session_seed(self.spec, 0)])
+        agent = Agent(self.spec, self.spaces, [self.spec.session_seed(0)])
         latest = latest_group(self.folder)
         if latest is not None and (saved := Checkpoints(self.folder, latest).load(log.warning)):
             upgrade_checkpoint(saved, self.spec)
             agent.nets.load_state_dict(saved["group"]["agent"]["nets"])
         elif self.spec.meta.init_from:
-            from lab.experiment.warm_start import load_initial_weights
+            from lab.train.warm_start import load_initial_weights
 
             load_initial_weights(agent, [0])
         return share_model(agent)
@@ -154,7 +145,7 @@ class Trial:
                 and len(self.workers) < self.plan.concurrent
                 and not (self.interrupt.is_set() or self.stop_reason)
             ):
-                self.workers.append(Watched.started(waiting.pop(0)))
+                self.workers.append(Watched.started(run_worker, waiting.pop(0)))
             if not self.workers:
                 return
             ready = wait([worker.pipe for worker in self.workers], POLL_SECONDS)
@@ -196,7 +187,7 @@ class Trial:
         threading.Thread(target=look_after, daemon=True).start()
         try:
             with contextlib.redirect_stdout(sys.stderr):
-                work(DirectLine(answer), job, worker.gauge)
+                work(DirectChannel(answer), job, worker.gauge)
         finally:
             done.set()
         if raised:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lab import options as base_options
-from lab.memory.reward_scale import Array, RewardScale
+from lab.memory.rewards import Array, RewardScale
 from lab.ops.streams import Streams
 from lab.spaces.spaces import Spaces
 from lab.state import Stateful

@@ -19,7 +19,6 @@ class SumTree(Stateful):
     """
 
     FAN = 16
-    unsaved = ("sessions",)
 
     def __init__(self, sessions: int, size: int) -> None:
         self.sessions = np.arange(sessions)[:, None]
@@ -83,7 +82,8 @@ class PrioritizedReplay(Replay):
     """Replay in proportion to each transition's last TD error, with importance weights."""
 
     Options = PrioritizedOptions
-    unsaved = ("size", "sampled")
+    stored = "tree highest ranked"
+    options: PrioritizedOptions
 
     def __init__(self, options: PrioritizedOptions, setup: MemorySetup) -> None:
         super().__init__(options, setup)

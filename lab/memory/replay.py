@@ -32,6 +32,8 @@ class Replay(Memory):
 
     Options: ClassVar[type[Options]] = ReplayOptions
     scales_rewards = True
+    stored = "ring"
+    options: ReplayOptions
 
     def __init__(self, options: ReplayOptions, setup: MemorySetup) -> None:
         super().__init__(options, setup)

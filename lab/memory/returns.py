@@ -17,6 +17,9 @@ class ReturnReplay(Memory):
     """
 
     scales_rewards = True
+    stored = "ring finished extremes"
+    by_row = "finished extremes"
+    options: BatchOptions
 
     def __init__(self, options: BatchOptions, setup: MemorySetup) -> None:
         super().__init__(options, setup)

@@ -18,7 +18,8 @@ class Ring(Stateful):
     frame of an episode has no such place, so it moves to `finals` when the reset frame arrives.
     """
 
-    unsaved = ("capacity", "lanes", "rows", "session_lanes", "columns")
+    stored = "finals free_finals time"
+    by_row = "session_lanes"
 
     def __init__(self, capacity: int, setup: MemorySetup) -> None:
         self.setup, self.capacity, self.lanes = setup, capacity, setup.sessions * setup.envs

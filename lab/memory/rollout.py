@@ -17,8 +17,10 @@ class Rollout(NamedTuple):
 
     steps: Transition[Tensor]
     sequences: int
+    """How many there are: one for each env, or one that holds all of the round's whole episodes."""
     session: int | None = None
-    """If set, the round is this session's alone, and the other rows mean nothing."""
+    """If set, the round is this session's alone."""
+    whole_episodes: bool = False
 
     def by_time(self, values: Tensor) -> Tensor:
         """`[S, sequences * T]` to `[S, sequences, T]`."""
@@ -30,8 +32,20 @@ class Rollout(NamedTuple):
         return self.by_time(self.steps.terminated), self.by_time(self.steps.terminated | self.steps.truncated)
 
 
+class OnPolicyMemory(Memory):
+    stored = "ring"
+    ring: Ring
+
+    def ready(self) -> bool:
+        """Whether a round is due, in any session."""
+        raise NotImplementedError
+
+    def rollouts(self) -> Iterator[Rollout]:
+        raise NotImplementedError
+
+
 @register
-class OnPolicyBatchReplay(Memory):
+class OnPolicyBatchReplay(OnPolicyMemory):
     """A fixed number of vector steps, running across episode ends."""
 
     kind: ClassVar[MemoryKind] = "rollout"
@@ -60,11 +74,12 @@ class EpisodeOptions(Options):
 
 
 @register
-class OnPolicyReplay(Memory):
+class OnPolicyReplay(OnPolicyMemory):
     """Whole episodes. Each session has its round when its own episodes are complete."""
 
     Options: ClassVar[type[Options]] = EpisodeOptions
     kind: ClassVar[MemoryKind] = "episodes"
+    stored = "starts episodes"
 
     def __init__(self, options: EpisodeOptions, setup: MemorySetup) -> None:
         super().__init__(options, setup)
@@ -75,7 +90,8 @@ class OnPolicyReplay(Memory):
     def add(self, transition: Transition[np.ndarray]) -> None:
         self.starts[transition.first] = self.ring.time
         self.ring.add(transition)
-        for session, env in np.argwhere(transition.terminated | transition.truncated).tolist():
+        ended = transition.terminated | transition.truncated
+        for session, env in np.argwhere(ended).tolist() if np.count_nonzero(ended) else ():
             self.episodes[session].append((env, int(self.starts[session, env]), self.ring.time))
             self.starts[session, env] = self.ring.time
 
@@ -83,14 +99,19 @@ class OnPolicyReplay(Memory):
         return max(map(len, self.episodes)) >= self.setup.horizon
 
     def rollouts(self) -> Iterator[Rollout]:
+        """One for all sessions if all are due with as many steps, and otherwise one, of one row, for each that is."""
+        due = {}
         for session, episodes in enumerate(self.episodes):
             if len(episodes) >= self.setup.horizon:
                 self.episodes[session] = []
                 spans = [(env, np.arange(max(start, self.ring.oldest), stop)) for env, start, stop in episodes]
-                chosen = self._choose([self.ring.locate(times, env) for env, times in spans], session)
-                yield Rollout(self.ring.transitions(np.concatenate(chosen, 1)), 1, session)
+                due[session] = np.concatenate(self._choose([self.ring.locate(at, env)[session] for env, at in spans]))
+        if len(due) == self.setup.sessions and len(set(map(len, due.values()))) == 1:
+            yield Rollout(self.ring.transitions(np.stack(list(due.values()))), 1, whole_episodes=True)
+        else:
+            yield from (Rollout(self.ring.transitions(rows[None]), 1, session, True) for session, rows in due.items())
 
-    def _choose(self, episodes: list[np.ndarray], session: int) -> list[np.ndarray]:
+    def _choose(self, episodes: list[np.ndarray]) -> list[np.ndarray]:
         return episodes
 
     @property
@@ -108,10 +129,11 @@ class OnPolicyCrossEntropy(OnPolicyReplay):
     """The best of each round's episodes."""
 
     Options = CrossEntropyOptions
+    options: CrossEntropyOptions
 
-    def _choose(self, episodes: list[np.ndarray], session: int) -> list[np.ndarray]:
+    def _choose(self, episodes: list[np.ndarray]) -> list[np.ndarray]:
         if self.options.cross_entropy == 1:
             return episodes
-        returns = [self.ring.read("reward", rows[session]).sum(dtype=np.float64) for rows in episodes]
+        returns = [self.ring.read("reward", rows).sum(dtype=np.float64) for rows in episodes]
         bar = min(np.quantile(returns, self.options.cross_entropy), max(returns))
         return [rows for rows, total in zip(episodes, returns, strict=True) if not total < bar]

@@ -28,6 +28,8 @@ class SequenceReplay(Memory):
     Options = SequenceOptions
     kind: ClassVar[MemoryKind] = "sequences"
     scales_rewards = True
+    stored = "ring"
+    options: SequenceOptions
 
     def __init__(self, options: SequenceOptions, setup: MemorySetup) -> None:
         super().__init__(options, setup)

@@ -1,43 +1,107 @@
 """Builds an algorithm's networks from the spec's `net` and `critic_net`."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, get_args
 
 import torch
+from pydantic import TypeAdapter, ValidationError
 from torch import nn
 
-from lab.errors import SpecError, describe
-from lab.net.model import Head, Heads, Model
+from lab import registry
+from lab.errors import SpecError, describe_with_place
+from lab.net.base import Net
+from lab.net.heads import Head, HeadName, named_head
+from lab.net.model import Model
 from lab.net.network import Network, with_action
 from lab.net.observer import Observer
+from lab.net.optimizers import Optimizer
+from lab.net.options import CriticOptions, PolicyHeadOptions, TrainingOptions
 from lab.net.stack import Stack
-from lab.net.stepper import Stepper
+from lab.net.stepper import new_stepper
+from lab.net.torch_optimizer import OptimizerSpec
 from lab.ops.streams import Purpose, derive_seed
-from lab.registry import Choice
+from lab.registry import Choice, options_of
 from lab.spaces.actions import Actions
 from lab.state import State, Stateful, restore
+
+NetChoice = Choice[TrainingOptions]
+
+
+def is_dueling(body: NetChoice) -> bool:
+    return bool(getattr(body.cls, "dueling", Net.dueling))  # a body need not be a Net
+
+
+class _Design(NamedTuple):
+    name: str
+    body: NetChoice | None
+    heads: Sequence[Head | HeadName]
+    optimizer: Optimizer | None
+    copies: int = 1
+    spectral_norm: bool = False
 
 
 @dataclass
 class NetFactory(Stateful):
     """It also checkpoints what it built, wherever the algorithm keeps it."""
 
-    net: Choice | None
-    critic_net: Choice | None
+    net: NetChoice | None
+    critic_net: NetChoice | None
     observer: Observer
     actions: Actions
     seeds: Sequence[int]
     device: torch.device
     built: list[Network] = field(default_factory=list)
 
+    def __post_init__(self) -> None:
+        # An algorithm that does not offer these keys gets their defaults.
+        keys = self.net and self.net.added
+        self.policy_keys = keys if isinstance(keys, PolicyHeadOptions) else PolicyHeadOptions()
+        self.critic_keys = keys if isinstance(keys, CriticOptions) else CriticOptions()
+
+    def actor(self, *heads: Head | HeadName) -> Network:
+        """The net that acts. Its first head is what `act` and `greedy` receive."""
+        optimizer = self.critic_keys.actor_optim_spec or (self.net.added.optim_spec if self.net else None)
+        return self._build(_Design("actor", self.net, heads, optimizer))
+
+    def critic(self, *heads: Head | HeadName, copies: int = 1, spectral_norm: bool = False, **changes: Any) -> Network:
+        """A net from `critic_net`, or else from `net` with `changes` to those options that its body has."""
+        assert self.net, "an algorithm without a net has no critic"
+        body = self.critic_net or self.net.with_options(changes)
+        optimizer = self.critic_keys.critic_optim_spec or body.added.optim_spec
+        return self._build(_Design("critic", body, heads, optimizer, copies, spectral_norm))
+
+    def extra(
+        self,
+        name: str,
+        *heads: Head | HeadName,
+        optimizer: Optimizer | Mapping[str, Any] | None = None,
+        body: Mapping[str, Any] | None = None,
+        copies: int = 1,
+    ) -> Network:
+        """Another net, such as a model of the env. Without an `optimizer` of its own, it is never trained.
+
+        `optimizer` is written as an `optim_spec`. `body` is a net's `type` with its keys; by default, `agent.net`'s.
+        """
+        assert self.net, "an algorithm without a net has no extra one"
+        choice, keys = self.net, dict(body or {})
+        try:
+            if body:
+                kind, cls = registry.find("net", keys.pop("type", self.net.name))
+                choice = Choice(kind, cls, options_of(cls).model_validate(keys), self.net.added)
+            rule = None if optimizer is None else TypeAdapter(OptimizerSpec).validate_python(optimizer)
+        except ValueError as error:
+            cause = error.errors()[0]["msg"] if isinstance(error, ValidationError) else error
+            raise SpecError(f"agent.algorithm: the body or the optimiser of its net {name!r}: {cause}") from None
+        return self._build(_Design(name, choice, heads, rule, copies))
+
     def saved_attributes(self) -> dict[str, Any]:
         return {
             f"{index}_{net.name}": {
                 "stack": net.stack,
                 "stepper": net.stepper,
-                "targets": [t.stack for t in net.targets],
+                "targets": [target.stack for target in net.targets],
             }
             for index, net in enumerate(self.built)
         }
@@ -45,74 +109,72 @@ class NetFactory(Stateful):
     def load_state_dict(self, state: State) -> None:
         restore(self.saved_attributes(), state)
 
-    def actor(self, *heads: Head) -> Network:
-        """The net that acts. Its first head is what `act` and `greedy` receive."""
-        optimizer = getattr(self.net and self.net.options, "actor_optim_spec", None)
-        return self._network("actor", self.net, heads, optimizer, 1, False)
+    def row_attributes(self, sessions: int) -> Iterator[tuple[object, str]]:
+        yield from self.observer.row_attributes(sessions)
+        for net in self.built:
+            yield from ((each, "stack") for each in (net, *net.targets))
+            yield from net.stepper.row_attributes(sessions) if net.stepper else ()
 
-    def critic(self, *heads: Head, copies: int = 1, spectral_norm: bool = False, **changes: Any) -> Network:
-        """A net from `critic_net`, or else from `net` with `changes` to those options that its body has."""
-        assert self.net, "an algorithm without a net has no critic"
-        known = {key: value for key, value in changes.items() if hasattr(self.net.options, key)}
-        choice = self.critic_net or self.net._replace(options=self.net.options.model_copy(update=known))
-        optimizer = getattr(self.net.options, "critic_optim_spec", None)
-        return self._network("critic", choice, heads, optimizer, copies, spectral_norm)
+    def _build(self, design: _Design) -> Network:
+        index, rows = len(self.built), [(seed, twin) for seed in self.seeds for twin in range(design.copies)]
 
-    def _network(
-        self, name: str, choice: Choice | None, heads: Sequence[Head], optimizer: Any, copies: int, spectral_norm: bool
-    ) -> Network:
-        index = len(self.built)
+        def stack() -> Stack:
+            models = [self._model(design, derive_seed(seed, Purpose.WEIGHTS, index, twin)) for seed, twin in rows]
+            return Stack(models, [derive_seed(seed, Purpose.DROPOUT, index, twin) for seed, twin in rows], self.device)
 
-        def build() -> Stack:
-            rows = [(seed, copy) for seed in self.seeds for copy in range(copies)]
-            models = [
-                self._model(choice, heads, derive_seed(s, Purpose.WEIGHTS, index, c), spectral_norm) for s, c in rows
-            ]
-            return Stack(models, [derive_seed(s, Purpose.DROPOUT, index, c) for s, c in rows], self.device)
-
-        stepper = None
-        if choice:
-            options = choice.options
-            stepper = partial(
-                Stepper,
-                optimizer=optimizer or options.optim_spec,
-                scheduler=options.lr_scheduler_spec,
-                clip=options.clip_grad_val,
-            )
         try:
-            self.built.append(Network(name, build, self.observer, copies, stepper))
+            net = Network(design.name, stack, self.observer, self.actions, design.copies)
         except SpecError:
             raise
         except Exception as error:
             raise SpecError(
-                f"agent.net: {choice and choice.name} cannot be built for inputs of shape {self.observer.inputs.shape} "
-                f"({describe(error)})."
+                f"agent.net: {design.body and design.body.name} cannot be built for inputs of shape "
+                f"{self.observer.inputs.shape} ({describe_with_place(error)})."
             ) from error
-        return self.built[-1]
+        if design.body and design.optimizer:
+            keys, shapes = design.body.added, list(net.stack.shapes.values())
+            net.stepper = new_stepper(
+                net.stack.params, shapes, design.optimizer, keys.lr_scheduler_spec, keys.clip_grad_val
+            )
+        self.built.append(net)
+        return net
 
-    def _model(self, choice: Choice | None, heads: Sequence[Head], seed: int, spectral_norm: bool) -> Model:
-        inputs = self.observer.inputs
-        if choice is None or self.net is None:
-            return Model(None, inputs, Heads(heads, self.actions, False, None))
-        if "q" in heads and self.actions.continuous:
+    def _model(self, design: _Design, seed: int) -> Model:
+        body, inputs, heads = design.body, self.observer.inputs, self._heads(design)
+        if body is None:
+            return Model(None, inputs, heads)
+        if any(head.takes_action for head in heads.values()):
             inputs = with_action(inputs, self.actions.size)
-        options, shared = choice.options, self.net.options
+        gains = [
+            self.policy_keys.actor_init_std
+            if name.startswith(("policy", "action"))
+            else self.critic_keys.critic_init_std
+            for name in heads
+        ]
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
-            layout = Heads(
-                heads, self.actions, getattr(choice.cls, "dueling", False), getattr(shared, "log_std_init", None)
-            )
-            model = Model(choice.cls(options, inputs), inputs, layout, options.out_layer_activation)
-            gains = [
-                getattr(shared, "actor_init_std" if head in ("policy", "action") else "critic_init_std", None)
-                for head in heads
-            ]
-            model.initialize(options.init_fn, getattr(options, "hid_layers_activation", "relu"), gains)
-            if spectral_norm:
-                linear = [module for module in model.body.modules() if isinstance(module, nn.Linear)]
-                if not linear:
+            model = Model(body.cls(body.options, inputs), inputs, heads, body.added.out_layer_activation)
+            model.initialize(body.added.init_fn, body.get("hid_layers_activation") or "relu", gains)
+            if design.spectral_norm:
+                if not (linear := [module for module in model.body.modules() if isinstance(module, nn.Linear)]):
                     raise SpecError(
                         "agent.algorithm.spectral_norm: the critic has no hidden linear layer. Turn it off."
                     )
                 nn.utils.parametrizations.spectral_norm(linear[-1])
         return model
+
+    def _heads(self, design: _Design) -> dict[str, Head]:
+        """By their names in a policy file. One of the user's own counts as the policy if it acts, else as a value."""
+        heads: dict[str, Head] = {}
+        dueling = bool(design.body and is_dueling(design.body))
+        for index, given in enumerate(design.heads):
+            if isinstance(given, Head):
+                name, head = "policy" if design.name == "actor" and not index else "value", copy.deepcopy(given)
+            elif given in get_args(HeadName):
+                name, head = given, named_head(given, self.actions, dueling, self.policy_keys.log_std_init)
+            else:
+                raise SpecError(f"agent.algorithm: {given!r} is not a head. Give a lab.Head, or {get_args(HeadName)}.")
+            if head.per_action and (self.actions.continuous or head.shape[:1] != (self.actions.size,)):
+                raise SpecError("agent.algorithm: a head with per_action has the discrete choices as its first axis.")
+            heads[f"{name}_{index}" if name in heads else name] = head
+        return heads

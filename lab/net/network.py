@@ -12,6 +12,7 @@ from lab.net.model import Model, run_layers
 from lab.net.observer import Observer
 from lab.net.stack import Stack
 from lab.net.stepper import Stepper
+from lab.spaces.actions import Actions
 
 CHUNK = 2**23
 """Without gradients, larger inputs go through in pieces, so that a rollout of pixels is never all floats at once."""
@@ -25,16 +26,11 @@ class Network:
     """
 
     def __init__(
-        self,
-        name: str,
-        build: Callable[[], Stack],
-        observer: Observer,
-        copies: int,
-        stepper: Callable[[Tensor], Stepper] | None,
+        self, name: str, build: Callable[[], Stack], observer: Observer, actions: Actions, copies: int
     ) -> None:
-        self.name, self.build, self.observer, self.copies = name, build, observer, copies
+        self.name, self.build, self.observer, self.actions, self.copies = name, build, observer, actions, copies
         self.stack = build()
-        self.stepper = stepper(self.stack.params) if stepper else None
+        self.stepper: Stepper | None = None
         self.targets: list[Network] = []
         self.state_size: int = self.stack.models[0].state_size
 
@@ -66,13 +62,13 @@ class Network:
     ) -> tuple[Any, Any]:
         x, forbidden = self.observer(obs)
         if action is not None:
-            x = _append_action(x, action, self.observer.inputs)
+            x = _append_action(x, self.actions.features(action), self.observer.inputs)
         if self.copies > 1:
             x, forbidden = self._repeat(x), None if forbidden is None else self._repeat(forbidden)
         stack = self.stack
         stack.train(training)
         x, state = run_layers(stack.layers, x, state, first)
-        heads = stack.heads.forward(x, forbidden)
+        heads = stack.heads(x, forbidden)
         if self.copies > 1:
             heads = [head.view(-1, self.copies, *head.shape[1:]) for head in heads]
         return heads[0] if len(heads) == 1 else tuple(heads), state
@@ -89,12 +85,12 @@ class Network:
         return self.stack.leaves
 
     def step(self, grads: Sequence[Tensor]) -> None:
-        assert self.stepper, "a target net is not trained"
+        assert self.stepper, f"the net {self.name!r} has no optimiser"
         self.stepper.step(self.stack.flatten(grads))
 
     def target(self) -> "Network":
         """An untrained copy, for `follow`."""
-        target = Network(f"{self.name} target", self.build, self.observer, self.copies, None)
+        target = Network(f"{self.name} target", self.build, self.observer, self.actions, self.copies)
         target.follow(self, 1.0)
         self.targets.append(target)
         return target
@@ -110,7 +106,7 @@ class Network:
 
 
 def with_action(inputs: Inputs, size: int) -> Inputs:
-    """The inputs of a Q net that takes a continuous action: it joins the vector part."""
+    """The inputs of a net that takes an action: it joins the vector part."""
     images = [part for part in inputs.parts if len(part) in (2, 3)]
     rest = sum(math.prod(part) for part in inputs.parts if len(part) not in (2, 3))
     return Inputs((*images, (rest + size,)), inputs.steps)

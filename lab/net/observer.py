@@ -18,7 +18,8 @@ class Observer(Stateful):
     An observation is `[S, B, history * frame_size]`: the last frames side by side, oldest first.
     """
 
-    unsaved = ("history", "scale_pixels", "clip", "passes_through", "sizes")
+    stored = "moments mean std"
+    by_row = "mean std"
 
     def __init__(
         self,
@@ -48,12 +49,12 @@ class Observer(Stateful):
         if self.moments:
             self.moments.add(self.layout.floats(frames)[..., : self.layout.feature_count])
 
-    def refresh(self) -> None:
+    def refresh(self, rows: slice = slice(None)) -> None:
         """Puts what was recorded into use. Between rounds only, so that one policy collects a whole rollout."""
         if self.moments:
             self.moments.merge()
-            self.mean.copy_(torch.from_numpy(self.moments.mean).unsqueeze(1), non_blocking=True)
-            self.std.copy_(torch.from_numpy(self.moments.std).unsqueeze(1), non_blocking=True)
+            self.mean[rows].copy_(torch.from_numpy(self.moments.mean[rows]).unsqueeze(1), non_blocking=True)
+            self.std[rows].copy_(torch.from_numpy(self.moments.std[rows]).unsqueeze(1), non_blocking=True)
 
     def load_row(self, row: int, mean: Tensor, std: Tensor, count: int) -> None:
         if mean.numel() != self.mean.shape[-1]:

@@ -11,7 +11,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from lab.options import Fraction, NonNegative, Options, Positive, PositiveCount, Real, idle_if, one_of
+from lab.options import Fraction, NonNegative, Options, Positive, PositiveCount, Real, idle_if
 
 Decay = Annotated[Real, Field(ge=0, lt=1)]
 Moments = dict[str, Tensor]
@@ -163,4 +163,3 @@ class Lookahead(_AdamFamily):
 
 
 OPTIMIZERS: tuple[type[Optimizer], ...] = (Adam, AdamW, RAdam, RMSprop, SGD, Lookahead)
-OptimizerSpec = Annotated[Optimizer, *one_of(*OPTIMIZERS)]

@@ -5,7 +5,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, model_validator
 
 from lab.net.base import Activation
-from lab.net.optimizers import Adam, OptimizerSpec
+from lab.net.optimizers import Adam
+from lab.net.torch_optimizer import OptimizerSpec
 from lab.ops.losses import LossSpec, MSELoss
 from lab.ops.schedules import RateSchedulerSpec
 from lab.options import Fraction, Options, Positive, PositiveCount, Real, idle_if, key_error, match_name
@@ -22,7 +23,7 @@ class TrainingOptions(Options):
     out_layer_activation: Activation | None = None
     """An activation on the net's outputs."""
     optim_spec: OptimizerSpec = Adam()
-    """The optimiser."""
+    """The optimiser: one of the lab's, or any other of `torch.optim`."""
     lr_scheduler_spec: RateSchedulerSpec | None = None
     """How the learning rate changes with the frame."""
     clip_grad_val: Positive | None = None

@@ -13,6 +13,7 @@ from torch.nn import functional as F
 
 from lab.net.base import ACTIVATIONS, Broadcast
 from lab.net.dense import Dense
+from lab.net.heads import Head, HeadReader
 from lab.net.model import Model
 from lab.state import Stateful
 
@@ -26,7 +27,7 @@ class Stack(Stateful):
     The plain `models` stay live: their parameters and buffers are views of the stacked ones.
     """
 
-    unsaved = ("models", "heads", "layers", "leaves", "groups", "modal", "training", "seeds")
+    stored = "calls buffers params"
 
     def __init__(self, models: Sequence[Model], seeds: Sequence[int], device: torch.device) -> None:
         self.models, self.seeds = models, seeds
@@ -44,24 +45,39 @@ class Stack(Stateful):
         self.params, self.training = params, False
         self.groups: list[list[Tensor]] = []  # for each parameter: one stacked leaf, or a leaf for each row
         self.modal: list[nn.Module] = []  # the layers that act differently in training
-        self._builder = _Builder(self, keep_values)
-        self.layers = self._builder.layers([model.eval().layers() for model in self.models])
-        self.heads = self._builder.broadcast([model.heads for model in self.models])
+        self.shapes: dict[str, tuple[int, ...]] = {}  # of each parameter, by name, in the order of the columns
+        self.parts: dict[tuple[int, int], Stack] = {}
+        builder = _Builder(self, keep_values)
+        self.layers = builder.layers([model.eval().layers() for model in self.models])
+        heads = list(zip(*(model.heads.values() for model in self.models), strict=True))
+        self.heads = HeadReader((copies[0] for copies in heads), [builder.layer(copies) for copies in heads])
         self.leaves = [leaf for group in self.groups for leaf in group]
+
+    def __len__(self) -> int:
+        return len(self.models)
+
+    def __getitem__(self, rows: slice) -> "Stack":
+        """A stack of some rows, on the same memory."""
+        if (span := (rows.start, rows.stop)) not in self.parts:
+            part = self.parts[span] = copy.copy(self)
+            part.models, part.seeds, part.calls = self.models[rows], self.seeds[rows], self.calls[rows]
+            part.buffers = [values[rows] for values in self.buffers]
+            part.move_to(self.params[rows], keep_values=False)
+        return self.parts[span]
 
     @property
     def batched(self) -> bool:
         """Whether no layer has to run once a row."""
-        return not any(isinstance(layer, _EachRow) for layer in self.layers)
+        return not any(isinstance(layer, _EachRow) for layer in (*self.layers, *self.heads.forwards))
 
     @property
     def wide(self) -> bool:
         return any(isinstance(layer, Dense) and layer.wide for layer in self.layers)
 
     def train(self, mode: bool) -> None:
-        if mode != self.training:
-            self.training = mode
-            for module in self.modal:
+        self.training = mode
+        for module in self.modal:  # a part of this stack may have set them
+            if module.training != mode:
                 module.train(mode)
 
     def flatten(self, grads: Sequence[Tensor]) -> Tensor:
@@ -77,6 +93,7 @@ class Stack(Stateful):
 class _Builder:
     def __init__(self, stack: Stack, keep_values: bool) -> None:
         self.stack, self.keep_values, self.used = stack, keep_values, 0
+        self.names = {id(values): name for name, values in stack.models[0].named_parameters()}
         self.stacked: dict[int, Tensor] = dict(
             zip(map(id, _fixed_tensors(stack.models[0])), stack.buffers, strict=True)
         )
@@ -90,19 +107,20 @@ class _Builder:
                     layers.append(dense := Dense(frozen=lambda: not self.stack.training))
                 dense.add_linear(self._leaf(copies, "weight"), self._leaf(copies, "bias"))
             elif not (dense and dense.absorb(first)):
-                layers.append(self._layer(copies))
+                layers.append(self.layer(copies))
         return layers
 
-    def _layer(self, copies: Sequence[Any]) -> Layer:
+    def layer(self, copies: Sequence[Any]) -> Layer:
         first = copies[0]
         kind = type(first)
-        if kind in ACTIVATIONS.values():
+        if kind in ACTIVATIONS.values() or (isinstance(first, Head) and not (first.state_dict() or first._modules)):
             return first.forward
         if kind is nn.Flatten:
             start, end = (axis + (axis >= 0) for axis in (first.start_dim, first.end_dim))
             return lambda x: x.flatten(start, end)
         if isinstance(first, Broadcast):
-            return self.broadcast(copies)
+            shell = self.broadcast(copies)
+            return shell.forward if isinstance(first, Head) else shell
         ordinary = _has_weight_and_bias(first)
         if kind is nn.LayerNorm and ordinary and len(first.normalized_shape) == 1:
             return _layer_norm(first, self._leaf(copies, "weight"), self._leaf(copies, "bias"))
@@ -146,6 +164,7 @@ class _Builder:
         size = copies[0].numel()
         view = self.stack.params[:, self.used : self.used + size].view(len(copies), *copies[0].shape)
         self.used += size
+        self.stack.shapes[self.names[id(copies[0])]] = tuple(copies[0].shape)
         for values, row in zip(copies, view, strict=True):
             if self.keep_values:
                 row.copy_(values.detach())

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -17,6 +16,7 @@ _HALF_LOG_TAU = 0.5 * math.log(math.tau)
 
 
 def allowed(outputs: Tensor) -> Tensor:
+    """Which logits or Q values are of actions that the env's mask allows."""
     return outputs > FORBIDDEN / 2
 
 
@@ -25,14 +25,28 @@ def pick(values: Tensor, index: Tensor) -> Tensor:
     return values.gather(-1, index.unsqueeze(-1)).squeeze(-1)
 
 
-class Distribution(Protocol):
-    def sample(self, random: Streams) -> Tensor: ...
-    def mode(self) -> Tensor: ...
-    def log_prob(self, action: Tensor) -> Tensor: ...
-    def entropy(self) -> Tensor: ...
+class Distribution:
+    """Over the actions for outputs `[S, B, ...]` of a head. Write what the algorithm uses of it."""
+
+    def sample(self, random: Streams) -> Tensor:
+        raise NotImplementedError
+
+    def mode(self) -> Tensor:
+        """The greedy action."""
+        raise NotImplementedError
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def entropy(self) -> Tensor:
+        raise NotImplementedError
+
+    def sample_with_log_prob(self, random: Streams) -> tuple[Tensor, Tensor]:
+        """SAC takes a gradient through both."""
+        return (action := self.sample(random)), self.log_prob(action)
 
 
-class Categorical:
+class Categorical(Distribution):
     """One choice among the last axis of `logits`."""
 
     def __init__(self, logits: Tensor) -> None:
@@ -59,7 +73,7 @@ class Categorical:
         return -(self.log_probs.exp() * self.log_probs).sum(-1)
 
 
-class MultiCategorical:
+class MultiCategorical(Distribution):
     """Independent choices, whose logits lie side by side."""
 
     def __init__(self, logits: Tensor, sizes: Sequence[int]) -> None:
@@ -78,7 +92,7 @@ class MultiCategorical:
         return torch.stack([part.entropy() for part in self.parts]).sum(0)
 
 
-class Normal:
+class Normal(Distribution):
     """Independent Gaussians: `outputs` holds the means, then the log standard deviations."""
 
     def __init__(self, outputs: Tensor) -> None:
@@ -99,7 +113,7 @@ class Normal:
         return (self.log_std + (0.5 + _HALF_LOG_TAU)).sum(-1)
 
 
-class SquashedNormal:
+class SquashedNormal(Distribution):
     """tanh of a Gaussian (Haarnoja et al. 2018, appendix C)."""
 
     def __init__(self, outputs: Tensor) -> None:

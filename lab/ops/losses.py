@@ -20,12 +20,6 @@ def clipped_value_loss(value: Tensor, old_value: Tensor, target: Tensor, clip: T
     return 0.5 * torch.maximum((value - target).square(), (held - target).square())
 
 
-def self_imitation(log_prob: Tensor, value: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-    """The policy and value losses of Oh et al. 2018, equations 2 and 3."""
-    gain = (target - value).relu()
-    return -log_prob * gain.detach(), 0.5 * gain.square()
-
-
 def trust_region_step(gradient: Tensor, kl_gradient: Tensor, delta: float) -> Tensor:
     """The step nearest to `gradient` whose linearised KL is at most `delta` (Wang et al. 2017, equation 12)."""
     excess = (kl_gradient * gradient).sum(-1, keepdim=True) - delta

@@ -12,6 +12,8 @@ class RunningMoments(Stateful):
     """
 
     BLOCK = 256
+    stored = "count mean variance waiting"
+    by_row = "mean variance"
 
     def __init__(self, sessions: int, features: int) -> None:
         self.count = 0

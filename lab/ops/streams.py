@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lab.errors import Untraceable
 from lab.state import Stateful
 
 BLOCK = 4096
@@ -50,7 +51,7 @@ class Streams(Stateful):
     Numbers are drawn in blocks, since a call for each session would cost more than the rest of a step.
     """
 
-    unsaved = ("stand_in",)
+    stored = "generators blocks"
 
     def __init__(self, seeds: Sequence[int], device: torch.device | str = "cpu") -> None:
         self.device = torch.device(device)
@@ -70,13 +71,19 @@ class Streams(Stateful):
 
     def fractions(self, count: int) -> np.ndarray:
         """[S, count] on [0, 1), with enough bits to index any memory evenly."""
+        self._refuse_tracing("fractions")
         out = np.empty((len(self.generators), count))
         for row, generator in zip(out, self.generators, strict=True):
             generator.random(out=row)
         return out
 
     def permutation(self, count: int) -> np.ndarray:
+        self._refuse_tracing("permutation")
         return np.stack([generator.permutation(count) for generator in self.generators])
+
+    def _refuse_tracing(self, kind: str) -> None:
+        if self.stand_in:
+            raise Untraceable(f"it draws an array ({kind}), and only normal, uniform and gumbel can be traced")
 
     def array(self, kind: str, shape: Sequence[int]) -> np.ndarray:
         count, block = math.prod(shape), self.blocks[kind]

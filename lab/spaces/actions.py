@@ -81,6 +81,16 @@ class Actions:
             return Normal(outputs)
         return Categorical(outputs) if self.kind == "Discrete" else MultiCategorical(outputs, self.choices)
 
+    def features(self, action: Tensor) -> Tensor:
+        """Actions as a net's input `[..., size]`: choices become one-hot codes."""
+        if self.continuous:
+            return action
+        parts = [action] if self.kind == "Discrete" else action.unbind(-1)
+        codes = (
+            part[..., None] == torch.arange(n, device=part.device) for part, n in zip(parts, self.choices, strict=True)
+        )
+        return torch.cat(list(codes), -1).float()
+
     def uniform(self, outputs: Tensor, random: Streams) -> Tensor:
         """A uniformly random action for each row of `outputs`, among those that its mask allows."""
         if self.continuous:

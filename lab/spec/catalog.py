@@ -11,12 +11,13 @@ from pydantic.fields import FieldInfo
 from lab import registry
 from lab.algorithm.temperature import EntropyAnneal
 from lab.net.optimizers import OPTIMIZERS
+from lab.net.torch_optimizer import TorchOptimizer
 from lab.ops.losses import LOSSES
 from lab.ops.schedules import RATE_SCHEDULERS, Schedule
 from lab.options import Options
+from lab.registry import options_of
 from lab.spec.env_options import EnvOptions, WrapperOptions
 from lab.spec.meta_options import EvalOptions, MetaOptions
-from lab.spec.resolve import options_model
 from lab.spec.schema import model_schema
 from lab.spec.search_options import SearchResources, SearchScheduler
 
@@ -29,7 +30,7 @@ _KINDS: dict[str, registry.Kind] = {
     "Trackers (meta.trackers)": "tracker",
 }
 _NAMED_BLOCKS: dict[str, tuple[type[Options], ...]] = {
-    "Optimisers (optim_spec)": OPTIMIZERS,
+    "Optimisers (optim_spec)": (*OPTIMIZERS, TorchOptimizer),
     "Rate schedulers (lr_scheduler_spec)": RATE_SCHEDULERS,
     "Losses (loss_spec)": LOSSES,
 }
@@ -46,7 +47,7 @@ _BLOCKS: dict[str, type[Options]] = {
 _TYPE_WORDS = {"integer": "whole number", "string": "text", "boolean": "true or false", "object": "block"}
 _MODEL_WORDS = {
     "Schedule": "schedule",
-    **{model.__name__: "optimiser" for model in OPTIMIZERS},
+    **{model.__name__: "optimiser" for model in _NAMED_BLOCKS["Optimisers (optim_spec)"]},
     **{model.__name__: "rate scheduler" for model in RATE_SCHEDULERS},
     **{model.__name__: "loss" for model in LOSSES},
 }
@@ -89,7 +90,7 @@ def _components(kind: registry.Kind, built_in_only: bool) -> Iterator[Entry]:
         if kind == "algorithm":
             yield _algorithm(cls, names[cls])
         else:
-            yield Entry(names[cls], _summary(cls), _options(options_model(cls)))
+            yield Entry(names[cls], _summary(cls), _options(options_of(cls)))
 
 
 def _algorithm(cls: Any, names: list[str]) -> Entry:
@@ -104,10 +105,10 @@ def _algorithm(cls: Any, names: list[str]) -> Entry:
         for name, memory in sorted(registry.components("memory").items())
         if memory.kind in cls.memory_kinds and registry.is_built_in(memory)
     ]
-    facts = [f"Actions: {', '.join(cls.action_kinds)}.", f"Memories: {', '.join(memories) or 'none'}."]
+    facts = [f"Actions: {', '.join(cls.kinds_of_action())}.", f"Memories: {', '.join(memories) or 'none'}."]
     if remaining:
         facts.append(f"Other defaults: {', '.join(remaining)}.")
-    return Entry(names, _summary(cls), _options(options_model(cls), defaults.get("algorithm")), facts, elsewhere)
+    return Entry(names, _summary(cls), _options(options_of(cls), defaults.get("algorithm")), facts, elsewhere)
 
 
 def _options(model: type[Options], defaults: dict[str, Any] | None = None, skip: str = "") -> list[Option]:

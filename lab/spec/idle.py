@@ -24,7 +24,7 @@ Reasons = dict[str, str]
 def idle_in_blocks(spec: Spec) -> Reasons:
     """The paths that other keys of their own block leave without effect, whatever their values."""
     reasons: Reasons = {}
-    for path, block in _blocks(spec).items():
+    for path, block in _blocks(spec):
         idle = block.idle_keys()
         if isinstance(block, Schedule) and block.name != "no_decay" and block.end_val in (None, block.start_val):
             idle = dict.fromkeys(("name", "start_step", "end_step"), "end_val does not differ from start_val")
@@ -39,7 +39,8 @@ def chosen(spec: Spec, reasons: Mapping[str, str]) -> Reasons:
     found: Reasons = {}
     for path in sorted(reasons):  # a block comes before its keys, and speaks for them
         parent, _, key = path.rpartition(".")
-        given = key in blocks[parent].model_fields_set if parent in blocks else pydash.has(written, path)
+        models = [block for where, block in blocks if where == parent]
+        given = any(key in block.model_fields_set for block in models) if models else pydash.has(written, path)
         if given and not any(path.startswith(f"{outer}.") for outer in found) and _differs_from_default(written, path):
             found[path] = reasons[path]
     return found
@@ -65,11 +66,12 @@ def _differs_from_default(written: dict[str, Any], path: str) -> bool:
     return True
 
 
-def _blocks(spec: Spec) -> dict[str, Options]:
+def _blocks(spec: Spec) -> list[tuple[str, Options]]:
     agent = {"algorithm": spec.algorithm, "memory": spec.memory, "net": spec.net, "critic_net": spec.critic_net}
-    tops = {f"agent.{key}": choice.options for key, choice in agent.items() if choice}
-    tops |= {"env": spec.env, "meta": spec.meta}
-    return dict(item for path, block in tops.items() for item in _nested(block, path))
+    tops = [
+        (f"agent.{key}", part) for key, choice in agent.items() if choice for part in (choice.options, choice.added)
+    ]
+    return [item for path, block in (*tops, ("env", spec.env), ("meta", spec.meta)) for item in _nested(block, path)]
 
 
 def _nested(block: Options, path: str) -> Iterator[tuple[str, Options]]:

@@ -135,7 +135,8 @@ def _defaults_if_filled_in(raw: dict[str, Any], folder: Path | None) -> dict[str
             agent = {}
             for part, selector in _SELECTORS.items():
                 if choice := getattr(spec, part):
-                    required = [key for key, field in type(choice.options).model_fields.items() if field.is_required()]
+                    fields = type(choice.options).model_fields | type(choice.added).model_fields
+                    required = [key for key, field in fields.items() if field.is_required()]
                     agent[part] = pydash.pick(raw["agent"][part], selector, *required)
             defaults = resolve(raw | {"agent": agent}, folder=folder).to_dict()
             for part, block in agent.items():

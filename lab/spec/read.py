@@ -1,12 +1,14 @@
 """Reads JSON and YAML as people save them."""
 
-import codecs
 import json
+import math
 import re
 import warnings
 from collections import Counter
 from pathlib import Path
 from typing import Any
+
+from charset_normalizer import from_bytes
 
 from lab.errors import SpecError, SpecWarning
 from lab.spec.plain import TOO_DEEP, plain, walk
@@ -16,6 +18,7 @@ MAX_BYTES = 1_000_000
 MAX_JSON5_CHARACTERS = 50_000
 """The JSON5 parser is slow. Only single quotes, bare keys and the like need it."""
 SUFFIXES = (".json", ".yaml", ".yml", ".json5", ".jsonc")
+ENCODINGS = ["utf_8", "cp1252", "latin_1", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
 
 _CODE_FENCE = re.compile(r"^```\w*[ \t]*$", re.MULTILINE)  # pasted along with a spec from a web page
 _JSON_TOKEN = re.compile(
@@ -84,22 +87,20 @@ def _bytes(path: Path) -> bytes:
 
 
 def _decode(data: bytes, source: str) -> str:
-    encoding = json.detect_encoding(data)
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError:
-        if encoding != "utf-8":
-            raise SpecError(f"is not valid {codecs.lookup(encoding).name} text. Save it as UTF-8.") from None
-        text = data.decode("cp1252", errors="replace")
-        if "\0" not in text:
-            warnings.warn(f"{source}: is not UTF-8, so it was read as Windows-1252.", SpecWarning, stacklevel=1)
-    if "\0" in text:
-        raise SpecError("is not a text file. A spec is JSON or YAML.")
+    readings = from_bytes(data, cp_isolation=ENCODINGS, threshold=math.inf, language_threshold=1)
+    # Its favourite can garble a short file, such as UTF-8 with a lone €, so 8-bit text takes the first that fits.
+    read = min(readings, key=lambda each: 0 if b"\0" in data else ENCODINGS.index(each.encoding), default=None)
+    if read is None or "\0" in (text := str(read)):
+        raise SpecError("is not a text file. A spec is JSON or YAML, best saved as UTF-8.")
+    if not read.encoding.startswith("utf"):
+        warnings.warn(f"{source}: is not UTF-8, so it was read as Windows-1252.", SpecWarning, stacklevel=1)
     return text.lstrip("\ufeff").rstrip("\x1a")
 
 
 def _parse_json(text: str) -> Any:
-    """Comments and trailing commas become spaces, so that the quick parser will do and its positions stay right."""
+    """No parser reads `#` comments or a bare `${name}`, and JSON5's reads 30 kB a second, so the text is first made
+    standard where that is simple. Spaces take the place of what goes, so that positions stay right.
+    """
 
     def standard(token: re.Match[str]) -> str:
         if token["text"] or token["closed"] == "":

@@ -1,17 +1,16 @@
 """Validates a spec in today's dialect, and fills in its defaults."""
 
 import copy
-from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import ValidationError, create_model
+from pydantic import ValidationError
 
 from lab import registry
 from lab.errors import SpecError, suggest
-from lab.net.options import CriticOptions, TrainingOptions
+from lab.net.options import CriticOptions, SharedBodyOptions, TrainingOptions
 from lab.options import Options, over_default
-from lab.registry import Choice
+from lab.registry import Choice, options_of
 from lab.spec.env_options import EnvOptions
 from lab.spec.imports import locate_imports, run_imports
 from lab.spec.messages import explain, hint, shown, with_home
@@ -114,33 +113,27 @@ def _nets(
     net = _choose("net", {"type": defaults.get("type", "MLPNet")} | given, defaults, "agent.net", "type", keys)
     if not critic:
         return net, None
-    if not issubclass(keys, CriticOptions) or getattr(net.options, "shared", False):
+    if not issubclass(keys, CriticOptions) or (isinstance(net.added, SharedBodyOptions) and net.added.shared):
         raise SpecError(f"agent.critic_net: this {algorithm.name} has no separate critic. Remove this block.")
     if critic.get("batch_norm"):  # it stands in for the renormalisation that an algorithm may ask for
         critic_defaults = critic_defaults | {"batch_renorm": False}
-    inherited = defaults | net.options.model_dump(mode="json", include=set(CRITIC_INHERITS)) | critic_defaults
+    inherited = defaults | net.added.model_dump(mode="json", include=set(CRITIC_INHERITS)) | critic_defaults
     return net, _choose("net", {"type": net.name} | critic, inherited, "agent.critic_net", "type", TrainingOptions)
 
 
 def _choose(
-    kind: registry.Kind, given: dict[str, Any], defaults: dict[str, Any], path: str, key: str, more_keys: type[Options]
-) -> Choice:
+    kind: registry.Kind, given: dict[str, Any], defaults: dict[str, Any], path: str, key: str, added: type[Model]
+) -> Choice[Model]:
     name, cls = _find(kind, given, path, key)
-    model = options_model(cls, more_keys)
-    values = {field: value for field, value in defaults.items() if field in model.model_fields}
+    own = options_of(cls)
+    known = (*own.model_fields, *added.model_fields)
+    values = {field: value for field, value in defaults.items() if field in known}
     values |= {field: over_default(value, values.get(field)) for field, value in given.items() if field != key}
-    return Choice(name, cls, validate(model, values, path))
-
-
-@cache
-def options_model(component: type, more_keys: type[Options] = Options) -> type[Options]:
-    """A component's own options, with the keys that the algorithm adds to its block."""
-    own = getattr(component, "Options", Options)
-    if not (isinstance(own, type) and issubclass(own, Options)):
-        raise SpecError(f"meta.imports: {component.__name__}.Options should be a subclass of lab.Options.")
-    if own is Options or more_keys is Options:
-        return more_keys if own is Options else own
-    return create_model(f"{component.__name__}Options", __base__=(more_keys, own))
+    for field in (field for field in values if field not in known):
+        where = f"{path}.{field}"
+        raise SpecError(f"{where}: {with_home(field, f'unknown key. {suggest(field, known)}', where)}")
+    shares = [{field: values[field] for field in model.model_fields if field in values} for model in (own, added)]
+    return Choice(name, cls, validate(own, shares[0], path), validate(added, shares[1], path))
 
 
 def validate(model: type[Model], values: dict[str, Any], path: str) -> Model:

@@ -6,15 +6,16 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from lab import registry
 from lab.net.base import ACTIVATIONS
-from lab.net.optimizers import Optimizer
+from lab.net.optimizers import OPTIMIZERS, Optimizer
 from lab.net.options import INITIALISERS, TrainingOptions
+from lab.net.torch_optimizer import TORCH_OPTIMIZERS, TorchOptimizer
 from lab.ops.losses import Loss
 from lab.ops.schedules import RateScheduler, Schedule
 from lab.options import Options
+from lab.registry import options_of
 from lab.spec.env_options import EnvOptions, WrapperOptions
 from lab.spec.meta_options import MetaOptions
 from lab.spec.plain import walk
-from lab.spec.resolve import options_model
 
 Schema = dict[str, Any]
 _BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
@@ -40,6 +41,10 @@ class _AsWritten(GenerateJsonSchema):
         if issubclass(model, Schedule):
             block["type"] = ["object", "number"]
             del block["required"]  # a block without a name adjusts the default one
+        elif model is TorchOptimizer:
+            names = [name for name in TORCH_OPTIMIZERS if name not in {ours.__name__ for ours in OPTIMIZERS}]
+            block |= {"type": ["object", "string"], "pattern": f"^({'|'.join(names)})$"}
+            block["properties"]["name"] = {"enum": names}
         elif issubclass(model, Optimizer | RateScheduler | Loss):
             block |= {"type": ["object", "string"], "pattern": f"^{model.__name__}$"}
         elif issubclass(model, WrapperOptions):
@@ -68,7 +73,7 @@ def spec_schema() -> Schema:
             shared = definitions.pop("shared")["properties"] | shared
         cases = []
         for name, cls in _built_in(kind).items():
-            define("own", options_model(cls))
+            define("own", options_of(cls))
             own = definitions.pop("own")["properties"]
             named = {"properties": {selector: {"const": name}}, "required": [selector] * (name != default)}
             keys = dict.fromkeys([selector, *shared], True) | own

@@ -66,7 +66,7 @@ class Range:
 
 
 @dataclass(frozen=True)
-class Normal:
+class NormalDraw:
     path: str
     distribution: NormalDist
     step: float | None
@@ -82,7 +82,7 @@ class Normal:
         return [self.at(0.5), self.at(0.4999)]
 
 
-Dimension = Choices | Range | Normal
+Dimension = Choices | Range | NormalDraw
 
 
 @dataclass(frozen=True)
@@ -163,7 +163,7 @@ def _dimension(path: str, suffix: str, arguments: Any) -> Dimension:
         raise SpecError(f"search.{path}__{suffix}: {error}") from None
 
 
-def _numeric(path: str, suffix: str, arguments: Any) -> Range | Normal:
+def _numeric(path: str, suffix: str, arguments: Any) -> Range | NormalDraw:
     normal, whole, log = suffix.endswith(("randn", "normal")), suffix.endswith("int"), "log" in suffix
     names = [*(("mean", "std") if normal else ("low", "high")), *(["step"] if suffix.startswith("q") else [])]
     numbers = [_number(item) for item in arguments] if isinstance(arguments, list) else []
@@ -176,7 +176,7 @@ def _numeric(path: str, suffix: str, arguments: Any) -> Range | Normal:
     if normal:
         if second <= 0:
             raise ValueError(f"its std should be above 0 (it is {second}).")
-        return Normal(path, NormalDist(first, second), step)
+        return NormalDraw(path, NormalDist(first, second), step)
     if first >= second:
         raise ValueError(f"its low should be below its high (they are {first} and {second}).")
     if log and first <= 0:

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lab.errors import SpecError
+from lab.net.options import NetOptions, TrainingOptions
+from lab.ops.streams import derive_seed
 from lab.registry import Choice
 from lab.spec.env_options import EnvOptions
 from lab.spec.meta_options import MetaOptions
@@ -17,8 +19,8 @@ class Spec:
     name: str
     algorithm: Choice
     memory: Choice | None
-    net: Choice | None
-    critic_net: Choice | None
+    net: Choice[NetOptions] | None
+    critic_net: Choice[TrainingOptions] | None
     env: EnvOptions
     meta: MetaOptions
     trackers: tuple[Choice, ...]
@@ -29,6 +31,9 @@ class Spec:
     implied_keys: frozenset[str] = field(default=frozenset(), compare=False)
     """The names of keys that nobody wrote, but that hold another dialect's defaults."""
     net_was_named: bool = field(default=True, compare=False)
+
+    def session_seed(self, session: int) -> int:
+        return derive_seed(self.meta.seed, session)
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON with every default filled in, which resolves to this spec again."""
@@ -46,7 +51,7 @@ class Spec:
 
     @property
     def convolutional(self) -> bool:
-        return any(getattr(net.options, "conv_hid_layers", None) for net in (self.net, self.critic_net) if net)
+        return any(net.get("conv_hid_layers") for net in (self.net, self.critic_net) if net)
 
 
 @contextmanager
@@ -59,4 +64,4 @@ def blaming(source: str) -> Iterator[None]:
 
 
 def _block(choice: Choice | None, key: str = "name") -> dict[str, Any]:
-    return {key: choice.name, **choice.options.model_dump(mode="json")} if choice else {}
+    return {key: choice.name, **choice.to_dict()} if choice else {}

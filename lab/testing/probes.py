@@ -6,9 +6,9 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from lab.agent.agent import Agent
+from lab.agent import Agent
+from lab.algorithm.base import discount_of
 from lab.errors import SpecError, suggest
-from lab.experiment.session import session_seed
 from lab.ops.streams import Purpose, env_seed
 from lab.spec.spec import Spec
 from lab.testing.tasks import BOX_ACTIONS, TASKS, Task, miss, observation
@@ -49,7 +49,7 @@ def _answerable(spec: Spec, names: list[str]) -> list[str]:
 def _learn(spec: Spec, kind: str, names: list[str]) -> list[str]:
     """Each probe is one session of a group."""
     by_seed = {
-        str(env_seed(session_seed(spec, row), Purpose.TRAINING_ENV, env)): name
+        str(env_seed(spec.session_seed(row), Purpose.TRAINING_ENV, env)): name
         for row, name in enumerate(names)
         for env in range(ENVS)
     }
@@ -66,7 +66,7 @@ def _learn(spec: Spec, kind: str, names: list[str]) -> list[str]:
 
 def _mistakes(agent: Agent, row: int, task: Task, kind: str) -> Iterator[str]:
     algorithm = agent.algorithm
-    shape, gamma = (algorithm.setup.sessions, 1), getattr(algorithm.options, "gamma", 1.0)
+    shape, gamma = (algorithm.setup.sessions, 1), discount_of(algorithm.options)
     for start in sorted(set(task.starts)):
         actor = agent.new_actor(1)
         for step, state in enumerate(task.episode(start)):

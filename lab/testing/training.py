@@ -9,9 +9,9 @@ import torch
 
 from lab.env.inspection import spaces_of
 from lab.errors import SpecError
-from lab.experiment.session import SessionGroup
 from lab.spec.resolve import resolve
 from lab.spec.spec import Spec
+from lab.train.group import SessionGroup
 
 AgentBlock = str | Mapping[str, Any]
 """An algorithm's name, or a spec's `agent` block."""
@@ -24,7 +24,7 @@ _ROUND = {"replay": ENVS, "rollout": 4, "sequences": 8, "episodes": 16}
 def action_kinds(agent: AgentBlock) -> list[str]:
     """Those of Discrete and Box that the algorithm takes."""
     algorithm = resolve({"agent": _blocks(agent), "env": {"name": "any"}}).algorithm
-    if kinds := [kind for kind in ("Discrete", "Box") if kind in algorithm.cls.action_kinds]:
+    if kinds := [kind for kind in ("Discrete", "Box") if kind in algorithm.cls.kinds_of_action()]:
         return kinds
     raise SpecError(f"agent.algorithm.name: {algorithm.name} takes neither Discrete nor Box actions, as the checks do.")
 

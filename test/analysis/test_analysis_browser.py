@@ -13,7 +13,7 @@ from lab.analysis.lineup import Lineup
 from lab.analysis.report import write_report
 
 BROWSER = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
-pytestmark = pytest.mark.skipif(BROWSER is None, reason="Chromium is not on PATH")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(BROWSER is None, reason="Chromium is not on PATH")]
 
 FLAGS = [
     "--headless",

@@ -84,6 +84,7 @@ def test_labels_and_colours_are_distinct(tmp_path):
     assert len({entrant.label for entrant in same}) == len({entrant.colour for entrant in same}) == 30
 
 
+@pytest.mark.slow
 def test_several_envs_get_a_panel_each_and_a_normalised_aggregate(tmp_path):
     pendulum = {"random_return": -1200.0}
     report, _ = compare(
@@ -194,6 +195,7 @@ def test_verdicts_grow_in_proportion_to_the_runs(monkeypatch):
     assert statistics._shuffled_sums.cache_info().misses == 1
 
 
+@pytest.mark.slow
 def test_names_stay_text(tmp_path):
     report, summary = compare(tmp_path, hostile_search(tmp_path / "a"), train_run(tmp_path / "b"))
     assert summary.env[0] == f"'{HOSTILE}"

@@ -28,6 +28,7 @@ def assert_honest(estimates, truth, widest):
     assert np.mean(high - low) / 2 <= widest * np.quantile(abs(value - truth), 0.95)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sessions", range(3, 11))
 def test_scores_iqm_and_bands(sessions):
     scores = np.random.default_rng(sessions).normal(100, 15, (DRAWS, sessions))
@@ -37,6 +38,7 @@ def test_scores_iqm_and_bands(sessions):
     assert_honest(np.transpose(statistics.mean_band(scores.T)), 100, widest)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tasks", TASKS.values(), ids=TASKS)
 def test_aggregates(tasks):
     rng = np.random.default_rng(0)

@@ -22,6 +22,8 @@ from lab.analysis.report import GRAPHED_TRIALS, write_report
 from lab.analysis.run import load_run
 from lab.analysis.trial import read_trials, searched_paths
 
+pytestmark = pytest.mark.slow
+
 
 def graph_names(folder):
     return {path.stem for path in (folder / "graph").glob("*.png")}

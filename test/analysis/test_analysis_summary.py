@@ -152,6 +152,7 @@ def test_damaged_table_is_named(tmp_path, text):
         first_row(tmp_path / "run")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("modules", "unwanted"),
     [("run, ranking, table", {"plotly", "matplotlib"}), ("report, compare", {"matplotlib.pyplot"})],

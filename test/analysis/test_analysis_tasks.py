@@ -10,7 +10,7 @@ from lab.analysis.run import load_run
 from lab.analysis.table import results_table
 from lab.analysis.tasks import TASK_KEYS
 from lab.errors import SpecWarning
-from lab.experiment.policies import find_trial
+from lab.policy.choosing import find_trial
 from lab.spec.env_options import EnvOptions
 
 LEARNERS_KEYS = {"max_frame", "num_envs", "image_downsize", "grayscale", "frame_op", "frame_op_len", "reward_scale"}
@@ -71,6 +71,7 @@ def test_a_wrappers_bonus_wins_nothing(tmp_path):
     assert report.charts["evaluation"][0]["data"][0]["y"] == [20, 20]  # the random policy, without the bonus
 
 
+@pytest.mark.slow
 def test_without_env_return_other_wrappers_are_another_task(tmp_path):
     runs = pair(tmp_path)
     with_bonus(runs[1] / "t0", 500, logged=False)
@@ -98,6 +99,7 @@ def test_env_return_is_charted_as_a_return_and_changed_code_is_named(tmp_path):
     assert all("mix versions of bonus.py" in text for text in (report.text, printed(run)))
 
 
+@pytest.mark.slow
 def test_a_search_over_envs_names_a_best_trial_for_each(two_envs):
     report, summary = Report(write_report(two_envs)), load_run(two_envs).summary
     assert [(row["Task"], row["Best trial"]) for row in report.table("Best trial")] == [("Hard", "2"), ("Easy", "1")]

@@ -11,6 +11,8 @@ from policy_kit import CASES, batched, command, save_policy, scrambled_agent, sp
 import lab
 from lab.cli import main
 
+pytestmark = pytest.mark.slow
+
 PT2_CASES = ("dueling_masked", "conv", "carried_stack")
 ONNX_CASES = ("mixed", "carried")
 OUTSIDER = """

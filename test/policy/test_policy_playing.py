@@ -13,13 +13,13 @@ from PIL import Image, ImageSequence
 from policy_kit import command, save_policy, scrambled_agent, spec_for
 
 import lab
-from lab.experiment import playback
-from lab.experiment.screens import Gif
+from lab.policy import playback
+from lab.policy.screens import Gif
 
 
 @pytest.fixture(autouse=True)
 def no_display(monkeypatch):
-    monkeypatch.setattr("lab.commands.playing.has_display", lambda: False)
+    monkeypatch.setattr("lab.cli.playing.has_display", lambda: False)
 
 
 @pytest.fixture
@@ -129,6 +129,7 @@ def enjoy_in_a_process(file, prefix=()):
     return subprocess.run(line, env=environment, cwd=file.parent, capture_output=True, text=True, check=True)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems always have a display")
 def test_mujoco_is_filmed_without_a_display(tmp_path):
     pytest.importorskip("mujoco")
@@ -140,6 +141,7 @@ def test_mujoco_is_filmed_without_a_display(tmp_path):
     assert len(frames) == 4 and frames[0][0].std() > 5
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("xvfb-run"), reason="needs a virtual display")
 def test_with_a_display_it_plays_in_a_window(tmp_path):
     file = save_policy(scrambled_agent(spec_for(env="CartPole-v1", max_t=4)), tmp_path / "policy.pt")

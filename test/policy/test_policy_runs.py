@@ -10,11 +10,13 @@ import torch
 from policy_kit import command, fingerprint, spec_for
 
 import lab
-from lab.agent.agent import Agent
+from lab.agent import Agent
 from lab.env.inspection import spaces_of
-from lab.experiment.plan import check
-from lab.experiment.warm_start import load_initial_weights
 from lab.spec.resolve import resolve
+from lab.train.checks import check
+from lab.train.warm_start import load_initial_weights
+
+pytestmark = pytest.mark.slow
 
 ROOT = Path(lab.__file__).parent.parent
 
@@ -33,7 +35,7 @@ def trained(tmp_path_factory):
 @pytest.fixture
 def run(trained, tmp_path, monkeypatch):
     """A copy to change."""
-    monkeypatch.setattr("lab.commands.playing.has_display", lambda: False)
+    monkeypatch.setattr("lab.cli.playing.has_display", lambda: False)
     return shutil.copytree(trained.path, tmp_path / "data" / "moved run")
 
 

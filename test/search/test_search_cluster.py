@@ -14,14 +14,16 @@ from ray_guard import guarded
 from search_bench import dial_spec, record, rows
 
 import lab
-from lab.experiment.search.ray_session import ray_session
+from lab.search.ray_session import ray_session
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
 def nodes():
     token = secrets.token_hex(32)
     with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as scratch:
-        command = [sys.executable, str(Path(__file__).with_name("two_nodes.py")), scratch]
+        command = [sys.executable, str(Path(__file__).parents[1] / "kits/two_nodes.py"), scratch]
         environment = os.environ | {"RAY_AUTH_TOKEN": token, "PYTHONPATH": str(Path(lab.__file__).parents[1])}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         with subprocess.Popen(command, env=environment, cwd=scratch, **pipes) as process:

@@ -16,9 +16,11 @@ import torch
 from search_bench import descendants, dial_spec, record, rows, start_cli, survivors, wait_for
 
 import lab
-from lab.experiment.resources import usable_cores
-from lab.experiment.search.sampling import random_values
+from lab.search.sampling import random_values
 from lab.spec.search_space import Range, SearchSpace
+from lab.train.resources import usable_cores
+
+pytestmark = pytest.mark.slow
 
 LEVELS = ["nan", -200, -100, "exit", "raise", "unbuildable"]
 

@@ -11,21 +11,20 @@ from rich.console import Console
 
 import lab
 from lab.analysis.tasks import task_key
-from lab.analysis.trial import Trial
-from lab.experiment import resources
-from lab.experiment.events import Report
-from lab.experiment.plan import check as check_spec
-from lab.experiment.search import mirror
-from lab.experiment.search.board import Board
-from lab.experiment.search.experiment import worth_retraining
-from lab.experiment.search.placement import Node, Placement
-from lab.experiment.search.pruning import Pruner
-from lab.experiment.search.records import open_record, record_failure
-from lab.experiment.search.sampling import random_values, tpe_values
-from lab.experiment.trial_record import LOST_WORKER, is_settled
+from lab.analysis.trial import TrialResult
+from lab.experiment.search import worth_retraining
+from lab.search import mirror
+from lab.search.board import Board
+from lab.search.placement import Node, Placement
+from lab.search.pruning import Pruner
+from lab.search.sampling import random_values, tpe_values
 from lab.spec.load import spec_from_dict
 from lab.spec.search_space import Choices, Range, SearchSpace
-from lab.storage import write_json
+from lab.store.logs import Report
+from lab.store.records import write_json
+from lab.store.trial_record import LOST_WORKER, is_settled, open_record, record_failure
+from lab.train import resources
+from lab.train.checks import check as check_spec
 
 RAW = {
     "agent": {"algorithm": {"name": "PPO"}, "net": {"hid_layers": [256, 256]}},
@@ -96,7 +95,7 @@ def test_a_resumed_search_prunes_against_the_earlier_trials(tmp_path):
     (tmp_path / "t0").mkdir()
     (tmp_path / "t0" / "eval.csv").write_text("session,frame,return,length\n0,100,50,1\n")
     asha = pruner()
-    asha.recall(Trial(tmp_path, 0))
+    asha.recall(TrialResult(tmp_path, 0))
     task = task_key({})
     assert asha.hear(1, 1, 0, 100, 10, task) and not pruner().hear(1, 1, 0, 100, 10, task)
 
@@ -109,9 +108,10 @@ def test_a_trial_is_pruned_only_against_its_own_task():
 def finished(folder, results):
     """Trials from pairs of searched values and a score."""
     for number, (searched, score) in enumerate(results):
-        write_json(folder / f"t{number}/trial.json", {"format_version": 1, "status": "done", "searched": searched})
+        record = {"format_version": 1, "trial": number, "status": "done", "searched": searched, "sessions": []}
+        write_json(folder / f"t{number}/trial.json", record)
         (folder / f"t{number}/eval.csv").write_text(f"session,frame,return,length\n0,100,{score},1\n")
-    return [Trial(folder, number) for number in range(len(results))]
+    return [TrialResult(folder, number) for number in range(len(results))]
 
 
 def test_tpe_neither_picks_the_easy_task_nor_learns_from_another(tmp_path):
@@ -134,7 +134,7 @@ def test_a_resume_retries_a_trial_that_lost_its_worker_but_not_one_that_failed_i
     for number, field in enumerate([LOST_WORKER, None]):
         open_record(tmp_path / f"t{number}", number, {"searched": {"env.max_t": 5}})
         record_failure(tmp_path / f"t{number}", "why", field)
-    trials = [Trial(tmp_path, number) for number in range(2)]
+    trials = [TrialResult(tmp_path, number) for number in range(2)]
     assert [(trial.status, is_settled(trial.record)) for trial in trials] == [("failed", False), ("failed", True)]
     assert trials[0].searched == {"env.max_t": 5}
 

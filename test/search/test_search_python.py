@@ -10,7 +10,9 @@ import pytest
 from ray_guard import guarded
 
 import lab
-from lab.experiment.resources import usable_cores
+from lab.train.resources import usable_cores
+
+pytestmark = pytest.mark.slow
 
 LEVELS = [5, 1, 9, 20]
 

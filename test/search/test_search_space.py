@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 import lab
-from lab.experiment.search.sampling import random_values, tpe_values
+from lab.search.sampling import random_values, tpe_values
 from lab.spec.load import spec_from_dict
 from lab.spec.search_space import parse_search
 
@@ -115,8 +115,9 @@ def test_a_bad_block_is_refused_before_anything_is_written(block, message, tmp_p
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_preparing_a_search_does_not_load_ray():
-    code = "import sys, lab.experiment.search; sys.exit('ray' in sys.modules)"
+    code = "import sys, lab.experiment.run, lab.search.batch, lab.search.placement; sys.exit('ray' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], cwd=lab.__path__[0] + "/..").returncode == 0
 
 
@@ -131,7 +132,7 @@ def test_tpe_is_seeded_and_moves_towards_good_scores_and_away_from_failures():
             scored=sound,
             finished=True,
             score=score,
-            metrics={"strength": 0},
+            mean_return=0,
             knows_env_return=True,
             spec={},
         )

@@ -8,7 +8,8 @@ from spec_samples import ours, saved
 
 from lab.errors import SpecError, SpecWarning
 from lab.spec.load import load_spec, load_specs, spec_from_dict
-from lab.storage import new_folder
+from lab.spec.read import read_file
+from lab.store.files import new_folder
 
 pytestmark = pytest.mark.filterwarnings("error::lab.errors.SpecWarning")
 CLEAN = json.dumps({"café": ours({"agent.algorithm.gamma": 0.0003})}, indent=2, ensure_ascii=False)
@@ -46,6 +47,11 @@ SAVED_AS = {
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, name):
     (tmp_path / name).write_bytes(SAVED_AS[name])
     assert load_spec(tmp_path / name).to_dict() == spec_from_dict(json.loads(CLEAN)).to_dict()
+
+
+def test_a_short_utf_8_file_with_a_symbol_is_not_taken_for_another_encoding(tmp_path):
+    (tmp_path / "a.yaml").write_bytes("name: €\nagent: {algorithm: PPO}\nenv: CartPole-v1\n".encode())
+    assert read_file(tmp_path / "a.yaml", "a.yaml")["name"] == "€"
 
 
 def test_windows_1252_is_read_with_a_warning(tmp_path):

@@ -43,7 +43,7 @@ def test_a_swap_keeps_chosen_values():
     values = {"agent.algorithm": {"name": "DQN", "gamma": 0.5}, "agent.net.optim_spec": {"name": "AdamW", "lr": 0.25}}
     swaps = {"agent.algorithm.name": "DDQN", "agent.memory.name": "PrioritizedReplay"}
     spec = with_values(spec_from_dict(ours(values)), swaps | {"agent.net.optim_spec.name": "RMSprop"})
-    optimiser = spec.net.options.optim_spec
+    optimiser = spec.net.added.optim_spec
     assert (spec.algorithm.options.gamma, spec.algorithm.options.double) == (0.5, True)
     assert spec.memory.name == "PrioritizedReplay"
     assert (optimiser.name, optimiser.lr, optimiser.weight_decay) == ("RMSprop", 0.25, 0)

@@ -53,6 +53,7 @@ values = st.recursive(scalars, lambda x: st.lists(x, max_size=2) | st.dictionari
 changes = st.dictionaries(st.sampled_from(PATHS), values, max_size=2)
 
 
+@pytest.mark.slow
 @seeded
 @given(st.sampled_from(SAMPLES), changes, changes)
 def test_any_change_gives_a_stable_spec_or_a_spec_error(sample, edits, overrides):

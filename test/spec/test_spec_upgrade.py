@@ -194,5 +194,5 @@ def test_search_paths_follow_their_keys():
     spec = spec_from_dict(resolved)
     space = parse_search(spec)
     trial = with_values(spec, space.grid_point(0))
-    assert (space.trials, trial.net.options.optim_spec.lr, trial.env.normalize_obs) == (2, 0.3, True)
+    assert (space.trials, trial.net.added.optim_spec.lr, trial.env.normalize_obs) == (2, 0.3, True)
     assert f"search.{N}.critic_optim_spec" in warned

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import Any
 
 from lab.errors import SpecError, suggest
-from lab.spec.resolve import options_model
+from lab.registry import options_of
 from lab.spec.upgrade.components import built_in, fill_defaults, ignore_misplaced
 from lab.spec.upgrade.draft import Draft
 
@@ -28,7 +28,7 @@ def upgrade_algorithm(draft: Draft) -> None:
         raise SpecError(f"{ALGORITHM}.name: HydraDQN trains on several envs at once, which cannot run here. Use DQN.")
     if not (algorithm := built_in(draft, "algorithm", ALGORITHM)):
         return
-    accepted = options_model(algorithm).model_fields
+    accepted = options_of(algorithm).model_fields
     if algorithm.NetOptions is None:
         if draft.version:
             draft.ignore(ALGORITHM, ["action_pdtype", "action_policy"])
@@ -146,7 +146,7 @@ def _memory(draft: Draft, algorithm: Any) -> None:
             f"{MEMORY}.name", "this algorithm learns from a fixed number of steps, so it uses OnPolicyBatchReplay."
         )
     if memory := built_in(draft, "memory", MEMORY):
-        accepted = options_model(memory, algorithm.MemoryOptions).model_fields
+        accepted = options_of(memory).model_fields | algorithm.MemoryOptions.model_fields
         draft.drop_nulls(MEMORY)
         if "batch_size" not in accepted:
             draft.disregard(MEMORY, "max_size")

@@ -6,7 +6,7 @@ from typing import Any
 
 from lab.errors import SpecError
 from lab.net.options import TrainingOptions
-from lab.spec.resolve import options_model
+from lab.registry import options_of
 from lab.spec.upgrade.arc import upgrade_arc
 from lab.spec.upgrade.components import built_in, fill_defaults, ignore_misplaced
 from lab.spec.upgrade.draft import Draft
@@ -47,7 +47,7 @@ def upgrade_nets(draft: Draft) -> None:
         if body and keys:
             _one_output_activation(draft, path)
             if draft.version:
-                _as_slm_reads_it(draft, path, body.__name__, options_model(body, more_keys).model_fields)
+                _as_slm_reads_it(draft, path, body.__name__, options_of(body).model_fields | more_keys.model_fields)
 
 
 def _split_actor_and_critic(draft: Draft, algorithm: Any, accepted: Collection[str]) -> None:

@@ -1,0 +1,169 @@
+"""Everything that learns, for a group of sessions."""
+
+from collections.abc import Sequence
+from typing import Any, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lab.algorithm.base import Algorithm, Setup, discount_of
+from lab.compile.compiler import Compiler
+from lab.errors import SpecError
+from lab.memory.base import Memory, Transition
+from lab.memory.rewards import RewardShaper
+from lab.net.actor import Actor
+from lab.net.factory import NetFactory, is_dueling
+from lab.net.heads import DuelingHead
+from lab.net.observer import Observer
+from lab.net.stepper import TorchStepper
+from lab.spaces.spaces import Spaces
+from lab.spec.spec import Spec
+from lab.state import Stateful
+
+CPU = torch.device("cpu")
+
+
+class Agent(Stateful):
+    """Call `act` and `observe` without gradients; updates turn them on for themselves."""
+
+    stored = "observer nets algorithm rewards actor"
+
+    def __init__(
+        self,
+        spec: Spec,
+        spaces: Spaces,
+        seeds: Sequence[int],
+        device: torch.device = CPU,
+        weight_seeds: Sequence[int] | None = None,
+    ) -> None:
+        self.spec, self.spaces, self.device = spec, spaces, device
+        self.observer = _observer(spec, spaces, len(seeds), device)
+        self.nets = NetFactory(spec.net, spec.critic_net, self.observer, spaces.actions, weight_seeds or seeds, device)
+        env, gamma = spec.env, discount_of(spec.algorithm.options)
+        shape = (len(seeds), env.num_envs)
+        self.rewards = RewardShaper(env.reward_scale, env.normalize_reward, env.clip_reward, gamma, shape)
+        setup = Setup(
+            seeds, spec.env.num_envs, spaces, spec.session_frames, device, self.nets, spec.memory, self.rewards.scale
+        )
+        self.algorithm: Algorithm = _form(spec, spaces)(spec.algorithm.options, setup)
+        self._require_fitting_nets()
+        self.actor = self.new_actor(spec.env.num_envs)
+
+    def new_actor(self, envs: int) -> Actor:
+        return Actor(self.algorithm.actor, self.algorithm.setup.sessions, envs, self.device)
+
+    def act(self, frames: np.ndarray, first: np.ndarray) -> np.ndarray:
+        """Exploring actions `[S, E, ...]`, in the agent's units."""
+        algorithm, inputs = self.algorithm, self.actor.inputs(frames, first)
+        algorithm.begin_episodes(first)
+        if algorithm.warming_up:
+            action = algorithm.actions.uniform(self.actor.run(*inputs), algorithm.random)
+        elif algorithm.compiler:
+            action = algorithm.compiler(self._explore, *inputs)["action"]
+        else:
+            action = self._explore(*inputs)["action"]
+        return (action if action.is_cpu else action.cpu()).numpy()
+
+    def _explore(self, obs: Tensor, first: Tensor | None) -> dict[str, Tensor]:
+        outputs = self.actor.run(obs, first)
+        action = self.algorithm.act(outputs, self.algorithm.random)
+        if self.spec.meta.distributed:
+            self.algorithm.note_behaviour(outputs, action)
+        return {"action": action}
+
+    def compile(self) -> None:
+        self.algorithm.compiler = Compiler(
+            self, self.algorithm, self.algorithm.random, ("frame", "opt_steps", "levels")
+        )
+
+    def observe(self, transition: Transition[np.ndarray]) -> None:
+        if self.rewards.changes_rewards:
+            ended, raw = transition.terminated | transition.truncated, self.algorithm.takes_raw_rewards
+            transition = transition._replace(reward=self.rewards(transition.reward, ended, raw))
+        self.observer.record(transition.obs)
+        self.algorithm.advance(transition.first.shape[1])
+        if self.algorithm.observe(transition):
+            self.observer.refresh()
+
+    @property
+    def nbytes(self) -> int:
+        """Roughly the most memory that it will need."""
+        memories = sum(part.nbytes for part in vars(self.algorithm).values() if isinstance(part, Memory))
+        return memories + 2 * sum(values.nbytes for values in self.nets.tensors())
+
+    def weights(self, row: int) -> dict[str, Any]:
+        """One session's nets as plain state dicts (a list, for twins), and its normaliser. All are copies."""
+        nets = [
+            [
+                {key: values.to(CPU, copy=True).contiguous() for key, values in model.state_dict().items()}
+                for model in net.models(row)
+            ]
+            for net in self.nets.built
+        ]
+        observer = self.observer
+        normalizer = {name: getattr(observer, name)[row].flatten().to(CPU, copy=True) for name in ("mean", "std")}
+        return {"nets": nets, "normalizer": normalizer | {"count": observer.moments.count if observer.moments else 0}}
+
+    def load_weights(self, row: int, weights: dict[str, Any]) -> None:
+        """The reverse of `weights`. Raises ValueError or RuntimeError if they do not fit. Target nets become copies."""
+        for net, saved in zip(self.nets.built, weights["nets"], strict=True):
+            for model, state in zip(net.models(row), saved, strict=True):
+                model.load_state_dict(state)
+            for target in net.targets:
+                target.follow(net, 1.0)
+            if net.stepper:  # Lookahead would pull back towards the weights that were replaced
+                net.stepper.restart()
+        self.observer.load_row(row, **weights["normalizer"])
+
+    def _require_fitting_nets(self) -> None:
+        spec, built = self.spec, self.nets.built
+        if spec.meta.distributed and any(isinstance(net.stepper, TorchStepper) for net in built):
+            raise SpecError(
+                "agent.net.optim_spec: workers of one model cannot share the state of one of torch's optimisers. "
+                "Use one of the lab's with its own keys, such as Adam or RMSprop."
+            )
+        if any(net.state_size for net in built) and not self.algorithm.carries_state:
+            raise SpecError(
+                f"agent.net.seq_len: {spec.algorithm.name} cannot carry recurrent state through an episode. "
+                "Set seq_len to read a window of observations, or use PPO or A2C."
+            )
+        heads = [head for net in built for head in net.models(0)[0].heads.values()]
+        if spec.net and is_dueling(spec.net) and not any(isinstance(head, DuelingHead) for head in heads):
+            raise SpecError(
+                f"agent.net.type: a dueling head needs Q values of discrete actions, and this {spec.algorithm.name} "
+                f"has none. Use {spec.net.name.removeprefix('Dueling')}."
+            )
+
+
+def _form(spec: Spec, spaces: Spaces) -> type[Algorithm]:
+    """The algorithm's class for the env's kind of action."""
+    cls, kind = spec.algorithm.cls, spaces.actions.kind
+    kinds = cls.kinds_of_action()
+    if kind not in kinds:
+        others = "PPO, SAC or TD3" if kind == "Box" else "PPO or DQN" if kind == "Discrete" else "PPO"
+        if form := cls.forms.get(kind):  # that of the algorithm which it is a variant of
+            others = f"a subclass of lab.{form.__name__}"
+        raise SpecError(
+            f"agent.algorithm.name: {spec.algorithm.name} takes {' or '.join(kinds)} actions, "
+            f"but those of {spec.env.name} are {kind}. Try {others}."
+        )
+    return cast(type[Algorithm], cls if kind in cls.action_kinds else cls.forms[kind])
+
+
+def _observer(spec: Spec, spaces: Spaces, sessions: int, device: torch.device) -> Observer:
+    env = spec.env
+    windows = {choice.get("seq_len") for choice in (spec.net, spec.critic_net) if choice} - {None}
+    if len(windows) > 1:
+        raise SpecError("agent.critic_net.seq_len: should equal agent.net.seq_len, since both nets read one window.")
+    window = windows.pop() if windows else None
+    return Observer(
+        spaces.observations,
+        sessions,
+        device,
+        history=window or env.frame_op_len or 1,
+        time_axis=bool(window) or env.frame_op == "stack",
+        scale_pixels=spec.net is None or spec.net.added.normalize,
+        normalize=env.normalize_obs,
+        clip=env.clip_obs,
+    )

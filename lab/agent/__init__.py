@@ -1,1 +1,0 @@
-"""An algorithm with its nets, memory and normalisers; and the policy that is saved from it."""

@@ -1,0 +1,123 @@
+"""The command line: arguments in, exit status out. It imports nothing heavy, so `--help` is quick."""
+
+import argparse
+import multiprocessing
+import os
+import re
+import shlex
+import sys
+import threading
+import warnings
+from collections.abc import Sequence
+from functools import partial
+
+from lab.cli.modes import dispatch
+from lab.cli.usage import check_usage
+from lab.errors import RunError, SpecError, SpecWarning, describe_with_place
+
+DONE, FAILED, BAD_USAGE, INTERRUPTED = 0, 1, 2, 130
+
+_MODES_HELP = """modes:
+  SPEC_FILE [SPEC_NAME] dev      one short session, with diagnostics
+  SPEC_FILE [SPEC_NAME] train    one trial of meta.max_session sessions
+  SPEC_FILE [SPEC_NAME] search   trials drawn from the spec's search block, on Ray Tune
+  SPEC_FILE [SPEC_NAME] check    validate and build; with no name, every spec in the file
+  SPEC_FILE [SPEC_NAME] enjoy    play the best policy of that spec's newest run
+  RUN_DIR enjoy                  play a saved policy: in a window, or into a video
+  RUN_DIR eval                   score a saved policy
+  RUN_DIR resume                 continue a run or a search
+  RUN_DIR report                 redraw the report
+  RUN_DIR export                 write a policy that runs without this package
+  RUN_DIR RUN_DIR... compare     one report over several runs
+  [COMPONENT] list               the components, their options, and the shipped specs
+
+SPEC_FILE is a JSON or YAML file, or the name of a shipped spec. Try: %(prog)s demo train
+The last line on stdout is the path of what was written.
+Exit status: 0 done, 1 failed, 2 bad spec or usage, 130 interrupted and resumable."""
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    arguments = parser.parse_intermixed_args(argv)
+    if not arguments.words:
+        parser.print_help(sys.stderr)
+        return BAD_USAGE
+    with warnings.catch_warnings():
+        warnings.showwarning = partial(_show_warning, set())
+        warnings.simplefilter("default", SpecWarning)
+        try:
+            *targets, mode = arguments.words
+            check_usage(mode, arguments)
+            return DONE if dispatch(targets, mode, arguments) else FAILED
+        except (SpecError, RunError) as error:
+            print(f"error: {error}", file=sys.stderr)
+            return BAD_USAGE if isinstance(error, SpecError) else FAILED
+        except KeyboardInterrupt as interrupt:
+            if path := getattr(interrupt, "path", None):
+                print(f"Interrupted. To go on: {_command()} {shlex.quote(str(path))} resume", file=sys.stderr)
+                print(path)
+            return INTERRUPTED
+        except BrokenPipeError:  # as in `list | head`
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return DONE
+        except OSError as error:
+            print(f"error: {error}", file=sys.stderr)
+            return FAILED
+        except SystemExit as error:  # its status, perhaps 0, would pass for the lab's
+            print(f"error: the program was ended from inside: {describe_with_place(error)}", file=sys.stderr)
+            return FAILED
+
+
+def run() -> int:
+    """`main` as a program, which does not wait for threads or processes that an env has left running."""
+    status = main()
+    if multiprocessing.active_children() or sum(not thread.daemon for thread in threading.enumerate()) > 1:
+        for child in multiprocessing.active_children():
+            child.kill()
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)
+    return status
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        usage="%(prog)s TARGET... MODE [options]",
+        description="Lockstep Lab: deep reinforcement learning experiments from a spec.",
+        epilog=_MODES_HELP,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("words", nargs="*", help=argparse.SUPPRESS)
+    add(
+        "-s", "--set", action="append", metavar="PATH=VALUE", help="set a dotted spec path or a ${variable}; repeatable"
+    )
+    add("--data-dir", metavar="DIR", help="where run folders go (default: ./data)")
+    add("--episodes", type=_positive, metavar="N", help="episodes to play in enjoy and eval")
+    add("--trial", type=int, metavar="N", help="whose policy to use (default: the best trial)")
+    add("--session", type=int, metavar="N", help="whose policy to use (default: the best session)")
+    add("--which", choices=["best", "last"], help="which of a session's policies (default: best)")
+    add("--format", choices=["gif", "mp4", "pt2", "onnx"], help="gif or mp4 for enjoy; pt2 or onnx for export")
+    add("--ray-address", metavar="ADDRESS", help="run on an existing Ray cluster")
+    return parser
+
+
+def _command() -> str:
+    script = sys.argv[0]
+    if script.endswith("__main__.py"):
+        return "python -m lab"
+    return f"python {shlex.quote(script)}" if script.endswith(".py") else "run-lab"
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or len(text) > 9 or not 1 <= int(text) <= 1_000_000:
+        raise argparse.ArgumentTypeError(f"should be a whole number from 1 to 1,000,000 (it is {text!r:.40})")
+    return int(text)
+
+
+def _show_warning(shown: set[str], message: Warning | str, *_: object, **__: object) -> None:
+    """Once, though an env may give the same one each time that it is made, and without Gymnasium's colours."""
+    if (text := re.sub(r"\x1b\[\d+m(WARN: )?", "", str(message))) not in shown:
+        shown.add(text)
+        print(f"warning: {text}", file=sys.stderr)

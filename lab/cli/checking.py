@@ -1,0 +1,55 @@
+"""The mode that validates and builds specs, without training or writing."""
+
+import sys
+import warnings
+from argparse import Namespace
+from typing import Any
+
+from lab.cli.targets import spec_target
+from lab.errors import SpecError, SpecWarning
+from lab.spec.files import SpecFile
+from lab.spec.load import build, choose
+from lab.spec.overrides import parse_assignments
+from lab.spec.search_space import parse_search
+from lab.spec.spec import Spec
+from lab.train.checks import check
+
+
+def check_mode(targets: list[str], arguments: Namespace) -> bool:
+    path, name = spec_target(targets, "check")
+    file, overrides = SpecFile.open(path), parse_assignments(arguments.set or [])
+    found: list[tuple[str, str, dict[str, Any]]] = []
+    errors: list[SpecError] = []
+    for key in list(file.specs) if name is None else [name]:
+        try:
+            found += choose(file, key, overrides)
+        except SpecError as error:
+            errors.append(error)
+    total = len(found) + len(errors)
+    for entry in found:
+        try:
+            print(_verdict(build(file, *entry, overrides)))
+        except SpecError as error:
+            errors.append(error)
+    if errors and total > 1:
+        print(*(f"error: {error}" for error in errors), sep="\n", file=sys.stderr)
+        raise SpecError(f"{file.source}: {len(errors)} of {total} specs cannot run.")
+    if errors:
+        raise errors[0]
+    return True
+
+
+def _verdict(spec: Spec) -> str:
+    check(spec, depth="episode")
+    sessions = spec.meta.max_session
+    verdict = (
+        f"{spec.name}: ok. {spec.algorithm.name} on {spec.env.name}, "
+        f"{sessions} session{'s' * (sessions > 1)} of {spec.session_frames:,} frames"
+    )
+    if spec.search:
+        try:
+            trials = parse_search(spec).trials
+            verdict += f"; a search runs {trials:,} trial{'s' * (trials > 1)}"
+        except SpecError as error:
+            warnings.warn(f"{error} (This stops search, but not train.)", SpecWarning, stacklevel=1)
+    return f"{verdict}."

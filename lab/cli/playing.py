@@ -1,0 +1,170 @@
+"""The modes that use a saved policy. They only add files, in a subfolder named after the mode."""
+
+import itertools
+import logging
+import math
+import sys
+from argparse import Namespace
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.progress import track
+
+from lab.analysis.statistics import mean_interval
+from lab.cli.modes import data_dir
+from lab.cli.targets import is_run, run_folder
+from lab.env.make import has_display
+from lab.errors import SpecError
+from lab.extras import require_extra
+from lab.policy import export
+from lab.policy.choosing import find_policy, read_for_use, run_of, runs_with_policies
+from lab.policy.episodes import PlayedEpisode, score, with_overrides
+from lab.policy.playback import Playback
+from lab.policy.saved import SavedPolicy
+from lab.processes import torch_threads
+from lab.spec.load import load_specs
+from lab.spec.overrides import parse_assignments
+from lab.store.files import write_atomic
+from lab.store.records import FORMAT_VERSION, write_json
+from lab.train.console import logging_to_stderr
+
+log = logging.getLogger("lab")
+EVAL_EPISODES = 30
+
+
+def enjoy_mode(targets: list[str], arguments: Namespace) -> bool:
+    form, count = _format(arguments, "enjoy", ("gif", "mp4")), arguments.episodes or 1
+    if form == "mp4":
+        require_extra("video", "av", needed_by="--format mp4")
+    episodes: list[PlayedEpisode] = []
+    stdout = sys.stdout
+
+    def tell(episode: PlayedEpisode) -> None:
+        episodes.append(episode)
+        print(f"episode {episode.number}: return {episode.score:.6g}, length {episode.length}", file=stdout, flush=True)
+
+    with _playing():
+        saved, stem = _choose_policy(targets, "enjoy", arguments)
+        playback = Playback(saved)
+        watched = has_display() and not arguments.format and playback.in_window(count, tell)
+        video = None if watched else playback.into_file(stem, form, count, tell)
+        for note in playback.notes:
+            log.warning("%s", note)
+    return _conclude(saved, episodes, stem, video)
+
+
+def eval_mode(targets: list[str], arguments: Namespace) -> bool:
+    count = arguments.episodes or EVAL_EPISODES
+    with _playing():
+        saved, stem = _choose_policy(targets, "eval", arguments)
+        episodes = sorted(_with_progress(score(saved, count), count), key=lambda episode: episode.number)
+    return _conclude(saved, episodes, stem)
+
+
+def export_mode(targets: list[str], arguments: Namespace) -> bool:
+    form = _format(arguments, "export", export.FORMATS)
+    with _playing():
+        saved, stem = _choose_policy(targets, "export", arguments)
+        program, description = export.export_policy(saved, form)
+    write_json(Path(f"{stem}.json"), description)
+    write_atomic(path := Path(f"{stem}.{form}"), program)
+    for side in ("inputs", "outputs"):
+        print(f"{side}: {', '.join(entry['name'] for entry in description[side])}")
+    print(path)
+    return True
+
+
+@contextmanager
+def _playing() -> Iterator[None]:
+    """Whatever an env prints, stdout keeps to results. Batches are so small that more threads would only wait."""
+    with torch_threads(1), logging_to_stderr(), redirect_stdout(sys.stderr):
+        yield
+
+
+def _format(arguments: Namespace, mode: str, choices: Sequence[str]) -> str:
+    if arguments.format not in (None, *choices):
+        raise SpecError(f"--format: {mode} writes {' or '.join(choices)}, not {arguments.format}.")
+    return arguments.format or choices[0]
+
+
+def _choose_policy(targets: list[str], mode: str, arguments: Namespace) -> tuple[SavedPolicy, Path]:
+    """The policy as `--set` changes it, and an unused path, without a suffix, for what the mode writes."""
+    if len(targets) not in (1, 2):
+        raise SpecError(f"{mode} takes a run folder or a spec: RUN_DIR {mode}, or SPEC_FILE [SPEC_NAME] {mode}")
+    overrides = parse_assignments(arguments.set or [])
+    source = _saved_target(targets, arguments)
+    if source is None:
+        variables = {key: value for key, value in overrides.items() if "." not in key and not isinstance(value, dict)}
+        overrides = {key: value for key, value in overrides.items() if key not in variables}
+        source = _newest_run(targets, variables, data_dir(arguments))
+    if overrides and mode == "export":
+        raise SpecError(f"--set {next(iter(overrides))}: cannot apply to an export. Remove it.")
+    file = find_policy(source, arguments.trial, arguments.session, arguments.which or "best")
+    saved, run = with_overrides(read_for_use(file), overrides), run_of(file)
+    log.info("Policy %s, from frame %s", file, f"{saved.frame:,}")
+    folder = (run or file.absolute().parent) / mode
+    name = "_".join((*file.absolute().parts[-3:-1], file.stem)) if run else file.stem
+    taken = {path.stem for path in folder.glob("*")}
+    names = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(2)))
+    return saved, folder / next(name for name in names if name not in taken)
+
+
+def _saved_target(targets: list[str], arguments: Namespace) -> Path | None:
+    """The run folder or policy file that the words name, or None if they name a spec."""
+    if len(targets) > 1:
+        return None
+    if is_run(path := run_folder(targets[0], arguments)):
+        return path
+    return path if path.suffix == ".pt" or (path.parent != Path() and not path.suffix and not path.is_file()) else None
+
+
+def _newest_run(targets: list[str], variables: dict[str, Any], data: Path) -> Path:
+    specs = load_specs(targets[0], targets[1] if len(targets) > 1 else None, variables)
+    runs = runs_with_policies(data, {spec.name for spec in specs})
+    if not runs:
+        raise SpecError(
+            f"{data}: has no run of {specs[0].name!r} with a saved policy. "
+            "Train it first, or give the --data-dir that it was trained with."
+        )
+    return runs[0]
+
+
+def _with_progress(episodes: Iterable[PlayedEpisode], count: int) -> Iterable[PlayedEpisode]:
+    console = Console(stderr=True)
+    return track(episodes, "Playing", count, console=console, transient=True, disable=not console.is_terminal)
+
+
+def _conclude(saved: SavedPolicy, episodes: list[PlayedEpisode], stem: Path, video: Path | None = None) -> bool:
+    """Prints the mean and writes the returns."""
+    returns = [episode.score for episode in episodes]
+    mean, low, high = mean_interval(returns)
+    if episodes:
+        spread = "" if math.isnan(low) else f", 95% interval [{low:.6g}, {high:.6g}],"
+        print(f"mean return {mean:.6g}{spread} over {len(episodes)} episode(s)")
+    with logging_to_stderr():
+        if cut := sum(episode.cut for episode in episodes):
+            steps = saved.spec["meta"]["eval"]["max_t"]
+            log.warning("%d episode(s) had not ended after %d steps (meta.eval.max_t), and were cut.", cut, steps)
+    record = {
+        "format_version": FORMAT_VERSION,
+        "session": saved.session,
+        "frame": saved.frame,
+        "mean": _finite(mean),
+        "low": _finite(low),
+        "high": _finite(high),
+        "episodes": [
+            {"seed": episode.seed, "return": episode.score, "length": episode.length, "cut": episode.cut}
+            for episode in episodes
+        ],
+        "env": saved.spec["env"],
+    }
+    write_json(path := Path(f"{stem}.json"), record)
+    print(video or path)
+    return True
+
+
+def _finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None

@@ -1,0 +1,105 @@
+"""SLM Lab's command forms: `enjoy@X`, `eval@X`, `train@X`, and job files."""
+
+import contextlib
+import os
+import re
+from argparse import Namespace
+from pathlib import Path
+
+from lab.cli.modes import data_dir, dispatch
+from lab.cli.targets import spec_target
+from lab.cli.usage import check_usage
+from lab.errors import SpecError
+from lab.spec.load import load_spec, load_specs
+from lab.spec.overrides import parse_assignments
+from lab.spec.read import read_file
+from lab.spec.spec import blaming
+from lab.store.run_folder import read_run_record
+from lab.train.checks import check
+
+_MODES = {"enjoy": "enjoy", "eval": "eval", "train": "resume"}
+_STARTING_MODES = ("dev", "train", "search", "check")
+_SAVED_NAME = re.compile(
+    r"(?P<name>.+)_t(?P<trial>\d+)(_s(?P<session>\d+))?(?P<best>_ckpt-best)?(?P<spec>_spec\.json)?"
+)
+
+
+def run_slm_form(targets: list[str], mode: str, arguments: Namespace) -> bool:
+    if not targets and os.path.isfile(mode):  # noqa: PTH113 (never raises)
+        return _run_jobs(mode, arguments)
+    word, _, saved = mode.partition("@")
+    if word not in _MODES or not saved:
+        raise SpecError(f"unknown mode {mode!r}. The forms with @ are enjoy@RUN, eval@RUN and train@RUN.")
+    check_usage(_MODES[word], Namespace(**vars(arguments) | {"words": []}))
+    run, picks = _find_run(saved, targets, arguments)
+    if word == "train":  # a whole run resumes
+        picks = {}
+    options = vars(arguments) | {key: value for key, value in picks.items() if getattr(arguments, key) is None}
+    # The spec's variables picked the run. Its saved spec has none left.
+    options["set"] = [text for text in arguments.set or [] if "." in text.partition("=")[0]] or None
+    return dispatch([str(run)], _MODES[word], Namespace(**options))
+
+
+def _find_run(saved: str, targets: list[str], arguments: Namespace) -> tuple[Path, dict[str, object]]:
+    """The run folder that follows the @, and the trial, session and policy that it names."""
+    if saved == "latest":
+        spec = load_spec(*spec_target(targets, "train@latest"), parse_assignments(arguments.set or []))
+        return _newest(spec.name, data_dir(arguments)), {}
+    picks: dict[str, object] = {}
+    if named := _SAVED_NAME.fullmatch(Path(saved).name):
+        picks["trial"] = int(named["trial"])
+        if named["session"]:
+            picks |= {"session": int(named["session"]), "which": "best" if named["best"] or named["spec"] else "last"}
+    beside_spec = [Path(targets[0])] if named and targets else []
+    for path in (Path(saved), data_dir(arguments) / saved, *beside_spec):
+        for folder in (path, *path.parents[:2]):
+            if os.path.isfile(folder / "run.json") and (named or os.path.exists(path)):  # noqa: PTH110, PTH113
+                trial = re.match(r"t(\d+)(/|$)", path.relative_to(folder).as_posix())
+                return folder, {} if folder == path else ({"trial": int(trial[1])} if trial else {}) | picks
+    if named and Path(saved).name == saved:
+        return _newest(named["name"], data_dir(arguments)), picks
+    raise SpecError(
+        f"{saved}: is not in a run folder of this lab. Give a run folder, or latest. SLM Lab's own runs cannot be read."
+    )
+
+
+def _newest(name: str, data: Path) -> Path:
+    runs = []
+    for record in data.glob("*/run.json"):
+        with contextlib.suppress(SpecError):
+            if (run := read_run_record(record.parent)).get("name") == name:
+                runs.append((str(run.get("created")), record.parent))
+    if not runs:
+        raise SpecError(f"{data}: holds no run of {name!r}. Train it first, or choose another --data-dir.")
+    return max(runs)[1]
+
+
+def _run_jobs(file: str, arguments: Namespace) -> bool:
+    """Checks every job, then runs them in order."""
+    content = read_file(Path(file), file)
+    entries = content.items() if isinstance(content, dict) else []
+    if not entries or not all(_is_job(modes) for _, modes in entries):
+        raise SpecError(
+            f"{file}: add a mode after it, such as train. Alone, it should be a job file: "
+            '{"SPEC_FILE": {"SPEC_NAME": "MODE"}}.'
+        )
+    jobs = [([_job_spec(spec, file), name], mode) for spec, modes in entries for name, mode in modes.items()]
+    with blaming(file):
+        for (spec, name), mode in jobs:
+            if "@" not in mode:
+                check_usage(mode, Namespace(**vars(arguments) | {"words": []}))
+            if mode in _STARTING_MODES:
+                for loaded in load_specs(spec, name, parse_assignments(arguments.set or [])):
+                    check(loaded, depth="reset")
+    return all([dispatch(targets, mode, arguments) for targets, mode in jobs])  # noqa: C419 (a failure stops no other)
+
+
+def _is_job(modes: object) -> bool:
+    known = (*_STARTING_MODES, *_MODES)
+    return isinstance(modes, dict) and bool(modes) and all(str(m).partition("@")[0] in known for m in modes.values())
+
+
+def _job_spec(spec: str, job_file: str) -> str:
+    """Beside the job file, in the working directory, or where SLM Lab keeps its specs."""
+    places = (Path(job_file).parent / spec, Path(spec), Path("slm_lab/spec") / spec)
+    return next((str(place) for place in places if os.path.isfile(place)), spec)  # noqa: PTH113

@@ -1,0 +1,32 @@
+"""Reads the words before the mode."""
+
+import os
+from argparse import Namespace
+from pathlib import Path
+
+from lab.cli.modes import data_dir
+from lab.errors import SpecError
+
+
+def spec_target(targets: list[str], mode: str) -> tuple[str, str | None]:
+    if len(targets) not in (1, 2):
+        raise SpecError(
+            f"{mode} takes a spec file, and optionally the name of a spec in it: SPEC_FILE [SPEC_NAME] {mode}"
+        )
+    return targets[0], targets[1] if len(targets) == 2 else None
+
+
+def run_target(targets: list[str], mode: str, arguments: Namespace) -> Path:
+    if len(targets) != 1:
+        raise SpecError(f"{mode} takes one run folder: RUN_DIR {mode}")
+    return run_folder(targets[0], arguments)
+
+
+def run_folder(target: str, arguments: Namespace) -> Path:
+    """A path that is no run is also tried under the data folder."""
+    path = Path(target).expanduser()
+    return next(filter(is_run, (path, data_dir(arguments) / path)), path)
+
+
+def is_run(path: Path) -> bool:
+    return os.path.isfile(path / "run.json")  # noqa: PTH113 (never raises)

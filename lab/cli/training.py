@@ -1,0 +1,53 @@
+"""The modes that train."""
+
+from argparse import Namespace
+from pathlib import Path
+
+from lab.cli.modes import data_dir
+from lab.cli.targets import run_target, spec_target
+from lab.env.make import has_display
+from lab.experiment.run import resume_run, start_run
+from lab.spec.load import load_specs
+from lab.spec.overrides import parse_assignments
+from lab.train.console import logging_to_stderr
+
+
+def train_mode(targets: list[str], arguments: Namespace) -> bool:
+    return _start("train", targets, arguments)
+
+
+def search_mode(targets: list[str], arguments: Namespace) -> bool:
+    return _start("search", targets, arguments)
+
+
+def dev_mode(targets: list[str], arguments: Namespace) -> bool:
+    return _start("dev", targets, arguments)
+
+
+def resume_mode(targets: list[str], arguments: Namespace) -> bool:
+    overrides = parse_assignments(arguments.set or [])
+    return _conclude(resume_run(run_target(targets, "resume", arguments), overrides, ray_address=arguments.ray_address))
+
+
+def _start(mode: str, targets: list[str], arguments: Namespace) -> bool:
+    """A spec with `spec_params` stands for several, which run one after another."""
+    results = []
+    for spec in load_specs(*spec_target(targets, mode), parse_assignments(arguments.set or [])):
+        path = start_run(spec, mode, data_dir(arguments), ray_address=arguments.ray_address)
+        if mode == "dev" and has_display():
+            from lab.policy.playback import show_if_possible
+
+            with logging_to_stderr():
+                show_if_possible(path)
+        results.append(_conclude(path))
+    return all(results)
+
+
+def _conclude(path: Path) -> bool:
+    from lab.analysis.run import load_run
+    from lab.analysis.table import results_table, show
+
+    run = load_run(path)
+    show(results_table(run))
+    print(path)
+    return run.status != "failed" and not run.errors

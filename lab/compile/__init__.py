@@ -1,0 +1,1 @@
+"""Turns functions on tensors into machine code, and knows when it must not."""

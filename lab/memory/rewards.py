@@ -1,0 +1,67 @@
+"""What the learner sees of a reward."""
+
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+from torch import Tensor
+
+from lab.ops.moments import RunningMoments
+from lab.ops.streams import to_device
+from lab.state import Stateful
+
+Array = TypeVar("Array", np.ndarray, Tensor)
+
+
+@dataclass(frozen=True)
+class RewardScale:
+    """Replays keep raw rewards and apply this as they are read, so that old and new steps share one unit."""
+
+    moments: RunningMoments
+    """Of the discounted return. They are live, and their owner saves them."""
+    low: float
+    high: float
+
+    @property
+    def std(self) -> np.ndarray:
+        """`[S, 1]`."""
+        return self.moments.std[..., 0]
+
+    def __call__(self, reward: Array) -> Array:
+        """Divides and clips the rewards `[S, N]` of single steps."""
+        if isinstance(reward, Tensor):
+            return (reward / to_device(self.std.astype(np.float32), reward.device)).clamp(self.low, self.high)
+        return np.minimum(np.maximum(reward / self.std, self.low), self.high)
+
+
+class RewardShaper(Stateful):
+    """Scales, then normalises, then clips."""
+
+    stored = "moments discounted"
+    by_row = "discounted"
+
+    def __init__(
+        self,
+        factor: str | float | None,
+        normalize: bool,
+        clip: float | list[float] | None,
+        gamma: float,
+        shape: tuple[int, int],
+    ) -> None:
+        self.factor, self.gamma = factor, gamma
+        self.bounds = (-clip, clip) if isinstance(clip, float) else clip
+        self.moments = RunningMoments(shape[0], 1) if normalize else None
+        self.scale = RewardScale(self.moments, *(self.bounds or (-np.inf, np.inf))) if self.moments else None
+        self.discounted = np.zeros(shape)
+        self.changes_rewards = bool(factor is not None or normalize or clip)
+
+    def __call__(self, reward: np.ndarray, ended: np.ndarray, raw: bool) -> np.ndarray:
+        """With `raw`, normalising and the clip after it are left to whoever applies `scale` later."""
+        if self.factor is not None:
+            reward = np.sign(reward) if isinstance(self.factor, str) else reward * self.factor
+        if self.scale:
+            discounted = self.discounted * self.gamma + reward
+            self.scale.moments.add(discounted[..., None])
+            self.discounted = np.where(ended, 0.0, discounted)
+            return reward if raw else self.scale(reward)
+        return np.minimum(np.maximum(reward, self.bounds[0]), self.bounds[1]) if self.bounds else reward

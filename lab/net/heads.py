@@ -1,0 +1,90 @@
+"""Heads: what a net's last linear layer is read as."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from lab.net.base import Broadcast
+from lab.ops.distributions import FORBIDDEN
+from lab.spaces.actions import Actions
+
+HeadName = Literal["policy", "action", "q", "value"]
+"""policy: logits, or means and log standard deviations. action: one number for each continuous dimension.
+q: a value for each discrete action, or for the continuous action given as an input. value: V."""
+
+
+class Head(nn.Module):
+    """Outputs of any `shape` for each observation. A subclass may change `size` and `forward`, and hold parameters.
+
+    With `per_action`, the first axis counts the discrete choices, and the env's mask applies to it. With
+    `takes_action`, the net is called as `net(obs, action)`.
+    """
+
+    def __init__(self, *shape: int, per_action: bool = False, takes_action: bool = False) -> None:
+        super().__init__()
+        self.shape, self.per_action, self.takes_action = shape, per_action, takes_action
+        self.size = math.prod(shape)
+        """How many outputs of the net's last linear layer it reads."""
+
+    def forward(self, outputs: Tensor) -> Tensor:
+        """From `[..., size]`."""
+        if len(self.shape) == 1:
+            return outputs
+        return outputs.unflatten(-1, self.shape) if self.shape else outputs.squeeze(-1)
+
+
+class GaussianHead(Head, Broadcast):
+    """Means from the net, then log standard deviations that are learned apart from it."""
+
+    def __init__(self, size: int, log_std: float) -> None:
+        super().__init__(size)
+        self.log_std = nn.Parameter(torch.full((size,), log_std))
+
+    def forward(self, outputs: Tensor) -> Tensor:
+        return torch.cat([outputs, self.log_std.expand_as(outputs)], -1)
+
+
+class DuelingHead(Head):
+    """Q = V + A - mean(A) (Wang et al. 2016)."""
+
+    def __init__(self, choices: int) -> None:
+        super().__init__(choices, per_action=True)
+        self.size = 1 + choices
+
+    def forward(self, outputs: Tensor) -> Tensor:
+        value, advantage = outputs[..., :1], outputs[..., 1:]
+        return value + advantage - advantage.mean(-1, keepdim=True)
+
+
+def named_head(name: HeadName, actions: Actions, dueling: bool, log_std: float | None) -> Head:
+    if name == "value":
+        return Head()
+    if not actions.continuous:
+        return DuelingHead(actions.size) if dueling and name == "q" else Head(actions.size, per_action=True)
+    if name == "policy":
+        return Head(2 * actions.size) if log_std is None else GaussianHead(actions.size, log_std)
+    return Head(takes_action=True) if name == "q" else Head(actions.size)
+
+
+class HeadReader:
+    """Parts the last linear layer's outputs among the heads, and rules out forbidden actions.
+
+    `forwards` are the heads' own, or their forms for all sessions at once.
+    """
+
+    def __init__(self, heads: Iterable[Head], forwards: Sequence[Callable[[Tensor], Tensor]]) -> None:
+        self.sizes, self.masked = zip(*((head.size, head.per_action) for head in heads), strict=True)
+        self.forwards = forwards
+
+    def __call__(self, outputs: Tensor, forbidden: Tensor | None) -> list[Tensor]:
+        results = []
+        parts = outputs.split(list(self.sizes), -1) if len(self.sizes) > 1 else (outputs,)
+        for forward, masked, part in zip(self.forwards, self.masked, parts, strict=True):
+            part = forward(part)
+            if masked and forbidden is not None:
+                part = part.masked_fill(forbidden[(..., *[None] * (part.dim() - forbidden.dim()))], FORBIDDEN)
+            results.append(part)
+        return results

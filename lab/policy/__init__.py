@@ -1,0 +1,1 @@
+"""Saved policies: choose, load, play and export."""

@@ -1,0 +1,128 @@
+"""Finds and reads the policy files of a run."""
+
+import math
+import warnings
+from dataclasses import replace
+from datetime import datetime
+from pathlib import Path
+
+from lab.errors import SpecError, SpecWarning
+from lab.policy.policy import Policy
+from lab.policy.saved import SavedPolicy
+from lab.store.files import numbered_folders
+from lab.store.policy_files import no_policy, read_policy_file
+from lab.store.records import read_record
+from lab.store.run_folder import read_run_record, saved_spec
+from lab.store.user_code import changed_files
+
+
+def open_policy(path: Path, trial: int | None = None, session: int | None = None, which: str = "best") -> Policy:
+    return Policy(read_for_use(find_policy(path, trial, session, which)))
+
+
+def read_for_use(file: Path) -> SavedPolicy:
+    """Warns if the code that will run it is not what it was trained with."""
+    saved = read_policy(file)
+    if run := run_of(file):
+        for changed in changed_files(run, saved.spec["meta"]["imports"]):
+            warnings.warn(f"{changed} has changed since this policy trained. {run}/imports has a copy.", stacklevel=1)
+    return saved
+
+
+def find_policy(path: Path, trial: int | None = None, session: int | None = None, which: str = "best") -> Path:
+    """A policy file, given one or a run folder. None picks the best trial, and its best session."""
+    if which not in ("best", "last"):
+        raise SpecError(f"which: should be 'best' or 'last' (it is {which!r}).")
+    path = path.expanduser()
+    if path.is_file():
+        if trial is not None or session is not None or which not in ("best", path.stem):
+            raise SpecError(f"{path}: is one policy. To pick a trial, a session or the last policy, give a run folder.")
+        return path
+    folder = find_trial(path, trial)
+    if session is None:
+        session = best_session(folder)
+    if not (file := folder / f"s{session}" / f"{which}.pt").is_file():
+        raise SpecError(f"{folder}: has no {which} policy of session {session}. {_choices(folder, 's', 'Sessions')}")
+    return file
+
+
+def find_trial(run: Path, trial: int | None = None) -> Path:
+    if not run.exists():
+        raise SpecError(f"{run}: not found. Give a run folder or a policy file.")
+    read_run_record(run)
+    if trial is None:
+        trials = list(numbered_folders(run, "t"))
+        if not trials:
+            raise SpecError(f"{run}: has no policy yet. One is saved at each checkpoint, and at the end.")
+        trial = trials[0] if len(trials) == 1 else _best_trial(run)
+    if not (folder := run / f"t{trial}").is_dir():
+        raise SpecError(f"{run}: has no trial {trial}. {_choices(run, 't', 'Trials')}")
+    return folder
+
+
+def sound_sessions(trial_folder: Path) -> dict[int, float | None]:
+    """The best return of each session that has a policy and has not failed. Raises SpecError if there is none."""
+    path = trial_folder / "trial.json"
+    record = read_record(path)
+    saved = [entry for entry in record.get("sessions", []) if any(trial_folder.glob(f"s{entry['session']}/*.pt"))]
+    if not saved:
+        raise SpecError(f"{trial_folder}: has no policy yet. One is saved at each checkpoint, and at the end.")
+    if sound := {entry["session"]: entry["best_return"] for entry in saved if entry["status"] != "failed"}:
+        return sound
+    raise SpecError(f"{trial_folder}: every session failed. To use a policy from before that, name its session.")
+
+
+def best_session(trial_folder: Path) -> int:
+    returns = sound_sessions(trial_folder)
+
+    def merit(session: int) -> float:
+        value, file = returns[session], trial_folder / f"s{session}" / "best.pt"
+        if value is None and file.is_file():  # a run that is going on, or was killed, has not recorded it
+            value = read_policy(file).score
+        return -math.inf if value is None or math.isnan(value) else value
+
+    return max(returns, key=merit)
+
+
+def read_policy(file: Path) -> SavedPolicy:
+    content = read_policy_file(file)
+    try:
+        saved = SavedPolicy.from_content(content, str(file))
+        return replace(saved, spec=saved_spec(run_of(file) or file.parent, saved.spec))
+    except (LookupError, TypeError):
+        raise no_policy(file) from None
+
+
+def run_of(file: Path) -> Path | None:
+    """The run folder that a policy file lies in, if it does."""
+    run = file.absolute().parent.parent.parent
+    return run if (run / "run.json").is_file() else None
+
+
+def runs_with_policies(data_dir: Path, names: set[str]) -> list[Path]:
+    """The runs of the specs with these names, newest first, except that dev runs come last."""
+    found = []
+    for path in data_dir.glob("*/run.json"):
+        try:
+            record = read_record(path)
+            if record["name"] in names and any(path.parent.glob("t*/s*/*.pt")):
+                found.append((record["mode"] != "dev", datetime.fromisoformat(record["created"]), path.parent))
+        except (SpecError, LookupError, TypeError, ValueError):
+            continue  # not every folder here need be a sound run
+    return [run for *_, run in sorted(found, reverse=True)]
+
+
+def _best_trial(run: Path) -> int:
+    from lab.analysis.ranking import no_single_winner, standings
+    from lab.analysis.trial import read_trials
+
+    trials = read_trials(run)
+    if (best := next((trial for trial in standings(trials) if trial.scored), None)) is None:
+        raise SpecError(f"{run}: no trial has a score, so none is the best. Name one. {_choices(run, 't', 'Trials')}")
+    if caveat := no_single_winner(trials):
+        warnings.warn(f"{run}: {caveat} Name a trial to choose.", SpecWarning, stacklevel=1)
+    return best.number
+
+
+def _choices(folder: Path, prefix: str, noun: str) -> str:
+    return f"{noun} here: {', '.join(map(str, numbered_folders(folder, prefix))) or 'none'}."

@@ -1,0 +1,126 @@
+"""Plays a saved policy's episodes, on the env that it knows or on a changed one."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import gymnasium as gym
+import torch
+
+from lab.env import boundary
+from lab.env.batch import EnvBatch
+from lab.env.carried import GLOBAL_GENERATORS, OwnGlobals
+from lab.errors import RunError, SpecError, describe_with_place
+from lab.ops.streams import Purpose, env_seed
+from lab.policy.greedy import greedy_episodes
+from lab.policy.saved import SavedPolicy
+from lab.spaces.actions import Actions
+from lab.spaces.observations import Observations
+from lab.spaces.spaces import Spaces
+from lab.spec.load import spec_from_dict
+
+CHANGEABLE = (
+    *("env.name", "env.kwargs", "env.wrappers", "env.max_t", "env.frame_skip"),
+    *("meta.seed", "meta.eval.max_t", "meta.imports"),
+)
+"""The keys that change how episodes go, and leave the policy as it is."""
+Env = gym.Env[Any, Any]
+
+
+@dataclass
+class PlayedEpisode:
+    number: int
+    seed: int
+    score: float = 0.0
+    length: int = 0
+    cut: bool = False
+    """Whether it reached `meta.eval.max_t` without the env ending it."""
+
+
+def with_overrides(saved: SavedPolicy, overrides: Mapping[str, Any]) -> SavedPolicy:
+    if not overrides:
+        return saved
+    for path in overrides:
+        if not any(path == key or path.startswith((f"{key}.", f"{key}[")) for key in CHANGEABLE):
+            raise SpecError(f"--set {path}: cannot apply to a saved policy; only {', '.join(CHANGEABLE)} can.")
+    changed = spec_from_dict(saved.acting_spec(), overrides, source="--set").to_dict()
+    changed["meta"]["imports"] = list(dict.fromkeys([*saved.spec["meta"]["imports"], *changed["meta"]["imports"]]))
+    return replace(saved, spec=changed)
+
+
+def open_env(saved: SavedPolicy, render_mode: str | None = None) -> Env:
+    """Raises SpecError unless the env can be made, and the policy fits it."""
+    options = saved.spec["env"]
+    try:
+        with OwnGlobals(GLOBAL_GENERATORS, 0):
+            env = saved.make_env(render_mode)
+    except SpecError:
+        raise
+    except (Exception, SystemExit) as error:
+        kind = RunError if isinstance(error, SystemExit) else SpecError
+        raise kind(f"{saved.source}: env: {options['name']} could not be made: {describe_with_place(error)}") from error
+    if not saved.spaces.of_same_env(Spaces(Observations.of(env.observation_space), Actions.of(env.action_space))):
+        env.close()
+        raise SpecError(
+            f"{saved.source}: env: the observations or actions of this {options['name']} are not those that the policy "
+            "was trained on. Use an env with the same spaces."
+        )
+    return env
+
+
+def score(saved: SavedPolicy, count: int) -> Iterator[PlayedEpisode]:
+    """`count` episodes, several at a time, in the order that they end."""
+    with contextlib.ExitStack() as stack:
+        width = min(count, saved.spec["meta"]["eval"]["num_envs"])
+        yield from play(saved, [stack.enter_context(open_env(saved)) for _ in range(width)], count)
+
+
+def play(
+    saved: SavedPolicy, envs: list[Env], count: int, watch: Callable[[], None] = lambda: None
+) -> Iterator[PlayedEpisode]:
+    """Greedy episodes, each from a seed of its own that training never used. `watch` is called at every new state."""
+    agent, meta = saved.build_agent(maskable=False), saved.spec["meta"]
+    if not all(values.isfinite().all() for net in saved.weights["nets"][0] for values in net.values()):
+        raise RunError(f"{saved.source}: its weights are not finite, so training had diverged. Try another policy.")
+    rounds = [_Rounds(env, meta["seed"], range(row, count, len(envs)), watch) for row, env in enumerate(envs)]
+    spaces, makers = replace(saved.spaces, global_generators=GLOBAL_GENERATORS), iter(rounds)
+    batch = EnvBatch(agent.spec.env, spaces, 1, len(envs), cut_at=meta["eval"]["max_t"], make=lambda: next(makers))
+
+    def require_no_fault() -> None:
+        for fault in batch.take_faults().values():
+            env = rounds[fault.copy]
+            episode = env.finished if fault.field != "reset" and not env.playing.length else env.playing
+            raise RunError(
+                f"{saved.spec['env']['name']}, episode {episode.number}, step {episode.length}: {fault.message}"
+            )
+
+    with torch.no_grad():
+        for ended in greedy_episodes(agent, batch, [meta["seed"]], count, [True], require_no_fault):
+            require_no_fault()
+            yield replace(rounds[ended.env].finished, score=ended.score)
+    require_no_fault()
+
+
+class _Rounds(gym.Wrapper[Any, Any, Any, Any]):
+    """Plays the episodes with these numbers, each from its own seed."""
+
+    def __init__(self, env: Env, seed: int, numbers: range, watch: Callable[[], None]) -> None:
+        super().__init__(env)
+        self.waiting = (PlayedEpisode(number, env_seed(seed, Purpose.EVALUATION_ENV, number)) for number in numbers)
+        self.watch, self.playing = watch, PlayedEpisode(numbers[0], 0)
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        self.finished = self.playing
+        if episode := next(self.waiting, None):  # else nobody will act on it, and the first state will do again
+            self.playing = episode
+            self.first = self.env.reset(seed=episode.seed)
+            self.watch()
+        return self.first
+
+    def step(self, action: Any) -> Any:
+        self.playing.length += 1
+        observation, reward, terminated, truncated, info = boundary.step(self.env, action)
+        self.playing.cut = not (terminated or truncated)
+        self.watch()
+        return observation, reward, terminated, truncated, info

@@ -1,0 +1,136 @@
+"""A trained policy, on its own."""
+
+import copy
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from lab.ops.streams import Purpose, Streams, derive_seed
+from lab.policy.saved import SavedPolicy
+from lab.policy.standalone import Standalone
+from lab.spaces.leaves import Leaf
+from lab.spaces.masks import flat_mask
+from lab.spec.env_options import is_atari
+
+_ALE_GREY = np.array([0.2989, 0.587, 0.114])
+
+
+class Policy:
+    """Turns an env's raw observations into actions for `env.step`. `lab.load_policy` makes one.
+
+    It does all that training did in between: resizing, frame stacking, normalising, recurrent state, masks and scaling.
+    """
+
+    def __init__(self, saved: SavedPolicy) -> None:
+        self._saved, self._module = saved, Standalone(saved.build_agent())
+        self._state: Tensor | None = None
+        self.reset(seed=saved.spec["meta"]["seed"])
+
+    @property
+    def spec(self) -> dict[str, Any]:
+        """The spec that it was trained with."""
+        return copy.deepcopy(self._saved.spec)
+
+    @property
+    def session(self) -> int:
+        return self._saved.session
+
+    @property
+    def frame(self) -> int:
+        """How many frames it had trained for."""
+        return self._saved.frame
+
+    def make_env(self, render_mode: str | None = None) -> gym.Env[Any, Any]:
+        """The env as it was trained on, with its arguments, wrappers, frame skip and time limit."""
+        return self._saved.make_env(render_mode)
+
+    def reset(self, rows: ArrayLike | None = None, *, seed: int | None = None) -> None:
+        """Starts an episode: in all envs, or in the `rows` of a batch, given as flags or indices.
+
+        `seed` restarts the random numbers that sampling uses.
+        """
+        if seed is not None:
+            self._random = Streams([derive_seed(seed, Purpose.EVALUATION_POLICY)])
+        if rows is None:
+            self._state = None
+        elif np.size(rows) and self._state is not None:
+            index = torch.tensor(np.atleast_1d(rows))
+            index = index if index.dtype == torch.bool else index.long()
+            self._state[index] = self._module.algorithm.episode_state[0, index] = 0
+
+    @torch.no_grad()
+    def act(self, observation: Any, *, greedy: bool = True, action_mask: Any = None) -> Any:
+        """The action for one observation, or an array of actions for a batch, laid out as a vector env gives it.
+
+        Without `greedy`, it explores as training did at `frame`. `action_mask` is the env's `info["action_mask"]`.
+        """
+        module, algorithm = self._module, self._module.algorithm
+        leaves, batch = self._leaves(observation)
+        count = len(leaves[0])
+        if self._state is None or (not module.state_size and len(self._state) != count):
+            self._state = torch.zeros(count, module.state_size)
+            algorithm.episode_state = torch.zeros(1, count, algorithm.episode_state.shape[-1])
+        if len(self._state) != count:
+            raise ValueError(
+                f"This policy is following {len(self._state)} episode(s), but was given {count} observation(s). "
+                "Call reset() before changing the size of the batch."
+            )
+        mask = None if action_mask is None else self._mask(action_mask, batch)
+        outputs, state = module.outputs(leaves, mask, self._state if module.state_size else None)
+        if state is not None:
+            self._state = state
+        chosen = algorithm.greedy(outputs) if greedy and algorithm.has_greedy else algorithm.act(outputs, self._random)
+        actions = module.to_env(chosen).numpy()
+        if batch:
+            return actions
+        return int(actions[0]) if module.actions.kind == "Discrete" else actions[0, ...]
+
+    def __repr__(self) -> str:
+        spec = self._saved.spec
+        trained = f"{spec['agent']['algorithm']['name']} on {spec['env']['name']}"
+        return f"<Policy: {trained}, session {self.session}, frame {self.frame}>"
+
+    def _leaves(self, observation: Any) -> tuple[list[Tensor], tuple[int, ...]]:
+        """Each array of the observation with a batch axis, and the batch's shape as given: () or (N,)."""
+        leaves = self._module.layout.leaves
+        arrays = [self._array(leaf, observation) for leaf in leaves]
+        pairs, batch = list(zip(leaves, arrays, strict=True)), arrays[0].shape[:1]
+        exact = all(values.shape == (*batch, *leaf.env_shape) for leaf, values in pairs)
+        loose = all(values.shape[:1] == batch and leaf.fits(values.shape[1:]) for leaf, values in pairs)
+        if not exact and (not loose or all(leaf.fits(values.shape) for leaf, values in pairs)):
+            batch = ()
+        if batch == (0,):
+            raise ValueError(f"{leaves[0].label} has shape {arrays[0].shape}, which is an empty batch.")
+        tensors = []
+        for leaf, values in pairs:
+            values = np.array(
+                leaf.conform(values, batch), np.int64 if leaf.kind == "one_hot" else np.float32, order="C"
+            )
+            if not np.isfinite(values).all():
+                raise ValueError(f"{leaf.label} is not finite.")
+            tensors.append(torch.from_numpy(values.reshape(-1, *leaf.env_shape)))
+        return tensors, batch
+
+    def _array(self, leaf: Leaf, observation: Any) -> np.ndarray:
+        values = leaf.pick(observation)
+        grey_screen = leaf.kind == "pixels" and len(leaf.env_shape) == 2 and is_atari(self._saved.spec["env"]["name"])
+        if grey_screen and values.shape[-3:] == (*leaf.env_shape, 3):
+            return np.floor(values @ _ALE_GREY + 0.5)
+        return values
+
+    def _mask(self, mask: Any, batch: tuple[int, ...]) -> Tensor:
+        size = self._module.layout.mask_size
+        if not size:
+            raise ValueError(f"action_mask cannot apply to {self._module.actions.kind} actions.")
+        if not batch:
+            return torch.from_numpy(flat_mask(mask, size)[None] != 0)
+        if isinstance(mask, tuple) and np.ndim(mask[0]):  # MultiDiscrete's form: one mask for each dimension
+            mask = np.concatenate([np.reshape(part, (*batch, -1)) for part in mask], -1)
+        flags = np.asarray(mask) != 0
+        if flags.size != size * batch[0]:
+            raise ValueError(f"action_mask has shape {flags.shape}, but should have shape {(*batch, size)}.")
+        return torch.from_numpy(flags.reshape(-1, size))

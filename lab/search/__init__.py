@@ -1,0 +1,1 @@
+"""Draws, pruning and Ray. All lasting state is in the run folder."""

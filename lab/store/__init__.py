@@ -1,0 +1,1 @@
+"""The run folder: every format, its reader, its writer and its migrations."""

@@ -1,0 +1,114 @@
+"""Checkpoint files: written whole or not at all, verified on reading, and never unpickled."""
+
+import contextlib
+import re
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lab.errors import describe
+from lab.store.files import replacing
+from lab.store.records import FORMAT_VERSION, require_format
+
+KEPT = 2
+
+
+def save_tensors(path: Path, content: dict[str, Any]) -> None:
+    with replacing(path, sync=True) as file:
+        try:
+            torch.save({"format_version": FORMAT_VERSION, **content}, file)
+        except RuntimeError as error:  # how torch's writer reports a full disk
+            raise error.__context__ if isinstance(error.__context__, OSError) else OSError(str(error)) from None
+
+
+def load_tensors(path: Path, device: str = "cpu") -> dict[str, Any]:
+    """Runs no code: the file is read as tensors and plain values. What was on a GPU goes to `device`."""
+    with zipfile.ZipFile(path) as archive:  # torch.load does not verify the checksums
+        if damaged := archive.testzip():
+            raise ValueError(f"{damaged} fails its checksum")
+    return _read(path, device)
+
+
+class Checkpoints:
+    """One group's checkpoints: the newest, and the one before in case that is damaged."""
+
+    def __init__(self, trial_folder: Path, group: int) -> None:
+        self.folder, self.group, self.prefix = trial_folder / "checkpoint", group, f"g{group}-"
+
+    def paths(self) -> list[Path]:
+        """Newest first."""
+        return [path for (group, _), path in sorted(_files(self.folder).items(), reverse=True) if group == self.group]
+
+    def sound_frame(self) -> int | None:
+        """That of the newest checkpoint that can be read. Changes nothing."""
+        for path in self.paths():
+            with contextlib.suppress(Exception):
+                load_tensors(path)
+                return int(path.stem.partition("-")[2])
+        return None
+
+    def save(self, frame: int, state: dict[str, Any]) -> None:
+        for leftover in self.folder.glob(f".{self.prefix}*.partial"):
+            leftover.unlink()
+        save_tensors(self.folder / f"{self.prefix}{frame:015d}.pt", state)
+        for old in [*self.paths()[KEPT:], *self.folder.glob(f"{self.prefix}*.damaged")]:
+            old.unlink()
+
+    def load(self, warn: Callable[[str], None], device: str = "cpu") -> dict[str, Any] | None:
+        """The newest sound checkpoint. A damaged one is set aside, so that it never displaces a sound one."""
+        for path in self.paths():
+            try:
+                state = load_tensors(path, device)
+            except (PermissionError, MemoryError, torch.OutOfMemoryError):  # no fault of the file's
+                raise
+            except Exception as error:
+                fallback = "the one before" if len(self.paths()) > 1 else "the first frame"
+                warn(f"The checkpoint {path} is damaged ({describe(error)}). Going back to {fallback}.")
+                path.replace(path.with_suffix(".damaged"))
+                continue
+            require_format(state, path)
+            return state
+        return None
+
+
+def require_known_format(trial_folder: Path) -> None:
+    """Damage is left for `load` to deal with."""
+    for path in _files(trial_folder / "checkpoint").values():
+        state = None
+        with contextlib.suppress(Exception):
+            state = _read(path)
+        if state and isinstance(state.get("format_version"), int):
+            require_format(state, path)
+
+
+def checkpoint_frames(trial_folder: Path) -> list[int]:
+    return [frame for _, frame in _files(trial_folder / "checkpoint")]
+
+
+def latest_group(trial_folder: Path) -> int | None:
+    """The one that wrote a checkpoint last."""
+    files = _files(trial_folder / "checkpoint")
+    return max(files, key=lambda key: files[key].stat().st_mtime_ns)[0] if files else None
+
+
+def moved_to(state: Any, device: torch.device) -> Any:
+    """With its tensors on `device`, and its arrays where they are."""
+    if isinstance(state, dict):
+        return state if "__array__" in state else {key: moved_to(item, device) for key, item in state.items()}
+    if isinstance(state, list | tuple):
+        return type(state)(moved_to(item, device) for item in state)
+    return state.to(device) if isinstance(state, torch.Tensor) else state
+
+
+def _files(folder: Path) -> dict[tuple[int, int], Path]:
+    """By group and frame. Any other file, such as a copy that a syncing program made, is left alone."""
+    names = (re.fullmatch(r"g([0-9]+)-([0-9]{15})\.pt", path.name) for path in folder.glob("g*.pt"))
+    return {(int(name[1]), int(name[2])): folder / name[0] for name in names if name}
+
+
+def _read(path: Path, device: str = "cpu") -> dict[str, Any]:
+    places = {f"cuda:{index}": device for index in range(64)}
+    return dict(torch.load(path, map_location=places, weights_only=True, mmap=True))

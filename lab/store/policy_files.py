@@ -1,0 +1,47 @@
+"""A session's best.pt and last.pt."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lab.errors import SpecError
+from lab.spaces.spaces import Spaces
+from lab.store.checkpoints import load_tensors, save_tensors
+from lab.store.migrations import upgrade_weights
+from lab.store.records import require_format
+
+
+@dataclass
+class PolicyFiles:
+    trial_folder: Path
+    spec: dict[str, Any]
+    spaces: Spaces
+
+    def content(self, session: int, policy: dict[str, Any]) -> dict[str, Any]:
+        return {"spec": self.spec, "spaces": self.spaces.to_dict(), "session": session, **policy}
+
+    def save(self, session: int, policies: dict[str, dict[str, Any]]) -> None:
+        """Until a session has both policies, the one stands in for the other."""
+        if latest := policies.get("last") or policies.get("best"):
+            for which, policy in ({"best": latest, "last": latest} | policies).items():
+                save_tensors(self.trial_folder / f"s{session}" / f"{which}.pt", self.content(session, policy))
+
+
+def read_policy_file(file: Path) -> dict[str, Any]:
+    """Its content, in the current format."""
+    try:
+        content = load_tensors(file)
+    except (FileNotFoundError, PermissionError) as error:
+        raise SpecError(f"{file}: cannot be read ({error.strerror}).") from None
+    except Exception:
+        raise no_policy(file) from None
+    require_format(content, file)
+    try:
+        upgrade_weights(content)
+    except (LookupError, TypeError):
+        raise no_policy(file) from None
+    return content
+
+
+def no_policy(file: Path) -> SpecError:
+    return SpecError(f"{file}: is damaged, or is not a policy file. Give a run folder, or its best.pt or last.pt.")

@@ -1,0 +1,132 @@
+"""The run folder: its name, its lock, run.json and run.log."""
+
+import contextlib
+import logging
+import platform
+import shutil
+import subprocess
+from collections.abc import Iterator
+from datetime import datetime
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from lab.errors import SpecError
+from lab.spec.spec import Spec
+from lab.store.files import new_folder, numbered_folders
+from lab.store.records import FORMAT_VERSION, read_record, write_json, write_spec
+from lab.store.user_code import keep_code, stand_ins
+
+log = logging.getLogger("lab")
+_PACKAGES = ("lockstep-lab", "torch", "numpy", "gymnasium", "ray", "mujoco", "ale-py", "Box2D")
+
+
+def read_run_record(path: Path) -> dict[str, Any]:
+    if not (path / "run.json").is_file():
+        reason = "it has no run.json" if path.exists() else "it was not found"
+        raise SpecError(f"{path}: is not a run folder, since {reason}. Give one such as data/<name>_<timestamp>.")
+    return read_record(path / "run.json")
+
+
+def saved_spec(path: Path, spec: dict[str, Any] | None = None) -> dict[str, Any]:
+    """A run's spec. Where an imported file has gone, as on another machine, the run's copy of it stands in."""
+    if not (spec := spec or read_record(path / "spec.json")):
+        raise SpecError(f"{path}: is not a whole run folder, since it has no spec.json. Restore it from a copy.")
+    return spec | {"meta": spec["meta"] | {"imports": stand_ins(path, spec["meta"].get("imports", []))}}
+
+
+def trial_records(run: Path) -> dict[Path, dict[str, Any]]:
+    """By folder, in order. One is empty if its trial has yet to write it."""
+    return {folder: read_record(folder / "trial.json") for folder in numbered_folders(run, "t").values()}
+
+
+class _LogFile(logging.FileHandler):
+    def emit(self, record: logging.LogRecord) -> None:
+        with contextlib.suppress(OSError):
+            super().emit(record)
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        """A full disk is reported by whatever fails to save, and needs no traceback for each line of the log."""
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path, self.record = path.absolute(), read_run_record(path)
+
+    @classmethod
+    def create(cls, spec: Spec, mode: str, data_dir: Path) -> "RunFolder":
+        path = new_folder(data_dir, spec.name)
+        record = {
+            "format_version": FORMAT_VERSION,
+            "name": spec.name,
+            "mode": mode,
+            "status": "running",
+            "created": datetime.now().astimezone().isoformat(),
+            "seeds": {},
+            "versions": _versions(),
+            "git_commit": _git_commit(),
+            "errors": [],
+        }
+        try:
+            write_spec(path, spec.to_dict())
+            keep_code(path, spec, record)
+            write_json(path / "run.json", record)
+        except OSError as error:
+            shutil.rmtree(path, ignore_errors=True)
+            raise SpecError(f"{data_dir}: cannot hold a run ({error.strerror}). Choose another --data-dir.") from None
+        return cls(path)
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        """Holds the folder against other processes, and copies the log into it. Any exit frees the lock."""
+        lock = FileLock(self.path / ".lock", timeout=2)
+        try:
+            lock.acquire()
+        except Timeout:
+            raise SpecError(
+                f"{self.path}: another process is writing this run. Stop it, or wait for it to end."
+            ) from None
+        handler = _LogFile(self.path / "run.log", encoding="utf-8", errors="backslashreplace", delay=True)
+        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+        log.addHandler(handler)
+        try:
+            self.record = read_run_record(self.path)  # the last holder may have only just ended
+            for leftover in self.path.rglob(".*.partial"):
+                leftover.unlink(missing_ok=True)
+            yield
+        finally:
+            log.removeHandler(handler)
+            with contextlib.suppress(OSError):
+                handler.close()
+            lock.release()
+
+    def update(self, status: str) -> None:
+        """Rewrites run.json, with the seeds and errors that the trials have recorded."""
+        trials = list(filter(None, trial_records(self.path).values()))
+        self.record |= {
+            "format_version": FORMAT_VERSION,
+            "status": status,
+            "seeds": {f"t{trial['trial']}": [session["seed"] for session in trial["sessions"]] for trial in trials},
+            "errors": [error for trial in trials for error in trial["errors"]],
+        }
+        write_json(self.path / "run.json", self.record)
+
+
+def _versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for package in _PACKAGES:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    return versions
+
+
+def _git_commit() -> str | None:
+    """Of the working directory, which is where the user's own code and specs are."""
+    try:
+        return subprocess.run(
+            ["git", "rev-parse", "HEAD"], capture_output=True, text=True, check=True, timeout=5
+        ).stdout.strip()
+    except (OSError, subprocess.SubprocessError):
+        return None

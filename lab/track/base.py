@@ -1,0 +1,80 @@
+"""What a tracker must provide."""
+
+import json
+import math
+import uuid
+from pathlib import Path
+from typing import Any, ClassVar
+
+from lab import options as base_options
+from lab.store.files import write_atomic
+from lab.store.logs import Report
+from lab.store.records import read_record
+
+
+class Tracker:
+    """Follows one trial. Subclass it, `register` it, and name it in `meta.trackers`.
+
+    It is made and called on a thread of its own, so it may block. If it raises, it is dropped with one warning.
+    """
+
+    Options: ClassVar[type[base_options.Options]] = base_options.Options
+
+    def __init__(self, options: Any, spec: dict[str, Any], folder: Path) -> None:
+        """Called when the trial starts, and again when it resumes. `folder` is the trial's, such as `<run>/t0`."""
+        self.options, self.spec, self.folder = options, spec, folder
+
+    @classmethod
+    def check(cls, options: Any) -> None:
+        """Called before any work. Raise `SpecError` to refuse the spec."""
+
+    def log(self, report: Report) -> None:
+        """Receives each row of train.csv and eval.csv once, however often the trial resumes."""
+        raise NotImplementedError
+
+    def flush(self) -> None:
+        """Called when no more reports are waiting. What has been logged then counts as delivered."""
+
+    def finish(self, status: str) -> None:
+        """Called last, with the trial's status: done, stopped, failed or interrupted."""
+
+
+def flat_spec(block: dict[str, Any], prefix: str = "") -> dict[str, bool | int | float | str]:
+    """A spec's values by dotted path; lists and nulls as JSON. Not its trackers, whose address can hold a password."""
+    flat: dict[str, bool | int | float | str] = {}
+    for key, value in block.items():
+        if (path := f"{prefix}{key}") in ("meta.trackers", "search"):
+            continue
+        if isinstance(value, dict):
+            flat |= flat_spec(value, f"{path}.")
+        else:
+            flat[path] = value if isinstance(value, bool | int | float | str) else json.dumps(value)
+    return flat
+
+
+def metrics(report: Report) -> dict[str, float]:
+    """For trackers that keep all sessions of a trial in one run."""
+    return {f"{report.kind}/{name}/s{report.session}": value for name, value in report.values.items()}
+
+
+def final_score(folder: Path) -> dict[str, float]:
+    """The trial's score and its interval, as in summary.csv, as far as they are defined."""
+    from lab.analysis.trial import TrialResult
+
+    estimate = TrialResult(folder.parent, int(folder.name[1:])).score
+    named = zip(("score", "score_low", "score_high"), estimate, strict=True)
+    return {name: value for name, value in named if not math.isnan(value)}
+
+
+def final_labels(folder: Path) -> dict[str, Any]:
+    """Why the trial stopped, and which trial it trained again, where those apply."""
+    record = read_record(folder / "trial.json")
+    return {name: record[name] for name in ("stop_reason", "retrain_of") if record.get(name) is not None}
+
+
+def run_id(folder: Path) -> str:
+    """A name for the trial that is made once, and survives resuming and moving the folder."""
+    path = folder / "trackers" / "id"
+    if not path.exists():
+        write_atomic(path, uuid.uuid4().hex[:16], sync=True)
+    return path.read_text().strip()

@@ -1,0 +1,118 @@
+"""Hands reports to trackers, so that a slow or broken one costs the run nothing."""
+
+import contextlib
+import logging
+import queue
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from lab.errors import SpecError, describe
+from lab.registry import Choice
+from lab.spec.spec import Spec
+from lab.store.files import folder_stem
+from lab.store.logs import Report
+from lab.store.records import read_json, read_record, write_json
+from lab.track.base import Tracker
+
+log = logging.getLogger("lab")
+PATIENCE_SECONDS = 300.0
+"""How long a run waits for a tracker to start, and to finish."""
+
+
+@contextlib.contextmanager
+def tracking(spec: Spec, folder: Path, trial: int) -> Iterator[Callable[[Report], None]]:
+    """Give the trial's reports to the function that this yields, and leave once its trial.json is final."""
+    couriers: list[_Courier] = []
+
+    def track(report: Report) -> None:
+        for courier in couriers:
+            courier.send(report)
+
+    try:
+        for choice in spec.trackers:
+            twins = sum(courier.choice.name == choice.name for courier in couriers)
+            ledger = folder / "trackers" / f"{folder_stem(choice.name)}{f'_{twins + 1}' if twins else ''}.json"
+            couriers.append(_Courier(choice, spec, folder.absolute(), trial, ledger))
+            couriers[-1].start()
+        yield track
+    finally:
+        for courier in couriers:
+            courier.finish(_status(folder))
+
+
+class _Courier:
+    """One tracker's thread. Its ledger holds the last frame delivered of each session, which a resume goes on from."""
+
+    def __init__(self, choice: Choice, spec: Spec, folder: Path, trial: int, ledger: Path) -> None:
+        self.choice, self.spec, self.folder, self.trial, self.ledger = choice, spec, folder, trial, ledger
+        self.waiting: queue.SimpleQueue[Report | str] = queue.SimpleQueue()  # reports, and at last the status
+        self.started, self.dropped = threading.Event(), False
+        self.thread = threading.Thread(target=self._run, name=f"tracker {choice.name}", daemon=True)
+
+    def start(self) -> None:
+        """Waits, because workers are forked next, and must not inherit a library that is half imported."""
+        self.thread.start()
+        if not self.started.wait(PATIENCE_SECONDS):
+            self._drop(f"it did not start within {PATIENCE_SECONDS:g} seconds")
+
+    def send(self, report: Report) -> None:
+        if not self.dropped:
+            self.waiting.put(report)
+
+    def finish(self, status: str) -> None:
+        self.waiting.put(status)
+        self.thread.join(PATIENCE_SECONDS if self.started.is_set() else 0)
+        if self.thread.is_alive():
+            self._drop(f"it did not finish within {PATIENCE_SECONDS:g} seconds")
+
+    def _run(self) -> None:
+        tracker = None
+        with self._guard():
+            self.folder.mkdir(parents=True, exist_ok=True)
+            tracker = self.choice.cls(self.choice.options, self.spec.to_dict(), self.folder)
+        self.started.set()
+        if tracker is None:
+            return
+        with self._guard():
+            delivered = read_json(self.ledger) if self.ledger.exists() else {}
+        while True:
+            batch = [self.waiting.get()]
+            batch += [self.waiting.get() for _ in range(self.waiting.qsize())]
+            if not self.dropped:
+                with self._guard():
+                    self._deliver(tracker, [item for item in batch if isinstance(item, Report)], delivered)
+            if isinstance(batch[-1], str):
+                with self._guard():
+                    tracker.finish(batch[-1])
+                return
+
+    def _deliver(self, tracker: Tracker, reports: list[Report], delivered: dict[str, int]) -> None:
+        before = dict(delivered)
+        for report in reports:
+            if report.frame > delivered.get(key := f"{report.kind}/s{report.session}", -1):
+                tracker.log(report)
+                delivered[key] = report.frame
+        if delivered != before:
+            tracker.flush()
+            write_json(self.ledger, delivered)
+
+    @contextlib.contextmanager
+    def _guard(self) -> Iterator[None]:
+        try:
+            yield
+        except (Exception, SystemExit) as error:
+            self._drop(describe(error))
+
+    def _drop(self, reason: str) -> None:
+        if not self.dropped:
+            self.dropped = True
+            log.warning("Trial %d goes on without its %s tracker: %s", self.trial, self.choice.name, reason)
+
+
+def _status(folder: Path) -> str:
+    try:
+        status = read_record(folder / "trial.json").get("status", "running")
+    except SpecError:
+        return "failed"
+    return "failed" if status == "running" else str(status)

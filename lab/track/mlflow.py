@@ -1,0 +1,113 @@
+"""MLflow runs."""
+
+import logging
+import os
+import re
+import time
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from filelock import FileLock
+
+from lab.errors import SpecError
+from lab.extras import require_extra
+from lab.options import Options
+from lab.registry import register
+from lab.store.logs import Report
+from lab.track.base import Tracker, final_labels, final_score, flat_spec, metrics, run_id
+
+_STATUSES = {"done": "FINISHED", "stopped": "FINISHED", "interrupted": "KILLED", "failed": "FAILED"}
+
+
+class MLflowOptions(Options):
+    tracking_uri: str | None = None
+    """An MLflow server or database. Null: the SQLite file mlflow.db in the data folder."""
+    experiment: str | None = None
+    """The experiment to add the run to. Null: the spec's name."""
+
+
+@register
+class MLflow(Tracker):
+    """An MLflow run for each trial, with the best policy as an artifact."""
+
+    Options = MLflowOptions
+
+    @classmethod
+    def check(cls, options: MLflowOptions) -> None:
+        require_extra("mlflow", "mlflow", needed_by="meta.trackers: MLflow")
+        is_folder = options.tracking_uri not in (None, "databricks") and re.match(
+            r"file:|[^:]*$", str(options.tracking_uri)
+        )
+        if is_folder and "MLFLOW_ALLOW_FILE_STORE" not in os.environ:
+            raise SpecError(
+                "meta.trackers: MLflow's tracking_uri cannot be a folder, since MLflow has retired that kind of store. "
+                "Use a server, or a file such as sqlite:///runs.db."
+            )
+
+    def __init__(self, options: MLflowOptions, spec: dict[str, Any], folder: Path) -> None:
+        super().__init__(options, spec, folder)
+        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")  # its only switch, and read on import
+        import mlflow
+
+        logging.getLogger("mlflow").setLevel(logging.WARNING)
+        self.entities, data = mlflow.entities, folder.parent.parent
+        self.unsent: list[Any] = []
+        with FileLock(data / ".mlflow.lock"):  # the trials of a search would each create the store and the experiment
+            self.client = mlflow.MlflowClient(options.tracking_uri or f"sqlite:///{quote(str(data / 'mlflow.db'))}")
+            run = self._run(self._experiment(data))
+        self.run_id = run.info.run_id
+        values = {_key(path): str(value)[:6000] for path, value in flat_spec(spec).items()}
+        known = run.data.params
+        # A parameter can never change, so what a resume changed becomes a tag.
+        self.client.log_batch(
+            self.run_id,
+            params=[self.entities.Param(key, value) for key, value in values.items() if key not in known],
+            tags=[self.entities.RunTag(key, value) for key, value in values.items() if known.get(key, value) != value],
+        )
+
+    def log(self, report: Report) -> None:
+        self._add(metrics(report), report.frame)
+
+    def flush(self) -> None:
+        self.client.log_batch(self.run_id, self.unsent)
+        self.unsent = []
+
+    def finish(self, status: str) -> None:
+        from lab.policy.choosing import find_policy
+
+        try:
+            for name, value in final_labels(self.folder).items():
+                self.client.set_tag(self.run_id, name, value)
+            if status != "interrupted":
+                self._add(final_score(self.folder), 0)
+                self.flush()
+            self.client.log_artifact(self.run_id, str(find_policy(self.folder.parent, int(self.folder.name[1:]))))
+        except SpecError:
+            pass  # no session got as far as a policy
+        finally:
+            self.client.set_terminated(self.run_id, _STATUSES[status])
+
+    def _experiment(self, data: Path) -> str:
+        name = self.options.experiment or self.spec["name"]
+        if found := self.client.get_experiment_by_name(name):
+            return str(found.experiment_id)
+        artifacts = None if self.options.tracking_uri else (data / "mlflow-artifacts").as_uri()
+        return str(self.client.create_experiment(name, artifacts))
+
+    def _run(self, experiment: str) -> Any:
+        """The run that this trial began earlier, or a new one."""
+        tag = run_id(self.folder)
+        for run in self.client.search_runs([experiment], f"tags.lab_trial = '{tag}'"):
+            self.client.update_run(run.info.run_id, "RUNNING")
+            return run
+        name = f"{self.folder.parent.name}/{self.folder.name}"
+        return self.client.create_run(experiment, tags={"lab_trial": tag}, run_name=name)
+
+    def _add(self, values: dict[str, float], frame: int) -> None:
+        now = int(time.time() * 1000)
+        self.unsent += [self.entities.Metric(_key(name), value, now, frame) for name, value in values.items()]
+
+
+def _key(name: str) -> str:
+    return re.sub(r"[^\w./ -]", "_", name)[:250]

@@ -1,0 +1,1 @@
+"""The loop over sessions, evaluation, workers and their plan."""

@@ -1,0 +1,100 @@
+"""Finds out whether a spec can run, before anything is trained or written."""
+
+import warnings
+from functools import partial
+from typing import Literal
+
+from lab.agent import Agent
+from lab.env.inspection import Findings, inspect_env
+from lab.env.make import load_env_code
+from lab.errors import SpecError, SpecWarning
+from lab.ops.streams import Purpose, env_seed
+from lab.processes import apart, torch_threads
+from lab.spaces.spaces import Spaces
+from lab.spec.spec import Spec, blaming
+from lab.train import resources
+from lab.train.evaluation import spare_steps
+from lab.train.idle import warn_of_idle_settings
+from lab.train.plan import Plan, make_plan, trial_cores
+
+MAX_WORKERS, MAX_ENVS = 64, 2**20
+
+
+def check(
+    spec: Spec,
+    cores: int | None = None,
+    resuming: bool = False,
+    depth: Literal["reset", "steps", "episode"] = "steps",
+    here: bool = False,
+) -> tuple[Spaces, Plan]:
+    """Builds one session's env and agent, without training or writing. Raises SpecError if the spec cannot run.
+
+    `depth` is how far the env is tried. That happens in a process of its own, unless `here`.
+    """
+    with blaming(spec.source), torch_threads(1):
+        _require_within_limits(spec)
+        for tracker in spec.trackers:
+            tracker.cls.check(tracker.options)
+        findings = _inspect(spec, depth, here)
+        spaces = findings.spaces
+        try:
+            agent = Agent(spec, spaces, [0])
+        except MemoryError as error:
+            raise SpecError(f"agent.memory.max_size: is more than this machine can hold ({error}). Lower it.") from None
+        if spec.meta.init_from and not resuming:  # a checkpoint takes its place, so it may have gone by then
+            from lab.train.warm_start import check_initial_weights
+
+            check_initial_weights(agent)
+        _warn_if_too_short(spec, agent)
+        if not resuming:
+            warn_of_idle_settings(agent)
+            _hint_at_convolutions(spec, agent)
+        return spaces, make_plan(spec, agent, findings, trial_cores(spec, cores))
+
+
+def _require_within_limits(spec: Spec) -> None:
+    sessions, most = spec.meta.max_session, max(MAX_WORKERS, 2 * resources.usable_cores())
+    if spec.meta.distributed and sessions > most:
+        raise SpecError(
+            f"meta.max_session: with meta.distributed each session is a process, and the limit here is {most} "
+            f"(it is {sessions}). Lower it."
+        )
+    evaluated = min(spec.meta.eval.num_envs, spec.meta.eval.final_episodes or spec.meta.eval.episodes)
+    for key, envs in (("env.num_envs", spec.env.num_envs), ("meta.eval.num_envs", evaluated)):
+        if sessions * envs > MAX_ENVS:
+            raise SpecError(
+                f"{key}: {sessions} sessions of {envs:,} make {sessions * envs:,} envs, and the limit is "
+                f"{MAX_ENVS:,}. Lower it, or meta.max_session."
+            )
+
+
+def _inspect(spec: Spec, depth: str, here: bool) -> Findings:
+    load_env_code(spec.env.name)
+    inspect = partial(
+        inspect_env,
+        spec.env,
+        convolutional=spec.convolutional,
+        seed=env_seed(spec.session_seed(0), Purpose.TRAINING_ENV, 0),
+        steps=0 if depth == "reset" else spare_steps(spec)[0],
+        thorough=depth == "episode",
+    )
+    findings = inspect() if here else apart(inspect, f"env.name: {spec.env.name}")
+    for note in findings.notes:
+        warnings.warn(f"{spec.source}: {note}", SpecWarning, stacklevel=1)
+    return findings
+
+
+def _hint_at_convolutions(spec: Spec, agent: Agent) -> None:
+    images = [leaf for leaf in agent.spaces.observations.leaves if leaf.kind == "pixels" or len(leaf.env_shape) > 2]
+    if images and spec.net and not spec.net_was_named and min(images[0].env_shape[:2]) > 1 and images[0].size >= 100:
+        text = (
+            f"agent.net.type: the observation has an image of shape {images[0].env_shape}, which {spec.net.name} "
+            f'flattens. "ConvNet" usually learns better. To keep {spec.net.name} without this warning, name it.'
+        )
+        warnings.warn(f"{spec.source}: {text}", SpecWarning, stacklevel=1)
+
+
+def _warn_if_too_short(spec: Spec, agent: Agent) -> None:
+    if spec.session_frames < (needed := agent.algorithm.first_update_frame):
+        text = f"env.max_frame: the first update comes at frame {needed:,}, so this run learns nothing. Raise it."
+        warnings.warn(f"{spec.source}: {text}", SpecWarning, stacklevel=1)

@@ -1,0 +1,245 @@
+"""The session loop: the only place where training envs are stepped. It reports, and writes no files."""
+
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from lab.agent import CPU, Agent
+from lab.env.base import Fault
+from lab.env.batch import EnvBatch
+from lab.env.parallel import Helpers
+from lab.ops.schedules import crossed
+from lab.ops.streams import Purpose, derive_seed, env_seed
+from lab.policy.greedy import Pulse
+from lab.spaces.spaces import Spaces
+from lab.spec.spec import Spec
+from lab.state import State, Stateful
+from lab.store.logs import Report
+from lab.store.trial_record import Failure, SessionState, Status
+from lab.train.evaluation import evaluate
+from lab.train.events import Event
+
+RECENT = 100
+
+
+class Session(Stateful):
+    """One seed's record."""
+
+    stored = "status frame failure episodes recent unlogged unlogged_env_return reported policies"
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+        self.status: Status = "running"
+        self.frame = 0
+        self.failure: tuple[Any, ...] | None = None
+        self.episodes = 0
+        self.recent: list[float] = []  # the returns of the last 100 episodes
+        self.unlogged = [0, 0.0, 0]  # the count, returns and lengths of the episodes since the last row
+        self.unlogged_env_return = 0.0
+        self.reported = {"train": 0, "eval": 0}  # the frame of the last row of each kind
+        self.policies: dict[str, dict[str, Any]] = {}  # best and last: weights, frame and return
+
+    @property
+    def running(self) -> bool:
+        return self.status == "running"
+
+    def state(self) -> SessionState:
+        best = self.policies.get("best", {}).get("return")
+        failure = Failure(*self.failure) if self.failure else None
+        return SessionState(self.number, self.status, self.frame, best, failure)
+
+
+class SessionGroup(Stateful):
+    """Sessions in lockstep. One that fails or stops keeps its row of every tensor, but its envs stand still."""
+
+    stored = "sessions agent envs changed elapsed"
+
+    def __init__(
+        self,
+        spec: Spec,
+        spaces: Spaces,
+        numbers: Sequence[int],
+        *,
+        trial: int = 0,
+        device: torch.device = CPU,
+        mark: Callable[[int], None] = lambda row: None,
+        pulse: Pulse = lambda: None,
+        helpers: Helpers | None = None,
+    ) -> None:
+        self.spec, self.spaces, self.trial = spec, spaces, trial
+        self.sessions = [Session(number) for number in numbers]
+        self.seeds = [spec.session_seed(number) for number in numbers]
+        # Workers of one model start from the same weights.
+        weight_seeds = [spec.session_seed(0)] * len(numbers) if spec.meta.distributed else None
+        self.agent = Agent(spec, spaces, self.seeds, device, weight_seeds)
+        self.mark, self.pulse, self.helpers = mark, pulse, helpers
+        self.envs = self._make_envs(spec.env.num_envs)
+        self.changed: list[int] = []  # rows whose session has failed or reached its goal, and is yet to be reported
+        self.elapsed, self.began, self.due = 0.0, time.perf_counter(), 0
+
+    @property
+    def frame(self) -> int:
+        return self.agent.algorithm.frame
+
+    @property
+    def finished(self) -> bool:
+        return self.frame >= self.spec.session_frames or not any(session.running for session in self.sessions)
+
+    def start(self, saved: State | None = None, failed: Sequence[SessionState] = ()) -> None:
+        """From the beginning, or from `state_dict`. The `failed` sessions are left as they ended."""
+        if saved:
+            shapes = [values.shape for values in self.agent.nets.tensors()]
+            self.load_state_dict({name: value for name, value in saved.items() if name != "envs"})
+            if shapes != [values.shape for values in self.agent.nets.tensors()]:
+                raise ValueError("the nets have other sizes than the checkpoint's. Put their code back as it was.")
+        ends = {state.session: state for state in failed}
+        for row, session in enumerate(self.sessions):
+            if end := ends.get(session.number):
+                session.status, session.frame, session.failure = "failed", end.frame, tuple(end.failure or ())
+                session.reported = dict.fromkeys(session.reported, end.frame)
+            self.envs.live[row] = session.running
+        if saved:
+            self.envs.load_state_dict(saved["envs"])
+        else:
+            envs = range(self.spec.env.num_envs)
+            self.envs.reset([env_seed(seed, Purpose.TRAINING_ENV, env) for seed in self.seeds for env in envs])
+        self._fail(self.envs.take_faults())
+        self.began = time.perf_counter() - self.elapsed
+
+    def step(self) -> bool:
+        """One vector step of every session, and any learning that is due. Says whether a `report` is due."""
+        agent, envs = self.agent, self.envs
+        agent.observe(envs.step(agent.act(envs.obs, envs.first)))
+        if envs.copies.faults:
+            self._fail(envs.take_faults())
+        if envs.ended:
+            self._count_episodes()
+        return self.frame >= self.due or bool(self.changed)
+
+    def report(self, closing: Status | None = None) -> Iterator[Event]:
+        """The rows that are due. With `closing`, every session's final ones, and it ends with that status."""
+        meta, frame = self.spec.meta, self.frame
+        final = {
+            row for row, session in enumerate(self.sessions) if session.running and (closing or row in self.changed)
+        }
+
+        def rows_due(kind: str, interval: int) -> list[int]:
+            return [
+                row
+                for row, session in enumerate(self.sessions)
+                if session.running and crossed(1 if row in final else interval, session.reported[kind], frame)
+            ]
+
+        yield from self._log(rows_due("train", meta.log_frequency))
+        if meta.eval.episodes:
+            rows = rows_due("eval", meta.eval.frequency)
+            yield from self._evaluate([row for row in rows if row not in final], meta.eval.episodes)
+            yield from self._evaluate(
+                [row for row in rows if row in final], meta.eval.final_episodes or meta.eval.episodes
+            )
+        for row in sorted(final.union(self.changed)):
+            if (session := self.sessions[row]).running:
+                self.keep(row, "last")
+                session.status = "stopped" if row in self.changed else closing or "done"
+                session.frame, self.envs.live[row] = frame, False
+            yield session.state()
+        self.changed = []
+        intervals = [meta.log_frequency, *([meta.eval.frequency] if meta.eval.episodes else [])]
+        self.due = min(self.spec.session_frames, *((frame // interval + 1) * interval for interval in intervals))
+
+    def states(self, running_as: Status = "running") -> list[SessionState]:
+        return [
+            session.state()._replace(status=running_as, frame=self.frame) if session.running else session.state()
+            for session in self.sessions
+        ]
+
+    def keep(self, row: int, which: str, score: float | None = None) -> None:
+        """Sets a session's best or last policy to its present one."""
+        self.sessions[row].policies[which] = {"frame": self.frame, "return": score, **self.agent.weights(row)}
+
+    def state_dict(self) -> State:
+        self.elapsed = time.perf_counter() - self.began
+        return super().state_dict()
+
+    def _count_episodes(self) -> None:
+        goal = self.spec.meta.stop_at_return
+        for row, _, score, length, env_return in self.envs.ended:
+            session = self.sessions[row]
+            session.episodes += 1
+            session.unlogged = [session.unlogged[0] + 1, session.unlogged[1] + score, session.unlogged[2] + length]
+            session.unlogged_env_return += env_return
+            session.recent = [*session.recent[1 - RECENT :], score]
+            if goal is not None and len(session.recent) == RECENT and sum(session.recent) / RECENT >= goal:
+                self.changed.append(row)
+        self.envs.ended.clear()
+
+    def _log(self, rows: list[int]) -> Iterator[Report]:
+        if not rows:
+            return
+        algorithm = self.agent.algorithm
+        metrics = algorithm.report(rows)
+        wall_t = round(time.perf_counter() - self.began, 3)
+        for row, learned in zip(rows, metrics, strict=True):
+            session = self.sessions[row]
+            if broken := [name for name, value in learned.items() if not math.isfinite(value)]:
+                self._end_in_failure(
+                    row, Failure(f"training diverged: {broken[0]} is {learned[broken[0]]}", field=broken[0])
+                )
+                continue
+            values = {"opt_step": int(algorithm.opt_steps[row]), "wall_t": wall_t, "episodes": session.episodes}
+            (count, returns, lengths), session.unlogged = session.unlogged, [0, 0.0, 0]
+            env_returns, session.unlogged_env_return = session.unlogged_env_return, 0.0
+            if count:
+                values |= _means(returns / count, lengths / count, env_returns / count)
+                if not self.spec.meta.eval.episodes:
+                    self._consider(row, sum(session.recent) / len(session.recent))
+            yield self._row(session, "train", values | learned)
+
+    def _evaluate(self, rows: list[int], episodes: int) -> Iterator[Report]:
+        if not (rows := [row for row in rows if self.sessions[row].running]):
+            return
+        seeds = [derive_seed(seed, self.frame) for seed in self.seeds]
+        played, faults = evaluate(
+            self.agent, self._make_envs, seeds, episodes, [row in rows for row in range(len(seeds))], self.pulse
+        )
+        self._fail(faults, "evaluation env")
+        for row in rows:
+            if self.sessions[row].running:
+                values = _means(*np.mean([episode[2:] for episode in played[row]], 0).tolist())
+                self._consider(row, values["return"])
+                yield self._row(self.sessions[row], "eval", values)
+
+    def _consider(self, row: int, score: float) -> None:
+        best = self.sessions[row].policies.get("best")
+        if best is None or score >= best["return"]:
+            self.keep(row, "best", score)
+
+    def _row(self, session: Session, kind: Any, values: dict[str, float]) -> Report:
+        session.reported[kind] = self.frame
+        return Report(self.trial, session.number, self.frame, kind, values)
+
+    def _fail(self, faults: dict[int, Fault], where: str = "env") -> None:
+        for row, fault in faults.items():
+            self._end_in_failure(
+                row, Failure(f"{self.spec.env.name}, {where} {fault.copy}: {fault.message}", fault.copy, fault.field)
+            )
+
+    def _end_in_failure(self, row: int, failure: Failure) -> None:
+        if (session := self.sessions[row]).running:
+            session.status, session.frame, session.failure = "failed", self.frame, tuple(failure)
+            self.envs.live[row] = False
+            self.changed.append(row)
+
+    def _make_envs(self, width: int, cut_at: int | None = None) -> EnvBatch:
+        sessions = len(self.sessions)
+        return EnvBatch(
+            self.spec.env, self.spaces, sessions, width, cut_at=cut_at, mark=self.mark, helpers=self.helpers
+        )
+
+
+def _means(score: float, length: float, env_return: float) -> dict[str, float]:
+    return {"return": score, "length": length} | ({"env_return": env_return} if math.isfinite(env_return) else {})

@@ -1,0 +1,30 @@
+"""Lock-free workers of one model (Recht et al. 2011; Mnih et al. 2016)."""
+
+from torch import Tensor
+
+from lab.agent import Agent
+
+SharedModel = list[tuple[Tensor, dict[str, Tensor]]]
+"""For each trained net, its parameters and its optimiser's state."""
+
+
+def share_model(agent: Agent) -> SharedModel:
+    """A copy of a one-session agent's nets in memory that other processes can write."""
+    return [
+        (
+            stepper.params.clone().share_memory_(),
+            {name: values.clone().share_memory_() for name, values in stepper.moments.items()},
+        )
+        for stepper in agent.algorithm.steppers()
+    ]
+
+
+def join_model(agent: Agent, model: SharedModel, mode: str) -> None:
+    """shared: act and learn on the common weights. synced: step those, then copy them to the worker's own."""
+    for net, (params, moments) in zip((net for net in agent.nets.built if net.stepper), model, strict=True):
+        assert net.stepper
+        if mode == "shared":
+            net.stack.move_to(params, keep_values=False)
+        else:
+            net.stepper.local = net.stack.params.copy_(params)
+        net.stepper.params, net.stepper.moments = params, dict(moments)

@@ -1,0 +1,134 @@
+"""A variant compiles as its parent does, or says why not. Either way it computes what its code says."""
+
+import random
+import time
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import variant_kit  # noqa: F401
+from group_kit import advance, hasty, start, weights
+
+import lab
+
+pytestmark = pytest.mark.usefixtures("traced")
+SETTINGS = {"scale": 1.0}
+CALLS = 0
+
+
+def trained(algorithm, env, compiled, between=lambda algorithm: None):
+    global CALLS
+    CALLS, SETTINGS["scale"] = 0, 1.0
+    random.seed(0), np.random.seed(0), torch.manual_seed(0)
+    group = start(hasty(algorithm), env, net={"hid_layers": [8], "optim_spec": {"name": "SGD", "lr": 0.003}})
+    if compiled:
+        group.agent.compile()
+    for _ in range(3):
+        between(advance(group, 9).agent.algorithm)
+    return group
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error:meta.compile")
+@pytest.mark.parametrize(
+    ("algorithm", "env"),
+    [(name, "CartPole-v1") for name in ["PPO", "DQN", "DDQN", "SAC", "KLPPO", "MunchausenDQN", "AWR", "RNDPPO"]]
+    + [(name, "Pendulum-v1") for name in ["TD3", "CrossQ", "MeanSAC", "TruncatedSAC", "LogisticPPO"]],
+)
+def test_traced_training_matches_eager(algorithm, env):
+    for name in ("kl_ppo", "munchausen_dqn", "mean_sac", "awr", "rnd_ppo"):
+        lab.load_spec(Path(__file__).parents[2] / "examples/variants.json", name)
+    compiled, eager = (trained(algorithm, env, flag) for flag in (True, False))
+    assert compiled.agent.algorithm.compile_obstacle() is None
+    assert len(compiled.agent.algorithm.compiler.programs) >= 2
+    torch.testing.assert_close(weights(compiled), weights(eager), atol=1e-4, rtol=0)
+    ours, theirs = (group.agent.algorithm.report([1])[0] for group in (compiled, eager))
+    assert ours == pytest.approx(theirs, rel=1e-2, abs=1e-4)
+
+
+def counting(self, q):
+    self.count += 1
+    return self.count
+
+
+def appending(self, q):
+    self.seen.append(1)
+    return len(self.seen)
+
+
+def rebinding(self, q):
+    self.level = self.level + 1
+    return self.level
+
+
+def counting_globally(self, q):
+    global CALLS
+    CALLS += 1
+    return CALLS
+
+
+def in_an_array(self, q):
+    self.array[0] += 1
+    return float(self.array[0])
+
+
+FROZEN = {
+    "item": (lambda self, q: q.abs().max().item(), "value"),
+    "branch": (lambda self, q: 2 if q.mean() > 0 else 1, "value"),
+    "numpy": (lambda self, q: float(q.detach().numpy().std()), "value|numpy"),
+    "frame": (lambda self, q: self.frame, "self.frame"),
+    "steps": (lambda self, q: int(self.opt_steps[0]), "self.opt_steps"),
+    "counter": (counting, "count"),
+    "list": (appending, "seen"),
+    "new tensor": (rebinding, "level"),
+    "global": (counting_globally, "CALLS"),
+    "array": (in_an_array, "array"),
+    "set outside": (lambda self, q: self.outside, "outside"),
+    "dict set outside": (lambda self, q: SETTINGS["scale"], "SETTINGS"),
+    "random": (lambda self, q: random.random(), "random"),
+    "numpy random": (lambda self, q: np.random.rand(), "random"),
+    "torch random": (lambda self, q: torch.rand(()), "random"),
+    "later branch": (lambda self, q: 1 if self.outside < 2 else 5, "outside"),
+}
+
+
+def weighted_by(weight):
+    @lab.register
+    class Weighted(lab.DQN):
+        def __init__(self, options, setup):
+            super().__init__(options, setup)
+            self.count, self.outside, self.seen, self.level, self.array = 0, 1, [], torch.zeros(()), np.zeros(1)
+
+        def q_target(self, batch):
+            return super().q_target(batch) + weight(self, self.actor(batch.obs))
+
+    return "Weighted"
+
+
+def change_outside(algorithm):
+    algorithm.outside += 1
+    SETTINGS["scale"] += 1
+
+
+@pytest.mark.parametrize("name", FROZEN)
+def test_what_tracing_would_freeze_runs_eagerly_and_is_named(name):
+    weight, reason = FROZEN[name]
+    algorithm = weighted_by(weight)
+    with pytest.warns(UserWarning, match=f"Weighted cannot be compiled, so this runs eagerly: .*({reason})"):
+        compiled = trained(algorithm, "CartPole-v1", True, change_outside)
+    eager = trained(algorithm, "CartPole-v1", False, change_outside)
+    torch.testing.assert_close(weights(compiled), weights(eager), atol=1e-5, rtol=0)
+
+
+def test_reading_the_time_is_found():
+    with pytest.warns(UserWarning, match="something else at each call"):
+        trained(weighted_by(lambda self, q: time.perf_counter() % 1), "CartPole-v1", True)
+
+
+def test_constants_and_tensors_changed_in_place_stay_compiled():
+    algorithm = weighted_by(lambda self, q: self.level.add_(0.1) + self.count + SETTINGS["scale"])
+    with warnings.catch_warnings(action="error"):
+        compiled = trained(algorithm, "CartPole-v1", True)
+    torch.testing.assert_close(weights(compiled), weights(trained(algorithm, "CartPole-v1", False)), atol=1e-5, rtol=0)

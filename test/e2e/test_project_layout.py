@@ -1,0 +1,85 @@
+import ast
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+import lab
+
+ROOT = Path(__file__).parents[2]
+# Each may import those after it, and none before. Names on one line cannot import each other.
+LAYERS = [
+    {"__main__", "__init__"},
+    {"cli"},
+    {"api", "testing"},
+    {"experiment"},
+    {"search"},
+    {"train"},
+    {"track"},
+    {"policy"},
+    {"analysis"},
+    {"store"},
+    {"agent"},
+    {"env"},
+    {"processes"},
+    {"spec"},
+    {"algorithm"},
+    {"net", "memory"},
+    {"compile"},
+    {"spaces"},
+    {"ops"},
+    {"registry", "rows"},
+    {"options", "state", "extras"},
+    {"errors"},
+]
+RANK = {name: rank for rank, names in enumerate(LAYERS) for name in names}
+
+
+def imports_within_lab(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{path} has a relative import"
+            names = [f"lab.{alias.name}" for alias in node.names] if node.module == "lab" else [node.module]
+        else:
+            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+        yield from (name.split(".")[1] for name in names if name.startswith("lab."))
+
+
+def part_of(path):
+    return path.relative_to(ROOT / "lab").parts[0].removesuffix(".py")
+
+
+def test_imports_point_one_way():
+    edges = {(part_of(path), target) for path in (ROOT / "lab").rglob("*.py") for target in imports_within_lab(path)}
+    assert ("algorithm", "net") in edges
+    assert [(source, target) for source, target in edges if source != target and RANK[target] <= RANK[source]] == []
+    assert {target for source, target in edges if source == "analysis"} <= {"analysis", "errors", "store"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("code", "unwanted"),
+    [
+        ("import lab.cli, lab; lab.cli._parser().format_help()", "torch numpy pydantic gymnasium pandas rich"),
+        ("import lab; lab.load_spec('demo'); lab.run", "ray pandas plotly matplotlib torch._dynamo"),
+        ("import lab; lab.load_run", "torch gymnasium ray plotly matplotlib"),
+    ],
+)
+def test_heavy_libraries_load_only_when_used(code, unwanted):
+    script = f"import sys; {code}; print([name for name in {unwanted.split()} if name in sys.modules])"
+    result = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True, check=True)
+    assert result.stdout.strip() == "[]"
+
+
+def test_each_class_name_has_one_meaning():
+    trees = (ast.parse(path.read_text()) for path in (ROOT / "lab").rglob("*.py"))
+    names = Counter(node.name.lstrip("_") for tree in trees for node in tree.body if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []
+
+
+def test_every_public_name_exists_and_is_documented():
+    assert [name for name in lab.__all__ if not getattr(lab, name).__doc__ and name != "Tensor"] == []
+    manual = (ROOT / "docs" / "python.md").read_text()
+    assert [name for name in lab.__all__ if f"`lab.{name}" not in manual] == []

@@ -1,0 +1,38 @@
+import json
+from pathlib import Path
+
+import pytest
+
+import lab
+from lab import registry
+
+ROOT = Path(__file__).parents[2]
+SHIPPED = sorted(path.stem for path in (ROOT / "specs").glob("*.json"))
+WORKLOADS = ROOT / "benchmarks" / "workloads.json"
+
+
+def load_unless_an_extra_is_missing(*arguments):
+    try:
+        return lab.load_spec(*arguments)
+    except lab.SpecError as error:
+        if "pip install" in str(error):
+            pytest.skip(str(error))
+        raise
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error::lab.errors.SpecWarning")
+@pytest.mark.parametrize("name", SHIPPED)
+def test_every_shipped_spec_builds_without_a_warning(name):
+    assert load_unless_an_extra_is_missing(name)["name"] == name
+
+
+@pytest.mark.parametrize("name", json.loads(WORKLOADS.read_text()))
+def test_every_speed_workload_builds(name):
+    assert load_unless_an_extra_is_missing(WORKLOADS, name)["meta"]["eval"]["episodes"] == 0
+
+
+def test_every_algorithm_has_a_shipped_spec():
+    written = [json.loads((ROOT / "specs" / f"{name}.json").read_text())[name] for name in SHIPPED]
+    covered = {registry.find("algorithm", spec["agent"]["algorithm"]["name"])[1] for spec in written}
+    assert covered == set(filter(registry.is_built_in, registry.components("algorithm").values()))

@@ -1,0 +1,125 @@
+"""Plans for machines that the tests do not have. torch is told of GPUs, and nothing runs on one."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import lab
+from lab.search.placement import Node, Placement
+from lab.spec.resolve import resolve
+from lab.state import capture, restore
+from lab.store.checkpoints import moved_to
+from lab.train import devices, resources
+from lab.train.checks import check
+
+WIDE = {"hid_layers": [256, 256]}
+
+
+@pytest.fixture
+def gpus(monkeypatch):
+    def declare(count=2, capability=(8, 6), built=("sm_80", "sm_90"), memory=8e9):
+        answers = {"is_available": True, "device_count": count, "get_arch_list": built, "get_device_name": "Old GPU"}
+        answers |= {"get_device_capability": capability, "get_device_properties": SimpleNamespace(total_memory=memory)}
+        for name, answer in answers.items():
+            monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
+
+    return declare
+
+
+def spec(**net):
+    return resolve(
+        {"agent": {"algorithm": "PPO", "net": net}, "env": {"name": "CartPole-v1"}, "meta": {"compile": False}}
+    )
+
+
+@pytest.mark.parametrize(("net", "device"), [({}, "cpu"), ({"gpu": True}, "cuda"), (WIDE, "cuda")])
+def test_auto_leaves_small_nets_on_the_cpu(gpus, net, device):
+    gpus()
+    assert check(spec(**net), cores=2)[1].device == device
+
+
+def test_a_trial_spreads_its_sessions_over_the_gpus_with_repeatable_settings(gpus, monkeypatch):
+    gpus()
+    plan = check(spec(**WIDE), cores=8)[1]
+    assert (plan.groups, plan.concurrent) == ([[0, 1], [2, 3]], 2)
+    calls = []
+    monkeypatch.setattr(torch.cuda, "set_device", calls.append)
+    monkeypatch.setattr(torch, "use_deterministic_algorithms", lambda on, warn_only: calls.append(on))
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":16:8")
+    with torch.backends.cudnn.flags(benchmark=True):
+        assert devices.claim("cuda", 3) == torch.device("cuda:1")
+        cudnn = torch.backends.cudnn
+        assert (cudnn.deterministic, cudnn.benchmark, cudnn.allow_tf32) == (True, False, False)
+    assert calls == [True, torch.device("cuda:1")]
+
+
+@pytest.mark.parametrize(
+    ("capability", "built", "usable"),
+    [
+        ((6, 1), ["sm_75"], False),
+        ((12, 0), ["sm_90"], False),
+        ((12, 0), ["compute_90"], True),
+        ((9, 4), ["gfx942"], True),
+    ],
+)
+def test_a_gpu_that_torch_has_no_kernels_for_gives_way_to_the_cpu(gpus, capability, built, usable):
+    gpus(1, capability, built)
+    assert devices.usable_gpus() == usable
+    if not usable:
+        with pytest.warns(lab.SpecWarning, match="no kernels for Old GPU .*so this runs on the CPU"):
+            assert check(spec(**WIDE))[1].device == "cpu"
+
+
+def test_trials_share_a_gpu_only_as_far_as_its_memory_goes_and_small_nets_use_every_node(gpus):
+    gpus(1)
+    nodes = [Node(32, 1, 1e12), Node(16, 0, 1e12)]
+    wide, small = (Placement(one, check(one)[0], nodes).reserve(100) for one in (spec(**WIDE), spec()))
+    assert (wide.concurrent, wide.gpu, small.concurrent, small.gpu) == (4, 0.25, 48, 0)
+
+
+def test_a_resume_keeps_its_groups_and_plans_the_rest_for_the_machine(gpus):
+    on_gpu = {"groups": [[0, 1, 2, 3]], "device": "cuda", "threads": 1, "compiled": False}
+    on_cpu = on_gpu | {"groups": [[0], [1], [2], [3]], "device": "cpu"}
+
+    def resumed(earlier, cores, **net):
+        plan = check(one := spec(**WIDE, **net), cores)[1].continuing(earlier, one, cores)
+        assert plan.groups == earlier["groups"]
+        return plan.device, plan.concurrent, plan.threads
+
+    if not torch.cuda.is_available():
+        assert (resumed(on_gpu, 8), resumed(on_cpu, 2)) == (("cpu", 1, 8), ("cpu", 2, 1))
+    gpus(1)
+    assert (resumed(on_cpu, 8), resumed(on_cpu, 8, gpu=True)) == (("cpu", 4, 1), ("cuda", 1, 1))
+
+
+def test_a_users_tensors_follow_the_run_to_its_device():
+    state = moved_to(capture({"made later": [torch.ones(2)], "array": torch.ones(2).numpy()}), torch.device("meta"))
+    restored = restore({"made later": []}, state)
+    assert restored["made later"][0].is_meta and restored["array"].tolist() == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("membership", "files"),
+    [
+        (
+            "0::/slurm/job_7/step_0",
+            {"slurm/job_7/memory.max": "3000", "slurm/job_7/step_0/memory.max": "max", "slurm/cpu.max": "150 100"},
+        ),
+        (
+            "4:memory:/job\n3:cpu,cpuacct:/job",
+            {
+                "memory/job/memory.limit_in_bytes": "3000",
+                "cpu/job/cpu.cfs_quota_us": "9",
+                "cpu/job/cpu.cfs_period_us": "9",
+            },
+        ),
+    ],
+)
+def test_the_limits_of_the_processs_own_cgroup_count(membership, files, tmp_path, monkeypatch):
+    for name, text in (files | {"own": membership}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(resources, "_CGROUP", tmp_path)
+    monkeypatch.setattr(resources, "_MEMBERSHIP", tmp_path / "own")
+    assert (resources.usable_cores(), resources.usable_memory()) == (1, 3000)
