@@ -22,6 +22,7 @@ if TYPE_CHECKING:
         TD3,
         ActorCritic,
         CrossQ,
+        DiscreteCrossQ,
         DiscreteSAC,
         DoubleDQN,
         Random,
@@ -54,8 +55,8 @@ if TYPE_CHECKING:
 # Names load at first use, so that `--help` does not wait for torch, nor `load_policy` for pandas.
 _HOMES = {
     "lab.policy.policy": "Policy",
-    "lab.algorithm": "A2C A3C ACER ActorCritic CrossQ DDPG DDQN DQN DiscreteSAC DoubleDQN PPO PPOSIL Random Reinforce "
-    "SAC SARSA SIL SoftActorCritic TD3 VanillaDQN",
+    "lab.algorithm": "A2C A3C ACER ActorCritic CrossQ DDPG DDQN DQN DiscreteCrossQ DiscreteSAC DoubleDQN PPO PPOSIL "
+    "Random Reinforce SAC SARSA SIL SoftActorCritic TD3 VanillaDQN",
     "lab.algorithm.base": "Algorithm Setup",
     "lab.algorithm.off_policy": "OffPolicy",
     "lab.algorithm.on_policy": "OnPolicy",

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from lab.algorithm.base import Setup
@@ -55,8 +56,10 @@ class Reinforce(Stochastic, OnPolicy):
         }
 
     def update(self, batch: Rollout) -> Metrics:
+        with torch.no_grad():
+            advantage = self.advantages(batch)
         policy = self.distribution(self.actor(batch.steps.obs))
-        policy_loss, entropy = self.policy_loss(policy, batch.steps.action, self.advantages(batch)), policy.entropy()
+        policy_loss, entropy = self.policy_loss(policy, batch.steps.action, advantage), policy.entropy()
         self.descend(self.options.policy_loss_coef * policy_loss - self.scheduled["entropy_coef"] * entropy, self.actor)
         return {"policy_loss": policy_loss, "entropy": entropy}
 
