@@ -46,7 +46,7 @@ if TYPE_CHECKING:
     from lab.net.torch_optimizer import OptimizerSpec
     from lab.ops.schedules import Schedule
     from lab.ops.streams import Streams
-    from lab.options import Options
+    from lab.options import Options, PerRow
     from lab.policy.policy import Policy
     from lab.registry import register
     from lab.store.logs import Report
@@ -75,7 +75,7 @@ _HOMES = {
     "lab.net.torch_optimizer": "OptimizerSpec",
     "lab.ops.schedules": "Schedule",
     "lab.ops.streams": "Streams",
-    "lab.options": "Options",
+    "lab.options": "Options PerRow",
     "lab.registry": "register",
     "torch": "Tensor",
 }

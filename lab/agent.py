@@ -17,7 +17,9 @@ from lab.net.factory import NetFactory, is_dueling
 from lab.net.heads import DuelingHead
 from lab.net.observer import Observer
 from lab.net.stepper import TorchStepper
+from lab.row_values import RowNumber
 from lab.spaces.spaces import Spaces
+from lab.spec.packing import for_rows
 from lab.spec.spec import Spec
 from lab.state import Stateful
 
@@ -36,15 +38,29 @@ class Agent(Stateful):
         seeds: Sequence[int],
         device: torch.device = CPU,
         weight_seeds: Sequence[int] | None = None,
+        *,
+        rows: Sequence[Spec] = (),
+        traced: bool = False,
     ) -> None:
+        """`rows` has each session's own spec, if they differ. `traced` keeps their values out of compiled programs."""
         self.spec, self.spaces, self.device = spec, spaces, device
+        numbers: list[RowNumber] = []
+        spec = for_rows(rows or [spec], numbers, traced)
         self.observer = _observer(spec, spaces, len(seeds), device)
         self.nets = NetFactory(spec.net, spec.critic_net, self.observer, spaces.actions, weight_seeds or seeds, device)
         env, gamma = spec.env, discount_of(spec.algorithm.options)
         shape = (len(seeds), env.num_envs)
         self.rewards = RewardShaper(env.reward_scale, env.normalize_reward, env.clip_reward, gamma, shape)
         setup = Setup(
-            seeds, spec.env.num_envs, spaces, spec.session_frames, device, self.nets, spec.memory, self.rewards.scale
+            seeds,
+            env.num_envs,
+            spaces,
+            spec.session_frames,
+            device,
+            self.nets,
+            spec.memory,
+            self.rewards.scale,
+            numbers,
         )
         self.algorithm: Algorithm = _form(spec, spaces)(spec.algorithm.options, setup)
         self._require_fitting_nets()

@@ -4,12 +4,17 @@ import contextlib
 import functools
 import operator
 from collections.abc import Iterable
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar, TypeAlias, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SerializeAsAny, model_validator
 from pydantic_core import PydanticCustomError
 
 from lab.errors import suggest
+
+Value = TypeVar("Value")
+_PER_ROW = object()
+PerRow: TypeAlias = Annotated[Value, _PER_ROW]
+"""Marks an option that changes no shape and no timing, so that trials which differ in it can share a batch."""
 
 
 def key_error(key: object, message: str) -> PydanticCustomError:
@@ -23,6 +28,8 @@ class Options(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True
     )
+    varies_whole: ClassVar[bool] = False
+    """Whether each row can have a block of its own, and not only its own `PerRow` keys."""
 
     @model_validator(mode="before")
     @classmethod
@@ -47,6 +54,10 @@ class Options(BaseModel):
     def idle_keys(self) -> dict[str, str]:
         """The keys that other keys of this block leave without effect, each with the reason."""
         return {}
+
+
+def per_row_keys(model: type[Options]) -> list[str]:
+    return [key for key, field in model.model_fields.items() if any(mark is _PER_ROW for mark in field.metadata)]
 
 
 def idle_if(condition: object, reason: str, *keys: str) -> dict[str, str]:

@@ -55,8 +55,8 @@ def has_rows(value: Any, sessions: int) -> bool:
 
 def _part(value: Any, rows: slice, sessions: int) -> Any:
     """Twin nets give a session several entries. A list of anything but tensors has its entries by session too."""
-    if value is None:
-        return None
+    if value is None or getattr(value, "ndim", None) == 0:
+        return value
     if isinstance(value, dict):
         return {key: _part(item, rows, sessions) for key, item in value.items()}
     if isinstance(value, list | tuple) and has_rows(value, sessions):

@@ -30,7 +30,9 @@ class Stateful:
     unsaved: ClassVar[tuple[str, ...]] = ()
     """Attributes of a user's subclass to leave out."""
     by_row: ClassVar[str] = ""
-    """The attributes that lead with the session axis."""
+    """The attributes that a round of some sessions alone narrows to their rows."""
+    listed: ClassVar[str] = ""
+    """The stored lists that have an entry, or several, for each session."""
 
     def state_dict(self) -> State:
         return {name: capture(value) for name, value in self.saved_attributes().items()}
@@ -45,7 +47,7 @@ class Stateful:
                 )
         attributes = _stored(type(self))
         for name, saved in state.items():
-            if name in attributes or _is_users(type(self)):
+            if name in attributes or self.is_undeclared(name):
                 attribute = attributes.get(name, name)
                 setattr(self, attribute, restore(getattr(self, attribute, None), saved))
 
@@ -63,6 +65,9 @@ class Stateful:
             return {}
         known = {*_stored(cls).values(), *declared(cls, "unsaved")}
         return {name: value for name, value in vars(self).items() if name not in known and _is_state(value)}
+
+    def is_undeclared(self, name: str) -> bool:
+        return _is_users(type(self)) and name not in _stored(type(self))
 
     def row_attributes(self, sessions: int) -> Iterator[tuple[object, str]]:
         """Each owner and name of `by_row`, however deep."""

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lab.algorithm.base import Algorithm, AlgorithmOptions, Setup
+from lab.algorithm.base import Algorithm, AlgorithmOptions, RowDiscount, Setup
 from lab.algorithm.behaviour import Behaviour
 from lab.algorithm.metrics import Metrics
 from lab.algorithm.policy_value import NET_DEFAULTS
@@ -18,26 +18,26 @@ from lab.ops.distributions import Categorical, pick
 from lab.ops.losses import trust_region_step
 from lab.ops.returns import retrace
 from lab.ops.schedules import Schedule
-from lab.options import Count, Fraction, NonNegative, Positive, PositiveCount, idle_if
+from lab.options import Count, Fraction, NonNegative, PerRow, Positive, PositiveCount, idle_if
 from lab.registry import register
 
 
-class ACEROptions(AlgorithmOptions):
+class ACEROptions(RowDiscount, AlgorithmOptions):
     training_frequency: PositiveCount = 20
     """Vector steps in a round, and in each replayed sequence."""
     replay_ratio: Count = 4
     """Replayed updates after each on-policy one."""
     training_start_step: Count = 1000
     """Replay begins once more than this many frames are stored."""
-    truncation: Positive = 10.0
+    truncation: PerRow[Positive] = 10.0
     """The cap c on importance weights."""
-    trust_region: Positive | None = 1.0
+    trust_region: PerRow[Positive | None] = 1.0
     """The bound δ on each step's linearised KL from the average policy. Null: no bound."""
-    average_decay: Fraction = 0.99
+    average_decay: PerRow[Fraction] = 0.99
     """The share α of the average policy's weights that an update keeps."""
-    entropy_coef_spec: Schedule = Schedule(start_val=0.01)
+    entropy_coef_spec: PerRow[Schedule] = Schedule(start_val=0.01)
     """The weight of the entropy bonus."""
-    val_loss_coef: NonNegative = 0.5
+    val_loss_coef: PerRow[NonNegative] = 0.5
     """The weight of the Q loss."""
 
     def frames_for_some_updates(self, envs: int) -> int:

@@ -13,18 +13,18 @@ from lab.errors import SpecError
 from lab.memory.rollout import Rollout
 from lab.ops.distributions import Distribution
 from lab.ops.losses import standardize
-from lab.options import Fraction, NonNegative, Options, PositiveCount, idle_if, key_error
+from lab.options import Fraction, NonNegative, Options, PerRow, PositiveCount, idle_if, key_error
 from lab.registry import register
 
 
 class ActorCriticOptions(PolicyValueOptions, OnPolicyOptions):
-    lam: Fraction | None = 0.95
+    lam: PerRow[Fraction | None] = 0.95
     """GAE's λ. Null: returns run to the end of the round, and bootstrap from there."""
     num_step_returns: PositiveCount | None = None
     """Use n-step returns in place of GAE. A round is then this many vector steps, whatever `training_frequency` is."""
     standardize_advantages: bool = True
     """Give each round's advantages zero mean and unit spread."""
-    policy_loss_coef: NonNegative = 1.0
+    policy_loss_coef: PerRow[NonNegative] = 1.0
     """The weight of the policy loss."""
 
     @model_validator(mode="before")

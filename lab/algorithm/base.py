@@ -19,12 +19,13 @@ from lab.net.network import Network
 from lab.net.stepper import Stepper, TorchStepper
 from lab.ops.schedules import Schedule
 from lab.ops.streams import Purpose, Streams, derive_seed, to_device
-from lab.options import Fraction
+from lab.options import Fraction, PerRow, per_row_keys
 from lab.registry import Choice
+from lab.row_values import Column, RowBlocks, RowNumber, column, evaluated, plain
 from lab.rows import has_rows
 from lab.spaces.actions import ActionKind
 from lab.spaces.spaces import Spaces
-from lab.state import Stateful, declared
+from lab.state import State, Stateful, declared
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,8 @@ class Setup:
     memory: Choice[base_options.Options] | None
     reward_scale: RewardScale | None = None
     """With `env.normalize_reward`."""
+    row_numbers: Sequence[RowNumber] = ()
+    """All that are among its options."""
 
     @property
     def sessions(self) -> int:
@@ -57,7 +60,15 @@ class _PlainOptions:
     choice: Choice[base_options.Options]
 
     def __getattr__(self, key: str) -> Any:
-        return getattr(self.choice.added if hasattr(self.choice.added, key) else self.choice.options, key)
+        value = getattr(self.choice.added if hasattr(self.choice.added, key) else self.choice.options, key)
+        return plain(value) if key in _OUR_ROW_KEYS else value
+
+
+_OUR_ROW_KEYS = {
+    key
+    for model in (net_options.NetOptions, net_options.CriticOptions, net_options.TargetOptions)
+    for key in per_row_keys(model)
+}
 
 
 class Learner(Protocol):
@@ -77,9 +88,17 @@ class AlgorithmOptions(base_options.Options):
         return 0
 
 
-def discount_of(options: base_options.Options) -> float:
+class RowDiscount(base_options.Options):
+    """The lab's own algorithms put this first. A user's new one keeps a plain `gamma` unless it asks."""
+
+    gamma: PerRow[Fraction] = 0.99
+    """The discount."""
+
+
+def discount_of(options: base_options.Options) -> Column:
     """A user's options may have a `gamma` of their own making, or none."""
-    return float(dict(options).get("gamma", 1.0))
+    gamma = dict(options).get("gamma", 1.0)
+    return column(gamma) if isinstance(gamma, RowNumber) else float(gamma)
 
 
 class Algorithm(Stateful):
@@ -106,8 +125,8 @@ class Algorithm(Stateful):
     not_by_row: ClassVar[tuple[str, ...]] = ()
     """The tensors and arrays of a user's subclass that do not lead with the session axis."""
 
-    stored = "frame opt_steps random metrics levels scheduled episode_state memory takes_raw_rewards"
-    unsaved = ("schedules", "compiler", "_logged", "_row")
+    stored = "frame opt_steps random metrics episode_state memory takes_raw_rewards"
+    unsaved = ("schedules", "levels", "scheduled", "compiler", "_logged", "_row")
     by_row = "opt_steps episode_state"
 
     actor: Network
@@ -123,9 +142,16 @@ class Algorithm(Stateful):
         self.metrics = MetricLog(setup.sessions, setup.device)
         self._logged: Metrics = {}
         self._row: int | None = None  # the session whose round this is, if it is not everyone's
-        self.schedules = {key.removesuffix("_spec"): value for key, value in options if isinstance(value, Schedule)}
+        self.schedules = {
+            key.removesuffix("_spec"): value for key, value in options if isinstance(value, Schedule | RowBlocks)
+        }
         self.levels = {name: self._now(schedule) for name, schedule in self.schedules.items()}
-        self.scheduled = {name: torch.tensor(level, device=setup.device) for name, level in self.levels.items()}
+        self.scheduled: dict[str, Any] = {
+            name: RowNumber(torch.tensor(level[:, 0], dtype=torch.float32, device=setup.device))
+            if isinstance(level, np.ndarray)
+            else torch.tensor(level, device=setup.device)
+            for name, level in self.levels.items()
+        }
         """The present value of each `Schedule` option, by its name without `_spec`."""
         self.keep_episode_state(0)
         self.compiler: Compiler | None = None
@@ -221,6 +247,8 @@ class Algorithm(Stateful):
     def row_attributes(self, sessions: int) -> Iterator[tuple[object, str]]:
         yield from super().row_attributes(sessions)
         yield from self.setup.nets.row_attributes(sessions)
+        numbers = (*self.setup.row_numbers, *self.scheduled.values())
+        yield from ((number, "values") for number in numbers if isinstance(number, RowNumber))
         if self.setup.reward_scale:
             yield from self.setup.reward_scale.moments.row_attributes(sessions)
         common = declared(type(self), "not_by_row")
@@ -232,12 +260,20 @@ class Algorithm(Stateful):
         """Moves the clock on, and `scheduled` with it."""
         self.frame += frames
         for name, schedule in self.schedules.items():
-            if schedule.name != "no_decay" and (value := self._now(schedule)) != self.levels[name]:
+            if isinstance(schedule, RowBlocks):
+                if schedule.moves:
+                    self.levels[name] = self._now(schedule)
+                    self.scheduled[name].values.copy_(torch.as_tensor(self.levels[name])[:, 0], non_blocking=True)
+            elif schedule.name != "no_decay" and (value := self._now(schedule)) != self.levels[name]:
                 self.levels[name] = value
                 self.scheduled[name].fill_(value)
 
-    def _now(self, schedule: Schedule) -> float:
-        return schedule.at(self.frame, self.setup.max_frame)
+    def _now(self, schedule: Schedule | RowBlocks) -> Column:
+        return evaluated(schedule, lambda one: one.at(self.frame, self.setup.max_frame))
+
+    def load_state_dict(self, state: State) -> None:
+        super().load_state_dict(state)
+        self.advance(0)
 
     def begin_round(self) -> None:
         """Brings the learning rates up to the current frame."""
@@ -250,7 +286,10 @@ class Algorithm(Stateful):
     def report(self, sessions: list[int]) -> list[dict[str, float]]:
         """For each of these sessions, the mean of each metric since its last report, and the scheduled values."""
         values = self.levels | ({"lr": self.actor.stepper.rate} if self.actor.stepper else {})
-        return [means | values for means in self.metrics.take(sessions)]
+        return [
+            means | {name: float(value[row, 0] if np.ndim(value) else value) for name, value in values.items()}  # type: ignore[index]
+            for row, means in zip(sessions, self.metrics.take(sessions), strict=True)
+        ]
 
     def memory_setup(self) -> MemorySetup:
         setup, gamma = self.setup, discount_of(self.options)

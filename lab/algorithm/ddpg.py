@@ -12,16 +12,16 @@ from lab.memory.base import Sample
 from lab.net.options import CriticOptions, NetOptions, TargetOptions
 from lab.ops.schedules import Schedule
 from lab.ops.streams import Streams
-from lab.options import Fraction, Options, idle_if
+from lab.options import Fraction, Options, PerRow, idle_if
 from lab.registry import register
 
 
 class DDPGOptions(DelayedActorOptions):
     action_noise: Literal["gaussian", "ornstein_uhlenbeck"] = "gaussian"
     """Exploration noise: independent at each step, or correlated within an episode."""
-    explore_var_spec: Schedule = Schedule(start_val=0.1)
+    explore_var_spec: PerRow[Schedule] = Schedule(start_val=0.1)
     """The noise's σ, where actions span -1 to 1."""
-    ou_theta: Fraction = 0.15
+    ou_theta: PerRow[Fraction] = 0.15
     """The share of Ornstein-Uhlenbeck noise that fades at each step."""
 
     def idle_keys(self) -> dict[str, str]:

@@ -7,6 +7,7 @@ from lab.algorithm.base import Setup
 from lab.algorithm.sac import SACOptions, SoftActorCritic
 from lab.memory.base import Sample
 from lab.ops.distributions import Categorical, allowed, pick
+from lab.row_values import in_use
 
 
 class DiscreteSAC(SoftActorCritic):
@@ -31,7 +32,7 @@ class DiscreteSAC(SoftActorCritic):
     def judge_policy(self, obs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         policy, wanted = self.distribution(self.actor(obs)), self.options.target_entropy
         loss, entropy = self.policy_loss(self.critics.frozen(obs), policy.log_probs), policy.entropy()
-        if self.options.entropy_penalty_coef:
+        if in_use(self.options.entropy_penalty_coef):
             now = entropy.mean(1, keepdim=True)
             self.mean_entropy.copy_(self.mean_entropy.where(~self.mean_entropy.isnan(), now).lerp(now, 0.01).detach())
             loss = loss + 0.5 * self.options.entropy_penalty_coef * (self.mean_entropy - now).square()

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch import Tensor
 
-from lab.algorithm.base import Setup
+from lab.algorithm.base import RowDiscount, Setup
 from lab.algorithm.exploration import ExplorationOptions, exploration_defaults, explore, explore_persistently
 from lab.algorithm.metrics import Metrics
 from lab.algorithm.off_policy import OffPolicy, OffPolicyOptions, TargetNetOptions
@@ -17,7 +17,7 @@ from lab.options import Options, PositiveCount
 from lab.registry import register
 
 
-class VanillaDQNOptions(ExplorationOptions, OffPolicyOptions):
+class VanillaDQNOptions(RowDiscount, ExplorationOptions, OffPolicyOptions):
     action_policy: Literal["epsilon_greedy", "ez_greedy", "boltzmann"] = "epsilon_greedy"  # type: ignore[assignment]
     """A random action with probability epsilon, the same but repeated, or a draw from softmax(Q / temperature)."""
     training_frequency: PositiveCount = 4

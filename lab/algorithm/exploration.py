@@ -8,7 +8,7 @@ from torch import Tensor
 from lab.ops.distributions import allowed
 from lab.ops.schedules import Schedule
 from lab.ops.streams import Streams
-from lab.options import Options
+from lab.options import Options, PerRow
 
 LONGEST_REPEAT = 10_000
 
@@ -16,7 +16,7 @@ LONGEST_REPEAT = 10_000
 class ExplorationOptions(Options):
     action_policy: Literal["epsilon_greedy", "boltzmann"] = "epsilon_greedy"
     """A random action with probability epsilon, or a draw from softmax(Q / temperature)."""
-    explore_var_spec: Schedule = Schedule(name="linear_decay", start_val=1.0, end_val=0.05)
+    explore_var_spec: PerRow[Schedule] = Schedule(name="linear_decay", start_val=1.0, end_val=0.05)
     """Epsilon, or the temperature. By default it falls over the first fifth of the run."""
 
 

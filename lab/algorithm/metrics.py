@@ -1,9 +1,12 @@
 """Averages what updates report, between log rows."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
-from lab.state import Stateful
+from lab.regrouping import Part
+from lab.state import State, Stateful
 
 Metrics = dict[str, Tensor]
 """What `update` returns: tensors that lead with the session axis. Each is logged as its mean."""
@@ -33,6 +36,22 @@ class MetricLog(Stateful):
                 waiting.append(values.detach())
             else:
                 self._count(name, [*self.waiting.pop(name), values.detach()])
+
+    def regroup(self, parts: Sequence[Part]) -> State:
+        def of_all_rows(values: Tensor, part: Part) -> Tensor:
+            return values.expand(part.sessions, *values.shape[1:])[part.rows]
+
+        def totals(name: str) -> Tensor:
+            return torch.cat([part.state["totals"][name][:, part.rows] for part in parts], 1)
+
+        def waiting(name: str) -> list[Tensor]:
+            by_part = ([of_all_rows(values, part) for values in part.state["waiting"][name]] for part in parts)
+            return [torch.cat(values) for values in zip(*by_part, strict=True)]
+
+        return {
+            "totals": {name: totals(name) for name in parts[0].state["totals"]},
+            "waiting": {name: waiting(name) for name in parts[0].state["waiting"]},
+        }
 
     def take(self, sessions: list[int]) -> list[dict[str, float]]:
         """The means of these sessions' metrics, which then start afresh. One that has had no update has none."""

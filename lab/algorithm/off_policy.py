@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from lab.algorithm.base import Algorithm, AlgorithmOptions, Setup
+from lab.algorithm.base import Algorithm, AlgorithmOptions, RowDiscount, Setup
 from lab.algorithm.metrics import Metrics
 from lab.errors import SpecError
 from lab.memory.base import MemoryKind, Sample, Transition
@@ -93,7 +93,7 @@ class OffPolicy(Algorithm):
         return options.training_iter * options.training_batch_iter / max(options.training_frequency, self.setup.envs)
 
 
-class DelayedActorOptions(OffPolicyOptions):
+class DelayedActorOptions(RowDiscount, OffPolicyOptions):
     policy_delay: PositiveCount = 1
     """Critic updates for each update of the actor and the targets."""
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lab.algorithm.base import AlgorithmOptions, Setup
+from lab.algorithm.base import AlgorithmOptions, RowDiscount, Setup
 from lab.algorithm.on_policy import OnPolicy
 from lab.algorithm.stochastic import Stochastic
 from lab.memory.rollout import Rollout
@@ -16,7 +16,7 @@ from lab.ops.distributions import Distribution
 from lab.ops.returns import gae
 from lab.ops.schedules import Schedule
 from lab.ops.streams import Streams, to_device
-from lab.options import Fraction, NonNegative
+from lab.options import Fraction, NonNegative, PerRow
 
 NET_DEFAULTS: dict[str, Any] = {
     "hid_layers_activation": "tanh",
@@ -30,12 +30,12 @@ VALUE_LOSS_PATHS = ("agent.net.loss_spec", "agent.algorithm.normalize_v_targets"
 """What only `PolicyValue.value_loss` reads."""
 
 
-class PolicyValueOptions(AlgorithmOptions):
-    lam: Fraction | None = 0.95
+class PolicyValueOptions(RowDiscount, AlgorithmOptions):
+    lam: PerRow[Fraction | None] = 0.95
     """GAE's λ."""
-    entropy_coef_spec: Schedule = Schedule(start_val=0.0)
+    entropy_coef_spec: PerRow[Schedule] = Schedule(start_val=0.0)
     """The weight of the entropy bonus."""
-    val_loss_coef: NonNegative = 1.0
+    val_loss_coef: PerRow[NonNegative] = 1.0
     """The weight of the value loss."""
     normalize_v_targets: bool = False
     """Inside the value loss, divide by the running standard deviation of the targets (at least 1) and clamp to ±10."""

@@ -15,12 +15,12 @@ from lab.memory.rollout import Rollout
 from lab.ops.distributions import Distribution
 from lab.ops.losses import clipped_surrogate, clipped_value_loss, standardize, symlog
 from lab.ops.schedules import Schedule
-from lab.options import Fraction, Options, PositiveCount, idle_if
+from lab.options import Fraction, Options, PerRow, PositiveCount, idle_if
 from lab.registry import register
 
 
 class PPOOptions(PolicyValueOptions):
-    lam: Fraction = 0.95
+    lam: PerRow[Fraction] = 0.95
     """GAE's λ."""
     time_horizon: PositiveCount = 1024
     """Steps of each env in a round. By default a round has about 1024 frames."""
@@ -28,7 +28,7 @@ class PPOOptions(PolicyValueOptions):
     """Transitions in an update."""
     training_epoch: PositiveCount = 10
     """Passes over each rollout."""
-    clip_eps_spec: Schedule = Schedule(start_val=0.2)
+    clip_eps_spec: PerRow[Schedule] = Schedule(start_val=0.2)
     """How far the probability ratio may move from 1."""
     clip_vloss: bool = False
     """Clip the value's change in the same way. This takes the place of `loss_spec` and `normalize_v_targets`."""

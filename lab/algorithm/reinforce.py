@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lab.algorithm.base import Setup
+from lab.algorithm.base import RowDiscount, Setup
 from lab.algorithm.metrics import Metrics
 from lab.algorithm.on_policy import OnPolicy, OnPolicyOptions
 from lab.algorithm.stochastic import Stochastic
@@ -14,20 +14,20 @@ from lab.net.options import NetOptions, PolicyHeadOptions
 from lab.ops.distributions import Distribution
 from lab.ops.returns import discounted_sum
 from lab.ops.schedules import Schedule
-from lab.options import NonNegative, PositiveCount
+from lab.options import NonNegative, PerRow, PositiveCount
 from lab.registry import register
 
 
-class ReinforceOptions(OnPolicyOptions):
+class ReinforceOptions(RowDiscount, OnPolicyOptions):
     training_frequency: PositiveCount = 2
     """Episodes in a round; with OnPolicyBatchReplay, vector steps, and returns are cut at the end of the batch."""
     center_return: bool = True
     """Subtract a baseline: the round's mean return."""
     scale_return: bool = True
     """Divide by the root mean square of the result."""
-    policy_loss_coef: NonNegative = 1.0
+    policy_loss_coef: PerRow[NonNegative] = 1.0
     """The weight of the policy loss."""
-    entropy_coef_spec: Schedule = Schedule(start_val=0.0)
+    entropy_coef_spec: PerRow[Schedule] = Schedule(start_val=0.0)
     """The weight of the entropy bonus."""
 
 

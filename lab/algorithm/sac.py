@@ -15,7 +15,7 @@ from lab.net.network import Network
 from lab.net.options import TargetOptions
 from lab.ops.distributions import Distribution, SquashedNormal
 from lab.ops.losses import symlog
-from lab.options import NonNegative, idle_if
+from lab.options import NonNegative, PerRow, idle_if
 from lab.registry import register
 from lab.spaces.actions import ActionKind
 
@@ -25,7 +25,7 @@ class SACOptions(TemperatureOptions, DelayedActorOptions):
     """Compare Q values and targets on a signed logarithmic scale."""
     spectral_norm: bool = False
     """Spectral norm on each critic's last hidden linear layer."""
-    entropy_penalty_coef: NonNegative = 0.0
+    entropy_penalty_coef: PerRow[NonNegative] = 0.0
     """For discrete actions: the weight of a penalty on entropy straying from its running mean."""
 
 

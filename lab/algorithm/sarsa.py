@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lab.algorithm.base import Setup
+from lab.algorithm.base import RowDiscount, Setup
 from lab.algorithm.dqn import QNetOptions
 from lab.algorithm.exploration import ExplorationOptions, exploration_defaults, explore
 from lab.algorithm.metrics import Metrics
@@ -18,7 +18,7 @@ from lab.ops.streams import Streams
 from lab.registry import register
 
 
-class SARSAOptions(ExplorationOptions, OnPolicyOptions):
+class SARSAOptions(RowDiscount, ExplorationOptions, OnPolicyOptions):
     pass
 
 

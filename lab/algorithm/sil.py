@@ -13,7 +13,7 @@ from lab.memory.base import Sample, Transition
 from lab.memory.replay import BatchOptions
 from lab.memory.returns import ReturnReplay
 from lab.memory.rollout import Rollout
-from lab.options import NonNegative, PositiveCount
+from lab.options import NonNegative, PerRow, PositiveCount
 from lab.registry import register
 
 
@@ -22,9 +22,9 @@ class ImitationOptions(PolicyValueOptions):
     """Replayed batches after each round."""
     training_batch_iter: PositiveCount = 1
     """Updates on each of them."""
-    sil_policy_loss_coef: NonNegative = 0.1
+    sil_policy_loss_coef: PerRow[NonNegative] = 0.1
     """The weight of the self-imitation policy loss."""
-    sil_val_loss_coef: NonNegative = 0.01
+    sil_val_loss_coef: PerRow[NonNegative] = 0.01
     """The weight of the self-imitation value loss."""
 
 

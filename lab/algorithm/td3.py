@@ -3,16 +3,16 @@
 from torch import Tensor
 
 from lab.algorithm.ddpg import DDPG, DDPGOptions
-from lab.options import NonNegative, PositiveCount, idle_if
+from lab.options import NonNegative, PerRow, PositiveCount, idle_if
 from lab.registry import register
 
 
 class TD3Options(DDPGOptions):
     policy_delay: PositiveCount = 2
     """Critic updates for each update of the actor and the targets."""
-    target_noise: NonNegative = 0.2
+    target_noise: PerRow[NonNegative] = 0.2
     """The σ of the noise that smooths the target action."""
-    target_noise_clip: NonNegative = 0.5
+    target_noise_clip: PerRow[NonNegative] = 0.5
     """The bound on that noise."""
 
     def idle_keys(self) -> dict[str, str]:

@@ -1,9 +1,9 @@
 """SAC's entropy weight α, learned or fixed (Haarnoja et al. 2018, section 5)."""
 
-import math
 from collections.abc import Sequence
 from typing import Literal, Self
 
+import numpy as np
 import torch
 from pydantic import model_validator
 from torch import Tensor
@@ -11,7 +11,7 @@ from torch import Tensor
 from lab.algorithm.base import Setup
 from lab.net.options import CriticOptions, NetOptions, PolicyHeadOptions
 from lab.net.stepper import new_stepper
-from lab.options import Count, Fraction, NonNegative, Options, Positive, PositiveCount, Real, idle_if, key_error
+from lab.options import Count, Fraction, NonNegative, Options, PerRow, Positive, PositiveCount, Real, idle_if, key_error
 from lab.state import Stateful
 
 AUTO_RATIO = 0.6
@@ -29,19 +29,19 @@ class EntropyAnneal(Options):
 
 
 class TemperatureOptions(Options):
-    target_entropy: Real | Literal["auto"] = "auto"
+    target_entropy: PerRow[Real | Literal["auto"]] = "auto"
     """auto: minus the number of action dimensions; for discrete actions, 0.6 ln(allowed actions)."""
     entropy_anneal: EntropyAnneal | None = None
     """Moves that 0.6 over time."""
-    init_alpha: Positive = 1.0
+    init_alpha: PerRow[Positive] = 1.0
     """Where a learned α starts."""
-    alpha_lr: Positive | None = None
+    alpha_lr: PerRow[Positive | None] = None
     """α's learning rate. Null: the actor's."""
-    log_alpha_min: Real = -5.0
+    log_alpha_min: PerRow[Real] = -5.0
     """The floor of ln α."""
-    log_alpha_max: Real = 2.0
+    log_alpha_max: PerRow[Real] = 2.0
     """The ceiling of ln α."""
-    fixed_alpha: NonNegative | None = None
+    fixed_alpha: PerRow[NonNegative | None] = None
     """Keep α at this value instead of learning it."""
     alpha_anneal_frames: Count = 0
     """If above 0, a fixed α falls to 0 over this many frames."""
@@ -72,7 +72,7 @@ class Temperature(Stateful):
 
     def __init__(self, options: TemperatureOptions, keys: SoftNetOptions, setup: Setup) -> None:
         self.options = options
-        self.log_alpha = torch.full((setup.sessions, 1), math.log(options.init_alpha), device=setup.device)
+        self.log_alpha = torch.zeros(setup.sessions, 1, device=setup.device) + np.log(options.init_alpha)
         self.alpha, self.leaves = self.log_alpha.exp(), [self.log_alpha.detach().requires_grad_()]
         self.ratio = torch.tensor(AUTO_RATIO, device=setup.device)
         optimizer = keys.actor_optim_spec or keys.optim_spec
@@ -85,7 +85,7 @@ class Temperature(Stateful):
         self.stepper.schedule(frame, max_frame)
         if options.fixed_alpha is not None:
             remaining = max(0.0, 1 - frame / options.alpha_anneal_frames) if options.alpha_anneal_frames else 1.0
-            self.alpha.fill_(options.fixed_alpha * remaining)
+            self.alpha.zero_().add_(options.fixed_alpha * remaining)
         if anneal := options.entropy_anneal:
             self.ratio.fill_(
                 anneal.start_ratio + (anneal.end_ratio - anneal.start_ratio) * min(1.0, frame / anneal.frames)

@@ -31,6 +31,7 @@ class EnvBatch(Stateful):
     """`[S, E]` envs. `obs` and `first` are what the next `step` acts on. Sessions are counted from 0 here."""
 
     stored = "obs first steps scores began"
+    listed = "copies"
 
     def __init__(
         self,
@@ -43,7 +44,9 @@ class EnvBatch(Stateful):
         mark: Callable[[int], None] = lambda session: None,
         helpers: Helpers | None = None,
         make: MakeEnv | None = None,
+        trials: int = 1,
     ) -> None:
+        """The sessions are those of this many `trials`, each of which gets the kind of env that it would alone."""
         self.spaces, self.shape, self.width = spaces, (sessions, width), width
         count = sessions * width
 
@@ -51,7 +54,7 @@ class EnvBatch(Stateful):
             mark(NOBODY if index == NOBODY else index // width)
 
         self.copies: Copies
-        if not make and (dynamics := find_array_env(options, count)):
+        if not make and (dynamics := find_array_env(options, count // trials)):
             self.copies = ArrayCopies(dynamics, options, count, cut_at)
         elif helpers and count > 1:
             self.copies = ParallelCopies(options, spaces, count, mark_copy, cut_at, helpers)

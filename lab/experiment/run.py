@@ -1,29 +1,30 @@
 """Starts and resumes runs."""
 
-import contextlib
 import logging
 import threading
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from lab.algorithm.base import AlgorithmOptions
 from lab.errors import Interrupted, RunError, SpecError, describe
-from lab.experiment.trial import Trial
+from lab.experiment.pack import Pack
+from lab.experiment.trial import Trial, deliver
 from lab.processes import torch_threads
 from lab.spec.search_space import parse_search
 from lab.spec.spec import Spec, blaming
-from lab.store.logs import Report
-from lab.store.records import write_spec
+from lab.store.records import read_record, write_spec
 from lab.store.run_folder import RunFolder, trial_records
-from lab.store.trial_record import is_settled
+from lab.store.trial_record import Failure, is_settled
 from lab.store.user_code import keep_code
 from lab.train.checks import check
 from lab.train.console import logging_to_stderr, showing_progress
 from lab.train.earlier_work import require_nothing_lost
 from lab.train.events import Callback
-from lab.train.interruption import catching_signals, stopping_at_once
+from lab.train.interruption import catching_signals
 from lab.train.plan import Plan
 from lab.train.resuming import resumed_spec
 
@@ -40,9 +41,9 @@ def start_run(
     """Everything that can be checked is checked before the folder is made."""
     if mode not in MODES:
         raise SpecError(f"mode: should be one of {', '.join(MODES)} (it is {mode!r}).")
-    with logging_to_stderr():
+    with logging_to_stderr(), ExitStack() as stack:
         spec = _shortened(spec) if mode == "dev" else spec
-        work = _prepare(spec, mode, callback, ray_address)
+        work = _prepare(spec, mode, callback, ray_address, None, stack)
         folder = RunFolder.create(spec, mode, data_dir)
         with folder.writing():
             return _carry_out(folder, work)
@@ -55,11 +56,11 @@ def resume_run(
     ray_address: str | None = None,
 ) -> Path:
     folder = RunFolder(path)
-    with logging_to_stderr(), folder.writing():
+    with logging_to_stderr(), folder.writing(), ExitStack() as stack:
         spec, changed = resumed_spec(folder, overrides or {})
         if folder.record["status"] == "done" and not (changed or folder.record["errors"]):
             if folder.record["mode"] == "search":
-                log.info("This search is done. To train its winner for longer, train best_spec.json.")
+                log.info("This search is done. To draw more trials, add -s meta.max_trial=...")
             else:
                 log.info("This run is done. To train it further, add -s env.max_frame=...")
             return _carry_out(folder, None)  # it may have been killed while it drew its report
@@ -67,7 +68,7 @@ def resume_run(
         for trial, record in trial_records(folder.path).items():
             if not (searching and is_settled(record)):
                 require_nothing_lost(trial, record)
-        work = _prepare(spec, folder.record["mode"], callback, ray_address, folder.path / "t0")
+        work = _prepare(spec, folder.record["mode"], callback, ray_address, folder, stack)
         keep_code(folder.path, spec, folder.record)
         if changed:
             write_spec(folder.path, spec.to_dict())
@@ -75,54 +76,74 @@ def resume_run(
 
 
 def _prepare(
-    spec: Spec, mode: str, callback: Callback | None, ray_address: str | None, earlier: Path | None = None
+    spec: Spec,
+    mode: str,
+    callback: Callback | None,
+    ray_address: str | None,
+    earlier: RunFolder | None,
+    stack: ExitStack,
 ) -> Work:
     if mode == "search" or ray_address:
-        return _prepare_on_ray(spec, mode, callback, ray_address, resuming=bool(earlier) and mode != "search")
-    from lab.track import tracking
-
-    trial = Trial(spec, diagnose=mode == "dev", earlier=earlier)
-
-    def ask(report: Report) -> None:
-        if callback and callback(report) is False:
-            trial.stop("callback")
+        return _prepare_on_ray(spec, mode, callback, ray_address, earlier, stack)
+    planned = earlier and read_record(earlier.path / "t0" / "trial.json")
+    pack = Pack({0: spec}, diagnose=mode == "dev", earlier=earlier and earlier.path, planned=planned)
 
     def work(folder: RunFolder, interrupt: threading.Event) -> str:
-        trial_folder = folder.path / "t0"
-        log.info("%s", _headline(spec, trial.plan))
-        with (
-            showing_progress(spec.name, trial.frames, spec.session_frames, live=mode != "dev") as show,
-            tracking(spec, trial_folder, 0) as track,
-        ):
-            return str(trial.run(trial_folder, [show, track, ask], interrupt)["status"])
+        log.info("%s", _headline(spec, pack.plan))
+        with showing_progress(spec.name, pack.frames, spec.session_frames, live=mode != "dev") as show:
+            trial = Trial(folder.path, 0, spec, interrupt, show, callback)
+            with closing(trial):
+                baseline = trial.record.data["random_return"] is None
+                try:
+                    pack.run(folder.path, partial(deliver, {0: trial}), interrupt, baseline=baseline)
+                except Exception as error:
+                    trial.record.add_error(Failure(describe(error)))
+                    raise
+        return str(trial.record.data["status"])
 
     return work
 
 
-def _prepare_on_ray(spec: Spec, mode: str, callback: Callback | None, ray_address: str | None, resuming: bool) -> Work:
-    """The work of a search, or of `train` on a cluster. Ray runs only while that work does."""
-    from lab.search.batch import Driver
+def _prepare_on_ray(
+    spec: Spec,
+    mode: str,
+    callback: Callback | None,
+    ray_address: str | None,
+    earlier: RunFolder | None,
+    stack: ExitStack,
+) -> Work:
+    """The work of a search, or of `train` on a cluster. Ray runs until that work is done, or `stack` closes."""
+    from lab.experiment.on_ray import OnRay
+    from lab.experiment.search import Search
+    from lab.search.dispatch import Dispatcher
     from lab.search.placement import Placement
-    from lab.search.ray_session import find_nodes, ray_session
+    from lab.search.ray_process import RayProcess, cluster_address, this_machine
+    from lab.search.sampling import Sampler
+    from lab.search.shipping import Shipment
 
     if mode == "dev":
         raise SpecError("ray_address: a dev run stays on this machine. Remove it, or use train or search.")
-    space = parse_search(spec) if mode == "search" else None
-    spaces, _ = check(spec, resuming=resuming)
-    nodes = find_nodes(ray_address)
+    space = parse_search(spec, earlier.record.get("derived", []) if earlier else None) if mode == "search" else None
+    spaces, _ = check(spec, resuming=bool(earlier) and mode != "search")
+    address = cluster_address(ray_address)
+    ray = stack.enter_context(closing(RayProcess(address))) if address else None
+    nodes = ray.nodes() if ray else [this_machine()]
     with blaming(spec.source), torch_threads(1):
         placement = Placement(spec, spaces, nodes)
+        if space:
+            Sampler(space, spec).check()
 
     def work(folder: RunFolder, interrupt: threading.Event) -> str:
-        with contextlib.ExitStack() as stack:
-            with stopping_at_once(interrupt):
-                session = stack.enter_context(ray_session(ray_address))
-            from lab.experiment.search import Search, train
-
-            # Each new worker reads the files afresh.
-            stack.callback(keep_code, folder.path, spec, folder.record, "while this run trained")
-            driver = Driver(spec, folder, session, placement, interrupt, callback, Trial)
-            return Search(space, driver).run() if space else train(driver)
+        try:
+            with closing(ray or RayProcess(None)) as process:
+                dispatcher = Dispatcher(process, Shipment.of(spec, with_files=bool(address)), interrupt)
+                on_ray = OnRay(spec, folder, dispatcher, placement, callback)
+                if not space:
+                    return on_ray.train_spread(spec)
+                folder.note(derived=space.derived)
+                return Search(spec, space, on_ray).run()
+        finally:
+            keep_code(folder.path, spec, folder.record, "while this run trained")  # each new worker reads them afresh
 
     return work
 

@@ -20,16 +20,18 @@ from lab.errors import describe, describe_with_place
 from lab.ops.schedules import crossed
 from lab.ops.streams import Purpose, derive_seed
 from lab.processes import keep_freed_memory, quieten_stdout, torch_threads
+from lab.row_values import RowsDiffer
 from lab.spec.resolve import resolve
 from lab.spec.spec import Spec
-from lab.store.checkpoints import Checkpoints, moved_to
+from lab.state import State
+from lab.store.checkpoints import Checkpoints, moved_to, rewind_to_common_frame
 from lab.store.logs import Report
 from lab.store.migrations import upgrade_checkpoint
 from lab.store.policy_files import PolicyFiles
 from lab.store.trial_record import Failure, SessionState, Status
 from lab.train import devices
 from lab.train.evaluation import random_return
-from lab.train.events import Checkpointing, Event, Note, RandomReturn, Reply, RunsEagerly, Started
+from lab.train.events import Checkpointing, Event, Note, RandomReturn, Regrouped, Reply, RunsEagerly, Started
 from lab.train.group import SessionGroup
 from lab.train.hogwild import join_model
 from lab.train.job import Gauge, Job
@@ -43,7 +45,7 @@ INEXACT = (
 
 
 class Channel(Protocol):
-    """To the trial."""
+    """To the pack."""
 
     def send(self, events: Any) -> None: ...
     def recv(self) -> Any: ...
@@ -70,7 +72,6 @@ def run_worker(pipe: Connection, job: Job, gauge: Gauge) -> None:
 
 def work(line: Channel, job: Job, gauge: Gauge) -> None:
     """Trains the job's sessions, and leaves the process's settings as it found them."""
-    numbers = job.plan.groups[job.group]
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch_threads(job.plan.threads))
         stack.enter_context(threadpool_limits(1, "blas"))  # NumPy's threads would fight torch's
@@ -78,36 +79,49 @@ def work(line: Channel, job: Job, gauge: Gauge) -> None:
         stack.callback(torch.set_flush_denormal, False)
         try:
             job.components.install()
-            spec = resolve(job.spec)
-            seed = derive_seed(spec.session_seed(numbers[0]), Purpose.GLOBAL)
-            helpers = Helpers(job.plan.env_processes - 1, spec.meta.imports, seed)
+            specs = {trial: resolve(spec) for trial, spec in job.specs.items()}
+            first, session = job.rows[0]
+            seed = derive_seed(specs[first].session_seed(session), Purpose.GLOBAL)
+            helpers = Helpers(job.plan.env_processes - 1, specs[first].meta.imports, seed)
             with OwnGlobals(GLOBAL_GENERATORS, seed), torch.no_grad(), np.errstate(all="ignore"), closing(helpers):
-                Worker(job, spec, line, gauge, helpers).run()
+                Worker(job, specs, line, gauge, helpers).run()
         except (Exception, SystemExit) as error:
-            failure = Failure(describe_with_place(error))
-            states = [SessionState(session, "failed", gauge.frame, None, failure) for session in numbers]
-            with contextlib.suppress(OSError):  # the trial has gone
-                line.send([Note(traceback.format_exc(), level="debug"), *states])
+            with contextlib.suppress(OSError):  # the pack has gone
+                events = after_mishap(job, Failure(describe_with_place(error)), gauge.frame)
+                line.send([Note(traceback.format_exc(), level="debug"), *events])
+
+
+def after_mishap(job: Job, failure: Failure, frame: int) -> list[Event]:
+    """For what cannot be pinned on a row. The batch is halved until the trial that it comes from is alone."""
+    if len(trials := list(job.specs)) == 1:
+        return [SessionState(session, "failed", frame, None, failure, trial) for trial, session in job.rows]
+    text = f"{job.title}: cannot go on as one batch, and go back to their checkpoints in two: {failure.message}"
+    return [Note(text, "info"), Regrouped([trials[: len(trials) // 2], trials[len(trials) // 2 :]])]
 
 
 class Worker:
-    def __init__(self, job: Job, spec: Spec, line: Channel, gauge: Gauge, helpers: Helpers) -> None:
-        self.job, self.spec, self.line, self.gauge = job, spec, line, gauge
+    def __init__(self, job: Job, specs: dict[int, Spec], line: Channel, gauge: Gauge, helpers: Helpers) -> None:
+        self.job, self.spec, self.line, self.gauge = job, next(iter(specs.values())), line, gauge
+        self.folders = {trial: job.run / f"t{trial}" for trial in specs}
+        self.checkpoints = {trial: Checkpoints(folder, job.group) for trial, folder in self.folders.items()}
+        self.policy_files = {trial: PolicyFiles(self.folders[trial], job.specs[trial], job.spaces) for trial in specs}
+        self.unwritten: set[int] = set()  # rows whose policy files are out of date
+        self.saved_frame, self.save_after = 0, time.monotonic() + CHECKPOINT_SECONDS
+        self.told_to_stop, self.told_of_eager, self.filming = job.closing, False, self.spec.meta.eval.video
+        self.splits_for_sure = len(specs) == 1
+        device = devices.claim(job.plan.device, job.group)
+        frame, self.saved = self._load(device)
         self.group = SessionGroup(
-            spec,
+            specs,
             job.spaces,
             job.plan.groups[job.group],
-            trial=job.trial,
-            device=devices.claim(job.plan.device, job.group),
+            device=device,
             mark=lambda row: setattr(gauge, "busy_row", row),
             pulse=self._pulse,
             helpers=helpers if helpers.members else None,
+            compiled=job.plan.compiled,
+            frame=frame,
         )
-        self.checkpoints = Checkpoints(job.folder, job.group)
-        self.policy_files = PolicyFiles(job.folder, job.spec, job.spaces)
-        self.unwritten: set[int] = set()  # rows whose policy files are out of date
-        self.saved_frame, self.save_after = 0, time.monotonic() + CHECKPOINT_SECONDS
-        self.told_to_stop, self.told_of_eager, self.filming = False, False, self.spec.meta.eval.video
 
     def run(self) -> None:
         group = self.group
@@ -121,43 +135,56 @@ class Worker:
             else:
                 self._train()
             self._close()
-        if self.job.group == 0 and not self.gauge.interrupt and (steps := self.job.baseline_steps):
+        going_on = self._going_on()
+        some_ended = len(going_on) < len(self.folders)
+        if self.job.group == 0 and some_ended and not self.gauge.interrupt and (steps := self.job.baseline_steps):
             self._tell(f"Scoring a random policy, in at most {steps:,} steps (meta.random_baseline).", "info")
             with contextlib.suppress(_Abandoned):
                 if (value := random_return(self.spec, self.job.spaces, steps, self._pulse)) is not None:
                     self._send(RandomReturn(value))
+        if going_on and some_ended:
+            self._send(Regrouped([going_on]))
+
+    def _going_on(self) -> list[int]:
+        return list(dict.fromkeys(session.trial for session in self.group.sessions if session.running))
 
     def _pulse(self) -> None:
         self.gauge.pulse += 1
         if self.gauge.interrupt:
             raise _Abandoned
 
+    def _load(self, device: torch.device) -> tuple[int, list[State]]:
+        """The frame to go on from, and each trial's state there."""
+        rewind_to_common_frame(list(self.checkpoints.values()))
+        states = []
+        for checkpoints in self.checkpoints.values():
+            if saved := upgrade_checkpoint(checkpoints.load(self._tell, str(device)), self.spec):
+                if saved.get("device", "cpu") != device.type == "cuda":  # nothing says which belong on the host
+                    saved["group"]["agent"] = moved_to(saved["group"]["agent"], device)
+                states.append(saved["group"])
+        frames = {state["agent"]["algorithm"]["frame"] for state in states}
+        if len(frames) > 1 or 0 < len(states) < len(self.checkpoints):
+            raise RowsDiffer("their checkpoints are of different frames")
+        return max(frames, default=0), states
+
     def _start(self) -> None:
         job, group, meta = self.job, self.group, self.spec.meta
-        device = group.agent.device
-        saved = upgrade_checkpoint(self.checkpoints.load(self._tell, str(device)), self.spec)
-        if saved and saved.get("device", "cpu") != device.type == "cuda":  # nothing says which belong on the host
-            saved["group"]["agent"] = moved_to(saved["group"]["agent"], device)
+        saved, self.saved = group.joined(self.saved) if self.saved else None, []
         if meta.init_from and not saved:
             from lab.train.warm_start import load_initial_weights
 
-            load_initial_weights(group.agent, job.plan.groups[job.group])
-        group.start(saved and saved["group"], job.failed)
+            load_initial_weights(group.agent, [session for _, session in job.rows])
+        group.start(saved, job.failed)
         if job.model:
             join_model(group.agent, job.model, str(meta.distributed))
-        if job.plan.compiled:
-            group.agent.compile()
         self.saved_frame = self.gauge.frame = group.frame
         self.unwritten = {row for row, session in enumerate(group.sessions) if session.status == "stopped"}
-        notes = (
-            [Note(f"Trial {job.trial}, process {job.group} goes on from frame {group.frame:,}.", level="info")]
-            if saved
-            else []
-        )
+        level: Literal["info", "debug"] = "debug" if meta.search_scheduler else "info"
+        notes = [Note(f"{job.title} goes on from frame {group.frame:,}.", level)] if saved else []
         if group.envs.inexact:
             notes.append(Note(INEXACT.format(env=self.spec.env.name)))
-        reported = {session.number: session.reported for session in group.sessions}
-        self._send(Started(group.frame, reported), *notes, *group.states())
+        started = (Started(session.trial, session.number, session.reported) for session in group.sessions)
+        self._send(*started, *notes, *group.states())
 
     def _train(self) -> None:
         group, gauge, every = self.group, self.gauge, self.spec.meta.checkpoint_frequency
@@ -166,20 +193,26 @@ class Worker:
             if crossed(every, self.saved_frame, group.frame) if every else time.monotonic() >= self.save_after:
                 self._checkpoint()
             if due:
+                self._try_splitting()
                 self._report()
-                if self.told_to_stop or group.finished or gauge.interrupt:
+                shrunk = len(self._going_on()) < len(self.folders)
+                # One that is stopped as it starts still takes a step, so that it has a score.
+                if (self.told_to_stop and group.frame) or shrunk or gauge.interrupt or group.frame >= self.job.until:
                     break
-            due = group.step()
+            due = group.step() or self.told_to_stop or group.frame >= self.job.until
             gauge.frame = group.frame
-            if gauge.stop:
-                break
+
+    def _try_splitting(self) -> None:
+        """A user's state that mixes the rows is found as soon as it has been trained, before it shows in a log."""
+        if not self.splits_for_sure:
+            next(self.group.trial_states())
+            self.splits_for_sure = bool(self.group.agent.algorithm.opt_steps.any())
 
     def _close(self) -> None:
         group = self.group
-        # With no session left, the earlier checkpoint stays the newest, so that a resume tries them all again.
-        if group.frame and any(session.status != "failed" for session in group.sessions):
+        if group.frame and not (self.job.closing and group.frame == self.saved_frame):
             self._checkpoint()  # without the closing rows, so that a longer run can go on from here
-        if not self.gauge.interrupt or group.finished:
+        if group.finished or (self.told_to_stop and not self.gauge.interrupt):
             self._report("done" if group.finished else "stopped")
         if any(session.running for session in group.sessions):
             self._send(*group.states("interrupted"))
@@ -189,35 +222,40 @@ class Worker:
         with contextlib.suppress(_Abandoned):  # the evaluation is then still due at the resume
             for event in self.group.report(closing):
                 events.append(event)
-        ended = {event.session for event in events if isinstance(event, SessionState)}
+        ended = {(event.trial, event.session) for event in events if isinstance(event, SessionState)}
         if ended or closing:
-            self._save_policies([row for row, session in enumerate(self.group.sessions) if session.number in ended])
+            self._save_policies([row for row, place in enumerate(self.job.rows) if place in ended])
         for event in events:
             if self.filming and isinstance(event, Report) and event.kind == "eval" and not self.gauge.interrupt:
-                self._film(event.session)
+                self._film(event.trial, event.session)
         if (compiler := self.group.agent.algorithm.compiler) and compiler.failure and not self.told_of_eager:
             self.told_of_eager = True
             events.append(RunsEagerly())
         if events:
             self._send(*events)
 
-    def _film(self, number: int) -> None:
+    def _film(self, trial: int, number: int) -> None:
         from lab.policy.playback import record_evaluation
 
-        row = self.job.plan.groups[self.job.group].index(number)
+        row = self.job.rows.index((trial, number))
         policy = {"frame": self.group.frame, "return": None, **self.group.agent.weights(row)}
         try:
-            record_evaluation(self.policy_files.content(number, policy), self.job.folder / f"s{number}")
+            record_evaluation(self.policy_files[trial].content(number, policy), self.folders[trial] / f"s{number}")
         except Exception as error:
             self.filming = False
             self._send(Note(f"meta.eval.video: recording failed, so there will be no more videos: {describe(error)}"))
 
     def _checkpoint(self) -> None:
+        # A trial with no session left keeps its earlier checkpoint as the newest, so a resume tries them all again.
+        if not (sound := {session.trial for session in self.group.sessions if session.status != "failed"}):
+            return
         group, began, self.gauge.saving = self.group, time.monotonic(), True
         try:
             if not self._send(Checkpointing()).rows_written:
                 raise OSError("the rows that it counts on are not on the disk")
-            self.checkpoints.save(group.frame, {"device": group.agent.device.type, "group": group.state_dict()})
+            for trial, state in group.trial_states():
+                if trial in sound:
+                    self.checkpoints[trial].save(group.frame, {"device": group.device.type, "group": state})
         except OSError as error:
             text = f"The checkpoint at frame {group.frame} could not be written ({error}). Earlier ones are intact."
             self._send(Note(text, level="error"))
@@ -234,7 +272,7 @@ class Worker:
         try:
             for row in sorted(self.unwritten):
                 session = self.group.sessions[row]
-                self.policy_files.save(session.number, session.policies)
+                self.policy_files[session.trial].save(session.number, session.policies)
                 self.unwritten.remove(row)
         except OSError as error:
             text = f"The policies at frame {self.group.frame} could not be written ({error}). Earlier ones are intact."
@@ -244,7 +282,7 @@ class Worker:
         self._send(Note(text, level))
 
     def _send(self, *events: Event) -> Reply:
-        """Waits for the trial's answer, so that a request to stop takes effect at a definite frame."""
+        """Waits for the answer, so that a request to stop takes effect at a definite frame."""
         self.gauge.busy_row = NOBODY
         self.line.send(events)
         reply: Reply = self.line.recv()

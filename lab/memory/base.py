@@ -59,7 +59,8 @@ class MemorySetup:
     spaces: Spaces
     history: int
     """How many frames make an observation."""
-    gamma: float
+    gamma: Any
+    """A number. The lab's own memories may get an array `[S, 1]`."""
     horizon: int
     """Vector steps in a rollout, or episodes in a round. Off-policy algorithms have no use for it."""
     max_frame: int

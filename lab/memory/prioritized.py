@@ -7,8 +7,9 @@ from lab.memory.base import MemorySetup, Sample
 from lab.memory.replay import Replay, ReplayOptions
 from lab.ops.schedules import Schedule
 from lab.ops.streams import Streams
-from lab.options import Fraction, NonNegative, idle_if
+from lab.options import Fraction, NonNegative, PerRow, idle_if
 from lab.registry import register
+from lab.row_values import evaluated
 from lab.state import State, Stateful, capture
 
 
@@ -66,11 +67,11 @@ class SumTree(Stateful):
 
 
 class PrioritizedOptions(ReplayOptions):
-    alpha: Fraction = 0.6
+    alpha: PerRow[Fraction] = 0.6
     """The exponent on priorities: 0 is uniform."""
-    epsilon: NonNegative = 1e-4
+    epsilon: PerRow[NonNegative] = 1e-4
     """Added to each absolute TD error."""
-    beta_spec: Schedule = Schedule(name="linear_decay", start_val=0.4, end_val=1.0)
+    beta_spec: PerRow[Schedule] = Schedule(name="linear_decay", start_val=0.4, end_val=1.0)
     """The exponent β of the importance weights: 0 turns them off, 1 removes all bias."""
 
     def idle_keys(self) -> dict[str, str]:
@@ -100,7 +101,8 @@ class PrioritizedReplay(Replay):
         steps = self.with_newest(frame - 1 - (frame - 1 - places) % self.size)
         self.sampled = steps % self.size
         priority = self.tree.get(self.sampled)
-        weight = (priority.min(1, keepdims=True) / priority) ** self.options.beta_spec.at(frame, self.setup.max_frame)
+        beta = evaluated(self.options.beta_spec, lambda schedule: schedule.at(frame, self.setup.max_frame))
+        weight = (priority.min(1, keepdims=True) / priority) ** beta
         return self.read(steps)._replace(weight=self.ring.tensor(weight.astype(np.float32)))
 
     def update_priorities(self, errors: Tensor) -> None:

@@ -57,7 +57,7 @@ class Replay(Memory):
         return steps
 
     def read(self, steps: np.ndarray) -> Sample:
-        ring, gamma = self.ring, np.float32(self.setup.gamma)
+        ring, gamma = self.ring, np.asarray(self.setup.gamma, np.float32)
         time, env = np.divmod(steps, self.setup.envs) if self.setup.envs > 1 else (steps, 0)
         rows = last = ring.locate(time, env)
         reward, discount = ring.scaled_rewards(rows), np.full(rows.shape, gamma)
@@ -65,7 +65,7 @@ class Replay(Memory):
             going = ~(ring.read("terminated", last) | ring.read("truncated", last)) & (time + ahead < ring.time)
             last = np.where(going, ring.following(last), last)
             reward += np.where(going, discount * ring.scaled_rewards(last), 0)
-            discount[going] *= gamma
+            np.multiply(discount, gamma, out=discount, where=going)
         discount[ring.read("terminated", last)] = 0
         return Sample(
             *map(ring.tensor, (ring.obs(rows), ring.read("action", rows), reward, discount, ring.next_obs(last)))

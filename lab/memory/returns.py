@@ -18,12 +18,13 @@ class ReturnReplay(Memory):
 
     scales_rewards = True
     stored = "ring finished extremes"
-    by_row = "finished extremes"
+    by_row = "finished extremes gammas"
     options: BatchOptions
 
     def __init__(self, options: BatchOptions, setup: MemorySetup) -> None:
         super().__init__(options, setup)
         self.ring = Ring(-(-options.max_size // setup.envs), setup)
+        self.gammas = np.broadcast_to(setup.gamma, (setup.sessions, 1))
         self.ring.add_column("return", np.float32)
         self.ring.add_column("remaining", np.int32)  # steps to the episode's last
         self.finished = np.zeros(
@@ -41,7 +42,8 @@ class ReturnReplay(Memory):
         for session, env in np.argwhere(ended).tolist():
             rows = ring.locate(np.arange(max(self.finished[session, env], ring.oldest), ring.time), env)[session]
             rewards = torch.from_numpy(ring.read("reward", rows))
-            ring.columns["return"][rows] = discounted_sum(rewards, torch.full_like(rewards, self.setup.gamma)).numpy()
+            decay = torch.full_like(rewards, self.gammas[session, 0])
+            ring.columns["return"][rows] = discounted_sum(rewards, decay).numpy()
             ring.columns["remaining"][rows] = np.arange(len(rows))[::-1]
             self.finished[session, env] = ring.time
             seen = np.concatenate([self.extremes[session], rewards.numpy()])
@@ -59,7 +61,7 @@ class ReturnReplay(Memory):
         rows = ring.locate(time, env)
         remaining = ring.read("remaining", rows)
         last = ring.locate(time + remaining, env)
-        discount = (self.setup.gamma ** (remaining + 1) * ~ring.read("terminated", last)).astype(np.float32)
+        discount = (self.gammas ** (remaining + 1) * ~ring.read("terminated", last)).astype(np.float32)
         weight = np.broadcast_to(ends[:, -1:] > 0, rows.shape).astype(np.float32)
         fields = (
             ring.obs(rows),
@@ -81,7 +83,7 @@ class ReturnReplay(Memory):
         for session in np.flatnonzero((scale(self.extremes) != self.extremes / scale.std).any(1)):
             ahead = np.arange(remaining[session].max() + 1)
             rewards = ring.read("reward", (rows[session, :, None] + ahead * ring.lanes) % ring.rows)
-            rewards = np.clip(rewards / scale.std[session], scale.low, scale.high) * self.setup.gamma**ahead
+            rewards = np.clip(rewards / scale.std[session], scale.low, scale.high) * self.gammas[session] ** ahead
             returns[session] = rewards.sum(1, where=ahead <= remaining[session, :, None])
         return returns.astype(np.float32)
 

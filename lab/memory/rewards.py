@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lab.ops.moments import RunningMoments
 from lab.ops.streams import to_device
+from lab.row_values import Column
 from lab.state import Stateful
 
 Array = TypeVar("Array", np.ndarray, Tensor)
@@ -45,7 +46,7 @@ class RewardShaper(Stateful):
         factor: str | float | None,
         normalize: bool,
         clip: float | list[float] | None,
-        gamma: float,
+        gamma: Column,
         shape: tuple[int, int],
     ) -> None:
         self.factor, self.gamma = factor, gamma

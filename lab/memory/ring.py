@@ -1,12 +1,15 @@
 """The storage under every memory."""
 
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from lab.memory.base import MemorySetup, Transition
 from lab.ops.streams import to_device
+from lab.regrouping import Part
 from lab.state import State, Stateful, capture
 
 
@@ -154,3 +157,21 @@ class Ring(Stateful):
         for name, saved in state["columns"].items():
             values = saved["__array__"].numpy()
             self.columns[name][: len(values)] = values
+
+    def regroup(self, parts: Sequence[Part]) -> State:
+        def steps(part: Part, name: str) -> Tensor:
+            values: Tensor = part.state["columns"][name]["__array__"]
+            return values.unflatten(0, (-1, part.sessions, self.setup.envs))[:, part.rows]
+
+        finals, places = [parts[0].state["finals"]["__array__"][:1]], []
+        for part in parts:
+            final, taken = steps(part, "final").clone(), sum(map(len, finals))
+            finals.append(part.state["finals"]["__array__"][final[final > 0]])
+            final[final > 0] = torch.arange(taken, taken + len(finals[-1]), dtype=final.dtype)
+            places.append(final)
+        columns = {name: places if name == "final" else [steps(part, name) for part in parts] for name in self.layout}
+        return {
+            "columns": {name: {"__array__": torch.cat(values, 1).flatten(0, 2)} for name, values in columns.items()},
+            "finals": {"__array__": torch.cat(finals)},
+            "free_finals": [],
+        }

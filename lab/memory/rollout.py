@@ -80,6 +80,7 @@ class OnPolicyReplay(OnPolicyMemory):
     Options: ClassVar[type[Options]] = EpisodeOptions
     kind: ClassVar[MemoryKind] = "episodes"
     stored = "starts episodes"
+    listed = "episodes"
 
     def __init__(self, options: EpisodeOptions, setup: MemorySetup) -> None:
         super().__init__(options, setup)

@@ -97,7 +97,7 @@ class Network:
 
     def follow(self, online: "Network", share: float) -> None:
         """Moves `share` of the way to `online`. Running statistics are copied whole."""
-        if share == 1:
+        if isinstance(share, float | int) and share == 1:
             self.stack.params.copy_(online.stack.params)
         else:
             self.stack.params.lerp_(online.stack.params, share)

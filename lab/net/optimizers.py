@@ -11,7 +11,8 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from lab.options import Fraction, NonNegative, Options, Positive, PositiveCount, Real, idle_if
+from lab.options import Fraction, NonNegative, Options, PerRow, Positive, PositiveCount, Real, idle_if
+from lab.row_values import in_use
 
 Decay = Annotated[Real, Field(ge=0, lt=1)]
 Moments = dict[str, Tensor]
@@ -19,9 +20,9 @@ Moments = dict[str, Tensor]
 
 class Optimizer(Options):
     name: str
-    lr: Positive = 1e-3
+    lr: PerRow[Positive] = 1e-3
     """The learning rate."""
-    weight_decay: NonNegative = 0.0
+    weight_decay: PerRow[NonNegative] = 0.0
     """The weight of an L2 penalty."""
 
     def start(self, params: Tensor) -> Moments:
@@ -33,15 +34,15 @@ class Optimizer(Options):
         raise NotImplementedError
 
     def _decay(self, params: Tensor, grad: Tensor, lr: Tensor) -> None:
-        if self.weight_decay:
-            grad.add_(params, alpha=self.weight_decay)
+        if in_use(self.weight_decay):
+            grad.add_(params * self.weight_decay)
 
 
 class SGD(Optimizer):
     """Gradient descent with momentum."""
 
     name: Literal["SGD"] = "SGD"
-    momentum: Decay = 0.0
+    momentum: PerRow[Decay] = 0.0
     """The share of the last step that is kept."""
 
     def start(self, params: Tensor) -> Moments:
@@ -56,11 +57,11 @@ class RMSprop(Optimizer):
     """Steps divided by a running root mean square of the gradient."""
 
     name: Literal["RMSprop"] = "RMSprop"
-    alpha: Decay = 0.99
+    alpha: PerRow[Decay] = 0.99
     """The decay of the mean square."""
-    eps: Positive = 1e-8
+    eps: PerRow[Positive] = 1e-8
     """Added to the root mean square."""
-    momentum: Decay = 0.0
+    momentum: PerRow[Decay] = 0.0
     """The share of the last step that is kept."""
 
     def start(self, params: Tensor) -> Moments:
@@ -68,15 +69,15 @@ class RMSprop(Optimizer):
 
     def step(self, params: Tensor, grad: Tensor, state: Moments, lr: Tensor) -> None:
         self._decay(params, grad, lr)
-        square = state["square"].mul_(self.alpha).addcmul_(grad, grad, value=1 - self.alpha)
+        square = state["square"].lerp_(grad.square(), 1 - self.alpha)
         velocity = state["velocity"].mul_(self.momentum).addcdiv_(grad, square.sqrt().add_(self.eps))
         params.addcmul_(velocity, lr, value=-1)
 
 
 class _AdamFamily(Optimizer):
-    betas: tuple[Decay, Decay] = (0.9, 0.999)
+    betas: PerRow[tuple[Decay, Decay]] = (0.9, 0.999)
     """The decays of the gradient's mean and mean square."""
-    eps: Positive = 1e-8
+    eps: PerRow[Positive] = 1e-8
     """Added to the root mean square."""
 
     def start(self, params: Tensor) -> Moments:
@@ -87,7 +88,7 @@ class _AdamFamily(Optimizer):
         mean_weight, square_weight = self._track(params, grad, state, lr)
         root = square_weight.sqrt()
         # The CPU's square root is three times slower on exact zeros, which every dead ReLU brings.
-        spread = torch.add(state["square"], 1e-30, out=grad).sqrt_().add_(root, alpha=self.eps)
+        spread = torch.add(state["square"], 1e-30, out=grad).sqrt_().add_(root * self.eps)
         params.addcdiv_(state["mean"], spread.mul_(mean_weight / (lr * root)), value=-1)
 
     def _track(self, params: Tensor, grad: Tensor, state: Moments, lr: Tensor) -> tuple[Tensor, Tensor]:
@@ -111,7 +112,7 @@ class AdamW(_AdamFamily):
     """Adam with decoupled weight decay (Loshchilov and Hutter 2019)."""
 
     name: Literal["AdamW"] = "AdamW"
-    weight_decay: NonNegative = 0.01
+    weight_decay: PerRow[NonNegative] = 0.01
     """The share of each weight, times the learning rate, that a step removes."""
 
     def _decay(self, params: Tensor, grad: Tensor, lr: Tensor) -> None:
@@ -143,7 +144,7 @@ class Lookahead(_AdamFamily):
     """The inner optimiser."""
     k: PositiveCount = 5
     """Steps between moves of the slow weights."""
-    alpha: Fraction = 0.5
+    alpha: PerRow[Fraction] = 0.5
     """How far the slow weights move."""
 
     def idle_keys(self) -> dict[str, str]:

@@ -9,7 +9,7 @@ from lab.net.optimizers import Adam
 from lab.net.torch_optimizer import OptimizerSpec
 from lab.ops.losses import LossSpec, MSELoss
 from lab.ops.schedules import RateSchedulerSpec
-from lab.options import Fraction, Options, Positive, PositiveCount, Real, idle_if, key_error, match_name
+from lab.options import Fraction, Options, PerRow, Positive, PositiveCount, Real, idle_if, key_error, match_name
 
 INITIALISERS = ("orthogonal_", "xavier_uniform_", "xavier_normal_", "kaiming_uniform_", "kaiming_normal_")
 Initialiser = Annotated[str, BeforeValidator(lambda name: match_name(f"{str(name).rstrip('_')}_", INITIALISERS))]
@@ -22,11 +22,11 @@ class TrainingOptions(Options):
     """A `torch.nn.init` function for all weights, with the activation's gain; biases start at 0. Null: torch's own."""
     out_layer_activation: Activation | None = None
     """An activation on the net's outputs."""
-    optim_spec: OptimizerSpec = Adam()
+    optim_spec: PerRow[OptimizerSpec] = Adam()
     """The optimiser: one of the lab's, or any other of `torch.optim`."""
-    lr_scheduler_spec: RateSchedulerSpec | None = None
+    lr_scheduler_spec: PerRow[RateSchedulerSpec | None] = None
     """How the learning rate changes with the frame."""
-    clip_grad_val: Positive | None = None
+    clip_grad_val: PerRow[Positive | None] = None
     """A limit on the L2 norm of each session's gradient for this net."""
 
 
@@ -58,9 +58,9 @@ class PolicyHeadOptions(Options):
 class CriticOptions(RegressionOptions):
     """For algorithms with an actor and a critic."""
 
-    actor_optim_spec: OptimizerSpec | None = None
+    actor_optim_spec: PerRow[OptimizerSpec | None] = None
     """The actor's optimiser, in place of `optim_spec`."""
-    critic_optim_spec: OptimizerSpec | None = None
+    critic_optim_spec: PerRow[OptimizerSpec | None] = None
     """The critic's optimiser, in place of `optim_spec`."""
     critic_init_std: Positive | None = None
     """Initialise the critic's head orthogonally with this gain."""
@@ -91,7 +91,7 @@ class TargetOptions(Options):
 
     For DDPG, TD3 and SAC, 1 means after every update of the actor.
     """
-    polyak_coef: Fraction = 0.005
+    polyak_coef: PerRow[Fraction] = 0.005
     """The online net's weight τ in a polyak update."""
 
     @model_validator(mode="before")

@@ -3,27 +3,30 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from lab.net.optimizers import Optimizer
 from lab.net.torch_optimizer import TorchOptimizer
 from lab.ops.schedules import RateScheduler
-from lab.state import Stateful
+from lab.row_values import Column, column, evaluated
+from lab.state import State, Stateful, restore
 
 Shapes = Sequence[tuple[int, ...]]
 
 
 class Stepper(Stateful):
-    stored = "moments rate lr"
-    by_row = "params moments"
+    stored = "moments rate"
+    by_row = "params moments rate lr"
 
     def __init__(
         self, params: Tensor, optimizer: Optimizer, scheduler: RateScheduler | None = None, clip: float | None = None
     ) -> None:
         self.params, self.optimizer, self.scheduler, self.clip = params, optimizer, scheduler, clip
-        self.rate = optimizer.lr
-        self.lr = torch.tensor(self.rate, device=params.device)  # a tensor, so that a compiled update sees it change
+        self.rate = np.zeros((len(params), 1))
+        self.lr = params.new_zeros(len(params), 1)  # the same as a tensor, so that a compiled update sees it change
+        self._set_rate(column(optimizer.lr))
         self.local: Tensor | None = None  # a Hogwild worker's own copy of shared `params`
         self.restart()
 
@@ -32,8 +35,22 @@ class Stepper(Stateful):
 
     def schedule(self, frame: int, max_frame: int) -> None:
         if self.scheduler:
-            self.rate = self.scheduler.rate(self.optimizer.lr, frame, max_frame)
-            self.lr.fill_(self.rate)
+            base = column(self.optimizer.lr)
+            self._set_rate(evaluated(self.scheduler, lambda one: one.rate(base, frame, max_frame)))
+
+    def _set_rate(self, rate: Column) -> None:
+        if isinstance(rate, np.ndarray):
+            self.rate[:] = rate.repeat(len(self.rate) // len(rate), 0)  # twin nets share their session's
+            self.lr.copy_(torch.tensor(self.rate), non_blocking=True)
+        else:
+            self.rate[:] = rate
+            self.lr.fill_(rate)
+
+    def load_state_dict(self, state: State) -> None:
+        """Without a scheduler the rate stays the spec's, which may have changed since."""
+        super().load_state_dict({name: value for name, value in state.items() if name != "rate"})
+        if self.scheduler:
+            self._set_rate(restore(None, state["rate"]))
 
     def step(self, grad: Tensor) -> None:
         if self.clip:
@@ -50,7 +67,7 @@ class Stepper(Stateful):
 class TorchStepper(Stepper):
     """One of torch's optimisers for each row, which sees that row's layers in their own shapes."""
 
-    stored = by_row = "instances"
+    stored = by_row = listed = "instances"
     optimizer: TorchOptimizer
 
     def __init__(
@@ -63,14 +80,14 @@ class TorchStepper(Stepper):
         self.moments = {}
         self.instances = [
             self.optimizer.build(
-                [part.view(shape) for part, shape in zip(row.split(self.sizes), self.shapes, strict=True)]
+                [part.view(shape) for part, shape in zip(row.split(self.sizes), self.shapes, strict=True)], rate
             )
-            for row in self.params.detach()
+            for row, rate in zip(self.params.detach(), self.rate[:, 0].tolist(), strict=True)
         ]
 
     def _apply(self, grad: Tensor) -> None:
-        for instance, row in zip(self.instances, grad, strict=True):
-            self.optimizer.step_with(instance, row.split(self.sizes), self.rate)
+        for instance, row, rate in zip(self.instances, grad, self.rate[:, 0].tolist(), strict=True):
+            self.optimizer.step_with(instance, row.split(self.sizes), rate)
 
 
 def new_stepper(

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lab.errors import describe, suggest
 from lab.net.optimizers import OPTIMIZERS, Optimizer
-from lab.options import key_error, match_name, one_of
+from lab.options import NonNegative, key_error, match_name, one_of
 
 TORCH_OPTIMIZERS: dict[str, Any] = {
     name: cls
@@ -24,6 +24,8 @@ class TorchOptimizer(Optimizer):
     """Any other class of `torch.optim`, with its own keys and defaults. It runs once for each session, uncompiled."""
 
     model_config = ConfigDict(extra="allow")
+    weight_decay: NonNegative = 0.0
+    """The weight of an L2 penalty."""
 
     @model_validator(mode="before")
     @classmethod
@@ -41,16 +43,17 @@ class TorchOptimizer(Optimizer):
         if self.name == "LBFGS" and (self._keys().get("max_iter", 1) != 1 or self._keys().get("line_search_fn")):
             raise key_error("max_iter", "an update has one gradient, so LBFGS takes one iteration and no line search.")
         try:
-            self.step_with(self.build([torch.ones(2, 2), torch.ones(2)]), [torch.ones(4), torch.ones(2)], self.lr)
+            instance = self.build([torch.ones(2, 2), torch.ones(2)], self.lr)
+            self.step_with(instance, [torch.ones(4), torch.ones(2)], self.lr)
         except Exception as error:
             raise key_error("name", f"torch's {self.name} does not work with these keys ({describe(error)}).") from None
         return self
 
-    def build(self, params: list[Tensor]) -> torch.optim.Optimizer:
+    def build(self, params: list[Tensor], rate: float) -> torch.optim.Optimizer:
         if self.name == "Muon":  # it takes only matrices
             params = [values.view(len(values) if values.dim() > 1 else 1, -1) for values in params]
         keys = {"max_iter": 1} if self.name == "LBFGS" else {}
-        return TORCH_OPTIMIZERS[self.name](params, **keys | self._keys())
+        return TORCH_OPTIMIZERS[self.name](params, **keys | self._keys() | {"lr": rate})
 
     def step_with(self, instance: torch.optim.Optimizer, grads: Sequence[Tensor], rate: float) -> None:
         (group,) = instance.param_groups

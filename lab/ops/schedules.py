@@ -28,6 +28,7 @@ def crossed(interval: int, before: int, now: int) -> bool:
 class Schedule(Options):
     """A value that moves from `start_val` to `end_val`. A bare number is a constant."""
 
+    varies_whole = True
     name: Annotated[
         Literal["no_decay", "linear_decay", "rate_decay", "periodic_decay"],
         BeforeValidator(lambda name: match_name(name, _KINDS)),
@@ -84,6 +85,7 @@ class Schedule(Options):
 class RateScheduler(Options):
     """A multiplier on the learning rate."""
 
+    varies_whole = True
     name: str
 
     def rate(self, base: float, frame: int, max_frame: int) -> float:

@@ -52,6 +52,7 @@ class Streams(Stateful):
     """
 
     stored = "generators blocks"
+    listed = "generators"
 
     def __init__(self, seeds: Sequence[int], device: torch.device | str = "cpu") -> None:
         self.device = torch.device(device)

@@ -44,8 +44,8 @@ class _Row:
 
 
 class Board:
-    def __init__(self, title: str, total: int) -> None:
-        self.title, self.total = title, total
+    def __init__(self, title: str) -> None:
+        self.title, self.total = title, 0
         self.rows: dict[int, _Row] = {}
         self.console = Console(stderr=True)
         self.live = Live(console=self.console, auto_refresh=False, transient=True, redirect_stdout=False)
@@ -58,6 +58,12 @@ class Board:
 
     def __exit__(self, *_: object) -> None:
         self.live.stop()
+
+    def expect(self, trials: int) -> None:
+        self.total += trials
+
+    def describe(self, number: int, labels: dict[str, Any]) -> None:
+        self.rows[number].searched = _described(labels["searched"], None)
 
     def start(self, number: int, spec: Spec, labels: dict[str, Any]) -> None:
         described = _described(labels.get("searched", {}), labels.get("retrain_of"))

@@ -1,17 +1,21 @@
-"""What each trial reserves, given the machines there are."""
+"""How large a pack may be, and what each reserves, given the machines there are."""
 
 import math
 from typing import NamedTuple
 
 from lab.agent import Agent
 from lab.errors import SpecError
+from lab.processes import torch_threads
 from lab.spaces.spaces import Spaces
+from lab.spec.search_options import MAX_TRIALS
 from lab.spec.spec import Spec
 from lab.train import devices
-from lab.train.plan import MEMORY_SHARE
+from lab.train.plan import LARGE_PARAMETERS, MEMORY_SHARE, evenly, worth_splitting
 
 PRECISION = 10_000
 """Ray counts resources in ten-thousandths."""
+PACK_ROWS, LARGE_PACK_ROWS = 64, 16
+"""Beyond this many rows, with small nets and with large ones, a batch gains nothing more."""
 UNKNOWN_GPU_BYTES = 16e9
 """Ray does not tell a GPU's memory. This is assumed where the driver has no GPU of its own to go by."""
 
@@ -26,8 +30,7 @@ class Reservation(NamedTuple):
     cpu: float
     gpu: float
     concurrent: int
-    """How many trials run at once."""
-    limited_by_memory: bool
+    """How many packs run at once."""
 
 
 class Placement:
@@ -35,11 +38,10 @@ class Placement:
 
     def __init__(self, spec: Spec, spaces: Spaces, nodes: list[Node]) -> None:
         self.asked, self.nodes, self.most_cores = spec.meta.search_resources, nodes, spec.meta.cores or math.inf
-        agent = Agent(spec, spaces, [0])
-        self.may_use_gpu = devices.wants_gpu(spec, agent)
-        self.trial_bytes = max(1, agent.nbytes) * spec.meta.max_session
-        gpu_memory = (self.may_use_gpu and devices.gpu_memory()) or UNKNOWN_GPU_BYTES
-        self.most_sharers = max(1, int(gpu_memory * MEMORY_SHARE // devices.gpu_bytes(spec, agent)))
+        self.spaces, self.agent = spaces, Agent(spec, spaces, [0])
+        self.may_use_gpu = devices.wants_gpu(spec, self.agent)
+        self.trial_bytes = max(1, self.agent.nbytes) * spec.meta.max_session
+        self.gpu_room = ((self.may_use_gpu and devices.gpu_memory()) or UNKNOWN_GPU_BYTES) * MEMORY_SHARE
         cpu, gpu = self.asked.cpu or 1, self.asked.gpu or 0
         where = "this machine has" if len(nodes) == 1 else f"the most that one of the {len(nodes)} nodes has is"
         if cpu > (cpus := max(node.cpus for node in nodes)):
@@ -52,27 +54,50 @@ class Placement:
                 f"meta.search_resources.gpu: a trial asks for {gpu:g} GPU(s), and {where} {gpus:g}"
                 f"{f' beside {cpu:g} CPU(s)' if len(nodes) > 1 else ''}. Lower it."
             )
+        self.slots = self.reserve(MAX_TRIALS).concurrent
+        """How many packs can run at once."""
 
-    def reserve(self, trials: int) -> Reservation:
-        """Runs as many of `trials` at once as fit, and shares out whatever the spec leaves open."""
+    def pack_size(self, spec: Spec) -> int:
+        """The most trials like this one in a batch: as many as pay, or are asked for, and fit beside the others."""
+        try:
+            with torch_threads(1):
+                agent = Agent(spec, self.spaces, [0])
+        except (SpecError, MemoryError):  # as for another env's spaces; its worker will judge it
+            agent = self.agent
+        sessions, nets = spec.meta.max_session, agent.nets.built
+        large = sum(net.stack.params.numel() for net in nets) >= LARGE_PARAMETERS
+        paying = (LARGE_PACK_ROWS if large else PACK_ROWS) // sessions if all(net.stack.batched for net in nets) else 1
+        room = min(node.memory * MEMORY_SHARE / max(1, node.cpus) for node in self.nodes if node.cpus)
+        fitting = int(room // (2 * max(1, agent.nbytes) * sessions))  # putting a pack together takes a second copy
+        asked = paying if spec.meta.search_pack == "auto" else spec.meta.search_pack
+        return 1 if spec.meta.distributed else max(1, min(asked, fitting))
+
+    def groups(self, spec: Spec) -> list[list[int]]:
+        """One trial's sessions, shared out over all the GPUs, or else over all the cores."""
+        gpus = int(sum(node.gpus for node in self.nodes)) if self.may_use_gpu and self.asked.gpu is None else 0
+        workers = min(gpus or self.slots, self.most_cores, spec.meta.max_session)
+        return evenly(range(spec.meta.max_session), int(workers) if gpus or worth_splitting(spec, self.agent) else 1)
+
+    def reserve(self, packs: int, size: float = 1) -> Reservation:
+        """Runs as many `packs` of `size` trials at once as fit, and shares out whatever the spec leaves open."""
+        most_sharers = max(1, int(self.gpu_room // devices.gpu_bytes(self.agent.spec, self.agent, size)))
         cpu, gpu = self.asked.cpu or 1, self.asked.gpu or 0
         with_gpus = [node for node in self.nodes if node.gpus >= 1 and node.cpus >= cpu]
         spread = self.asked.gpu is None and self.may_use_gpu and bool(with_gpus)
         nodes = with_gpus if spread else self.nodes
-        least = PRECISION // self.most_sharers / PRECISION if spread else gpu  # of a GPU, for its memory to suffice
+        least = PRECISION // most_sharers / PRECISION if spread else gpu  # of a GPU, for its memory to suffice
         in_memory = sum(
-            min(_slots([node], cpu, least), max(1, int(node.memory * MEMORY_SHARE // self.trial_bytes)))
+            min(_slots([node], cpu, least), max(1, int(node.memory * MEMORY_SHARE // (self.trial_bytes * size))))
             for node in nodes
         )
-        concurrent = min(trials, in_memory)
-        limited = concurrent < min(trials, _slots(nodes, cpu, least))
-        if spread:  # Ray fills one GPU before the next, so only the largest share that fits spreads the trials
+        concurrent = min(packs, in_memory)
+        if spread:  # Ray fills one GPU before the next, so only the largest share that fits spreads the packs
             shares = (PRECISION // sharers / PRECISION for sharers in range(1, PRECISION))
             gpu = next(share for share in shares if _slots(nodes, cpu, share) >= concurrent)
         if self.asked.cpu is None:
             most = int(min(self.most_cores, max(node.cpus for node in nodes)))
             cpu = next(cores for cores in range(most, 0, -1) if _slots(nodes, cores, gpu) >= concurrent)
-        return Reservation(cpu, gpu, concurrent, limited)
+        return Reservation(cpu, gpu, concurrent)
 
 
 def _slots(nodes: list[Node], cpu: float, gpu: float) -> int:

@@ -1,75 +1,53 @@
-"""ASHA on the mean over a trial's sessions, among the trials of one task."""
+"""How a trial stands partway through, and ASHA's verdict on that, among the trials of one task."""
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from statistics import fmean
-from types import SimpleNamespace
-from typing import Any
 
-from ray.tune.schedulers import ASHAScheduler
+import numpy as np
+import optuna
 
-from lab.analysis.tasks import task_key
 from lab.analysis.trial import TrialResult
-from lab.spec.search_options import SearchScheduler
+from lab.spec.search_options import ASHA
 from lab.spec.spec import Spec
 
-WINDOW = 0.75
-"""A session's return at a rung is its mean from this share of the rung's frames on."""
+WINDOW = 0.25
+"""A standing is the mean over this share of the frames before a rung."""
+
+
+def judged_log(spec: Spec, period: int) -> str:
+    """Greedy evaluation, if there is one at least every `period` frames."""
+    return "eval" if spec.meta.eval.episodes and spec.meta.eval.frequency <= period else "train"
+
+
+def standing(trial: TrialResult, kind: str, start: float, frame: float) -> float | None:
+    """The mean over its sessions of their returns after `start`, or their latest. None if one has none, or failed."""
+    means = []
+    for session in trial.sessions:
+        frames, returns = (getattr(session, kind)[name] for name in ("frame", "return"))
+        known = ~np.isnan(returns) & (frames < frame + trial.spec["env"]["num_envs"])
+        if session.status == "failed" or not known.any():
+            return None
+        recent = returns[known & (frames > start)]
+        means.append(recent.mean() if len(recent) else returns[known][-1])
+    return fmean(means) if means else None
 
 
 class Pruner:
-    """Asks Ray's scheduler, and leaves the stopping to the trial, which then ends with an evaluation and a policy."""
-
-    def __init__(self, spec: Spec, options: SearchScheduler, most_frames: int) -> None:
+    def __init__(self, spec: Spec, options: ASHA, most_frames: int) -> None:
         grace, factor = options.grace_period or max(1, spec.session_frames // 10), options.reduction_factor
-        evaluation = spec.meta.eval
-        self.kind = "eval" if evaluation.episodes and evaluation.frequency <= grace else "train"
-        self.rungs: list[float] = []
-        while (rung := grace * factor ** len(self.rungs)) < most_frames:
+        self.kind = judged_log(spec, grace)
+        self.rungs: list[int] = []
+        while (rung := math.ceil(grace * factor ** len(self.rungs))) < most_frames:
             self.rungs.append(rung)
-        # Its last rung lies beyond ours, so that it never stops a trial merely for having finished.
-        limit: Any = max(grace, most_frames) * factor**2
-        self.schedulers: dict[Hashable, ASHAScheduler] = defaultdict(
-            lambda: ASHAScheduler("frame", "mean", "max", limit, grace, factor, stop_last_trials=False)
-        )
-        self.returns: dict[int, dict[int, dict[int, float]]] = defaultdict(lambda: defaultdict(dict))
-        self.passed: dict[int, int] = {}
-        self.pruned: set[int] = set()
+        # Optuna's halving pruner takes trials one by one. A study for each rung lets a pack be judged as a whole.
+        self.rule = optuna.pruners.PercentilePruner(100 / factor, n_startup_trials=0)
+        self.studies: dict[Hashable, optuna.Study] = defaultdict(lambda: optuna.create_study(direction="maximize"))
 
-    def hear(self, trial: int, sessions: int, session: int, frame: int, value: float, task: Hashable = None) -> bool:
-        """Takes one return of a trial that has `sessions` sessions. Says whether that trial should stop."""
-        handle: Any = SimpleNamespace(trial_id=trial)  # all that the scheduler reads of a trial
-        controller: Any = None
-        asha = self.schedulers[task]
-        if trial not in self.passed:
-            self.passed[trial] = 0
-            asha.on_trial_add(controller, handle)
-        curves = self.returns[trial]
-        curves[session][frame] = value
-        reached = min(map(max, curves.values())) if len(curves) == sessions else 0
-        for rung in self.rungs[self.passed[trial] :]:
-            if rung > reached or trial in self.pruned:
-                break
-            self.passed[trial] += 1
-            result = {"frame": rung, "mean": fmean(_return_at(rung, curve) for curve in curves.values())}
-            if asha.on_trial_result(controller, handle, result) == asha.STOP:
-                self.pruned.add(trial)
-        return trial in self.pruned
-
-    def recall(self, trial: TrialResult) -> None:
-        """Puts a trial from before a resume back on the rungs that it had reached."""
-        table = trial.eval if self.kind == "eval" else trial.train
-        task, column = task_key(trial.spec), "env_return" if trial.unwrapped and trial.wrappers else "return"
-        for session, frame, value in table.reindex(columns=["session", "frame", column]).itertuples(index=False):
-            if math.isfinite(value):
-                self.hear(trial.number, len(trial.sessions), int(session), int(frame), value, task)
-                self.pruned.discard(trial.number)  # the order of arrival is lost, so old verdicts are not redone
-
-    def forget(self, trial: int) -> None:
-        self.returns.pop(trial, None)
-
-
-def _return_at(rung: float, curve: dict[int, float]) -> float:
-    end = min(frame for frame in curve if frame >= rung)
-    return fmean(value for frame, value in curve.items() if rung * WINDOW < frame <= end)
+    def judge(self, rung: int, task: Hashable, standings: Mapping[int, float]) -> list[int]:
+        """Those that are not in the top share of all that have come to this rung, these included."""
+        study = self.studies[rung, task]
+        arrivals = {k: optuna.trial.create_trial(value=x, intermediate_values={0: x}) for k, x in standings.items()}
+        study.add_trials(arrivals.values())
+        return [number for number, trial in arrivals.items() if self.rule.prune(study, trial)]

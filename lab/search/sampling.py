@@ -1,93 +1,136 @@
-"""Draws each trial's values. A draw depends only on the seed, the trial's number and earlier results."""
+"""Draws each trial's values. A draw depends only on the seed, its place among the draws and earlier results."""
 
-import math
+import contextlib
+import inspect
+import json
 import random
-from bisect import bisect_left
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Iterator, Mapping
 from typing import Any
+
+import optuna
+from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution
+from optuna.trial import TrialState
 
 from lab.analysis.tasks import sets_task
 from lab.analysis.trial import TrialResult
+from lab.errors import SpecError, describe
 from lab.ops.streams import derive_seed
-from lab.spec.search_space import Choices, Dimension, SearchSpace
+from lab.spec.search_options import sampler_class
+from lab.spec.search_space import Choices, SearchSpace
+from lab.spec.spec import Spec
 
 RANDOM_START = 10
 """TPE draws this many trials at random first, or a third of a smaller search."""
 
 
-def random_values(space: SearchSpace, seed: int, trial: int) -> dict[str, Any]:
+def random_values(space: SearchSpace, seed: int, draw: int) -> dict[str, Any]:
     """Each path has a stream of its own, so adding one leaves the draws of the others as they were."""
-    point = space.grid_point(trial)
+    point = space.grid_point(draw)
     return {
         dimension.path: point[dimension.path]
         if dimension.path in point
-        else dimension.at(random.Random(f"{seed} {trial} {dimension.path}").random())
+        else dimension.at(random.Random(f"{seed} {draw} {dimension.path}").random())
         for dimension in space.dimensions
     }
 
 
-def random_start(space: SearchSpace) -> int:
-    return min(RANDOM_START, max(2, space.trials // 3))
-
-
-def tpe_values(space: SearchSpace, seed: int, trial: int, earlier: Sequence[TrialResult]) -> dict[str, Any]:
-    """Optuna sees each range as its quantiles from 0 to 1, so that every distribution is modelled on its own scale.
-
-    It would learn to pick the easiest task. So the task is drawn at random, and TPE hears only of that task's trials.
-    """
-    import optuna
-    from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution
-
-    at_random = random_values(space, seed, trial)
-    task = {path: value for path, value in at_random.items() if sets_task(path)}
-    earlier = [
-        result
-        for result in earlier
-        if all(result.searched[path] == value for path, value in task.items())
-        and (result.knows_env_return or not result.unwrapped)
-    ]
-    if task and len(earlier) < 2:
-        return at_random
-    point = space.grid_point(trial) | task
-    drawn = [dimension for dimension in space.dimensions if dimension.path not in point]
-    axes: dict[str, BaseDistribution] = {
-        dimension.path: CategoricalDistribution(range(len(dimension.values)))
-        if isinstance(dimension, Choices)
-        else FloatDistribution(0, 1)
-        for dimension in drawn
-    }
+@contextlib.contextmanager
+def quiet_optuna() -> Iterator[None]:
     verbosity = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     try:
-        sampler = optuna.samplers.TPESampler(seed=derive_seed(seed, trial) % 2**32, n_startup_trials=1)
-        study = optuna.create_study(direction="maximize", sampler=sampler)
-        merits = sorted(map(_merit, earlier))
-        for result in earlier:  # oldest first, since TPE trusts recent trials more
-            params, rank = _encoded(drawn, result.searched), bisect_left(merits, _merit(result))
-            study.add_trial(optuna.trial.create_trial(params=params, distributions=axes, value=rank))
-        asked = study.ask(axes).params
+        with warnings.catch_warnings(action="ignore"):
+            yield
     finally:
         optuna.logging.set_verbosity(verbosity)
-    values = point | {
-        dimension.path: dimension.values[asked[dimension.path]]
-        if isinstance(dimension, Choices)
-        else dimension.at(asked[dimension.path])
-        for dimension in drawn
-    }
-    return {dimension.path: values[dimension.path] for dimension in space.dimensions}
 
 
-def _merit(trial: TrialResult) -> tuple[float, ...]:
-    """Failed trials count as the worst, so that TPE keeps away from them."""
-    if not trial.scored:
-        return (-math.inf,)
-    return trial.finished, trial.score.value, trial.mean_return
+class Sampler:
+    """Optuna sees each range as its quantiles from 0 to 1, so that every distribution is modelled on its own scale.
 
+    It would learn to pick the easiest task. So the task is drawn at random, and each task has a study of its own.
+    A resume asks and tells in the same order again, which brings any sampler back to where it was.
+    """
 
-def _encoded(dimensions: Sequence[Dimension], values: Mapping[str, Any]) -> dict[str, float]:
-    return {
-        dimension.path: dimension.values.index(values[dimension.path])
-        if isinstance(dimension, Choices)
-        else min(max(dimension.quantile_of(values[dimension.path]), 0.0), 1.0)
-        for dimension in dimensions
-    }
+    def __init__(self, space: SearchSpace, spec: Spec) -> None:
+        self.space, self.seed, named = space, spec.meta.seed, spec.meta.search_sampler
+        self.arguments = dict(named) if isinstance(named, dict) else {"name": named}
+        self.cls = sampler_class(self.arguments.pop("name"))
+        self.drawn = [one for one in space.dimensions if one not in space.grid and not sets_task(one.path)]
+        self.learns = bool(self.drawn) and self.cls is not optuna.samplers.RandomSampler
+        self.axes: dict[str, BaseDistribution] = {
+            one.path: CategoricalDistribution(range(len(one.values)))
+            if isinstance(one, Choices)
+            else FloatDistribution(0, 1)
+            for one in self.drawn
+        }
+        tpe = self.cls is optuna.samplers.TPESampler and "n_startup_trials" not in self.arguments
+        self.arguments |= {"n_startup_trials": 2} if tpe else {}
+        self.at_random = min(RANDOM_START, max(2, space.trials // 3)) if tpe else 0
+        self.studies: dict[str, optuna.Study] = {}
+        self.asked: dict[int, optuna.Trial] = {}
+
+    @quiet_optuna()
+    def check(self) -> None:
+        """Some samplers find that they lack a package, or cannot handle the space, only after a few trials."""
+        try:
+            study = self._new_study()
+            for value in range(3 * self.learns):
+                study.tell(study.ask(self.axes), value)
+        except Exception as error:
+            raise SpecError(
+                f"meta.search_sampler: Optuna's {self.cls.__name__} cannot be used so ({describe(error)})."
+            ) from None
+
+    @quiet_optuna()
+    def ask(self, draw: int, recorded: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        """Values that were `recorded` before a resume stand, whatever the sampler would draw now."""
+        values = dict(recorded or random_values(self.space, self.seed, draw))
+        if not self.learns:
+            return values
+        task = json.dumps({path: value for path, value in values.items() if sets_task(path)})
+        study = self.studies[task] = self.studies.get(task) or self._new_study()
+        if draw >= self.at_random and (len(study.get_trials(False)) or len(self.studies) == 1):
+            self.asked[draw] = study.ask(self.axes)
+            drawn = values | self._decoded(self.asked[draw].params)
+            if not recorded or drawn == values:
+                return drawn
+            study.tell(self.asked[draw], state=TrialState.FAIL)
+        study.enqueue_trial(self._encoded(values))
+        self.asked[draw] = study.ask(self.axes)
+        return values
+
+    @quiet_optuna()
+    def tell(self, draw: int, result: TrialResult) -> None:
+        """TPE puts pruned trials below finished ones, and last of all those without a value, as failed ones are."""
+        trial = self.asked.pop(draw)
+        with contextlib.suppress(RuntimeError):  # how a sampler says that it has tried everything
+            if result.unwrapped and not result.knows_env_return:
+                trial.study.tell(trial, state=TrialState.FAIL)
+            elif result.scored and result.finished:
+                tie_break = 1e-6 * result.mean_return if abs(result.mean_return) < 1e300 else 0
+                trial.study.tell(trial, result.score.value + tie_break)
+            else:
+                if result.scored:
+                    trial.report(result.score.value, result.frames)
+                trial.study.tell(trial, state=TrialState.PRUNED)
+
+    def _new_study(self) -> optuna.Study:
+        seeded = "seed" in inspect.signature(self.cls).parameters
+        seed = {"seed": derive_seed(self.seed, len(self.studies)) % 2**32} if seeded else {}
+        return optuna.create_study(direction="maximize", sampler=self.cls(**seed | self.arguments))
+
+    def _decoded(self, params: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            one.path: one.values[params[one.path]] if isinstance(one, Choices) else one.at(params[one.path])
+            for one in self.drawn
+        }
+
+    def _encoded(self, values: Mapping[str, Any]) -> dict[str, float]:
+        return {
+            one.path: one.values.index(values[one.path])
+            if isinstance(one, Choices)
+            else min(max(one.quantile_of(values[one.path]), 0.0), 1.0)
+            for one in self.drawn
+        }

@@ -6,11 +6,12 @@ import hashlib
 import json
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from lab.env.components import ShippedComponents
 from lab.spec.spec import Spec
 from lab.store.files import write_atomic
 
@@ -19,15 +20,18 @@ _INSTALLED = {"site-packages", "dist-packages"}
 
 
 @dataclass(frozen=True)
-class ShippedFiles:
-    """By their paths on the driver."""
-
+class Shipment:
+    components: ShippedComponents
     contents: dict[Path, bytes]
+    """Files, by their paths on the driver."""
     working_directory: Path
 
     @classmethod
-    def of(cls, spec: Spec) -> "ShippedFiles":
+    def of(cls, spec: Spec, with_files: bool) -> "Shipment":
         """The spec's imported files, the modules below them that are in use, and small files that any of these name."""
+        components = ShippedComponents(spec.meta.imports)
+        if not with_files:
+            return cls(components, {}, Path.cwd())
         imports = [Path(entry) for entry in spec.meta.imports if entry.endswith(".py")]
         code = {path: path.read_bytes() for path in (*imports, *_modules_below({path.parent for path in imports}))}
         named = {
@@ -40,13 +44,23 @@ class ShippedFiles:
                 path = Path(os.path.normpath(base / text))
                 if not Path(text).is_absolute() and path.is_file() and path.stat().st_size <= LARGEST_DATA_FILE:
                     data[path] = path.read_bytes()
-        return cls(code | data, Path.cwd())
+        return cls(components, code | data, Path.cwd())
 
-    def install(self, spec: dict[str, Any], scratch: Path) -> dict[str, Any]:
-        """Enters the driver's working directory, or a copy if this machine lacks the files. Returns the spec to run."""
+    def install(self, specs: list[dict[str, Any]], scratch: Path) -> list[dict[str, Any]]:
+        """Returns the specs as they run here."""
+        copy_of = self._enter(scratch)
+
+        def moved(imports: list[str]) -> list[str]:
+            return [str(copy_of(Path(entry))) if Path(entry) in self.contents else entry for entry in imports]
+
+        ShippedComponents(moved(self.components.imports), self.components.modules, self.components.packed).install()
+        return [spec | {"meta": spec["meta"] | {"imports": moved(spec["meta"]["imports"])}} for spec in specs]
+
+    def _enter(self, scratch: Path) -> Callable[[Path], Path]:
+        """The driver's working directory, or a copy if this machine lacks the files. Returns where a file then is."""
         if self.working_directory.is_dir() and all(_holds(path, data) for path, data in self.contents.items()):
             os.chdir(self.working_directory)
-            return spec
+            return lambda path: path
         root = scratch / hashlib.sha256(b"".join(self.contents.values())).hexdigest()[:16]
 
         def copy_of(path: Path) -> Path:
@@ -56,10 +70,9 @@ class ShippedFiles:
             write_atomic(copy_of(path), data)
         copy_of(self.working_directory).mkdir(parents=True, exist_ok=True)
         os.chdir(copy_of(self.working_directory))
-        imports = [str(copy_of(Path(entry))) if entry.endswith(".py") else entry for entry in spec["meta"]["imports"]]
-        # Ahead of any other version of them that this machine has.
-        sys.path[:0] = {str(Path(entry).parent) for entry in imports if entry.endswith(".py")}.difference(sys.path)
-        return spec | {"meta": spec["meta"] | {"imports": imports}}
+        folders = {str(copy_of(Path(entry)).parent) for entry in self.components.imports if entry.endswith(".py")}
+        sys.path[:0] = folders.difference(sys.path)  # ahead of any other version of them that this machine has
+        return copy_of
 
 
 def _modules_below(folders: set[Path]) -> Iterator[Path]:

@@ -14,15 +14,16 @@ from lab.net.optimizers import OPTIMIZERS
 from lab.net.torch_optimizer import TorchOptimizer
 from lab.ops.losses import LOSSES
 from lab.ops.schedules import RATE_SCHEDULERS, Schedule
-from lab.options import Options
+from lab.options import Options, per_row_keys
 from lab.registry import options_of
 from lab.spec.env_options import EnvOptions, WrapperOptions
-from lab.spec.meta_options import EvalOptions, MetaOptions
+from lab.spec.meta_options import EvalOptions, MetaOptions, ValueChange
 from lab.spec.schema import model_schema
-from lab.spec.search_options import SearchResources, SearchScheduler
+from lab.spec.search_options import SCHEDULERS, SearchResources
 
 EXAMPLE_FRAMES = EnvOptions.model_fields["max_frame"].default
 DEFAULTS_NOTE = f"Defaults that depend on the env block are shown for one env and {EXAMPLE_FRAMES:,} frames."
+DEFAULTS_NOTE += ' Trials that differ only in keys marked "Packs" train as one batch.'
 _KINDS: dict[str, registry.Kind] = {
     "Algorithms (agent.algorithm.name)": "algorithm",
     "Memories (agent.memory.name)": "memory",
@@ -33,13 +34,14 @@ _NAMED_BLOCKS: dict[str, tuple[type[Options], ...]] = {
     "Optimisers (optim_spec)": (*OPTIMIZERS, TorchOptimizer),
     "Rate schedulers (lr_scheduler_spec)": RATE_SCHEDULERS,
     "Losses (loss_spec)": LOSSES,
+    "Search schedulers (meta.search_scheduler)": SCHEDULERS,
 }
 _BLOCKS: dict[str, type[Options]] = {
     "env": EnvOptions,
     "env.wrappers": WrapperOptions,
     "meta": MetaOptions,
     "meta.eval": EvalOptions,
-    "meta.search_scheduler": SearchScheduler,
+    "meta.value_schedule": ValueChange,
     "meta.search_resources": SearchResources,
     "schedule": Schedule,
     "entropy_anneal": EntropyAnneal,
@@ -76,9 +78,14 @@ def catalog(built_in_only: bool = False) -> dict[str, list[Entry]]:
     """Entries by heading."""
     found = {heading: list(_components(kind, built_in_only)) for heading, kind in _KINDS.items()}
     for heading, models in _NAMED_BLOCKS.items():
-        found[heading] = [Entry([model.__name__], _summary(model), _options(model, skip="name")) for model in models]
+        found[heading] = [Entry([_name(model)], _summary(model), _options(model, skip="name")) for model in models]
     found["Other blocks"] = [Entry([name], _summary(model), _options(model)) for name, model in _BLOCKS.items()]
     return {heading: entries for heading, entries in found.items() if entries}
+
+
+def _name(model: type[Options]) -> str:
+    name = model.model_fields["name"]
+    return model.__name__ if name.is_required() else str(name.default)
 
 
 def _components(kind: registry.Kind, built_in_only: bool) -> Iterator[Entry]:
@@ -118,7 +125,7 @@ def _options(model: type[Options], defaults: dict[str, Any] | None = None, skip:
             key,
             _type_text(properties[key]),
             _json(defaults[key]) if defaults and key in defaults else _default(info),
-            " ".join((info.description or "").split()),
+            " ".join((info.description or "").split()) + " Packs." * (key in per_row_keys(model)),
         )
         for key, info in model.model_fields.items()
         if key != skip

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from lab.options import Options, Positive, PositiveCount, Real, count_up_to, key_error
+from lab.options import Options, PerRow, Positive, PositiveCount, Real, count_up_to, key_error
 
 Side = Annotated[int, *count_up_to(4096)]
 _PIXEL_DEFAULTS = {"image_downsize": [84, 84]}
@@ -55,7 +55,7 @@ class EnvOptions(Options):
     """Show the net the last observations: joined along their first axis, or along a new one. Atari: concat."""
     frame_op_len: Annotated[int, *count_up_to(1024)] | None = None
     """How many. 4 by default if `frame_op` is set."""
-    reward_scale: Literal["sign"] | Real | None = None
+    reward_scale: PerRow[Literal["sign"] | Real | None] = None
     """Learn from the reward's sign, or from the reward times this. Logged returns stay raw. Atari: sign."""
     normalize_obs: bool = False
     """Standardise each feature other than pixels by its running mean and variance."""

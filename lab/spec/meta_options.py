@@ -32,6 +32,15 @@ class EvalOptions(Options):
         )
 
 
+class ValueChange(Options):
+    """Values that hold from a frame on."""
+
+    frame: PositiveCount
+    """The frame."""
+    values: dict[str, Any]
+    """By dotted path. Only keys that can differ within a pack."""
+
+
 class RunOptions(Options):
     max_session: Annotated[int, *count_up_to(MAX_SESSIONS)] = 4
     """Sessions (seeds) in a trial."""
@@ -49,6 +58,8 @@ class RunOptions(Options):
     """After training, score a random policy for the graphs and metrics, in at most a tenth of the trial's frames."""
     init_from: str | None = None
     """A run folder or a policy file whose weights and normaliser the sessions start from."""
+    value_schedule: list[ValueChange] = []
+    """Changes of the spec's values during the run. Population-based training writes its winner's here."""
     imports: list[str] = []
     """Modules, or `.py` files relative to the spec, to import first. `module:function` also calls the function."""
     trackers: list[Any] = []

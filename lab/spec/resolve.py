@@ -81,6 +81,7 @@ def _resolve(raw: Any, folder: Path, source: str) -> Spec:
         trackers,
         raw.get("search"),
         source,
+        written=raw,
         net_was_named="type" in _named(agent.get("net"), "agent.net", "type"),
     )
 

@@ -3,20 +3,22 @@
 import contextlib
 import json
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import NormalDist
 from typing import Any
 
 from lab.errors import SpecError, suggest
+from lab.spec.derived import derived_paths, with_derived
 from lab.spec.idle import Reasons, idle_in_blocks, warn_of
 from lab.spec.load import with_values
-from lab.spec.search_options import MAX_TRIALS, SearchOptions
+from lab.spec.packing import pack_key
+from lab.spec.search_options import MAX_TRIALS, PBT, SearchOptions
 from lab.spec.spec import Spec, blaming
 
 _RANGES = ("uniform", "loguniform", "randint", "lograndint", "randn")
 SUFFIXES = ("grid_search", "choice", "normal", *_RANGES, *(f"q{name}" for name in _RANGES))
-_FIXED = tuple(f"meta.{key}" for key in (*SearchOptions.model_fields, "imports", "trackers"))
+_FIXED = tuple(f"meta.{key}" for key in (*SearchOptions.model_fields, "imports", "trackers", "value_schedule"))
 _TAIL = 1e-9
 _PARTNERS = 50
 
@@ -90,6 +92,11 @@ class SearchSpace:
     dimensions: list[Dimension]
     draws: int
     """For each point of the grid."""
+    derived: Sequence[str] = ()
+    """The keys whose defaults are worked out again for each trial."""
+
+    def applied(self, spec: Spec, values: Mapping[str, Any]) -> Spec:
+        return with_derived(spec, self.derived, values)
 
     @property
     def grid(self) -> list[Choices]:
@@ -108,12 +115,13 @@ class SearchSpace:
         return point
 
 
-def parse_search(spec: Spec) -> SearchSpace:
+def parse_search(spec: Spec, derived: Sequence[str] | None = None) -> SearchSpace:
     """Raises SpecError unless the block is well formed, and each choice and end of a range gives a valid spec."""
     with blaming(spec.source):
         if spec.search and not isinstance(spec.search, dict):
             raise SpecError(f"search: should be a block of keys (it is {spec.search!r:.80}).")
-        space = SearchSpace([_dimension(*leaf) for leaf in _leaves(spec.search or {}, "")], spec.meta.max_trial)
+        dimensions = [_dimension(*leaf) for leaf in _leaves(spec.search or {}, "")]
+        space = SearchSpace(dimensions, spec.meta.max_trial, derived_paths(spec) if derived is None else derived)
         if not space.dimensions:
             raise SpecError(
                 'search: there is nothing to search. Add a block such as "search": '
@@ -125,7 +133,9 @@ def parse_search(spec: Spec) -> SearchSpace:
                 f"{MAX_TRIALS:,}. Use fewer values, or __choice in place of __grid_search."
             )
         _check_overlaps([dimension.path for dimension in space.dimensions])
-        _check_values(spec, space.dimensions)
+        _check_values(spec, space)
+        if isinstance(spec.meta.search_scheduler, PBT):
+            _check_population(spec, space, spec.meta.search_scheduler)
         warn_of(spec, searched_idle(spec, idle_in_blocks), searched=True)
         return space
 
@@ -219,17 +229,42 @@ def _check_overlaps(paths: list[str]) -> None:
                 raise SpecError(f"search.{path}: overlaps search.{other}, so one would overwrite the other. Keep one.")
 
 
-def _check_values(spec: Spec, dimensions: list[Dimension]) -> None:
+def _check_values(spec: Spec, space: SearchSpace) -> None:
     """A value is refused only if no other searched value mends it, as an optimiser's name may for its options."""
+    dimensions = space.dimensions
     typical = {dimension.path: dimension.examples()[0] for dimension in dimensions}
     partners = [{other.path: value} for other in dimensions for value in other.examples()][:_PARTNERS]
     for dimension in dimensions:
         for value in dimension.examples():
             own = {dimension.path: value}
-            problem = _problem(spec, own)
-            if problem and all(_problem(spec, others | own) for others in (typical, *partners)):
+            problem = _problem(spec, space, own)
+            if problem and all(_problem(spec, space, others | own) for others in (typical, *partners)):
                 shown = f"{value:.12g}" if isinstance(value, float) else json.dumps(value, default=str)[:80]
                 raise SpecError(f"search.{dimension.path}: cannot be {shown}: {problem}")
+
+
+def _check_population(spec: Spec, space: SearchSpace, options: PBT) -> None:
+    meta, interval = spec.meta, options.interval or spec.session_frames // 10
+    for key in ("stop_at_return", "distributed", "value_schedule"):
+        if getattr(meta, key) != type(meta).model_fields[key].default:
+            raise SpecError(f"meta.{key}: does not go with pbt, whose trials hand their sessions on. Remove one.")
+    if space.trials < 2:
+        raise SpecError("meta.max_trial: is the size of pbt's population, so it should be 2 or more. Try 16.")
+    shortest = max(spec.env.num_envs, min(meta.log_frequency, meta.eval.frequency if meta.eval.episodes else math.inf))
+    if not shortest <= interval <= spec.session_frames - spec.env.num_envs:
+        raise SpecError(
+            f"meta.search_scheduler.interval: should be at least the {shortest:,} frames between logged returns, and "
+            f"less than env.max_frame (it is {interval:,})."
+        )
+    typical = {one.path: one.examples()[0] for one in space.dimensions}
+    for one in space.dimensions:
+        tried = (typical | {one.path: value} for value in one.examples())
+        keys = {pack_key(space.applied(spec, values)) for values in tried if not _problem(spec, space, values)}
+        if len(keys) > 1 or one.path.startswith("meta."):
+            raise SpecError(
+                f"search.{one.path}: pbt changes values while a trial trains, which this key does not allow. Search "
+                'keys that `list` marks with "Packs", or declare your own option as lab.PerRow[float].'
+            )
 
 
 def searched_idle(spec: Spec, find: Callable[[Spec], Reasons]) -> Reasons:
@@ -246,9 +281,9 @@ def searched_idle(spec: Spec, find: Callable[[Spec], Reasons]) -> Reasons:
     return {one.path: why for one in dimensions for path, why in idle.items() if _within(one.path, path)}
 
 
-def _problem(spec: Spec, values: dict[str, Any]) -> str | None:
+def _problem(spec: Spec, space: SearchSpace, values: dict[str, Any]) -> str | None:
     try:
-        with_values(spec, values)
+        space.applied(spec, values)
     except SpecError as error:
         return str(error).removeprefix(f"{spec.source}: ")
     return None

@@ -30,6 +30,8 @@ class Spec:
     """Where it came from, for messages."""
     implied_keys: frozenset[str] = field(default=frozenset(), compare=False)
     """The names of keys that nobody wrote, but that hold another dialect's defaults."""
+    written: Any = field(default=None, compare=False, repr=False)
+    """What it was resolved from."""
     net_was_named: bool = field(default=True, compare=False)
 
     def session_seed(self, session: int) -> int:

@@ -3,7 +3,7 @@
 import contextlib
 import re
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -72,6 +72,14 @@ class Checkpoints:
             require_format(state, path)
             return state
         return None
+
+
+def rewind_to_common_frame(trials: Sequence[Checkpoints]) -> None:
+    """A pack's checkpoints are written one after another, so a kill can leave some of its trials one ahead."""
+    files = [{int(path.stem.partition("-")[2]): path for path in one.paths()} for one in trials]
+    if common := set.intersection(*({*paths, *[0] * (len(paths) < KEPT)} for paths in files)):
+        for path in [path for paths in files for frame, path in paths.items() if frame > max(common)]:
+            path.unlink()
 
 
 def require_known_format(trial_folder: Path) -> None:

@@ -105,12 +105,11 @@ class RunFolder:
     def update(self, status: str) -> None:
         """Rewrites run.json, with the seeds and errors that the trials have recorded."""
         trials = list(filter(None, trial_records(self.path).values()))
-        self.record |= {
-            "format_version": FORMAT_VERSION,
-            "status": status,
-            "seeds": {f"t{trial['trial']}": [session["seed"] for session in trial["sessions"]] for trial in trials},
-            "errors": [error for trial in trials for error in trial["errors"]],
-        }
+        seeds = {f"t{trial['trial']}": [session["seed"] for session in trial["sessions"]] for trial in trials}
+        self.note(status=status, seeds=seeds, errors=[error for trial in trials for error in trial["errors"]])
+
+    def note(self, **entries: Any) -> None:
+        self.record |= {"format_version": FORMAT_VERSION, **entries}
         write_json(self.path / "run.json", self.record)
 
 

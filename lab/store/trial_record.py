@@ -1,7 +1,6 @@
 """trial.json: how a trial is run, and how far each of its sessions has come."""
 
 import logging
-import os
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -26,6 +25,7 @@ class SessionState(NamedTuple):
     frame: int
     best_return: float | None = None
     failure: Failure | None = None
+    trial: int = 0
 
 
 def is_settled(record: dict[str, Any]) -> bool:
@@ -36,43 +36,32 @@ def is_settled(record: dict[str, Any]) -> bool:
 
 
 class TrialRecord:
-    def __init__(self, folder: Path, spec: Spec, trial: int, plan: dict[str, Any], labels: dict[str, Any]) -> None:
-        """A folder that has a record keeps its sessions' progress."""
+    def __init__(self, folder: Path, trial: int, spec: Spec | None, labels: dict[str, Any]) -> None:
+        """A folder that has a record keeps its sessions' progress. Values that make no spec have no sessions."""
         self.path = folder / "trial.json"
         self.failures: list[SessionState] = []
-        self.data: dict[str, Any] = {
-            "format_version": FORMAT_VERSION,
-            "trial": trial,
-            "searched": {},
-            "retrain_of": None,
-            "shared_model": bool(spec.meta.distributed),
-            "random_return": None,
-            **plan,
-            "sessions": [
-                {
-                    "session": number,
-                    "seed": spec.session_seed(number),
-                    "status": "running",
-                    "frame": 0,
-                    "best_return": None,
-                }
-                for number in range(spec.meta.max_session)
-            ],
-            **labels,
-        }
-        if (earlier := read_record(self.path)).get("sessions"):
-            self.data |= earlier | plan | {"format_version": FORMAT_VERSION}
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        self.data |= {"status": "running", "stop_reason": None, "errors": [], "visible_devices": visible}
-        for session in self.data["sessions"]:
+        fresh = {"format_version": FORMAT_VERSION, "trial": trial, "searched": {}, "retrain_of": None, "pack": [trial]}
+        fresh |= {"shared_model": bool(spec and spec.meta.distributed), "random_return": None}
+        self.data: dict[str, Any] = fresh | read_record(self.path) | labels
+        self.data |= {"format_version": FORMAT_VERSION, "status": "running", "stop_reason": None, "errors": []}
+        sessions = self.data.setdefault("sessions", [])
+        for number in range(len(sessions), spec.meta.max_session) if spec else ():
+            seed = spec and spec.session_seed(number)
+            sessions.append({"session": number, "seed": seed, "status": "running", "frame": 0, "best_return": None})
+        for session in sessions:
             session["status"] = "running"  # each group says otherwise once it has read its checkpoint
 
-    def running(self, sessions: list[int]) -> list[int]:
-        return [number for number in sessions if self.data["sessions"][number]["status"] == "running"]
+    def reopen(self, session: int) -> None:
+        if self.data["sessions"][session]["status"] != "failed":
+            self.data["sessions"][session]["status"] = "running"
+
+    @property
+    def unfinished(self) -> bool:
+        return any(session["status"] in ("running", "interrupted") for session in self.data["sessions"])
 
     def update(self, state: SessionState) -> None:
         session = self.data["sessions"][state.session]
-        if session["status"] == "running":
+        if session["status"] in ("running", "interrupted"):
             session |= {"status": state.status, "frame": state.frame}
             if state.best_return is not None:
                 session["best_return"] = state.best_return
@@ -86,11 +75,19 @@ class TrialRecord:
         where = f"Trial {trial}" if session is None else f"Trial {trial}, session {session} failed at frame {frame}"
         log.error("%s: %s", where, failure.message)
 
+    def fail(self, failure: Failure) -> None:
+        """The whole trial, where no session of its could say so itself."""
+        for session in self.data["sessions"]:
+            if session["status"] in ("running", "interrupted"):
+                session["status"] = "failed"
+        self.add_error(failure)
+        self.data["status"] = "failed"
+
     def close(self, stop_reason: str | None, interrupted: bool) -> None:
         for session in self.data["sessions"]:
             if session["status"] == "running":  # its group's turn never came
                 session["status"] = "stopped" if stop_reason and not interrupted else "interrupted"
-        statuses = {session["status"] for session in self.data["sessions"]}
+        statuses = {self.data["status"], *(session["status"] for session in self.data["sessions"])}
         status = next(status for status in ("interrupted", "failed", "stopped", "done") if status in statuses)
         self.data |= {
             "status": status,
@@ -99,31 +96,3 @@ class TrialRecord:
 
     def write(self) -> None:
         write_json(self.path, self.data)
-
-
-def open_record(folder: Path, number: int, labels: dict[str, Any]) -> None:
-    """Keeps a search's values from the moment that they are drawn."""
-    fresh = {"format_version": FORMAT_VERSION, "trial": number, "searched": {}, "retrain_of": None, "sessions": []}
-    running: dict[str, Any] = {"status": "running", "stop_reason": None, "errors": []}
-    write_json(folder / "trial.json", fresh | read_record(folder / "trial.json") | labels | running)
-
-
-def record_failure(folder: Path, message: str, field: str | None = None) -> None:
-    """For a trial whose worker could not say so itself."""
-    record = _closed(folder, "failed")
-    error = {"trial": record["trial"], "session": None, "frame": None, "message": message, "env": None, "field": field}
-    write_json(folder / "trial.json", record | {"errors": [*record["errors"], error]})
-    log.error("Trial %d: %s", record["trial"], message)
-
-
-def record_interruption(folder: Path) -> None:
-    write_json(folder / "trial.json", _closed(folder, "interrupted"))
-
-
-def _closed(folder: Path, status: str) -> dict[str, Any]:
-    record = read_record(folder / "trial.json")
-    sessions = [
-        session | {"status": status} if session["status"] in ("running", "interrupted") else session
-        for session in record["sessions"]
-    ]
-    return record | {"status": status, "stop_reason": None, "sessions": sessions}

@@ -11,6 +11,7 @@ from lab.errors import SpecError, SpecWarning
 from lab.ops.streams import Purpose, env_seed
 from lab.processes import apart, torch_threads
 from lab.spaces.spaces import Spaces
+from lab.spec.packing import check_value_schedule
 from lab.spec.spec import Spec, blaming
 from lab.train import resources
 from lab.train.evaluation import spare_steps
@@ -26,6 +27,7 @@ def check(
     resuming: bool = False,
     depth: Literal["reset", "steps", "episode"] = "steps",
     here: bool = False,
+    trials: int = 1,
 ) -> tuple[Spaces, Plan]:
     """Builds one session's env and agent, without training or writing. Raises SpecError if the spec cannot run.
 
@@ -33,6 +35,7 @@ def check(
     """
     with blaming(spec.source), torch_threads(1):
         _require_within_limits(spec)
+        check_value_schedule(spec)
         for tracker in spec.trackers:
             tracker.cls.check(tracker.options)
         findings = _inspect(spec, depth, here)
@@ -49,7 +52,7 @@ def check(
         if not resuming:
             warn_of_idle_settings(agent)
             _hint_at_convolutions(spec, agent)
-        return spaces, make_plan(spec, agent, findings, trial_cores(spec, cores))
+        return spaces, make_plan(spec, agent, findings, trial_cores(spec, cores), trials)
 
 
 def _require_within_limits(spec: Spec) -> None:

@@ -45,9 +45,9 @@ def gpu_memory() -> int | None:
     return min((torch.cuda.get_device_properties(index).total_memory for index in range(usable_gpus())), default=None)
 
 
-def gpu_bytes(spec: Spec, agent: Agent) -> float:
-    """Roughly what a trial needs. Its memories stay on the host."""
-    return PROCESS_BYTES + 2 * spec.meta.max_session * sum(values.nbytes for values in agent.nets.tensors())
+def gpu_bytes(spec: Spec, agent: Agent, trials: float = 1) -> float:
+    """Roughly what a pack needs. Its memories stay on the host."""
+    return PROCESS_BYTES + 2 * trials * spec.meta.max_session * sum(values.nbytes for values in agent.nets.tensors())
 
 
 def claim(kind: str, group: int) -> torch.device:

@@ -1,7 +1,7 @@
-"""What a group of sessions tells the trial that runs it."""
+"""What a group of sessions tells those who keep its trials' records."""
 
-from collections.abc import Callable
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple
 
 from lab.store.logs import Report
 from lab.store.trial_record import SessionState
@@ -10,12 +10,31 @@ Callback = Callable[[Report], bool | None]
 """Receives each report. Returning False stops the trial."""
 
 
-class Started(NamedTuple):
-    """The group starts or resumes here, so any later rows of its sessions are void."""
+class Planned(NamedTuple):
+    """How and where the trials are run, as trial.json has it."""
 
-    frame: int
-    reported: dict[int, dict[str, int]]
-    """For each session that it will run, the frame of its last row of each kind."""
+    plan: dict[str, Any]
+
+
+class Started(NamedTuple):
+    """A session starts or resumes here, so any later rows of its are void."""
+
+    trial: int
+    session: int
+    reported: dict[str, int]
+    """The frame of its last row of each kind."""
+
+
+class Regrouped(NamedTuple):
+    """The batch ends here, and these take its place. A trial that is in none of them has ended in this group."""
+
+    batches: list[list[int]]
+
+
+class Refused(NamedTuple):
+    """The pack cannot run at all."""
+
+    reason: str
 
 
 class Note(NamedTuple):
@@ -39,11 +58,15 @@ class Checkpointing(NamedTuple):
 
 
 class Reply(NamedTuple):
-    """The trial's answer to each message."""
+    """The answer to each message."""
 
     stop: bool
     rows_written: bool
     """False while a full disk keeps rows waiting in memory."""
 
 
-Event = Report | SessionState | Started | Note | RandomReturn | RunsEagerly | Checkpointing
+Event = (
+    Report | SessionState | Planned | Started | Regrouped | Refused | Note | RandomReturn | RunsEagerly | Checkpointing
+)
+Hear = Callable[[Sequence[int], Sequence[Event]], Reply]
+"""Takes the numbers of a batch's trials, and its events. One that names no trial concerns them all."""

@@ -2,7 +2,8 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,9 @@ from lab.env.parallel import Helpers
 from lab.ops.schedules import crossed
 from lab.ops.streams import Purpose, derive_seed, env_seed
 from lab.policy.greedy import Pulse
+from lab.regrouping import Part, regrouped
 from lab.spaces.spaces import Spaces
+from lab.spec.packing import at_frame
 from lab.spec.spec import Spec
 from lab.state import State, Stateful
 from lab.store.logs import Report
@@ -31,8 +34,8 @@ class Session(Stateful):
 
     stored = "status frame failure episodes recent unlogged unlogged_env_return reported policies"
 
-    def __init__(self, number: int) -> None:
-        self.number = number
+    def __init__(self, trial: int, number: int) -> None:
+        self.trial, self.number = trial, number
         self.status: Status = "running"
         self.frame = 0
         self.failure: tuple[Any, ...] | None = None
@@ -50,36 +53,51 @@ class Session(Stateful):
     def state(self) -> SessionState:
         best = self.policies.get("best", {}).get("return")
         failure = Failure(*self.failure) if self.failure else None
-        return SessionState(self.number, self.status, self.frame, best, failure)
+        return SessionState(self.number, self.status, self.frame, best, failure, self.trial)
 
 
 class SessionGroup(Stateful):
-    """Sessions in lockstep. One that fails or stops keeps its row of every tensor, but its envs stand still."""
+    """The same sessions of each of some trials, in lockstep. One that ends keeps its row, but its envs stand still."""
 
     stored = "sessions agent envs changed elapsed"
+    listed = "sessions"
 
     def __init__(
         self,
-        spec: Spec,
+        specs: Spec | Mapping[int, Spec],
         spaces: Spaces,
         numbers: Sequence[int],
         *,
-        trial: int = 0,
         device: torch.device = CPU,
         mark: Callable[[int], None] = lambda row: None,
         pulse: Pulse = lambda: None,
         helpers: Helpers | None = None,
+        compiled: bool = False,
+        frame: int = 0,
     ) -> None:
-        self.spec, self.spaces, self.trial = spec, spaces, trial
-        self.sessions = [Session(number) for number in numbers]
-        self.seeds = [spec.session_seed(number) for number in numbers]
-        # Workers of one model start from the same weights.
-        weight_seeds = [spec.session_seed(0)] * len(numbers) if spec.meta.distributed else None
-        self.agent = Agent(spec, spaces, self.seeds, device, weight_seeds)
+        """`specs` is by trial, if there are several. `frame` is that of the state which it will start from."""
+        self.specs = {0: specs} if isinstance(specs, Spec) else specs
+        self.spec, self.spaces, self.numbers = next(iter(self.specs.values())), spaces, numbers
+        self.sessions = [Session(trial, number) for trial in self.specs for number in numbers]
+        self.seeds = [self.specs[session.trial].session_seed(session.number) for session in self.sessions]
+        self.device, self.compiled = device, compiled
+        self._build_agent(frame - self.spec.env.num_envs)
         self.mark, self.pulse, self.helpers = mark, pulse, helpers
-        self.envs = self._make_envs(spec.env.num_envs)
+        self.envs = self._make_envs(self.spec.env.num_envs)
         self.changed: list[int] = []  # rows whose session has failed or reached its goal, and is yet to be reported
         self.elapsed, self.began, self.due = 0.0, time.perf_counter(), 0
+
+    def _build_agent(self, frame: int) -> None:
+        """With the values that each trial has at `frame`."""
+        now = {trial: at_frame(spec, frame) for trial, spec in self.specs.items()}
+        rows = [now[session.trial] for session in self.sessions]
+        # Workers of one model start from the same weights.
+        weight_seeds = [self.spec.session_seed(0)] * len(rows) if self.spec.meta.distributed else None
+        self.agent = Agent(rows[0], self.spaces, self.seeds, self.device, weight_seeds, rows=rows, traced=self.compiled)
+        if self.compiled:
+            self.agent.compile()
+        changes = (change.frame for spec in self.specs.values() for change in spec.meta.value_schedule)
+        self.next_change = min((at for at in changes if at > frame), default=math.inf)
 
     @property
     def frame(self) -> int:
@@ -96,9 +114,9 @@ class SessionGroup(Stateful):
             self.load_state_dict({name: value for name, value in saved.items() if name != "envs"})
             if shapes != [values.shape for values in self.agent.nets.tensors()]:
                 raise ValueError("the nets have other sizes than the checkpoint's. Put their code back as it was.")
-        ends = {state.session: state for state in failed}
+        ends = {(state.trial, state.session): state for state in failed}
         for row, session in enumerate(self.sessions):
-            if end := ends.get(session.number):
+            if end := ends.get((session.trial, session.number)):
                 session.status, session.frame, session.failure = "failed", end.frame, tuple(end.failure or ())
                 session.reported = dict.fromkeys(session.reported, end.frame)
             self.envs.live[row] = session.running
@@ -112,6 +130,10 @@ class SessionGroup(Stateful):
 
     def step(self) -> bool:
         """One vector step of every session, and any learning that is due. Says whether a `report` is due."""
+        if self.frame >= self.next_change:
+            state = self.agent.state_dict()
+            self._build_agent(self.frame)
+            self.agent.load_state_dict(state)
         agent, envs = self.agent, self.envs
         agent.observe(envs.step(agent.act(envs.obs, envs.first)))
         if envs.copies.faults:
@@ -164,6 +186,30 @@ class SessionGroup(Stateful):
     def state_dict(self) -> State:
         self.elapsed = time.perf_counter() - self.began
         return super().state_dict()
+
+    def trial_states(self) -> Iterator[tuple[int, State]]:
+        """Each trial's `state_dict`, as if it had been alone. Raises RowsDiffer if that cannot be told."""
+        whole, each = self.state_dict(), len(self.numbers)
+        for index, trial in enumerate(self.specs):
+            yield trial, self._regrouped([Part(whole, slice(index * each, (index + 1) * each), len(self.sessions))])
+
+    def joined(self, states: Sequence[State]) -> State:
+        """The reverse of `trial_states`."""
+        return self._regrouped([Part(state, slice(0, len(self.numbers)), len(self.numbers)) for state in states])
+
+    def regroup(self, parts: Sequence[Part]) -> State:
+        flags = [row in part.state["changed"] for part in parts for row in range(part.sessions)[part.rows]]
+        return {"changed": [row for row, changed in enumerate(flags) if changed]}
+
+    def _regrouped(self, parts: Sequence[Part]) -> State:
+        if len(self.specs) == 1:
+            return dict(parts[0].state)
+        return dict(regrouped(self._guide, parts, len(self._guide.sessions)))
+
+    @cached_property
+    def _guide(self) -> "SessionGroup":
+        rows = next(count for count in (1, 2, 3) if count not in (len(self.numbers), len(self.sessions)))
+        return SessionGroup(self.spec, self.spaces, range(rows))
 
     def _count_episodes(self) -> None:
         goal = self.spec.meta.stop_at_return
@@ -220,7 +266,7 @@ class SessionGroup(Stateful):
 
     def _row(self, session: Session, kind: Any, values: dict[str, float]) -> Report:
         session.reported[kind] = self.frame
-        return Report(self.trial, session.number, self.frame, kind, values)
+        return Report(session.trial, session.number, self.frame, kind, values)
 
     def _fail(self, faults: dict[int, Fault], where: str = "env") -> None:
         for row, fault in faults.items():
@@ -235,9 +281,9 @@ class SessionGroup(Stateful):
             self.changed.append(row)
 
     def _make_envs(self, width: int, cut_at: int | None = None) -> EnvBatch:
-        sessions = len(self.sessions)
+        shape, trials = (len(self.sessions), width), len(self.specs)
         return EnvBatch(
-            self.spec.env, self.spaces, sessions, width, cut_at=cut_at, mark=self.mark, helpers=self.helpers
+            self.spec.env, self.spaces, *shape, cut_at=cut_at, mark=self.mark, helpers=self.helpers, trials=trials
         )
 
 

@@ -1,4 +1,4 @@
-"""What a trial hands to each of its worker processes."""
+"""What a pack hands to each of its worker processes."""
 
 import ctypes
 from dataclasses import dataclass, field
@@ -13,13 +13,12 @@ from lab.train.plan import Plan
 
 
 class Gauge(ctypes.Structure):
-    """Memory that a worker shares with its trial. It can still be read after the worker has been killed."""
+    """Memory that a worker shares with its pack. It can still be read after the worker has been killed."""
 
     _fields_ = (
         ("frame", ctypes.c_int64),
         ("busy_row", ctypes.c_int32),
         ("interrupt", ctypes.c_bool),
-        ("stop", ctypes.c_bool),
         ("saving", ctypes.c_bool),
         ("pulse", ctypes.c_int64),  # vector steps outside training
     )
@@ -27,15 +26,30 @@ class Gauge(ctypes.Structure):
 
 @dataclass
 class Job:
-    spec: dict[str, Any]
+    """One group of sessions, of each of some trials."""
+
+    specs: dict[int, dict[str, Any]]
+    """By trial."""
     components: ShippedComponents
     spaces: Spaces
     plan: Plan
-    folder: Path
-    trial: int
+    run: Path
     group: int
+    until: float
+    """The frame at which to checkpoint and leave."""
+    closing: bool
+    """Whether to end the sessions where they are, with a final evaluation."""
     diagnose: bool
     baseline_steps: int
     model: SharedModel | None
     failed: list[SessionState] = field(default_factory=list)
     """Sessions that failed under an earlier worker of this group."""
+
+    @property
+    def rows(self) -> list[tuple[int, int]]:
+        """The trial and the session of each."""
+        return [(trial, session) for trial in self.specs for session in self.plan.groups[self.group]]
+
+    @property
+    def title(self) -> str:
+        return f"Trial{'s' * (len(self.specs) > 1)} {', '.join(map(str, self.specs))}, process {self.group}"

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import median
 from typing import Any
@@ -53,35 +54,45 @@ class Plan:
         return Plan(groups, concurrent, max(1, threads), device, earlier["compiled"] and self.compiled, helped)
 
 
-def _env_processes(spec: Spec, plan: Plan, findings: Findings, cores: int) -> int:
+def _env_processes(spec: Spec, plan: Plan, findings: Findings, cores: int, trials: int) -> int:
     copies = len(plan.groups[0]) * spec.env.num_envs
-    slow = findings.step_seconds and median(findings.step_seconds) * copies > parallel.WORTHWHILE_SECONDS
+    slow = findings.step_seconds and median(findings.step_seconds) * copies * trials > parallel.WORTHWHILE_SECONDS
     return max(1, min(copies, cores // plan.concurrent)) if slow and not find_array_env(spec.env, copies) else 1
+
+
+def evenly(numbers: Sequence[int], count: int) -> list[list[int]]:
+    return [list(numbers[len(numbers) * i // count : len(numbers) * (i + 1) // count]) for i in range(count)]
 
 
 def trial_cores(spec: Spec, offered: int | None = None) -> int:
     return min(offered or resources.usable_cores(), spec.meta.cores or math.inf)  # type: ignore[return-value]
 
 
-def make_plan(spec: Spec, agent: Agent, findings: Findings, cores: int) -> Plan:
+def make_plan(spec: Spec, agent: Agent, findings: Findings, cores: int, trials: int = 1) -> Plan:
+    """For a pack of this many `trials`, each group has its sessions of them all."""
     sessions, device = spec.meta.max_session, _device(spec, agent)
     updates = spec.session_frames * agent.algorithm.updates_per_frame
     parameters = sum(net.stack.params.numel() for net in agent.nets.built)
-    fitting = _sessions_that_fit(spec, agent)
-    large = parameters >= LARGE_PARAMETERS
-    worthwhile = large or sessions * spec.session_frames >= SPLIT_FRAMES or sessions * updates >= SPLIT_UPDATES
-    worthwhile &= not _all_overhead(spec, agent, parameters)
+    fitting = max(1, _sessions_that_fit(spec, agent) // trials)
+    large, worthwhile = parameters >= LARGE_PARAMETERS, worth_splitting(spec, agent, trials)
     concurrent = min(cores, sessions, fitting) if worthwhile and device == "cpu" else 1
     if device == "cuda":
         concurrent = min(cores, sessions, fitting, devices.usable_gpus())
     count = max(concurrent, math.ceil(sessions / (fitting // concurrent)))
     if spec.meta.distributed:
         count = concurrent = sessions
-    groups = [list(range(sessions * index // count, sessions * (index + 1) // count)) for index in range(count)]
+    groups = evenly(range(sessions), count)
     threaded = parameters >= THREADED_DENSE_PARAMETERS if _all_batched(agent) else large
     threads = max(1, cores // concurrent) if threaded else 1
     plan = Plan(groups, concurrent, threads, device, _compiles(spec, agent, updates, device))
-    return replace(plan, env_processes=_env_processes(spec, plan, findings, cores))
+    return replace(plan, env_processes=_env_processes(spec, plan, findings, cores, trials))
+
+
+def worth_splitting(spec: Spec, agent: Agent, trials: int = 1) -> bool:
+    parameters = sum(net.stack.params.numel() for net in agent.nets.built)
+    frames = trials * spec.meta.max_session * spec.session_frames
+    long = frames >= SPLIT_FRAMES or frames * agent.algorithm.updates_per_frame >= SPLIT_UPDATES
+    return (parameters >= LARGE_PARAMETERS or long) and not _all_overhead(spec, agent, trials * parameters)
 
 
 def _all_batched(agent: Agent) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 
 from lab.errors import SpecError
 from lab.spec.load import spec_from_dict
+from lab.spec.search_options import PBT
 from lab.spec.spec import Spec
 from lab.store.checkpoints import checkpoint_frames
 from lab.store.records import read_record
@@ -26,14 +27,22 @@ def resumed_spec(folder: RunFolder, overrides: Mapping[str, Any]) -> tuple[Spec,
     searching = folder.record["mode"] == "search"
     before = spec_from_dict(saved if searching else _trained_with(folder.path, saved), source=source)
     after = spec_from_dict(saved, overrides, source=source)
-    changes = list(_differences(before.to_dict(), after.to_dict(), ""))
-    allowed = [key for key in CHANGEABLE if not (searching and key == "env.max_frame")]
+    changes = list(differences(before.to_dict(), after.to_dict()))
+    allowed = [key.replace("env.max_frame", "meta.max_trial") if searching else key for key in CHANGEABLE]
     for path in changes:
         if not any(f"{path}.".startswith(f"{key}.") for key in allowed):
             raise SpecError(
                 f"{source}: {path}: cannot change when a run resumes; only {', '.join(allowed)} can. "
                 + ("Start a new search." if searching else "To start a new run from its weights, set meta.init_from.")
             )
+    if after.meta.max_trial < before.meta.max_trial:
+        raise SpecError(
+            f"{source}: meta.max_trial: can only grow when a search resumes. It is {before.meta.max_trial}."
+        )
+    if "meta.max_trial" in changes and isinstance(after.meta.search_scheduler, PBT):
+        raise SpecError(f"{source}: meta.max_trial: a population cannot grow once it has begun. Start a new search.")
+    if "derived" in folder.record:  # a key that is set now follows no other
+        folder.record["derived"] = [path for path in folder.record["derived"] if path not in changes]
     if "env.max_frame" in changes:
         frames = [session["frame"] for trial in trials for session in trial["sessions"]]
         if after.session_frames < (reached := max([0, *frames, *checkpoint_frames(folder.path / "t0")])):
@@ -66,9 +75,9 @@ def _met_goal(trial: dict[str, Any]) -> bool:
     return stopped and trial["stop_reason"] in (None, "stop_at_return")
 
 
-def _differences(before: Any, after: Any, path: str) -> Iterator[str]:
+def differences(before: Any, after: Any, path: str = "") -> Iterator[str]:
     if isinstance(before, dict) and isinstance(after, dict):
         for key in {**before, **after}:
-            yield from _differences(before.get(key), after.get(key), f"{path}.{key}".lstrip("."))
+            yield from differences(before.get(key), after.get(key), f"{path}.{key}".lstrip("."))
     elif before != after:
         yield path

@@ -1,4 +1,4 @@
-"""A worker as its trial sees it: whether it moves, and whether it heeds an interruption."""
+"""A worker as its pack sees it: whether it moves, and whether it heeds an interruption."""
 
 import logging
 import time
@@ -26,6 +26,8 @@ class Watched:
     """Where it was last seen, and since when."""
     since: float = field(default_factory=time.monotonic)
     asked: float | None = None
+    left: set[tuple[int, int]] = field(default_factory=set)
+    """The rows that it has checkpointed for another worker to go on with."""
 
     @classmethod
     def started(cls, work: Callable[..., None], job: Job) -> "Watched":
@@ -52,15 +54,15 @@ class Watched:
         return True
 
     def _doing(self, row: int) -> str:
-        job = self.job
         if row == NOBODY:
-            return f"Trial {job.trial}, process {job.group}"
-        return f"Trial {job.trial}, session {job.plan.groups[job.group][row]}: {job.spec['env']['name']}"
+            return self.job.title
+        trial, session = self.job.rows[row]
+        return f"Trial {trial}, session {session}: {self.job.specs[trial]['env']['name']}"
 
 
 @dataclass
 class DirectChannel:
-    """In place of a pipe, for a worker in the trial's own process."""
+    """In place of a pipe, for a worker in the pack's own process."""
 
     answer: Callable[[Sequence[Event]], Reply]
 

@@ -30,7 +30,8 @@ LAYERS = [
     {"compile"},
     {"spaces"},
     {"ops"},
-    {"registry", "rows"},
+    {"registry", "rows", "regrouping"},
+    {"row_values"},
     {"options", "state", "extras"},
     {"errors"},
 ]

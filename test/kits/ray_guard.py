@@ -9,7 +9,7 @@ from pathlib import Path
 LOOPBACK = ("127.0.0.1", "::1", "localhost")
 # Not the dashboard, which asks cloud metadata services and posts usage reports. Read a newcomer before adding it.
 QUIET_PROGRAMS = {"gcs_server", "raylet", "monitor.py", "log_monitor.py", "ray_process_reaper.py"}
-_guards = []
+guards = []
 
 
 class WouldSend(BaseException):
@@ -33,16 +33,16 @@ def check(event, arguments):
             raise WouldSend(f"{program} would listen on {hosts}")
 
 
-sys.addaudithook(lambda event, arguments: check(event, arguments) if _guards else None)
+sys.addaudithook(lambda event, arguments: check(event, arguments) if guards else None)
 
 
 @contextlib.contextmanager
 def guarded():
-    _guards.append(True)
+    guards.append(True)
     try:
         yield
     finally:
-        _guards.pop()
+        guards.pop()
 
 
 if __name__ == "__main__":

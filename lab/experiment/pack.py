@@ -1,0 +1,228 @@
+"""Runs a pack, which is one trial or several that share a batch: a worker process for each group of sessions.
+
+Only `dev` trains in the caller's process, for debuggers. Elsewhere a crash takes down nothing that cannot be restarted.
+"""
+
+import contextlib
+import logging
+import math
+import os
+import signal
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
+from multiprocessing.connection import wait
+from pathlib import Path
+from typing import Any
+
+from lab.agent import Agent
+from lab.env.components import ShippedComponents
+from lab.env.gym_copies import NOBODY
+from lab.experiment.session import after_mishap, run_worker, work
+from lab.processes import end_child, how_it_ended, torch_threads
+from lab.spec.spec import Spec
+from lab.store.checkpoints import Checkpoints, checkpoint_frames, latest_group
+from lab.store.migrations import upgrade_checkpoint
+from lab.store.trial_record import Failure, SessionState
+from lab.train.checks import check
+from lab.train.earlier_work import spaces_to_go_on_with
+from lab.train.evaluation import spare_steps
+from lab.train.events import Event, Hear, Planned, RandomReturn, Regrouped, Reply
+from lab.train.hogwild import SharedModel, share_model
+from lab.train.job import Gauge, Job
+from lab.train.plan import trial_cores
+from lab.train.watched import DirectChannel, Watched
+
+log = logging.getLogger("lab")
+POLL_SECONDS = 0.1
+
+
+class Pack:
+    """Making one checks the spec and writes nothing. `run` continues from whatever checkpoints the trials have.
+
+    `earlier` is the run folder, if they may have any, and `planned` what has been settled of the plan.
+    """
+
+    def __init__(
+        self,
+        specs: Mapping[int, Spec],
+        *,
+        cores: int | None = None,
+        diagnose: bool = False,
+        earlier: Path | None = None,
+        planned: Mapping[str, Any] | None = None,
+        only_group: int | None = None,
+    ) -> None:
+        self.specs, self.diagnose, planned = specs, diagnose, planned or {}
+        first, spec = next(iter(specs.items()))
+        self.spec, folder = spec, earlier and earlier / f"t{first}"
+        if only_group is not None:  # the others run on other machines
+            spec = replace(spec, meta=spec.meta.model_copy(update={"max_session": len(planned["groups"][only_group])}))
+        cores = 1 if diagnose else trial_cores(spec, cores)
+        begun = bool(folder and checkpoint_frames(folder))
+        self.spaces, self.plan = check(spec, cores, begun, here=diagnose, trials=len(specs))
+        if folder and "groups" in planned:
+            self.spaces = spaces_to_go_on_with(folder, self.spaces, spec.env.name)
+            self.plan = self.plan.continuing(asdict(self.plan) | dict(planned), spec, cores)
+        self.groups = list(range(len(self.plan.groups))) if only_group is None else [only_group]
+        self.frames = [0] * self.spec.meta.max_session
+        """How far each session has come. For progress displays."""
+
+    def run(
+        self,
+        run: Path,
+        hear: Hear,
+        interrupt: threading.Event,
+        *,
+        until: float = math.inf,
+        closing: bool = False,
+        baseline: bool = True,
+        failed: Sequence[SessionState] = (),
+    ) -> None:
+        """Setting `interrupt` checkpoints and ends it. With `baseline`, it scores a random policy. See `Job`."""
+        self.hear, self.interrupt, self.stopping = hear, interrupt, False
+        self.ended = {(state.trial, state.session): state for state in failed}
+        self.workers: list[Watched] = []
+        job = Job(
+            specs={trial: spec.to_dict() for trial, spec in self.specs.items()},
+            components=ShippedComponents(self.spec.meta.imports),
+            spaces=self.spaces,
+            plan=self.plan,
+            run=run.absolute(),
+            group=0,
+            until=until,
+            closing=closing,
+            diagnose=self.diagnose,
+            baseline_steps=spare_steps(self.spec)[1] if baseline else 0,
+            model=self._shared_model(folder := run / f"t{next(iter(self.specs))}"),
+        )
+        begun = [group for group in self.groups if closing and Checkpoints(folder, group).paths()]
+        self.waiting = [replace(job, group=group) for group in begun or self.groups]
+        placed = {"visible_devices": os.environ.get("CUDA_VISIBLE_DEVICES")}
+        hear(list(self.specs), [Planned(asdict(self.plan) | placed)])
+        try:
+            if self.diagnose:
+                self._work_here(*self.waiting)
+            else:
+                self._supervise()
+        finally:
+            for worker in self.workers:
+                end_child(worker.process)
+
+    @torch_threads(1)
+    def _shared_model(self, folder: Path) -> SharedModel | None:
+        if not self.spec.meta.distributed:
+            return None
+        agent = Agent(self.spec, self.spaces, [self.spec.session_seed(0)])
+        latest = latest_group(folder)
+        if latest is not None and (saved := Checkpoints(folder, latest).load(log.warning)):
+            upgrade_checkpoint(saved, self.spec)
+            agent.nets.load_state_dict(saved["group"]["agent"]["nets"])
+        elif self.spec.meta.init_from:
+            from lab.train.warm_start import load_initial_weights
+
+            load_initial_weights(agent, [0])
+        return share_model(agent)
+
+    def _supervise(self) -> None:
+        while True:
+            held = self.interrupt.is_set() or self.stopping
+            while self.waiting and len(self.workers) < self.plan.concurrent and not held:
+                job = self.waiting.pop(0)
+                job.failed = [state for row in job.rows if (state := self.ended.get(row)) and state.failure]
+                self.workers.append(Watched.started(run_worker, job))
+            if not self.workers:
+                return
+            ready = wait([worker.pipe for worker in self.workers], POLL_SECONDS)
+            for worker in list(self.workers):
+                if worker.pipe in ready:
+                    worker.heard()
+                if not self._look_after(worker):
+                    end_child(worker.process)
+                    self.workers.remove(worker)
+                    continue
+                alive = (
+                    self._listen(worker) if worker.pipe in ready else worker.process.is_alive() or worker.pipe.poll()
+                )
+                if not alive:
+                    self._bury(worker)
+
+    def _work_here(self, job: Job) -> None:
+        worker, done = Watched(job, Gauge(0, NOBODY)), threading.Event()
+
+        def answer(events: Sequence[Event]) -> Reply:
+            worker.heard()
+            return self._pass_on(worker, events)
+
+        def look_after() -> None:
+            while not done.wait(POLL_SECONDS):
+                if not self._look_after(worker):
+                    os.kill(os.getpid(), signal.SIGINT)  # a second signal raises KeyboardInterrupt
+                    return
+
+        threading.Thread(target=look_after, daemon=True).start()
+        try:
+            with contextlib.redirect_stdout(sys.stderr):
+                work(DirectChannel(answer), job, worker.gauge)
+        finally:
+            done.set()
+
+    def _look_after(self, worker: Watched) -> bool:
+        """False once it has kept an interruption waiting for too long."""
+        if self.interrupt.is_set():
+            worker.gauge.interrupt = True
+        for _, session in self._running(worker):
+            self.frames[session] = worker.gauge.frame
+        return worker.is_in_time()
+
+    def _running(self, worker: Watched) -> list[tuple[int, int]]:
+        return [row for row in worker.job.rows if row not in self.ended and row not in worker.left]
+
+    def _listen(self, worker: Watched) -> bool:
+        """Handles one message. False once the worker has gone."""
+        try:
+            events = worker.pipe.recv()
+        except (EOFError, OSError):
+            return False
+        reply = self._pass_on(worker, events)
+        with contextlib.suppress(OSError):
+            worker.pipe.send(reply)
+        return True
+
+    def _pass_on(self, worker: Watched, events: Sequence[Event]) -> Reply:
+        job = worker.job
+        for event in events:
+            match event:
+                case SessionState(session, status, frame, trial=trial):
+                    self.frames[session] = frame
+                    if status == "interrupted":
+                        worker.left.add((trial, session))
+                    elif status != "running":
+                        self.ended.setdefault((trial, session), event)
+                case RandomReturn():
+                    job.baseline_steps = 0
+                case Regrouped(batches):
+                    worker.left.update(job.rows)
+                    self.waiting[:0] = [replace(job, specs={k: job.specs[k] for k in batch}) for batch in batches]
+        reply = self.hear(list(job.specs), events)
+        self.stopping |= reply.stop
+        if self.interrupt.is_set():
+            worker.gauge.interrupt = True
+        return reply
+
+    def _bury(self, worker: Watched) -> None:
+        """Fails the sessions that a worker's end has cost, and starts the others again."""
+        end_child(worker.process, 10)
+        worker.pipe.close()
+        self.workers.remove(worker)
+        job, frame, row = worker.job, worker.gauge.frame, worker.gauge.busy_row
+        message = f"the worker process {how_it_ended(worker.process)}"
+        if row != NOBODY and job.rows[row] in self._running(worker):
+            trial, session = job.rows[row]
+            failure = Failure(f"{message} inside this session's {self.spec.env.name}", field="process")
+            self._pass_on(worker, [SessionState(session, "failed", frame, None, failure, trial)])
+            if trials := list(dict.fromkeys(trial for trial, _ in self._running(worker))):
+                self._pass_on(worker, [Regrouped([trials])])
+        elif self._running(worker):
+            self._pass_on(worker, after_mishap(job, Failure(message, field="process"), frame))

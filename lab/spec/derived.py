@@ -1,0 +1,68 @@
+"""Defaults that follow other keys, such as PPO's `time_horizon` does `env.num_envs`, when those are set anew."""
+
+import contextlib
+import copy
+import os
+import warnings
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import pydash
+
+from lab.errors import SpecError
+from lab.spec.load import spec_from_dict
+from lab.spec.resolve import AGENT_KEYS, resolve
+from lab.spec.spec import Spec
+
+_META = ("meta.log_frequency", "meta.eval.frequency")
+_SELECTORS = {f"agent.{part}.{'type' if part.endswith('net') else 'name'}" for part in AGENT_KEYS}
+
+
+def derived_paths(spec: Spec) -> list[str]:
+    """The keys that nobody wrote. In a spec that has every key filled in, those that hold their default."""
+    filled = replace(spec, search=None).to_dict()
+    blocks = [*(f"agent.{part}" for part in filled["agent"]), "env"]
+    absent = [path for at in blocks for path in _absent(pydash.get(filled, at), pydash.get(spec.written, at), at)]
+    if absent:
+        return [*sorted(set(absent) - _SELECTORS), *(path for path in _META if not pydash.has(spec.written, path))]
+    filled["meta"]["imports"] = []  # they have run
+    keys = (f"{at}.{key}" for at in blocks for key in pydash.get(filled, at))
+    return [path for path in (*keys, *_META) if path not in _SELECTORS and _is_default(filled, path)]
+
+
+def with_derived(spec: Spec, derived: Collection[str], values: Mapping[str, Any]) -> Spec:
+    """`spec` with a value set at each dotted path, the `derived` keys worked out afresh, and no search."""
+    raw = replace(spec, search=None).to_dict()
+    touched = {_option(path) for path in values}
+    # Swapping a component takes its defaults with it, and that needs them all in place.
+    swapped = any(path in _SELECTORS or path.removeprefix("agent.") in AGENT_KEYS for path in values)
+    for path in derived:
+        if _option(path) not in touched and not (swapped and path.startswith("agent.")):
+            pydash.unset(raw, path)
+    with warnings.catch_warnings(action="ignore"):  # they would come again for every trial
+        return spec_from_dict(raw, values, source=spec.source)
+
+
+def _option(path: str) -> str:
+    """The key of a component, of `env` or of `meta` that the path lies in."""
+    keys = path.replace("[", ".").split(".")
+    return ".".join(keys[: 3 if keys[0] == "agent" or keys[1:2] == ["eval"] else 2])
+
+
+def _absent(filled: dict[str, Any], written: Any, at: str) -> Iterator[str]:
+    written = written if isinstance(written, dict) else {}
+    for key, value in filled.items():
+        if key not in written:
+            yield f"{at}.{key}"
+        elif key.endswith("_spec") and isinstance(value, dict) and isinstance(written[key], dict):
+            yield from _absent(value, written[key], f"{at}.{key}")
+
+
+def _is_default(filled: dict[str, Any], path: str) -> bool:
+    without = copy.deepcopy(filled)
+    pydash.unset(without, path)
+    with contextlib.suppress(SpecError):
+        return bool(pydash.get(resolve(without, folder=Path(os.devnull)).to_dict(), path) == pydash.get(filled, path))
+    return False
