@@ -26,8 +26,11 @@ class ParameterAxis:
 
 
 def searched_scale(trials: Sequence[TrialResult], path: str) -> ParameterAxis:
+    return value_scale([trial.searched.get(path) for trial in trials])
+
+
+def value_scale(values: Sequence[Any]) -> ParameterAxis:
     """Choices are evenly spaced. Numbers that look drawn on a log scale get one."""
-    values = [trial.searched.get(path) for trial in trials]
     distinct = {exact(value): value for value in values}
     if (len(distinct) > MAX_LEVELS or len(distinct) == len(values) > 2) and all(map(_is_number, values)):
         numbers = np.array(values, dtype=float)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pydash import get
 
-from lab.analysis import search_charts
+from lab.analysis import lineage, search_charts
 from lab.analysis.chart import Chart
 from lab.analysis.draw_png import write_graphs
 from lab.analysis.metrics import METRICS, closing_return
@@ -214,13 +214,24 @@ def _add_task(page: Page, ordered: list[TrialResult], task: str = "", suffix: st
     contenders = [trial for trial in ordered if trial.scored]
     if not contenders or (task and len(ordered) == 1):
         return
-    add(
-        "Scores and searched values",
-        search_charts.leaders_chart(ordered),
-        search_charts.importance_chart(ordered),
-        search_charts.values_chart(ordered),
-        search_charts.parallel_chart(ordered),
-    )
+    if (
+        get(contenders[0].spec, "meta.search_scheduler.name") == "pbt"
+    ):  # no trial has one value to set its score against
+        rows: list[Row] = [
+            {"From frame": step["frame"]}
+            | {brief(path, 60): spec_cell(step["values"][path]) for path in contenders[0].searched}
+            for step in lineage.winning_schedule(contenders[0])
+        ]
+        add("Lineage and scores", lineage.lineage_chart(ordered), search_charts.leaders_chart(ordered))
+        add("Winning schedule", lineage.schedule_chart(ordered), rows=rows)
+    else:
+        charts = (
+            search_charts.leaders_chart,
+            search_charts.importance_chart,
+            search_charts.values_chart,
+            search_charts.parallel_chart,
+        )
+        add("Scores and searched values", *(chart(ordered) for chart in charts))
     _add_head_to_head(page, contenders[: search_charts.HIGHLIGHTED], level=3 if task else 2)
     best = contenders[0].retraining or contenders[0]
     add(

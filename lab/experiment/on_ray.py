@@ -58,7 +58,16 @@ class Stretch:
         }
         cores = max(1, int(self.reservation.cpu))
         pack = Pack(specs, cores=cores, earlier=run, planned=self.planned, only_group=self.only_group)
-        pack.run(run, hear, stop, until=self.until, closing=self.closing, baseline=self.baseline, failed=self.failed)
+        pack.run(
+            run,
+            hear,
+            stop,
+            until=self.until,
+            closing=self.closing,
+            baseline=self.baseline,
+            failed=self.failed,
+            one_of_many=True,
+        )
 
 
 @dataclass

@@ -78,6 +78,7 @@ class Pack:
         until: float = math.inf,
         closing: bool = False,
         baseline: bool = True,
+        one_of_many: bool = False,
         failed: Sequence[SessionState] = (),
     ) -> None:
         """Setting `interrupt` checkpoints and ends it. With `baseline`, it scores a random policy. See `Job`."""
@@ -93,6 +94,7 @@ class Pack:
             group=0,
             until=until,
             closing=closing,
+            one_of_many=one_of_many,
             diagnose=self.diagnose,
             baseline_steps=spare_steps(self.spec)[1] if baseline else 0,
             model=self._shared_model(folder := run / f"t{next(iter(self.specs))}"),

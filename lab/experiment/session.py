@@ -7,7 +7,7 @@ import time
 import traceback
 from contextlib import closing
 from multiprocessing.connection import Connection
-from typing import Any, Literal, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -31,7 +31,7 @@ from lab.store.policy_files import PolicyFiles
 from lab.store.trial_record import Failure, SessionState, Status
 from lab.train import devices
 from lab.train.evaluation import random_return
-from lab.train.events import Checkpointing, Event, Note, RandomReturn, Regrouped, Reply, RunsEagerly, Started
+from lab.train.events import Checkpointing, Event, Level, Note, RandomReturn, Regrouped, Reply, RunsEagerly, Started
 from lab.train.group import SessionGroup
 from lab.train.hogwild import join_model
 from lab.train.job import Gauge, Job
@@ -138,7 +138,8 @@ class Worker:
         going_on = self._going_on()
         some_ended = len(going_on) < len(self.folders)
         if self.job.group == 0 and some_ended and not self.gauge.interrupt and (steps := self.job.baseline_steps):
-            self._tell(f"Scoring a random policy, in at most {steps:,} steps (meta.random_baseline).", "info")
+            level: Level = "debug" if self.job.one_of_many else "info"
+            self._tell(f"Scoring a random policy, in at most {steps:,} steps (meta.random_baseline).", level)
             with contextlib.suppress(_Abandoned):
                 if (value := random_return(self.spec, self.job.spaces, steps, self._pulse)) is not None:
                     self._send(RandomReturn(value))
@@ -179,7 +180,7 @@ class Worker:
             join_model(group.agent, job.model, str(meta.distributed))
         self.saved_frame = self.gauge.frame = group.frame
         self.unwritten = {row for row, session in enumerate(group.sessions) if session.status == "stopped"}
-        level: Literal["info", "debug"] = "debug" if meta.search_scheduler else "info"
+        level: Level = "debug" if job.one_of_many else "info"
         notes = [Note(f"{job.title} goes on from frame {group.frame:,}.", level)] if saved else []
         if group.envs.inexact:
             notes.append(Note(INEXACT.format(env=self.spec.env.name)))
@@ -278,7 +279,7 @@ class Worker:
             text = f"The policies at frame {self.group.frame} could not be written ({error}). Earlier ones are intact."
             self._send(Note(text, level="error"))
 
-    def _tell(self, text: str, level: Literal["info", "warning"] = "warning") -> None:
+    def _tell(self, text: str, level: Level = "warning") -> None:
         self._send(Note(text, level))
 
     def _send(self, *events: Event) -> Reply:

@@ -14,7 +14,7 @@ from lab.train.plan import LARGE_PARAMETERS, MEMORY_SHARE, evenly, worth_splitti
 
 PRECISION = 10_000
 """Ray counts resources in ten-thousandths."""
-PACK_ROWS, LARGE_PACK_ROWS = 64, 16
+PACK_ROWS, LARGE_PACK_ROWS = 128, 16
 """Beyond this many rows, with small nets and with large ones, a batch gains nothing more."""
 UNKNOWN_GPU_BYTES = 16e9
 """Ray does not tell a GPU's memory. This is assumed where the driver has no GPU of its own to go by."""

@@ -39,7 +39,8 @@ def upgrade_weights(policy: dict[str, Any]) -> None:
 
 def _agent_to_format_2(agent: State, spec: Spec) -> None:
     algorithm, cls, memory = agent["algorithm"], spec.algorithm.cls, spec.memory and spec.memory.cls
-    del algorithm["levels"], algorithm["scheduled"]
+    for name in ("levels", "scheduled"):  # they follow from the frame
+        algorithm.pop(name, None)
     if issubclass(cls, PolicyValue):
         model = algorithm.pop("model")
         algorithm |= {"recurrent_state": model.pop("state"), **model}

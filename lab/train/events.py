@@ -8,6 +8,7 @@ from lab.store.trial_record import SessionState
 
 Callback = Callable[[Report], bool | None]
 """Receives each report. Returning False stops the trial."""
+Level = Literal["debug", "info", "warning", "error"]
 
 
 class Planned(NamedTuple):
@@ -41,7 +42,7 @@ class Note(NamedTuple):
     """Something for the user to read."""
 
     text: str
-    level: Literal["debug", "info", "warning", "error"] = "warning"
+    level: Level = "warning"
     """debug goes to run.log alone. error is also recorded in run.json."""
 
 

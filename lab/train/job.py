@@ -39,6 +39,8 @@ class Job:
     """The frame at which to checkpoint and leave."""
     closing: bool
     """Whether to end the sessions where they are, with a final evaluation."""
+    one_of_many: bool
+    """Whether its routine notes would crowd the screen."""
     diagnose: bool
     baseline_steps: int
     model: SharedModel | None

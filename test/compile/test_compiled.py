@@ -39,9 +39,7 @@ CASES = {
 
 
 def started(case, compiled, saved=None):
-    group = make_group(*CASES[case])
-    if compiled:
-        group.agent.compile()
+    group = make_group(*CASES[case], compiled=compiled)
     group.start(saved)
     return group
 
@@ -80,6 +78,18 @@ def test_a_compiled_run_resumes_exactly_from_cached_programs(case, unbroken):
     assert torch.equal(parameters(resumed), parameters(unbroken[0]))
     assert cached
     assert {path: path.stat().st_mtime_ns for path in cache_folder().glob("*.pt2")} == cached
+
+
+@pytest.mark.filterwarnings("error:meta.compile")
+def test_other_values_need_no_new_program(case, unbroken):
+    cached, (agent, env) = set(cache_folder().glob("*.pt2")), copy.deepcopy(CASES[case])
+    agent["algorithm"] |= {"gamma": 0.5, "log_alpha_max": -0.001}
+    agent["net"] |= {"clip_grad_val": 0.01, "optim_spec": {"name": "Adam", "betas": [0.5, 0.9], "eps": 1e-3}}
+    groups = [make_group(agent, env, compiled=compiled) for compiled in (True, False)]
+    for group in groups:
+        group.start()
+    torch.testing.assert_close(*(parameters(run_steps(group, 40)) for group in groups), atol=2e-5, rtol=0)
+    assert set(cache_folder().glob("*.pt2")) == cached
 
 
 def test_a_diverged_session_leaves_the_others_alone_when_compiled(case, unbroken):

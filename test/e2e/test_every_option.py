@@ -74,8 +74,11 @@ ELSEWHERE = {
     "meta.cores": "test_cores_limits_the_processes_of_a_trial",
     "meta.distributed": "test_another_process_moves_the_common_weights_and_optimiser_state",
     "meta.max_trial": "test_nested_and_dotted_keys_make_a_grid_that_is_repeated_for_each_draw",
-    "meta.search_sampler meta.search_scheduler.grace_period meta.search_scheduler.reduction_factor": (
-        "test_asha_prunes_the_weak_trial_at_its_first_rung_with_a_score_and_policies"
+    "meta.search_sampler": "test_samplers_resume_and_tpe_moves_towards_good_scores_and_away_from_failures",
+    "meta.search_scheduler": "test_a_packed_search_prunes_survives_a_kill_and_can_be_extended",
+    "meta.search_pack": "test_packs_are_as_large_as_pays_and_fits_and_stay_at_a_resume",
+    "meta.value_schedule.frame meta.value_schedule.values": (
+        "test_a_value_schedule_changes_the_values_of_its_own_trial_from_its_frame_on"
     ),
     "meta.search_resources.cpu meta.search_resources.gpu": "test_cores_and_gpus_are_shared_out",
     "meta.search_time_budget": "test_the_time_budget_ends_a_search_on_the_callers_own_connection",

@@ -14,7 +14,6 @@ from ray_guard import guarded
 from search_bench import dial_spec, record, rows
 
 import lab
-from lab.search.ray_session import ray_session
 
 pytestmark = pytest.mark.slow
 
@@ -43,6 +42,7 @@ def nodes():
 def run_there(nodes, tmp_path, monkeypatch):
     monkeypatch.setenv("RAY_AUTH_TOKEN", nodes.token)
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("lab.analysis.report.write_report", lambda path: None)
     monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
     monkeypatch.delitem(sys.modules, "dial_parts", raising=False)
 
@@ -70,6 +70,23 @@ def test_what_cannot_run_there_is_refused_before_anything_is_written(run_there, 
     assert not (tmp_path / "data").exists()
 
 
+def test_train_uses_every_node_and_a_callbacks_error_leaves_it_resumable(nodes, run_there, tmp_path):
+    dial_spec(tmp_path, frames=100, kwargs={"level": 7}, max_session=3)
+    wide = {"agent.net.hid_layers": [256, 256], "agent.net.gpu": False}
+
+    def fail(report):
+        raise KeyError("mine")
+
+    with pytest.raises(KeyError, match="mine"):
+        run_there("train", wide, callback=fail)
+    (path,) = tmp_path.glob("data/*")
+    assert record(path, 0)["status"] == "interrupted"
+    run = lab.resume(path, ray_address=nodes.address)
+    assert run.status == "done" and list(run.summary["score"]) == pytest.approx([7])
+    assert record(path, 0)["groups"] == [[0], [1], [2]] and run.train.groupby("session").size().tolist() == [10] * 3
+    assert lab.load_policy(path).act([0.0]) in (0, 1)
+
+
 def test_a_killed_nodes_trial_goes_on_from_its_checkpoint_with_the_shipped_files(nodes, run_there, tmp_path):
     block = {"env.kwargs.level__grid_search": [1, 2, 3]}
     dial_spec(tmp_path, block, frames=1000, kwargs={"slow_from": 1}, max_session=1, checkpoint_frequency=10)
@@ -86,7 +103,7 @@ def test_a_killed_nodes_trial_goes_on_from_its_checkpoint_with_the_shipped_files
 
     run = run_there(overrides={"agent.net.gpu": False}, callback=kill_once_all_have_a_checkpoint)
     assert (run.status, run.errors) == ("done", [])
-    assert "lost its Ray worker" in (run.path / "run.log").read_text()
+    assert "lost their Ray worker" in (run.path / "run.log").read_text()
     assert list(run.summary["score"]) == pytest.approx([1, 2, 3])
     for k in range(3):
         assert rows(run.path, k)[:1] == before[k]
@@ -114,23 +131,14 @@ def test_the_time_budget_ends_a_search_on_the_callers_own_connection(nodes, run_
     meta = {"search_time_budget": 1, "search_retrain": 3, "search_resources": {"cpu": 2}, "compile": False}
     meta |= {"log_frequency": 10**8, "eval": {"episodes": 1, "frequency": 10**8}}  # it does not wait for a report
     dial_spec(tmp_path, {"env.kwargs.level__grid_search": [4, 5]}, frames=10**9, max_session=1, **meta)
-    with ray_session(nodes.address):
-        run = run_there(address=None)
-        assert sys.modules["ray"].is_initialized()
+    script = (
+        f"import ray_guard, ray, lab\nwith ray_guard.guarded(): ray.init({nodes.address!r}); "
+        "print(lab.run(lab.load_spec('spec.json'), 'search').path, ray.is_initialized())"
+    )
+    variables = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
+    said = subprocess.run([sys.executable, "-c", script], env=os.environ | variables, stdout=subprocess.PIPE, text=True)
+    path, still_connected = said.stdout.split()[-2:]
+    assert still_connected == "True" and "Started a local Ray" not in Path(path, "run.log").read_text()
+    run = lab.load_run(path)
     assert run.status == "stopped" and list(run.summary["stop_reason"]) == ["time_budget"]
     assert list(run.summary["score"]) == pytest.approx([4]) and (run.path / "best_spec.json").exists()
-
-
-def test_train_runs_on_the_cluster_and_a_callbacks_error_leaves_it_resumable(nodes, run_there, tmp_path):
-    dial_spec(tmp_path, frames=100, kwargs={"level": 7})
-
-    def fail(report):
-        raise KeyError("mine")
-
-    with pytest.raises(KeyError, match="mine"):
-        run_there("train", callback=fail)
-    (path,) = tmp_path.glob("data/*")
-    assert record(path, 0)["status"] == "interrupted"
-    run = lab.resume(path, ray_address=nodes.address)
-    assert run.status == "done" and list(run.summary["score"]) == pytest.approx([7])
-    assert lab.load_policy(path).act([0.0]) in (0, 1)

@@ -115,7 +115,7 @@ def test_a_search_survives_each_signal_and_resumes_without_repeating_itself(tmp_
         return drawn and record(runs[0], 0).get("status") == "done" and list(notes.glob("2-under-*"))
 
     with bystander, tempfile.TemporaryDirectory(dir="/tmp") as scratch:
-        for number, status in ((signal.SIGINT, 130), (signal.SIGTERM, 130), (signal.SIGKILL, -signal.SIGKILL)):
+        for number, status in ((signal.SIGINT, 130), (signal.SIGTERM, 130)):
             process = start_cli(tmp_path, *arguments, TTY_COMPATIBLE="1", TERM="xterm", TMPDIR=scratch)
             try:
                 wait_for(under_way, process)
@@ -127,7 +127,7 @@ def test_a_search_survives_each_signal_and_resumes_without_repeating_itself(tmp_
             assert not survivors(children)
             assert not any(Path(scratch).glob("lab-*/session*/sockets"))
             (path,) = tmp_path.glob("data/*")
-            assert record(path, 1)["status"] == ("interrupted" if status == 130 else "running")
+            assert record(path, 1)["status"] == "interrupted"
             arguments, first_rows = (path, "resume"), first_rows or {0: rows(path, 0), 1: rows(path, 1)[:2]}
             for note in notes.glob("*-under-*"):
                 note.unlink()

@@ -6,23 +6,27 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+from pyarrow.fs import LocalFileSystem
 from ray_guard import WouldSend, check
 from rich.console import Console
 
 import lab
-from lab.analysis.tasks import task_key
 from lab.analysis.trial import TrialResult
 from lab.experiment.search import worth_retraining
 from lab.search import mirror
 from lab.search.board import Board
+from lab.search.packs import Packer
 from lab.search.placement import Node, Placement
-from lab.search.pruning import Pruner
-from lab.search.sampling import random_values, tpe_values
+from lab.search.population import parents, perturbed
+from lab.search.pruning import Pruner, standing
+from lab.search.sampling import Sampler, random_values
 from lab.spec.load import spec_from_dict
+from lab.spec.search_options import PBT
 from lab.spec.search_space import Choices, Range, SearchSpace
 from lab.store.logs import Report
 from lab.store.records import write_json
-from lab.store.trial_record import LOST_WORKER, is_settled, open_record, record_failure
+from lab.store.run_folder import RunFolder
+from lab.store.trial_record import LOST_WORKER, Failure, TrialRecord, is_settled
 from lab.train import resources
 from lab.train.checks import check as check_spec
 
@@ -59,7 +63,37 @@ def test_cores_and_gpus_are_shared_out(nodes, trials, overrides, expected):
 
 def test_no_more_trials_run_at_once_than_fit_in_memory():
     size = placement([Node(8, 0, PLENTY)]).trial_bytes
-    assert placement([Node(8, 0, 3 * size)]).reserve(20) == (4, 0, 2, True)
+    assert placement([Node(8, 0, 3 * size)]).reserve(20) == (4, 0, 2)
+    assert placement([Node(8, 0, 10 * size)]).reserve(20, 4) == (4, 0, 2)
+
+
+@pytest.mark.parametrize(
+    ("widths", "meta", "memory", "expected"),
+    [
+        ([8] * 6, {}, PLENTY, [[0, 1, 2], [3, 4, 5]]),
+        ([8, 9] * 3, {}, PLENTY, [[0, 2, 4], [1, 3, 5]]),
+        ([8] * 4, {"meta.max_session": 100}, PLENTY, [[0], [1], [2], [3]]),
+        ([8] * 4, {"meta.search_pack": 4}, PLENTY, [[0, 1, 2, 3]]),
+        ([8] * 3, {"meta.search_pack": 1}, PLENTY, [[0], [1], [2]]),
+        ([8] * 3, {"meta.search_pack": 3}, 1e6, [[0], [1], [2]]),
+    ],
+)
+def test_packs_are_as_large_as_pays_and_fits_and_stay_at_a_resume(widths, meta, memory, expected, tmp_path):
+    specs = {
+        k: spec_from_dict(RAW, meta | {"agent.net.hid_layers": [width], "agent.algorithm.gamma": k / 10})
+        for k, width in enumerate(widths)
+    }
+    folder = RunFolder.create(specs[0], "search", tmp_path)
+    assert Packer(folder, placement([Node(2, 0, memory)])).packs(specs, specs, len(specs)) == expected
+    assert Packer(RunFolder(folder.path), placement([Node(64, 0, PLENTY)])).packs(specs, specs, 99) == expected
+
+
+def test_one_trials_sessions_go_to_every_gpu_or_every_core_of_a_cluster():
+    nodes = [Node(2, 2, PLENTY), Node(2, 1, PLENTY)]
+    for gpu, expected in ((True, [2, 3, 3]), (False, [2, 2, 2, 2])):
+        place = placement(nodes, **{"meta.max_session": 8, "agent.net.gpu": gpu})
+        assert list(map(len, groups := place.groups(place.agent.spec))) == expected
+        assert place.reserve(len(groups)) == (1, int(gpu), len(groups))
 
 
 @pytest.mark.parametrize(("request_", "message"), [({"cpu": 5}, "5 CPU.* has 2"), ({"gpu": 0.5}, "0.5 GPU.* has 0")])
@@ -77,32 +111,33 @@ def pruner():
     return Pruner(spec, spec.meta.search_scheduler, 900)
 
 
-def test_pruning_waits_for_every_session_and_goes_by_their_mean():
+def test_a_standing_is_the_mean_over_sessions_of_their_recent_returns_or_their_latest(tmp_path):
+    write_json(tmp_path / "t0/spec.json", spec_from_dict(RAW).to_dict())
+    rows = "0,70,1,1\n0,80,10,1\n0,100,20,1\n0,110,999,1\n1,50,5,1\n1,60,45,1\n"
+    (tmp_path / "t0/eval.csv").write_text(f"session,frame,return,length\n{rows}")
+    assert standing(TrialResult(tmp_path, 0), "eval", 75, 100) == 30
+    assert standing(TrialResult(tmp_path, 0), "eval", 0, 60) is None
+
+
+def test_a_pack_is_judged_as_a_whole_against_its_own_task_and_rung():
     asha = pruner()
-
-    def verdicts(trial, frame, *returns):
-        return [asha.hear(trial, 2, session, frame, value) for session, value in enumerate(returns)]
-
     assert asha.rungs == [100, 300]
-    assert verdicts(0, 100, 10, 10) == [False, False]
-    assert verdicts(1, 100, 0, 30) == [False, False]
-    assert verdicts(2, 99, 0, 0) == [False, False]
-    assert verdicts(3, 100, 20, -10) == [False, True]
-    assert verdicts(0, 900, 10, 10) == [False, False]
+    assert asha.judge(100, "easy", dict(enumerate([1, 2, 3, 4, 5, 6]))) == [0, 1, 2, 3]
+    assert asha.judge(100, "hard", {6: -9}) == asha.judge(300, "easy", {4: 0}) == []
+    assert asha.judge(100, "easy", {7: 3, 8: 7}) == [7]
 
 
-def test_a_resumed_search_prunes_against_the_earlier_trials(tmp_path):
-    (tmp_path / "t0").mkdir()
-    (tmp_path / "t0" / "eval.csv").write_text("session,frame,return,length\n0,100,50,1\n")
-    asha = pruner()
-    asha.recall(TrialResult(tmp_path, 0))
-    task = task_key({})
-    assert asha.hear(1, 1, 0, 100, 10, task) and not pruner().hear(1, 1, 0, 100, 10, task)
-
-
-def test_a_trial_is_pruned_only_against_its_own_task():
-    asha, results = pruner(), [(500, "easy"), (-90, "hard"), (400, "easy"), (-80, "hard")]
-    assert [asha.hear(trial, 1, 0, 100, *result) for trial, result in enumerate(results)] == [False, False, True, False]
+def test_the_weakest_take_after_the_strongest_and_move_within_their_ranges():
+    chosen = parents(dict(enumerate([5, 1, 9, 4, 0, 8, 6, 7])), PBT(), 0, 100)
+    assert chosen.keys() == {1, 4} and set(chosen.values()) <= {2, 5}
+    assert parents({0: 500, 1: 500}, PBT(), 0, 100) == {}
+    space = SearchSpace([Range("lr", 1e-5, 1, True, None), Choices("n", [1, 2, 3], False)], 9)
+    moved = [
+        perturbed(space, {"lr": 1e-3, "n": 1}, PBT(perturbation=0.2, resample_probability=0), k) for k in "abcdefgh"
+    ]
+    assert {round(one["lr"], 9) for one in moved} == {1e-4, 1e-2} and {one["n"] for one in moved} == {1, 2}
+    afresh = {perturbed(space, {"lr": 1e-3, "n": 1}, PBT(resample_probability=1), k)["lr"] for k in "abcdefgh"}
+    assert len(afresh) == 8
 
 
 def finished(folder, results):
@@ -118,8 +153,11 @@ def test_tpe_neither_picks_the_easy_task_nor_learns_from_another(tmp_path):
     space = SearchSpace([Choices("env.name", ["easy", "hard"], False), Range("agent.x", 0, 1, False, None)], 99)
     results = [({"env.name": "easy", "agent.x": x / 20}, 500 + x) for x in range(20)]
     results += [({"env.name": "hard", "agent.x": x / 20}, -x) for x in range(20)]
-    earlier = finished(tmp_path, results)
-    draws = [tpe_values(space, 0, number, earlier) for number in range(40, 50)]
+    sampler = Sampler(space, spec_from_dict(RAW, {"meta.search_sampler": "tpe"}))
+    for result in finished(tmp_path, results):
+        sampler.ask(result.number, result.searched)
+        sampler.tell(result.number, result)
+    draws = [sampler.ask(number) for number in range(40, 50)]
     assert [draw["env.name"] for draw in draws] == [random_values(space, 0, n)["env.name"] for n in range(40, 50)]
     assert {(draw["env.name"], draw["agent.x"] > 0.5) for draw in draws} == {("easy", True), ("hard", False)}
 
@@ -132,34 +170,30 @@ def test_the_best_of_each_contested_task_are_trained_again(tmp_path):
 
 def test_a_resume_retries_a_trial_that_lost_its_worker_but_not_one_that_failed_itself(tmp_path):
     for number, field in enumerate([LOST_WORKER, None]):
-        open_record(tmp_path / f"t{number}", number, {"searched": {"env.max_t": 5}})
-        record_failure(tmp_path / f"t{number}", "why", field)
+        record = TrialRecord(tmp_path / f"t{number}", number, None, {"searched": {"env.max_t": 5}})
+        record.fail(Failure("why", field=field))
+        record.write()
     trials = [TrialResult(tmp_path, number) for number in range(2)]
     assert [(trial.status, is_settled(trial.record)) for trial in trials] == [("failed", False), ("failed", True)]
     assert trials[0].searched == {"env.max_t": 5}
 
 
-def test_a_mirror_sends_rows_before_checkpoints_and_shows_only_whole_files(tmp_path, monkeypatch):
-    monkeypatch.setattr(mirror, "PIECE_BYTES", 4)
-    source, copy = tmp_path / "source", tmp_path / "copy"
-    (source / "checkpoint").mkdir(parents=True)
-    contents = {"train.csv": "rows", "checkpoint/g0-1.pt": "0123456789", "trial.json": "{}"}
-    for name, text in contents.items():
-        (source / name).write_text(text)
-    sender, arrived = mirror.Mirror(source), []
-    for piece in sender.changes():
-        mirror.receive(copy, piece)
-        assert (copy / piece.name).exists() == piece.last
-        arrived += [(piece.name, (copy / piece.name).read_text())] if piece.last else []
-    assert arrived == list(contents.items()) and not list(sender.changes())
-    (source / "checkpoint/g0-1.pt").rename(source / "checkpoint/g0-2.pt")
-    for piece in sender.changes():
-        mirror.receive(copy, piece)
-    assert [path.name for path in (copy / "checkpoint").iterdir()] == ["g0-2.pt"]
+def test_a_mirror_fetches_what_training_needs_and_sends_back_what_changed(tmp_path):
+    run, copy = tmp_path / "run", tmp_path / "copy"
+    for name in ("t0/train.csv", "t0/checkpoint/g0-1.pt", "t0/s0/last.pt", "t1/checkpoint/g0-1.pt"):
+        write_json(run / name, name)
+    mine = mirror.Mirror(LocalFileSystem(), run, copy, [0])
+    assert sorted(path.name for path in copy.rglob("*.*")) == ["g0-1.pt", "last.pt"]
+    (copy / "t0/checkpoint/g0-1.pt").rename(copy / "t0/checkpoint/g0-2.pt")
+    (run / "t0/s0/last.pt").write_text("another worker's")
+    mine.send_changes()
+    assert [path.name for path in (run / "t0/checkpoint").iterdir()] == ["g0-2.pt"]
+    assert (run / "t0/s0/last.pt").read_text() == "another worker's"
 
 
 def test_the_table_shows_progress_and_keeps_a_users_text_as_text():
-    board = Board("[red]mine", 3)
+    board = Board("[red]mine")
+    board.expect(3)
     board.start(0, spec_from_dict(RAW, {"meta.max_session": 2}), {"searched": {"env.kwargs.x": "[bold]"}})
     for session, value in enumerate([10.0, 30.0]):
         board.hear(Report(0, session, 450, "train", {"return": value}))
@@ -169,7 +203,7 @@ def test_the_table_shows_progress_and_keeps_a_users_text_as_text():
 
 
 def test_no_new_part_of_ray_knows_a_metadata_or_telemetry_address():
-    """If this fails after an upgrade, read the new file, and keep it from running in ray_session.py."""
+    """If this fails after an upgrade, read the new file, and keep it from running in tuner.py."""
     root = Path(find_spec("ray").origin).parent
     wanted = re.compile(
         rb"169\.254\.169\.254|metadata\.google\.internal|usage-stats\.ray\.io"

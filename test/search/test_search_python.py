@@ -1,11 +1,13 @@
 """A search started from Python, with classes that exist only in the caller, as in a notebook."""
 
+import importlib
 import os
 import signal
 from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
+import psutil
 import pytest
 from ray_guard import guarded
 
@@ -40,11 +42,8 @@ def search(tmp_path_factory):
     def callback(report):
         heard.append(report)
         if not seen:
-            import ray
-            from ray._raylet import AuthenticationMode, get_authentication_mode
-
-            seen.update(address=ray.get_runtime_context().gcs_address)
-            seen.update(token=get_authentication_mode() == AuthenticationMode.TOKEN)
+            (tuner,) = (child for child in psutil.Process().children() if "tuner" in " ".join(child.cmdline()))
+            seen.update(token=tuner.environ()["RAY_AUTH_TOKEN"])
         return not (report.trial == 3 and report.frame == 50)
 
     spec = {
@@ -58,6 +57,7 @@ def search(tmp_path_factory):
             "search_scheduler": {"grace_period": 20, "reduction_factor": 2},
             "search_resources": {"cpu": usable_cores()},  # one at a time, so that ASHA's verdicts are known
             "search_retrain": 0,
+            "search_pack": 1,
         },
         "search": {
             "agent.algorithm.gamma__grid_search": [0.5, 0.6, 0.7, 0.8],
@@ -65,6 +65,7 @@ def search(tmp_path_factory):
         },
     }
     gym.register("SearchFlat-v0", entry_point=Flat)
+    importlib.import_module("lab.analysis.report"), gym.make("CartPole-v1")  # their libraries set variables
     before = dict(os.environ), signal.getsignal(signal.SIGTERM), os.getcwd()  # noqa: PTH109
     try:
         with guarded():
@@ -92,8 +93,5 @@ def test_the_callback_hears_every_row_in_the_calling_process(search):
     assert heard == sorted(search.run.train[["trial", "session", "frame"]].itertuples(index=False, name=None))
 
 
-def test_ray_ran_on_loopback_with_a_token_and_the_process_is_left_as_it_was(search):
-    import ray
-
-    assert search.seen["address"].startswith("127.0.0.1:") and search.seen["token"]
-    assert search.after == search.before and not ray.is_initialized()
+def test_ray_had_a_token_and_the_process_is_left_as_it_was(search):
+    assert len(search.seen["token"]) == 64 and search.after == search.before

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 import lab
-from lab.search.sampling import random_values, tpe_values
+from lab.search.sampling import Sampler, random_values
 from lab.spec.load import spec_from_dict
 from lab.spec.search_space import parse_search
 
@@ -117,11 +117,11 @@ def test_a_bad_block_is_refused_before_anything_is_written(block, message, tmp_p
 
 @pytest.mark.slow
 def test_preparing_a_search_does_not_load_ray():
-    code = "import sys, lab.experiment.run, lab.search.batch, lab.search.placement; sys.exit('ray' in sys.modules)"
+    code = "import sys, lab.experiment.run, lab.experiment.search, lab.search.placement; sys.exit('ray' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], cwd=lab.__path__[0] + "/..").returncode == 0
 
 
-def test_tpe_is_seeded_and_moves_towards_good_scores_and_away_from_failures():
+def test_samplers_resume_and_tpe_moves_towards_good_scores_and_away_from_failures():
     space = space_of({f"{LR}__loguniform": [1e-6, 1], "agent.net.hid_layers__choice": [[8], [16]]})
 
     def result(values):
@@ -133,14 +133,53 @@ def test_tpe_is_seeded_and_moves_towards_good_scores_and_away_from_failures():
             finished=True,
             score=score,
             mean_return=0,
-            knows_env_return=True,
-            spec={},
+            unwrapped=False,
         )
 
-    results = [result(random_values(space, 0, trial)) for trial in range(10)]
-    for trial in range(10, 60):
-        results.append(result(tpe_values(space, 0, trial, results)))
-    assert tpe_values(space, 0, 30, results[:30]) == results[30].searched
+    def drawn(sampler, recorded=(), count=60):
+        spec, results = spec_from_dict(raw({}, search_sampler=sampler)), []
+        sampler = Sampler(space, spec)
+        for draw in range(count):
+            results.append(result(sampler.ask(draw, recorded[draw].searched if draw < len(recorded) else None)))
+            sampler.tell(draw, results[-1])
+        return results
+
+    results = drawn("tpe")
+    assert results[0].searched == random_values(space, 0, 0)
+    assert drawn("tpe", results[:20], 30) == results[:30]
+    for other in ("QMCSampler", {"name": "nsgaii", "population_size": 4}):
+        assert drawn(other, (own := drawn(other, count=12))[:7], 12) == own != results[:12]
     # Random draws miss by a median of 1.5, and half of them fail.
     assert statistics.median(-late.score.value for late in results[30:]) < 0.75
     assert sum(late.scored for late in results[30:]) > 20
+
+
+@pytest.mark.parametrize(
+    ("meta", "message"),
+    [
+        ({"search_sampler": "tep"}, "search_sampler.*TPE"),
+        ({"search_sampler": {"name": "tpe", "multivariat": True}}, "search_sampler.*multivariat"),
+        ({"search_sampler": "grid"}, "GridSampler cannot be used"),
+        ({"search_scheduler": "pbt", "max_trial": 1}, "max_trial.*population"),
+        ({"search_scheduler": {"name": "pbt", "interval": 1e5}}, "interval.*less than env.max_frame"),
+        ({"search_scheduler": "pbt", "stop_at_return": 9}, "stop_at_return: does not go with pbt"),
+        ({"search_scheduler": "pbt"}, "search.env.num_envs: pbt changes values"),
+    ],
+)
+def test_a_sampler_or_scheduler_that_cannot_work_is_refused(meta, message, tmp_path):
+    block = {f"{GAMMA}__uniform": [0.5, 0.9], "env.num_envs__choice": [1, 2]}
+    with pytest.raises(lab.SpecError, match=message):
+        lab.run(raw(block, **{"max_trial": 4} | meta), "search", tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+def test_derived_defaults_follow_a_searched_key_and_written_values_stay():
+    block = {"env.num_envs__choice": [8], "env.max_frame__choice": [5000], "agent.net.hid_layers[0]__choice": [5]}
+    values = {"env.num_envs": 8, "env.max_frame": 5000, "agent.net.hid_layers[0]": 5, LR: 0.1}
+    written = spec_from_dict(raw(block), {"agent.critic_net.hid_layers": [3]})
+    for spec in (written, spec_from_dict(written.to_dict())):
+        trial = parse_search(spec).applied(spec, values)
+        assert (trial.algorithm.options.time_horizon, trial.meta.log_frequency) == (128, 50)
+        assert (trial.net.get("hid_layers")[0], trial.critic_net.added.optim_spec.lr) == (5, 0.1)
+    pinned = spec_from_dict(raw(block), {"agent.algorithm.time_horizon": 1024})
+    assert parse_search(pinned).applied(pinned, values).algorithm.options.time_horizon == 1024

@@ -1,6 +1,8 @@
 """Memory planning, repeatability, and workers of one model."""
 
+import threading
 import time
+from functools import partial
 
 import pytest
 import torch
@@ -8,7 +10,8 @@ from group_kit import advance, assert_close, hasty, raw_spec, start, weights
 
 import lab
 from lab.algorithm.actor_critic import A3C
-from lab.experiment.trial import Trial
+from lab.experiment.pack import Pack
+from lab.experiment.trial import Trial, deliver
 from lab.ops.streams import derive_seed
 from lab.processes import process_context
 from lab.spec.resolve import resolve
@@ -20,10 +23,11 @@ SMALL = {"hid_layers": [8]}
 
 def last_policies(raw, folder):
     """Runs a trial in real worker processes. Returns each session's final weights."""
-    folder.mkdir()
-    record = Trial(resolve(raw)).run(folder)
-    assert record["status"] == "done", record
-    saved = [torch.load(path) for path in sorted(folder.glob("s*/last.pt"))]
+    trial = Trial(folder, 0, resolve(raw), interrupt := threading.Event())
+    Pack({0: trial.spec}).run(folder, partial(deliver, {0: trial}), interrupt)
+    trial.close()
+    assert trial.record.data["status"] == "done", trial.record.data
+    saved = [torch.load(path) for path in sorted(folder.glob("t0/s*/last.pt"))]
     return torch.stack([torch.cat([x.flatten() for x in policy["nets"][0][0].values()]) for policy in saved])
 
 
@@ -77,7 +81,7 @@ def test_a_seed_repeats_exactly_and_sessions_in_turns_learn_the_same(monkeypatch
 
     needed = start(hasty("DQN"), raw["env"], 1, net=SMALL).agent.nbytes
     monkeypatch.setattr(resources, "usable_memory", lambda: 1.5 * needed)
-    assert Trial(resolve(raw)).plan.groups == [[0], [1]]
+    assert Pack({0: resolve(raw)}).plan.groups == [[0], [1]]
     assert_close(last_policies(raw, tmp_path / "in turns"), first)
 
 
