@@ -43,10 +43,10 @@ def train_peer(rate: float, gamma: float, seed: int) -> None:
     build_peer("sb3", spec, seed).learn(FRAMES)
 
 
-def run_sb3() -> None:
+def run_sb3(seeds: int) -> None:
     # One long-lived process a core, so that SB3 pays for its imports once.
     with multiprocessing.get_context("spawn").Pool(len(os.sched_getaffinity(0))) as pool:
-        pool.starmap(train_peer, itertools.product(RATES, GAMMAS, range(SESSIONS)), chunksize=1)
+        pool.starmap(train_peer, itertools.product(RATES, GAMMAS, range(seeds)), chunksize=1)
         pool.close()
         pool.join()
 
@@ -65,7 +65,7 @@ def search(spec: dict[str, Any], folder: Path, watch_memory: bool = False) -> tu
     return time.perf_counter() - start, peak / 1e9, lab.load_run(max((folder / "data").iterdir()))
 
 
-def beside_sb3(folder: Path, only: str | None) -> None:
+def beside_sb3(folder: Path, only: str | None, seeds: int) -> None:
     spec = workload() | {"search": {f"{LR}__grid_search": RATES, f"{GAMMA}__grid_search": GAMMAS}}
     spec["meta"] |= {"max_session": SESSIONS, "search_retrain": 0}
     if only != "sb3":
@@ -73,8 +73,11 @@ def beside_sb3(folder: Path, only: str | None) -> None:
         print(f"lab: {ours:.0f} s", flush=True)
     if only != "lab":
         start = time.perf_counter()
-        run_sb3()
-        print(f"sb3: {(theirs := time.perf_counter() - start):.0f} s")
+        run_sb3(seeds)
+        theirs = (time.perf_counter() - start) * SESSIONS / seeds
+        print(
+            f"sb3: {theirs:.0f} s" + (f", scaled up from {seeds} of its {SESSIONS} seeds" if seeds < SESSIONS else "")
+        )
     if not only:
         print(f"lab / sb3: {ours / theirs:.3f} (target: at most 0.08)")
 
@@ -118,12 +121,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", nargs="?", choices=["sb3", "scale", "pbt"], default="sb3")
     parser.add_argument("--only", choices=["lab", "sb3"], help="time one side of sb3")
+    parser.add_argument("--sb3-seeds", type=int, default=SESSIONS, help="run fewer in SB3, and scale its time up")
     parser.add_argument("--keep", type=Path, metavar="DIR", help="keep the runs in this folder")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         (folder := arguments.keep or Path(scratch)).mkdir(parents=True, exist_ok=True)
         if arguments.part == "sb3":
-            beside_sb3(folder, arguments.only)
+            beside_sb3(folder, arguments.only, arguments.sb3_seeds)
         else:
             (at_scale if arguments.part == "scale" else as_population)(folder)
 

@@ -71,7 +71,7 @@ def _users(guide: Stateful, name: str, parts: Sequence[Part], guide_rows: int) -
     shapes, fresh_shapes = ([tuple(values.shape) for values in side] for side in (now, before))
     if not now or (shapes == fresh_shapes and all(map(torch.equal, now, (x.to(now[0].device) for x in before)))):
         return value  # a counter, or a constant
-    grown = [shape and (shape[0] * sessions / guide_rows, *shape[1:]) for shape in fresh_shapes]
+    grown = [shape and (shape[0] * sessions // guide_rows, *shape[1:]) for shape in fresh_shapes]
     if shapes != fresh_shapes and (shapes == grown or all(shape[:1] == (sessions,) for shape in shapes)):
         return regrouped(None, parts, guide_rows)
     raise RowsDiffer(f"{type(guide).__name__}.{name} does not lead with the session axis")

@@ -44,12 +44,13 @@ class RowNumber:
         return values.to(other.device, kind if values.is_floating_point() else values.dtype, non_blocking=True)
 
     def combine(self, function: Callable[..., Any], other: Any, reflected: bool) -> Any:
+        pair: tuple[Any, ...]
         if isinstance(other, Tensor | np.ndarray) and (other.ndim or not self.values.ndim):
             pair, kind = (self.beside(other), other), None
         elif isinstance(other, RowNumber | Tensor | np.ndarray | np.number | int | float):
             pair, kind = (self.values, other.values if isinstance(other, RowNumber) else other), RowNumber
             if live := [side for side in pair if isinstance(side, Tensor)]:
-                pair = tuple(RowNumber(x).beside(live[0].new_ones(())) if hasattr(x, "ndim") else x for x in pair)  # type: ignore[assignment]
+                pair = tuple(RowNumber(x).beside(live[0].new_ones(())) if hasattr(x, "ndim") else x for x in pair)
         else:
             return NotImplemented
         result = function(*(pair[::-1] if reflected else pair))

@@ -51,8 +51,8 @@ def schedule_chart(trials: list[TrialResult]) -> Chart:
         lines = []
         for history, end, y in zip(histories, ends, heights, strict=True):
             x = np.repeat([*(step["frame"] for step in history), end], 2)[1:-1]
-            style: Any = (colour(0), WINNER) if history is histories[-1] else (PALE, "Each trial")
-            lines.append(Line(x, y.repeat(2), *style, width=3 if history is histories[-1] else 1))
+            shade, label, width = (colour(0), WINNER, 3) if history is histories[-1] else (PALE, "Each trial", 1)
+            lines.append(Line(x, y.repeat(2), shade, label, width=width))
         panels.append(Panel(brief(name, 28), FRAMES, Axis(brief(name, 28), scale.ticks, (-0.05, 1.05)), lines))
     return Chart("schedule", "The searched values through the run. best_spec.json replays the winner's.", panels)
 

@@ -85,8 +85,8 @@ def _prepare(
 ) -> Work:
     if mode == "search" or ray_address:
         return _prepare_on_ray(spec, mode, callback, ray_address, earlier, stack)
-    planned = earlier and read_record(earlier.path / "t0" / "trial.json")
-    pack = Pack({0: spec}, diagnose=mode == "dev", earlier=earlier and earlier.path, planned=planned)
+    planned = read_record(earlier.path / "t0" / "trial.json") if earlier else {}
+    pack = Pack({0: spec}, diagnose=mode == "dev", earlier=earlier.path if earlier else None, planned=planned)
 
     def work(folder: RunFolder, interrupt: threading.Event) -> str:
         log.info("%s", _headline(spec, pack.plan))

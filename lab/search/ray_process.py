@@ -74,6 +74,7 @@ class RayProcess:
 
     def nodes(self) -> list[Node]:
         """Waits until the cluster has been joined."""
+        detail: Any
         kind, _, detail = self.receive(JOIN_SECONDS) or ("error", 0, "it does not answer")
         if kind == "nodes":
             return [Node(total.get("CPU", 0), total.get("GPU", 0), total.get("memory", 0)) for total in detail]

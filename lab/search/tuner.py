@@ -140,7 +140,7 @@ def _connect(address: str | None, scratch: str, options: dict[str, Any]) -> None
         from ray._private.node import Node
 
         # The dashboard starts even when it is turned off, and asks cloud metadata services where it is.
-        assert Node.start_api_server
+        assert hasattr(Node, "start_api_server"), "this Ray would start its dashboard"
         Node.start_api_server = lambda *_, **__: None  # type: ignore[method-assign]
         options |= {"include_dashboard": False, "object_store_memory": 100 * 2**20, "_temp_dir": scratch}
     ray.init(address or "local", log_to_driver=False, **options)

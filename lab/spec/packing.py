@@ -4,7 +4,6 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from lab.algorithm.base import discount_of
 from lab.errors import SpecError
 from lab.registry import Choice, is_built_in
 from lab.row_values import RowNumber, fixed_part, merged
@@ -21,7 +20,7 @@ def pack_key(spec: Spec) -> Hashable:
     nets = [
         net and (net.cls, net.options.model_dump_json(), fixed_part(net.added)) for net in (spec.net, spec.critic_net)
     ]
-    plain_gamma = spec.memory and not is_built_in(spec.memory.cls) and discount_of(spec.algorithm.options)
+    plain_gamma = spec.memory and not is_built_in(spec.memory.cls) and spec.algorithm.get("gamma")
     meta = spec.meta.model_dump_json(exclude={"seed", "value_schedule"})
     return *learners, *nets, plain_gamma, fixed_part(spec.env), meta
 

@@ -44,7 +44,7 @@ class TrialRecord:
         fresh |= {"shared_model": bool(spec and spec.meta.distributed), "random_return": None}
         self.data: dict[str, Any] = fresh | read_record(self.path) | labels
         self.data |= {"format_version": FORMAT_VERSION, "status": "running", "stop_reason": None, "errors": []}
-        sessions = self.data.setdefault("sessions", [])
+        sessions: Any = self.data.setdefault("sessions", [])
         for number in range(len(sessions), spec.meta.max_session) if spec else ():
             seed = spec and spec.session_seed(number)
             sessions.append({"session": number, "seed": seed, "status": "running", "frame": 0, "best_return": None})

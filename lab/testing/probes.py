@@ -66,7 +66,7 @@ def _learn(spec: Spec, kind: str, names: list[str]) -> list[str]:
 
 def _mistakes(agent: Agent, row: int, task: Task, kind: str) -> Iterator[str]:
     algorithm = agent.algorithm
-    shape, gamma = (algorithm.setup.sessions, 1), discount_of(algorithm.options)
+    shape, gamma = (algorithm.setup.sessions, 1), float(discount_of(algorithm.options))
     for start in sorted(set(task.starts)):
         actor = agent.new_actor(1)
         for step, state in enumerate(task.episode(start)):

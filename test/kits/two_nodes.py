@@ -11,6 +11,8 @@ os.environ |= {
     "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
     "RAY_TMPDIR": sys.argv[1],
     "RAY_worker_niceness": "0",
+    "RAY_health_check_initial_delay_ms": "0",  # so that a killed node is given up within seconds
+    "RAY_health_check_period_ms": "1000",
 }
 os.environ.pop("CUDA_VISIBLE_DEVICES", None)
 

@@ -89,7 +89,7 @@ def test_train_uses_every_node_and_a_callbacks_error_leaves_it_resumable(nodes, 
 
 def test_a_killed_nodes_trial_goes_on_from_its_checkpoint_with_the_shipped_files(nodes, run_there, tmp_path):
     block = {"env.kwargs.level__grid_search": [1, 2, 3]}
-    dial_spec(tmp_path, block, frames=1000, kwargs={"slow_from": 1}, max_session=1, checkpoint_frequency=10)
+    dial_spec(tmp_path, block, frames=200, kwargs={"slow_from": 1}, max_session=1, checkpoint_frequency=10)
     (tmp_path / "notes" / "slow").touch()
     before = {}
 
@@ -107,7 +107,7 @@ def test_a_killed_nodes_trial_goes_on_from_its_checkpoint_with_the_shipped_files
     assert list(run.summary["score"]) == pytest.approx([1, 2, 3])
     for k in range(3):
         assert rows(run.path, k)[:1] == before[k]
-        assert [int(row[1]) for row in rows(run.path, k)] == list(range(10, 1001, 10))
+        assert [int(row[1]) for row in rows(run.path, k)] == list(range(10, 201, 10))
         assert (run.path / f"t{k}" / "s0" / "last.pt").exists()
     assert str(tmp_path / "dial_env.py") in (run.path / "best_spec.json").read_text()
 

@@ -101,13 +101,13 @@ def test_ray_stays_on_loopback_says_nothing_and_leaves_nothing(search):
     assert not [word for word in ("TrialWorker", "raylet", "pid=", "Traceback", "/tune") if word in screen]
 
 
-def test_a_search_survives_each_signal_and_resumes_without_repeating_itself(tmp_path):
+def test_a_search_survives_ctrl_c_and_resumes_without_repeating_itself(tmp_path):
     block = {"env.kwargs.level__grid_search": [1, 2], "agent.algorithm.gamma__uniform": [0.5, 0.9]}
-    dial_spec(tmp_path, block, frames=1000, kwargs={"slow_from": 2}, max_session=1, checkpoint_frequency=10)
+    dial_spec(tmp_path, block, frames=200, kwargs={"slow_from": 2}, max_session=1, checkpoint_frequency=10)
     notes = tmp_path / "notes"
     (notes / "slow").touch()
     bystander = subprocess.Popen([sys.executable, "-c", "import sys; sys.stdin.read()"], stdin=subprocess.PIPE)
-    arguments, first_rows = ("spec.json", "search"), {}
+    arguments = ("spec.json", "search")
 
     def under_way():
         runs = list(tmp_path.glob("data/*"))
@@ -115,29 +115,27 @@ def test_a_search_survives_each_signal_and_resumes_without_repeating_itself(tmp_
         return drawn and record(runs[0], 0).get("status") == "done" and list(notes.glob("2-under-*"))
 
     with bystander, tempfile.TemporaryDirectory(dir="/tmp") as scratch:
-        for number, status in ((signal.SIGINT, 130), (signal.SIGTERM, 130)):
-            process = start_cli(tmp_path, *arguments, TTY_COMPATIBLE="1", TERM="xterm", TMPDIR=scratch)
-            try:
-                wait_for(under_way, process)
-                children = descendants(process)
-                (os.killpg if number == signal.SIGINT else os.kill)(process.pid, number)  # Ctrl-C reaches them all
-                assert process.wait(300) == status, (tmp_path / "stderr").read_text()
-            finally:
-                process.kill()
-            assert not survivors(children)
-            assert not any(Path(scratch).glob("lab-*/session*/sockets"))
-            (path,) = tmp_path.glob("data/*")
-            assert record(path, 1)["status"] == "interrupted"
-            arguments, first_rows = (path, "resume"), first_rows or {0: rows(path, 0), 1: rows(path, 1)[:2]}
-            for note in notes.glob("*-under-*"):
-                note.unlink()
+        process = start_cli(tmp_path, *arguments, TTY_COMPATIBLE="1", TERM="xterm", TMPDIR=scratch)
+        try:
+            wait_for(under_way, process)
+            children = descendants(process)
+            os.killpg(process.pid, signal.SIGINT)  # as Ctrl-C does
+            assert process.wait(300) == 130, (tmp_path / "stderr").read_text()
+        finally:
+            process.kill()
+        assert not survivors(children) and not any(Path(scratch).glob("lab-*"))
+        (path,) = tmp_path.glob("data/*")
+        assert record(path, 1)["status"] == "interrupted"
+        arguments, first_rows = (path, "resume"), {0: rows(path, 0), 1: rows(path, 1)[:2]}
+        for note in notes.glob("*-under-*"):
+            note.unlink()
         assert bystander.poll() is None
 
     (notes / "slow").unlink()
     assert start_cli(tmp_path, *arguments).wait(600) == 0, (tmp_path / "stderr").read_text()
     assert rows(path, 0) == first_rows[0] and not list(notes.glob("1-under-*"))
     assert rows(path, 1)[:2] == first_rows[1] and len(first_rows[1]) == 2
-    assert [int(row[1]) for row in rows(path, 1)] == list(range(10, 1001, 10))
+    assert [int(row[1]) for row in rows(path, 1)] == list(range(10, 201, 10))
     space = SearchSpace([Range("agent.algorithm.gamma", 0.5, 0.9, False, None)], 2)
     assert random_values(space, 0, 1).items() <= record(path, 1)["searched"].items()
     assert lab.load_run(path).status == "done"

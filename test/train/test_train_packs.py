@@ -174,14 +174,14 @@ def own():
     return lab.register(Own, "OwnPacked")
 
 
-@pytest.mark.filterwarnings("ignore:meta.compile")
 def test_a_users_options_stay_plain_unless_they_ask_and_its_state_is_split_by_what_it_is(own):
     first = base_spec("OwnPacked")
     for path in ("gamma", "plain"):
         assert pack_key(with_values(first, {f"agent.algorithm.{path}": 0.5})) != pack_key(first)
     specs = [first, with_values(first, {"agent.algorithm.weight": 0.1, "agent.net.optim_spec.lr": 0.02})]
-    pack = advance(started(specs, compiled=True), 20)
-    algorithm = pack.agent.algorithm
+    pack = started(specs, compiled=True)
+    algorithm, algorithm.compiler = pack.agent.algorithm, None  # with the options that a program would get
+    advance(pack, 20)
     assert type(algorithm.options.gamma) is type(algorithm.setup.net.clip_grad_val) is float
     with pytest.raises(RowsDiffer):
         _ = algorithm.setup.net.optim_spec
