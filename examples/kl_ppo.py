@@ -8,7 +8,7 @@ class KLPPO(lab.PPO):
     """Pays for moving away from the policy that collected the rollout."""
 
     class Options(lab.PPO.Options):
-        kl_coef: float = 1.0
+        kl_coef: lab.PerRow[float] = 1.0
         """The weight β of the penalty."""
 
     def policy_loss(self, policy: lab.ops.Distribution, ratio: lab.Tensor, batch: lab.Experience) -> lab.Tensor:
