@@ -34,6 +34,8 @@ if TYPE_CHECKING:
     from lab.algorithm.off_policy import OffPolicy
     from lab.algorithm.on_policy import OnPolicy
     from lab.algorithm.policy_value import Experience
+    from lab.analysis.comparison import Comparison, compare
+    from lab.analysis.inventory import list_runs
     from lab.analysis.run import Run, load_run
     from lab.api import load_policy, load_spec, resume, run
     from lab.env.array import ArrayEnv
@@ -61,6 +63,8 @@ _HOMES = {
     "lab.algorithm.off_policy": "OffPolicy",
     "lab.algorithm.on_policy": "OnPolicy",
     "lab.algorithm.policy_value": "Experience",
+    "lab.analysis.comparison": "Comparison compare",
+    "lab.analysis.inventory": "list_runs",
     "lab.analysis.run": "Run load_run",
     "lab.api": "load_policy load_spec resume run",
     "lab.env.array": "ArrayEnv",

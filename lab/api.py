@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from lab.spec import load
+from lab.spec.derived import derived_paths
 from lab.spec.imports import forget_edited_files
+from lab.spec.study import study_cells
 from lab.train.events import Callback
 
 if TYPE_CHECKING:
@@ -25,26 +27,29 @@ def load_spec(path: AnyPath, name: str | None = None, overrides: Mapping[str, An
 
     forget_edited_files()
     spec = load.load_spec(path, name, overrides)
-    check(spec, depth="reset")
+    check(study_cells(spec, derived_paths(spec))[0].spec if spec.study else spec, depth="reset")
     return spec.to_dict()
 
 
 def run(
     spec: Mapping[str, Any],
-    mode: Literal["dev", "train", "search"] = "train",
+    mode: Literal["dev", "train", "search", "study"] = "train",
     data_dir: AnyPath = "data",
     *,
     callback: Callback | None = None,
     ray_address: str | None = None,
+    run_dir: AnyPath | None = None,
 ) -> "Run":
     """Runs one spec into a new folder under `data_dir`. If sessions fail, the result's `status` and `errors` say so.
 
-    `callback` receives each `Report`, and stops that trial by returning False.
+    `callback` receives each `Report`, and stops that trial by returning False. `run_dir` fixes the folder, and
+    resumes it if it holds this run.
     """
     from lab.experiment.run import start_run
 
     forget_edited_files()
-    return _opened(start_run(load.spec_from_dict(spec), mode, Path(data_dir), callback, ray_address))
+    fixed = None if run_dir is None else Path(run_dir)
+    return _opened(start_run(load.spec_from_dict(spec), mode, Path(data_dir), callback, ray_address, fixed))
 
 
 def resume(

@@ -4,7 +4,8 @@ import difflib
 import os
 import sysconfig
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 
@@ -56,3 +57,12 @@ def describe_with_place(error: BaseException) -> str:
     place = ([frame for frame in frames if not frame.filename.startswith((*libraries, "<frozen"))] or frames)[-1]
     silent = "" if str(error).strip() or not frames[-1].line else f" at `{frames[-1].line[:200]}`"
     return f"{describe(error)}{silent} ({Path(place.filename).name}, line {place.lineno})"
+
+
+@contextmanager
+def blaming(source: str) -> Iterator[None]:
+    """Puts the spec's file in front of the messages of spec errors raised inside."""
+    try:
+        yield
+    except SpecError as error:
+        raise error if str(error).startswith(source) else SpecError(f"{source}: {error}") from None

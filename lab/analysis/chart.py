@@ -35,6 +35,7 @@ class Line:
     width: float = 2.0
     opacity: float = 1.0
     dotted: bool = False
+    band_opacity: float = 0.18
 
 
 @dataclass(frozen=True)

@@ -1,80 +1,185 @@
-"""One report over several runs."""
+"""One report over several runs, or over a study's cells."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from lab.analysis.chart import Axis, Chart, Line, Panel, row_axis, row_height
+from lab.analysis import comparison_charts as charts
+from lab.analysis import paper_tables, sensitivity
 from lab.analysis.code import changed_files
-from lab.analysis.curves import Log, seconds_at, trial_curve
-from lab.analysis.draw_png import write_graphs
-from lab.analysis.entrants import Entrant, rivals_by_task
+from lab.analysis.contrasts import POWER
+from lab.analysis.curves import trial_curve
+from lab.analysis.graphs import write_graphs
+from lab.analysis.grid import AGGREGATE_TITLES, Grid
+from lab.analysis.labels import by_prominence
 from lab.analysis.lineup import Lineup, shared_budget
-from lab.analysis.page import Page, Row, TableCell, spec_cell
-from lab.analysis.sections import PAIRWISE_CAPTION, ScoresByTask, add_errors, add_pairwise, seed_warning, status_cell
+from lab.analysis.methods import Method
+from lab.analysis.page import Page, Row, TableCell, Tone, spec_cell
+from lab.analysis.sections import PAIRWISE_CAPTION, add_errors, add_pairwise, seed_warning, status_cell
 from lab.analysis.settings import differing
-from lab.analysis.statistics import aggregate_iqm, aggregate_mean
 from lab.analysis.summary import RESULT_TYPES, results, write_csv
-from lab.analysis.trial_charts import BAND_CAPTION, FRAMES, mean_line, random_line, return_axis, score_marks
-from lab.analysis.wording import brief, counted, duration, session_count, time_unit
+from lab.analysis.wording import brief, counted, duration, session_count, short_paths
 
-AGGREGATES = {"Interquartile mean": aggregate_iqm, "Mean": aggregate_mean}
+MARK_TONES: dict[str, Tone] = {"best": "best", "tied": "good"}
+MOST_SEEDS = 1000
+SUMMARY_COLUMNS = (
+    *("run", "path", "env", "trial", "status"),
+    *(name for name in RESULT_TYPES if not name.startswith("retrain_score")),
+    *("task", "scored_by", "method", "variant", "runs"),
+)
 
 
-def write_comparison(lineup: Lineup, folder: Path) -> Path:
-    """Write report.html, summary.csv and graph/*.png into an existing folder. Returns the report's path."""
-    entrants, tasks = lineup.entrants, lineup.tasks
-    page = Page(f"Comparison of {counted(len(lineup.runs), 'run')}")
-    page.text(" · ".join(tasks))
-    for concern, names in lineup.concerns:
-        page.warning(f"{concern}: {', '.join(names)}.")
-    if warning := seed_warning([entrant.trial for entrant in entrants]):
-        page.warning(warning)
-    page.heading("Scores")
-    page.text("Brackets hold 95% intervals over sessions. Click a heading to sort.")
-    for task, rivals in tasks.items():
-        page.heading(task, level=3)
-        page.table(_score_rows(rivals))
-    page.heading("Learning curves")
-    page.charts(
-        _curves_chart(entrants, "train", "returns"),
-        _curves_chart(entrants, "eval", "evaluation"),
-        _curves_chart(entrants, "train", "wall_time", against_time=True),
-        _scores_chart(entrants),
-    )
-    _add_head_to_head(page, tasks)
-    if lineup.methods:
-        _add_aggregate(page, lineup)
-    _add_differences(page, entrants)
-    add_errors(page, [{"run": entrant.label} | error for entrant in entrants for error in entrant.run.errors])
-
-    _write_summary(folder / "summary.csv", lineup)
-    write_graphs(folder / "graph", page.drawn)
+def write_comparison(lineup: Lineup, folder: Path, graphs: bool = True) -> Path:
+    """Write the report, the tables and the graphs into an existing folder. Returns the report's path."""
+    page = Page(f"Comparison of {counted(len(lineup.sources), 'run')}")
+    page.text(" · ".join(lineup.tasks))
+    add_comparison(page, lineup, folder)
+    add_errors(page, [{"run": entrant.label} | error for entrant in lineup.entrants for error in entrant.run.errors])
+    write_csv(folder / "summary.csv", SUMMARY_COLUMNS, summary_rows(lineup))
+    if graphs:
+        write_graphs(folder / "graph", page.drawn, for_paper=True)
     return page.write(folder / "report.html")
 
 
-def _write_summary(path: Path, lineup: Lineup) -> None:
-    methods = {run: method.label for method in lineup.methods for run in method.runs}
-    rows = [
-        {"run": e.label, "path": str(e.run.path), "env": e.env, "trial": e.trial.number, "status": e.trial.status}
-        | results(e.trial)
-        | {"task": e.task, "scored_by": e.trial.scored_by, "method": methods.get(e, "")}
-        for e in lineup.entrants
+def add_comparison(page: Page, lineup: Lineup, folder: Path) -> None:
+    """Also writes its tables into `folder`."""
+    grid = Grid(lineup)
+    paper_tables.write_tables(grid, folder)
+    for concern, names in lineup.concerns:
+        page.warning(f"{concern}: {', '.join(names)}.")
+    if warning := seed_warning([trial for method in lineup.methods for trial in method.trials.values()]):
+        page.warning(warning)
+    _add_table(page, grid)
+    page.heading("Learning curves")
+    page.charts(charts.curves_chart(grid, "eval", "evaluation"), charts.curves_chart(grid, "train", "returns"))
+    _add_aggregate(page, grid)
+    _add_sensitivity(page, grid, folder)
+    page.heading("Each env")
+    page.charts(charts.scores_chart(grid), charts.curves_chart(grid, "train", "wall_time", against_time=True))
+    page.text(f"Brackets hold 95% intervals. Click a heading to sort. {PAIRWISE_CAPTION * (len(grid.methods) > 1)}")
+    for task in grid.tasks:
+        rivals = [method for method in grid.methods if task in method.trials]
+        page.heading(task, level=3)
+        page.table(_score_rows(rivals, task, shared_budget(lineup.tasks[task])))
+        if len(rivals) > 1:
+            add_pairwise(page, {method.label: {task: method.trials[task].scores} for method in rivals})
+    _add_differences(page, grid)
+
+
+def summary_rows(lineup: Lineup) -> list[dict[str, Any]]:
+    """One for each variant on each task, in the order of the runs."""
+    rows = {}
+    for method in lineup.methods:
+        for task, trial in method.trials.items():
+            first, *others = (run for run in method.runs if run.task == task)
+            label = method.label if others or len(lineup.tasks) == 1 else first.label
+            row = {"run": label, "path": str(first.run.path), "env": first.env, "trial": trial.number}
+            row |= {"status": trial.status, **results(trial), "task": task, "scored_by": trial.scored_by}
+            row |= {"method": method.label, "variant": method.label, "runs": 1 + len(others)}
+            rows[lineup.entrants.index(first)] = row
+    return [rows[place] for place in sorted(rows)]
+
+
+def _name(method: Method) -> TableCell:
+    return TableCell(
+        method.label, swatch=method.colour, tooltip="\n".join(dict.fromkeys(str(run.run.path) for run in method.runs))
+    )
+
+
+def _add_table(page: Page, grid: Grid) -> None:
+    page.heading("Scores")
+    rows: list[Row] = [{"Variant ": _name(method)} for method in grid.methods]
+    for heading, entries in paper_tables.columns(grid):
+        for row, entry in zip(rows, entries, strict=True):
+            value = float(entry.value) if entry.value[-1].isdigit() else math.nan
+            row[heading] = TableCell(entry.text, value, MARK_TONES.get(entry.mark, ""))
+    page.table(rows)
+    page.text(paper_tables.caption(grid, "Bold", "Shaded") + " table.csv, table.md and table.tex hold this table.")
+    unclear: list[Row] = [
+        {
+            "Env": task,
+            "Unclear": _name(method),
+            "Against": next(best.label for best in grid.methods if grid.figures[best, task].contrast.mark == "best"),
+            "Corrected p": figure.contrast.p,
+            "Seeds so far": figure.seeds,
+            "More seeds": _seeds_cell(figure.contrast.more_seeds),
+        }
+        for (method, task), figure in grid.figures.items()
+        if figure.contrast.mark == "tied"
     ]
-    columns = [name for name in RESULT_TYPES if not name.startswith("retrain_score")]
-    write_csv(path, ["run", "path", "env", "trial", "status", *columns, "task", "scored_by", "method"], rows)
+    if unclear:
+        page.heading("What would settle the unclear differences", level=3)
+        page.table(unclear)
+        page.text(
+            f"More seeds for each of the two, to have an {POWER:.0%} chance of showing a difference as large as the "
+            "one seen. It is rough, since few seeds show that difference poorly. Choose the number once: adding seeds "
+            "until a test passes makes it pass by chance. To add them: resume -s meta.max_session=N."
+        )
 
 
-def _score_rows(rivals: Sequence[Entrant]) -> list[Row]:
-    budget = shared_budget(rivals)
+def _seeds_cell(count: float) -> TableCell:
+    if math.isnan(count):
+        return TableCell("unknown from one seed")
+    return TableCell(f"over {MOST_SEEDS:,}" if count > MOST_SEEDS else f"about {float(f'{count:.2g}'):.0f}", count)
+
+
+def _add_aggregate(page: Page, grid: Grid) -> None:
+    page.heading("Across envs" if len(grid.tasks) > 1 else "Normalised scores")
+    scored = [method for method in grid.methods if grid.normalised[method]]
+    if not all(map(grid.is_complete, scored)):
+        page.warning("These variants were not all run on the same tasks, so their aggregates are not like for like.")
+    rows: list[Row] = [
+        {"Variant": _name(method)}
+        | {AGGREGATE_TITLES[name]: estimate for name, estimate in grid.aggregates[method].items()}
+        | {"Envs": len(grid.normalised[method]), "Seeds": sum(map(len, grid.normalised[method].values()))}
+        for method in scored
+    ]
+    page.table(rows)
+    page.charts(
+        *(
+            chart(grid)
+            for chart in (
+                charts.aggregate_chart,
+                charts.aggregate_curves_chart,
+                charts.profiles_chart,
+                charts.improvement_chart,
+            )
+        )
+    )
+    if len(scored) > 1 and len(grid.tasks) > 1:
+        page.heading("Head to head, averaged over the envs that both were run on", level=3)
+        add_pairwise(page, {method.label: grid.normalised[method] for method in scored})
+    page.heading("Normalisation", level=3)
+    page.table(
+        [{"Env": task, "0 is": s.zero, "1 is": s.one, "Source": s.source} for task, s in grid.lineup.scales.items()]
+    )
+
+
+def _add_sensitivity(page: Page, grid: Grid, folder: Path) -> None:
+    if not (rows := sensitivity.sensitivity_rows(grid)):
+        return
+    write_csv(folder / "sensitivity.csv", sensitivity.COLUMNS, rows)
+    page.heading("Sensitivity to hyperparameters")
+    page.text("Sensitivity is how far the median trial falls short of the best, in normalised score. Noise adds to it.")
+    page.table(
+        [{"Tuned variant": name, "Mean sensitivity": mean} for name, mean in sensitivity.mean_sensitivity(rows).items()]
+    )
+    page.charts(sensitivity.sensitivity_chart(grid))
+    names = short_paths(list(dict.fromkeys(path for row in rows for path in row["chosen"])))
+    for row in rows:
+        row["most_important"] = names.get(row["most_important"], row["most_important"])
+        row["chosen"] = ", ".join(f"{names[path]}={brief(value)}" for path, value in row["chosen"].items())
+    page.table([{key.replace("_", " ").capitalize(): value for key, value in row.items()} for row in rows])
+
+
+def _score_rows(rivals: list[Method], task: str, budget: int | None) -> list[Row]:
     rows = []
-    for entrant in sorted(rivals, key=lambda e: -e.trial.score.value if e.has_score else math.inf):
-        trial = entrant.trial
+    for method in sorted(rivals, key=lambda method: np.nan_to_num(-method.trials[task].score.value, nan=math.inf)):
+        trial, runs = method.trials[task], [run for run in method.runs if run.task == task]
         row: Row = {
-            "Run": TableCell(entrant.label, swatch=entrant.colour, tooltip=str(entrant.run.path)),
+            "Run": _name(method),
             "Status": status_cell(trial.outcome),
             "Score": trial.score,
             "IQM": trial.iqm,
@@ -86,115 +191,37 @@ def _score_rows(rivals: Sequence[Entrant]) -> list[Row]:
             curve = trial_curve(trial, "train", band=False)
             reached = float(np.interp(budget, curve.frames, curve.mean, math.nan)) if len(curve.frames) else math.nan
             row[f"Training return at {budget:,}"] = reached
-        if trial.retrain_of is not None:
-            row["From"] = f"trial {trial.retrain_of} of {entrant.picked_from}, on fresh seeds"
-        elif entrant.picked_from > 1:
-            row["From"] = f"trial {trial.number} of {entrant.picked_from}"
-        rows.append(row)
+        if trial.retrain_of is not None and runs[0].rivals:
+            row["From"] = f"trial {trial.retrain_of} of {len(runs[0].rivals)}, on fresh seeds"
+        elif len(runs) > 1 or len(runs[0].rivals) > 1:
+            row["From"] = (
+                counted(len(runs), "run") if len(runs) > 1 else f"trial {trial.number} of {len(runs[0].rivals)}"
+            )
+        rows.append(row | ({"Trial": str(trial.number)} if runs[0].variant else {}))
     return rows
 
 
-def _curves_chart(entrants: Sequence[Entrant], log: Log, name: str, *, against_time: bool = False) -> Chart:
-    panels = []
-    for task, rivals in rivals_by_task(entrants).items():
-        unit, size = time_unit(max(entrant.trial.wall_t for entrant in rivals))
-        lines: list[Line] = []
-        for entrant in reversed(rivals):
-            for line in mean_line(entrant.trial, log, entrant.colour, entrant.label):
-                lines.append(
-                    replace(line, x=seconds_at(entrant.trial, np.asarray(line.x)) / size) if against_time else line
-                )
-        if lines:
-            x = Axis(f"Wall time ({unit})") if against_time else FRAMES
-            y = return_axis([e.trial for e in rivals], "Training return" if log == "train" else "Evaluation return")
-            panels.append(
-                Panel(brief(task), x, y, [*random_line([entrant.trial for entrant in rivals], lines), *lines])
-            )
-    caption = "Wall time depends on the machine and on what else it ran." if against_time else BAND_CAPTION
-    return Chart(name, caption, panels, columns=3 if len(panels) in (3, 5, 6) or len(panels) > 8 else 2)
-
-
-def _scores_chart(entrants: Sequence[Entrant]) -> Chart:
-    tasks = rivals_by_task([entrant for entrant in entrants if entrant.has_score])
-    panels = []
-    for task, rivals in tasks.items():
-        marks = [m for row, e in enumerate(rivals) for m in score_marks(e.trial.score, e.trial.scores, row, e.colour)]
-        x = return_axis([entrant.trial for entrant in rivals], "Score")
-        panels.append(Panel(brief(task), x, row_axis([entrant.label for entrant in rivals]), marks))
-    height = row_height(max(map(len, tasks.values()), default=0))
-    return Chart("scores", "Mean score with its 95% interval. Faint dots are sessions.", panels, height=height)
-
-
-def _add_head_to_head(page: Page, tasks: Mapping[str, Sequence[Entrant]]) -> None:
-    contested = {task: rivals for task, rivals in tasks.items() if len(rivals) > 1}
-    if contested:
-        page.heading("Head to head")
-        page.text(PAIRWISE_CAPTION)
-    for task, rivals in contested.items():
-        page.heading(task, level=3)
-        add_pairwise(page, {entrant.label: {task: entrant.trial.scores} for entrant in rivals})
-
-
-def _add_aggregate(page: Page, lineup: Lineup) -> None:
-    scores = {
-        method.label: {task: list(map(lineup.scales[task].normalised, s.values())) for task, s in method.scores.items()}
-        for method in lineup.methods
-    }
-    page.heading("Across tasks")
-    page.text("Scores are normalised on each task, with 1 as its best session in this comparison.")
-    page.table([{"Task": task, "0 is": s.zero, "From": s.origin, "1 is": s.one} for task, s in lineup.scales.items()])
-    if _unlike(scores):
-        page.warning("These methods were not all run on the same tasks, so their aggregates are not like for like.")
-    rows: list[Row] = [
-        {
-            "Method": method.label,
-            **{name: aggregate(list(scores[method.label].values())) for name, aggregate in AGGREGATES.items()},
-            "Tasks": len(method.scores),
-            "Seeds": sum(map(len, method.scores.values())),
-            "Runs": TableCell(", ".join(entrant.label for entrant in method.runs), tone="prose"),
-            "Its runs differ in": TableCell(", ".join(_differences(method.runs)), tone="prose"),
-        }
-        for method in lineup.methods
-    ]
-    page.table(rows)
-    page.charts(_aggregate_chart(scores, [method.runs[0].colour for method in lineup.methods]))
-    if len(scores) > 1:
-        page.heading("Head to head, averaged over the tasks that both were run on", level=3)
-        add_pairwise(page, scores)
-
-
-def _differences(entrants: Sequence[Entrant]) -> list[str]:
-    return differing([e.settings for e in entrants]) + changed_files([e.code for e in entrants])
-
-
-def _unlike(scores: Mapping[str, ScoresByTask]) -> bool:
-    return len({frozenset(strata) for strata in scores.values()}) > 1
-
-
-def _aggregate_chart(scores: Mapping[str, ScoresByTask], colours: Sequence[str]) -> Chart:
-    panels, label = [], "Normalised score" + (" (the methods' tasks differ)" if _unlike(scores) else "")
-    for title, aggregate in AGGREGATES.items():
-        estimates = [aggregate(list(strata.values())) for strata in scores.values()]
-        marks = [m for row, estimate in enumerate(estimates) for m in score_marks(estimate, [], row, colours[row])]
-        panels.append(Panel(title, Axis(label), row_axis(list(scores)), marks))
-    return Chart("aggregate", "Whiskers are 95% intervals.", panels, height=row_height(len(scores)))
-
-
-def _add_differences(page: Page, entrants: Sequence[Entrant]) -> None:
+def _add_differences(page: Page, grid: Grid) -> None:
     page.heading("Spec keys and code that differ")
-    settings = {entrant.label: entrant.settings for entrant in entrants}
-
-    def prominence(path: str) -> tuple[bool, bool, str]:
-        """Keys that every run has come first, and among them the names of components."""
-        return not all(path in own for own in settings.values()), not path.endswith((".name", ".type")), path
-
-    rows: list[Row] = [
-        {"": path, **{label: spec_cell(own[path]) if path in own else "" for label, own in settings.items()}}
-        for path in sorted(differing(list(settings.values())), key=prominence)
-    ]
-    for name in changed_files([entrant.code for entrant in entrants]):
-        rows.append({"": f"code of {name}", **{e.label: e.code.files.get(name, "")[:6] for e in entrants}})
-    if rows:
-        page.table(rows)
-    else:
-        page.text("None: the specs and the code are the same.")
+    tables: dict[str, tuple[list[Row], list[str]]] = {}
+    for task in grid.tasks:
+        runs = {method.label: run for method in grid.methods for run in method.runs if run.task == task}
+        settings = [run.settings for run in runs.values()]
+        rows: list[Row] = [
+            {
+                "": path,
+                **{label: spec_cell(run.settings[path]) if path in run.settings else "" for label, run in runs.items()},
+            }
+            for path in by_prominence(settings, sorted(differing(settings)))
+        ]
+        for name in changed_files([run.code for run in runs.values()]):
+            rows.append(
+                {"": f"code of {name}", **{label: run.code.files.get(name, "")[:6] for label, run in runs.items()}}
+            )
+        tables.setdefault(repr(rows), (rows, []))[1].append(task)
+    for rows, tasks in tables.values():
+        page.heading(", ".join(tasks), level=3)
+        if rows:
+            page.table(rows)
+        else:
+            page.text("None: the specs and the code are the same.")

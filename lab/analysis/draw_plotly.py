@@ -58,7 +58,13 @@ def _band(line: Line) -> list[Json]:
     x, low, high = np.array([line.x, line.low, line.high], dtype=float)
     known = ~np.isnan(low)
     outline = _position(np.r_[x[known], x[known][::-1]], np.r_[low[known], high[known][::-1]])
-    fill = {"mode": "none", "fill": "toself", "fillcolor": line.colour, "opacity": 0.18, "hoverinfo": "skip"}
+    fill = {
+        "mode": "none",
+        "fill": "toself",
+        "fillcolor": line.colour,
+        "opacity": line.band_opacity,
+        "hoverinfo": "skip",
+    }
     return [outline | fill] if known.any() else []
 
 

@@ -1,12 +1,12 @@
 """Charts as PNG files, through matplotlib's object API. Margins are computed, as a layout pass is slow."""
 
+import contextlib
 import io
 import math
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,6 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from lab.analysis.chart import GREY, GRID, INK, Bars, Chart, Line, Mark, Panel, Points
-from lab.store.files import write_atomic
 
 DPI = 200
 FONT_SIZE = 8.5
@@ -26,14 +25,6 @@ PAGE_WIDTH, PANEL_HEIGHT, CHARACTER_WIDTH, LEGEND_ROW = 9.0, 3.1, 0.07, 0.19
 LEFT, RIGHT, TOP, BOTTOM = 0.75, 0.2, 0.32, 0.5
 MARKERS = {"dot": "o", "ring": "o", "cross": "x", "diamond": "D"}
 POINTS_PER_PIXEL = 0.7
-
-
-def write_graphs(folder: Path, charts: Iterable[Chart]) -> list[Path]:
-    """Draw each chart that has something to show as `folder/<name>.png`."""
-    drawn = {folder / f"{chart.name}.png": png(chart) for chart in charts if chart.panels}
-    for path, image in drawn.items():
-        write_atomic(path, image)
-    return list(drawn)
 
 
 def png(chart: Chart) -> bytes:
@@ -52,47 +43,55 @@ def png(chart: Chart) -> bytes:
     height = heading + rows * cell_height + legend_height
 
     figure = Figure(figsize=(width, height), dpi=DPI, facecolor="white")
-    figure.text(0.01, 1 - 0.08 / height, _literal(chart.subject), va="top", fontsize=FONT_SIZE + 1, color=INK)
+    figure.text(0.01, 1 - 0.08 / height, literal(chart.subject), va="top", fontsize=FONT_SIZE + 1, color=INK)
     for index, panel in enumerate(chart.panels):
         row, column = divmod(index, columns)
         x, y = column * cell_width + left, height - heading - (row + 1) * cell_height + BOTTOM
         size = (cell_width - left - RIGHT) / width, (cell_height - TOP - BOTTOM) / height
-        _draw_panel(figure.add_axes((x / width, y / height, *size)), panel)
+        draw_panel(figure.add_axes((x / width, y / height, *size)), panel)
     if entries:
-        handles = [Line2D([], [], **_style(replace(mark, opacity=1))) for mark in entries]
-        labels = [_literal(mark.label) for mark in entries]
-        figure.legend(handles, labels, loc="lower center", ncols=legend_columns, frameon=False, fontsize=FONT_SIZE)
+        add_legend(figure, entries, loc="lower center", ncols=legend_columns)
 
     image = io.BytesIO()
-    with warnings.catch_warnings():
-        warnings.filterwarnings(
-            "ignore", "Glyph .* missing|Matplotlib currently does not support"
-        )  # names in any script
+    with without_glyph_warnings():
         FigureCanvasAgg(figure).print_png(image, pil_kwargs={"compress_level": 3})
     return image.getvalue()
 
 
-def _draw_panel(axes: Axes, panel: Panel) -> None:
+def add_legend(figure: Figure, entries: Sequence[Mark], **placing: Any) -> None:
+    handles = [Line2D([], [], **_style(replace(mark, opacity=1))) for mark in entries]
+    labels = ["\u200b" * mark.label.startswith("_") + literal(mark.label) for mark in entries]  # or it is left out
+    figure.legend(handles, labels, frameon=False, fontsize=FONT_SIZE, **placing)
+
+
+@contextlib.contextmanager
+def without_glyph_warnings() -> Iterator[None]:
+    with warnings.catch_warnings():  # names may be in any script
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        yield
+
+
+def draw_panel(axes: Axes, panel: Panel, ticks: int = 6) -> None:
     for mark in panel.marks:
         _draw_mark(axes, mark)
     for note in panel.notes:
         backing = {"facecolor": "white", "edgecolor": "none", "alpha": 0.85, "pad": 0.8}
         style: dict[str, Any] = {"va": "center", "fontsize": FONT_SIZE - 1, "color": INK, "bbox": backing}
-        axes.annotate(_literal(note.text), (note.x, note.y), (4, 0), textcoords="offset points", **style)
+        axes.annotate(literal(note.text), (note.x, note.y), (4, 0), textcoords="offset points", **style)
     # A given y saves matplotlib from measuring every tick to place the title.
-    axes.set_title(_literal(panel.title), loc="left", y=1, fontsize=FONT_SIZE + 1, fontweight="bold", color=INK)
+    axes.set_title(literal(panel.title), loc="left", y=1, fontsize=FONT_SIZE + 1, fontweight="bold", color=INK)
     axes.set_axisbelow(True)
     axes.tick_params(labelsize=FONT_SIZE, length=2.5, color=GREY, labelcolor=INK)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.spines[["left", "bottom"]].set(color=GREY, linewidth=0.7, visible=panel.y.ticks != {})
+    axes.spines[["left", "bottom"]].set(color=GREY, linewidth=0.7, visible=panel.y.ticks != {} or not panel.x.ticks)
     axes.set(xlim=panel.x.limits or axes.get_xlim(), ylim=panel.y_limits or axes.get_ylim())
     for drawn, axis in ((axes.xaxis, panel.x), (axes.yaxis, panel.y)):
-        drawn.set_label_text(_literal(axis.label), fontsize=FONT_SIZE + 0.5, color=INK)
+        drawn.set_label_text(literal(axis.label), fontsize=FONT_SIZE + 0.5, color=INK)
         if axis.ticks is None:
-            drawn.set_major_locator(MaxNLocator(6, steps=[1, 2, 2.5, 5, 10]))
+            drawn.set_major_locator(MaxNLocator(ticks + (drawn is axes.yaxis and ticks < 4), steps=[1, 2, 2.5, 5, 10]))
             drawn.set_major_formatter(FuncFormatter(partial(_tick_text, drawn)))
         else:
-            drawn.set_ticks(list(axis.ticks), [_literal(text) for text in axis.ticks.values()])
+            drawn.set_ticks(list(axis.ticks), [literal(text) for text in axis.ticks.values()])
         if axis.grid:
             drawn.grid(color=GRID, linewidth=0.6)
     if _crowded(axes, panel):
@@ -106,7 +105,7 @@ def _draw_mark(axes: Axes, mark: Mark) -> None:
         return
     if mark.low is not None and mark.high is not None:
         if isinstance(mark, Line):
-            axes.fill_between(x, mark.low, mark.high, color=mark.colour, alpha=0.18, linewidth=0, zorder=2)
+            axes.fill_between(x, mark.low, mark.high, color=mark.colour, alpha=mark.band_opacity, linewidth=0, zorder=2)
         else:
             whiskers, at = (axes.vlines, x) if mark.whiskers == "y" else (axes.hlines, y)
             whiskers(at, mark.low, mark.high, color=mark.colour, alpha=mark.opacity, linewidth=1.1)
@@ -148,6 +147,6 @@ def _tick_text(axis: Any, value: float, _position: int) -> str:
     return f"{value / size + 0.0:g}{suffix}".replace("-", "−")
 
 
-def _literal(text: str) -> str:
+def literal(text: str) -> str:
     """Text between dollar signs would be parsed as maths."""
     return text.replace("$", r"\$")

@@ -4,22 +4,25 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 from pydash import get
 
-from lab.analysis.chart import colour
 from lab.analysis.code import Code, changed_files, env_changes, read_code
+from lab.analysis.labels import shortened, traits
 from lab.analysis.ranking import standings_by_task
 from lab.analysis.run import Run
-from lab.analysis.settings import describe, differing, flatten
+from lab.analysis.settings import differing, flatten
 from lab.analysis.tasks import by_task, wrapper_names
 from lab.analysis.trial import TrialResult, read_trials
 from lab.analysis.wording import brief, distinct
 from lab.store.records import read_record
 
 Key = TypeVar("Key", bound=Hashable)
+Source = Run | tuple[Run, int]
+"""A whole run, or one trial of it."""
+NAME_LENGTH = 48
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,10 +31,12 @@ class Entrant:
     record: dict[str, Any]  # run.json
     code: Code
     trial: TrialResult
-    picked_from: int  # how many trials it is the best of
-    label: str
+    name: str
+    rivals: Sequence[TrialResult] = ()  # the trials of the search that it was picked from
+    variant: str = ""  # in a study
+    env_label: str = ""
+    label: str = ""
     task: str = ""
-    colour: str = ""
 
     @property
     def env(self) -> str:
@@ -44,26 +49,31 @@ class Entrant:
     @cached_property
     def settings(self) -> dict[str, Any]:
         """The trial's spec by dotted path, without its name and search space."""
-        return flatten({key: value for key, value in self.trial.spec.items() if key not in ("name", "search")})
+        return flatten({key: value for key, value in self.trial.spec.items() if key not in ("name", "search", "study")})
 
     @property
     def has_score(self) -> bool:
         return not math.isnan(self.trial.score.value)
 
 
-def enter(runs: Sequence[Run]) -> list[Entrant]:
-    """An entrant for each run, or for each task of a search."""
-    entrants = [entrant for run in runs for entrant in _representatives(run)]
+def enter(sources: Sequence[Source]) -> list[Entrant]:
+    """An entrant for each run or trial, for each task of a search, and for each cell of a study."""
+    entrants = [entrant for source in sources for entrant in _representatives(source)]
+    names = shortened([entrant.name for entrant in entrants], NAME_LENGTH)
+    entrants = [replace(entrant, name=name) for entrant, name in zip(entrants, names, strict=True)]
     labels: dict[Entrant, str] = {}
-    for namesakes in grouped(entrants, lambda entrant: entrant.label).values():
+    for namesakes in grouped(entrants, lambda entrant: (entrant.name, entrant.env_label)).values():
         labels |= _labels(namesakes)
     placed: dict[Entrant, Entrant] = {}
-    for task, rivals in _tasks(entrants).items():
+    one_study = len(sources) == 1 and all(entrant.variant for entrant in entrants)
+    for task, rivals in (grouped(entrants, lambda e: e.env_label) if one_study else _tasks(entrants)).items():
         unwrap = any(rival.trial.wrappers != rivals[0].trial.wrappers for rival in rivals)
-        placed |= {e: replace(e, task=task, trial=e.trial.viewed(unwrapped=unwrap)) for e in rivals}
+        for e in rivals:
+            trial, *tuning = (one.viewed(unwrapped=unwrap) for one in (e.trial, *e.rivals))
+            placed[e] = replace(e, task=brief(task, len(task)), trial=trial, rivals=tuning)
     return [
-        replace(placed[entrant], label=label, colour=colour(index))
-        for index, (entrant, label) in enumerate(zip(entrants, distinct([labels[e] for e in entrants]), strict=True))
+        replace(placed[e], label=label)
+        for e, label in zip(entrants, distinct([labels[e] for e in entrants]), strict=True)
     ]
 
 
@@ -78,33 +88,47 @@ def rivals_by_task(entrants: Iterable[Entrant]) -> dict[str, list[Entrant]]:
     return grouped(entrants, lambda entrant: entrant.task)
 
 
-def _representatives(run: Run) -> Iterable[Entrant]:
+def _representatives(source: Source) -> Iterable[Entrant]:
+    run, number = source if isinstance(source, tuple) else (source, None)
     record = read_record(run.path / "run.json")
-    code = read_code(run.path, record)
-    tasks = list(standings_by_task(read_trials(run.path)).values()) or [[TrialResult(run.path, 0)]]
-    for best, *others in tasks:
-        name = brief(run.spec.get("name", run.path.name))
-        if (mode := record.get("mode")) in ("dev", "search"):
-            name += f" ({mode}, trial {best.number})" if len(tasks) > 1 else f" ({mode})"
-        yield Entrant(run, record, code, (best.retraining or best).viewed(unwrapped=False), 1 + len(others), name)
+    entrant, name = partial(Entrant, run, record, read_code(run.path, record)), str(run.spec.get("name", run.path.name))
+    if number is not None:
+        yield entrant(TrialResult(run.path, number).viewed(unwrapped=False), f"{name} t{number}")
+    elif "cells" in record:
+        for cell in record["cells"]:
+            trial, *tuning = (TrialResult(run.path, number) for number in (cell["trial"], *cell["tuning"]))
+            yield entrant(trial.viewed(unwrapped=False), cell["variant"], tuning, cell["variant"], cell["env"])
+    else:
+        tasks = list(standings_by_task(read_trials(run.path)).values()) or [[TrialResult(run.path, 0)]]
+        for rivals in tasks:
+            best, mode = rivals[0], record.get("mode")
+            kind = f" ({mode}, trial {best.number})" if len(tasks) > 1 else f" ({mode})"
+            yield entrant(
+                (best.retraining or best).viewed(unwrapped=False), name + kind * (mode in ("dev", "search")), rivals
+            )
 
 
 def _labels(namesakes: Sequence[Entrant]) -> dict[Entrant, str]:
-    """Namesakes add the files and settings they differ in, if few, or use their folders' names."""
+    """Namesakes add the files and settings that tell them apart, or else use their folders' names."""
+    name = namesakes[0].name + f" on {namesakes[0].env_label}" * bool(namesakes[0].env_label)
     if len(namesakes) == 1:
-        return {namesakes[0]: namesakes[0].label}
-    files = changed_files([entrant.code for entrant in namesakes])
+        return {namesakes[0]: name}
     paths = [path for path in differing([e.settings for e in namesakes]) if path != "meta.imports"]
-    labels = {
-        e: f"{e.label} ({', '.join(filter(None, [e.code.describe(files), describe(e.settings, paths[:2])]))})"
-        for e in namesakes
-    }
-    if len(files) + len(paths) <= 2 and len(set(labels.values())) == len(namesakes):
-        return labels
-    return {
-        e: brief(e.run.path.resolve().name, 48) + (f" ({e.code.describe(files[:1])})" if files else "")
-        for e in namesakes
-    }
+    labels = [f"{name} ({own})" for own in described(namesakes, paths, changed_files([e.code for e in namesakes]))]
+    if len(set(labels)) < len(labels):
+        folders = shortened([e.run.path.resolve().name for e in namesakes], NAME_LENGTH)
+        labels = [f"{name} in {folder}" if namesakes[0].variant else folder for folder in folders]
+    return dict(zip(namesakes, labels, strict=True))
+
+
+def described(entrants: Sequence[Entrant], paths: Sequence[str], files: Sequence[str]) -> list[str]:
+    """Each by those of these files and settings that tell it from the others."""
+    code = traits([{file.replace(".", "\0"): e.code.files.get(file, "absent")[:6] for file in files} for e in entrants])
+    settings = traits([entrant.settings for entrant in entrants], paths)
+    return [
+        ", ".join(filter(None, [own.replace("\0", ".").replace("=", " "), rest]))
+        for own, rest in zip(code, settings, strict=True)
+    ]
 
 
 def _tasks(entrants: Sequence[Entrant]) -> dict[str, list[Entrant]]:

@@ -1,12 +1,14 @@
 """What a comparison holds, and what its reader must be told: what differs, what is pooled and what is left out."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from lab.analysis.code import changed_files
-from lab.analysis.entrants import Entrant, enter, grouped, rivals_by_task
-from lab.analysis.methods import methods, scales
-from lab.analysis.run import Run, load_run
+from lab.analysis.entrants import Entrant, Source, enter, grouped, rivals_by_task
+from lab.analysis.methods import methods
+from lab.analysis.run import load_run
+from lab.analysis.scales import References, scale_of
 from lab.analysis.tasks import ENV_RETURN_NOTE
 from lab.analysis.wording import brief, counted
 
@@ -16,21 +18,26 @@ Concern = tuple[str, list[str]]  # a sentence, and the runs or tasks of which it
 class Lineup:
     """Reads all that a comparison needs, so that a damaged run is refused before anything is written."""
 
-    def __init__(self, folders: Sequence[Path]) -> None:
-        runs: dict[Path, Run] = {}
+    def __init__(self, folders: Sequence[Path], references: References | None = None) -> None:
+        """A folder is a run's, or a trial's within one."""
+        sources: dict[Path, Source] = {}
         self._repeated, self._skipped = [], []
         for folder in folders:
+            whole = folder.resolve()
             if is_comparison(folder):
                 self._skipped.append(str(folder))
-            elif folder.resolve() in runs:
+            elif whole in sources:
                 self._repeated.append(str(folder))
+            elif re.fullmatch(r"t\d+", whole.name) and (whole / "trial.json").is_file():
+                sources[whole] = load_run(whole.parent), int(whole.name[1:])
             else:
-                runs[folder.resolve()] = load_run(folder)
-        self.runs = list(runs.values())
-        self.entrants = enter(self.runs)
+                sources[whole] = load_run(folder)
+        self.sources = list(sources.values())
+        self.entrants = enter(self.sources)
         self.tasks = rivals_by_task(self.entrants)
-        self.methods = methods(self.entrants) if len(self.tasks) > 1 else []  # on one task, each run stands alone
-        self.scales = scales(self.entrants)
+        self.methods = methods(self.entrants)
+        scored = rivals_by_task(entrant for entrant in self.entrants if entrant.has_score)
+        self.scales = {task: scale_of(task, scored[task], references or {}) for task in self.tasks if task in scored}
         self.concerns = [
             (text, names)
             for text, names in (*self._of_tasks(), *self._of_omissions(), *self._of_pooling(), *self._of_scores())
@@ -40,7 +47,7 @@ class Lineup:
     def _of_tasks(self) -> Iterator[Concern]:
         yield (
             "The runs played different tasks, and scores are set against each other only within one",
-            list(self.tasks) if len(self.tasks) > 1 else [],
+            list(self.tasks) if len(self.tasks) > 1 and len(self.sources) > 1 else [],
         )
         yield (
             "The return beneath their wrappers was not logged, so runs with other wrappers count as another task",
@@ -79,36 +86,48 @@ class Lineup:
         )
         yield (
             "A search counts by its best trial alone",
-            [f"{e.label} (1 of {e.picked_from})" for e in self.entrants if e.picked_from > 1],
+            [f"{e.label} (1 of {len(e.rivals)})" for e in self.entrants if len(e.rivals) > 1 and not e.variant],
+        )
+        tuned = {e.task for e in self.entrants if e.variant and e.rivals}
+        yield (
+            "Not tuned, though others were",
+            self._labels(bool(e.variant) and not e.rivals and e.task in tuned for e in self.entrants),
         )
 
     def _of_pooling(self) -> Iterator[Concern]:
         yield (
-            "Pooled as one method in the aggregate",
-            [f"{m.label} = {' + '.join(run.label for run in m.runs)}" for m in self.methods if len(m.runs) > 1],
+            "Pooled as one variant",
+            [
+                f"{m.label} = {' + '.join(run.label for run in m.runs)}"
+                for m in self.methods
+                if len({run.run for run in m.runs}) > 1
+            ],
         )
         yield (
-            "Duplicate seeds, with the same scores as an earlier run's, count once in the aggregate",
+            "Duplicate seeds, with the same scores as an earlier run's, count once",
             [f"{label} ({counted(n, 'seed')})" for m in self.methods for label, n in m.repeated.items()],
         )
         yield (
-            "The same settings, code and seeds as an earlier run but other scores, so kept apart in the aggregate",
+            "The same settings, code and seeds as an earlier run but other scores, so kept apart",
             [run.label for method in self.methods if method.disputes for run in method.runs],
         )
         yield (
-            "Normalised from the worst session, not from a random policy",
-            [task for task, scale in self.scales.items() if self.methods and scale.origin != "a random policy"],
+            "No reference scores, so aggregates are scaled by the best session and move when a run is added. "
+            'Set meta.reference_scores, as in {"ENV": [low, high]}, for',
+            [task for task, scale in self.scales.items() if not scale.fixed and len(self.tasks) > 1],
         )
 
     def _of_scores(self) -> Iterator[Concern]:
         entrants = self.entrants
         yield (
             "Did not finish, so the score is the latest there is, without failed sessions",
-            self._labels(not e.trial.finished or e.run.status in ("running", "interrupted") for e in entrants),
+            self._labels(
+                not e.trial.finished or (e.run.status in ("running", "interrupted") and not e.variant) for e in entrants
+            ),
         )
         yield (
             "The best of a search and not trained again on fresh seeds, so the score is likely too high",
-            self._labels(e.picked_from > 1 and e.trial.retrain_of is None and e.has_score for e in entrants),
+            self._labels(len(e.rivals) > 1 and e.trial.retrain_of is None and e.has_score for e in entrants),
         )
         yield (
             "Scored by training return, for lack of a greedy evaluation",

@@ -1,95 +1,109 @@
-"""Runs pooled into methods, whose scores are normalised so that they can be aggregated over tasks."""
+"""Runs pooled into methods: the variants of a comparison, each with one label and one colour."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from statistics import fmean
-from typing import NamedTuple
 
+from lab.analysis.chart import colour
 from lab.analysis.code import changed_files
-from lab.analysis.entrants import Entrant, grouped, rivals_by_task
-from lab.analysis.settings import describe, differing, frozen
+from lab.analysis.entrants import Entrant, described, grouped, rivals_by_task
+from lab.analysis.settings import differing, frozen
+from lab.analysis.trial import TrialResult
 from lab.analysis.wording import brief, distinct
 
 # The keys of `meta` that leave what a seed learns as it is. Any other is a setting of the method.
 BOOKKEEPING = (
     *("seed", "max_session", "log_frequency", "eval.", "checkpoint_frequency", "imports", "trackers", "compile"),
-    *("cores", "random_baseline", "max_trial", "search_"),
+    *("cores", "random_baseline", "max_trial", "search_", "tags", "notes", "reference_scores"),
 )
 
 
-@dataclass
+@dataclass(eq=False)
 class Method:
-    label: str
+    label: str = ""
+    colour: str = ""
     runs: list[Entrant] = field(default_factory=list)
-    scores: dict[str, dict[Hashable, float]] = field(default_factory=dict)  # by task and seed
+    trials: dict[str, TrialResult] = field(default_factory=dict)  # by task, with the sessions of all its runs there
     repeated: dict[str, int] = field(default_factory=dict)  # how many sessions of a run it already had, by label
     disputes: bool = False  # whether it is apart only because its seeds gave other scores than in an earlier run
 
+    def is_like(self, entrant: Entrant) -> bool:
+        """Whether it differs from the runs on its task in its seeds alone."""
+        own = (entrant.name, _learning_settings(entrant), entrant.trial.evaluated)
+        return all(
+            (run.name, _learning_settings(run), run.trial.evaluated) == own
+            for run in self.runs
+            if run.task == entrant.task
+        )
+
     def agrees_with(self, entrant: Entrant) -> bool:
-        known = self.scores.get(entrant.task, {})
-        return all(known.get(seed, score) == score for seed, score in _by_seed(entrant).items())
+        return all(self._scores(entrant.task).get(seed, score) == score for seed, score in _by_seed(entrant).items())
 
     def add(self, entrant: Entrant) -> None:
-        known, new = self.scores.setdefault(entrant.task, {}), _by_seed(entrant)
-        if shared := len(known.keys() & new.keys()):
+        if shared := len(self._scores(entrant.task).keys() & _by_seed(entrant).keys()):
             self.repeated[entrant.label] = shared
-        known |= new
+        earlier = self.trials.get(entrant.task)
+        self.trials[entrant.task] = earlier.pooled(entrant.trial) if earlier else entrant.trial
         self.runs.append(entrant)
 
-
-class Scale(NamedTuple):
-    """The scores that are 0 and 1 on a task."""
-
-    zero: float
-    one: float
-    origin: str  # of the zero
-
-    def normalised(self, score: float) -> float:
-        return (score - self.zero) / (self.one - self.zero or 1.0)
+    def _scores(self, task: str) -> dict[Hashable, float]:
+        return {seed: score for run in self.runs if run.task == task for seed, score in _by_seed(run).items()}
 
 
 def methods(entrants: Sequence[Entrant]) -> list[Method]:
-    """The runs with a score, grouped by algorithm, by the agent's code, and by any setting that varies within a task.
+    """A study's variants. Other runs by algorithm, by the agent's code, and by any setting that varies within a task.
 
     So settings tuned for each task make one method, and two learning rates tried on each make two.
     """
     found: list[Method] = []
-    for algorithm, runs in grouped((e for e in entrants if e.has_score), lambda e: e.algorithm).items():
-        paths, files = _varied_paths(runs), _varied_files(runs)
+    for (variant, _), runs in grouped(entrants, lambda e: (e.variant, "" if e.variant else e.algorithm)).items():
+        paths, files = [] if variant else _varied_paths(runs), _varied_files(runs)
         keys = {
             run: (frozen([_learning_settings(run).get(path) for path in paths]), _digests(run, files)) for run in runs
         }
         for alike in grouped(runs, keys.__getitem__).values():
-            traits = ", ".join(
-                filter(None, [alike[0].code.describe(files[:2]), describe(alike[0].settings, paths[:2])])
-            )
-            found += _pooled(brief(algorithm) + (f" ({traits})" if traits else ""), alike)
-    for method, label in zip(found, distinct([method.label for method in found]), strict=True):
-        method.label = label
+            found += _pooled(alike)
+    found.sort(key=lambda method: entrants.index(method.runs[0]))
+    for method in found:
+        method.label = (
+            method.runs[0].name if len({run.name for run in method.runs}) == 1 else brief(method.runs[0].algorithm)
+        )
+    for label in dict.fromkeys(method.label for method in found):
+        _tell_apart([method for method in found if method.label == label])
+    for index, (method, label) in enumerate(zip(found, distinct([method.label for method in found]), strict=True)):
+        method.label, method.colour = label, colour(index)
     return found
 
 
-def scales(entrants: Sequence[Entrant]) -> dict[str, Scale]:
-    return {task: _scale(rivals) for task, rivals in rivals_by_task(e for e in entrants if e.has_score).items()}
-
-
-def _scale(rivals: Sequence[Entrant]) -> Scale:
-    scores = [score for entrant in rivals for score in entrant.trial.scores]
-    known = [entrant.trial.random_return for entrant in rivals if entrant.trial.random_return is not None]
-    if known and fmean(known) < max(scores):
-        return Scale(fmean(known), max(scores), "a random policy")
-    reason = "none beat a random policy" if known else "a random policy's return is unknown"
-    return Scale(min(scores), max(scores), f"the worst session, as {reason}")
-
-
-def _pooled(label: str, runs: Sequence[Entrant]) -> list[Method]:
+def _pooled(runs: Sequence[Entrant]) -> list[Method]:
     """One seed with two scores shows a difference that nothing recorded, so such runs stay apart."""
-    pools = [Method(label)]
+    pools: list[Method] = []
     for run in runs:
-        if not any(pool.agrees_with(run) for pool in pools):
-            pools.append(Method(f"{label}, repeat {len(pools) + 1}", disputes=True))
-        next(pool for pool in pools if pool.agrees_with(run)).add(run)
+        alike = sorted((pool for pool in pools if pool.is_like(run)), key=lambda pool: pool.runs[0].name != run.name)
+        if not (pool := next((pool for pool in alike if pool.agrees_with(run)), None)):
+            pools.append(pool := Method(disputes=bool(alike)))
+        pool.add(run)
     return pools
+
+
+def _tell_apart(namesakes: Sequence[Method]) -> None:
+    if len(namesakes) < 2:
+        return
+    runs = [run for method in namesakes for run in method.runs]
+    common = set.intersection(*(set(method.trials) for method in namesakes))
+    samples = [
+        next((run for run in method.runs if run.task == min(common, default="")), method.runs[0])
+        for method in namesakes
+    ]
+    own = described(samples, ["agent.algorithm.name", *_varied_paths(runs)], _varied_files(runs))
+    for index, (method, traits) in enumerate(zip(namesakes, own, strict=True)):
+        if own.count(traits) > 1 and len({run.name for run in runs}) > 1:
+            traits = ", ".join(filter(None, [traits, method.runs[0].name]))
+        repeat = (
+            f", repeat {own[: index + 1].count(own[index])}"
+            if own[index] in own[:index] and traits == own[index]
+            else ""
+        )
+        method.label += f" ({traits})" * bool(traits) + repeat
 
 
 def _by_seed(entrant: Entrant) -> dict[Hashable, float]:

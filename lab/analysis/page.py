@@ -22,7 +22,7 @@ PANEL_PIXELS = 340
 POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data: blob:"
 GLYPHS = {"dot": "●", "ring": "○", "cross": "×", "diamond": "◆"}
 
-Tone = Literal["", "good", "bad", "muted", "prose"]
+Tone = Literal["", "best", "good", "bad", "muted", "prose"]
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,8 @@ th[aria-sort=ascending]::after { content: " ▲"; }
 th[aria-sort=descending]::after { content: " ▼"; }
 .number { text-align: right; }
 .prose { min-width: 260px; white-space: pre-wrap; overflow-wrap: anywhere; }
-.good { color: #00694d; background: #e7f6f0; }
+.best { font-weight: 700; }
+.good, .best { color: #00694d; background: #e7f6f0; }
 .bad { color: #b3261e; background: #fdeeed; }
 .muted { color: #78818d; }
 .swatch { display: inline-block; width: 10px; height: 10px; margin-right: 7px; border-radius: 2px; }

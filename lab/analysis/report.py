@@ -6,16 +6,19 @@ from collections.abc import Sequence
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 from pydash import get
 
 from lab.analysis import lineage, search_charts
 from lab.analysis.chart import Chart
-from lab.analysis.draw_png import write_graphs
+from lab.analysis.compare import add_comparison
+from lab.analysis.graphs import write_graphs
+from lab.analysis.lineup import Lineup
 from lab.analysis.metrics import METRICS, closing_return
 from lab.analysis.page import Page, Row, TableCell, spec_cell
 from lab.analysis.ranking import no_single_winner, standings_by_task
-from lab.analysis.run import load_run
+from lab.analysis.run import Run, load_run
 from lab.analysis.sections import PAIRWISE_CAPTION, add_errors, add_pairwise, seed_warning, status_cell
 from lab.analysis.statistics import Estimate
 from lab.analysis.summary import write_summary
@@ -45,19 +48,19 @@ STATUS_WARNINGS = {
 }
 
 
-def write_report(run_path: str | PathLike[str]) -> Path:
-    """Write the summary, the report and the graphs of a run, finished or not. Returns the report's path."""
+def write_report(run_path: str | PathLike[str], graphs: bool = True) -> Path:
+    """Write the summary, the report and the `graphs` of a run, finished or not. Returns the report's path."""
     run = load_run(run_path)
     record = read_record(run.path / "run.json")
     trials = read_trials(run.path)
     write_summary(run.path / "summary.csv", trials)
 
     page = Page(str(run.spec.get("name", run.path.name)))
+    if "cells" in record:
+        return _write_study(page, run, record, graphs)
     envs = list(dict.fromkeys(str(get(spec, "env.name")) for spec in [t.spec for t in trials] or [run.spec]))
     subject = f"{get(run.spec, 'agent.algorithm.name')} on {listed(envs, 5)}"
-    page.text(" · ".join(filter(None, [subject, record.get("mode"), run.status, record.get("created")])))
-    if run.status in STATUS_WARNINGS:
-        page.warning(STATUS_WARNINGS[run.status])
+    _add_opening(page, run, record, subject)
     is_search = record.get("mode") == "search" or len(trials) > 1
     tasks = standings_by_task(trials) if is_search else {"": trials or [TrialResult(run.path, 0)]}
     ordered = [trial for rivals in tasks.values() for trial in rivals]
@@ -78,21 +81,49 @@ def write_report(run_path: str | PathLike[str]) -> Path:
         _add_search(page, tasks, trials)
     else:
         _add_trial(page, ordered[0])
+    report = _finish(page, run, record)
+    if graphs:
+        drawn = write_graphs(run.path / "graph", page.drawn)
+        if is_search:
+            _write_trial_graphs(tasks, trials)
+        for graph in drawn if trials and not is_search else ():
+            write_atomic(trials[0].path / "graph" / graph.name, graph.read_bytes())
+    return report
+
+
+def _write_study(page: Page, run: Run, record: dict[str, Any], graphs: bool) -> Path:
+    lineup = Lineup([run.path])
+    _add_opening(page, run, record, f"{counted(len(lineup.methods), 'variant')} on {counted(len(lineup.tasks), 'env')}")
+    add_comparison(page, lineup, run.path)
+    names = {
+        k: f"{cell['variant']} on {cell['env']}" for cell in record["cells"] for k in (cell["trial"], *cell["tuning"])
+    }
+    add_errors(page, [{"run": names.get(error.get("trial"))} | error for error in run.errors])
+    report = _finish(page, run, record)
+    if graphs:
+        write_graphs(run.path / "graph", page.drawn, for_paper=True)
+    return report
+
+
+def _add_opening(page: Page, run: Run, record: dict[str, Any], subject: str) -> None:
+    tags = get(run.spec, "meta.tags") or []
+    page.text(
+        " · ".join(filter(None, [subject, record.get("mode"), run.status, record.get("created"), *map(str, tags)]))
+    )
+    if notes := get(run.spec, "meta.notes"):
+        page.text(str(notes))
+    if run.status in STATUS_WARNINGS:
+        page.warning(STATUS_WARNINGS[run.status])
+
+
+def _finish(page: Page, run: Run, record: dict[str, Any]) -> Path:
     page.heading("Provenance")
     page.folded_json("Spec", run.spec)
     page.folded_json(
         "Seeds, versions and commit",
         {key: record.get(key) for key in ("seeds", "versions", "git_commit", "code", "code_changes") if key in record},
     )
-    report = page.write(run.path / "report.html")
-
-    graphs = write_graphs(run.path / "graph", page.drawn)
-    if is_search:
-        _write_trial_graphs(tasks, trials)
-    elif trials:
-        for graph in graphs:
-            write_atomic(trials[0].path / "graph" / graph.name, graph.read_bytes())
-    return report
+    return page.write(run.path / "report.html")
 
 
 def _write_trial_graphs(tasks: dict[str, list[TrialResult]], trials: list[TrialResult]) -> None:

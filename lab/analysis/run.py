@@ -41,6 +41,11 @@ class Run:
         """A row per trial, with the columns of summary.csv."""
         return summary_frame(read_trials(self.path))
 
+    def _repr_html_(self) -> str:
+        from lab.analysis.notebook import run_html
+
+        return run_html(self)
+
 
 def load_run(path: str | PathLike[str]) -> Run:
     """Open a run folder, finished or not. Raises SpecError if it is not one, or its format is too new."""

@@ -3,8 +3,6 @@
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
-from lab.analysis.wording import brief, short_paths
-
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
@@ -23,10 +21,3 @@ def frozen(value: Any) -> Hashable:
 def differing(settings: Sequence[Mapping[str, Any]]) -> list[str]:
     paths = dict.fromkeys(path for own in settings for path in own)
     return [path for path in paths if any(own.get(path, ...) != settings[0].get(path, ...) for own in settings)]
-
-
-def describe(settings: Mapping[str, Any], paths: Sequence[str]) -> str:
-    return ", ".join(
-        f"{brief(name, 24)}={brief(settings[path], 18) if path in settings else 'unset'}"
-        for path, name in short_paths(paths).items()
-    )

@@ -79,6 +79,18 @@ def aggregate_iqm(strata: Sequence[ArrayLike]) -> Estimate:
     return Estimate(value, value - margin, value + margin)
 
 
+def optimality_gap(strata: Sequence[ArrayLike]) -> Estimate:
+    """The mean shortfall of normalised scores from 1."""
+    return aggregate_mean([1 - np.minimum(stratum, 1) for stratum in strata])
+
+
+def performance_profile(strata: Sequence[ArrayLike], thresholds: np.ndarray) -> np.ndarray:
+    """The share of seeds above each threshold, averaged over strata; then its lower and upper limits."""
+    parts = _sorted(strata)
+    shares = np.mean([(part[:, None] > thresholds).mean(0) for part in parts], 0)
+    return np.array([_proportion(share, list(map(len, parts))) for share in shares]).T
+
+
 def mean_band(values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Mean and Student's t interval of each column of [seed, point], over the seeds that are not NaN there."""
     counts = (~np.isnan(values)).sum(axis=0)
@@ -99,7 +111,11 @@ def probability_of_improvement(ours: Sequence[ArrayLike], theirs: Sequence[Array
     if not pairs:
         return Estimate()
     value = float(np.mean([_wins(a, b).mean() for a, b in pairs]))
-    counts = [min(len(a), len(b)) for a, b in pairs]
+    return _proportion(value, [min(len(a), len(b)) for a, b in pairs])
+
+
+def _proportion(value: float, counts: Sequence[int]) -> Estimate:
+    """A mean of proportions, of these many seeds each."""
     if min(counts) < 2:
         return Estimate(value)
     games = len(counts) ** 2 / sum(1 / count for count in counts)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+from pydash import pick
 
 from lab.analysis.metrics import METRICS
 from lab.analysis.ranking import standings_by_task
@@ -64,6 +65,10 @@ def write_csv(path: Path, columns: Sequence[str], rows: Sequence[dict[str, Any]]
 def _table(trials: list[TrialResult]) -> tuple[list[str], list[dict[str, Any]]]:
     """Columns and rows. Where scores are not simply the returns on one task, the last columns say what they are."""
     columns, rows = ["trial", "status", *searched_paths(trials), *RESULT_TYPES], [_row(trial) for trial in trials]
+    if any("variant" in trial.record for trial in trials):
+        for row, trial in zip(rows, trials, strict=True):
+            row |= pick(trial.record, "variant", "env") | {"stage": "tuning" if trial.record.get("tuning") else "final"}
+        return ["trial", "variant", "env", "stage", *columns[1:]], rows
     tasks = standings_by_task(trials)
     if len(tasks) > 1:
         columns += ["task", "best_of_task"]

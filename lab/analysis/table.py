@@ -1,24 +1,27 @@
 """The short table of results that ends a run on the console."""
 
-from collections.abc import Sequence
-
 from rich import box
 from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from lab.analysis.entrants import Entrant
+from lab.analysis.grid import Grid
+from lab.analysis.lineup import Lineup
+from lab.analysis.paper_tables import caption, columns
 from lab.analysis.ranking import no_single_winner, standings_by_task
 from lab.analysis.run import Run
 from lab.analysis.tasks import ENV_RETURN_NOTE
 from lab.analysis.trial import TrialResult, read_trials, searched_paths
 from lab.analysis.wording import brief, counted, duration, mixed_code, session_count, short_paths, with_interval
+from lab.store.records import read_record
 
 MAX_ROWS = 10
 
 
 def results_table(run: Run) -> RenderableType:
     """The leading trials of each task, and how many sessions and trials failed."""
+    if "cells" in read_record(run.path / "run.json"):
+        return _study_table(run)
     trials = read_trials(run.path)
     tasks = standings_by_task(trials)
     ordered = [trial for rivals in tasks.values() for trial in rivals]
@@ -42,8 +45,31 @@ def show(table: RenderableType) -> None:
     Console(width=None if Console().is_terminal else 1000).print(table)
 
 
-def comparison_table(entrants: Sequence[Entrant]) -> RenderableType:
-    return _table([{"run": e.label, "task": brief(e.task, 60), **_row(e.trial, {}, retrained=False)} for e in entrants])
+def comparison_table(lineup: Lineup) -> RenderableType:
+    return _table(
+        [
+            {"run": method.label, "task": task, **_row(method.trials[task], {}, retrained=False)}
+            for task in lineup.tasks
+            for method in lineup.methods
+            if task in method.trials
+        ]
+    )
+
+
+def _study_table(run: Run) -> RenderableType:
+    """With an env in each row, since a terminal is narrow."""
+    grid, marks = Grid(Lineup([run.path])), {"best": "* ", "tied": "~ "}
+    rows = [
+        {"task": heading}
+        | {
+            f"{m.label} ": marks.get(entry.mark, "") + entry.text
+            for m, entry in zip(grid.methods, entries, strict=True)
+        }
+        for heading, entries in columns(grid)
+    ]
+    return Group(
+        Text(brief(run.spec["name"], 80), style="bold"), _table(rows), Text(caption(grid, "*", "~"), style="dim")
+    )
 
 
 def _table(rows: list[dict[str, str]]) -> Table:

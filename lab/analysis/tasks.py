@@ -5,7 +5,8 @@ from typing import Any
 
 from pydash import get
 
-from lab.analysis.settings import describe, differing, flatten, frozen
+from lab.analysis.labels import traits
+from lab.analysis.settings import flatten, frozen
 from lab.analysis.trial import TrialResult
 
 # What decides the return that a behaviour earns, with the defaults. The other keys of `env` are the learner's.
@@ -53,11 +54,11 @@ def by_task(trials: Sequence[TrialResult]) -> dict[str, list[TrialResult]]:
     namesakes: dict[str, list[dict[str, Any]]] = {}
     for settings, _ in groups.values():
         namesakes.setdefault(str(settings["env.name"]), []).append(settings)
-    paths = {env: differing(group) for env, group in namesakes.items()}
+    described = {env: iter(traits(group)) for env, group in namesakes.items()}
     tasks: dict[str, list[TrialResult]] = {}
     for settings, members in groups.values():
         env = str(settings["env.name"])
-        label = f"{env} ({describe(settings, paths[env][:3])})" if paths[env] else env
+        label = f"{env} ({own})" if (own := next(described[env])) else env
         tasks[f"{label} #{len(tasks) + 1}" if label in tasks else label] = members
     return tasks
 

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -83,10 +83,29 @@ class TrialResult:
         """The same rows, scored beneath the wrappers or through them."""
         if unwrapped == self.unwrapped:
             return self
+        return self._with(unwrapped=unwrapped)
+
+    def pooled(self, other: "TrialResult") -> "TrialResult":
+        """With the sessions of a trial that differs only in its seeds. A seed that both have counts once."""
+        seeds, offset = (
+            {session.seed for session in self.sessions} - {None},
+            len(self.sessions) and self.sessions[-1].number + 1,
+        )
+        new = [session for session in other.sessions if session.seed not in seeds]
+        scores = {offset + s.number: other.seed_scores[s.number] for s in new if s.number in other.seed_scores}
+        worse = self if other.finished else other
+        return self._with(
+            sessions=[*self.sessions, *(replace(session, number=offset + session.number) for session in new)],
+            seed_scores=self.seed_scores | scores,
+            status=worse.status,
+            stop_reason=worse.stop_reason,
+        )
+
+    def _with(self, **attributes: Any) -> "TrialResult":
         view = copy.copy(self)
-        view.unwrapped = unwrapped
         for name in ("sessions", "seed_scores", "score", "iqm", "mean_return", "metrics", "_closing_returns"):
             vars(view).pop(name, None)
+        vars(view).update(attributes)
         return view
 
     @cached_property

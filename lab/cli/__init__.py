@@ -21,14 +21,16 @@ _MODES_HELP = """modes:
   SPEC_FILE [SPEC_NAME] dev      one short session, with diagnostics
   SPEC_FILE [SPEC_NAME] train    one trial of meta.max_session sessions
   SPEC_FILE [SPEC_NAME] search   trials drawn from the spec's search block, on Ray Tune
+  SPEC_FILE [SPEC_NAME] study    every variant on every env, and one report with the tables
   SPEC_FILE [SPEC_NAME] check    validate and build; with no name, every spec in the file
   SPEC_FILE [SPEC_NAME] enjoy    play the best policy of that spec's newest run
   RUN_DIR enjoy                  play a saved policy: in a window, or into a video
   RUN_DIR eval                   score a saved policy
-  RUN_DIR resume                 continue a run or a search
+  RUN_DIR resume                 continue a run, or add frames, seeds, trials or variants
   RUN_DIR report                 redraw the report
   RUN_DIR export                 write a policy that runs without this package
-  RUN_DIR RUN_DIR... compare     one report over several runs
+  RUN_DIR RUN_DIR... compare     one report over several runs, or trials as RUN_DIR/t3
+  runs                           the runs under --data-dir; -s filters them
   [COMPONENT] list               the components, their options, and the shipped specs
 
 SPEC_FILE is a JSON or YAML file, or the name of a shipped spec. Try: %(prog)s demo train
@@ -94,6 +96,11 @@ def _parser() -> argparse.ArgumentParser:
         "-s", "--set", action="append", metavar="PATH=VALUE", help="set a dotted spec path or a ${variable}; repeatable"
     )
     add("--data-dir", metavar="DIR", help="where run folders go (default: ./data)")
+    add(
+        "--run-dir",
+        metavar="DIR",
+        help="use this folder (within --data-dir, if given), and resume it if it holds this run",
+    )
     add("--episodes", type=_positive, metavar="N", help="episodes to play in enjoy and eval")
     add("--trial", type=int, metavar="N", help="whose policy to use (default: the best trial)")
     add("--session", type=int, metavar="N", help="whose policy to use (default: the best session)")

@@ -7,11 +7,13 @@ from typing import Any
 
 from lab.cli.targets import spec_target
 from lab.errors import SpecError, SpecWarning
+from lab.spec.assignments import parse_assignments
+from lab.spec.derived import derived_paths
 from lab.spec.files import SpecFile
 from lab.spec.load import build, choose
-from lab.spec.overrides import parse_assignments
 from lab.spec.search_space import parse_search
 from lab.spec.spec import Spec
+from lab.spec.study import study_cells
 from lab.train.checks import check
 
 
@@ -40,6 +42,14 @@ def check_mode(targets: list[str], arguments: Namespace) -> bool:
 
 
 def _verdict(spec: Spec) -> str:
+    if spec.study:
+        from lab.experiment.study import check_cells
+
+        check_cells(cells := study_cells(spec, derived_paths(spec)), "episode")
+        tuning = sum(cell.space.trials for cell in cells if cell.space)
+        return f"{spec.name}: ok. A study of {len(cells)} cell(s) of {spec.meta.max_session} session(s)" + (
+            f", after {tuning:,} trials of tuning." if tuning else "."
+        )
     check(spec, depth="episode")
     sessions = spec.meta.max_session
     verdict = (

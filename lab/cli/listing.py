@@ -40,6 +40,8 @@ def _purpose(file: str) -> str:
         spec = load_spec(file)
     except SpecError as error:
         return str(error).removeprefix(f"{file}: ")
+    if spec.study:
+        return f"a study of {', '.join(spec.study['variants'])}"
     searches = ", with a search" if spec.search else ""
     return f"{spec.algorithm.name} on {spec.env.name}, {spec.env.max_frame:,} frames{searches}"
 

@@ -5,7 +5,8 @@ from argparse import Namespace
 from pathlib import Path
 
 _HOMES = {
-    "training": ("dev", "train", "search", "resume"),
+    "training": ("dev", "train", "search", "study", "resume"),
+    "inventory": ("runs",),
     "checking": ("check",),
     "listing": ("list",),
     "playing": ("enjoy", "eval", "export"),

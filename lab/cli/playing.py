@@ -25,8 +25,8 @@ from lab.policy.episodes import PlayedEpisode, score, with_overrides
 from lab.policy.playback import Playback
 from lab.policy.saved import SavedPolicy
 from lab.processes import torch_threads
+from lab.spec.assignments import parse_assignments
 from lab.spec.load import load_specs
-from lab.spec.overrides import parse_assignments
 from lab.store.files import write_atomic
 from lab.store.records import FORMAT_VERSION, write_json
 from lab.train.console import logging_to_stderr

@@ -2,9 +2,9 @@
 
 import sys
 from argparse import Namespace
+from typing import Any
 
-from lab.analysis.compare import write_comparison
-from lab.analysis.lineup import Lineup, is_comparison
+from lab.analysis.comparison import compare
 from lab.analysis.report import write_report
 from lab.analysis.run import load_run
 from lab.analysis.table import comparison_table, results_table, show
@@ -12,7 +12,7 @@ from lab.analysis.wording import brief, listed
 from lab.cli.modes import data_dir
 from lab.cli.targets import run_folder, run_target
 from lab.errors import SpecError
-from lab.store.files import new_folder
+from lab.spec.assignments import parse_assignments
 
 
 def report_mode(targets: list[str], arguments: Namespace) -> bool:
@@ -24,13 +24,15 @@ def report_mode(targets: list[str], arguments: Namespace) -> bool:
 
 
 def compare_mode(targets: list[str], arguments: Namespace) -> bool:
+    given: dict[str, Any] = {}
+    for path, value in parse_assignments(arguments.set or []).items():
+        if not f"{path}.".startswith("meta.reference_scores."):
+            raise SpecError(f"-s {path}: compare changes no run. Only meta.reference_scores can be set here.")
+        given = given | {env: value} if (env := path.removeprefix("meta.reference_scores")[1:]) else value
     folders = [run_folder(target, arguments) for target in targets]
-    if sum(not is_comparison(folder) for folder in folders) < 2:
-        raise SpecError("compare takes two or more run folders: RUN_DIR RUN_DIR... compare")
-    lineup = Lineup(folders)
-    report = write_comparison(lineup, new_folder(data_dir(arguments), "compare"))
-    show(comparison_table(lineup.entrants))
+    comparison = compare(folders, data_dir(arguments), reference_scores=given)
+    show(comparison_table(lineup := comparison.lineup))
     for concern, names in lineup.concerns:
         print(f"note: {concern}: {listed([brief(name, 120) for name in names], 4)}.", file=sys.stderr)
-    print(report)
+    print(comparison.path / "report.html")
     return True

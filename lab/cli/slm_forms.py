@@ -9,16 +9,15 @@ from pathlib import Path
 from lab.cli.modes import data_dir, dispatch
 from lab.cli.targets import spec_target
 from lab.cli.usage import check_usage
-from lab.errors import SpecError
+from lab.errors import SpecError, blaming
+from lab.spec.assignments import parse_assignments
 from lab.spec.load import load_spec, load_specs
-from lab.spec.overrides import parse_assignments
 from lab.spec.read import read_file
-from lab.spec.spec import blaming
 from lab.store.run_folder import read_run_record
 from lab.train.checks import check
 
 _MODES = {"enjoy": "enjoy", "eval": "eval", "train": "resume"}
-_STARTING_MODES = ("dev", "train", "search", "check")
+_STARTING_MODES = ("dev", "train", "search", "study", "check")
 _SAVED_NAME = re.compile(
     r"(?P<name>.+)_t(?P<trial>\d+)(_s(?P<session>\d+))?(?P<best>_ckpt-best)?(?P<spec>_spec\.json)?"
 )

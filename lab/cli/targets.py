@@ -25,7 +25,8 @@ def run_target(targets: list[str], mode: str, arguments: Namespace) -> Path:
 def run_folder(target: str, arguments: Namespace) -> Path:
     """A path that is no run is also tried under the data folder."""
     path = Path(target).expanduser()
-    return next(filter(is_run, (path, data_dir(arguments) / path)), path)
+    places = (path, data_dir(arguments) / path)
+    return next((place for place in places if is_run(place) or (is_run(place.parent) and place.is_dir())), path)
 
 
 def is_run(path: Path) -> bool:

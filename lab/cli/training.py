@@ -6,9 +6,10 @@ from pathlib import Path
 from lab.cli.modes import data_dir
 from lab.cli.targets import run_target, spec_target
 from lab.env.make import has_display
+from lab.errors import SpecError
 from lab.experiment.run import resume_run, start_run
+from lab.spec.assignments import parse_assignments
 from lab.spec.load import load_specs
-from lab.spec.overrides import parse_assignments
 from lab.train.console import logging_to_stderr
 
 
@@ -18,6 +19,10 @@ def train_mode(targets: list[str], arguments: Namespace) -> bool:
 
 def search_mode(targets: list[str], arguments: Namespace) -> bool:
     return _start("search", targets, arguments)
+
+
+def study_mode(targets: list[str], arguments: Namespace) -> bool:
+    return _start("study", targets, arguments)
 
 
 def dev_mode(targets: list[str], arguments: Namespace) -> bool:
@@ -31,9 +36,14 @@ def resume_mode(targets: list[str], arguments: Namespace) -> bool:
 
 def _start(mode: str, targets: list[str], arguments: Namespace) -> bool:
     """A spec with `spec_params` stands for several, which run one after another."""
-    results = []
-    for spec in load_specs(*spec_target(targets, mode), parse_assignments(arguments.set or [])):
-        path = start_run(spec, mode, data_dir(arguments), ray_address=arguments.ray_address)
+    results, specs = [], load_specs(*spec_target(targets, mode), parse_assignments(arguments.set or []))
+    fixed = None
+    if arguments.run_dir is not None:
+        if len(specs) > 1 or not arguments.run_dir:
+            raise SpecError("--run-dir: takes one folder, for one spec. Give a folder, and name one of spec_params.")
+        fixed = Path(arguments.data_dir or "").expanduser() / Path(arguments.run_dir).expanduser()
+    for spec in specs:
+        path = start_run(spec, mode, data_dir(arguments), ray_address=arguments.ray_address, run_dir=fixed)
         if mode == "dev" and has_display():
             from lab.policy.playback import show_if_possible
 

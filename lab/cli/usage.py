@@ -9,15 +9,15 @@ _WRITING = ("set", "data_dir")
 _PICKING = ("trial", "session", "which")
 MODE_OPTIONS = {
     "dev": _WRITING,
-    "train": (*_WRITING, "ray_address"),
-    "search": (*_WRITING, "ray_address"),
+    **dict.fromkeys(("train", "search", "study"), (*_WRITING, "ray_address", "run_dir")),
     "check": _WRITING,
     "enjoy": (*_WRITING, *_PICKING, "episodes", "format"),
     "eval": (*_WRITING, *_PICKING, "episodes"),
     "resume": (*_WRITING, "ray_address"),
     "report": ("data_dir",),
     "export": (*_WRITING, *_PICKING, "format"),
-    "compare": ("data_dir",),
+    "compare": _WRITING,
+    "runs": _WRITING,
     "list": (),
 }
 

@@ -27,7 +27,7 @@ from lab.spec.search_options import ASHA, PBT
 from lab.spec.search_space import SearchSpace
 from lab.spec.spec import Spec
 from lab.store.checkpoints import checkpoint_frames
-from lab.store.trial_record import is_settled
+from lab.store.trial_record import is_settled, recipe
 from lab.train.plan import evenly
 from lab.train.resuming import differences
 
@@ -46,12 +46,6 @@ class Entry:
     rungs_judged: int = 0
 
 
-def recipe(labels: dict[str, Any]) -> dict[str, Any]:
-    """What to set in the search's spec to get a trial's."""
-    first, *changes = labels.get("schedule") or [{"values": labels["searched"]}]
-    return dict(first["values"], **({"meta.value_schedule": changes} if changes else {}))
-
-
 class Exploration:
     def __init__(
         self, spec: Spec, space: SearchSpace, ray: OnRay, numbers: Sequence[int], labels: dict[str, Any], rivals: int
@@ -61,6 +55,7 @@ class Exploration:
         self.meta, self.path, self.rivals = spec.meta, ray.folder.path, rivals
         self.scheduler, self.sampler = spec.meta.search_scheduler, Sampler(space, spec)
         self.pruner = Pruner(spec, self.scheduler, self._most_frames()) if isinstance(self.scheduler, ASHA) else None
+        self.placement = ray.placement.like(spec)
         self.results: dict[int, TrialResult] = {}
         """Of the trials that will not run again."""
         self.last: Entry | None = None
@@ -69,7 +64,7 @@ class Exploration:
         if isinstance(self.scheduler, PBT):
             yield from self._evolve(self._draw(range(len(self.numbers)), self.rivals), self.scheduler)
             return
-        slots = max(1, self.ray.placement.slots * len(self.numbers) // self.rivals)
+        slots = max(1, self.placement.slots * len(self.numbers) // self.rivals)
         size, lag = self._wave(slots)
         waves: list[tuple[range, list[Running]]] = []
         for start in range(0, len(self.numbers), size):
@@ -91,7 +86,7 @@ class Exploration:
         """How many trials are drawn together, and how many such waves may be under way."""
         if not self.sampler.learns:
             return DRAWN_AT_ONCE, 2
-        size = self.ray.placement.pack_size(self.spec)
+        size = self.placement.pack_size
         if self.meta.search_pack == "auto":
             size = max(1, min(size, len(self.numbers) // (ROUNDS * slots)))
         # Single trials that are pruned end at very different times, and the others should not wait for the longest.
@@ -114,7 +109,7 @@ class Exploration:
         packs = self.ray.packer.packs(labels, specs, rivals)
         busy = [count for pack in packs if (count := sum(number in specs for number in pack))] or [1]
         others = math.ceil((self.rivals - len(draws)) / max(busy))
-        reservation = self.ray.placement.reserve(len(busy) + others, max(busy))
+        reservation = self.placement.reserve(len(busy) + others, max(busy))
         self.ray.board.expect(len(specs))
         entries = []
         for pack in packs:

@@ -12,6 +12,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from pydash import group_by
+
 from lab.experiment.pack import Pack
 from lab.experiment.trial import Trial, deliver
 from lab.search.board import Board
@@ -26,6 +28,8 @@ from lab.store.records import read_record
 from lab.store.run_folder import RunFolder
 from lab.store.trial_record import LOST_WORKER, Failure, SessionState, TrialRecord
 from lab.train.events import Callback, Event, Hear, Regrouped, Reply
+from lab.train.fresh_report import FreshReport
+from lab.train.plan import with_added
 
 PLANNED = ("groups", "threads", "device", "compiled")
 
@@ -43,6 +47,7 @@ class Stretch:
     closing: bool
     baseline: bool
     failed: list[SessionState]
+    done: set[int]
     awaits_reports: bool
 
     @property
@@ -66,6 +71,7 @@ class Stretch:
             closing=self.closing,
             baseline=self.baseline,
             failed=self.failed,
+            done=self.done,
             one_of_many=True,
         )
 
@@ -109,7 +115,7 @@ class OnRay:
     def run(self, routine: Routine) -> None:
         with self.board:
             try:
-                self.dispatcher.run(routine, self.board.refresh)
+                self.dispatcher.run(routine, [self.board.refresh, FreshReport(self.folder.path)])
             except BaseException:
                 self.dispatcher.interrupt.set()
                 raise
@@ -142,18 +148,36 @@ class OnRay:
             self.trials[number] = roster.trials[number] = trial
             self.board.start(number, spec, labels)
 
-    def train(self, specs: dict[int, Spec], labels: Mapping[int, dict[str, Any]], rivals: int) -> Routine:
+    def train(self, specs: dict[int, Spec], labels: Mapping[int, dict[str, Any]]) -> Routine:
         """These trials to their end, in packs."""
-        if packs := self.packer.packs(specs, specs, rivals):
-            size = max(map(len, packs))
-            reservation = self.placement.reserve(len(packs) + math.ceil((rivals - len(specs)) / size), size)
-            self.board.expect(len(specs))
-            rosters = (Roster({number: specs[number] for number in pack}, labels, reservation) for pack in packs)
-            yield from self.dispatcher.together(map(self.advance, rosters))
+
+        def progress(number: int) -> str:
+            """Trials that have come equally far go on together."""
+            record = read_record(self.folder.path / f"t{number}" / "trial.json")
+            return str(
+                number if record.get("status") == "failed" else (record.get("groups"), record.get("status") == "done")
+            )
+
+        packs = [
+            part for pack in self.packer.packs(specs, specs, len(specs)) for part in group_by(pack, progress).values()
+        ]
+        self.board.expect(len(specs))
+        yield from self.dispatcher.together(
+            self.advance(
+                Roster(
+                    {k: specs[k] for k in pack},
+                    labels,
+                    self.placement.like(specs[pack[0]]).reserve(len(packs), len(pack)),
+                )
+            )
+            for pack in packs
+        )
 
     def train_spread(self, spec: Spec) -> str:
         """One trial, with its sessions shared out over the cluster. Returns its status."""
-        groups = read_record(self.folder.path / "t0" / "trial.json").get("groups") or self.placement.groups(spec)
+        groups = with_added(
+            read_record(self.folder.path / "t0" / "trial.json").get("groups", []), self.placement.groups(spec)
+        )
         spread = not spec.meta.distributed  # workers of one model share a machine's memory
         reservation = self.placement.reserve(len(groups) if spread else 1, len(groups[0]) / spec.meta.max_session)
         self.board.expect(1)
@@ -207,6 +231,7 @@ class OnRay:
             closing,
             baseline=any(trial.record.data["random_return"] is None for trial in trials),
             failed=[state for trial in trials for state in trial.record.failures],
+            done=set.intersection(*(trial.record.done for trial in trials)),
             awaits_reports=bool(self.callback),
         )
 

@@ -10,7 +10,7 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import asdict, replace
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -80,9 +80,12 @@ class Pack:
         baseline: bool = True,
         one_of_many: bool = False,
         failed: Sequence[SessionState] = (),
+        done: Set[int] = frozenset(),
     ) -> None:
-        """Setting `interrupt` checkpoints and ends it. With `baseline`, it scores a random policy. See `Job`."""
+        """Setting `interrupt` checkpoints and ends it. `baseline` scores a random policy. `done` sessions stay."""
         self.hear, self.interrupt, self.stopping = hear, interrupt, False
+        for session in done:
+            self.frames[session] = self.spec.session_frames
         self.ended = {(state.trial, state.session): state for state in failed}
         self.workers: list[Watched] = []
         job = Job(
@@ -100,7 +103,9 @@ class Pack:
             model=self._shared_model(folder := run / f"t{next(iter(self.specs))}"),
         )
         begun = [group for group in self.groups if closing and Checkpoints(folder, group).paths()]
-        self.waiting = [replace(job, group=group) for group in begun or self.groups]
+        self.waiting = [
+            replace(job, group=group) for group in begun or self.groups if not done >= set(self.plan.groups[group])
+        ]
         placed = {"visible_devices": os.environ.get("CUDA_VISIBLE_DEVICES")}
         hear(list(self.specs), [Planned(asdict(self.plan) | placed)])
         try:

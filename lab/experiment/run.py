@@ -1,50 +1,85 @@
 """Starts and resumes runs."""
 
 import logging
+import os
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from lab.algorithm.base import AlgorithmOptions
-from lab.errors import Interrupted, RunError, SpecError, describe
+from lab.errors import Interrupted, RunError, SpecError, blaming, describe
 from lab.experiment.pack import Pack
 from lab.experiment.trial import Trial, deliver
-from lab.processes import torch_threads
+from lab.spec.derived import derived_paths
 from lab.spec.search_space import parse_search
-from lab.spec.spec import Spec, blaming
+from lab.spec.spec import Spec
+from lab.spec.study import study_cells
+from lab.store.files import given_folder, new_folder
 from lab.store.records import read_record, write_spec
-from lab.store.run_folder import RunFolder, trial_records
+from lab.store.run_folder import RunFolder, read_run_record, trial_records
 from lab.store.trial_record import Failure, is_settled
 from lab.store.user_code import keep_code
 from lab.train.checks import check
 from lab.train.console import logging_to_stderr, showing_progress
 from lab.train.earlier_work import require_nothing_lost
 from lab.train.events import Callback
+from lab.train.fresh_report import FreshReport
 from lab.train.interruption import catching_signals
 from lab.train.plan import Plan
-from lab.train.resuming import resumed_spec
+from lab.train.resuming import check_study, resumed_spec
 
 log = logging.getLogger("lab")
-MODES = ("dev", "train", "search")
+MODES = ("dev", "train", "search", "study")
 DEV_FRAMES = 3_000
-Work = Callable[[RunFolder, threading.Event], str]
-"""Fills a run folder until it is done or the event is set, and returns the run's status."""
+
+
+@dataclass
+class Work:
+    """All that has been checked, and is ready to run."""
+
+    fill: Callable[[RunFolder, threading.Event], str]
+    """Fills a run folder until it is done or the event is set, and returns the run's status."""
+    specs: Sequence[Spec]
+    derived: Sequence[str] | None = None
+
+
+@dataclass
+class Request:
+    spec: Spec
+    mode: str
+    callback: Callback | None
+    ray_address: str | None
+    stack: ExitStack
+    """Ends what has been started if the work is refused."""
+    earlier: RunFolder | None = None
 
 
 def start_run(
-    spec: Spec, mode: str, data_dir: Path, callback: Callback | None = None, ray_address: str | None = None
+    spec: Spec,
+    mode: str,
+    data_dir: Path,
+    callback: Callback | None = None,
+    ray_address: str | None = None,
+    run_dir: Path | None = None,
 ) -> Path:
-    """Everything that can be checked is checked before the folder is made."""
+    """Everything that can be checked is checked before the folder is made. A `run_dir` that holds this run resumes."""
     if mode not in MODES:
         raise SpecError(f"mode: should be one of {', '.join(MODES)} (it is {mode!r}).")
+    spec = _shortened(spec) if mode == "dev" else spec
+    if run_dir and os.path.isfile(run_dir / "run.json"):  # noqa: PTH113 (never raises)
+        if (held := read_run_record(run_dir)["mode"]) != mode:
+            raise SpecError(f"{run_dir}: holds a run in {held} mode, not {mode}. Choose another --run-dir.")
+        return resume_run(run_dir, None, callback, ray_address, spec)
     with logging_to_stderr(), ExitStack() as stack:
-        spec = _shortened(spec) if mode == "dev" else spec
-        work = _prepare(spec, mode, callback, ray_address, None, stack)
-        folder = RunFolder.create(spec, mode, data_dir)
+        work = _prepare(Request(spec, mode, callback, ray_address, stack))
+        path = given_folder(run_dir) if run_dir else new_folder(data_dir, spec.name)
+        folder = RunFolder.create(
+            spec, mode, path, work.specs, **({} if work.derived is None else {"derived": work.derived})
+        )
         with folder.writing():
             return _carry_out(folder, work)
 
@@ -54,98 +89,94 @@ def resume_run(
     overrides: Mapping[str, Any] | None = None,
     callback: Callback | None = None,
     ray_address: str | None = None,
+    wanted: Spec | None = None,
 ) -> Path:
     folder = RunFolder(path)
     with logging_to_stderr(), folder.writing(), ExitStack() as stack:
-        spec, changed = resumed_spec(folder, overrides or {})
-        if folder.record["status"] == "done" and not (changed or folder.record["errors"]):
-            if folder.record["mode"] == "search":
-                log.info("This search is done. To draw more trials, add -s meta.max_trial=...")
+        (spec, changed), mode = resumed_spec(folder, overrides or {}, wanted), folder.record["mode"]
+        if mode != "study" and folder.record["status"] == "done" and not (changed or folder.record["errors"]):
+            if mode == "search":
+                log.info("This search is done. To draw more trials, resume it with -s meta.max_trial=...")
             else:
-                log.info("This run is done. To train it further, add -s env.max_frame=...")
+                log.info("This run is done. To go on, resume it with -s env.max_frame=... or -s meta.max_session=...")
             return _carry_out(folder, None)  # it may have been killed while it drew its report
-        searching = folder.record["mode"] == "search"
-        for trial, record in trial_records(folder.path).items():
-            if not (searching and is_settled(record)):
+        for trial, record in trial_records(folder.path).items() if mode != "study" else ():
+            if not (mode == "search" and is_settled(record)):
                 require_nothing_lost(trial, record)
-        work = _prepare(spec, folder.record["mode"], callback, ray_address, folder, stack)
-        keep_code(folder.path, spec, folder.record)
+        work = _prepare(Request(spec, mode, callback, ray_address, stack, folder))
+        keep_code(folder.path, work.specs, folder.record)
         if changed:
             write_spec(folder.path, spec.to_dict())
         return _carry_out(folder, work)
 
 
-def _prepare(
-    spec: Spec,
-    mode: str,
-    callback: Callback | None,
-    ray_address: str | None,
-    earlier: RunFolder | None,
-    stack: ExitStack,
-) -> Work:
-    if mode == "search" or ray_address:
-        return _prepare_on_ray(spec, mode, callback, ray_address, earlier, stack)
+def _prepare(request: Request) -> Work:
+    spec, mode, earlier = request.spec, request.mode, request.earlier
+    if mode in ("search", "study") or request.ray_address:
+        return _prepare_on_ray(request)
     planned = read_record(earlier.path / "t0" / "trial.json") if earlier else {}
     pack = Pack({0: spec}, diagnose=mode == "dev", earlier=earlier.path if earlier else None, planned=planned)
 
-    def work(folder: RunFolder, interrupt: threading.Event) -> str:
+    def fill(folder: RunFolder, interrupt: threading.Event) -> str:
         log.info("%s", _headline(spec, pack.plan))
         with showing_progress(spec.name, pack.frames, spec.session_frames, live=mode != "dev") as show:
-            trial = Trial(folder.path, 0, spec, interrupt, show, callback)
+            trial = Trial(folder.path, 0, spec, interrupt, show, request.callback)
+            trial.listeners.append(FreshReport(folder.path))
             with closing(trial):
-                baseline = trial.record.data["random_return"] is None
+                hear, baseline = partial(deliver, {0: trial}), trial.record.data["random_return"] is None
                 try:
-                    pack.run(folder.path, partial(deliver, {0: trial}), interrupt, baseline=baseline)
+                    pack.run(folder.path, hear, interrupt, baseline=baseline, done=trial.record.done)
                 except Exception as error:
                     trial.record.add_error(Failure(describe(error)))
                     raise
         return str(trial.record.data["status"])
 
-    return work
+    return Work(fill, [spec])
 
 
-def _prepare_on_ray(
-    spec: Spec,
-    mode: str,
-    callback: Callback | None,
-    ray_address: str | None,
-    earlier: RunFolder | None,
-    stack: ExitStack,
-) -> Work:
-    """The work of a search, or of `train` on a cluster. Ray runs until that work is done, or `stack` closes."""
+def _prepare_on_ray(request: Request) -> Work:
+    """The work of a search or a study, or of `train` on a cluster."""
     from lab.experiment.on_ray import OnRay
     from lab.experiment.search import Search
+    from lab.experiment.study import Study, check_cells
     from lab.search.dispatch import Dispatcher
-    from lab.search.placement import Placement
+    from lab.search.placement import Placement, env_key
     from lab.search.ray_process import RayProcess, cluster_address, this_machine
     from lab.search.sampling import Sampler
     from lab.search.shipping import Shipment
 
+    spec, mode, earlier = request.spec, request.mode, request.earlier
     if mode == "dev":
         raise SpecError("ray_address: a dev run stays on this machine. Remove it, or use train or search.")
-    space = parse_search(spec, earlier.record.get("derived", []) if earlier else None) if mode == "search" else None
-    spaces, _ = check(spec, resuming=bool(earlier) and mode != "search")
-    address = cluster_address(ray_address)
-    ray = stack.enter_context(closing(RayProcess(address))) if address else None
+    derived = earlier.record.get("derived", []) if earlier else derived_paths(spec) if mode != "train" else []
+    space, cells = (
+        parse_search(spec, derived) if mode == "search" else None,
+        study_cells(spec, derived) if mode == "study" else [],
+    )
+    for trial in check_study(earlier, cells) if earlier and cells else ():
+        require_nothing_lost(trial, read_record(trial / "trial.json"))
+    specs = [cell.spec for cell in cells] or [spec]
+    spaces = check_cells(cells) if cells else {env_key(spec): check(spec, resuming=bool(earlier) and not space)[0]}
+    address = cluster_address(request.ray_address)
+    ray = request.stack.enter_context(closing(RayProcess(address))) if address else None
     nodes = ray.nodes() if ray else [this_machine()]
-    with blaming(spec.source), torch_threads(1):
-        placement = Placement(spec, spaces, nodes)
+    with blaming(spec.source):
+        placement = Placement(specs[0], spaces, nodes)
         if space:
             Sampler(space, spec).check()
 
-    def work(folder: RunFolder, interrupt: threading.Event) -> str:
+    def fill(folder: RunFolder, interrupt: threading.Event) -> str:
         try:
             with closing(ray or RayProcess(None)) as process:
                 dispatcher = Dispatcher(process, Shipment.of(spec, with_files=bool(address)), interrupt)
-                on_ray = OnRay(spec, folder, dispatcher, placement, callback)
-                if not space:
-                    return on_ray.train_spread(spec)
-                folder.note(derived=space.derived)
-                return Search(spec, space, on_ray).run()
+                on_ray = OnRay(spec, folder, dispatcher, placement, request.callback)
+                if cells:
+                    return Study(spec, cells, on_ray).run()
+                return Search(spec, space, on_ray).run() if space else on_ray.train_spread(spec)
         finally:
-            keep_code(folder.path, spec, folder.record, "while this run trained")  # each new worker reads them afresh
+            keep_code(folder.path, specs, folder.record, "while this run trained")  # each new worker reads them afresh
 
-    return work
+    return Work(fill, specs, derived if mode != "train" else None)
 
 
 def _headline(spec: Spec, plan: Plan) -> str:
@@ -180,7 +211,7 @@ def _record_outcome(folder: RunFolder, work: Work, interrupt: threading.Event) -
     status = "failed"
     try:
         folder.update("running")
-        status = work(folder, interrupt)
+        status = work.fill(folder, interrupt)
     except KeyboardInterrupt:
         status = "interrupted"
         raise

@@ -11,14 +11,14 @@ import pydash
 from lab.analysis.ranking import no_single_winner, standings, standings_by_task
 from lab.analysis.tasks import sets_task
 from lab.analysis.trial import TrialResult, read_trials
-from lab.experiment.exploration import Exploration, discard_checkpoints, recipe
+from lab.experiment.exploration import Exploration, discard_checkpoints
 from lab.experiment.on_ray import OnRay
 from lab.ops.streams import derive_seed
 from lab.search.dispatch import Routine
 from lab.spec.search_space import SearchSpace
 from lab.spec.spec import Spec
 from lab.store.records import write_json
-from lab.store.trial_record import is_settled
+from lab.store.trial_record import is_settled, recipe
 
 log = logging.getLogger("lab")
 FRESH_SEEDS = 2**32
@@ -89,4 +89,4 @@ class Search:
         }
         seed = {"meta.seed": derive_seed(self.meta.seed, FRESH_SEEDS)}
         specs = {number: self.space.applied(self.spec, recipe(own) | seed) for number, own in labels.items()}
-        yield from self.ray.train(specs, labels, len(specs))
+        yield from self.ray.train(specs, labels)

@@ -49,7 +49,10 @@ def find_policy(path: Path, trial: int | None = None, session: int | None = None
 def find_trial(run: Path, trial: int | None = None) -> Path:
     if not run.exists():
         raise SpecError(f"{run}: not found. Give a run folder or a policy file.")
-    read_run_record(run)
+    if (cells := read_run_record(run).get("cells", [])) and trial is None and len(cells) > 1:
+        named = ", ".join(f"{cell['trial']} ({cell['variant']} on {cell['env']})" for cell in cells[:24])
+        raise SpecError(f"{run}: is a study, so name a trial with --trial: {named}{', ...' * (len(cells) > 24)}.")
+    trial = cells[0]["trial"] if cells and trial is None else trial
     if trial is None:
         trials = list(numbered_folders(run, "t"))
         if not trials:

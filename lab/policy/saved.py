@@ -11,13 +11,12 @@ import gymnasium as gym
 from lab import registry
 from lab.agent import Agent
 from lab.env.make import make_env
-from lab.errors import SpecError, describe
+from lab.errors import SpecError, blaming, describe
 from lab.processes import torch_threads
 from lab.spaces.spaces import Spaces
 from lab.spec.env_options import EnvOptions
 from lab.spec.imports import run_imports
 from lab.spec.resolve import resolve
-from lab.spec.spec import blaming
 
 _COMPONENTS: tuple[tuple[registry.Kind, str, str], ...] = (
     ("algorithm", "algorithm", "name"),
@@ -53,7 +52,7 @@ class SavedPolicy:
     def acting_spec(self) -> dict[str, Any]:
         """The spec without what only training needs. Imports that define the agent's parts have run."""
         self._import_agent_parts()
-        spec = copy.deepcopy({key: value for key, value in self.spec.items() if key != "search"})
+        spec = copy.deepcopy({key: value for key, value in self.spec.items() if key not in ("search", "study")})
         spec["meta"] |= {"imports": [], "trackers": [], "init_from": None}
         return spec
 

@@ -63,10 +63,10 @@ class Board:
         self.total += trials
 
     def describe(self, number: int, labels: dict[str, Any]) -> None:
-        self.rows[number].searched = _described(labels["searched"], None)
+        self.rows[number].searched = _described(labels)
 
     def start(self, number: int, spec: Spec, labels: dict[str, Any]) -> None:
-        described = _described(labels.get("searched", {}), labels.get("retrain_of"))
+        described = _described(labels)
         self.rows[number] = _Row(described, spec.session_frames * spec.meta.max_session)
 
     def hear(self, report: Report) -> None:
@@ -77,7 +77,7 @@ class Board:
 
     def end(self, run_path: Path, number: int) -> None:
         trial = TrialResult(run_path, number)
-        row = self.rows.setdefault(number, _Row(_described(trial.searched, trial.retrain_of)))
+        row = self.rows.setdefault(number, _Row(_described(trial.record)))
         row.status, row.score = trial.outcome, trial.score.value if trial.scored else math.nan
         self._log(f"Trial {number} {row.status}, score {_number(row.score)}  {row.searched}".rstrip())
 
@@ -115,10 +115,12 @@ class Board:
         log.log(logging.DEBUG if self.console.is_terminal else logging.INFO, "%s", line)
 
 
-def _described(searched: dict[str, Any], retrain_of: int | None) -> str:
-    names = short_paths(list(searched))
+def _described(labels: dict[str, Any]) -> str:
+    names = short_paths(list(searched := labels.get("searched", {})))
     values = [f"{brief(names[path])}={brief(value, 24)}" for path, value in searched.items()]
-    return " ".join(values if retrain_of is None else [f"(t{retrain_of} on fresh seeds)", *values])
+    cell = [f"{labels['variant']} on {labels['env']}"] if "variant" in labels else []
+    fresh = [] if labels.get("retrain_of") is None else [f"(t{labels['retrain_of']} on fresh seeds)"]
+    return " ".join([*cell, *fresh, *values])
 
 
 def _number(value: float) -> str:

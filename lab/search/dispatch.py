@@ -73,7 +73,7 @@ class Dispatcher:
         self.turns[number := next(self.numbers)] = turn
         self.ray.send((number, {"cpu": turn.reservation.cpu, "gpu": turn.reservation.gpu}, pickle.dumps(turn.order)))
 
-    def run(self, routine: Routine, tick: Callable[[], None]) -> None:
+    def run(self, routine: Routine, chores: Iterable[Callable[[], None]]) -> None:
         """Until every routine has ended, or the run is interrupted and every worker has checkpointed."""
         self.spawn(routine)
         while True:
@@ -89,7 +89,8 @@ class Dispatcher:
             if message := self.ray.receive(POLL_SECONDS):
                 self._hear(*message)
             self._complain_if_starved(at_work)
-            tick()
+            for chore in chores:
+                chore()
 
     def _hear(self, kind: str, number: int, detail: str | None) -> None:
         if kind == "error":

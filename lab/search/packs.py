@@ -33,9 +33,11 @@ class Packer:
     def _count(self, group: list[int], specs: Mapping[int, Spec], rivals: int) -> int:
         if len(group) == 1:
             return 1
-        spec, slots = specs[group[0]], self.placement.slots
-        count = math.ceil(len(group) / self.placement.pack_size(spec))
+        placement = self.placement.like(spec := specs[group[0]])
+        count = math.ceil(len(group) / placement.pack_size)
         if spec.meta.search_pack != "auto":
             return count
-        share = max(1, round(slots * len(group) / rivals))  # of the workers, each of which should get as many packs
+        share = max(
+            1, round(placement.slots * len(group) / rivals)
+        )  # of the workers, each of which should get as many packs
         return min(len(group), math.ceil(count / share) * share)

@@ -1,6 +1,7 @@
 """How large a pack may be, and what each reserves, given the machines there are."""
 
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from lab.agent import Agent
@@ -33,12 +34,18 @@ class Reservation(NamedTuple):
     """How many packs run at once."""
 
 
+def env_key(spec: Spec) -> str:
+    return spec.env.model_dump_json()
+
+
 class Placement:
     """Making one refuses a request that no node can meet, since Ray would wait for it for ever."""
 
-    def __init__(self, spec: Spec, spaces: Spaces, nodes: list[Node]) -> None:
+    def __init__(self, spec: Spec, spaces: Mapping[str, Spaces], nodes: list[Node]) -> None:
+        """`spaces` has those of each env that has been tried, by `env_key`. The first stand in for any other's."""
         self.asked, self.nodes, self.most_cores = spec.meta.search_resources, nodes, spec.meta.cores or math.inf
-        self.spaces, self.agent = spaces, Agent(spec, spaces, [0])
+        with torch_threads(1):
+            self.spaces, self.agent = spaces, Agent(spec, spaces.get(env_key(spec)) or next(iter(spaces.values())), [0])
         self.may_use_gpu = devices.wants_gpu(spec, self.agent)
         self.trial_bytes = max(1, self.agent.nbytes) * spec.meta.max_session
         self.gpu_room = ((self.may_use_gpu and devices.gpu_memory()) or UNKNOWN_GPU_BYTES) * MEMORY_SHARE
@@ -57,13 +64,16 @@ class Placement:
         self.slots = self.reserve(MAX_TRIALS).concurrent
         """How many packs can run at once."""
 
-    def pack_size(self, spec: Spec) -> int:
-        """The most trials like this one in a batch: as many as pay, or are asked for, and fit beside the others."""
+    def like(self, spec: Spec) -> "Placement":
         try:
-            with torch_threads(1):
-                agent = Agent(spec, self.spaces, [0])
-        except (SpecError, MemoryError):  # as for another env's spaces; its worker will judge it
-            agent = self.agent
+            return Placement(spec, self.spaces, self.nodes)
+        except (SpecError, MemoryError):  # as on another env's spaces; its worker will judge it
+            return self
+
+    @property
+    def pack_size(self) -> int:
+        """The most trials in a batch: as many as pay, or are asked for, and fit beside the other packs."""
+        agent, spec = self.agent, self.agent.spec
         sessions, nets = spec.meta.max_session, agent.nets.built
         large = sum(net.stack.params.numel() for net in nets) >= LARGE_PARAMETERS
         paying = (LARGE_PACK_ROWS if large else PACK_ROWS) // sessions if all(net.stack.batched for net in nets) else 1

@@ -35,7 +35,8 @@ class Shipment:
         imports = [Path(entry) for entry in spec.meta.imports if entry.endswith(".py")]
         code = {path: path.read_bytes() for path in (*imports, *_modules_below({path.parent for path in imports}))}
         named = {
-            (Path.cwd(), text) for text in _texts(json.dumps([spec.env.kwargs, spec.env.model_dump()["wrappers"]]))
+            (Path.cwd(), text)
+            for text in _texts(json.dumps([spec.env.kwargs, spec.env.model_dump()["wrappers"], spec.study]))
         }
         named |= {(base, text) for path in code for text in _texts(code[path]) for base in (Path.cwd(), path.parent)}
         data = {}

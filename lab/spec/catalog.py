@@ -20,6 +20,7 @@ from lab.spec.env_options import EnvOptions, WrapperOptions
 from lab.spec.meta_options import EvalOptions, MetaOptions, ValueChange
 from lab.spec.schema import model_schema
 from lab.spec.search_options import SCHEDULERS, SearchResources
+from lab.spec.study_options import StudyOptions
 
 EXAMPLE_FRAMES = EnvOptions.model_fields["max_frame"].default
 DEFAULTS_NOTE = f"Defaults that depend on the env block are shown for one env and {EXAMPLE_FRAMES:,} frames."
@@ -43,6 +44,7 @@ _BLOCKS: dict[str, type[Options]] = {
     "meta.eval": EvalOptions,
     "meta.value_schedule": ValueChange,
     "meta.search_resources": SearchResources,
+    "study": StudyOptions,
     "schedule": Schedule,
     "entropy_anneal": EntropyAnneal,
 }

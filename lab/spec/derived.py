@@ -16,31 +16,42 @@ from lab.spec.load import spec_from_dict
 from lab.spec.resolve import AGENT_KEYS, resolve
 from lab.spec.spec import Spec
 
-_META = ("meta.log_frequency", "meta.eval.frequency")
+_META = ("meta.log_frequency", "meta.eval.frequency", "meta.distributed")
 _SELECTORS = {f"agent.{part}.{'type' if part.endswith('net') else 'name'}" for part in AGENT_KEYS}
 
 
 def derived_paths(spec: Spec) -> list[str]:
     """The keys that nobody wrote. In a spec that has every key filled in, those that hold their default."""
-    filled = replace(spec, search=None).to_dict()
+    filled = replace(spec, search=None, study=None).to_dict()
     blocks = [*(f"agent.{part}" for part in filled["agent"]), "env"]
     absent = [path for at in blocks for path in _absent(pydash.get(filled, at), pydash.get(spec.written, at), at)]
     if absent:
-        return [*sorted(set(absent) - _SELECTORS), *(path for path in _META if not pydash.has(spec.written, path))]
+        return [
+            *sorted(set(absent) - {"agent.algorithm.name"}),
+            *(path for path in _META if not pydash.has(spec.written, path)),
+        ]
     filled["meta"]["imports"] = []  # they have run
     keys = (f"{at}.{key}" for at in blocks for key in pydash.get(filled, at))
-    return [path for path in (*keys, *_META) if path not in _SELECTORS and _is_default(filled, path)]
+    return [path for path in (*keys, *_META) if _is_default(filled, path)]
+
+
+def as_written(spec: Spec, derived: Collection[str]) -> dict[str, Any]:
+    """Without those keys, or its study."""
+    raw = replace(spec, study=None).to_dict()
+    for path in derived:
+        pydash.unset(raw, path)
+    return raw
 
 
 def with_derived(spec: Spec, derived: Collection[str], values: Mapping[str, Any]) -> Spec:
     """`spec` with a value set at each dotted path, the `derived` keys worked out afresh, and no search."""
-    raw = replace(spec, search=None).to_dict()
     touched = {_option(path) for path in values}
     # Swapping a component takes its defaults with it, and that needs them all in place.
     swapped = any(path in _SELECTORS or path.removeprefix("agent.") in AGENT_KEYS for path in values)
-    for path in derived:
-        if _option(path) not in touched and not (swapped and path.startswith("agent.")):
-            pydash.unset(raw, path)
+    kept = ("agent.", "meta.distributed") if swapped else ()
+    raw = as_written(
+        replace(spec, search=None), [p for p in derived if _option(p) not in touched and not p.startswith(kept)]
+    )
     with warnings.catch_warnings(action="ignore"):  # they would come again for every trial
         return spec_from_dict(raw, values, source=spec.source)
 

@@ -35,7 +35,7 @@ def idle_in_blocks(spec: Spec) -> Reasons:
 def chosen(spec: Spec, reasons: Mapping[str, str]) -> Reasons:
     """Those paths whose value is not what this spec would get if it left them out."""
     bare_env = spec.env.model_copy(update={"kwargs": {}, "wrappers": []})  # no default depends on these
-    blocks, written = _blocks(spec), replace(spec, env=bare_env, search=None).to_dict()
+    blocks, written = _blocks(spec), replace(spec, env=bare_env, search=None, study=None).to_dict()
     found: Reasons = {}
     for path in sorted(reasons):  # a block comes before its keys, and speaks for them
         parent, _, key = path.rpartition(".")

@@ -8,13 +8,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from lab.errors import SpecError, SpecWarning, suggest
+from lab.errors import SpecError, SpecWarning, blaming, suggest
 from lab.spec.files import SpecFile
 from lab.spec.idle import chosen, idle_in_blocks, warn_of
 from lab.spec.overrides import apply_overrides
 from lab.spec.plain import plain, walk
 from lab.spec.resolve import SPEC_KEYS, resolve
-from lab.spec.spec import Spec, blaming
+from lab.spec.spec import Spec
 from lab.spec.upgrade import Draft, upgrade
 from lab.spec.upgrade.shape import expansions, name_suffix, unlisted
 from lab.spec.variables import substitute, variables_in

@@ -2,12 +2,22 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from lab.options import Count, Options, PositiveCount, Real, count_up_to
 from lab.spec.search_options import SearchOptions
 
 MAX_SESSIONS, MAX_EPISODES = 1024, 1_000_000
+
+
+def _tags(value: Any) -> Any:
+    return [str(tag) if type(tag) in (int, float) else tag for tag in (value if isinstance(value, list) else [value])]
+
+
+def _rising(scores: tuple[float, float]) -> tuple[float, float]:
+    if scores[0] >= scores[1]:
+        raise ValueError("should be [low, high]")
+    return scores
 
 
 class EvalOptions(Options):
@@ -72,5 +82,14 @@ class RunOptions(Options):
     """Make the sessions lock-free workers of one model, which share `env.max_frame` between them."""
 
 
-class MetaOptions(SearchOptions, RunOptions):
+class LabelOptions(Options):
+    tags: Annotated[list[str], BeforeValidator(_tags, list[str] | str)] = []
+    """Your own labels, which `runs` shows and filters by."""
+    notes: Annotated[str, Field(coerce_numbers_to_str=True)] = ""
+    """Your own remarks, which head the report."""
+    reference_scores: dict[str, Annotated[tuple[Real, Real], AfterValidator(_rising)]] = {}
+    """For aggregates over envs: the scores that count as 0 and as 1, by an env's name or its label in a study."""
+
+
+class MetaOptions(LabelOptions, SearchOptions, RunOptions):
     pass

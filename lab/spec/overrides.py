@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,25 +13,11 @@ from lab.net.optimizers import OPTIMIZERS
 from lab.ops.losses import LOSSES
 from lab.ops.schedules import RATE_SCHEDULERS
 from lab.spec.plain import MAX_DEPTH
-from lab.spec.read import parse
 from lab.spec.resolve import resolve
-from lab.spec.spec import blaming
 
 _SELECTORS = {"algorithm": "name", "memory": "name", "net": "type", "critic_net": "type"}
 _NAMED_MODELS: tuple[Any, ...] = (*OPTIMIZERS, *RATE_SCHEDULERS, *LOSSES)
 _NAMED_BLOCKS = {model.__name__: model for model in _NAMED_MODELS}
-
-
-def parse_assignments(texts: Iterable[str]) -> dict[str, Any]:
-    """`-s` arguments. A value is JSON if it reads as JSON, and text otherwise."""
-    values = {}
-    for text in texts:
-        key, equals, value = (part.strip() for part in text.partition("="))
-        if not key or not equals:
-            raise SpecError(f"-s {text}: should be PATH=VALUE, such as env.max_frame=50000.")
-        with blaming(f"-s {key}"):
-            values[key] = _value(value)
-    return values
 
 
 def apply_overrides(raw: dict[str, Any], values: Mapping[str, Any], folder: Path | None) -> None:
@@ -44,21 +30,6 @@ def apply_overrides(raw: dict[str, Any], values: Mapping[str, Any], folder: Path
     for keys, value in changes:
         block = _block_at(raw, keys[:-1])
         block[_slot(block, keys)] = value
-
-
-def _value(text: str) -> Any:
-    if text.startswith(("{", "[", '"')):
-        try:
-            return parse(text)
-        except SpecError as error:
-            if '"' in text:
-                raise
-            raise SpecError(f"""{error} Text needs quotes that outlast the shell: -s 'key=["text"]'.""") from None
-    if re.fullmatch(r"[-+]?[\d_.]{1,100}([eE][-+]?\d{1,2})?", text):
-        for kind in (int, float):
-            with contextlib.suppress(ValueError):
-                return kind(text)
-    return {"true": True, "false": False, "null": None, "None": None, "True": True, "False": False}.get(text, text)
 
 
 def _keys(path: str) -> list[str]:

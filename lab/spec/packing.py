@@ -4,11 +4,11 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from lab.errors import SpecError
+from lab.errors import SpecError, blaming
 from lab.registry import Choice, is_built_in
 from lab.row_values import RowNumber, fixed_part, merged
 from lab.spec.load import with_values
-from lab.spec.spec import Spec, blaming
+from lab.spec.spec import Spec
 
 
 def pack_key(spec: Spec) -> Hashable:

@@ -10,9 +10,8 @@ from typing import Any
 
 from charset_normalizer import from_bytes
 
-from lab.errors import SpecError, SpecWarning
+from lab.errors import SpecError, SpecWarning, blaming
 from lab.spec.plain import TOO_DEEP, plain, walk
-from lab.spec.spec import blaming
 
 MAX_BYTES = 1_000_000
 MAX_JSON5_CHARACTERS = 50_000

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from lab import registry
-from lab.errors import SpecError, suggest
+from lab.errors import SpecError, blaming, suggest
 from lab.net.options import CriticOptions, SharedBodyOptions, TrainingOptions
 from lab.options import Options, over_default
 from lab.registry import Choice, options_of
@@ -16,10 +16,11 @@ from lab.spec.imports import locate_imports, run_imports
 from lab.spec.messages import explain, hint, shown, with_home
 from lab.spec.meta_options import MetaOptions
 from lab.spec.released import complete_released
-from lab.spec.spec import Spec, blaming
+from lab.spec.spec import Spec
+from lab.spec.study_options import complete_from_study
 
 Model = TypeVar("Model", bound=Options)
-SPEC_KEYS = ("name", "agent", "env", "meta", "search")
+SPEC_KEYS = ("name", "agent", "env", "meta", "search", "study")
 AGENT_KEYS = ("algorithm", "memory", "net", "critic_net")
 CRITIC_INHERITS = ("optim_spec", "lr_scheduler_spec", "clip_grad_val")
 
@@ -35,13 +36,14 @@ def _resolve(raw: Any, folder: Path, source: str) -> Spec:
     name = raw.get("name", "run")
     if not isinstance(name, str) or not name.strip():
         raise SpecError("name: should be some text.")
+    named = complete_from_study(raw, folder) if raw.get("study") else []
     agent = _block(raw.get("agent"), "agent", AGENT_KEYS)
     complete_released(agent)
     env = validate(EnvOptions, _block(raw.get("env"), "env"), "env")
 
     written_meta = _block(raw.get("meta"), "meta")
     meta = validate(MetaOptions, written_meta, "meta")
-    imports = locate_imports(meta.imports, [env.name, *(wrapper.name for wrapper in env.wrappers)], folder)
+    imports = locate_imports(meta.imports, [env.name, *(wrapper.name for wrapper in env.wrappers), *named], folder)
     run_imports(imports)
 
     given = _named(agent.get("algorithm"), "agent.algorithm", "name")
@@ -81,6 +83,7 @@ def _resolve(raw: Any, folder: Path, source: str) -> Spec:
         trackers,
         raw.get("search"),
         source,
+        study=raw.get("study"),
         written=raw,
         net_was_named="type" in _named(agent.get("net"), "agent.net", "type"),
     )

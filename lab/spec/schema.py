@@ -16,6 +16,7 @@ from lab.registry import options_of
 from lab.spec.env_options import EnvOptions, WrapperOptions
 from lab.spec.meta_options import MetaOptions
 from lab.spec.plain import walk
+from lab.spec.study_options import StudyOptions
 
 Schema = dict[str, Any]
 _BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
@@ -87,22 +88,27 @@ def spec_schema() -> Schema:
     definitions["net"] = component("net", "type", [cls.NetOptions for cls in algorithms if cls.NetOptions], "MLPNet")
     definitions["critic_net"] = component("net", "type", [TrainingOptions])
     parts: dict[str, registry.Kind] = {"algorithm": "algorithm", "memory": "memory", "net": "net", "critic_net": "net"}
+    env = define("env", EnvOptions)
+    del definitions["env"]["required"]  # a study may name it
     definitions["spec"] = {
         **_block(
             {
                 "$schema": {"type": "string"},
                 "name": {"type": "string", "description": "The start of the run folder's name."},
                 "agent": _block({part: {"$ref": f"#/$defs/{part}"} for part in parts}, "algorithm"),
-                "env": define("env", EnvOptions),
+                "env": env,
                 "meta": define("meta", MetaOptions),
+                "study": define("study", StudyOptions),
                 "search": {
                     "type": "object",
                     "description": "Spec paths with a suffix, such as `env.num_envs__choice`.",
                 },
             },
-            "agent",
-            "env",
         ),
+        "anyOf": [
+            {"required": ["agent", "env"], "properties": {"env": {"required": ["name"]}}},
+            {"required": ["study"]},
+        ],
         "if": {"required": ["meta"], "properties": {"meta": {"required": ["imports"]}}},
         "else": {"properties": {"agent": {"properties": {part: _known_names(kind) for part, kind in parts.items()}}}},
     }
@@ -110,7 +116,7 @@ def spec_schema() -> Schema:
         "$schema": "https://json-schema.org/draft/2020-12/schema",
         "title": "Lockstep Lab spec file",
         "type": "object",
-        "if": {"required": ["agent"]},
+        "if": {"anyOf": [{"required": ["agent"]}, {"required": ["study", "env"]}]},
         "then": {"$ref": "#/$defs/spec"},
         "else": {"patternProperties": {r"^(_|\$schema$)": True}, "additionalProperties": {"$ref": "#/$defs/spec"}},
         "$defs": dict(sorted(definitions.items())),

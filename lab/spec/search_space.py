@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from statistics import NormalDist
 from typing import Any
 
-from lab.errors import SpecError, suggest
+from lab.errors import SpecError, blaming, suggest
 from lab.spec.derived import derived_paths, with_derived
 from lab.spec.idle import Reasons, idle_in_blocks, warn_of
 from lab.spec.load import with_values
 from lab.spec.packing import pack_key
 from lab.spec.search_options import MAX_TRIALS, PBT, SearchOptions
-from lab.spec.spec import Spec, blaming
+from lab.spec.spec import Spec
 
 _RANGES = ("uniform", "loguniform", "randint", "lograndint", "randn")
 SUFFIXES = ("grid_search", "choice", "normal", *_RANGES, *(f"q{name}" for name in _RANGES))

@@ -1,12 +1,9 @@
 """A validated spec."""
 
 import copy
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from lab.errors import SpecError
 from lab.net.options import NetOptions, TrainingOptions
 from lab.ops.streams import derive_seed
 from lab.registry import Choice
@@ -30,6 +27,8 @@ class Spec:
     """Where it came from, for messages."""
     implied_keys: frozenset[str] = field(default=frozenset(), compare=False)
     """The names of keys that nobody wrote, but that hold another dialect's defaults."""
+    study: Any = None
+    """As written, likewise."""
     written: Any = field(default=None, compare=False, repr=False)
     """What it was resolved from."""
     net_was_named: bool = field(default=True, compare=False)
@@ -43,8 +42,8 @@ class Spec:
         if self.critic_net:
             agent["critic_net"] = _block(self.critic_net, "type")
         meta = self.meta.model_dump(mode="json") | {"trackers": [_block(tracker) for tracker in self.trackers]}
-        search = {"search": copy.deepcopy(self.search)} if self.search else {}
-        return {"name": self.name, "agent": agent, "env": self.env.model_dump(mode="json"), "meta": meta, **search}
+        blocks = copy.deepcopy({key: block for key in ("search", "study") if (block := getattr(self, key))})
+        return {"name": self.name, "agent": agent, "env": self.env.model_dump(mode="json"), "meta": meta, **blocks}
 
     @property
     def session_frames(self) -> int:
@@ -54,15 +53,6 @@ class Spec:
     @property
     def convolutional(self) -> bool:
         return any(net.get("conv_hid_layers") for net in (self.net, self.critic_net) if net)
-
-
-@contextmanager
-def blaming(source: str) -> Iterator[None]:
-    """Puts the spec's file in front of the messages of spec errors raised inside."""
-    try:
-        yield
-    except SpecError as error:
-        raise error if str(error).startswith(source) else SpecError(f"{source}: {error}") from None
 
 
 def _block(choice: Choice | None, key: str = "name") -> dict[str, Any]:

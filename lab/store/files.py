@@ -64,3 +64,15 @@ def new_folder(data_dir: Path, name: str) -> Path:
             f"{data_dir}: cannot hold a run folder ({error.strerror}). Choose another --data-dir."
         ) from None
     raise AssertionError
+
+
+def given_folder(path: Path) -> Path:
+    """For a run: new, empty, or holding only what one that was killed as it began has left."""
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        names = {entry.name for entry in path.iterdir() if entry.suffix != ".partial"}
+    except OSError as error:
+        raise SpecError(f"{path}: cannot be a run folder ({error.strerror}). Choose another --run-dir.") from None
+    if names and not {".lock"} <= names <= {".lock", "spec.json", "imports"}:
+        raise SpecError(f"{path}: holds other files, and no run. Give --run-dir a new or empty folder.")
+    return path.absolute()

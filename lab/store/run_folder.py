@@ -5,7 +5,7 @@ import logging
 import platform
 import shutil
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 from importlib import metadata
 from pathlib import Path
@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 
 from lab.errors import SpecError
 from lab.spec.spec import Spec
-from lab.store.files import new_folder, numbered_folders
+from lab.store.files import numbered_folders
 from lab.store.records import FORMAT_VERSION, read_record, write_json, write_spec
 from lab.store.user_code import keep_code, stand_ins
 
@@ -56,8 +56,8 @@ class RunFolder:
         self.path, self.record = path.absolute(), read_run_record(path)
 
     @classmethod
-    def create(cls, spec: Spec, mode: str, data_dir: Path) -> "RunFolder":
-        path = new_folder(data_dir, spec.name)
+    def create(cls, spec: Spec, mode: str, path: Path, trained: Sequence[Spec] = (), **entries: Any) -> "RunFolder":
+        """In an empty folder. `trained` has a study's specs."""
         record = {
             "format_version": FORMAT_VERSION,
             "name": spec.name,
@@ -68,26 +68,25 @@ class RunFolder:
             "versions": _versions(),
             "git_commit": _git_commit(),
             "errors": [],
+            **entries,
         }
         try:
-            write_spec(path, spec.to_dict())
-            keep_code(path, spec, record)
-            write_json(path / "run.json", record)
+            with _locked(path):
+                if not (path / "run.json").exists():  # another job that was given this folder may have been quicker
+                    write_spec(path, spec.to_dict())
+                    keep_code(path, trained or [spec], record)
+                    write_json(path / "run.json", record)
         except OSError as error:
             shutil.rmtree(path, ignore_errors=True)
-            raise SpecError(f"{data_dir}: cannot hold a run ({error.strerror}). Choose another --data-dir.") from None
+            raise SpecError(
+                f"{path.parent}: cannot hold a run ({error.strerror}). Choose another --data-dir."
+            ) from None
         return cls(path)
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
         """Holds the folder against other processes, and copies the log into it. Any exit frees the lock."""
-        lock = FileLock(self.path / ".lock", timeout=2)
-        try:
-            lock.acquire()
-        except Timeout:
-            raise SpecError(
-                f"{self.path}: another process is writing this run. Stop it, or wait for it to end."
-            ) from None
+        lock = _locked(self.path)
         handler = _LogFile(self.path / "run.log", encoding="utf-8", errors="backslashreplace", delay=True)
         handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
         log.addHandler(handler)
@@ -100,7 +99,7 @@ class RunFolder:
             log.removeHandler(handler)
             with contextlib.suppress(OSError):
                 handler.close()
-            lock.release()
+            lock.__exit__(None, None, None)
 
     def update(self, status: str) -> None:
         """Rewrites run.json, with the seeds and errors that the trials have recorded."""
@@ -111,6 +110,13 @@ class RunFolder:
     def note(self, **entries: Any) -> None:
         self.record |= {"format_version": FORMAT_VERSION, **entries}
         write_json(self.path / "run.json", self.record)
+
+
+def _locked(path: Path) -> contextlib.AbstractContextManager[object]:
+    try:
+        return FileLock(path / ".lock", timeout=2).acquire()
+    except Timeout:
+        raise SpecError(f"{path}: another process is writing this run. Stop it, or wait for it to end.") from None
 
 
 def _versions() -> dict[str, str]:

@@ -35,6 +35,12 @@ def is_settled(record: dict[str, Any]) -> bool:
     return record.get("status") in ("done", "stopped") and record.get("stop_reason") != "time_budget"
 
 
+def recipe(labels: dict[str, Any]) -> dict[str, Any]:
+    """What to set in the search's spec to get that of the trial with this record."""
+    first, *changes = labels.get("schedule") or [{"values": labels["searched"]}]
+    return dict(first["values"], **({"meta.value_schedule": changes} if changes else {}))
+
+
 class TrialRecord:
     def __init__(self, folder: Path, trial: int, spec: Spec | None, labels: dict[str, Any]) -> None:
         """A folder that has a record keeps its sessions' progress. Values that make no spec have no sessions."""
@@ -45,11 +51,17 @@ class TrialRecord:
         self.data: dict[str, Any] = fresh | read_record(self.path) | labels
         self.data |= {"format_version": FORMAT_VERSION, "status": "running", "stop_reason": None, "errors": []}
         sessions: Any = self.data.setdefault("sessions", [])
+        grows = bool(spec and 0 < len(sessions) < spec.meta.max_session)
+        for session in sessions:
+            if not (spec and grows and session["status"] == "done" and session["frame"] >= spec.session_frames):
+                session["status"] = "running"  # each group says otherwise once it has read its checkpoint
         for number in range(len(sessions), spec.meta.max_session) if spec else ():
             seed = spec and spec.session_seed(number)
             sessions.append({"session": number, "seed": seed, "status": "running", "frame": 0, "best_return": None})
-        for session in sessions:
-            session["status"] = "running"  # each group says otherwise once it has read its checkpoint
+
+    @property
+    def done(self) -> set[int]:
+        return {session["session"] for session in self.data["sessions"] if session["status"] == "done"}
 
     def reopen(self, session: int) -> None:
         if self.data["sessions"][session]["status"] != "failed":

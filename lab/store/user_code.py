@@ -5,7 +5,7 @@ import hashlib
 import inspect
 import logging
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -22,9 +22,11 @@ Sources = dict[str, bytes]
 """By name below imports/."""
 
 
-def keep_code(run: Path, spec: Spec, record: dict[str, Any], when: str = "since this run last trained") -> None:
+def keep_code(
+    run: Path, specs: Sequence[Spec], record: dict[str, Any], when: str = "since this run last trained"
+) -> None:
     """Brings imports/ and `record`, the content of run.json, up to the code as it is now. Earlier copies stay."""
-    roles = _sources(spec)
+    roles = _sources(specs)
     changes = record.setdefault("code_changes", [])
     for name, source in (roles["agent"] | roles["env"]).items():
         if (copy := run / "imports" / name).is_file():
@@ -55,13 +57,13 @@ def stand_ins(run: Path, imports: list[str]) -> list[str]:
     return [present(entry) if entry.endswith(".py") else entry for entry in imports]
 
 
-def _sources(spec: Spec) -> dict[str, Sources]:
+def _sources(specs: Sequence[Spec]) -> dict[str, Sources]:
     """The code of the agent and of the env. An imported file that defines neither counts as the agent's."""
-    learners = [choice.cls for choice in (spec.algorithm, spec.memory, spec.net, spec.critic_net) if choice]
-    parts = {"agent": learners, "env": list(_env_classes(spec))}
-    classes = {role: [base for cls in found for base in cls.__mro__] for role, found in parts.items()}
+    learners = [choice.cls for s in specs for choice in (s.algorithm, s.memory, s.net, s.critic_net) if choice]
+    parts = {"agent": learners, "env": [cls for spec in specs for cls in _env_classes(spec)]}
+    classes = {role: dict.fromkeys(base for cls in found for base in cls.__mro__) for role, found in parts.items()}
     files = {role: {file: root for cls in found for file, root in _files_of(cls)} for role, found in classes.items()}
-    imported = _imported(spec.meta.imports)
+    imported = _imported(specs[0].meta.imports)
     files["agent"] |= {file: root for file, root in imported.items() if file not in files["env"]}
     names = _names(files["agent"] | files["env"] | imported, first=list(imported))
     return {

@@ -43,7 +43,7 @@ def flat_spec(block: dict[str, Any], prefix: str = "") -> dict[str, bool | int |
     """A spec's values by dotted path; lists and nulls as JSON. Not its trackers, whose address can hold a password."""
     flat: dict[str, bool | int | float | str] = {}
     for key, value in block.items():
-        if (path := f"{prefix}{key}") in ("meta.trackers", "search"):
+        if (path := f"{prefix}{key}") in ("meta.trackers", "search", "study"):
             continue
         if isinstance(value, dict):
             flat |= flat_spec(value, f"{path}.")

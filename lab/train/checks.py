@@ -7,12 +7,12 @@ from typing import Literal
 from lab.agent import Agent
 from lab.env.inspection import Findings, inspect_env
 from lab.env.make import load_env_code
-from lab.errors import SpecError, SpecWarning
+from lab.errors import SpecError, SpecWarning, blaming
 from lab.ops.streams import Purpose, env_seed
 from lab.processes import apart, torch_threads
 from lab.spaces.spaces import Spaces
 from lab.spec.packing import check_value_schedule
-from lab.spec.spec import Spec, blaming
+from lab.spec.spec import Spec
 from lab.train import resources
 from lab.train.evaluation import spare_steps
 from lab.train.idle import warn_of_idle_settings

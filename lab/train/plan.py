@@ -44,7 +44,7 @@ class Plan:
 
     def continuing(self, earlier: dict[str, Any], spec: Spec, cores: int) -> "Plan":
         """For a trial whose checkpoints fix its groups. What changes its rounding stays as it was, where it can."""
-        groups, automatic = earlier["groups"], spec.net and spec.net.added.gpu == "auto"
+        groups, automatic = with_added(earlier["groups"], self.groups), spec.net and spec.net.added.gpu == "auto"
         device = "cpu" if automatic and earlier["device"] == "cpu" else self.device
         fitting = self.concurrent * max(map(len, self.groups)) // max(map(len, groups))
         room = cores if device == "cpu" else self.concurrent
@@ -62,6 +62,12 @@ def _env_processes(spec: Spec, plan: Plan, findings: Findings, cores: int, trial
 
 def evenly(numbers: Sequence[int], count: int) -> list[list[int]]:
     return [list(numbers[len(numbers) * i // count : len(numbers) * (i + 1) // count]) for i in range(count)]
+
+
+def with_added(groups: list[list[int]], planned: list[list[int]]) -> list[list[int]]:
+    """Sessions that a resume adds get groups of their own, as they are `planned` for a trial that has them all."""
+    added = range(sum(map(len, groups)), sum(map(len, planned)))
+    return [*groups, *evenly(added, min(len(added), len(planned)))]
 
 
 def trial_cores(spec: Spec, offered: int | None = None) -> int:

@@ -1,65 +1,121 @@
 """Which changes to its spec a run can take when it resumes."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from lab.errors import SpecError
+from lab.spec.derived import derived_paths
 from lab.spec.load import spec_from_dict
 from lab.spec.search_options import PBT
 from lab.spec.spec import Spec
+from lab.spec.study import Cell
 from lab.store.checkpoints import checkpoint_frames
-from lab.store.records import read_record
+from lab.store.records import is_finished, read_record
 from lab.store.run_folder import RunFolder, saved_spec, trial_records
+from lab.store.trial_record import is_settled, recipe
 
+LABELS = ("meta.tags", "meta.notes", "meta.reference_scores")
 CHANGEABLE = (
     *("env.max_frame", "meta.log_frequency", "meta.checkpoint_frequency", "meta.eval", "meta.trackers"),
     *("meta.stop_at_return", "meta.search_time_budget", "meta.search_resources", "agent.net.gpu"),
-    *("meta.imports", "meta.random_baseline"),
+    *("meta.imports", "meta.random_baseline", *LABELS),
 )
 """Nothing in a checkpoint depends on these."""
 
 
-def resumed_spec(folder: RunFolder, overrides: Mapping[str, Any]) -> tuple[Spec, bool]:
-    """The run's spec with `overrides` applied, and whether that differs from what it has trained with."""
-    trials = [record for record in trial_records(folder.path).values() if record]
-    source, saved = str(folder.path / "spec.json"), saved_spec(folder.path)
-    searching = folder.record["mode"] == "search"
-    before = spec_from_dict(saved if searching else _trained_with(folder.path, saved), source=source)
-    after = spec_from_dict(saved, overrides, source=source)
+def resumed_spec(folder: RunFolder, overrides: Mapping[str, Any], wanted: Spec | None = None) -> tuple[Spec, bool]:
+    """The run's spec with `overrides` applied, and whether that differs from what it has trained with.
+
+    `wanted` is a spec that was given with `--run-dir`. Only a study's may differ, as `check_study` allows.
+    """
+    source, saved, mode = str(folder.path / "spec.json"), saved_spec(folder.path), folder.record["mode"]
+    before = spec_from_dict(saved if mode in ("search", "study") else _trained_with(folder.path, saved), source=source)
+    after = wanted or spec_from_dict(saved, overrides, source=source)
     changes = list(differences(before.to_dict(), after.to_dict()))
+    if wanted and mode != "study" and (others := [path for path in changes if not path.startswith(LABELS)]):
+        raise SpecError(
+            f"{folder.path}: holds a run of another spec: {others[0]} differs. Choose another --run-dir, or change "
+            f"this run with resume -s {others[0]}=..."
+        )
+    if "derived" in folder.record:  # a key that is set now follows no other
+        kept = [path for path in folder.record["derived"] if path not in changes]
+        folder.record["derived"] = derived_paths(wanted) if wanted and mode == "study" else kept
+    if mode != "study":
+        _check_changes(before.to_dict(), after, source, trial_records(folder.path), searching=mode == "search")
+    return after, bool(changes)
+
+
+def check_study(folder: RunFolder, cells: Sequence[Cell]) -> list[Path]:
+    """Raises SpecError unless each cell that has trained is as it was. Returns the trials that will go on."""
+    by_label, going_on = {(cell.variant, cell.env): cell for cell in cells}, []
+    for entry in folder.record.get("cells", []):
+        where = f"{folder.path}: study ({entry['variant']} on {entry['env']})"
+        if not (cell := by_label.get((entry["variant"], entry["env"]))):
+            raise SpecError(f"{where}: has gone from the spec. A resume can only add variants and envs. Put it back.")
+        if cell.spec.search != entry["search"] or len(entry["tuning"]) != (cell.space.trials if cell.space else 0):
+            raise SpecError(f"{where}: its search and meta.max_trial cannot change. Give the new one another label.")
+        for number in (entry["trial"], *entry["tuning"]):
+            trial = folder.path / f"t{number}"
+            record, before = read_record(trial / "trial.json"), read_record(trial / "spec.json")
+            scored = number == entry["trial"]
+            if before:
+                after = (
+                    cell.space.applied(cell.spec, recipe(record))
+                    if cell.space and record.get("searched")
+                    else cell.spec
+                )
+                before["meta"] |= {} if scored else {"seed": after.meta.seed, "max_session": after.meta.max_session}
+                _check_changes(before, after, where, {trial: record}, searching=bool(cell.space), adds_seeds=True)
+            going_on += [trial] * (cell_goes_on(record, cell.spec) if scored else not is_settled(record))
+    return going_on
+
+
+def cell_goes_on(record: dict[str, Any], spec: Spec) -> bool:
+    """Whether the trial that scores a cell of a study has more to do. One that failed is tried again."""
+    sessions = record.get("sessions", [])
+    short = any(session["status"] == "done" and session["frame"] < spec.session_frames for session in sessions)
+    return short or len(sessions) < spec.meta.max_session or not is_finished(record.get("status"), record)
+
+
+def _check_changes(
+    before: dict[str, Any],
+    after: Spec,
+    source: str,
+    trials: Mapping[Path, dict[str, Any]],
+    searching: bool,
+    adds_seeds: bool = False,
+) -> None:
+    changes, meta = list(differences(before, after.to_dict())), before["meta"]
     allowed = [key.replace("env.max_frame", "meta.max_trial") if searching else key for key in CHANGEABLE]
+    allowed += ["meta.max_session"] * ((adds_seeds or not searching) and not after.meta.distributed)
     for path in changes:
         if not any(f"{path}.".startswith(f"{key}.") for key in allowed):
             raise SpecError(
                 f"{source}: {path}: cannot change when a run resumes; only {', '.join(allowed)} can. "
                 + ("Start a new search." if searching else "To start a new run from its weights, set meta.init_from.")
             )
-    if after.meta.max_trial < before.meta.max_trial:
-        raise SpecError(
-            f"{source}: meta.max_trial: can only grow when a search resumes. It is {before.meta.max_trial}."
-        )
+    for key in ("max_trial", "max_session"):
+        if getattr(after.meta, key) < meta[key]:
+            raise SpecError(f"{source}: meta.{key}: can only grow when a run resumes. It is {meta[key]}.")
     if "meta.max_trial" in changes and isinstance(after.meta.search_scheduler, PBT):
         raise SpecError(f"{source}: meta.max_trial: a population cannot grow once it has begun. Start a new search.")
-    if "derived" in folder.record:  # a key that is set now follows no other
-        folder.record["derived"] = [path for path in folder.record["derived"] if path not in changes]
     if "env.max_frame" in changes:
-        frames = [session["frame"] for trial in trials for session in trial["sessions"]]
-        if after.session_frames < (reached := max([0, *frames, *checkpoint_frames(folder.path / "t0")])):
+        frames = [session["frame"] for trial in trials.values() for session in trial.get("sessions", ())]
+        if after.session_frames < (reached := max([0, *frames, *(f for at in trials for f in checkpoint_frames(at))])):
             raise SpecError(
                 f"{source}: env.max_frame: the run has already reached frame {reached}. Choose a larger number."
             )
-    if bool(before.meta.eval.episodes) != bool(after.meta.eval.episodes):
+    if bool(meta["eval"]["episodes"]) != bool(after.meta.eval.episodes):
         raise SpecError(
             f"{source}: meta.eval.episodes: evaluation cannot be turned on or off when a run resumes, since its score "
             "and best policy would mix two measures. To score a saved policy, use the eval mode."
         )
-    if "meta.stop_at_return" in changes and before.meta.stop_at_return is not None and any(map(_met_goal, trials)):
+    if "meta.stop_at_return" in changes and meta["stop_at_return"] is not None and any(map(_met_goal, trials.values())):
         raise SpecError(
             f"{source}: meta.stop_at_return: cannot change once a session has stopped there, since that one cannot "
             "go on. To start a new run from this one's weights, set meta.init_from."
         )
-    return after, bool(changes)
 
 
 def _trained_with(run: Path, saved: dict[str, Any]) -> dict[str, Any]:
@@ -71,7 +127,7 @@ def _trained_with(run: Path, saved: dict[str, Any]) -> dict[str, Any]:
 
 
 def _met_goal(trial: dict[str, Any]) -> bool:
-    stopped = any(session["status"] == "stopped" for session in trial["sessions"])
+    stopped = any(session["status"] == "stopped" for session in trial.get("sessions", ()))
     return stopped and trial["stop_reason"] in (None, "stop_at_return")
 
 

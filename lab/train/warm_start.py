@@ -8,10 +8,9 @@ from typing import Any
 from torch import Tensor
 
 from lab.agent import Agent
-from lab.errors import SpecError, SpecWarning
+from lab.errors import SpecError, SpecWarning, blaming
 from lab.policy.choosing import find_trial, read_policy, sound_sessions
 from lab.policy.saved import SavedPolicy
-from lab.spec.spec import blaming
 
 KEY = "meta.init_from"
 _UNSEEN_KEYS = {

@@ -100,9 +100,9 @@ def ranked_trials(run):
     return [trial.number for trial in standings(read_trials(run.path)) if trial.scored]
 
 
-def compare(folder, *runs):
+def compare(folder, *runs, graphs=False):
     (out := folder / "out").mkdir()
-    return Report(write_comparison(Lineup(runs), out)), pd.read_csv(out / "summary.csv")
+    return Report(write_comparison(Lineup(runs), out, graphs)), pd.read_csv(out / "summary.csv")
 
 
 def search_run(path, count, *, rows=20, name="tuning"):
@@ -184,3 +184,24 @@ class Report(HTMLParser):
             self.text += data + " "
         if self._tag in ("td", "th"):
             self._tables[-1][-1][-1] += data
+
+
+def study_run(path, variants, envs, seeds=5, tuning=0):
+    """Each variant scores a little less than the one before. `envs` maps labels to names."""
+    run, rng, cells = write_run(path, mode="study"), np.random.default_rng(0), []
+    for env, name in envs.items():
+        for place, variant in enumerate(variants):
+            first, level = len(cells) * (1 + tuning), 470 - 45 * place + rng.normal(0, 25)
+            cells.append(
+                {"variant": variant, "env": env, "trial": first, "tuning": [*range(first + 1, first + 1 + tuning)]}
+            )
+            for draw in range(1 + tuning):
+                labels = {"variant": variant, "env": env} | ({"searched": {"agent.lr": max(draw, 1)}} if tuning else {})
+                labels |= {"tuning": True} if draw else {"retrain_of": first + 1} if tuning else {}
+                scores = [level - 20 * (place + 1) * (draw - 1)] if draw else rng.normal(level, 25, seeds)
+                edit(
+                    add_trial(run, first + draw, scores, speed=8 - place / 2, **labels) / "spec.json",
+                    {"env.name": name},
+                )
+    edit(run / "run.json", {"cells": cells})
+    return run

@@ -39,7 +39,7 @@ PLENTY = 1e12
 
 def placement(nodes, **overrides):
     spec = spec_from_dict(RAW, overrides)
-    return Placement(spec, check_spec(spec)[0], nodes)
+    return Placement(spec, {"": check_spec(spec)[0]}, nodes)
 
 
 @pytest.mark.parametrize(

@@ -2,9 +2,9 @@ import pytest
 from spec_samples import ours, saved, upgraded, v4
 
 from lab.errors import SpecError, SpecWarning
+from lab.spec.assignments import parse_assignments
 from lab.spec.idle import chosen, idle_in_blocks
 from lab.spec.load import load_spec, load_specs, spec_from_dict, with_values
-from lab.spec.overrides import parse_assignments
 from lab.spec.search_space import parse_search
 
 

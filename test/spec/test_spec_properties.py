@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from spec_samples import ours, q_learning, upgraded, v4, v5
 
 from lab.errors import SpecError
+from lab.spec.assignments import parse_assignments
 from lab.spec.load import load_specs
-from lab.spec.overrides import parse_assignments
 from lab.spec.plain import walk
 
 pytestmark = pytest.mark.filterwarnings("ignore::lab.errors.SpecWarning")
