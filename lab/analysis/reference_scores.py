@@ -4,9 +4,17 @@ import re
 
 # A uniformly random policy's mean over 100 episodes (benchmarks/random_scores.py), and Gymnasium's reward_threshold.
 _GYMNASIUM = {
-    "CartPole-v1": (22, 475),
+    "CartPole-v1": (23.68, 475),
+    "Acrobot-v1": (-497.1, -100),
+    "MountainCar-v0": (-200, -110),
+    "MountainCarContinuous-v0": (-33.25, 90),
+    "FrozenLake-v1": (0.01, 0.7),
+    "Taxi-v4": (-777.5, 8),
+    "LunarLander-v3": (-192, 200),
+    "LunarLanderContinuous-v3": (-212.7, 200),
+    "BipedalWalker-v3": (-102.8, 300),
 }
-_PENDULUM = (-1230, -157)
+_PENDULUM = (-1208, -157)
 _D4RL = {
     "HalfCheetah": (-280.178953, 12135.0),
     "Hopper": (-20.272305, 3234.3),

@@ -45,7 +45,7 @@ def browse(report, tmp_path, then=""):
 
 def comparison(folder):
     runs = [train_run(folder / "a"), train_run(folder / "b", algorithm="DQN"), hostile_search(folder / "c")]
-    return write_comparison(Lineup(runs), folder)
+    return write_comparison(Lineup(runs), folder, graphs=False)
 
 
 @pytest.mark.parametrize(

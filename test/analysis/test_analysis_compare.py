@@ -11,7 +11,7 @@ from lab.cli import main
 
 
 def pooled(*runs):
-    return {m.label: [score for task in m.scores.values() for score in task.values()] for m in methods(entrants(*runs))}
+    return {m.label: [score for trial in m.trials.values() for score in trial.scores] for m in methods(entrants(*runs))}
 
 
 def said(*runs):
@@ -46,12 +46,6 @@ def test_two_settings_on_one_env(tmp_path):
     assert report.table(a) == [{"": "agent.net.optim_spec.lr", a: "0.001", b: "0.01"}]
     ends = {trace["meta"]: max(trace["x"]) for trace in report.charts["wall_time"][0]["data"]}
     assert (ends[a], ends[b]) == (50, 25)
-    assert {path.stem for path in (tmp_path / "out/graph").iterdir()} == {
-        "returns",
-        "evaluation",
-        "wall_time",
-        "scores",
-    }
 
 
 def test_different_budgets_and_unfinished_runs(tmp_path):
@@ -79,25 +73,24 @@ def test_search_is_represented_by_its_winner_on_fresh_seeds(tmp_path):
 
 
 def test_labels_and_colours_are_distinct(tmp_path):
-    run = train_run(tmp_path / "run")
-    same = entrants(*[run] * 30)
-    assert len({entrant.label for entrant in same}) == len({entrant.colour for entrant in same}) == 30
+    unlike = methods(entrants(*(train_run(tmp_path / str(k), [k]) for k in range(12))))
+    assert len({method.label for method in unlike}) == len({method.colour for method in unlike}) == 12
 
 
-@pytest.mark.slow
 def test_several_envs_get_a_panel_each_and_a_normalised_aggregate(tmp_path):
-    pendulum = {"random_return": -1200.0}
+    pendulum, references = {"random_return": -1200.0}, {"CartPole-v1": [20, 420], "Pendulum-v1": [-1200, -200]}
+    edit(train_run(tmp_path / "a", [420, 420, 420], name="a") / "spec.json", {"meta.reference_scores": references})
     report, _ = compare(
         tmp_path,
-        train_run(tmp_path / "a", [420, 420, 420], name="a"),
+        tmp_path / "a",
         train_run(tmp_path / "b", [120, 120, 120], name="b", algorithm="SAC"),
         train_run(tmp_path / "c", [-700, -700, -700], pendulum, name="c", env="Pendulum-v1", lr=0.1),
         train_run(tmp_path / "d", [-200, -200, -200], pendulum, name="d", env="Pendulum-v1", algorithm="SAC"),
     )
     assert [figure["layout"]["title"]["text"] for figure in report.charts["returns"]] == ["CartPole-v1", "Pendulum-v1"]
-    assert [(row["Method"], row["Mean"], row["Runs"]) for row in report.table("Method")] == [
-        ("PPO", "0.75 [0.75, 0.75]", "a, c"),
-        ("SAC", "0.625 [0.625, 0.625]", "b, d"),
+    assert [(row["Variant"], row["Mean"]) for row in report.table("Variant")] == [
+        ("PPO", "0.75 [0.75, 0.75]"),
+        ("SAC", "0.625 [0.625, 0.625]"),
     ]
     assert report.table("vs SAC")[0]["vs SAC"] == "0.50 [0.12, 0.88]\nno clear difference"
 
@@ -106,7 +99,7 @@ def test_aggregate_splits_settings_and_pools_new_seeds(tmp_path):
     first = train_run(tmp_path / "a", [20, 45], lr=0.1)
     more_seeds = train_run(tmp_path / "b", [70], {"first_seed": 9}, lr=0.1, seed=1)
     other = train_run(tmp_path / "c", [120], lr=0.2)
-    assert pooled(first, first, more_seeds, other) == {"PPO (lr=0.1)": [20, 45, 70], "PPO (lr=0.2)": [120]}
+    assert pooled(first, first, more_seeds, other) == {"demo (lr=0.1)": [20, 45, 70], "demo (lr=0.2)": [120]}
 
 
 def test_a_fix_to_the_agents_code_makes_another_method(tmp_path):
@@ -115,7 +108,7 @@ def test_a_fix_to_the_agents_code_makes_another_method(tmp_path):
         for digest, score in (("aaa", 1), ("bbb", 9))
         for env in "XY"
     ]
-    assert pooled(*runs) == {"PPO (algo.py aaa)": [1, 1], "PPO (algo.py bbb)": [9, 9]}
+    assert pooled(*runs) == {"demo (algo.py aaa)": [1, 1], "demo (algo.py bbb)": [9, 9]}
     assert [e.label for e in entrants(*runs[::2])] == ["demo (algo.py aaa)", "demo (algo.py bbb)"]
     assert said(*runs[::2]) == "The runs on X differ in their code, so they are different methods. Files: algo.py."
 
@@ -126,7 +119,7 @@ def test_copies_of_imported_files_tell_runs_apart_where_no_hashes_were_recorded(
         for score in (1, 9)
         for env in "XY"
     ]
-    assert pooled(*runs) == {"PPO (algo.py 6b86b2)": [1, 1], "PPO (algo.py 19581e)": [9, 9]}
+    assert pooled(*runs) == {"demo (algo.py 6b86b2)": [1, 1], "demo (algo.py 19581e)": [9, 9]}
     assert "the env may have changed too. Files: algo.py." in said(*runs)
 
 
@@ -150,7 +143,7 @@ def test_a_change_to_the_envs_code_makes_another_task(tmp_path, first, second, t
 def test_keys_of_meta_that_change_learning_are_not_pooled(tmp_path, key, value):
     other = train_run(tmp_path / "b", [2], {"first_seed": 9})
     edit(other / "t0/spec.json", {f"meta.{key}": value, "meta.cores": 1})
-    assert pooled(train_run(tmp_path / "a", [1]), other) == {f"PPO ({key}=unset)": [1], f"PPO ({key}={value})": [2]}
+    assert pooled(train_run(tmp_path / "a", [1]), other) == {f"demo ({key}=unset)": [1], f"demo ({key}={value})": [2]}
 
 
 def test_all_that_is_pooled_or_left_out_is_named(tmp_path):
@@ -160,30 +153,30 @@ def test_all_that_is_pooled_or_left_out_is_named(tmp_path):
     report, summary = compare(
         tmp_path,
         *(first, tmp_path / "a/../a", earlier),
-        train_run(tmp_path / "b", [30, 40, 50], name="b"),
-        train_run(tmp_path / "c", [80, 90], name="c"),
+        train_run(tmp_path / "b", [30, 40, 50], name="a"),
+        train_run(tmp_path / "c", [80, 90], name="a"),
         train_run(tmp_path / "d", [5, 0, 7], {"statuses": ["done", "failed", "done"]}, name="d", env="Other"),
         write_run(tmp_path / "e", name="e"),
     )
-    assert summary.method.fillna("").tolist() == ["PPO", "PPO", "PPO, repeat 2", "PPO", ""]
-    assert [row["Seeds"] for row in report.table("Method")] == ["5", "2"]
+    assert summary.method.tolist() == ["PPO", "a", "PPO", "e"]
+    assert [row["Seeds"] for row in report.table("Variant")] == ["5", "2"]
     for text in [
         f"earlier comparisons: {earlier}.",
         f"counted once: {tmp_path}/a/../a.",
         "verdicts and aggregates: e.",
         "left out of the scores: d (1 of 3).",
         "PPO = a + b + d.",
-        "count once in the aggregate: b (2 seeds).",
-        "kept apart in the aggregate: c.",
+        "count once: b (2 seeds).",
+        "kept apart: c.",
         "mix its versions: a (algo.py).",
     ]:
         assert text in report.text
 
 
 def test_an_unknown_baseline_is_not_taken_as_zero(tmp_path):
-    runs = train_run(tmp_path / "a", [30, 40], {"random_return": None}), train_run(tmp_path / "b", env="Other")
+    runs = train_run(tmp_path / "a", [30, 40], {"random_return": None}, env="X"), train_run(tmp_path / "b", env="Other")
     assert [scale[:2] for scale in Lineup(runs).scales.values()] == [(30, 40), (20, 500)]
-    assert "not from a random policy: CartPole-v1." in said(*runs)
+    assert "move when a run is added" in said(*runs)
 
 
 def test_verdicts_grow_in_proportion_to_the_runs(monkeypatch):

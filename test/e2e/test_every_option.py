@@ -76,6 +76,8 @@ ELSEWHERE = {
     "meta.max_trial": "test_nested_and_dotted_keys_make_a_grid_that_is_repeated_for_each_draw",
     "meta.search_sampler": "test_samplers_resume_and_tpe_moves_towards_good_scores_and_away_from_failures",
     "meta.search_scheduler": "test_a_packed_search_prunes_survives_a_kill_and_can_be_extended",
+    "meta.tags meta.notes": "test_runs_are_listed_and_filtered",
+    "meta.reference_scores": "test_a_studys_tables_hold_its_scores_with_one_label_and_colour_for_each_variant",
     "meta.search_pack": "test_packs_are_as_large_as_pays_and_fits_and_stay_at_a_resume",
     "meta.value_schedule.frame meta.value_schedule.values": (
         "test_a_value_schedule_changes_the_values_of_its_own_trial_from_its_frame_on"
