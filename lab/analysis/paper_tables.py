@@ -34,7 +34,7 @@ _LATEX = {
 _ACCENTED = re.compile("[A-Za-z][\u0300-\u0304\u0306-\u0308\u030a-\u030c\u0327]")
 
 
-class Entry(NamedTuple):
+class Printed(NamedTuple):
     value: str
     margin: str
     mark: str
@@ -45,7 +45,7 @@ class Entry(NamedTuple):
         return self.value + f" ± {self.margin}" * bool(self.margin) + "†" * self.flagged
 
 
-def columns(grid: Grid) -> list[tuple[str, list[Entry]]]:
+def columns(grid: Grid) -> list[tuple[str, list[Printed]]]:
     """Each heading, with an entry for each variant."""
     figures = [(task, [grid.figures[method, task] for method in grid.methods]) for task in grid.tasks]
     if len(grid.tasks) > 1:
@@ -83,7 +83,7 @@ def write_tables(grid: Grid, folder: Path) -> None:
     write_atomic(folder / "table.tex", "\n".join(_latex(grid)) + "\n")
 
 
-def _entries(figures: Sequence[Figure]) -> list[Entry]:
+def _entries(figures: Sequence[Figure]) -> list[Printed]:
     """With as many decimals as give a typical margin two digits."""
     margins = [figure.score.high - figure.score.value for figure in figures]
     largest = max((abs(figure.score.value) for figure in figures if math.isfinite(figure.score.value)), default=0)
@@ -94,7 +94,7 @@ def _entries(figures: Sequence[Figure]) -> list[Entry]:
         return f"{round(value, decimals) + 0.0:.{decimals}f}" if math.isfinite(value) else ""
 
     return [
-        Entry(
+        Printed(
             shown(figure.score.value) or figure.remark or "n/a",
             shown(margin),
             figure.contrast.mark,
@@ -146,7 +146,7 @@ def _latex(grid: Grid) -> Iterator[str]:
 
 
 def _blocks(
-    names: Sequence[str], headings: Sequence[str], rows: Sequence[Sequence[Entry]]
+    names: Sequence[str], headings: Sequence[str], rows: Sequence[Sequence[Printed]]
 ) -> list[tuple[int, list[str]]]:
     """As few as fit across a page. For each, its height in lines, and its LaTeX."""
     sides = [wrapped(name, LABEL_CHARACTERS).splitlines() for name in names]
@@ -173,7 +173,7 @@ def _stacked(lines: Sequence[str], level: str, side: str) -> str:
     return text if len(lines) < 2 else rf"\begin{{tabular}}[{level}]{{@{{}}{side}@{{}}}}{text}\end{{tabular}}"
 
 
-def _latex_entry(entry: Entry) -> str:
+def _latex_entry(entry: Printed) -> str:
     if not entry.value[-1].isdigit():
         return entry.value
     value = {"best": r"\mathbf{%s}", "tied": r"\underline{%s}"}.get(entry.mark, "%s") % entry.value

@@ -37,12 +37,12 @@ ROUNDS = 4
 
 
 @dataclass
-class Entry:
+class Queued:
     """A pack in the order of judging."""
 
     numbers: list[int]
     roster: Roster
-    before: "Entry | None"
+    before: "Queued | None"
     rungs_judged: int = 0
 
 
@@ -58,7 +58,7 @@ class Exploration:
         self.placement = ray.placement.like(spec)
         self.results: dict[int, TrialResult] = {}
         """Of the trials that will not run again."""
-        self.last: Entry | None = None
+        self.last: Queued | None = None
 
     def run(self) -> Routine:
         if isinstance(self.scheduler, PBT):
@@ -92,7 +92,7 @@ class Exploration:
         # Single trials that are pruned end at very different times, and the others should not wait for the longest.
         return size, slots * (3 if self.pruner and size == 1 and slots > 1 else 1)
 
-    def _draw(self, draws: range, rivals: int) -> list[Entry]:
+    def _draw(self, draws: range, rivals: int) -> list[Queued]:
         specs, labels = {}, {}
         for draw in draws:
             result = TrialResult(self.path, number := self.numbers[draw])
@@ -114,11 +114,11 @@ class Exploration:
         entries = []
         for pack in packs:
             roster = Roster({k: specs[k] for k in pack if k in specs}, labels, reservation, budgeted=True)
-            entries.append(Entry(pack, roster, self.last))
+            entries.append(Queued(pack, roster, self.last))
             self.last = entries[-1]
         return entries
 
-    def _live(self, entry: Entry) -> Routine:
+    def _live(self, entry: Queued) -> Routine:
         """A pack from its first frame to its last."""
         for index, rung in enumerate(self.pruner.rungs if self.pruner else ()):
             assert self.pruner
@@ -130,7 +130,7 @@ class Exploration:
             entry.rungs_judged = index + 1
         yield from self._finish(entry)
 
-    def _prune(self, entry: Entry, rung: int, standings: dict[int, float], pruner: Pruner) -> None:
+    def _prune(self, entry: Queued, rung: int, standings: dict[int, float], pruner: Pruner) -> None:
         with quiet_optuna():
             weak = pruner.judge(rung, task_key(TrialResult(self.path, entry.numbers[0]).spec), standings)
         for number, spec in entry.roster.specs.items():
@@ -141,7 +141,7 @@ class Exploration:
             if number in weak or entry.roster.trials[number].record.failures:
                 entry.roster.trials[number].stop("pruned")
 
-    def _reach(self, entry: Entry, frame: int, kind: str, start: float, standings: dict[int, float]) -> Routine:
+    def _reach(self, entry: Queued, frame: int, kind: str, start: float, standings: dict[int, float]) -> Routine:
         """Trains it up to `frame`, unless it has been there, and adds how its trials then stood to `standings`."""
         roster, key = entry.roster, str(frame)
         results = [TrialResult(self.path, number) for number in entry.numbers]
@@ -158,7 +158,7 @@ class Exploration:
             value = standing(result, kind, start, frame) if unrecorded else result.record.get("standings", {}).get(key)
             standings |= {} if value is None else {result.number: value}
 
-    def _finish(self, entry: Entry) -> Routine:
+    def _finish(self, entry: Queued) -> Routine:
         yield from self.ray.advance(entry.roster)
         for result in (TrialResult(self.path, number) for number in entry.roster.trials):
             if is_settled(result.record) or result.status == "failed":
@@ -166,7 +166,7 @@ class Exploration:
         if entry.roster.trials:  # re-training may yet reorder the leaders
             discard_checkpoints(list(self.results.values()), max(self.meta.search_keep, self.meta.search_retrain))
 
-    def _evolve(self, entries: list[Entry], options: PBT) -> Routine:
+    def _evolve(self, entries: list[Queued], options: PBT) -> Routine:
         interval = options.interval or max(1, self.spec.session_frames // 10)
         kind, sessions = judged_log(self.spec, interval), range(self.meta.max_session)
         for roster in (entry.roster for entry in entries):  # checkpoints are handed on group by group

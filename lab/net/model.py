@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from lab.net.base import ACTIVATIONS, Broadcast, Inputs
 from lab.net.heads import Head, HeadReader
-from lab.net.recurrent import Cell, Recurrence
+from lab.net.recurrent import Recurrence, RecurrentCell
 
 
 class Zeros(Broadcast):
@@ -59,11 +59,11 @@ class Model(nn.Module):
                 else {"gain": nn.init.calculate_gain(nonlinearity)}
             )
             for module in (*self.body.modules(), self.output):
-                if isinstance(module, nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d | Cell):
+                if isinstance(module, nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d | RecurrentCell):
                     for name, values in module.named_parameters(recurse=False):
                         if name.startswith("bias"):
                             values.zero_()
-                        elif isinstance(module, Cell):
+                        elif isinstance(module, RecurrentCell):
                             getattr(nn.init, init_fn)(values.T)
                         else:
                             getattr(nn.init, init_fn)(values, **gain)

@@ -17,7 +17,7 @@ from lab.registry import register
 _GATES = {"GRU": 3, "LSTM": 4, "RNN": 1}
 
 
-class Cell(Broadcast):
+class RecurrentCell(Broadcast):
     """The equations of torch's GRU, LSTM and RNN cells. The output is the first `width` entries of the state."""
 
     def __init__(self, kind: str, size: int, width: int) -> None:
@@ -88,11 +88,11 @@ class _Cells(Broadcast):
         width = options.rnn_hidden_size
         sizes = [size] + [width * self.directions] * (options.rnn_num_layers - 1)
         for index, input_size in enumerate(size for size in sizes for _ in range(self.directions)):
-            self.add_module(f"cell{index}", Cell(options.cell_type, input_size, width))
+            self.add_module(f"cell{index}", RecurrentCell(options.cell_type, input_size, width))
 
     @property
-    def cells(self) -> list[Cell]:
-        return [cell for cell in self._modules.values() if isinstance(cell, Cell)]
+    def cells(self) -> list[RecurrentCell]:
+        return [cell for cell in self._modules.values() if isinstance(cell, RecurrentCell)]
 
 
 class Window(_Cells):

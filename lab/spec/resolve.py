@@ -17,7 +17,7 @@ from lab.spec.messages import explain, hint, shown, with_home
 from lab.spec.meta_options import MetaOptions
 from lab.spec.released import complete_released
 from lab.spec.spec import Spec
-from lab.spec.study_options import complete_from_study
+from lab.spec.study_options import StudyOptions, complete_from_study
 
 Model = TypeVar("Model", bound=Options)
 SPEC_KEYS = ("name", "agent", "env", "meta", "search", "study")
@@ -36,7 +36,8 @@ def _resolve(raw: Any, folder: Path, source: str) -> Spec:
     name = raw.get("name", "run")
     if not isinstance(name, str) or not name.strip():
         raise SpecError("name: should be some text.")
-    named = complete_from_study(raw, folder) if raw.get("study") else []
+    study = raw.get("study")
+    named = complete_from_study(raw, validate(StudyOptions, study, "study"), folder) if study else []
     agent = _block(raw.get("agent"), "agent", AGENT_KEYS)
     complete_released(agent)
     env = validate(EnvOptions, _block(raw.get("env"), "env"), "env")

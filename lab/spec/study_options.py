@@ -1,11 +1,10 @@
 """The keys of the `study` block."""
 
-import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, ValidationError
+from pydantic import BeforeValidator
 
 from lab.options import Options, count_up_to, key_error
 from lab.spec.meta_options import MAX_SESSIONS
@@ -55,17 +54,13 @@ class StudyOptions(Options):
     """Sessions in each trial of the tuning. Null: `meta.max_session`, as it was when the study began."""
 
 
-def complete_from_study(raw: dict[str, Any], folder: Path) -> list[str]:
+def complete_from_study(raw: dict[str, Any], study: StudyOptions, folder: Path) -> list[str]:
     """A spec may leave its env and its algorithm to its study. Returns the texts there that may name a class."""
-    with contextlib.suppress(ValidationError):  # for the study mode to refuse
-        study = StudyOptions.model_validate(raw.get("study") or {})
-        for label, own in list(study.envs.items())[:1] if isinstance(raw.setdefault("env", {}), dict) else ():
-            raw["env"].setdefault("name", own.get("env.name", label))
-        for own in list(study.variants.values())[:1] if isinstance(raw.setdefault("agent", {}), dict) else ():
-            if named := own.get("agent.algorithm.name", own.get("agent.algorithm")):
-                raw["agent"].setdefault(
-                    "algorithm", named["name"] if isinstance(named, dict) and "name" in named else named
-                )
+    for label, own in list(study.envs.items())[:1] if isinstance(raw.setdefault("env", {}), dict) else ():
+        raw["env"].setdefault("name", own.get("env.name", label))
+    for own in list(study.variants.values())[:1] if isinstance(raw.setdefault("agent", {}), dict) else ():
+        if named := own.get("agent.algorithm.name", own.get("agent.algorithm")):
+            raw["agent"].setdefault("algorithm", named.get("name", named) if isinstance(named, dict) else named)
     blocks = [value for _, value in walk(raw.get("study")) if isinstance(value, dict)]
     for own in (block for block in blocks if isinstance(block.get("meta.init_from"), str)):
         own["meta.init_from"] = (

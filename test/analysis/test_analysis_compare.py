@@ -79,12 +79,15 @@ def test_labels_and_colours_are_distinct(tmp_path):
 
 def test_several_envs_get_a_panel_each_and_a_normalised_aggregate(tmp_path):
     pendulum, references = {"random_return": -1200.0}, {"CartPole-v1": [20, 420], "Pendulum-v1": [-1200, -200]}
-    edit(train_run(tmp_path / "a", [420, 420, 420], name="a") / "spec.json", {"meta.reference_scores": references})
+    a = train_run(tmp_path / "a", [420, 420, 420], name="a")
+    c = train_run(tmp_path / "c", [-700, -700, -700], pendulum, name="c", env="Pendulum-v1", lr=0.1)
+    for run in (a, c):
+        edit(run / "spec.json", {"meta.reference_scores": references})
     report, _ = compare(
         tmp_path,
-        tmp_path / "a",
+        a,
         train_run(tmp_path / "b", [120, 120, 120], name="b", algorithm="SAC"),
-        train_run(tmp_path / "c", [-700, -700, -700], pendulum, name="c", env="Pendulum-v1", lr=0.1),
+        c,
         train_run(tmp_path / "d", [-200, -200, -200], pendulum, name="d", env="Pendulum-v1", algorithm="SAC"),
     )
     assert [figure["layout"]["title"]["text"] for figure in report.charts["returns"]] == ["CartPole-v1", "Pendulum-v1"]

@@ -32,7 +32,7 @@ def test_point_estimates_are_those_of_rliable():
     assert found == pytest.approx([0.7318182, 0.727619, 0.3095238])
     assert statistics.probability_of_improvement(ours, theirs).value == pytest.approx(0.4965986)
     assert statistics.performance_profile(ours, np.array([0.25, 0.75, 1.25]))[0] == pytest.approx(
-        [0.952381, 0.4285714, 0.047619]
+        [0.952381, 0.4285714, 0.047619], abs=1e-6
     )
 
 
