@@ -40,12 +40,11 @@ class Agent(Stateful):
         weight_seeds: Sequence[int] | None = None,
         *,
         rows: Sequence[Spec] = (),
-        traced: bool = False,
     ) -> None:
-        """`rows` has each session's own spec, if they differ. `traced` keeps their values out of compiled programs."""
+        """`rows` has each session's own spec, if they differ."""
         self.spec, self.spaces, self.device = spec, spaces, device
         numbers: list[RowNumber] = []
-        spec = for_rows(rows or [spec], numbers, traced)
+        spec = for_rows(rows or [spec], numbers)
         self.observer = _observer(spec, spaces, len(seeds), device)
         self.nets = NetFactory(spec.net, spec.critic_net, self.observer, spaces.actions, weight_seeds or seeds, device)
         env, gamma = spec.env, discount_of(spec.algorithm.options)
@@ -75,13 +74,11 @@ class Agent(Stateful):
         algorithm.begin_episodes(first)
         if algorithm.warming_up:
             action = algorithm.actions.uniform(self.actor.run(*inputs), algorithm.random)
-        elif algorithm.compiler:
-            action = algorithm.compiler(self._explore, *inputs)["action"]
         else:
-            action = self._explore(*inputs)["action"]
+            action = algorithm.compiled(self._act, *inputs)["action"]
         return (action if action.is_cpu else action.cpu()).numpy()
 
-    def _explore(self, obs: Tensor, first: Tensor | None) -> dict[str, Tensor]:
+    def _act(self, obs: Tensor, first: Tensor | None) -> dict[str, Tensor]:
         outputs = self.actor.run(obs, first)
         action = self.algorithm.act(outputs, self.algorithm.random)
         if self.spec.meta.distributed:
@@ -89,9 +86,8 @@ class Agent(Stateful):
         return {"action": action}
 
     def compile(self) -> None:
-        self.algorithm.compiler = Compiler(
-            self, self.algorithm, self.algorithm.random, ("frame", "opt_steps", "levels")
-        )
+        algorithm, clocks = self.algorithm, ("frame", "opt_steps", "levels")
+        algorithm.compiler = Compiler(self, algorithm, algorithm.random, clocks, lambda: algorithm.uncompiled)
 
     def observe(self, transition: Transition[np.ndarray]) -> None:
         if self.rewards.changes_rewards:

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Hashable, Sequence
+from functools import lru_cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -39,9 +40,11 @@ class RowNumber:
         if isinstance(other, np.ndarray):
             values = values.numpy(force=True) if isinstance(values, Tensor) else np.asarray(values)
             return values.astype(other.dtype) if other.dtype.kind == values.dtype.kind == "f" else values
-        values = torch.as_tensor(values if isinstance(values, Tensor) else np.array(values))
         kind = other.dtype if other.is_floating_point() else torch.float32
-        return values.to(other.device, kind if values.is_floating_point() else values.dtype, non_blocking=True)
+        if isinstance(values, Tensor):
+            return values.to(other.device, kind if values.is_floating_point() else values.dtype)
+        kind = kind if values.dtype.kind == "f" else torch.bool
+        return _constant(tuple(values.ravel().tolist()), kind, other.device).view(values.shape)
 
     def combine(self, function: Callable[..., Any], other: Any, reflected: bool) -> Any:
         pair: tuple[Any, ...]
@@ -106,6 +109,12 @@ class RowNumber:
         return distinct.pop()
 
 
+@lru_cache(256)
+def _constant(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Kept, since a CUDA graph cannot copy from the host."""
+    return torch.tensor(values, dtype=dtype).to(device, non_blocking=True)
+
+
 def _operator(name: str, reflected: bool) -> Callable[[RowNumber, Any], Any]:
     return lambda self, other: self.combine(getattr(operator, name), other, reflected)
 
@@ -145,23 +154,20 @@ def in_use(weight: Any) -> bool:
     return bool(np.any(weight.values) if isinstance(weight, RowNumber) else weight)
 
 
-def merged(blocks: Sequence[Block], made: list[RowNumber], traced: bool = False) -> Block:
-    """One block for all rows, from that of each. They must have the same `fixed_part`.
-
-    A value on which they agree stays plain, unless it is to be `traced` into a program, which would freeze it.
-    """
+def merged(blocks: Sequence[Block], made: list[RowNumber]) -> Block:
+    """One block for all rows, from that of each, which must have the same `fixed_part`. What agrees stays plain."""
 
     def merge(values: Sequence[Any]) -> Any:
         first, agree = values[0], all(value == values[0] for value in values)
         if isinstance(first, Options) and not first.varies_whole:
-            return merged(values, made, traced)
+            return merged(values, made)
         if isinstance(first, Options):
             return first if agree else RowBlocks(values)
         if isinstance(first, tuple):
-            return first if agree and not traced else tuple(map(merge, zip(*values, strict=True)))
-        if not _is_number(first) or (agree and not traced):
+            return first if agree else tuple(map(merge, zip(*values, strict=True)))
+        if not _is_number(first) or agree:
             return first
-        made.append(RowNumber(np.array(first if agree else values, float)))
+        made.append(RowNumber(np.array(values, float)))
         return made[-1]
 
     changes = {key: merge([getattr(block, key) for block in blocks]) for key in per_row_keys(type(blocks[0]))}

@@ -125,7 +125,7 @@ class Algorithm(Stateful):
     not_by_row: ClassVar[tuple[str, ...]] = ()
     """The tensors and arrays of a user's subclass that do not lead with the session axis."""
 
-    stored = "frame opt_steps random metrics episode_state memory takes_raw_rewards"
+    stored = "frame opt_steps random metrics episode_state memory takes_raw_rewards uncompiled"
     unsaved = ("schedules", "levels", "scheduled", "compiler", "_logged", "_row")
     by_row = "opt_steps episode_state"
 
@@ -155,6 +155,8 @@ class Algorithm(Stateful):
         """The present value of each `Schedule` option, by its name without `_spec`."""
         self.keep_episode_state(0)
         self.compiler: Compiler | None = None
+        self.uncompiled: list[str] = []
+        """The methods that have turned out not to be traceable."""
         self.memory = cast(Memory, setup.memory and setup.memory.cls(setup.memory.options, self.memory_setup()))
         self.takes_raw_rewards = False
         """Whether `observe` gets rewards before they are normalised, because its replay does that as it is read."""
@@ -223,11 +225,30 @@ class Algorithm(Stateful):
     def optimize(self, update: Callable[..., Metrics], *arguments: Any) -> Metrics:
         """Runs one minibatch update, compiled if that is on, and counts and logs it."""
         with torch.enable_grad():
-            run = self._logging
-            metrics = self.compiler(run, update, *arguments) if self.compiler else run(update, *arguments)
+            metrics = self.compiled(self._logging, update, *arguments)
         self.opt_steps += 1
         self.metrics.add(metrics, self._row)
         return metrics
+
+    def optimize_each(self, update: Callable[..., Metrics], batch_of: Callable[..., Any], data: Any, picks: Tensor) -> None:
+        """`optimize(update, batch_of(data, pick))` for each pick along the first axis, compiled as a single call."""
+        if not self.compiler or type(self).optimize is not Algorithm.optimize:
+            for pick in picks:
+                self.optimize(update, batch_of(data, pick))
+            return
+        with torch.enable_grad():
+            for metrics in self.compiler.repeat(self._on_batch, (batch_of, update, data), picks):
+                self.metrics.add_stacked(metrics)
+        self.opt_steps += len(picks)
+
+    def compiled(self, method: Callable[..., Metrics], *arguments: Any) -> Metrics:
+        """Calls a method that maps tensors to a dict of them, through a compiled program if that is on."""
+        compiler = self.compiler
+        # A round of whole episodes has random numbers of its own, and another length each time.
+        return compiler(method, *arguments) if compiler and compiler.random is self.random else method(*arguments)
+
+    def _on_batch(self, batch_of: Callable[..., Any], update: Callable[..., Metrics], data: Any, pick: Tensor) -> Metrics:
+        return self._logging(update, batch_of(data, pick))
 
     def _logging(self, update: Callable[..., Metrics], *arguments: Any) -> Metrics:
         metrics = update(*arguments) | self._logged
@@ -238,8 +259,8 @@ class Algorithm(Stateful):
         """Why it is not worth trying to compile it, if it is not."""
         if not self.traceable:
             return f"{type(self).__name__} is not marked as traceable"
-        if not all(net.stack.batched for net in self.setup.nets.built):
-            return "a layer of the net, such as a convolution, runs once for each session"
+        if any(net.stack.may_draw for net in self.setup.nets.built):
+            return "a layer of the net runs once for each session, with random numbers of its own"
         if any(isinstance(stepper, TorchStepper) for stepper in self.steppers()):
             return "one of torch's optimisers runs once for each session"
         return None

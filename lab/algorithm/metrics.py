@@ -28,14 +28,20 @@ class MetricLog(Stateful):
     def add(self, metrics: Metrics, row: int | None = None) -> None:
         """With `row`, they are that session's alone."""
         for name, values in metrics.items():
-            if name in _TAKEN:
-                raise ValueError(f"update returned {name!r}, which is a column of the lab's own. Use another name.")
+            values = values.detach() if values.requires_grad else values
             if row is not None:
-                self._count(name, [values.detach()[row if len(values) > 1 else 0][None]], slice(row, row + 1))
-            elif len(waiting := self.waiting.setdefault(name, [])) < self.WAITING - 1:
-                waiting.append(values.detach())
+                self._count(_checked(name), [values[row if len(values) > 1 else 0][None]], slice(row, row + 1))
+            elif name not in self.waiting:
+                self.waiting[_checked(name)] = [values]
+            elif len(waiting := self.waiting[name]) < self.WAITING - 1:
+                waiting.append(values)
             else:
-                self._count(name, [*self.waiting.pop(name), values.detach()])
+                self._count(name, [*self.waiting.pop(name), values])
+
+    def add_stacked(self, metrics: Metrics) -> None:
+        """Those of several updates, along a first axis."""
+        for name, values in metrics.items():
+            self._count(_checked(name), [values.detach().transpose(0, 1)])
 
     def regroup(self, parts: Sequence[Part]) -> State:
         def of_all_rows(values: Tensor, part: Part) -> Tensor:
@@ -66,9 +72,17 @@ class MetricLog(Stateful):
         return means
 
     def _count(self, name: str, parts: list[Tensor], rows: slice = slice(None)) -> None:
-        values = torch.cat([part.reshape(len(part), -1) for part in parts], 1)
+        alike = len({part.shape for part in parts}) == 1
+        values = torch.stack(parts, 1) if alike else torch.cat([part.reshape(len(part), -1) for part in parts], 1)
+        values = values.flatten(1)
         if name not in self.totals:
             self.totals[name] = torch.zeros(2, self.sessions, device=self.device)
         total, count = self.totals[name][:, rows]
         total += values.sum(1, dtype=torch.float32)
         count += values.shape[1]
+
+
+def _checked(name: str) -> str:
+    if name in _TAKEN:
+        raise ValueError(f"update returned {name!r}, which is a column of the lab's own. Use another name.")
+    return name

@@ -1,6 +1,7 @@
 """A policy and a state-value function: what A2C and PPO have in common."""
 
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -59,20 +60,26 @@ class Experience(NamedTuple):
 
     def minibatches(self, size: int, length: int, random: Streams) -> Iterator["Experience"]:
         """One shuffled pass. Runs of `length` steps stay whole, and `state` keeps only where each run starts."""
-        sessions, count = self.value.shape
-        starts = random.permutation(count // length) * length + np.arange(sessions)[:, None] * count
-        step = max(1, size // length)
-        groups = [starts[:, index : index + step] for index in range(0, starts.shape[1], step)]
-        # Gathered once for the whole pass, in an order that leaves each minibatch contiguous.
-        runs = np.concatenate([group.ravel() for group in groups])
-        rows = (runs[:, None] + np.arange(length)).ravel()
+        return (self.take(steps, length) for same in self.passes(1, size, length, random) for steps in same)
 
-        def parts(values: Tensor, index: np.ndarray, each: int) -> list[Tensor]:
-            shuffled = values.flatten(0, 1).index_select(0, to_device(index, values.device))
-            pieces = shuffled.split([group.size * each for group in groups])
-            return [piece.view(sessions, len(piece) // sessions, *values.shape[2:]) for piece in pieces]
+    def passes(self, count: int, size: int, length: int, random: Streams) -> Iterator[Tensor]:
+        """The steps `[minibatches, S, B]` of some shuffled passes, with as many minibatches at a time as are alike."""
+        sessions, steps = self.value.shape
+        starts = np.stack([random.permutation(steps // length) for _ in range(count)]) * length
+        order = ((starts + np.arange(sessions)[:, None] * steps)[..., None] + np.arange(length)).reshape(count, sessions, -1)
+        size = min(steps, max(1, size // length) * length)
+        full = order[..., : steps // size * size].reshape(count, sessions, -1, size).swapaxes(1, 2)
+        rests = order[:, None, :, steps // size * size :]
+        parts = chain(*zip(full, rests, strict=True)) if rests.size else [full.reshape(-1, sessions, size)]
+        return (to_device(np.ascontiguousarray(part), self.value.device) for part in parts)
 
-        return map(Experience, *(parts(values, rows, length) for values in self[:-1]), parts(self.state, runs, 1))
+    def take(self, steps: Tensor, length: int) -> "Experience":
+        """`steps` `[S, B]` count through all sessions."""
+
+        def taken(values: Tensor, index: Tensor) -> Tensor:
+            return values.flatten(0, 1).index_select(0, index.flatten()).unflatten(0, index.shape)
+
+        return Experience(*(taken(values, steps) for values in self[:-1]), taken(self.state, steps[:, ::length]))
 
 
 class PolicyValue(Stochastic, OnPolicy):
@@ -80,7 +87,7 @@ class PolicyValue(Stochastic, OnPolicy):
 
     NetOptions = SharedBodyOptions
     carries_state: ClassVar[bool] = True
-    trains_rows_apart = True
+    trains_rows_apart = traceable = True
     stored = by_row = "recurrent_state target_sums value_scale"
     options: PolicyValueOptions  # type: ignore[assignment]
     net_options: SharedBodyOptions
@@ -128,6 +135,20 @@ class PolicyValue(Stochastic, OnPolicy):
     def assess(self, rollout: Rollout) -> Experience:
         """Log-probabilities and values are worked out here in one pass, with the nets as they are now."""
         steps = rollout.steps
+        seen = self.compiled(self._look_back, rollout)
+        next_value = self._next_values(rollout, seen["value"], seen["after"])
+        return Experience(
+            steps.obs,
+            steps.action,
+            seen["log_prob"],
+            seen["value"],
+            *self.compiled(self._judge_steps, rollout, seen["value"], next_value).values(),
+            steps.first,
+            seen["before"],
+        )
+
+    def _look_back(self, rollout: Rollout) -> dict[str, Tensor]:
+        steps = rollout.steps
         start = torch.zeros_like(self.recurrent_state[:, :1]) if rollout.whole_episodes else self.recurrent_state
         policy, value, after = self.policy_and_value(steps.obs, start, steps.first)
         if self.recurrent:
@@ -135,31 +156,33 @@ class PolicyValue(Stochastic, OnPolicy):
             self.recurrent_state.copy_(rollout.by_time(after)[:, :, -1])
         else:
             before = after = value.new_zeros(*value.shape, 0)
-        advantage = self.advantages(rollout, value, self._next_values(rollout, value, after))
+        return {"log_prob": policy.log_prob(steps.action), "value": value, "before": before, "after": after}
+
+    def _judge_steps(self, rollout: Rollout, value: Tensor, next_value: Tensor) -> dict[str, Tensor]:
+        advantage = self.advantages(rollout, value, next_value)
         target = advantage + value
         if self.value_scale is not None:
             self._track_scale(target.double(), self.value_scale)
-        return Experience(
-            steps.obs, steps.action, policy.log_prob(steps.action), value, advantage, target, steps.first, before
-        )
+        return {"advantage": advantage, "target": target}
 
     def _next_values(self, rollout: Rollout, value: Tensor, after: Tensor) -> Tensor:
         """V(next_obs). That is the following step's value, except after a truncation and at the end of a sequence."""
-        steps = rollout.steps
-        cut = steps.truncated.clone()
-        rollout.by_time(cut)[:, :, -1] = True
+        cut = rollout.steps.truncated.numpy(force=True).copy()
+        cut.reshape(len(cut), rollout.sequences, -1)[:, :, -1] = True
         # A session with fewer cuts than another also recomputes some other steps, and throws those away.
-        count = int(cut.sum(1).max())
-        order = cut.to(torch.uint8).argsort(dim=1, descending=True, stable=True)
-        sessions, fresh = torch.arange(len(order), device=order.device).unsqueeze(1), value.clone()
+        order, next_value = np.argsort(~cut, 1, stable=True), value.roll(-1, 1)
         # Batches of a fixed width, because a width set by the other sessions' cuts would change the rounding.
         width = 2 * rollout.sequences + cut.shape[1] // 32
-        for start in range(0, count, width):
-            index = order[:, start : start + width]
-            first = torch.zeros_like(index, dtype=torch.bool)
-            _, values, _ = self.policy_and_value(steps.next_obs[sessions, index], after[sessions, index], first)
-            fresh.scatter_(1, index, values)
-        return torch.where(cut, fresh, value.roll(-1, 1))
+        for start in range(0, cut.sum(1).max(), width):
+            index = order[:, start : start + width].copy()
+            places = (to_device(part, value.device) for part in (index, np.take_along_axis(cut, index, 1)))
+            next_value = self.compiled(self._mend_cuts, next_value, rollout.steps.next_obs, after, *places)["next_value"]
+        return next_value
+
+    def _mend_cuts(self, values: Tensor, next_obs: Tensor, after: Tensor, index: Tensor, cut: Tensor) -> dict[str, Tensor]:
+        obs, state = (steps.gather(1, index.unsqueeze(2).expand(-1, -1, steps.shape[2])) for steps in (next_obs, after))
+        _, fresh, _ = self.policy_and_value(obs, state, torch.zeros_like(cut))
+        return {"next_value": values.scatter(1, index, torch.where(cut, fresh, values.gather(1, index)))}
 
     def _track_scale(self, target: Tensor, scale: Tensor) -> None:
         self.target_sums += torch.stack([torch.ones_like(target), target, target.square()], 1).sum(-1)

@@ -49,7 +49,6 @@ class PPO(PolicyValue):
 
     Options: ClassVar[type[Options]] = PPOOptions
     memory_kinds = ("rollout",)
-    traceable = True
     stored = "behaviour advantage_range"
     by_row = "advantage_range"
     options: PPOOptions
@@ -74,9 +73,12 @@ class PPO(PolicyValue):
     def train(self, rollout: Rollout) -> None:
         experience = self.assess(rollout)
         experience = experience._replace(log_prob=self.behaviour.recall(rollout, experience.log_prob))
-        for _ in range(self.options.training_epoch):
-            for batch in experience.minibatches(self.options.minibatch_size, self.run_length, self.random):
-                self.optimize(self.update, batch)
+        epochs, size = self.options.training_epoch, self.options.minibatch_size
+        for steps in experience.passes(epochs, size, self.run_length, self.random):
+            self.optimize_each(self.update, self._minibatch, experience, steps)
+
+    def _minibatch(self, experience: Experience, steps: Tensor) -> Experience:
+        return experience.take(steps, self.run_length)
 
     def update(self, batch: Experience) -> Metrics:
         batch = batch._replace(advantage=self._normalized(batch.advantage))

@@ -41,7 +41,7 @@ class Reinforce(Stochastic, OnPolicy):
 
     Options = ReinforceOptions
     NetOptions = ReinforceNetOptions
-    trains_rows_apart = True
+    trains_rows_apart = traceable = True
     options: ReinforceOptions
 
     def __init__(self, options: ReinforceOptions, setup: Setup) -> None:

@@ -30,6 +30,7 @@ class SARSA(OnPolicy):
     NetOptions = QNetOptions
     action_kinds = ("Discrete",)
     memory_kinds = ("rollout",)
+    traceable = True
     stored = by_row = "held"
     options: SARSAOptions
     net_options: QNetOptions

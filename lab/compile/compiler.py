@@ -2,62 +2,94 @@
 
 import copy
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from lab.compile.cuda_graph import CudaGraph
 from lab.compile.frozen import Value, Watch
+from lab.compile.program import Program
+from lab.compile.recording import Recorder, Recording, mapped
 from lab.errors import Untraceable, describe
 from lab.ops.streams import Streams
 from lab.state import Stateful
 
 Results = dict[str, Tensor]
-Program = Callable[[list[Tensor]], Results]
+Method = Callable[..., Results]
 MOST_PROGRAMS = 12
+LARGE = 2**21
+"""With an argument of more elements than this for a row, the calls cost nothing beside the work."""
+
+
+class Compiled(NamedTuple):
+    program: Program | CudaGraph
+    names: list[str]
+    draws: list[tuple[str, tuple[int, ...]]]
+    guards: list[Value]
 
 
 class Compiler:
     """Calls methods through a program built for each method and each set of argument shapes.
 
     A method may read and change any tensor of `owner` in place, and draw from `random`. `subject` holds the Python
-    values that it may use. As soon as a program could differ from its method, everything runs eagerly.
+    values that it may use. As soon as a program could differ from its method, the method is named in `eager`.
     """
 
-    def __init__(self, owner: Stateful, subject: object, random: Streams, clocks: tuple[str, ...]) -> None:
-        self.owner, self.subject, self.random = owner, subject, random
+    def __init__(
+        self, owner: Stateful, subject: object, random: Streams, clocks: tuple[str, ...], eager: Callable[[], list[str]]
+    ) -> None:
+        self.owner, self.subject, self.random, self.eager = owner, subject, random, eager
         self.clocks = clocks
         """The attributes of `subject` that are known to change."""
-        self.programs: dict[Any, tuple[Program, list[Value]]] = {}
-        self.failure: str | None = None
-        """Why it runs eagerly after all, if it does."""
+        self.programs: dict[Any, Compiled] = {}
 
-    def __call__(self, function: Callable[..., Results], *arguments: Any) -> Results:
-        if self.failure:
-            return function(*arguments)
-        key: list[Any] = [function]
+    def __call__(self, function: Method, *arguments: Any) -> Results:
         tensors: list[Tensor] = []
+        if type(found := self._find(function, arguments, tensors)) is not Compiled:
+            return function(*arguments) if found is None else found  # type: ignore[return-value]
+        for kind, shape in found.draws:
+            tensors.append(self.random.tensor(kind, shape))
+        return dict(zip(found.names, found.program(tensors), strict=False))
+
+    def repeat(self, function: Method, fixed: tuple[Any, ...], each: Tensor) -> Iterator[Results]:
+        """Calls `function(*fixed, one)` for each one. Gives the results of several calls at a time, stacked."""
+        tensors: list[Tensor] = []
+        found = self._find(function, (*fixed, each[0]), tensors)
+        if isinstance(found, Compiled) and isinstance(found.program, Program):
+            noise = [[self.random.tensor(*draw) for draw in found.draws] for _ in range(len(each) * bool(found.draws))]
+            inputs = [*tensors[:-1], each.contiguous(), *map(torch.stack, zip(*noise, strict=True))]
+            yield dict(zip(found.names, found.program.repeated(inputs, len(each)), strict=True))
+            return
+        for index, one in enumerate(each):
+            results = found if isinstance(found, dict) and not index else self(function, *fixed, one)
+            yield {name: values[None] for name, values in results.items()}
+
+    def _find(self, function: Method, arguments: tuple[Any, ...], tensors: list[Tensor]) -> Compiled | Results | None:
+        """The program; or the results, if finding out that there is none took a real call."""
+        key: list[Any] = [function]
         try:
             _flatten(arguments, key, tensors)
-            if (signature := tuple(key)) not in self.programs:
-                return self._first_call(signature, function, arguments, tensors)
-            program, guards = self.programs[signature]
-            for guard in guards:
-                if guard.has_changed():
-                    raise Untraceable(f"it reads {guard.label}, which has changed")
+            if found := self.programs.get(signature := tuple(key)):
+                for guard in found.guards:
+                    if guard.has_changed():
+                        raise Untraceable(f"it reads {guard.label}, which has changed")
+                return found
+            if _name(key) in self.eager() or any(values.numel() > LARGE * len(self.random) for values in tensors):
+                return None
+            return self._first_call(signature, function, arguments, tensors)
         except Untraceable as reason:
-            self._give_up(str(reason))
-            return function(*arguments)
-        return program(tensors)
+            self._give_up(_name(key), str(reason))
+            return None
 
     def _first_call(
-        self, key: tuple[Any, ...], function: Callable[..., Results], arguments: Any, tensors: list[Tensor]
-    ) -> Results:
+        self, key: tuple[Any, ...], function: Method, arguments: Any, tensors: list[Tensor]
+    ) -> Compiled | Results:
         """Python's side cannot be put back, so the first call is real. It is undone if it left that side alone."""
-        if len(self.programs) >= MOST_PROGRAMS:
+        if sum(_name(other) == _name(key) for other in self.programs) >= MOST_PROGRAMS:
             raise Untraceable("its arguments keep changing their shapes or Python values")
         watch, streams = Watch(self.subject), copy.deepcopy(self.random.state_dict())
         state = [values.detach() for values in (*self.owner.tensors(), *watch.tensors, *tensors)]
@@ -66,57 +98,66 @@ class Compiler:
             results = function(*arguments)
         read = [name for name in self.clocks if name in watch.names] if watch.ran_users_code else []
         if reason := watch.change() or (read and f"it reads self.{read[0]}, which changes"):
-            self._give_up(reason)
+            self._give_up(_name(key), reason)
             return results
+        del results
         try:
-            with _undoing(state, before), warnings.catch_warnings(action="ignore"):  # torch's own deprecations
-                program = self._build(lambda values: function(*_rebuild(arguments, iter(values))), tensors, watch)
+            with _undoing(state, before):
+                self.programs[key] = self._build(function, arguments, tensors, watch)
         except Untraceable:
             raise
-        except Exception as error:  # a broken toolchain should cost speed, and not the run
+        except Exception as error:  # this should cost speed, and not the run
             raise Untraceable(f"compiling failed with {describe(error)}") from None
         finally:
             self.random.stand_in = None
             self.random.load_state_dict(streams)
-        self.programs[key] = program, watch.guards()
-        return program(tensors)
+        self.programs[key].guards.extend(watch.guards())
+        return self.programs[key]
 
-    def _give_up(self, reason: str) -> None:
-        self.failure = reason
-        subject = type(self.subject).__name__
-        warnings.warn(f"meta.compile: {subject} cannot be compiled, so this runs eagerly: {reason}.", stacklevel=1)
+    def _give_up(self, name: str, reason: str) -> None:
+        self.programs = {key: found for key, found in self.programs.items() if _name(key) != name}
+        if name not in self.eager():
+            self.eager().append(name)
+            subject = f"{type(self.subject).__name__}.{name}"
+            warnings.warn(f"meta.compile: {subject} cannot be compiled, so this runs eagerly: {reason}.", stacklevel=1)
 
-    def _build(self, function: Program, examples: list[Tensor], watch: Watch) -> Program:
-        from lab.compile.machine_code import machine_code
-        from lab.compile.tracing import lift_constants, trace
-
-        random, examples = self.random, [values.clone() for values in examples]
+    def _build(self, function: Method, arguments: Any, tensors: list[Tensor], watch: Watch) -> Compiled:
+        random = self.random
+        names: list[str] = []
         draws: list[tuple[str, tuple[int, ...]]] = []
-        noise: list[Tensor] = []
 
-        def note_draw(kind: str, shape: tuple[int, ...]) -> Tensor:
-            draws.append((kind, shape))
-            noise.append(torch.zeros(len(random.generators), *shape, device=random.device))
-            return noise[-1]
+        def call(values: Sequence[Tensor]) -> list[Tensor]:
+            given = iter(values)
+            results = function(*mapped(arguments, Tensor, lambda _: next(given)))
+            names[:] = results
+            return [result.detach() for result in results.values()]
 
-        def with_noise_given(*values: Tensor) -> list[Tensor]:
-            given = iter(values[len(examples) :])
-            random.stand_in = lambda *_: next(given)
-            return [result.detach().clone() for result in function(list(values[: len(examples)])).values()]
+        def record() -> Recording:
+            def draw(kind: str, shape: tuple[int, ...]) -> Tensor:
+                draws.append((kind, shape))
+                return recorder.given(torch.full((len(random), *shape), 0.5, device=random.device))
 
-        random.stand_in = note_draw
-        names = list(function(examples))
-        graph, found = lift_constants(trace(with_noise_given, [*examples, *noise]))
-        if watch.ran_users_code:
-            again, found_again = lift_constants(trace(with_noise_given, [*examples, *noise]))
-            if again.code != graph.code or not all(map(_same, found, found_again)):
-                raise Untraceable("it does something else at each call, as by reading the time")
-        run = machine_code(graph, [*examples, *noise], found)
+            recorder, random.stand_in, draws[:] = Recorder(), draw, []
+            examples = [recorder.given(values.detach().clone()) for values in tensors]
+            return recorder.run(lambda: call(examples))
 
-        def program(tensors: list[Tensor]) -> Results:
-            return dict(zip(names, run(tensors + [random.tensor(kind, shape) for kind, shape in draws]), strict=True))
+        def with_noise_given(values: Sequence[Tensor]) -> list[Tensor]:
+            noise = iter(values[len(tensors) :])
+            random.stand_in = lambda *_: next(noise)
+            return call(values)
 
-        return program
+        recording = record()
+        if watch.ran_users_code and record().outline() != recording.outline():
+            raise Untraceable("it does something else at each call, as by reading the time")
+        if random.device.type == "cpu":
+            return Compiled(Program(recording, len(random)), names, draws, [])
+        noise = [torch.zeros(len(random), *shape, device=random.device) for _, shape in draws]
+        return Compiled(CudaGraph(with_noise_given, [*tensors, *noise], recording), names, draws, [])
+
+
+def _name(key: Sequence[Any]) -> str:
+    """Of the innermost method, since an update is handed to the one that logs it."""
+    return str([part for part in key if callable(part)][-1].__name__).lstrip("_")
 
 
 @contextmanager
@@ -130,14 +171,10 @@ def _undoing(state: list[Tensor], before: list[Tensor]) -> Iterator[None]:
                 values.copy_(kept)
 
 
-def _same(first: Tensor, second: Tensor) -> bool:
-    return first.data_ptr() == second.data_ptr() or torch.equal(first, second)
-
-
 def _flatten(value: tuple[Any, ...], key: list[Any], tensors: list[Tensor]) -> None:
     for item in value:
         if isinstance(item, Tensor):
-            key.append(item.shape)
+            key += item.shape, item.dtype
             tensors.append(item.contiguous())
         elif isinstance(item, tuple):
             _flatten(item, key, tensors)
@@ -145,10 +182,3 @@ def _flatten(value: tuple[Any, ...], key: list[Any], tensors: list[Tensor]) -> N
             key.append(item)
         else:
             raise Untraceable(f"it is given a {type(item).__name__}, and not a method, tensors, tuples or constants")
-
-
-def _rebuild(value: Any, tensors: Iterator[Tensor]) -> Any:
-    """`value` with each tensor replaced by the next of `tensors`."""
-    if isinstance(value, tuple):
-        return getattr(type(value), "_make", tuple)([_rebuild(item, tensors) for item in value])
-    return next(tensors) if isinstance(value, Tensor) else value

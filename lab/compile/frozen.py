@@ -17,6 +17,7 @@ from torch import Tensor
 from lab.state import generator_state, is_generator
 
 _LIBRARIES = frozenset(("lab", "torch", "numpy", "pydantic", "typing_extensions", *sys.stdlib_module_names))
+_EFFECTS = ("print", "open", "write", "breakpoint")
 _DEPTH = 6
 
 
@@ -37,7 +38,7 @@ class Watch:
 
     def __init__(self, subject: object) -> None:
         self.subject, self.names = subject, set[str]()
-        self.ran_users_code = False
+        self.ran_users_code, self.effect = False, ""
         self.tensors: list[Tensor] = []
         """Those that it can reach."""
         self.before = self._values(None)
@@ -47,8 +48,12 @@ class Watch:
     def running(self) -> Iterator[None]:
         """Notes each name that is used by the user's code, or an algorithm's, that runs inside."""
 
-        def note(frame: FrameType, event: str, _: object) -> None:
+        def note(frame: FrameType, event: str, called: object) -> None:
             code, module = frame.f_code, frame.f_globals.get("__name__", "")
+            if event == "c_call" and _is_users(module) and (name := getattr(called, "__name__", "")) in _EFFECTS:
+                self.effect = f"it calls {name}"
+            elif event == "call" and module == "logging" and frame.f_back and _is_users(frame.f_back.f_globals.get("__name__")):
+                self.effect = "it logs"
             if event == "call" and ((own := _is_users(module)) or module.startswith("lab.algorithm")):
                 self.ran_users_code |= own
                 self.names.update(code.co_names, code.co_freevars, (c for c in code.co_consts if isinstance(c, str)))
@@ -67,7 +72,7 @@ class Watch:
         known = {value.label for value in self.before}
         changed = [value for value in self.before if value.has_changed()]
         changed += [value for value in self._values(None) if value.label not in known]
-        return f"it changes {changed[0].label}" if changed else None
+        return f"it changes {changed[0].label}" if changed else self.effect or None
 
     def guards(self) -> list[Value]:
         """What it may have read. A program is right only for as long as none of these has changed."""

@@ -1,62 +1,77 @@
-"""The tools that compiling needs, found without importing Inductor, which takes seconds."""
+"""Builds the native kernels with this machine's compiler, once, and keeps them for later runs."""
 
 import contextlib
-import importlib.util
+import ctypes
+import hashlib
 import os
 import platform
 import subprocess
 import sys
+from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 
-import torch
+from filelock import FileLock
+
+SOURCES = [Path(__file__).with_name(name) for name in ("kernels.cpp", "vectors.h", "product.h")]
+FLAGS = (
+    *("-std=c++17", "-O2", "-shared", "-fPIC"),
+    *("-fopenmp-simd", "-fno-math-errno", "-ffp-contract=fast", "-fno-strict-aliasing"),
+)
+Kernels = Callable[[int, int, int], int]
+"""`run` of kernels.cpp."""
 
 
-def cpp_compiler() -> str:
-    """The one that Inductor picks: it tries no other. It is also told to use this one, so the two cannot disagree."""
-    return os.environ.get("CXX", {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++"))
+class NoKernels(Exception):
+    """Says what is missing."""
 
 
-def missing_tool(device: str) -> str | None:
-    """What this machine lacks to compile for `device`."""
-    if _compiler_version() is None:
-        return f"{cpp_compiler()} does not run (CXX can name another), and without it there is no C++ compiler"
-    if device != "cpu":
-        from torch.utils import cpp_extension
-
-        kit, home = ("ROCm", cpp_extension.ROCM_HOME) if torch.version.hip else ("CUDA", cpp_extension.CUDA_HOME)
-        if not (home and Path(home).is_dir()):
-            return f"the compiler needs the {kit} toolkit, which was not found ({kit.upper()}_HOME can name its folder)"
-        if not importlib.util.find_spec("triton"):
-            return "the compiler needs the package triton, which is not installed"
-    return None
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lockstep-lab"
 
 
-def target_facts(device: torch.device) -> list[object]:
-    """What machine code depends on beside its source. A GPU's program has a part that is built for the host too."""
-    facts: list[object] = [
-        sorted(torch.cpu.get_capabilities().items()),
-        _processor_features(),
-        torch.backends.cpu.get_cpu_capability(),
-        os.environ.get("TORCHINDUCTOR_CPP_MARCH"),
-        (cpp_compiler(), _compiler_version()),
-        (sys.platform, platform.libc_ver(), platform.mac_ver()),
-        torch.__version__,
-    ]
-    if device.type == "cuda":
-        facts += [torch.cuda.get_device_name(device), torch.cuda.get_device_capability(device), torch.version.cuda]
-    return facts
+def kernels() -> Kernels:
+    """Raises NoKernels. `CXX` names the compiler, and `CXXFLAGS` the processor, if it is not to be this one."""
+    this_processor = "-mcpu=native" if platform.machine() in ("arm64", "aarch64") else "-march=native"
+    compiler = os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
+    return _built(cache_folder(), compiler, os.environ.get("CXXFLAGS", this_processor))
 
 
-def _compiler_version() -> bytes | None:
+@cache
+def _built(folder: Path, compiler: str, target: str) -> Kernels:
+    command = [*compiler.split(), *FLAGS, *target.split()]
     try:
-        command = [cpp_compiler(), "/help" if sys.platform == "win32" else "--version"]
-        return subprocess.check_output(command, stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        version = subprocess.run([*compiler.split(), "--version"], capture_output=True, check=True).stdout
     except (OSError, subprocess.SubprocessError):
-        return None
+        raise NoKernels(f"there is no C++ compiler: {compiler} does not run (CXX can name another)") from None
+    facts = (command, version, _processor(), platform.libc_ver(), [path.read_bytes() for path in SOURCES])
+    stem = f"kernels-{_digest(repr(facts).encode())}"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder / f"{stem}.lock"):  # all of a cluster's workers want it at the same time
+            # The name ends in a checksum, since damaged machine code could give wrong numbers.
+            sound = [path for path in folder.glob(f"{stem}-*.so") if path.stem.endswith(_digest(path.read_bytes()))]
+            library = ctypes.CDLL(str(sound[0] if sound else _build(command, folder / stem)))
+    except OSError as error:
+        raise NoKernels(f"the kernels cannot be kept in {folder} (XDG_CACHE_HOME can move it): {error}") from None
+    library.run.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int)
+    return library.run
 
 
-def _processor_features() -> str:
-    """Inductor builds with -march=native, which uses more of them than torch lists."""
+def _build(command: list[str], partial: Path) -> Path:
+    built = subprocess.run([*command, str(SOURCES[0]), "-o", str(partial)], capture_output=True, text=True)
+    if built.returncode:
+        reason = next((line for line in built.stderr.splitlines() if "error" in line), built.stderr[-200:])
+        raise NoKernels(f"{command[0]} could not build the kernels, which need GCC 9 or Clang 10: {reason}")
+    return partial.replace(f"{partial}-{_digest(partial.read_bytes())}.so")
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
+def _processor() -> str:
+    """Machines may share the folder."""
     with contextlib.suppress(OSError), Path("/proc/cpuinfo").open() as lines:
         return next((line for line in lines if line.startswith(("flags", "Features"))), "")
-    return ""
+    return platform.node()

@@ -7,6 +7,7 @@ import gymnasium as gym
 import numpy as np
 
 from lab import registry
+from lab.compile.arrays import compiled_on
 from lab.env.base import Copies, Step
 from lab.spec.env_options import EnvOptions
 
@@ -42,37 +43,50 @@ def find_array_env(options: EnvOptions, copies: int) -> ArrayEnv | None:
 
 
 class ArrayCopies(Copies):
-    def __init__(self, dynamics: ArrayEnv, options: EnvOptions, count: int, cut_at: int | None = None) -> None:
+    def __init__(
+        self, dynamics: ArrayEnv, options: EnvOptions, count: int, cut_at: int | None = None, compiled: bool = False
+    ) -> None:
         super().__init__(count)
         own_limit = gym.registry[options.name].max_episode_steps if options.name in gym.registry else None
         self.dynamics, self.limit = dynamics, min(options.max_t or own_limit or 2**62, cut_at or 2**62)
-        self.steps = np.zeros(count, np.int64)
+        self.steps, self.reward, self.flags = np.zeros(count, np.int64), np.zeros(count), np.zeros((3, count), np.bool_)
+        self.compiles = compiled
 
     def reset(self, seeds: Sequence[int]) -> np.ndarray:
         self.randoms = [np.random.default_rng(seed) for seed in seeds]  # as Gymnasium seeds its envs
         self.state = np.asfortranarray([self.dynamics.start(random) for random in self.randoms])
-        return self._frames()
+        self.frames = self._observed()
+        self.actions: np.ndarray | None = None
+        return self.frames.copy()
 
     def step(self, actions: np.ndarray) -> Step:
-        stopped = np.count_nonzero(self.live) < len(self.live)
-        before = self.state.copy() if stopped else None
-        reward, terminated = self.dynamics.advance(self.state, actions, self.randoms)
-        self.steps += 1
-        truncated = self.steps >= self.limit
-        if before is not None:
-            np.copyto(self.state, before, where=~self.live[:, None])
-            reward, terminated, truncated = (
-                np.where(self.live, reward, 0.0),
-                terminated & self.live,
-                truncated & self.live,
-            )
-        next_obs = obs = self._frames()
-        restarted = terminated | truncated
-        if np.count_nonzero(restarted):
-            for index in restarted.nonzero()[0].tolist():
+        if self.actions is None:
+            self.actions = actions.copy()
+            self.arrays = (self.state, self.actions, self.live, self.steps, self.reward, self.flags, self.frames)
+            self.program = self.compiles and compiled_on(self.dynamics, self._advance, self.arrays)
+        self.actions[...] = actions
+        if not (self.program and self.program()):
+            self._advance(self.dynamics, *self.arrays, self.randoms, np.count_nonzero(self.live) == len(self.live))
+        next_obs = obs = self.frames.copy()
+        flags = self.flags.copy()
+        if len(over := flags[2].nonzero()[0]):
+            for index in over.tolist():
                 self.state[index], self.steps[index] = self.dynamics.start(self.randoms[index]), 0
-            obs = self._frames()
-        return Step(next_obs, reward, terminated, truncated, restarted, obs)
+            obs = np.where(flags[2, :, None], self._observed(), next_obs)
+        return Step(next_obs, self.reward.copy(), flags[0], flags[1], flags[2], obs)
+
+    def _advance(self, dynamics: ArrayEnv, *arrays: Any) -> None:
+        """In place, so that it can be compiled. That goes without generators, so an env that draws stays in NumPy."""
+        state, actions, live, steps, reward, flags, frames, randoms, all_live = (*arrays, None, False)[:9]
+        before = state if all_live else state.copy()
+        reward[:], flags[0] = dynamics.advance(state, actions, randoms)
+        steps += 1
+        flags[1] = steps >= self.limit
+        if not all_live:
+            state[:], reward[:] = np.where(live[:, None], state, before), np.where(live, reward, 0.0)
+            flags[:] = flags & live
+        flags[2] = flags[0] | flags[1]
+        frames[:] = dynamics.observe(state)
 
     def save(self) -> list[Any]:
         generators = (random.bit_generator.state for random in self.randoms)
@@ -84,5 +98,5 @@ class ArrayCopies(Copies):
             self.state[index], self.steps[index], self.randoms[index].bit_generator.state = state, steps, generator
         return np.zeros(len(saved), np.bool_)
 
-    def _frames(self) -> np.ndarray:
+    def _observed(self) -> np.ndarray:
         return self.dynamics.observe(self.state).astype(np.float32, order="C")

@@ -45,6 +45,7 @@ class EnvBatch(Stateful):
         helpers: Helpers | None = None,
         make: MakeEnv | None = None,
         trials: int = 1,
+        compiled: bool = False,
     ) -> None:
         """The sessions are those of this many `trials`, each of which gets the kind of env that it would alone."""
         self.spaces, self.shape, self.width = spaces, (sessions, width), width
@@ -55,7 +56,7 @@ class EnvBatch(Stateful):
 
         self.copies: Copies
         if not make and (dynamics := find_array_env(options, count // trials)):
-            self.copies = ArrayCopies(dynamics, options, count, cut_at)
+            self.copies = ArrayCopies(dynamics, options, count, cut_at, compiled)
         elif helpers and count > 1:
             self.copies = ParallelCopies(options, spaces, count, mark_copy, cut_at, helpers)
         else:

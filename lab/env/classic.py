@@ -24,7 +24,6 @@ class CartPole(ArrayEnv):
     """A pole of mass 0.1 and half-length 0.5 on a cart of mass 1 (Barto et al. 1983), in Euler steps of 0.02 s."""
 
     min_copies = 3
-    PUSH = np.array([-10.0, 10.0])
 
     def start(self, random: np.random.Generator) -> np.ndarray:
         return random.uniform(-0.05, 0.05, 4)
@@ -32,7 +31,7 @@ class CartPole(ArrayEnv):
     def advance(self, state: np.ndarray, action: np.ndarray, randoms: Randoms) -> Outcome:
         place, speed, angle, spin = state.T
         sin, cos = np.sin(angle), np.cos(angle)
-        pull = (self.PUSH[action] + 0.05 * (spin * spin) * sin) / 1.1
+        pull = (20.0 * action - 10 + 0.05 * (spin * spin) * sin) / 1.1
         spin_change = (9.8 * sin - cos * pull) / (0.5 * (4 / 3 - 0.1 * (cos * cos) / 1.1))
         place += 0.02 * speed
         speed += 0.02 * (pull - 0.05 * spin_change * cos / 1.1)
@@ -59,7 +58,7 @@ class Pendulum(ArrayEnv):
 
     def observe(self, state: np.ndarray) -> np.ndarray:
         angle, spin = state.T
-        return np.array([np.cos(angle), np.sin(angle), spin]).T
+        return np.stack([np.cos(angle), np.sin(angle), spin], 1)
 
 
 @register("MountainCar-v0")
@@ -123,8 +122,8 @@ class Acrobot(ArrayEnv):
         elbow_change = (torque + share * inner_load - half_sin * shoulder_spin**2 - outer_load) / (
             1.25 - share * coupling
         )
-        return np.array([shoulder_spin, elbow_spin, -(coupling * elbow_change + inner_load) / inertia, elbow_change])
+        return np.stack([shoulder_spin, elbow_spin, -(coupling * elbow_change + inner_load) / inertia, elbow_change])
 
     def observe(self, state: np.ndarray) -> np.ndarray:
         cos, sin = np.cos(state.T[:2]), np.sin(state.T[:2])
-        return np.array([cos[0], sin[0], cos[1], sin[1], *state.T[2:]]).T
+        return np.stack([cos[0], sin[0], cos[1], sin[1], *state.T[2:]], 1)

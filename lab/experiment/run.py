@@ -184,7 +184,7 @@ def _headline(spec: Spec, plan: Plan) -> str:
         f"{spec.name}: {spec.algorithm.name} on {spec.env.name}, {spec.meta.max_session} session(s) of "
         f"{spec.session_frames:,} frames in {len(plan.groups)} process(es), "
         f"on the {'GPU' if plan.device == 'cuda' else 'CPU'}"
-        + (", compiled (which takes about half a minute the first time)" if plan.compiled else "")
+        + (", compiled" if plan.compiled else "")
     )
 
 

@@ -31,7 +31,7 @@ from lab.store.policy_files import PolicyFiles
 from lab.store.trial_record import Failure, SessionState, Status
 from lab.train import devices
 from lab.train.evaluation import random_return
-from lab.train.events import Checkpointing, Event, Level, Note, RandomReturn, Regrouped, Reply, RunsEagerly, Started
+from lab.train.events import Checkpointing, Event, Level, Note, RandomReturn, Regrouped, Reply, Started
 from lab.train.group import SessionGroup
 from lab.train.hogwild import join_model
 from lab.train.job import Gauge, Job
@@ -107,7 +107,7 @@ class Worker:
         self.policy_files = {trial: PolicyFiles(self.folders[trial], job.specs[trial], job.spaces) for trial in specs}
         self.unwritten: set[int] = set()  # rows whose policy files are out of date
         self.saved_frame, self.save_after = 0, time.monotonic() + CHECKPOINT_SECONDS
-        self.told_to_stop, self.told_of_eager, self.filming = job.closing, False, self.spec.meta.eval.video
+        self.told_to_stop, self.filming = job.closing, self.spec.meta.eval.video
         self.splits_for_sure = len(specs) == 1
         device = devices.claim(job.plan.device, job.group)
         frame, self.saved = self._load(device)
@@ -229,9 +229,6 @@ class Worker:
         for event in events:
             if self.filming and isinstance(event, Report) and event.kind == "eval" and not self.gauge.interrupt:
                 self._film(event.trial, event.session)
-        if (compiler := self.group.agent.algorithm.compiler) and compiler.failure and not self.told_of_eager:
-            self.told_of_eager = True
-            events.append(RunsEagerly())
         if events:
             self._send(*events)
 

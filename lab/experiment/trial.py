@@ -24,7 +24,6 @@ from lab.train.events import (
     RandomReturn,
     Refused,
     Reply,
-    RunsEagerly,
     Started,
 )
 
@@ -115,8 +114,6 @@ class Trial:
                 self.record.update(event)
             case RandomReturn(value):
                 self.record.data["random_return"] = value
-            case RunsEagerly():
-                self.record.data["compiled"] = False
             case Refused(reason):
                 self.record.fail(Failure(reason))
             case Note(text, "error"):

@@ -9,6 +9,7 @@ from pydantic import AfterValidator, Field
 from torch import Tensor, nn
 
 from lab.errors import SpecError
+from lab.net import patches
 from lab.net.base import ACTIVATIONS, Inputs, Net
 from lab.net.mlp import NormOptions, Widths, dense_layers
 from lab.net.renorm import BatchRenorm1d
@@ -50,6 +51,8 @@ class ImageEncoder(nn.Module):
             )
             self.towers.append(tower)
             self.size += size
+        images = [math.prod(part) for part in inputs.parts if len(part) in (2, 3)]
+        self.is_small_and_plain = max(images) <= patches.LARGEST and not (batch_norm and len(rows) > 1)
 
     def forward(self, x: Tensor) -> Tensor:
         leading = x.shape[: -len(self.inputs.step_shape)]

@@ -12,6 +12,8 @@ from torch.backends import cudnn
 from torch.nn import functional as F
 
 from lab.net.base import ACTIVATIONS, Broadcast
+from lab.net import patches
+from lab.net.conv import ImageEncoder
 from lab.net.dense import Dense
 from lab.net.heads import Head, HeadReader
 from lab.net.model import Model
@@ -71,8 +73,9 @@ class Stack(Stateful):
         return not any(isinstance(layer, _EachRow) for layer in (*self.layers, *self.heads.forwards))
 
     @property
-    def wide(self) -> bool:
-        return any(isinstance(layer, Dense) and layer.wide for layer in self.layers)
+    def may_draw(self) -> bool:
+        """Whether a layer may use torch's generator, which is then seeded for each row and call."""
+        return any(isinstance(layer, _EachRow) and layer.random for layer in (*self.layers, *self.heads.forwards))
 
     def train(self, mode: bool) -> None:
         self.training = mode
@@ -121,6 +124,9 @@ class _Builder:
         if isinstance(first, Broadcast):
             shell = self.broadcast(copies)
             return shell.forward if isinstance(first, Head) else shell
+        if kind is ImageEncoder and first.is_small_and_plain:
+            towers = zip(*(encoder.towers for encoder in copies), strict=True)
+            return patches.batched_encoder(first.inputs, [self._tower(rows) for rows in towers])
         ordinary = _has_weight_and_bias(first)
         if kind is nn.LayerNorm and ordinary and len(first.normalized_shape) == 1:
             return _layer_norm(first, self._leaf(copies, "weight"), self._leaf(copies, "bias"))
@@ -134,6 +140,14 @@ class _Builder:
                 self.stack.groups.append(list(values))
         self.stack.modal += copies
         return _EachRow(copies, self.stack)
+
+    def _tower(self, rows: Sequence[nn.Module]) -> list[Layer]:
+        return [
+            patches.convolution(copies[0], self._leaf(copies, "weight"), self._leaf(copies, "bias"))
+            if isinstance(copies[0], nn.Conv2d)
+            else self.layer(copies)
+            for copies in zip(*(tower.children() for tower in rows), strict=True)
+        ]
 
     def broadcast(self, copies: Sequence[Any]) -> nn.Module:
         """A copy of a `Broadcast` layer whose tensors are the stacked ones."""

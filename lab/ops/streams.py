@@ -60,6 +60,9 @@ class Streams(Stateful):
         self.blocks = {kind: np.empty((len(seeds), 0), np.float32) for kind in ("uniform", "normal", "gumbel")}
         self.stand_in: Source | None = None  # while a function is traced, its noise must come in as inputs
 
+    def __len__(self) -> int:
+        return len(self.generators)
+
     def uniform(self, *shape: int) -> Tensor:
         """On [0, 1)."""
         return self.tensor("uniform", shape)

@@ -25,18 +25,18 @@ def pack_key(spec: Spec) -> Hashable:
     return *learners, *nets, plain_gamma, fixed_part(spec.env), meta
 
 
-def for_rows(rows: Sequence[Spec], made: list[RowNumber], traced: bool) -> Spec:
+def for_rows(rows: Sequence[Spec], made: list[RowNumber]) -> Spec:
     """Adds the numbers that have a value for each row to `made`."""
 
-    def choice(part: str, traced: bool) -> Any:
+    def choice(part: str) -> Any:
         choices: list[Choice] = [getattr(spec, part) for spec in rows]
         if not (first := choices[0]):
             return None
-        options = first.options if part.endswith("net") else merged([one.options for one in choices], made, traced)
-        return replace(first, options=options, added=merged([one.added for one in choices], made, traced))
+        options = first.options if part.endswith("net") else merged([one.options for one in choices], made)
+        return replace(first, options=options, added=merged([one.added for one in choices], made))
 
-    parts = {part: choice(part, traced) for part in ("algorithm", "net", "critic_net")}
-    return replace(rows[0], **parts, memory=choice("memory", False), env=merged([spec.env for spec in rows], made))
+    parts = {part: choice(part) for part in ("algorithm", "net", "critic_net", "memory")}
+    return replace(rows[0], **parts, env=merged([spec.env for spec in rows], made))
 
 
 def at_frame(spec: Spec, frame: int) -> Spec:

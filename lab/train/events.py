@@ -50,10 +50,6 @@ class RandomReturn(NamedTuple):
     value: float
 
 
-class RunsEagerly(NamedTuple):
-    """Compiling was planned, and failed."""
-
-
 class Checkpointing(NamedTuple):
     """All rows so far must be on disk before the reply, since the checkpoint will count on them."""
 
@@ -67,7 +63,7 @@ class Reply(NamedTuple):
 
 
 Event = (
-    Report | SessionState | Planned | Started | Regrouped | Refused | Note | RandomReturn | RunsEagerly | Checkpointing
+    Report | SessionState | Planned | Started | Regrouped | Refused | Note | RandomReturn | Checkpointing
 )
 Hear = Callable[[Sequence[int], Sequence[Event]], Reply]
 """Takes the numbers of a batch's trials, and its events. One that names no trial concerns them all."""

@@ -83,7 +83,7 @@ class SessionGroup(Stateful):
         self.device, self.compiled = device, compiled
         self._build_agent(frame - self.spec.env.num_envs)
         self.mark, self.pulse, self.helpers = mark, pulse, helpers
-        self.envs = self._make_envs(self.spec.env.num_envs)
+        self.envs = self._make_envs(self.spec.env.num_envs, compiled=compiled and device.type == "cpu")
         self.changed: list[int] = []  # rows whose session has failed or reached its goal, and is yet to be reported
         self.elapsed, self.began, self.due = 0.0, time.perf_counter(), 0
 
@@ -93,7 +93,7 @@ class SessionGroup(Stateful):
         rows = [now[session.trial] for session in self.sessions]
         # Workers of one model start from the same weights.
         weight_seeds = [self.spec.session_seed(0)] * len(rows) if self.spec.meta.distributed else None
-        self.agent = Agent(rows[0], self.spaces, self.seeds, self.device, weight_seeds, rows=rows, traced=self.compiled)
+        self.agent = Agent(rows[0], self.spaces, self.seeds, self.device, weight_seeds, rows=rows)
         if self.compiled:
             self.agent.compile()
         changes = (change.frame for spec in self.specs.values() for change in spec.meta.value_schedule)
@@ -280,11 +280,9 @@ class SessionGroup(Stateful):
             self.envs.live[row] = False
             self.changed.append(row)
 
-    def _make_envs(self, width: int, cut_at: int | None = None) -> EnvBatch:
-        shape, trials = (len(self.sessions), width), len(self.specs)
-        return EnvBatch(
-            self.spec.env, self.spaces, *shape, cut_at=cut_at, mark=self.mark, helpers=self.helpers, trials=trials
-        )
+    def _make_envs(self, width: int, cut_at: int | None = None, compiled: bool = False) -> EnvBatch:
+        how: dict[str, Any] = {"mark": self.mark, "helpers": self.helpers, "trials": len(self.specs)}
+        return EnvBatch(self.spec.env, self.spaces, len(self.sessions), width, cut_at=cut_at, compiled=compiled, **how)
 
 
 def _means(score: float, length: float, env_return: float) -> dict[str, float]:

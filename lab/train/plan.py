@@ -8,7 +8,7 @@ from statistics import median
 from typing import Any
 
 from lab.agent import Agent
-from lab.compile.toolchain import missing_tool
+from lab.compile.toolchain import NoKernels, kernels
 from lab.env import parallel
 from lab.env.array import find_array_env
 from lab.env.inspection import Findings
@@ -21,8 +21,8 @@ SPLIT_FRAMES, SPLIT_UPDATES = 20_000, 1_000
 """A trial with fewer frames and updates than these, over all its sessions, ends before a second process would help."""
 SPLIT_WORK = 2_000_000
 """Sessions times parameters times the rows of a batch. Below this, half of the sessions take about as long as all."""
-COMPILE_UPDATES = 20_000
-"""Compiling takes about as long as this many updates gain from it; a little longer for DQN, and shorter for SAC."""
+COMPILE_FRAMES = 1_000
+"""A shorter run would not repay the tracing."""
 LARGE_PARAMETERS = 50_000
 """From here a second process always pays, and so do threads for layers such as convolutions."""
 THREADED_DENSE_PARAMETERS = 1_000_000
@@ -77,7 +77,6 @@ def trial_cores(spec: Spec, offered: int | None = None) -> int:
 def make_plan(spec: Spec, agent: Agent, findings: Findings, cores: int, trials: int = 1) -> Plan:
     """For a pack of this many `trials`, each group has its sessions of them all."""
     sessions, device = spec.meta.max_session, _device(spec, agent)
-    updates = spec.session_frames * agent.algorithm.updates_per_frame
     parameters = sum(net.stack.params.numel() for net in agent.nets.built)
     fitting = max(1, _sessions_that_fit(spec, agent) // trials)
     large, worthwhile = parameters >= LARGE_PARAMETERS, worth_splitting(spec, agent, trials)
@@ -90,7 +89,7 @@ def make_plan(spec: Spec, agent: Agent, findings: Findings, cores: int, trials: 
     groups = evenly(range(sessions), count)
     threaded = parameters >= THREADED_DENSE_PARAMETERS if _all_batched(agent) else large
     threads = max(1, cores // concurrent) if threaded else 1
-    plan = Plan(groups, concurrent, threads, device, _compiles(spec, agent, updates, device))
+    plan = Plan(groups, concurrent, threads, device, _compiles(spec, agent, threads, device))
     return replace(plan, env_processes=_env_processes(spec, plan, findings, cores, trials))
 
 
@@ -133,13 +132,18 @@ def _device(spec: Spec, agent: Agent) -> str:
     return "cpu"
 
 
-def _compiles(spec: Spec, agent: Agent, updates: float, device: str) -> bool:
+def _compiles(spec: Spec, agent: Agent, threads: int, device: str) -> bool:
     asked = spec.meta.compile
-    slower = device == "cpu" and any(net.stack.wide for net in agent.nets.built)  # it would lose oneDNN's products
-    if not asked or (asked == "auto" and (updates < COMPILE_UPDATES or slower)):
+    slower = device == "cpu" and threads > 1 and _all_batched(agent)  # the kernels use one thread
+    if not asked or (asked == "auto" and (spec.session_frames < COMPILE_FRAMES or slower)):
         return False
     racing = spec.meta.distributed and "workers of one model change its weights in the middle of each other's updates"
-    obstacle = agent.algorithm.compile_obstacle() or racing or missing_tool(device)
-    if obstacle and (asked is True or "compiler" in obstacle):
+    obstacle, worth_telling = agent.algorithm.compile_obstacle() or racing, asked is True
+    if not obstacle and device == "cpu":
+        try:
+            kernels()
+        except NoKernels as missing:
+            obstacle, worth_telling = str(missing), True
+    if obstacle and worth_telling:
         warnings.warn(f"{spec.source}: meta.compile: {obstacle}, so this runs eagerly.", SpecWarning, stacklevel=1)
     return not obstacle

@@ -1,0 +1,117 @@
+"""Compiles a function that is written in NumPy, by handing it tensors that pass for arrays."""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.lib.mixins import NDArrayOperatorsMixin
+from torch import Tensor
+
+from lab.compile.frozen import Watch
+from lab.compile.program import Program
+from lab.compile.recording import Recorder, mapped
+
+_RENAMED = {"absolute": "abs", "power": "pow", "invert": "bitwise_not", "equal": "eq", "rint": "round"}
+_FUNCTIONS = ("where", "clip", "stack", "concatenate", "sum", "mean", "any", "all", "zeros_like", "ones_like")
+
+
+class Disguised(NDArrayOperatorsMixin):
+    """What it lacks raises, and the function then stays in NumPy."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor, self.shape = tensor, tuple(tensor.shape)
+        self.dtype: np.dtype = np.dtype(str(tensor.dtype).removeprefix("torch."))
+
+    def __array_ufunc__(self, function: Any, method: str, *inputs: Any, out: Any = ()) -> "Disguised":
+        # NumPy says which types it would compute in, since torch's rules differ.
+        kinds = [type(x) if type(x) in (int, float) else np.result_type(getattr(x, "dtype", x)) for x in inputs]
+        types = getattr(function, "resolve_dtypes" if method == "__call__" else "")((*kinds, None))
+        tensors = [_tensor(x, kind) for x, kind in zip(inputs, types, strict=False)]
+        result = getattr(torch, _RENAMED.get(function.__name__, function.__name__))(*tensors)
+        return Disguised(out[0].tensor.copy_(result) if out else result)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> "Disguised":
+        name = _FUNCTIONS[_FUNCTIONS.index(function.__name__)]
+        if name in ("where", "clip"):
+            values = args[name == "where" :]
+            kind = np.result_type(*(getattr(x, "dtype", x) for x in values))
+            args = (*args[: name == "where"], *(_tensor(x, kind) for x in values))
+        args = mapped(mapped(args, np.ndarray, torch.tensor), Disguised, lambda x: x.tensor)
+        return Disguised(getattr(torch, name)(*args, **kwargs))
+
+    def __getitem__(self, index: Any) -> "Disguised":
+        return Disguised(self.tensor[mapped(index, Disguised, lambda x: x.tensor)])
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        if isinstance(index, Disguised) and index.shape == self.shape and np.isscalar(value):
+            self.tensor.masked_fill_(index.tensor, value)  # type: ignore[arg-type]
+        elif all(isinstance(part, int | slice) or part is ... for part in (index if type(index) is tuple else [index])):
+            self.tensor[index].copy_(_tensor(value, self.dtype))
+        else:
+            _refuse()
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator["Disguised"]:
+        return map(Disguised, self.tensor.unbind())
+
+    def __array__(self, *_: Any, **__: Any) -> Any:
+        _refuse()
+
+    __bool__ = __array__
+
+    @property
+    def T(self) -> "Disguised":
+        return Disguised(self.tensor.t())
+
+    def astype(self, dtype: Any) -> "Disguised":
+        return Disguised(_tensor(self, np.dtype(dtype)).clone())
+
+    def copy(self) -> "Disguised":
+        return self.astype(self.dtype)
+
+
+def _tensor(value: Any, dtype: np.dtype) -> Tensor:
+    if isinstance(value, Disguised):
+        return value.tensor.to(getattr(torch, dtype.name))
+    return torch.from_numpy(np.array(value, dtype))
+
+
+def _refuse() -> None:
+    raise TypeError("its values are not known yet")
+
+
+def compiled_on(subject: Any, function: Callable[..., None], arrays: Sequence[np.ndarray]) -> Callable[[], bool] | None:
+    """`function(subject, *arrays)`, which works in place, as a native program. None if it cannot be one.
+
+    A call does nothing, and returns False, once a Python value that the function read has changed.
+    """
+    before, expected = [values.copy() for values in arrays], [values.copy() for values in arrays]
+    try:
+        watch = Watch(twin := copy.deepcopy(subject))
+        with watch.running():
+            function(twin, *expected)
+        if watch.change():
+            return None
+        disguised = [Disguised(torch.from_numpy(values)) for values in arrays]
+        program = Program(Recorder().run(lambda: function(twin, *disguised) or []), 1)
+        if not all(np.allclose(*pair, 1e-6, 1e-12, equal_nan=True) for pair in zip(arrays, expected, strict=True)):
+            return None
+    except Exception:
+        return None
+    finally:
+        for values, kept in zip(arrays, before, strict=True):
+            values[...] = kept
+    watch.subject = subject
+    guards = watch.guards()
+
+    def run() -> bool:
+        if guards and any(guard.has_changed() for guard in guards):
+            return False
+        program.run()
+        return True
+
+    return run

@@ -1,0 +1,332 @@
+"""torch's operations, written in the kernels' steps. One that is not here stays a call of torch."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from lab.compile.recording import Call, found_in, mapped
+from lab.compile.instructions import TYPES, Instruction, Tape, Term
+from lab.compile.views import View
+
+Axes = Sequence[int] | int | None
+
+
+def lowered(call: Call) -> Sequence[Instruction | Call]:
+    name = call.operation.overloadpacket.__name__.removesuffix("_")
+    results = [view for view in call.results if view]
+    if (results and not any(math.prod(view.shape) for view in results)) or "empty" in name.split("_"):
+        return []
+    keywords = {key: value for key, value in call.keywords.items() if key not in _ABOUT_THE_RESULT}
+    views = found_in((call.arguments, keywords), View)
+    hollow = name != "cat" and not all(math.prod(view.shape) for view in views)
+    if hollow or any(view.dtype not in TYPES for view in (*views, *results)):
+        return [call]
+    tape = Tape(_computed_in(views, results, (*call.arguments, *keywords.values())))
+    arguments, keywords = mapped((call.arguments, keywords), View, lambda view: Term(tape, view))
+    try:
+        if name in IN_PARTS:
+            IN_PARTS[name](tape, results[0], *arguments, **keywords)
+        else:
+            values = FORMULAS[name](*arguments, **keywords)
+            for out, value in zip(call.results, values if isinstance(values, tuple) else (values,), strict=True):
+                if out:
+                    tape.write(out, value)
+    except (KeyError, TypeError, NotImplementedError):  # no rule, or none for these arguments
+        return [call]
+    return tape.steps
+
+
+_ABOUT_THE_RESULT = ("out", "dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking")
+
+
+def _computed_in(views: Sequence[View], results: Sequence[View], arguments: Sequence[Any]) -> torch.dtype:
+    kinds, with_axes = {view.dtype for view in (*views, *results)}, {view.dtype for view in views if view.shape}
+    if torch.float64 in (*with_axes, *(view.dtype for view in results)) or (
+        torch.float64 in kinds and torch.float32 not in with_axes
+    ):
+        return torch.float64
+    if torch.float32 in kinds or kinds == {torch.bool}:
+        return torch.float32
+    return torch.float64 if any(isinstance(value, float) for value in arguments) else torch.int64
+
+
+def _require(condition: object) -> None:
+    if not condition:
+        raise NotImplementedError
+
+
+def _one(function: str) -> Callable[..., Term]:
+    return lambda x, *others: (x if isinstance(x, Term) else others[0]).tape.map(function, x, *others)
+
+
+def _flags(function: Callable[..., Term]) -> Callable[..., Term]:
+    def formula(*terms: Term) -> Term:
+        _require(all(isinstance(term, Term) and term.view.dtype is torch.bool for term in terms))
+        return function(*terms)
+
+    return formula
+
+
+def _add(a: Term, b: Term | float, alpha: float = 1) -> Term:
+    return a + b if alpha == 1 else a.tape.map("add_product", a, b, alpha) if isinstance(a, Term) else a + b * alpha
+
+
+def _clamp(x: Term, min: Term | float | None = None, max: Term | float | None = None) -> Term:
+    x = x if min is None else x("max", min)
+    return x if max is None else x("min", max)
+
+
+def _power(x: Term, exponent: Term | float) -> Term:
+    simple = {1: lambda: x, 2: lambda: x * x, 3: lambda: x * x * x, 0.5: lambda: x("sqrt"), -1: lambda: 1 / x}
+    return simple[exponent]() if exponent in simple else _one("pow")(x, exponent)  # type: ignore[index]
+
+
+def _remainder(x: Term, divisor: Term | float) -> Term:
+    rest = _one("fmod")(x, divisor)
+    return (rest * divisor)("lt", 0)("where", rest + divisor, rest)
+
+
+def _mean(x: Term, axes: Axes = None, keepdim: bool = False) -> Term:
+    total = x.fold("add", axes)
+    return total / (math.prod(x.shape) // math.prod(total.shape))
+
+
+def _norm(x: Term, order: float = 2, axes: Axes = None, keepdim: bool = False) -> Term:
+    _require(order == 2)
+    return (x * x).fold("add", axes)("sqrt")
+
+
+def _place(function: str) -> Callable[..., Term]:
+    def formula(x: Term, axis: int | None = None, keepdim: bool = False) -> Term:
+        _require(axis is not None and x.shape)
+        return x.fold(function, axis, "place")
+
+    return formula
+
+
+def _extreme(function: str) -> Callable[..., Any]:
+    def formula(x: Term, axis: int | None = None, keepdim: bool = False) -> Any:
+        _require(not isinstance(axis, Term))
+        return x.fold(function, axis) if axis is None else (x.fold(function, axis), _place(function)(x, axis))
+
+    return formula
+
+
+def _sigmoid(x: Term) -> Term:
+    return 1 / (1 + (-x)("exp"))
+
+
+def _softmax(x: Term, axis: int, _: bool) -> Term:
+    weights = (x - x.fold("max", axis))("exp")
+    return weights / weights.fold("add", axis)
+
+
+def _log_softmax(x: Term, axis: int, _: bool) -> Term:
+    shifted = x - x.fold("max", axis)
+    return shifted - shifted("exp").fold("add", axis)("log")
+
+
+def _huber(x: Term, target: Term, reduction: int = 1, delta: float = 1.0) -> Term:
+    _require(not reduction and delta)
+    size = (x - target)("abs")
+    inner = size("min", delta)
+    return inner * size("add_product", inner, -0.5)
+
+
+def _huber_slope(grad: Term, x: Term, target: Term, reduction: int, delta: float) -> Term:
+    _require(not reduction and delta)
+    return grad * _clamp(x - target, -delta, delta)
+
+
+def _squared_error(x: Term, target: Term, reduction: int = 1) -> Term:
+    _require(not reduction)
+    return _power(x - target, 2)
+
+
+def _squared_error_slope(grad: Term, x: Term, target: Term, reduction: int) -> Term:
+    _require(not reduction)
+    return (x - target) * (grad * 2)
+
+
+def _layer_norm(x: Term, shape: Sequence[int], weight: None, bias: None, eps: float) -> tuple[Term, ...]:
+    _require(weight is None and bias is None and len(shape) == 1)
+    centred = x - (mean := _mean(x, -1))
+    scale = 1 / (_mean(centred * centred, -1) + eps)("sqrt")
+    return centred * scale, mean, scale
+
+
+def _layer_norm_slope(grad: Term, x: Term, shape: Any, mean: Term, scale: Term, weight: None, *_: Any) -> Any:
+    _require(weight is None and _[0] is None and len(shape) == 1)
+    normal = (x - mean) * scale
+    return (grad - _mean(grad, -1))("add_product", normal, -_mean(grad * normal, -1)) * scale, None, None
+
+
+def _elu(x: Term, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Term:
+    return x("le", 0)("where", ((x * input_scale)("exp") - 1) * (alpha * scale), x * scale)
+
+
+def _elu_slope(grad: Term, alpha: float, scale: float, input_scale: float, is_result: bool, x: Term) -> Term:
+    below = x + alpha * scale if is_result else (x * input_scale)("exp") * (alpha * scale)
+    return grad * x("le", 0)("where", below * input_scale, scale)
+
+
+def _gelu(x: Term, approximate: str = "none") -> Term:
+    _require(approximate == "none")
+    return x * 0.5 * (1 + (x * math.sqrt(0.5))("erf"))
+
+
+def _silu_slope(grad: Term, x: Term) -> Term:
+    gate = _sigmoid(x)
+    return grad * gate * (1 + x * (1 - gate))
+
+
+FORMULAS: dict[str, Callable[..., Any]] = {
+    **{name: _one(name) for name in ("mul", "div", "abs", "sqrt", "exp", "log", "log1p", "tanh", "floor", "lerp")},
+    **{name: _one(name) for name in ("sin", "cos", "erf", "fmod", "lt", "le", "eq", "ne", "where")},
+    **dict.fromkeys(("clone", "_to_copy"), lambda x: x),
+    **dict.fromkeys(("zeros", "zeros_like", "new_zeros", "zero"), lambda *_: 0),
+    **dict.fromkeys(("ones", "ones_like", "new_ones"), lambda *_: 1),
+    **dict.fromkeys(("full", "full_like", "new_full", "fill", "scalar_tensor"), lambda *arguments: arguments[-1]),
+    **dict.fromkeys(("logical_and", "bitwise_and"), _flags(lambda a, b: a("min", b))),
+    **dict.fromkeys(("logical_or", "bitwise_or"), _flags(lambda a, b: a("max", b))),
+    **dict.fromkeys(("logical_not", "bitwise_not"), _flags(lambda a: a("eq", 0))),
+    "copy": lambda _, source, non_blocking=False: source,
+    "add": _add,
+    "sub": lambda a, b, alpha=1: a - b * alpha,
+    "rsub": lambda a, b, alpha=1: b - a * alpha,
+    "neg": lambda x: -x,
+    "reciprocal": lambda x: 1 / x,
+    "rsqrt": lambda x: 1 / x("sqrt"),
+    "pow": _power,
+    "round": lambda x: x("round"),
+    "ceil": lambda x: -(-x)("floor"),
+    "remainder": _remainder,
+    **dict.fromkeys(("sgn", "sign"), lambda x: x.tape.map("lt", 0, x) - x("lt", 0)),
+    "addcmul": lambda x, a, b, value=1: x("add_product", a, b * value),
+    "addcdiv": lambda x, a, b, value=1: _add(x, a / b, value),
+    "gt": lambda a, b: a.tape.map("lt", b, a),
+    "ge": lambda a, b: a.tape.map("le", b, a),
+    "isnan": lambda x: x("ne", x),
+    "minimum": _one("min"),
+    "maximum": _one("max"),
+    "clamp": _clamp,
+    "clamp_min": _one("max"),
+    "clamp_max": _one("min"),
+    "masked_fill": lambda x, mask, value: mask("where", value, x),
+    "relu": lambda x: x("max", 0),
+    "threshold_backward": _one("gate"),
+    "tanh_backward": _one("tanh_slope"),
+    "sigmoid": _sigmoid,
+    "sigmoid_backward": lambda grad, y: grad * y * (1 - y),
+    "silu": lambda x: x * _sigmoid(x),
+    "silu_backward": _silu_slope,
+    "leaky_relu": lambda x, slope=0.01: x("le", 0)("where", x * slope, x),
+    "leaky_relu_backward": lambda grad, x, slope, _: x("le", 0)("where", grad * slope, grad),
+    "elu": _elu,
+    "elu_backward": _elu_slope,
+    "gelu": _gelu,
+    "softplus": lambda x, beta=1, limit=20: (x * beta)("le", limit)("where", (x * beta)("exp")("log1p") / beta, x),
+    "softplus_backward": lambda grad, x, beta, limit: (x * beta)("le", limit)("where", grad * _sigmoid(x * beta), grad),
+    "sum": lambda x, axes=None, keepdim=False: x.fold("add", axes),
+    "mean": _mean,
+    "linalg_vector_norm": _norm,
+    "amax": lambda x, axes=None, keepdim=False: x.fold("max", axes),
+    "amin": lambda x, axes=None, keepdim=False: x.fold("min", axes),
+    "any": lambda x, axes=None, keepdim=False: x("ne", 0).fold("max", axes),
+    "all": lambda x, axes=None, keepdim=False: x("ne", 0).fold("min", axes),
+    "argmax": _place("max"),
+    "argmin": _place("min"),
+    "max": _extreme("max"),
+    "min": _extreme("min"),
+    "_softmax": _softmax,
+    "_softmax_backward_data": lambda grad, y, axis, _: (grad - (grad * y).fold("add", axis)) * y,
+    "_log_softmax": _log_softmax,
+    "_log_softmax_backward_data": lambda grad, y, axis, _: grad - y("exp") * grad.fold("add", axis),
+    "mse_loss": _squared_error,
+    "mse_loss_backward": _squared_error_slope,
+    "huber_loss": _huber,
+    "huber_loss_backward": _huber_slope,
+    "smooth_l1_loss": lambda x, target, reduction=1, beta=1.0: _huber(x, target, reduction, beta) / beta,
+    "smooth_l1_loss_backward": lambda grad, x, y, reduction, beta: _huber_slope(grad, x, y, reduction, beta) / beta,
+    "native_layer_norm": _layer_norm,
+    "native_layer_norm_backward": _layer_norm_slope,
+}
+"""By the name of the operation, whether it works in place or not: its result, from its arguments."""
+
+
+def _cat(tape: Tape, out: View, parts: Sequence[Term], axis: int = 0) -> None:
+    start = 0
+    for part in (part for part in parts if math.prod(part.shape)):
+        tape.map("copy", part, out=out.narrow(axis, start, part.shape[axis]))
+        start += part.shape[axis]
+
+
+def _roll(tape: Tape, out: View, x: Term, shifts: Sequence[int], axes: Sequence[int] = ()) -> None:
+    _require(len(axes) == 1)
+    size = x.shape[axis := axes[0]]
+    cut = -shifts[0] % size
+    _cat(tape, out, [Term(tape, x.view.narrow(axis, *span)) for span in ((cut, size - cut), (0, cut))], axis)
+
+
+def _slice_slope(tape: Tape, out: View, grad: Term, shape: Any, axis: int, start: int, end: int, step: int) -> None:
+    tape.map("copy", 0, out=out)
+    tape.map("copy", grad, out=out.narrow(axis, range(shape[axis])[start:end].start, grad.shape[axis], step))
+
+
+def _select_slope(tape: Tape, out: View, grad: Term, shape: Any, axis: int, index: int) -> None:
+    tape.map("copy", 0, out=out)
+    tape.map("copy", grad, out=out.select(axis, index % shape[axis]))
+
+
+def _pad(tape: Tape, out: View, x: Term, margins: Sequence[int], value: float = 0) -> None:
+    source, inner = x.view, out
+    for axis, before, after in zip(range(-1, -9, -1), margins[::2], margins[1::2], strict=False):
+        kept = x.shape[axis] + min(before, 0) + min(after, 0)
+        source, inner = source.narrow(axis, max(-before, 0), kept), inner.narrow(axis, max(before, 0), kept)
+    tape.map("copy", value, out=out)
+    tape.map("copy", Term(tape, source), out=inner)
+
+
+def _gather(tape: Tape, out: View, x: Term, axis: int, index: Term, sparse_grad: bool = False) -> None:
+    _require(index.view.dtype is torch.int64 and len(index.shape) == len(x.shape) > 0)
+    tape.along("gather", "copy", axis, out, x.view, index.view)
+
+
+def _index_select(tape: Tape, out: View, x: Term, axis: int, index: Term) -> None:
+    _require(len(index.shape) == 1 and x.shape)
+    strides = tuple(index.view.strides[0] * (own == axis % len(x.shape)) for own in range(len(x.shape)))
+    _gather(tape, out, x, axis, Term(tape, index.view._replace(shape=out.shape, strides=strides)))
+
+
+def _scatter(function: str) -> Callable[..., None]:
+    def rule(tape: Tape, out: View, x: Term, axis: int, index: Term, source: Term | float) -> None:
+        values = source.view if isinstance(source, Term) else tape.term(source).view.expand(index.shape)
+        _require(values.dtype == out.dtype != torch.bool and index.view.dtype is torch.int64 and index.shape)
+        if x.view != out:
+            tape.map("copy", x, out=out)
+        tape.along("scatter", function, axis, out, values, index.view, indexed=0)
+
+    return rule
+
+
+def _biased_product(tape: Tape, out: View, bias: Term | float, a: Term, b: Term) -> None:
+    tape.product(out, a.view, b.view, bias)
+
+
+IN_PARTS: dict[str, Callable[..., None]] = {
+    **dict.fromkeys(("mm", "bmm"), lambda tape, out, a, b: _biased_product(tape, out, 0, a, b)),
+    **dict.fromkeys(("addmm", "baddbmm"), _biased_product),
+    "cat": _cat,
+    "stack": lambda tape, out, xs, axis=0: _cat(tape, out, [Term(tape, x.view.unsqueeze(axis)) for x in xs], axis),
+    "roll": _roll,
+    "constant_pad_nd": _pad,
+    "slice_backward": _slice_slope,
+    "select_backward": _select_slope,
+    "gather": _gather,
+    "index_select": _index_select,
+    "scatter": _scatter("copy"),
+    "scatter_add": _scatter("add"),
+}
+"""Those that write their result themselves."""

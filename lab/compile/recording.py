@@ -1,0 +1,123 @@
+"""Records the tensor operations of one call of a function, those of its backward pass included."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from lab.compile.views import Buffer, View
+from lab.errors import Untraceable
+
+aten = torch.ops.aten
+
+
+class Call(NamedTuple):
+    """With a View for each tensor. An operation that only makes a view needs no call."""
+
+    operation: Any
+    arguments: tuple[Any, ...]
+    keywords: dict[str, Any]
+    results: tuple[View | None, ...]
+
+
+@dataclass
+class Recording:
+    calls: list[Call] = field(default_factory=list)
+    inputs: list[View] = field(default_factory=list)
+    outputs: list[View] = field(default_factory=list)
+
+    def outline(self) -> list[Any]:
+        """Equal for two calls that did the same. Tensors that were found, not made, count by their values."""
+        known: dict[Buffer, tuple[int, int]] = {}
+
+        def plain(view: View) -> Any:
+            if view.buffer not in known:
+                home = view.buffer.home
+                readable = home is not None and home.device.type == "cpu"
+                held = ctypes.string_at(home.data_ptr(), home.nbytes()) if home is not None and readable else b""
+                known[view.buffer] = len(known), hash(held)
+            return *known[view.buffer], *view[1:]
+
+        return [repr(mapped(tuple(call), View, plain)) for call in self.calls]
+
+
+def mapped(value: Any, kind: type, function: Callable[[Any], Any]) -> Any:
+    """`value` with each `kind` in it replaced, however deep."""
+    if isinstance(value, kind):
+        return function(value)
+    if isinstance(value, list | tuple):
+        return getattr(type(value), "_make", type(value))([mapped(item, kind, function) for item in value])
+    return {key: mapped(item, kind, function) for key, item in value.items()} if isinstance(value, dict) else value
+
+
+def found_in(value: Any, kind: type) -> list[Any]:
+    found: list[Any] = []
+    mapped(value, kind, found.append)
+    return found
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.recording = Recording()
+        self.buffers: WeakKeyDictionary[torch.UntypedStorage, Buffer] = WeakKeyDictionary()
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or torch imports it, which takes longer than all the rest
+
+    def given(self, values: Tensor) -> Tensor:
+        """Marks a contiguous tensor with a storage of its own as the next input."""
+        self.recording.inputs.append(view := self._view(values, made=True))
+        self.recording.calls = [call for call in self.recording.calls if view not in call.results]
+        return values
+
+    def run(self, function: Callable[[], Sequence[Tensor]]) -> Recording:
+        with _TensorsStayTensors(), self:
+            results = function()
+        self.recording.outputs = list(map(self._view, results))
+        return self.recording
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if operation is aten.lift_fresh.default:  # a constant, which the function may go on to change
+            operation = aten.clone.default
+        kwargs, tags = kwargs or {}, operation.tags
+        if operation.is_view or operation is aten._unsafe_view.default or torch.Tag.inplace_view in tags:
+            return operation(*args, **kwargs)
+        if torch.Tag.nondeterministic_seeded in tags:
+            raise Untraceable("it draws from torch's generator, and not from self.random")
+        if torch.Tag.data_dependent_output in tags:
+            raise Untraceable(f"it turns a tensor into a Python value ({operation.__name__})")
+        by_number = operation is aten.index.Tensor and all(x is None or x.dtype != torch.bool for x in args[1])
+        if torch.Tag.dynamic_output_shape in tags and not by_number:
+            raise Untraceable(f"the shape of a result ({operation.__name__}) depends on a tensor's values")
+        arguments, keywords = mapped((args, kwargs), Tensor, self._view)
+        result = operation(*args, **kwargs)
+        several = result if isinstance(result, list | tuple) else (result,)
+        results = tuple(self._view(one, made=True) if isinstance(one, Tensor) else None for one in several)
+        self.recording.calls.append(Call(operation, arguments, keywords, results))
+        return result
+
+    def _view(self, values: Tensor, made: bool = False) -> View:
+        if (storage := values.untyped_storage()) not in self.buffers:
+            self.buffers[storage] = Buffer(storage.nbytes(), None if made else storage)
+        return View.of(values, self.buffers[storage])
+
+
+class _TensorsStayTensors(TorchFunctionMode):
+    """What leaves for Python, or is kept beside a tensor, would be a constant in the program."""
+
+    LEAVING = ("item", "tolist", "numpy", "__array__", "__bool__", "__int__", "__float__", "__index__", "__repr__")
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (name := getattr(function, "__name__", "")) == "backward":
+            raise Untraceable("it calls backward, and not self.descend")
+        if name in self.LEAVING:
+            raise Untraceable(f"it turns a tensor into a Python value ({name.strip('_')})")
+        return function(*args, **(kwargs or {}))

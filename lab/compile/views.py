@@ -1,0 +1,62 @@
+"""Tensors as places in memory, without their values."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+@dataclass(eq=False)
+class Buffer:
+    nbytes: int
+    home: torch.UntypedStorage | None = None
+    """Its memory, if it was there before the program began: weights, other state, or a constant."""
+
+
+class View(NamedTuple):
+    """The offset and the strides count elements."""
+
+    buffer: Buffer
+    dtype: torch.dtype
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @classmethod
+    def of(cls, values: Tensor, buffer: Buffer) -> "View":
+        return cls(buffer, values.dtype, int(values.storage_offset()), tuple(values.shape), values.stride())
+
+    @classmethod
+    def fresh(cls, shape: Sequence[int], dtype: torch.dtype, like: Sequence[int] = ()) -> "View":
+        """Dense, with its axes in the order of the strides `like`. The first always leads, as it counts the rows."""
+        inner_first = sorted(reversed(range(1, len(shape))), key=lambda axis: (like and like[axis]) or math.inf)
+        strides, size = [0] * len(shape), 1
+        for axis in (*inner_first, 0) if shape else ():
+            strides[axis], size = size, size * shape[axis]
+        return cls(Buffer(size * dtype.itemsize), dtype, 0, tuple(shape), tuple(strides))
+
+    def expand(self, shape: Sequence[int]) -> "View":
+        own = (0 if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True))
+        return self._replace(shape=tuple(shape), strides=(*[0] * (len(shape) - len(self.shape)), *own))
+
+    def narrow(self, axis: int, start: int, length: int, step: int = 1) -> "View":
+        shape, strides = list(self.shape), list(self.strides)
+        shape[axis], strides[axis] = length, strides[axis] * step
+        return self._replace(offset=self.offset + start * self.strides[axis], shape=tuple(shape), strides=tuple(strides))
+
+    def permute(self, axes: Sequence[int]) -> "View":
+        """Axes that are left out stay at their first entry."""
+        return self._replace(shape=tuple(self.shape[a] for a in axes), strides=tuple(self.strides[a] for a in axes))
+
+    def select(self, axis: int, index: int) -> "View":
+        return self.narrow(axis, index, 1).permute([a for a in range(len(self.shape)) if a != axis % len(self.shape)])
+
+    def unsqueeze(self, axis: int) -> "View":
+        at, shape, strides = axis % (len(self.shape) + 1), self.shape, self.strides
+        return self._replace(shape=(*shape[:at], 1, *shape[at:]), strides=(*strides[:at], 0, *strides[at:]))
+
+    def tensor(self, storage: torch.UntypedStorage) -> Tensor:
+        return torch.empty(0, dtype=self.dtype).set_(storage, self.offset, self.shape, self.strides)
