@@ -18,29 +18,41 @@ SLICE_SECONDS = 0.25
 class Contender:
     """A run in its own process group, pinned to its cores. It is stopped except during its turns."""
 
-    def __init__(self, library: str, spec: dict[str, Any], cores: int, folder: Path, cache: Path) -> None:
-        self.command = [sys.executable, "-m", "benchmarks.speed_run", library, json.dumps(spec), str(folder)]
-        self.cores, self.cache, self.log = cores, cache, folder / "marks"
-        self.sessions = spec["meta"]["max_session"] if library == "lab" else 1
+    def __init__(self, library: str, spec: dict[str, Any], cores: int, folder: Path, python: Path | None) -> None:
+        """`python` is that of a peer with an environment of its own. Every run starts with an empty cache."""
+        script = [str(python), str(Path(__file__).with_name(f"peer_{library}.py"))]
+        program = script if python else [sys.executable, "-m", "benchmarks.speed_run", library]
+        self.command = [*program, json.dumps(spec), str(folder)]
+        self.cores, self.cache, self.log = cores, folder / "cache", folder / "marks"
+        self.sessions = spec["meta"]["max_session"]
         self.turns: list[tuple[float, float]] = []
         self.peak_bytes = 0
         folder.mkdir(parents=True)
         self.log.touch()
 
-    def warm_up(self) -> None:
-        """Starts the run, and lets it go until every session has made its first updates."""
+    def start(self) -> None:
         cores = sorted(os.sched_getaffinity(0))[-self.cores :]
         settings = {"OMP_NUM_THREADS": str(self.cores), "CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
-        caches = {"XDG_CACHE_HOME": str(self.cache), "TORCHINDUCTOR_CACHE_DIR": str(self.cache / "inductor")}
         self.began = time.time()
         self.process = psutil.Popen(
             self.command,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
-            env=os.environ | settings | caches,
+            env=os.environ | settings | {"XDG_CACHE_HOME": str(self.cache)},
             preexec_fn=lambda: os.sched_setaffinity(0, cores),
             start_new_session=True,
         )
+
+    def finish(self) -> float:
+        """The seconds from its start to its exit."""
+        self.start()
+        if self.process.wait():
+            self._require_alive()
+        return round(time.time() - self.began, 1)
+
+    def warm_up(self) -> None:
+        """Starts the run, and lets it go until every session has made its first updates."""
+        self.start()
         while len(self._marks()) < self.sessions:
             self._require_alive()
             time.sleep(0.05)

@@ -24,6 +24,8 @@ def build_peer(peer: str, spec: dict[str, Any], seed: int) -> Any:
             "net_arch": net["hid_layers"],
             "activation_fn": _activation(peer, net["hid_layers_activation"]),
         }
+    elif "MinAtar" in spec["env"]["name"]:
+        settings["policy_kwargs"] = {"features_extractor_class": _grid_features(net), "net_arch": []}
     if algorithm["name"] == "PPO":
         return library.PPO(
             gae_lambda=algorithm["lam"],
@@ -61,10 +63,31 @@ def _activation(peer: str, name: str) -> Any:
     return {"tanh": nn.Tanh, "relu": nn.ReLU}[name]
 
 
+def _grid_features(net: dict[str, Any]) -> type:
+    from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+    from torch import nn
+
+    ((channels, kernel, *_),), (width,) = net["conv_hid_layers"], net["fc_hid_layers"]
+
+    class GridFeatures(BaseFeaturesExtractor):
+        def __init__(self, space: Any) -> None:
+            super().__init__(space, width)
+            convolution = nn.Conv2d(space.shape[2], channels, kernel)
+            linear = nn.Linear(channels * (space.shape[0] - kernel + 1) ** 2, width)
+            self.layers = nn.Sequential(convolution, nn.ReLU(), nn.Flatten(), linear, nn.ReLU())
+
+        def forward(self, x: Any) -> Any:
+            return self.layers(x.permute(0, 3, 1, 2))
+
+    return GridFeatures
+
+
 def _peer_envs(env: dict[str, Any], seed: int) -> Any:
     from stable_baselines3.common.env_util import make_atari_env, make_vec_env
     from stable_baselines3.common.vec_env import VecFrameStack
 
+    if "MinAtar" in env["name"]:
+        importlib.import_module("minatar.gym").register_envs()
     if "NoFrameskip" in env["name"]:
         return VecFrameStack(make_atari_env(f"ale_py:{env['name']}", env["num_envs"], seed), 4)
     return make_vec_env(env["name"], env["num_envs"], seed)

@@ -1,14 +1,15 @@
 """One training run that notes its progress in a file. `benchmarks.contenders` starts, times and ends it."""
 
 import json
+import math
 import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-STRETCH = 20
-"""No run may reach its last frame while it is being timed."""
+STRETCH = 200
+"""No run may reach its last frame while it is being timed, unless its `meta.finish` is set."""
 Mark = Callable[[int, int, float], None]
 """Takes a session, its frame, and the time of the run's first frame."""
 
@@ -28,10 +29,13 @@ def warm_frames(spec: dict[str, Any]) -> int:
 def run_lab(spec: dict[str, Any], folder: Path, mark: Mark) -> None:
     """Through `lab.run`, with its worker processes, CSV files and everything else that a user's run has."""
     import lab
+    from lab.train import fresh_report
 
+    if not spec["meta"].get("finish"):  # its clock would count the turns in which this run is stopped
+        fresh_report.SECONDS = math.inf
     rounds = round_frames(spec)
     spec["meta"]["log_frequency"] = rounds * max(1, spec["env"]["max_frame"] // 100 // rounds)
-    spec["env"]["max_frame"] *= STRETCH
+    spec["env"]["max_frame"] *= 1 if spec["meta"].pop("finish", False) else STRETCH
 
     def hear(report: lab.Report) -> None:
         mark(report.session, report.frame, time.time() - report.values["wall_t"])  # which counts from the first frame
@@ -51,7 +55,7 @@ def run_peer(peer: str, spec: dict[str, Any], mark: Mark) -> None:
             mark(0, frame, first_frame_at)
         return True
 
-    model.learn(spec["env"]["max_frame"] * STRETCH, callback=on_step)
+    model.learn(spec["env"]["max_frame"] * (1 if spec["meta"].get("finish") else STRETCH), callback=on_step)
 
 
 def main() -> None:

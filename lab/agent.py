@@ -11,12 +11,14 @@ from lab.algorithm.base import Algorithm, Setup, discount_of
 from lab.compile.compiler import Compiler
 from lab.errors import SpecError
 from lab.memory.base import Memory, Transition
+from lab.memory.replay import Replay
 from lab.memory.rewards import RewardShaper
 from lab.net.actor import Actor
 from lab.net.factory import NetFactory, is_dueling
 from lab.net.heads import DuelingHead
 from lab.net.observer import Observer
 from lab.net.stepper import TorchStepper
+from lab.ops.streams import to_device
 from lab.row_values import RowNumber
 from lab.spaces.spaces import Spaces
 from lab.spec.packing import for_rows
@@ -70,24 +72,25 @@ class Agent(Stateful):
 
     def act(self, frames: np.ndarray, first: np.ndarray) -> np.ndarray:
         """Exploring actions `[S, E, ...]`, in the agent's units."""
-        algorithm, inputs = self.algorithm, self.actor.inputs(frames, first)
+        algorithm = self.algorithm
         algorithm.begin_episodes(first)
         if algorithm.warming_up:
-            action = algorithm.actions.uniform(self.actor.run(*inputs), algorithm.random)
-        else:
-            action = algorithm.compiled(self._act, *inputs)["action"]
-        return (action if action.is_cpu else action.cpu()).numpy()
+            return algorithm.actions.uniform(self.actor.outputs(frames, first), algorithm.random).numpy(force=True)
+        if algorithm.compiler:
+            return algorithm.compiler.on_arrays(self._act, frames, first)
+        return self._act(to_device(frames, self.device), to_device(first, self.device))["action"].numpy(force=True)
 
-    def _act(self, obs: Tensor, first: Tensor | None) -> dict[str, Tensor]:
-        outputs = self.actor.run(obs, first)
+    def _act(self, frame: Tensor, first: Tensor) -> dict[str, Tensor]:
+        outputs = self.actor.run(frame, first)
         action = self.algorithm.act(outputs, self.algorithm.random)
         if self.spec.meta.distributed:
             self.algorithm.note_behaviour(outputs, action)
         return {"action": action}
 
     def compile(self) -> None:
-        algorithm, clocks = self.algorithm, ("frame", "opt_steps", "levels")
-        algorithm.compiler = Compiler(self, algorithm, algorithm.random, clocks, lambda: algorithm.uncompiled)
+        self.algorithm.compiler = Compiler(self, self.algorithm, ("frame", "opt_steps", "levels"))
+        if isinstance(memory := self.algorithm.memory, Replay):
+            memory.compiled = self.device.type == "cpu"
 
     def observe(self, transition: Transition[np.ndarray]) -> None:
         if self.rewards.changes_rewards:

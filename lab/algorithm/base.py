@@ -227,7 +227,6 @@ class Algorithm(Stateful):
         with torch.enable_grad():
             metrics = self.compiled(self._logging, update, *arguments)
         self.opt_steps += 1
-        self.metrics.add(metrics, self._row)
         return metrics
 
     def optimize_each(self, update: Callable[..., Metrics], batch_of: Callable[..., Any], data: Any, picks: Tensor) -> None:
@@ -237,8 +236,7 @@ class Algorithm(Stateful):
                 self.optimize(update, batch_of(data, pick))
             return
         with torch.enable_grad():
-            for metrics in self.compiler.repeat(self._on_batch, (batch_of, update, data), picks):
-                self.metrics.add_stacked(metrics)
+            self.compiler.repeat(self._on_batch, (batch_of, update, data), picks)
         self.opt_steps += len(picks)
 
     def compiled(self, method: Callable[..., Metrics], *arguments: Any) -> Metrics:
@@ -248,11 +246,13 @@ class Algorithm(Stateful):
         return compiler(method, *arguments) if compiler and compiler.random is self.random else method(*arguments)
 
     def _on_batch(self, batch_of: Callable[..., Any], update: Callable[..., Metrics], data: Any, pick: Tensor) -> Metrics:
-        return self._logging(update, batch_of(data, pick))
+        self._logging(update, batch_of(data, pick))
+        return {}
 
     def _logging(self, update: Callable[..., Metrics], *arguments: Any) -> Metrics:
         metrics = update(*arguments) | self._logged
         self._logged.clear()
+        self.metrics.add(metrics, self._row)
         return metrics
 
     def compile_obstacle(self) -> str | None:

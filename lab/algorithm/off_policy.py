@@ -58,10 +58,14 @@ class OffPolicy(Algorithm):
         if not isinstance(keys, TargetOptions):
             return False
         if due := keys.update_frequency == 1 or crossed(keys.update_frequency, since, self.frame):
-            for online in self.setup.nets.built:
-                for target in online.targets:
-                    target.follow(online, keys.online_share)
+            self.compiled(self._follow)
         return due
+
+    def _follow(self) -> Metrics:
+        for online in self.setup.nets.built:
+            for target in online.targets:
+                target.follow(online, self.net_options.online_share)
+        return {}
 
     def observe(self, transition: Transition[np.ndarray]) -> bool:
         self.memory.add(transition)

@@ -70,8 +70,18 @@ class Disguised(NDArrayOperatorsMixin):
     def astype(self, dtype: Any) -> "Disguised":
         return Disguised(_tensor(self, np.dtype(dtype)).clone())
 
+    def reshape(self, *shape: int) -> "Disguised":
+        return Disguised(self.tensor.reshape(shape))
+
     def copy(self) -> "Disguised":
         return self.astype(self.dtype)
+
+
+def take(values: np.ndarray, rows: Any) -> Any:
+    """`values[rows]`, also where `rows` is being compiled. A program reads `values` as they are when it runs."""
+    if isinstance(rows, np.ndarray):
+        return values.take(rows, 0)
+    return Disguised(torch.from_dlpack(values).index_select(0, rows.tensor.flatten()).unflatten(0, rows.shape))
 
 
 def _tensor(value: Any, dtype: np.dtype) -> Tensor:
@@ -115,3 +125,21 @@ def compiled_on(subject: Any, function: Callable[..., None], arrays: Sequence[np
         return True
 
     return run
+
+
+def compiled_like(function: Callable[..., Sequence[Any]], *examples: Any) -> Callable[..., Sequence[np.ndarray]]:
+    """A function of arrays that changes nothing, for arguments like these. If it cannot be compiled, itself."""
+    inputs = [np.array(values) for values in examples]
+    outputs = [np.array(values) for values in function(*inputs)]
+
+    def fill(_: None, *arrays: Any) -> None:
+        for place, values in zip(arrays[len(inputs) :], function(*arrays[: len(inputs)]), strict=True):
+            place[...] = values
+
+    def call(*arguments: Any) -> list[np.ndarray]:
+        for place, values in zip(inputs, arguments, strict=False):
+            place[...] = values
+        run()  # type: ignore[misc]
+        return [values.copy() for values in outputs]
+
+    return call if (run := compiled_on(None, fill, [*inputs, *outputs])) else function

@@ -1,7 +1,6 @@
 """Lays out a run of steps for the kernels: a row at a time where that is the same, in as little memory as can be."""
 
 import re
-from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
@@ -81,19 +80,24 @@ def _shared_buffers(steps: Sequence[Instruction], rows: int, private: Collection
 
 
 def _places(steps: Sequence[Instruction], sizes: dict[Buffer, int]) -> tuple[dict[Buffer, int], int]:
-    """Each buffer takes the place of the last one of its size to be done with, which is likely still in cache."""
+    """Each buffer takes the first gap that fits. A map overwrites an input that nothing else will read."""
     last = {view.buffer: index for index, step in enumerate(steps) for view in step.operands}
     places: dict[Buffer, int] = {}
-    free: dict[int, list[int]] = defaultdict(list)
-    end = 0
+    live: list[Buffer] = []
     for index, step in enumerate(steps):
-        own = {view.buffer: -(-sizes[view.buffer] // LINE) * LINE for view in step.operands if view.buffer in sizes}
-        for buffer, size in own.items():
-            if buffer not in places:
-                places[buffer], end = (free[size].pop(), end) if free[size] else (end, end + size + LINE)
-        for buffer, size in own.items():
-            free[size] += [places[buffer]] * (last[buffer] == index)
-    return places, end
+        out, *inputs = step.operands
+        unlike = {view.buffer for view in inputs if view[1:] != out[1:] or step.kind != "map"}
+        for buffer in (view.buffer for view in (*inputs, out) if view.buffer in sizes and view.buffer not in places):
+            done = [view.buffer for view in inputs if view.buffer in places and last[view.buffer] == index]
+            same = [other for other in done if other not in unlike and sizes[other] == sizes[buffer]]
+            places[buffer] = places[same[0]] if same and buffer is out.buffer else 0
+            for other in sorted(live, key=places.__getitem__) if not (same and buffer is out.buffer) else ():
+                if places[buffer] + sizes[buffer] <= places[other]:
+                    break
+                places[buffer] = max(places[buffer], -(-(places[other] + sizes[other]) // LINE) * LINE)
+            live.append(buffer)
+        live = [buffer for buffer in live if last[buffer] > index]
+    return places, max((place + sizes[buffer] for buffer, place in places.items()), default=0)
 
 
 def _loops(step: Instruction, parts: int) -> tuple[list[int], list[list[int]]]:

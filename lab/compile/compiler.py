@@ -5,8 +5,9 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import MethodType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,7 +16,7 @@ from lab.compile.frozen import Value, Watch
 from lab.compile.program import Program
 from lab.compile.recording import Recorder, Recording, mapped
 from lab.errors import Untraceable, describe
-from lab.ops.streams import Streams
+from lab.ops.streams import Streams, to_device
 from lab.state import Stateful
 
 Results = dict[str, Tensor]
@@ -25,6 +26,14 @@ LARGE = 2**21
 """With an argument of more elements than this for a row, the calls cost nothing beside the work."""
 
 
+class Subject(Protocol):
+    random: Streams
+    uncompiled: list[str]
+
+    @property
+    def metrics(self) -> Stateful: ...
+
+
 class Compiled(NamedTuple):
     program: Program | CudaGraph
     names: list[str]
@@ -32,20 +41,29 @@ class Compiled(NamedTuple):
     guards: list[Value]
 
 
+class Bound(NamedTuple):
+    """A program with arrays that stay in its slots."""
+
+    program: Program
+    inputs: list[np.ndarray]
+    noise: list[tuple[str, int, np.ndarray]]
+    result: np.ndarray
+    guards: list[Value]
+
+
 class Compiler:
     """Calls methods through a program built for each method and each set of argument shapes.
 
-    A method may read and change any tensor of `owner` in place, and draw from `random`. `subject` holds the Python
-    values that it may use. As soon as a program could differ from its method, the method is named in `eager`.
+    A method may read and change any tensor of `owner` in place. `subject` holds the Python values that it may use. As
+    soon as a program could differ from its method, the method is named in `uncompiled`, and runs as it is.
     """
 
-    def __init__(
-        self, owner: Stateful, subject: object, random: Streams, clocks: tuple[str, ...], eager: Callable[[], list[str]]
-    ) -> None:
-        self.owner, self.subject, self.random, self.eager = owner, subject, random, eager
+    def __init__(self, owner: Stateful, subject: Subject, clocks: tuple[str, ...]) -> None:
+        self.owner, self.subject, self.random = owner, subject, subject.random
         self.clocks = clocks
         """The attributes of `subject` that are known to change."""
         self.programs: dict[Any, Compiled] = {}
+        self.bound: dict[Method, Bound] = {}
 
     def __call__(self, function: Method, *arguments: Any) -> Results:
         tensors: list[Tensor] = []
@@ -55,18 +73,35 @@ class Compiler:
             tensors.append(self.random.tensor(kind, shape))
         return dict(zip(found.names, found.program(tensors), strict=False))
 
-    def repeat(self, function: Method, fixed: tuple[Any, ...], each: Tensor) -> Iterator[Results]:
-        """Calls `function(*fixed, one)` for each one. Gives the results of several calls at a time, stacked."""
+    def on_arrays(self, function: Method, *arrays: np.ndarray) -> np.ndarray:
+        """For a method with one result that is called at every step: making tensors would cost more than its work."""
+        if (bound := self.bound.get(function)) and not (bound.guards and any(map(Value.has_changed, bound.guards))):
+            for place, values in zip(bound.inputs, arrays, strict=False):
+                place[...] = values
+            for kind, count, place in bound.noise:
+                place[...] = self.random.next_of(kind, count)
+            bound.program.run()
+            return bound.result.copy()
+        self.bound.pop(function, None)
+        (result,) = self(function, *(to_device(values, self.random.device) for values in arrays)).values()
+        found = next((found for key, found in self.programs.items() if key[0] == function), None)
+        if found and isinstance(found.program, Program):
+            *inputs, output = found.program.bind()
+            draws = zip(found.draws, inputs[len(arrays) :], strict=True)
+            noise = [(kind, place[0].size, place.reshape(len(place), -1)) for (kind, _), place in draws]
+            self.bound[function] = Bound(found.program, inputs, noise, output, found.guards)
+        return result.numpy(force=True)
+
+    def repeat(self, function: Method, fixed: tuple[Any, ...], each: Tensor) -> None:
+        """Calls `function(*fixed, one)` for each one. It should give no results."""
         tensors: list[Tensor] = []
         found = self._find(function, (*fixed, each[0]), tensors)
         if isinstance(found, Compiled) and isinstance(found.program, Program):
             noise = [[self.random.tensor(*draw) for draw in found.draws] for _ in range(len(each) * bool(found.draws))]
-            inputs = [*tensors[:-1], each.contiguous(), *map(torch.stack, zip(*noise, strict=True))]
-            yield dict(zip(found.names, found.program.repeated(inputs, len(each)), strict=True))
-            return
-        for index, one in enumerate(each):
-            results = found if isinstance(found, dict) and not index else self(function, *fixed, one)
-            yield {name: values[None] for name, values in results.items()}
+            found.program.repeat(tensors[:-1], [each.contiguous(), *map(torch.stack, zip(*noise, strict=True))])
+        else:
+            for one in each[int(isinstance(found, dict)) :]:
+                self(function, *fixed, one)
 
     def _find(self, function: Method, arguments: tuple[Any, ...], tensors: list[Tensor]) -> Compiled | Results | None:
         """The program; or the results, if finding out that there is none took a real call."""
@@ -78,7 +113,7 @@ class Compiler:
                     if guard.has_changed():
                         raise Untraceable(f"it reads {guard.label}, which has changed")
                 return found
-            if _name(key) in self.eager() or any(values.numel() > LARGE * len(self.random) for values in tensors):
+            if _name(key) in self.subject.uncompiled or any(values.numel() > LARGE * len(self.random) for values in tensors):
                 return None
             return self._first_call(signature, function, arguments, tensors)
         except Untraceable as reason:
@@ -91,7 +126,8 @@ class Compiler:
         """Python's side cannot be put back, so the first call is real. It is undone if it left that side alone."""
         if sum(_name(other) == _name(key) for other in self.programs) >= MOST_PROGRAMS:
             raise Untraceable("its arguments keep changing their shapes or Python values")
-        watch, streams = Watch(self.subject), copy.deepcopy(self.random.state_dict())
+        watch, parts = Watch(self.subject), (self.random, self.subject.metrics)
+        saved = copy.deepcopy([part.state_dict() for part in parts])
         state = [values.detach() for values in (*self.owner.tensors(), *watch.tensors, *tensors)]
         before = [values.clone() for values in state]
         with watch.running():
@@ -110,14 +146,15 @@ class Compiler:
             raise Untraceable(f"compiling failed with {describe(error)}") from None
         finally:
             self.random.stand_in = None
-            self.random.load_state_dict(streams)
+            for part, kept in zip(parts, saved, strict=True):
+                part.load_state_dict(kept)
         self.programs[key].guards.extend(watch.guards())
         return self.programs[key]
 
     def _give_up(self, name: str, reason: str) -> None:
         self.programs = {key: found for key, found in self.programs.items() if _name(key) != name}
-        if name not in self.eager():
-            self.eager().append(name)
+        if name not in self.subject.uncompiled:
+            self.subject.uncompiled.append(name)
             subject = f"{type(self.subject).__name__}.{name}"
             warnings.warn(f"meta.compile: {subject} cannot be compiled, so this runs eagerly: {reason}.", stacklevel=1)
 

@@ -8,7 +8,7 @@ import torch
 from lab.compile.views import Buffer, View
 
 TYPES = (torch.float32, torch.float64, torch.int64, torch.int32, torch.uint8, torch.bool)
-INTEGER_FUNCTIONS = ("copy", "add", "sub", "mul", "min", "max", "abs", "lt", "le", "eq", "ne", "where", "add_product")
+INTEGER_FUNCTIONS = "copy add sub mul div fmod min max abs lt le eq ne where add_product".split()  # noqa: SIM905
 
 
 class Instruction(NamedTuple):

@@ -67,6 +67,11 @@ template <class T, Type TYPE> static void apply(Int function, Int count, T *resu
     VECTORS(EQ, a == b ? one : zero); VECTORS(NE, a != b ? one : zero);
     VECTORS(WHERE, a != zero ? b : c); VECTORS(ADD_PRODUCT, a + b * c); VECTORS(GATE, b <= c ? zero : a);
   }
+  if constexpr (TYPE == INT64)
+    for (Int i = 0; i < count; i++) {
+      const Int a = in[0][i * dx], b = in[1][i * dy];
+      result[i] = b == 0 || b == -1 ? (function == DIV) * a * b : function == DIV ? a / b : a % b;
+    }
   if constexpr (TYPE == FLOAT32) switch (function) {
     VECTORS(EXP, exp_of(a)); VECTORS(LOG, log_of(a)); VECTORS(LOG1P, log1p_of(a)); VECTORS(TANH, tanh_of(a));
     case SQRT:
@@ -142,6 +147,18 @@ static void fold(const Step &step, const Run *runs, Int size) {
   const Int length = step.core[0];
   if (step.function == ADD && out.type == FLOAT32 && in.type == FLOAT32 && in.core[0] == 4) {
     for (Int i = 0; i < size; i++) *(float *)(out.at + i * out.stride) = sum((float *)(in.at + i * in.stride), length);
+    return;
+  }
+  if (step.function == ADD && step.type != INT64 && size < 8) {  // too few results for vectors to run along
+    double values[CHUNK];
+    for (Int i = 0; i < size; i++) {
+      double result = 0;
+      for (Int start = 0, count; start < length; start += count) {
+        load(values, in.at + i * in.stride + start * in.core[0], in.core[0], in.type, count = least(CHUNK, length - start));
+        for (Int k = 0; k < count; k++) result += values[k];
+      }
+      store(out.at + i * out.stride, 0, out.type, &result, 1);
+    }
     return;
   }
   map_as(step.type, COPY, 2, runs, size);

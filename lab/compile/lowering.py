@@ -84,8 +84,15 @@ def _power(x: Term, exponent: Term | float) -> Term:
 
 
 def _remainder(x: Term, divisor: Term | float) -> Term:
-    rest = _one("fmod")(x, divisor)
-    return (rest * divisor)("lt", 0)("where", rest + divisor, rest)
+    _require(isinstance(x, Term))
+    rest = x("fmod", divisor)
+    wrong_side = rest("lt", 0)("ne", x.tape.map("lt", divisor, 0)) * rest("ne", 0)
+    return wrong_side("where", rest + divisor, rest)
+
+
+def _floor_divide(x: Term, divisor: Term | float) -> Term:
+    _require(x.tape.dtype is torch.int64)
+    return (x - _remainder(x, divisor)) / divisor
 
 
 def _mean(x: Term, axes: Axes = None, keepdim: bool = False) -> Term:
@@ -203,6 +210,7 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "round": lambda x: x("round"),
     "ceil": lambda x: -(-x)("floor"),
     "remainder": _remainder,
+    "floor_divide": _floor_divide,
     **dict.fromkeys(("sgn", "sign"), lambda x: x.tape.map("lt", 0, x) - x("lt", 0)),
     "addcmul": lambda x, a, b, value=1: x("add_product", a, b * value),
     "addcdiv": lambda x, a, b, value=1: _add(x, a / b, value),

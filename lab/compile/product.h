@@ -45,10 +45,12 @@ static void strip(Matrix out, Matrix bias, Matrix a, const Floats *panel, Int ro
     const float *lines[TALL];
     UNROLLED for (int i = 0; i < TALL; i++) lines[i] = &a(row + least(i, tall - 1), 0);
     Floats sums[TALL][VECTORS] = {};
-    const Floats *b = panel;
-    for (Int k = 0, at = 0; k < depth; k++, at += a.across, b += VECTORS)
-      UNROLLED for (int i = 0; i < TALL; i++)
-        UNROLLED for (int v = 0; v < VECTORS; v++) sums[i][v] += lines[i][at] * b[v];
+    const volatile Floats *next = panel;  // or the compiler loads each vector again for each row
+    for (Int k = 0, at = 0; k < depth; k++, at += a.across) {
+      Floats b[VECTORS];
+      UNROLLED for (int v = 0; v < VECTORS; v++) b[v] = *next++;
+      UNROLLED for (int i = 0; i < TALL; i++) UNROLLED for (int v = 0; v < VECTORS; v++) sums[i][v] += lines[i][at] * b[v];
+    }
     if (regular) {
       UNROLLED for (int i = 0; i < TALL; i++) {
         if (i >= tall) break;

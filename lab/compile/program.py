@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -28,6 +29,7 @@ class Program:
         self.outputs = [View.fresh(view.shape, view.dtype) for view in recording.outputs]
         if odd := {view.dtype for view in (*self.inputs, *self.outputs)}.difference(TYPES):
             raise Untraceable(f"it takes or gives tensors of {odd.pop()}")
+        self.forms = list(map(_form, self.outputs))
         items = [item for call in recording.calls for item in lowered(call)]
         # torch needs its tensors to stay in one place, so the inputs that it reads are copied there.
         torch_reads = {view.buffer for item in items if isinstance(item, Call) for view in found_in(item, View)}
@@ -50,24 +52,27 @@ class Program:
                 own = {view.buffer for step in run for view in step.operands}  # type: ignore[union-attr]
                 private = {b for b in own if users[b] == 1 and b.home is None and b not in self.slot_of}
                 self.parts.append(Assembly(run, rows, private, self._locate))  # type: ignore[arg-type]
-        self.whole = self.parts[0].address if [type(part) for part in self.parts] == [Assembly] else None
 
     def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        results = [torch.empty(view.shape, dtype=view.dtype) for view in self.outputs]
+        results = [torch.from_numpy(np.empty(*form)) for form in self.forms]  # a third of torch.empty's time
         self.slots[2::2] = [values.data_ptr() for values in (*tensors, *results)]
         self.run()
         return results
 
-    def repeated(self, tensors: Sequence[Tensor], count: int) -> list[Tensor]:
-        """`count` calls in one. Each output, and each input with an axis more than it was recorded with, leads with them."""
-        results = [torch.empty(count, *view.shape, dtype=view.dtype) for view in self.outputs]
-        pairs = list(zip((*tensors, *results), (*self.inputs, *self.outputs), strict=True))
-        moves = [view.buffer.nbytes * (values.dim() > len(view.shape)) for values, view in pairs]
-        self.slots[3::2] = moves
-        for repeat in range(1 if self.whole else count):
-            self.slots[2::2] = [values.data_ptr() + repeat * move for (values, _), move in zip(pairs, moves, strict=True)]
-            self.run(count if self.whole else 1)
-        return results
+    def repeat(self, fixed: Sequence[Tensor], each: Sequence[Tensor]) -> None:
+        """Many calls in one, of a program without outputs. Its last inputs lead with an axis that counts them."""
+        starts, count = [values.data_ptr() for values in (*fixed, *each)], len(each[0])
+        moves = self.slots[3::2] = [0] * len(fixed) + [values.nbytes // count for values in each]
+        native = len(self.parts) == 1 and type(self.parts[0]) is Assembly
+        for index in range(1 if native else count):
+            self.slots[2::2] = [start + index * move for start, move in zip(starts, moves, strict=True)]
+            self.run(count if native else 1)
+
+    def bind(self) -> list[np.ndarray]:
+        """Puts new arrays in all the slots, for `run`. The caller keeps them."""
+        arrays = [np.empty(*_form(view)) for view in (*self.inputs, *self.outputs)]
+        self.slots[2::2] = [values.ctypes.data for values in arrays]
+        return arrays
 
     def run(self, repeats: int = 1) -> None:
         """On what the slots point to."""
@@ -84,6 +89,10 @@ class Program:
 
     def _locate(self, buffer: Buffer) -> tuple[int, int]:
         return (self.slot_of[buffer], 0) if buffer in self.slot_of else (0, self._memory(buffer).data_ptr())
+
+
+def _form(view: View) -> tuple[tuple[int, ...], np.dtype]:
+    return view.shape, np.dtype(str(view.dtype).removeprefix("torch."))
 
 
 def _call_torch(call: Any) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,8 @@ from lab.memory.base import Transition
 from lab.spaces.spaces import Spaces
 from lab.spec.env_options import EnvOptions
 from lab.state import State, Stateful, capture, restore
+
+FEW = 64
 
 
 class Episode(NamedTuple):
@@ -55,12 +58,13 @@ class EnvBatch(Stateful):
             mark(NOBODY if index == NOBODY else index // width)
 
         self.copies: Copies
+        self.gym_copies = partial(GymCopies, options, spaces, count, mark_copy, cut_at, make)
         if not make and (dynamics := find_array_env(options, count // trials)):
             self.copies = ArrayCopies(dynamics, options, count, cut_at, compiled)
         elif helpers and count > 1:
             self.copies = ParallelCopies(options, spaces, count, mark_copy, cut_at, helpers)
         else:
-            self.copies = GymCopies(options, spaces, count, mark_copy, cut_at, make)
+            self.copies = self.gym_copies()
         self.obs = np.zeros((*self.shape, 0))
         self.first = np.ones(self.shape, np.bool_)
         self.steps = 0
@@ -126,6 +130,9 @@ class EnvBatch(Stateful):
     def load_state_dict(self, state: State) -> None:
         """Stop the envs that are not wanted before calling this. Those that cannot be put back start a new episode."""
         super().load_state_dict({name: value for name, value in state.items() if name != "copies"})
+        if isinstance(self.copies, ArrayCopies) and any(copy and isinstance(copy[0], int) for copy in state["copies"]):
+            live, self.copies = self.copies.live, self.gym_copies()  # as release 1.0 chose for one or two copies
+            self.copies.live[:] = live
         lost = self.copies.load(restore(None, state["copies"]), self.obs.reshape(len(self.scores), -1))
         self.first |= lost.reshape(self.shape)
         self.scores[lost], self.began[lost] = 0, self.steps
@@ -136,7 +143,8 @@ class EnvBatch(Stateful):
 
     def _require_finite(self, values: np.ndarray, field: str, message: str) -> None:
         """Stops and reports each copy whose values are not, and puts zeros in their place."""
-        if math.isfinite(np.vdot(values, values)):  # one cheap call covers the usual case
+        # One call covers the usual case. Python's own is the cheaper for a few values.
+        if math.isfinite(sum(values.ravel().tolist()) if values.size <= FEW else np.vdot(values, values)):
             return
         for index in np.flatnonzero(~np.isfinite(values).reshape(len(values), -1).all(1)).tolist():
             if self.copies.live[index]:

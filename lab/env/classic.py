@@ -23,8 +23,6 @@ def _wrap(angle: np.ndarray) -> np.ndarray:
 class CartPole(ArrayEnv):
     """A pole of mass 0.1 and half-length 0.5 on a cart of mass 1 (Barto et al. 1983), in Euler steps of 0.02 s."""
 
-    min_copies = 3
-
     def start(self, random: np.random.Generator) -> np.ndarray:
         return random.uniform(-0.05, 0.05, 4)
 
@@ -44,8 +42,6 @@ class CartPole(ArrayEnv):
 class Pendulum(ArrayEnv):
     """A rod of mass 1 and length 1 under a gravity of 10, in steps of 0.05 s."""
 
-    min_copies = 2
-
     def start(self, random: np.random.Generator) -> np.ndarray:
         return random.uniform([-np.pi, -1], [np.pi, 1])
 
@@ -64,8 +60,6 @@ class Pendulum(ArrayEnv):
 @register("MountainCar-v0")
 class MountainCar(ArrayEnv):
     """An underpowered car in a valley (Moore 1990)."""
-
-    min_copies = 2
 
     def start(self, random: np.random.Generator) -> np.ndarray:
         return np.array([random.uniform(-0.6, -0.4), 0.0])
@@ -95,8 +89,6 @@ class MountainCarContinuous(MountainCar):
 @register("Acrobot-v1")
 class Acrobot(ArrayEnv):
     """Two links of mass, length and inertia 1 (Sutton and Barto 1998), in one Runge-Kutta step of 0.2 s."""
-
-    min_copies = 3
 
     def start(self, random: np.random.Generator) -> np.ndarray:
         return random.uniform(-0.1, 0.1, 4).astype(np.float32).astype(np.float64)

@@ -1,9 +1,11 @@
 """Experience replay."""
 
+from collections.abc import Callable, Sequence
 from typing import Annotated, ClassVar
 
 import numpy as np
 
+from lab.compile.arrays import compiled_like
 from lab.errors import SpecError
 from lab.memory.base import Memory, MemorySetup, Sample, Transition
 from lab.memory.ring import Ring
@@ -34,12 +36,15 @@ class Replay(Memory):
     scales_rewards = True
     stored = "ring"
     options: ReplayOptions
+    compiled = False
 
     def __init__(self, options: ReplayOptions, setup: MemorySetup) -> None:
         super().__init__(options, setup)
         if options.max_size < setup.envs:
             raise SpecError(f"agent.memory.max_size: should be at least env.num_envs ({setup.envs}).")
         self.ring = Ring(options.max_size // setup.envs, setup)
+        self.reader: Callable[..., Sequence[np.ndarray]] = self._read
+        self.finals: np.ndarray | None = None
 
     def add(self, transition: Transition[np.ndarray]) -> None:
         self.ring.add(transition)
@@ -57,19 +62,23 @@ class Replay(Memory):
         return steps
 
     def read(self, steps: np.ndarray) -> Sample:
-        ring, gamma = self.ring, np.asarray(self.setup.gamma, np.float32)
-        time, env = np.divmod(steps, self.setup.envs) if self.setup.envs > 1 else (steps, 0)
+        ring = self.ring
+        if self.compiled and not self.setup.reward_scale and self.finals is not ring.finals:  # they move as they grow
+            self.reader, self.finals = compiled_like(self._read, steps, ring.time), ring.finals
+        return Sample(*map(ring.tensor, self.reader(steps, ring.time)))
+
+    def _read(self, steps: np.ndarray, now: int) -> tuple[np.ndarray, ...]:
+        ring, gamma, envs = self.ring, np.asarray(self.setup.gamma, np.float32), self.setup.envs
+        time, env = (steps // envs, steps % envs) if envs > 1 else (steps, 0)
         rows = last = ring.locate(time, env)
-        reward, discount = ring.scaled_rewards(rows), np.full(rows.shape, gamma)
+        reward, discount = ring.scaled_rewards(rows), gamma
         for ahead in range(1, self.options.n_step):
-            going = ~(ring.read("terminated", last) | ring.read("truncated", last)) & (time + ahead < ring.time)
+            going = ~(ring.read("terminated", last) | ring.read("truncated", last)) & (time + ahead < now)
             last = np.where(going, ring.following(last), last)
             reward += np.where(going, discount * ring.scaled_rewards(last), 0)
-            np.multiply(discount, gamma, out=discount, where=going)
-        discount[ring.read("terminated", last)] = 0
-        return Sample(
-            *map(ring.tensor, (ring.obs(rows), ring.read("action", rows), reward, discount, ring.next_obs(last)))
-        )
+            discount = np.where(going, discount * gamma, discount)
+        discount = np.where(ring.read("terminated", last), 0, discount)
+        return ring.obs(rows), ring.read("action", rows), reward, discount, ring.next_obs(last)
 
     @property
     def nbytes(self) -> int:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lab.compile.arrays import take
 from lab.memory.base import MemorySetup, Transition
 from lab.ops.streams import to_device
 from lab.regrouping import Part
@@ -62,21 +63,23 @@ class Ring(Stateful):
         start = time * self.lanes % self.rows
         return slice(start, start + self.lanes)
 
+    @cached_property
+    def by_step(self) -> list[np.ndarray]:
+        """Views `[steps, S, E, ...]` of the columns that `add` writes."""
+        columns = (self.columns[name] for name in ("frame", "action", "reward", "terminated", "truncated", "first", "final"))
+        return [values.reshape(-1, self.setup.sessions, self.setup.envs, *values.shape[1:]) for values in columns]
+
     def add(self, transition: Transition[np.ndarray]) -> None:
-        columns, now = self.columns, self.step_rows(self.time)
-        final = columns["final"][now]
-        if np.count_nonzero(final):
+        frame, action, reward, terminated, truncated, first, finals = self.by_step
+        now = self.time % len(frame)
+        if self.time >= len(frame) and np.count_nonzero(final := finals[now]):
             self.free_finals += final[final > 0].tolist()
             final[:] = 0
         if self.time and np.count_nonzero(transition.first):
-            self._close_episodes(np.flatnonzero(transition.first))
-        columns["frame"][now] = transition.obs.reshape(self.lanes, -1)
-        columns["frame"][self.step_rows(self.time + 1)] = transition.next_obs.reshape(self.lanes, -1)
-        columns["action"][now] = transition.action.reshape(self.lanes, *transition.action.shape[2:])
-        columns["reward"][now] = transition.reward.ravel()
-        columns["terminated"][now] = transition.terminated.ravel()
-        columns["truncated"][now] = transition.truncated.ravel()
-        columns["first"][now] = transition.first.ravel()
+            self._close_episodes(transition.first.ravel().nonzero()[0])
+        frame[now], action[now], reward[now], terminated[now], truncated[now], frame[now + 1 - len(frame)], first[now] = (
+            transition
+        )
         self.time += 1
 
     def _close_episodes(self, lanes: np.ndarray) -> None:
@@ -101,7 +104,7 @@ class Ring(Stateful):
         return (rows + self.lanes) % self.rows
 
     def read(self, name: str, rows: np.ndarray) -> np.ndarray:
-        return self.columns[name].take(rows, 0)
+        return take(self.columns[name], rows)
 
     def scaled_rewards(self, rows: np.ndarray) -> np.ndarray:
         """For a replay, which stores raw ones."""
@@ -125,8 +128,10 @@ class Ring(Stateful):
             )
             newest = frames[..., -1, :]
         final = self.read("final", rows)
-        ended = final.nonzero()
-        newest[ended] = self.finals[final[ended]]
+        if self.setup.spaces.observations.pixel_count:
+            newest[final > 0] = self.finals[final[final > 0]]
+        else:  # more copying, in a form that can be compiled
+            newest[...] = np.where((final > 0)[..., None], take(self.finals, final.astype(np.int64)), newest)
         return frames.reshape(*rows.shape, -1)
 
     def transitions(self, rows: np.ndarray) -> Transition[Tensor]:

@@ -23,22 +23,16 @@ class Actor(Stateful):
             (sessions, envs, (observer.history - 1) * observer.layout.frame_size), observer.layout.dtype
         )
         self.past, self.state = to_device(frames, device), torch.zeros(sessions, envs, net.state_size, device=device)
-        self.remembers = bool(frames.shape[-1] or net.state_size)
 
     def outputs(self, frames: np.ndarray, first: np.ndarray) -> Tensor:
-        """The net's first head for `frames` `[S, E, F]`. Call without gradients."""
-        return self.run(*self.inputs(frames, first))
+        """The net's first head for `frames` `[S, E, F]`, which join the history. Call without gradients."""
+        return self.run(to_device(frames, self.device), to_device(first, self.device))
 
-    def inputs(self, frames: np.ndarray, first: np.ndarray) -> tuple[Tensor, Tensor | None]:
-        """Adds `frames` to the history, and returns the arguments of `run`."""
-        obs, starts = to_device(frames, self.device), to_device(first, self.device) if self.remembers else None
-        if starts is not None and self.past.shape[-1]:
-            obs = after_past(self.past, obs, starts)
-            self.past = obs[..., frames.shape[-1] :]
-        return obs, starts if self.net.state_size else None
-
-    def run(self, obs: Tensor, first: Tensor | None) -> Tensor:
-        if first is None:
+    def run(self, obs: Tensor, first: Tensor) -> Tensor:
+        if size := self.past.shape[-1]:
+            obs = after_past(self.past, obs, first)
+            self.past.copy_(obs[..., -size:])
+        if not self.net.state_size:
             heads = self.net(obs)
         else:
             heads, state = self.net.unroll(obs, self.state, first)

@@ -90,11 +90,15 @@ class Streams(Stateful):
             raise Untraceable(f"it draws an array ({kind}), and only normal, uniform and gumbel can be traced")
 
     def array(self, kind: str, shape: Sequence[int]) -> np.ndarray:
-        count, block = math.prod(shape), self.blocks[kind]
+        return self.next_of(kind, math.prod(shape)).copy().reshape(len(self), *shape)
+
+    def next_of(self, kind: str, count: int) -> np.ndarray:
+        """A view `[S, count]`."""
+        block = self.blocks[kind]
         if block.shape[1] < count:
             block = np.stack([_draw(generator, kind, max(count, BLOCK)) for generator in self.generators])
         self.blocks[kind] = block[:, count:]
-        return block[:, :count].copy().reshape(len(block), *shape)
+        return block[:, :count]
 
     def tensor(self, kind: str, shape: tuple[int, ...]) -> Tensor:
         return self.stand_in(kind, shape) if self.stand_in else to_device(self.array(kind, shape), self.device)

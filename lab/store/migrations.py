@@ -41,6 +41,7 @@ def _agent_to_format_2(agent: State, spec: Spec) -> None:
     algorithm, cls, memory = agent["algorithm"], spec.algorithm.cls, spec.memory and spec.memory.cls
     for name in ("levels", "scheduled"):  # they follow from the frame
         algorithm.pop(name, None)
+    _sum_metrics(algorithm["metrics"], len(algorithm["opt_steps"][ARRAY]))
     if issubclass(cls, PolicyValue):
         model = algorithm.pop("model")
         algorithm |= {"recurrent_state": model.pop("state"), **model}
@@ -63,6 +64,15 @@ def _agent_to_format_2(agent: State, spec: Spec) -> None:
         sessions = len(algorithm["replay"]["finished"][ARRAY])
         rewards = algorithm["replay"]["ring"]["columns"]["reward"][ARRAY].view(-1, sessions, spec.env.num_envs)
         algorithm["replay"]["extremes"] = {ARRAY: torch.stack([rewards.amin((0, 2)), rewards.amax((0, 2))], 1).double()}
+
+
+def _sum_metrics(metrics: State, sessions: int) -> None:
+    """Format 1 kept the latest updates' values as they were."""
+    totals = metrics["totals"] = {name: values.T.double() for name, values in metrics["totals"].items()}
+    for name, parts in metrics.pop("waiting").items():
+        for values in (part.reshape(len(part), -1).cpu().double() for part in parts):
+            sums = torch.stack([values, torch.ones_like(values)], 2).sum(1).expand(sessions, 2)
+            totals[name] = sums + (totals[name].cpu() if name in totals else 0)
 
 
 def _unscale(columns: dict[str, Any], std: torch.Tensor, envs: int) -> None:
