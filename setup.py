@@ -6,5 +6,10 @@ from setuptools import find_packages, setup
 setup(
     packages=[*find_packages(include=["lab", "lab.*"]), "lab.shipped_specs"],
     package_dir={"lab.shipped_specs": "specs"},
-    package_data={"lab": ["py.typed"], "lab.shipped_specs": ["*.json"], "lab.compile": ["*.cpp", "*.h"], "lab.analysis": ["*.css", "*.js", "*.html"]},
+    package_data={
+        "lab": ["py.typed"],
+        "lab.shipped_specs": ["*.json"],
+        "lab.compile": ["*.cpp", "*.h"],
+        "lab.analysis": ["*.css", "*.js", "*.html"],
+    },
 )

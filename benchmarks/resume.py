@@ -51,7 +51,7 @@ PRELOADED = ("lab.cli.training", "lab.analysis.report", "torch.fx.experimental.s
 
 
 def make_spec(algorithm: str, env: str, frames: int, changes: dict[str, Any]) -> dict[str, Any]:
-    meta = {"max_session": 2, "log_frequency": frames // 50, "checkpoint_frequency": frames // 13, "compile": False}
+    meta = {"max_session": 2, "log_frequency": frames // 50, "checkpoint_frequency": frames // 13}
     spec = {
         "agent": {"algorithm": {"name": algorithm}},
         "env": {"name": env, "num_envs": 2, "max_frame": frames, "max_t": 60},

@@ -73,7 +73,17 @@ def write_tables(results: dict[str, dict[str, Result]]) -> None:
             for field in ("warm_seconds", "finished_seconds")
         ]
         costs.append([f"`{name}`", *times, f"{cells(name, 'lab', 'peak_mb')}; {cells(name, 'sb3', 'peak_mb')}"])
-    header = ["Workload", "SB3, frames/s", "Ours", "Target", "On Gymnasium's env", "Not compiled", "rejax", "RLtools", "SBX"]
+    header = [
+        "Workload",
+        "SB3, frames/s",
+        "Ours",
+        "Target",
+        "On Gymnasium's env",
+        "Not compiled",
+        "rejax",
+        "RLtools",
+        "SBX",
+    ]
     fill_section("speed", markdown_table(header, speeds))
     header = ["Workload", "Full speed, s", "Finished, s", "Peak MB: ours; SB3"]
     fill_section("costs", markdown_table(header, costs))
@@ -96,7 +106,9 @@ def main() -> None:
         labels = [one for one in labels_for(name, peers) if one in ("sb3/1", *(arguments.only or [one]))]
         with tempfile.TemporaryDirectory() as scratch:
             if arguments.finish:
-                for label in {"sb3/1", f"lab/{min(4, max(TARGETS[name]))}", "rejax/4", "rltools/1"}.intersection(labels):
+                for label in {"sb3/1", f"lab/{min(4, max(TARGETS[name]))}", "rejax/4", "rltools/1"}.intersection(
+                    labels
+                ):
                     seconds = contender(name, label, Path(scratch), arguments.peers, finish=True).finish()
                     results.setdefault(name, {}).setdefault(label, {})["finished_seconds"] = seconds
                     print(name, label, seconds, "s", flush=True)

@@ -72,20 +72,28 @@ class Agent(Stateful):
 
     def act(self, frames: np.ndarray, first: np.ndarray) -> np.ndarray:
         """Exploring actions `[S, E, ...]`, in the agent's units."""
+        return self.act_and_tell(frames, first)[0]
+
+    def act_and_tell(self, frames: np.ndarray, first: np.ndarray) -> list[np.ndarray]:
+        """The actions, and with `meta.overlap`, the net's outputs that they came from."""
         algorithm = self.algorithm
         algorithm.begin_episodes(first)
-        if algorithm.warming_up:
-            return algorithm.actions.uniform(self.actor.outputs(frames, first), algorithm.random).numpy(force=True)
+        method = self._act_at_random if algorithm.warming_up else self._act
         if algorithm.compiler:
-            return algorithm.compiler.on_arrays(self._act, frames, first)
-        return self._act(to_device(frames, self.device), to_device(first, self.device))["action"].numpy(force=True)
+            return algorithm.compiler.on_arrays(method, frames, first)
+        results = method(to_device(frames, self.device), to_device(first, self.device))
+        return [values.numpy(force=True) for values in results.values()]
 
     def _act(self, frame: Tensor, first: Tensor) -> dict[str, Tensor]:
         outputs = self.actor.run(frame, first)
         action = self.algorithm.act(outputs, self.algorithm.random)
         if self.spec.meta.distributed:
             self.algorithm.note_behaviour(outputs, action)
-        return {"action": action}
+        return {"action": action} | ({"outputs": outputs} if self.spec.meta.overlap else {})
+
+    def _act_at_random(self, frame: Tensor, first: Tensor) -> dict[str, Tensor]:
+        outputs = self.actor.run(frame, first)
+        return {"action": self.algorithm.actions.uniform(outputs, self.algorithm.random), "outputs": outputs}
 
     def compile(self) -> None:
         self.algorithm.compiler = Compiler(self, self.algorithm, ("frame", "opt_steps", "levels"))

@@ -229,7 +229,9 @@ class Algorithm(Stateful):
         self.opt_steps += 1
         return metrics
 
-    def optimize_each(self, update: Callable[..., Metrics], batch_of: Callable[..., Any], data: Any, picks: Tensor) -> None:
+    def optimize_each(
+        self, update: Callable[..., Metrics], batch_of: Callable[..., Any], data: Any, picks: Tensor
+    ) -> None:
         """`optimize(update, batch_of(data, pick))` for each pick along the first axis, compiled as a single call."""
         if not self.compiler or type(self).optimize is not Algorithm.optimize:
             for pick in picks:
@@ -245,7 +247,9 @@ class Algorithm(Stateful):
         # A round of whole episodes has random numbers of its own, and another length each time.
         return compiler(method, *arguments) if compiler and compiler.random is self.random else method(*arguments)
 
-    def _on_batch(self, batch_of: Callable[..., Any], update: Callable[..., Metrics], data: Any, pick: Tensor) -> Metrics:
+    def _on_batch(
+        self, batch_of: Callable[..., Any], update: Callable[..., Metrics], data: Any, pick: Tensor
+    ) -> Metrics:
         self._logging(update, batch_of(data, pick))
         return {}
 

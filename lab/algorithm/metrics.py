@@ -51,7 +51,9 @@ class MetricLog(Stateful):
 
     def regroup(self, parts: Sequence[Part]) -> State:
         names = parts[0].state["totals"]
-        return {"totals": {name: torch.cat([part.state["totals"][name][part.rows] for part in parts]) for name in names}}
+        return {
+            "totals": {name: torch.cat([part.state["totals"][name][part.rows] for part in parts]) for name in names}
+        }
 
     def _totals(self, name: str) -> Tensor:
         if name not in self.totals:

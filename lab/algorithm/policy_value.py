@@ -66,7 +66,9 @@ class Experience(NamedTuple):
         """The steps `[minibatches, S, B]` of some shuffled passes, with as many minibatches at a time as are alike."""
         sessions, steps = self.value.shape
         starts = np.stack([random.permutation(steps // length) for _ in range(count)]) * length
-        order = ((starts + np.arange(sessions)[:, None] * steps)[..., None] + np.arange(length)).reshape(count, sessions, -1)
+        order = ((starts + np.arange(sessions)[:, None] * steps)[..., None] + np.arange(length)).reshape(
+            count, sessions, -1
+        )
         size = min(steps, max(1, size // length) * length)
         full = order[..., : steps // size * size].reshape(count, sessions, -1, size).swapaxes(1, 2)
         rests = order[:, None, :, steps // size * size :]
@@ -176,10 +178,14 @@ class PolicyValue(Stochastic, OnPolicy):
         for start in range(0, cut.sum(1).max(), width):
             index = order[:, start : start + width].copy()
             places = (to_device(part, value.device) for part in (index, np.take_along_axis(cut, index, 1)))
-            next_value = self.compiled(self._mend_cuts, next_value, rollout.steps.next_obs, after, *places)["next_value"]
+            next_value = self.compiled(self._mend_cuts, next_value, rollout.steps.next_obs, after, *places)[
+                "next_value"
+            ]
         return next_value
 
-    def _mend_cuts(self, values: Tensor, next_obs: Tensor, after: Tensor, index: Tensor, cut: Tensor) -> dict[str, Tensor]:
+    def _mend_cuts(
+        self, values: Tensor, next_obs: Tensor, after: Tensor, index: Tensor, cut: Tensor
+    ) -> dict[str, Tensor]:
         obs, state = (steps.gather(1, index.unsqueeze(2).expand(-1, -1, steps.shape[2])) for steps in (next_obs, after))
         _, fresh, _ = self.policy_and_value(obs, state, torch.zeros_like(cut))
         return {"next_value": values.scatter(1, index, torch.where(cut, fresh, values.gather(1, index)))}

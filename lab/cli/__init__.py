@@ -30,6 +30,7 @@ _MODES_HELP = """modes:
   RUN_DIR report                 redraw the report
   RUN_DIR export                 write a policy that runs without this package
   RUN_DIR RUN_DIR... compare     one report over several runs, or trials as RUN_DIR/t3
+  doctor                         try this machine's fast paths, and time them
   runs                           the runs under --data-dir; -s filters them
   [COMPONENT] list               the components, their options, and the shipped specs
 

@@ -8,6 +8,7 @@ _HOMES = {
     "training": ("dev", "train", "search", "study", "resume"),
     "inventory": ("runs",),
     "checking": ("check",),
+    "doctor": ("doctor",),
     "listing": ("list",),
     "playing": ("enjoy", "eval", "export"),
     "reporting": ("report", "compare"),

@@ -19,6 +19,7 @@ MODE_OPTIONS = {
     "compare": _WRITING,
     "runs": _WRITING,
     "list": (),
+    "doctor": (),
 }
 
 

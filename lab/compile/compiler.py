@@ -47,7 +47,7 @@ class Bound(NamedTuple):
     program: Program
     inputs: list[np.ndarray]
     noise: list[tuple[str, int, np.ndarray]]
-    result: np.ndarray
+    results: list[np.ndarray]
     guards: list[Value]
 
 
@@ -73,24 +73,24 @@ class Compiler:
             tensors.append(self.random.tensor(kind, shape))
         return dict(zip(found.names, found.program(tensors), strict=False))
 
-    def on_arrays(self, function: Method, *arrays: np.ndarray) -> np.ndarray:
-        """For a method with one result that is called at every step: making tensors would cost more than its work."""
+    def on_arrays(self, function: Method, *arrays: np.ndarray) -> list[np.ndarray]:
+        """For a method that is called at every step, with the same shapes: making tensors would cost more than its work."""
         if (bound := self.bound.get(function)) and not (bound.guards and any(map(Value.has_changed, bound.guards))):
             for place, values in zip(bound.inputs, arrays, strict=False):
                 place[...] = values
             for kind, count, place in bound.noise:
                 place[...] = self.random.next_of(kind, count)
             bound.program.run()
-            return bound.result.copy()
+            return [values.copy() for values in bound.results]
         self.bound.pop(function, None)
-        (result,) = self(function, *(to_device(values, self.random.device) for values in arrays)).values()
+        results = self(function, *(to_device(values, self.random.device) for values in arrays)).values()
         found = next((found for key, found in self.programs.items() if key[0] == function), None)
         if found and isinstance(found.program, Program):
-            *inputs, output = found.program.bind()
+            inputs, outputs = found.program.bind()
             draws = zip(found.draws, inputs[len(arrays) :], strict=True)
             noise = [(kind, place[0].size, place.reshape(len(place), -1)) for (kind, _), place in draws]
-            self.bound[function] = Bound(found.program, inputs, noise, output, found.guards)
-        return result.numpy(force=True)
+            self.bound[function] = Bound(found.program, inputs, noise, outputs, found.guards)
+        return [values.numpy(force=True) for values in results]
 
     def repeat(self, function: Method, fixed: tuple[Any, ...], each: Tensor) -> None:
         """Calls `function(*fixed, one)` for each one. It should give no results."""
@@ -113,7 +113,9 @@ class Compiler:
                     if guard.has_changed():
                         raise Untraceable(f"it reads {guard.label}, which has changed")
                 return found
-            if _name(key) in self.subject.uncompiled or any(values.numel() > LARGE * len(self.random) for values in tensors):
+            if _name(key) in self.subject.uncompiled or any(
+                values.numel() > LARGE * len(self.random) for values in tensors
+            ):
                 return None
             return self._first_call(signature, function, arguments, tensors)
         except Untraceable as reason:

@@ -20,7 +20,7 @@ class CudaGraph:
             # torch.cuda.graph leaves its stream current if the capture fails to begin or to end. This block does not.
             with torch.cuda.stream(side):
                 program(self.inputs)  # kernels load at their first call, which cannot be recorded
-                with torch.cuda.graph(self.graph, stream=side):
+                with torch.cuda.graph(self.graph, stream=side, capture_error_mode="thread_local"):  # for meta.overlap
                     self.outputs = program(self.inputs)
         finally:
             main.wait_stream(side)

@@ -52,7 +52,12 @@ class Watch:
             code, module = frame.f_code, frame.f_globals.get("__name__", "")
             if event == "c_call" and _is_users(module) and (name := getattr(called, "__name__", "")) in _EFFECTS:
                 self.effect = f"it calls {name}"
-            elif event == "call" and module == "logging" and frame.f_back and _is_users(frame.f_back.f_globals.get("__name__")):
+            elif (
+                event == "call"
+                and module == "logging"
+                and frame.f_back
+                and _is_users(frame.f_back.f_globals.get("__name__"))
+            ):
                 self.effect = "it logs"
             if event == "call" and ((own := _is_users(module)) or module.startswith("lab.algorithm")):
                 self.ran_users_code |= own

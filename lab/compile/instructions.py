@@ -77,7 +77,12 @@ class Tape:
             strides = iter(stride for size, stride in zip(out.shape, out.strides, strict=True) if size != 1)
             out = out._replace(shape=view.shape, strides=tuple(size - 1 and next(strides) for size in view.shape))
         last = self.steps[-1] if self.steps else None
-        if last and last.operands[0] == view and view.shape == out.shape and (last.kind == "map" or view.dtype == out.dtype):
+        if (
+            last
+            and last.operands[0] == view
+            and view.shape == out.shape
+            and (last.kind == "map" or view.dtype == out.dtype)
+        ):
             self.steps[-1] = last._replace(operands=(out, *last.operands[1:]))
         else:
             self.steps.append(copying(out, view.expand(out.shape)))

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from lab.compile.recording import Call, found_in, mapped
 from lab.compile.instructions import TYPES, Instruction, Tape, Term
+from lab.compile.recording import Call, found_in, mapped
 from lab.compile.views import View
 
 Axes = Sequence[int] | int | None

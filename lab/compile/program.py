@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lab.compile.lowering import lowered
-from lab.compile.recording import Call, Recording, found_in, mapped
 from lab.compile.assembly import Assembly
 from lab.compile.instructions import TYPES, Instruction, copying
+from lab.compile.lowering import lowered
+from lab.compile.recording import Call, Recording, found_in, mapped
 from lab.compile.toolchain import kernels
 from lab.compile.views import Buffer, View
 from lab.errors import Untraceable
@@ -37,7 +37,10 @@ class Program:
         copied = [pair for pair in zip(recording.inputs, self.inputs, strict=True) if pair[0].buffer in torch_reads]
         back = [pair[::-1] for pair in copied if pair[0].buffer in written]
         items = [*_copies(copied), *items, *_copies([*back, *zip(self.outputs, recording.outputs, strict=True)])]
-        given = [ours if theirs.buffer in torch_reads else theirs for theirs, ours in zip(recording.inputs, self.inputs, strict=True)]
+        given = [
+            ours if theirs.buffer in torch_reads else theirs
+            for theirs, ours in zip(recording.inputs, self.inputs, strict=True)
+        ]
         self.slot_of = {view.buffer: slot for slot, view in enumerate((*given, *self.outputs), 1)}
         self.slots = (ctypes.c_int64 * (2 * len(self.slot_of) + 2))()
         self.slots_address = ctypes.addressof(self.slots)
@@ -68,10 +71,10 @@ class Program:
             self.slots[2::2] = [start + index * move for start, move in zip(starts, moves, strict=True)]
             self.run(count if native else 1)
 
-    def bind(self) -> list[np.ndarray]:
-        """Puts new arrays in all the slots, for `run`. The caller keeps them."""
-        arrays = [np.empty(*_form(view)) for view in (*self.inputs, *self.outputs)]
-        self.slots[2::2] = [values.ctypes.data for values in arrays]
+    def bind(self) -> list[list[np.ndarray]]:
+        """Puts new arrays in the slots, for `run`, and returns the inputs and the outputs. The caller keeps them."""
+        arrays = [[np.empty(*_form(view)) for view in views] for views in (self.inputs, self.outputs)]
+        self.slots[2::2] = [values.ctypes.data for side in arrays for values in side]
         return arrays
 
     def run(self, repeats: int = 1) -> None:

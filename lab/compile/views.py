@@ -45,7 +45,9 @@ class View(NamedTuple):
     def narrow(self, axis: int, start: int, length: int, step: int = 1) -> "View":
         shape, strides = list(self.shape), list(self.strides)
         shape[axis], strides[axis] = length, strides[axis] * step
-        return self._replace(offset=self.offset + start * self.strides[axis], shape=tuple(shape), strides=tuple(strides))
+        return self._replace(
+            offset=self.offset + start * self.strides[axis], shape=tuple(shape), strides=tuple(strides)
+        )
 
     def permute(self, axes: Sequence[int]) -> "View":
         """Axes that are left out stay at their first entry."""

@@ -183,8 +183,7 @@ def _headline(spec: Spec, plan: Plan) -> str:
     return (
         f"{spec.name}: {spec.algorithm.name} on {spec.env.name}, {spec.meta.max_session} session(s) of "
         f"{spec.session_frames:,} frames in {len(plan.groups)} process(es), "
-        f"on the {'GPU' if plan.device == 'cuda' else 'CPU'}"
-        + (", compiled" if plan.compiled else "")
+        f"on the {'GPU' if plan.device == 'cuda' else 'CPU'}" + (", compiled" if plan.compiled else "")
     )
 
 
@@ -228,6 +227,7 @@ def _shortened(spec: Spec) -> Spec:
     meta = {
         "max_session": 1,
         "compile": False,
+        "overlap": False,
         "log_frequency": max(1, frames // 10),
         "eval": spec.meta.eval.model_copy(update=evaluation),
     }

@@ -32,7 +32,7 @@ from lab.store.trial_record import Failure, SessionState, Status
 from lab.train import devices
 from lab.train.evaluation import random_return
 from lab.train.events import Checkpointing, Event, Level, Note, RandomReturn, Regrouped, Reply, Started
-from lab.train.group import SessionGroup
+from lab.train.group import SessionGroup, frame_of
 from lab.train.hogwild import join_model
 from lab.train.job import Gauge, Job
 
@@ -163,7 +163,7 @@ class Worker:
                 if saved.get("device", "cpu") != device.type == "cuda":  # nothing says which belong on the host
                     saved["group"]["agent"] = moved_to(saved["group"]["agent"], device)
                 states.append(saved["group"])
-        frames = {state["agent"]["algorithm"]["frame"] for state in states}
+        frames = set(map(frame_of, states))
         if len(frames) > 1 or 0 < len(states) < len(self.checkpoints):
             raise RowsDiffer("their checkpoints are of different frames")
         return max(frames, default=0), states

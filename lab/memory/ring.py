@@ -66,7 +66,9 @@ class Ring(Stateful):
     @cached_property
     def by_step(self) -> list[np.ndarray]:
         """Views `[steps, S, E, ...]` of the columns that `add` writes."""
-        columns = (self.columns[name] for name in ("frame", "action", "reward", "terminated", "truncated", "first", "final"))
+        columns = (
+            self.columns[name] for name in ("frame", "action", "reward", "terminated", "truncated", "first", "final")
+        )
         return [values.reshape(-1, self.setup.sessions, self.setup.envs, *values.shape[1:]) for values in columns]
 
     def add(self, transition: Transition[np.ndarray]) -> None:
@@ -77,9 +79,15 @@ class Ring(Stateful):
             final[:] = 0
         if self.time and np.count_nonzero(transition.first):
             self._close_episodes(transition.first.ravel().nonzero()[0])
-        frame[now], action[now], reward[now], terminated[now], truncated[now], frame[now + 1 - len(frame)], first[now] = (
-            transition
-        )
+        (
+            frame[now],
+            action[now],
+            reward[now],
+            terminated[now],
+            truncated[now],
+            frame[now + 1 - len(frame)],
+            first[now],
+        ) = transition
         self.time += 1
 
     def _close_episodes(self, lanes: np.ndarray) -> None:

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.backends import cudnn
 from torch.nn import functional as F
 
-from lab.net.base import ACTIVATIONS, Broadcast
 from lab.net import patches
+from lab.net.base import ACTIVATIONS, Broadcast
 from lab.net.conv import ImageEncoder
 from lab.net.dense import Dense
 from lab.net.heads import Head, HeadReader

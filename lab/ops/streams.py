@@ -27,6 +27,7 @@ class Purpose(IntEnum):
     EVALUATION_POLICY = 4
     DROPOUT = 5
     GLOBAL = 6
+    COLLECTOR = 7
 
 
 def derive_seed(*path: int) -> int:

@@ -9,6 +9,7 @@ from typing import Any
 from lab.spec.search_options import PBT
 from lab.spec.search_space import Choices, Dimension, SearchSpace
 from lab.store.checkpoints import Checkpoints, load_tensors
+from lab.train.group import frame_of
 
 
 def parents(standings: Mapping[int, float], options: PBT, seed: int, frame: int) -> dict[int, int]:
@@ -37,8 +38,6 @@ def take_over(weak: Path, strong: Path, groups: int) -> None:
     for group in range(groups):
         ours, theirs = Checkpoints(weak, group), Checkpoints(strong, group)
         own, state = (load_tensors(side.paths()[0], "cpu")["group"] for side in (ours, theirs))
-        ours.save(
-            state["agent"]["algorithm"]["frame"], {"device": "cpu", "group": state | {"sessions": own["sessions"]}}
-        )
+        ours.save(frame_of(state), {"device": "cpu", "group": state | {"sessions": own["sessions"]}})
         for earlier in ours.paths()[1:]:  # of the line that has ended
             earlier.unlink()

@@ -75,7 +75,9 @@ class RunOptions(Options):
     trackers: list[Any] = []
     """Where to send live metrics: tracker names, or blocks with a `name` and that tracker's options."""
     compile: bool | Literal["auto"] = "auto"
-    """Compile the update. auto does if the run is long enough to repay it."""
+    """Compile acting, updates and array envs. auto does from 1,000 frames on, and says nothing if a net cannot be."""
+    overlap: bool = False
+    """Collect the next round while learning from the last, on a second core. The policy that acts is a round old."""
     cores: PositiveCount | None = None
     """The most cores that a trial uses. Null: all that the process may."""
     distributed: Literal[False, "shared", "synced"] = False

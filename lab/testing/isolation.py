@@ -1,6 +1,7 @@
 """Checks that what one session learns owes nothing to the sessions beside it."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,11 +24,13 @@ def check_isolation(agent: AgentBlock, env: Mapping[str, Any] | None = None, *, 
     env = {"num_envs": ENVS, **(env or {}), "max_frame": frames}
     own = [{"name": "lab.testing.tasks:WanderEnv", "kwargs": {"kind": kind}} | env for kind in action_kinds(agent)]
     for block in [env] if "name" in env else own:
-        _check(quick_spec(agent, block))
+        for compiled in (False, True):
+            _check(quick_spec(agent, block), compiled)
 
 
-def _check(spec: Spec) -> None:
-    start, usual = _train(spec, [0, 1, 2])
+def _check(spec: Spec, compiled: bool) -> None:
+    train = partial(_train, spec, compiled)
+    start, usual = train([0, 1, 2])
     moved, name = (usual - start).abs(), spec.algorithm.name
     if not usual.isfinite().all() or not moved.any():
         cause = "are not finite after" if moved.any() else "did not change in"
@@ -36,20 +39,20 @@ def _check(spec: Spec) -> None:
         ("are other seeds", [3, 1, 4], (1, 1, 1)),
         ("have their rewards times 1000, or NaN", [0, 1, 2], (1000, 1, np.nan)),
     ):
-        if not torch.equal(weights := _train(spec, numbers, scales)[1], usual):
+        if not torch.equal(weights := train(numbers, scales)[1], usual):
             change = (weights - usual).abs().max()
             raise AssertionError(f"{name}: a session's weights change by {change:.3g} if its neighbours {neighbours}.")
     # The median, because Adam makes a full step out of a gradient that is nothing but rounding.
-    change, distance = ((values[moved > 0]).median() for values in ((_train(spec, [1])[1] - usual).abs(), moved))
+    change, distance = ((values[moved > 0]).median() for values in ((train([1])[1] - usual).abs(), moved))
     if not change <= ROUNDING * distance:
         raise AssertionError(
             f"{name}: a session's weights differ by {change:.3g} when it is alone, after moving by {distance:.3g}."
         )
 
 
-def _train(spec: Spec, numbers: Sequence[int], scales: Sequence[float] = (1,)) -> tuple[Tensor, Tensor]:
+def _train(spec: Spec, compiled: bool, numbers: Sequence[int], scales: Sequence[float] = (1,)) -> tuple[Tensor, Tensor]:
     """Session 1's weights before and after. Rewards are scaled on their way to the agent, past the env's checks."""
-    with started(spec, numbers) as group:
+    with started(spec, numbers, compiled) as group:
         agent, envs, row = group.agent, group.envs, numbers.index(1)
 
         def weights() -> Tensor:

@@ -1,5 +1,6 @@
 """Short training in this process, with settings that suit tiny tasks."""
 
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -71,13 +72,17 @@ def quick_spec(agent: AgentBlock, env: Mapping[str, Any]) -> Spec:
 
 
 @contextmanager
-def started(spec: Spec, numbers: Sequence[int]) -> Iterator[SessionGroup]:
+def started(spec: Spec, numbers: Sequence[int], compiled: bool = True) -> Iterator[SessionGroup]:
     """A group ready to step, on one thread as in a run. torch's generator, which dropout reseeds, is put back."""
     with torch.no_grad(), torch.random.fork_rng(devices=[]), np.errstate(all="ignore"), ExitStack() as stack:
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(1)
         group = SessionGroup(spec, spaces_of(spec), numbers)
         stack.callback(group.envs.close)
+        if compiled and not group.agent.algorithm.compile_obstacle():
+            stack.enter_context(warnings.catch_warnings())
+            warnings.filterwarnings("ignore", "meta.compile")  # what cannot be compiled is checked as it would run
+            group.agent.compile()
         group.start()
         yield group
 

@@ -16,6 +16,7 @@ from lab.spec.spec import Spec
 from lab.train import resources
 from lab.train.evaluation import spare_steps
 from lab.train.idle import warn_of_idle_settings
+from lab.train.overlap import check_overlap
 from lab.train.plan import Plan, make_plan, trial_cores
 
 MAX_WORKERS, MAX_ENVS = 64, 2**20
@@ -48,6 +49,8 @@ def check(
             from lab.train.warm_start import check_initial_weights
 
             check_initial_weights(agent)
+        if spec.meta.overlap:
+            check_overlap(agent)
         _warn_if_too_short(spec, agent)
         if not resuming:
             warn_of_idle_settings(agent)

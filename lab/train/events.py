@@ -62,8 +62,6 @@ class Reply(NamedTuple):
     """False while a full disk keeps rows waiting in memory."""
 
 
-Event = (
-    Report | SessionState | Planned | Started | Regrouped | Refused | Note | RandomReturn | Checkpointing
-)
+Event = Report | SessionState | Planned | Started | Regrouped | Refused | Note | RandomReturn | Checkpointing
 Hear = Callable[[Sequence[int], Sequence[Event]], Reply]
 """Takes the numbers of a batch's trials, and its events. One that names no trial concerns them all."""

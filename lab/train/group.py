@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from pydash import get, pick
 
 from lab.agent import CPU, Agent
 from lab.env.base import Fault
@@ -25,6 +26,7 @@ from lab.store.logs import Report
 from lab.store.trial_record import Failure, SessionState, Status
 from lab.train.evaluation import evaluate
 from lab.train.events import Event
+from lab.train.overlap import Overlap
 
 RECENT = 100
 
@@ -59,7 +61,7 @@ class Session(Stateful):
 class SessionGroup(Stateful):
     """The same sessions of each of some trials, in lockstep. One that ends keeps its row, but its envs stand still."""
 
-    stored = "sessions agent envs changed elapsed"
+    stored = "sessions agent envs changed elapsed overlap"
     listed = "sessions"
 
     def __init__(
@@ -93,15 +95,20 @@ class SessionGroup(Stateful):
         rows = [now[session.trial] for session in self.sessions]
         # Workers of one model start from the same weights.
         weight_seeds = [self.spec.session_seed(0)] * len(rows) if self.spec.meta.distributed else None
-        self.agent = Agent(rows[0], self.spaces, self.seeds, self.device, weight_seeds, rows=rows)
-        if self.compiled:
-            self.agent.compile()
+        agents = [
+            Agent(rows[0], self.spaces, self.seeds, self.device, weight_seeds, rows=rows)
+            for _ in range(1 + self.spec.meta.overlap)
+        ]
+        for agent in agents if self.compiled else ():
+            agent.compile()
+        self.agent, self.clock = agents[0], agents[-1].algorithm
+        self.overlap = Overlap(*agents) if self.spec.meta.overlap else None
         changes = (change.frame for spec in self.specs.values() for change in spec.meta.value_schedule)
         self.next_change = min((at for at in changes if at > frame), default=math.inf)
 
     @property
     def frame(self) -> int:
-        return self.agent.algorithm.frame
+        return self.clock.frame
 
     @property
     def finished(self) -> bool:
@@ -123,6 +130,8 @@ class SessionGroup(Stateful):
         if saved:
             self.envs.load_state_dict(saved["envs"])
         else:
+            if self.overlap:
+                self.overlap.hand_over()
             envs = range(self.spec.env.num_envs)
             self.envs.reset([env_seed(seed, Purpose.TRAINING_ENV, env) for seed in self.seeds for env in envs])
         self._fail(self.envs.take_faults())
@@ -131,11 +140,14 @@ class SessionGroup(Stateful):
     def step(self) -> bool:
         """One vector step of every session, and any learning that is due. Says whether a `report` is due."""
         if self.frame >= self.next_change:
-            state = self.agent.state_dict()
+            state = pick(self.state_dict(), "agent", "overlap")
             self._build_agent(self.frame)
-            self.agent.load_state_dict(state)
+            self.load_state_dict(state)
         agent, envs = self.agent, self.envs
-        agent.observe(envs.step(agent.act(envs.obs, envs.first)))
+        if self.overlap:
+            self.overlap.step(envs)
+        else:
+            agent.observe(envs.step(agent.act(envs.obs, envs.first)))
         if envs.copies.faults:
             self._fail(envs.take_faults())
         if envs.ended:
@@ -145,6 +157,8 @@ class SessionGroup(Stateful):
     def report(self, closing: Status | None = None) -> Iterator[Event]:
         """The rows that are due. With `closing`, every session's final ones, and it ends with that status."""
         meta, frame = self.spec.meta, self.frame
+        if self.overlap:
+            self.overlap.finish() if closing else self.overlap.wait()
         final = {
             row for row, session in enumerate(self.sessions) if session.running and (closing or row in self.changed)
         }
@@ -184,6 +198,8 @@ class SessionGroup(Stateful):
         self.sessions[row].policies[which] = {"frame": self.frame, "return": score, **self.agent.weights(row)}
 
     def state_dict(self) -> State:
+        if self.overlap:
+            self.overlap.wait()
         self.elapsed = time.perf_counter() - self.began
         return super().state_dict()
 
@@ -283,6 +299,11 @@ class SessionGroup(Stateful):
     def _make_envs(self, width: int, cut_at: int | None = None, compiled: bool = False) -> EnvBatch:
         how: dict[str, Any] = {"mark": self.mark, "helpers": self.helpers, "trials": len(self.specs)}
         return EnvBatch(self.spec.env, self.spaces, len(self.sessions), width, cut_at=cut_at, compiled=compiled, **how)
+
+
+def frame_of(state: State) -> int:
+    """That of a group's `state_dict`. With `meta.overlap`, the learner is behind it."""
+    return int(get(state, "overlap.collector", state["agent"])["algorithm"]["frame"])
 
 
 def _means(score: float, length: float, env_return: float) -> dict[str, float]:

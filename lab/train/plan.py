@@ -77,6 +77,7 @@ def trial_cores(spec: Spec, offered: int | None = None) -> int:
 def make_plan(spec: Spec, agent: Agent, findings: Findings, cores: int, trials: int = 1) -> Plan:
     """For a pack of this many `trials`, each group has its sessions of them all."""
     sessions, device = spec.meta.max_session, _device(spec, agent)
+    cores = max(1, cores // (1 + spec.meta.overlap))
     parameters = sum(net.stack.params.numel() for net in agent.nets.built)
     fitting = max(1, _sessions_that_fit(spec, agent) // trials)
     large, worthwhile = parameters >= LARGE_PARAMETERS, worth_splitting(spec, agent, trials)

@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import shutil
 import weakref
 from unittest import mock
 
@@ -10,7 +9,7 @@ import pytest
 import torch
 
 from lab.compile import toolchain
-from lab.compile.machine_code import CudaGraph, _fingerprint
+from lab.compile.cuda_graph import CudaGraph
 
 
 def program_file(path, text):
@@ -19,42 +18,33 @@ def program_file(path, text):
     return str(path)
 
 
-def test_the_compiler_is_the_one_that_inductor_picks():
-    from torch._inductor.cpp_builder import get_cpp_compiler
-
-    assert toolchain.cpp_compiler() == get_cpp_compiler()
-    assert toolchain.missing_tool("cpu") is None
-
-
-def test_another_compiler_or_a_broken_one_does_not_count(tmp_path, monkeypatch):
-    monkeypatch.delenv("CXX", raising=False)
-    program_file(tmp_path / ({"g++", "clang++"} - {toolchain.cpp_compiler()}).pop(), "exit 0")
-    monkeypatch.setenv("PATH", str(tmp_path))
-    assert "no C++ compiler" in toolchain.missing_tool("cpu")
-    monkeypatch.setenv("CXX", program_file(tmp_path / "broken", "exit 1"))
-    assert shutil.which("broken") and "broken does not run" in toolchain.missing_tool("cpu")
+def test_a_broken_compiler_is_named(tmp_path, monkeypatch):
+    monkeypatch.setenv(
+        "CXX", program_file(tmp_path / "old", '[ "$1" = --version ] || { echo "error: no" >&2; exit 1; }')
+    )
+    with pytest.raises(toolchain.NoKernels, match="old could not build the kernels.*error: no"):
+        toolchain.kernels()
 
 
-def test_a_gpu_needs_the_cuda_toolkit(monkeypatch, tmp_path):
-    monkeypatch.setattr("torch.utils.cpp_extension.CUDA_HOME", None)
-    assert "compiler needs the CUDA toolkit" in toolchain.missing_tool("cuda")
-    monkeypatch.setattr("torch.utils.cpp_extension.CUDA_HOME", str(tmp_path))
-    assert "toolkit" not in (toolchain.missing_tool("cuda") or "")
+def test_kernels_are_kept_for_one_processor_and_built_again_if_damaged(tmp_path, monkeypatch):
+    toolchain.kernels()
+    sound, builds = sorted(toolchain.cache_folder().glob("*.so"))[0], tmp_path / "builds"
+    copying = f'[ "$1" = --version ] && exit; echo >> {builds}; for last; do :; done; cp {sound} "$last"'
+    monkeypatch.setenv("CXX", program_file(tmp_path / "cxx", copying))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr("ctypes.CDLL", mock.Mock())
 
+    def count():
+        toolchain._built.cache_clear()
+        toolchain.kernels()
+        return len(builds.read_text())
 
-def test_the_key_covers_the_processor_the_compiler_and_the_c_library(monkeypatch, tmp_path):
-    def key():
-        return _fingerprint(torch.fx.symbolic_trace(lambda x: x + 1), [torch.zeros(2)])
-
-    monkeypatch.setenv("CXX", program_file(tmp_path / "cxx", "echo 12"))
-    keys = [key(), key()]
-    program_file(tmp_path / "cxx", "echo 13")
-    keys.append(key())
-    monkeypatch.setattr("platform.libc_ver", lambda: ("glibc", "2.0"))
-    keys.append(key())
-    monkeypatch.setattr(toolchain, "_processor_features", lambda: "flags: fpu")
-    keys.append(key())
-    assert keys[0] == keys[1] and len(set(keys)) == 4
+    assert [count(), count()] == [1, 1]
+    (kept,) = toolchain.cache_folder().glob("*.so")
+    kept.write_bytes(kept.read_bytes()[:-1] + b"?")
+    assert [count(), count()] == [2, 2]
+    monkeypatch.setattr(toolchain, "_processor", lambda: "flags: fpu")
+    assert count() == 3
 
 
 @pytest.fixture
@@ -81,14 +71,12 @@ def cuda(monkeypatch):
     return fake
 
 
-def test_a_replay_keeps_its_program_alive(cuda):
-    def program(tensors):
-        return [tensors[0]]
-
-    replay, alive = CudaGraph(program, [torch.zeros(2)]), weakref.ref(program)
-    del program
+def test_a_replay_keeps_its_constants_alive(cuda):
+    constant = torch.ones(2)
+    replay, alive = CudaGraph(lambda tensors: tensors, [torch.zeros(2)], constant), weakref.ref(constant)
+    del constant
     gc.collect()
-    assert alive() and cuda.current is cuda.main
+    assert alive() is not None and cuda.current is cuda.main
     assert replay([torch.ones(2)])[0].tolist() == [1, 1]
 
 

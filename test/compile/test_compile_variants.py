@@ -13,7 +13,6 @@ from group_kit import advance, hasty, start, weights
 
 import lab
 
-pytestmark = pytest.mark.usefixtures("traced")
 SETTINGS = {"scale": 1.0}
 CALLS = 0
 
@@ -34,8 +33,8 @@ def trained(algorithm, env, compiled, between=lambda algorithm: None):
 @pytest.mark.filterwarnings("error:meta.compile")
 @pytest.mark.parametrize(
     ("algorithm", "env"),
-    [(name, "CartPole-v1") for name in ["PPO", "DQN", "DDQN", "SAC", "KLPPO", "MunchausenDQN", "AWR", "RNDPPO"]]
-    + [(name, "Pendulum-v1") for name in ["TD3", "CrossQ", "MeanSAC", "TruncatedSAC", "LogisticPPO"]],
+    [(name, "CartPole-v1") for name in ["KLPPO", "MunchausenDQN", "AWR", "RNDPPO"]]
+    + [(name, "Pendulum-v1") for name in ["MeanSAC", "TruncatedSAC", "LogisticPPO"]],
 )
 def test_traced_training_matches_eager(algorithm, env):
     for name in ("kl_ppo", "munchausen_dqn", "mean_sac", "awr", "rnd_ppo"):
@@ -90,6 +89,7 @@ FROZEN = {
     "random": (lambda self, q: random.random(), "random"),
     "numpy random": (lambda self, q: np.random.rand(), "random"),
     "torch random": (lambda self, q: torch.rand(()), "random"),
+    "print": (lambda self, q: print() or 1, "print"),
     "later branch": (lambda self, q: 1 if self.outside < 2 else 5, "outside"),
 }
 
@@ -116,7 +116,7 @@ def change_outside(algorithm):
 def test_what_tracing_would_freeze_runs_eagerly_and_is_named(name):
     weight, reason = FROZEN[name]
     algorithm = weighted_by(weight)
-    with pytest.warns(UserWarning, match=f"Weighted cannot be compiled, so this runs eagerly: .*({reason})"):
+    with pytest.warns(UserWarning, match=f"Weighted.update cannot be compiled, so this runs eagerly: .*({reason})"):
         compiled = trained(algorithm, "CartPole-v1", True, change_outside)
     eager = trained(algorithm, "CartPole-v1", False, change_outside)
     torch.testing.assert_close(weights(compiled), weights(eager), atol=1e-5, rtol=0)

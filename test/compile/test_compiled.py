@@ -1,111 +1,140 @@
+"""Each algorithm's fast path beside its plain one."""
+
 import copy
 
+import numpy as np
 import pytest
 import torch
-from speed_kit import make_group, parameters, run_steps
+from group_kit import DISCRETE, advance, hasty, raw_spec, weights
+from gymnasium.spaces import Box, Dict, MultiDiscrete
 
 import lab
-from lab.compile.machine_code import cache_folder
+from lab.compile.assembly import Assembly
+from lab.env.array import ArrayCopies
+from lab.env.classic import Pendulum
+from lab.env.inspection import spaces_of
 from lab.spec.resolve import resolve
 from lab.train.checks import check
+from lab.train.group import SessionGroup
 
-pytestmark = pytest.mark.slow
-
-SMALL = {"hid_layers": [16], "lr_scheduler_spec": {"name": "LinearToZero"}, "clip_grad_val": 1.0}
+pytestmark = pytest.mark.filterwarnings("error:meta.compile")
 FALL = {"start_val": 0.3, "end_val": 0.1}
+CONV = {"type": "ConvNet", "conv_hid_layers": [[4, 3, 2, 1], [5, 2, 1, 0, 2]], "fc_hid_layers": [8]}
+MIXED = {
+    "observations": Dict({"a": Box(0, 255, (6, 7, 3), np.uint8), "b": Box(-1, 1, (2,))}),
+    "actions": MultiDiscrete([2, 3]),
+}
 CASES = {
-    "PPO": (
-        {
-            "algorithm": {
-                "name": "PPO",
-                "time_horizon": 16,
-                "minibatch_size": 16,
-                "training_epoch": 2,
-                "clip_eps_spec": FALL,
-            },
-            "net": SMALL,
-        },
-        {"name": "CartPole-v1", "num_envs": 2, "max_frame": 200, "normalize_obs": True},
+    **{name: (name, "CartPole-v1", {}) for name in DISCRETE if name != "CrossQ"},
+    **{f"{name} on a Box": (name, "Pendulum-v1", {}) for name in ("PPO", "A2C", "SAC", "TD3", "DDPG", "CrossQ")},
+    "CrossQ": ("CrossQ", "Acrobot-v1", {}),
+    "schedules, uneven minibatches": (
+        {"name": "PPO", "clip_eps_spec": FALL, "minibatch_size": 7, "normalize_v_targets": True},
+        {"name": "Acrobot-v1", "normalize_obs": True, "max_frame": 200, "frame_op": "concat", "frame_op_len": 2},
+        {"net": {"lr_scheduler_spec": {"name": "LinearToZero"}, "layer_norm": True}},
     ),
-    "SAC": (
-        {
-            "algorithm": {"name": "SAC", "training_start_step": 60, "training_iter": 1},
-            "memory": {"name": "PrioritizedReplay", "batch_size": 20},
-            "net": SMALL,
-        },
-        {"name": "Pendulum-v1", "num_envs": 2, "max_frame": 200},
+    "recurrent": ("PPO", "CartPole-v1", {"net": {"type": "RecurrentNet", "rnn_hidden_size": 8}}),
+    "priorities": ("DDQN", "MountainCar-v0", {"memory": {"name": "PrioritizedReplay", "n_step": 3, "max_size": 30}}),
+    "masks": ("DQN", "Taxi-v4", {"net": {"type": "DuelingMLPNet"}}),
+    "small images": ("DQN", "lab.env.catch:Catch", {"net": CONV, "memory": {"batch_size": 17}}),
+    "several parts": (
+        "PPO",
+        {"name": "known_envs:Sampler", "kwargs": MIXED},
+        {"net": CONV | {"conv_hid_layers": [[2, 3]]}},
     ),
+    "large images": ("PPO", {"name": "lab.env.catch:Catch", "image_downsize": [40, 40]}, {"net": CONV}),
 }
 
 
-def started(case, compiled, saved=None):
-    group = make_group(*CASES[case], compiled=compiled)
+def started(case, compiled, saved=None, sessions=(0, 1, 2)):
+    algorithm, env, agent = copy.deepcopy(CASES[case])
+    agent["net"] = agent.get("net", {}) | {"optim_spec": {"name": "SGD", "lr": 0.003}}
+    env = {"num_envs": 3, "max_t": 11} | (env if isinstance(env, dict) else {"name": env})
+    spec = resolve(raw_spec(hasty(algorithm), env, **agent))
+    group = SessionGroup(spec, spaces_of(spec), sessions, compiled=compiled)
     group.start(saved)
     return group
 
 
-@pytest.fixture(scope="module")
-def case():
-    """Machine code takes a minute to build, so the other algorithms are checked as traced graphs."""
-    return "SAC"
+@pytest.mark.parametrize("case", CASES)
+def test_compiled_training_matches_eager_and_resumes_exactly(case):
+    eager = started(case, False)
+    before, compiled = weights(eager).clone(), advance(started(case, True), 13)
+    halfway = copy.deepcopy(compiled.state_dict())
+    advance(compiled, 13), advance(eager, 26)
+    assert (weights(eager) - before).abs().max() > 1e-4
+    torch.testing.assert_close(weights(compiled), weights(eager), atol=2e-5, rtol=0)
+    resumed = advance(started(case, True, halfway), 13)
+    assert torch.equal(weights(resumed), weights(compiled))
+    ours, again, theirs = (group.agent.algorithm.report([1])[0] for group in (compiled, resumed, eager))
+    assert ours == again == pytest.approx(theirs, rel=1e-2, abs=1e-4)
+    programs = [found.program for found in compiled.agent.algorithm.compiler.programs.values()]
+    assert len(programs) >= (1 if case == "Reinforce" else 2)
+    assert case == "large images" or all([type(part) for part in one.parts] == [Assembly] for one in programs)
 
 
-@pytest.fixture(scope="module")
-def unbroken(case):
-    """A compiled group after 64 steps, and its state after 40."""
-    group = run_steps(started(case, compiled=True), 40)
-    halfway = copy.deepcopy(group.state_dict())
-    return run_steps(group, 24), halfway
-
-
-@pytest.mark.filterwarnings("error:meta.compile")
-def test_compiled_training_matches_eager(case, unbroken):
-    eager = started(case, compiled=False)
-    before = parameters(eager)
-    run_steps(eager, 64)
-    assert (parameters(eager) - before).abs().max() > 1e-3
-    torch.testing.assert_close(parameters(unbroken[0]), parameters(eager), atol=2e-5, rtol=0)
-    assert len(unbroken[0].agent.algorithm.compiler.programs) == 2
-    for ours, theirs in zip(
-        unbroken[0].agent.algorithm.report([0, 2]), eager.agent.algorithm.report([0, 2]), strict=True
-    ):
-        assert ours == pytest.approx(theirs, rel=1e-3, abs=1e-5)
-
-
-def test_a_compiled_run_resumes_exactly_from_cached_programs(case, unbroken):
-    cached = {path: path.stat().st_mtime_ns for path in cache_folder().glob("*.pt2")}
-    resumed = run_steps(started(case, compiled=True, saved=unbroken[1]), 24)
-    assert torch.equal(parameters(resumed), parameters(unbroken[0]))
-    assert cached
-    assert {path: path.stat().st_mtime_ns for path in cache_folder().glob("*.pt2")} == cached
-
-
-@pytest.mark.filterwarnings("error:meta.compile")
-def test_other_values_need_no_new_program(case, unbroken):
-    cached, (agent, env) = set(cache_folder().glob("*.pt2")), copy.deepcopy(CASES[case])
-    agent["algorithm"] |= {"gamma": 0.5, "log_alpha_max": -0.001}
-    agent["net"] |= {"clip_grad_val": 0.01, "optim_spec": {"name": "Adam", "betas": [0.5, 0.9], "eps": 1e-3}}
-    groups = [make_group(agent, env, compiled=compiled) for compiled in (True, False)]
-    for group in groups:
-        group.start()
-    torch.testing.assert_close(*(parameters(run_steps(group, 40)) for group in groups), atol=2e-5, rtol=0)
-    assert set(cache_folder().glob("*.pt2")) == cached
-
-
-def test_a_diverged_session_leaves_the_others_alone_when_compiled(case, unbroken):
-    group = started(case, compiled=True, saved=unbroken[1])
+@pytest.mark.parametrize("case", ["PPO", "SAC on a Box", "priorities", "small images"])
+def test_a_compiled_session_learns_the_same_to_the_bit_alone_and_beside_a_diverged_one(case):
+    group = started(case, True)
     for net in group.agent.nets.built:
-        net.stack.params.view(3, -1)[1] = torch.nan
-    assert torch.equal(parameters(run_steps(group, 24))[[0, 2]], parameters(unbroken[0])[[0, 2]])
+        net.stack.params.view(3, -1)[0] = torch.nan
+    with torch.no_grad():
+        for _ in range(20):
+            group.step()
+    assert torch.equal(weights(group)[1], weights(advance(started(case, True, sessions=[1]), 20))[0])
 
 
-def test_a_compiled_trial_stops_and_resumes_exactly_through_its_workers(unbroken, case, tmp_path):
-    agent, env = CASES[case]
-    spec = {"agent": agent, "env": env, "meta": {"compile": True, "max_session": 3, "eval": {"episodes": 0}}}
-    whole = lab.run(spec, data_dir=tmp_path)
-    broken = lab.resume(lab.run(spec, data_dir=tmp_path, callback=lambda report: report.frame < 100).path)
-    assert '"compiled": true' in (whole.path / "t0" / "trial.json").read_text()
-    assert broken.train.drop(columns="wall_t").equals(whole.train.drop(columns="wall_t"))
+def copies_of(dynamics, compiled, name="Pendulum-v1"):
+    copies = ArrayCopies(dynamics, resolve(raw_spec("PPO", {"name": name, "max_t": 30})).env, 5, compiled=compiled)
+    copies.reset(range(5))
+    return copies
+
+
+@pytest.mark.parametrize(
+    "name", ["CartPole-v1", "Pendulum-v1", "Acrobot-v1", "MountainCar-v0", "MountainCarContinuous-v0"]
+)
+def test_array_envs_compile_to_the_same_steps(name):
+    pair = [copies_of(lab.registry.components("array_env")[name](), compiled, name) for compiled in (True, False)]
+    random, continuous = np.random.default_rng(0), name in ("Pendulum-v1", "MountainCarContinuous-v0")
+    for step in range(70):
+        action = random.uniform(-1, 1, (5, 1)).astype(np.float32) if continuous else random.integers(2, size=5)
+        pair[0].live[1] = pair[1].live[1] = step < 20
+        for ours, theirs in zip(*(copies.step(action)[:-1] for copies in pair), strict=True):
+            np.testing.assert_allclose(ours, theirs, atol=1e-6)
+    assert pair[0].program and not pair[1].program
+
+
+class Windy(Pendulum):
+    def __init__(self, wind):
+        self.wind, self.count, self.gust = wind, 0, 0.0
+
+    def start(self, random):
+        self.gust = random.uniform()
+        return super().start(random)
+
+    def advance(self, state, action, randoms):
+        state[:, 1] += self.wind(self, state, randoms)
+        return super().advance(state, action, randoms)
+
+
+def counting(env, *_):
+    env.count += 1
+    return 0.01 * env.count
+
+
+@pytest.mark.parametrize(
+    "wind",
+    [
+        lambda env, state, randoms: np.array([random.normal() for random in randoms]),
+        lambda env, state, randoms: 0.1 if state[0, 0] > 0 else -0.1,
+        lambda env, state, randoms: env.gust,
+        counting,
+    ],
+)
+def test_an_array_env_that_a_program_would_freeze_stays_as_it_is(wind):
+    pair, action = [copies_of(Windy(wind), compiled) for compiled in (True, False)], np.ones((5, 1), np.float32)
+    for _ in range(70):
+        np.testing.assert_allclose(*(copies.step(action).obs for copies in pair), atol=1e-5)
 
 
 def plan_of(frames, compile="auto", **agent):
@@ -114,54 +143,38 @@ def plan_of(frames, compile="auto", **agent):
 
 
 def test_auto_compiles_only_a_run_long_enough_to_repay_it():
-    assert [plan_of(frames).compiled for frames in (10_000, 1_000_000)] == [False, True]
-    assert plan_of(10_000, compile=True).compiled
-    assert not plan_of(1_000_000, compile=False).compiled
-
-
-def test_auto_leaves_a_wide_net_to_onednn(monkeypatch):
-    monkeypatch.setattr("lab.net.dense._HAS_ONEDNN", True)
-    assert not plan_of(1_000_000, net={"hid_layers": [256, 256], "gpu": False}).compiled
+    assert [plan_of(frames).compiled for frames in (900, 2000)] == [False, True]
+    assert plan_of(900, compile=True).compiled
+    assert not plan_of(2000, compile=False).compiled
 
 
 def test_without_a_compiler_it_says_so_and_runs_eagerly(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
-    with pytest.warns(lab.SpecWarning, match=r"no C\+\+ compiler, so this runs eagerly"):
-        assert not plan_of(1_000_000).compiled
+    with pytest.warns(lab.SpecWarning, match=r"no C\+\+ compiler: no-such-compiler does not run .* runs eagerly"):
+        assert not plan_of(2000).compiled
 
 
 def test_a_net_that_cannot_be_compiled_says_why():
     net = {"type": "TorchArcNet", "arc": [{"LazyLinear": {"out_features": 8}}, "Dropout"]}
     with pytest.warns(lab.SpecWarning, match="runs once for each session"):
-        assert not plan_of(1000, compile=True, net=net).compiled
+        assert not plan_of(2000, compile=True, net=net).compiled
 
 
 def test_a_failed_compilation_costs_a_warning_and_changes_no_result(monkeypatch):
-    def broken(*_):
-        raise RuntimeError("the linker is missing")
-
-    monkeypatch.setattr("lab.compile.machine_code.machine_code", broken)
-    with pytest.warns(UserWarning, match="runs eagerly.*the linker is missing"):
-        fallen_back = run_steps(started("PPO", compiled=True), 32)
-    assert fallen_back.agent.algorithm.compiler.failure == "compiling failed with RuntimeError: the linker is missing"
-    assert torch.equal(parameters(fallen_back), parameters(run_steps(started("PPO", compiled=False), 32)))
+    monkeypatch.setattr("lab.compile.compiler.Program.__init__", lambda *_: 1 / 0)
+    with pytest.warns(UserWarning, match="runs eagerly: compiling failed with ZeroDivisionError"):
+        fallen_back = advance(started("PPO", True), 17)
+    assert {"act", "update"} <= set(fallen_back.agent.algorithm.uncompiled)
+    assert torch.equal(weights(fallen_back), weights(advance(started("PPO", False), 17)))
 
 
-@pytest.mark.filterwarnings("error:meta.compile")
-@pytest.mark.parametrize("damage", ["truncated", "a changed byte"])
-def test_a_damaged_program_is_built_again(case, unbroken, damage, monkeypatch, tmp_path):
-    sound, rebuilt = {path.name: path.read_bytes() for path in cache_folder().glob("*.pt2")}, []
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    cache_folder().mkdir()
-    for name, data in sound.items():
-        half = len(data) // 2
-        rest = b"" if damage == "truncated" else bytes([data[half] ^ 1]) + data[half + 1 :]
-        (cache_folder() / name).write_bytes(data[:half] + rest)
+@pytest.mark.slow
+def test_doctor_tries_each_path_and_fails_if_one_does(capsys, monkeypatch):
+    from lab.cli import doctor, main
 
-    def compile_again(graph, inputs, package):
-        rebuilt.append(package.write_bytes(sound[package.name]))
-
-    monkeypatch.setattr("lab.compile.machine_code._compile", compile_again)
-    resumed = run_steps(started(case, compiled=True, saved=unbroken[1]), 24)
-    assert (len(rebuilt), resumed.agent.algorithm.compiler.failure) == (2, None)
-    assert torch.equal(parameters(resumed), parameters(unbroken[0]))
+    monkeypatch.setattr(doctor, "TIMED", 5120)
+    monkeypatch.setattr(doctor.Doctor, "search", lambda *_: 1 / 0)  # the tests of packs start Ray
+    assert main(["doctor"]) == 1
+    lines = capsys.readouterr().out.splitlines()[3:]
+    assert [line.split()[0] for line in lines if "GPU, " not in line][:4] == ["ok"] * 4
+    assert "frames/s with 1 seed" in lines[2] and lines[-1].startswith("FAILED")

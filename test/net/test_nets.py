@@ -58,30 +58,7 @@ def test_a_stacked_net_trains_and_acts_like_its_plain_modules(observations, net)
                 assert_close(stacked(obs[:, :count])[row], model.eval()(obs[row, :count].view(-1, *shape))[0][0])
 
 
-@pytest.mark.parametrize("net", [{}, {"hid_layers_activation": "tanh", "out_layer_activation": "tanh"}], ids=str)
-@pytest.mark.parametrize(("rows", "actions"), [(1, 1), (20, 3)])
-def test_dense_layers_give_the_same_first_and_second_gradients_in_numpy_and_torch(net, rows, actions, monkeypatch):
-    stack = start("DQN", sampler(None, Discrete(actions)), net=net).agent.algorithm.actor.stack
-    stack.train(True)
-    (dense,) = stack.layers
-    x = torch.randn(2, rows, dense.leaves[0].shape[2], requires_grad=True)
-
-    def derivatives():
-        first = torch.autograd.grad(dense(x).view(-1).square().sum(), [x, *dense.leaves])
-        nested = dense(x + dense(x)[..., :1]).square().sum()
-        slopes = torch.autograd.grad(nested, [x, *dense.leaves], create_graph=True)
-        return dense(x), first, slopes, torch.autograd.grad(slopes[0].square().sum(), dense.leaves)
-
-    assert "Numpy" in dense(x).grad_fn.name()
-    in_numpy = derivatives()
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
-    assert "Numpy" not in dense(x).grad_fn.name()
-    torch.testing.assert_close(in_numpy, derivatives(), atol=1e-5, rtol=1e-4)
-
-
-@pytest.mark.parametrize("threads", [1, 2])
-def test_either_form_of_dense_layers_freezes_and_refuses_alike(threads, monkeypatch):
-    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+def test_dense_layers_freeze_and_refuse_a_wrong_input():
     critics, action = start("SAC", "Pendulum-v1").agent.algorithm.critics, torch.ones(2, 20, 1, requires_grad=True)
     q = critics.frozen(torch.ones(2, 20, 3), action)
     to_action, *to_weights = torch.autograd.grad(q.sum(), [action, *critics.leaves], allow_unused=True)

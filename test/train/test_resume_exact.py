@@ -35,6 +35,8 @@ def as_in_a_worker():
 
 def new_group(spec, saved=None, **settings):
     group = SessionGroup(spec, spaces_of(spec), range(spec.meta.max_session), **settings)
+    if not group.agent.algorithm.compile_obstacle():
+        group.agent.compile()
     group.start(saved)
     return group
 
