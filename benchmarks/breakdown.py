@@ -2,6 +2,9 @@
 
 import argparse
 import copy
+import ctypes
+import subprocess
+import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -9,63 +12,102 @@ from typing import Any
 
 import torch
 from threadpoolctl import threadpool_limits
+from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.pages import fill_section, markdown_table
-from benchmarks.speed import WORKLOADS
+from benchmarks.speed import TARGETS, WORKLOADS
+from lab.compile import toolchain
 from lab.env.inspection import spaces_of
-from lab.net import dense
 from lab.processes import keep_freed_memory
 from lab.spec.resolve import resolve
 from lab.train.group import SessionGroup
 
-PARTS = ("Envs", "Acting", "Updates", "The rest")
+PARTS = ("Envs", "Acting", "Sampling", "Learning", "The rest")
+LIMIT = """
+#include "vectors.h"
+extern "C" float spin(int count, float scale) {
+  Floats sums[12];
+  for (int i = 0; i < 12; i++) sums[i] = all(i);
+  while (count--) UNROLLED for (int i = 0; i < 12; i++) sums[i] = sums[i] * scale + 1;
+  for (int i = 1; i < 12; i++) sums[0] += sums[i];
+  return total(sums[0]);
+}
+extern "C" int operations() { return 12 * 2 * LANES; }
+"""
 
 
-def profile(name: str, sessions: int, seconds: float) -> list[str]:
-    raw = copy.deepcopy(WORKLOADS[name])
-    raw["meta"]["max_session"] = sessions
-    spec = resolve(raw)
-    group = SessionGroup(spec, spaces_of(spec), range(sessions))
+def arithmetic_limit() -> float:
+    """The operations a second of a loop that multiplies and adds in registers, at its best."""
+    with tempfile.TemporaryDirectory() as scratch:
+        flags = [*toolchain.FLAGS, "-march=native", f"-I{toolchain.SOURCES[0].parent}", "-o", f"{scratch}/limit.so"]
+        subprocess.run(["g++", "-xc++", "-", *flags], input=LIMIT, text=True, check=True)
+        library = ctypes.CDLL(f"{scratch}/limit.so")
+    rates = []
+    for _ in range(20):
+        began = time.perf_counter()
+        library.spin(5_000_000, ctypes.c_float(0.5))
+        rates.append(5_000_000 * library.operations() / (time.perf_counter() - began))
+    return max(rates)
+
+
+def learning_group(name: str, sessions: int, compiled: bool) -> SessionGroup:
+    spec = resolve(copy.deepcopy(WORKLOADS[name]))
+    group = SessionGroup(spec, spaces_of(spec), range(sessions), compiled=compiled)
     group.start()
-    algorithm, spent = group.agent.algorithm, Counter[str]()
-    while not algorithm.opt_steps[0]:
+    while not group.agent.algorithm.opt_steps[0]:
         group.step()
+    return group
+
+
+def one_round(group: SessionGroup) -> None:
+    for _ in range(max(group.agent.algorithm.horizon, 4)):
+        group.step()
+
+
+def operations_per_frame(name: str) -> float:
+    """Those of products and convolutions."""
+    before = (group := learning_group(name, 1, False)).frame
+    with FlopCounterMode(display=False) as counter:
+        one_round(group)
+    return counter.get_total_flops() / (group.frame - before)
+
+
+def profile(name: str, sessions: int, seconds: float, least_seconds_per_frame: float) -> list[str]:
+    group, spent = learning_group(name, sessions, True), Counter[str]()
+    algorithm = group.agent.algorithm
 
     def timed(function: Callable[..., Any], part: str) -> Callable[..., Any]:
         def call(*arguments: Any) -> Any:
-            began = time.perf_counter_ns()
+            began = time.perf_counter()
             result = function(*arguments)
-            spent[part] += time.perf_counter_ns() - began
+            spent[part] += time.perf_counter() - began
             return result
 
         return call
 
-    places = [(group.envs, "step"), (group.agent, "act"), (algorithm, "optimize")]
+    places = [(group.envs, "step"), (group.agent, "act"), (algorithm.memory, "sample"), (algorithm, "train")]
     for part, (owner, method) in zip(PARTS, places, strict=False):
         setattr(owner, method, timed(getattr(owner, method), part))
-    product, dense._product = dense._product, timed(dense._product, "products")
-    updates, began = algorithm.opt_steps[0], time.perf_counter_ns()
-    while (total := time.perf_counter_ns() - began) < seconds * 1e9:
-        for _ in range(max(algorithm.horizon, 4)):
-            group.step()
-    dense._product = product
-    spent["The rest"] = total - sum(spent[part] for part in PARTS)
-    each = spent["Updates"] / (algorithm.opt_steps[0] - updates) / 1e6
-    shares = [f"{spent[part] / total:.0%}" for part in (*PARTS, "products")]
-    return [f"`{name}`", str(sessions), *shares, f"{each:.2f}"]
+    before, began = group.frame, time.perf_counter()
+    while (total := time.perf_counter() - began) < seconds:
+        one_round(group)
+    spent["The rest"], each = total - spent.total(), total / (group.frame - before) / sessions
+    shares = [f"{spent[part] / total:.0%}" for part in PARTS]
+    return [f"`{name}`", str(sessions), f"{each * 1e6:,.1f}", *shares, f"{least_seconds_per_frame / each:.0%}"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=3, help="the least time that each row covers")
-    seconds = parser.parse_args().seconds
+    parser.add_argument("--seconds", type=float, default=2, help="the least time that each row covers")
+    seconds, limit, rows = parser.parse_args().seconds, arithmetic_limit(), []
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)
     keep_freed_memory()
     with torch.no_grad(), threadpool_limits(1):
-        cases = [(name, count) for name in WORKLOADS for count in ([1] if name == "ppo_pong" else [1, 16])]
-        rows = [profile(name, count, seconds) for name, count in cases]
-    header = ["Workload", "Sessions", *PARTS, "Dense products, within those", "An update, ms"]
+        for name, counts in TARGETS.items():
+            least = operations_per_frame(name) / limit
+            rows += [profile(name, count, seconds, least) for count in sorted({min(counts), max(counts)})]
+    header = ["Workload", "Sessions", "µs a frame", *PARTS, f"Of the limit, {limit / 1e9:.0f} GFLOP/s"]
     print(table := markdown_table(header, rows))
     fill_section("profile", table)
 

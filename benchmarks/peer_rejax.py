@@ -4,7 +4,7 @@ It runs in an environment of its own (`requirements/rejax.txt`). Where its work 
 - It steps gymnax's copy of the env, compiled into the training loop.
 - It clips each element of the gradient, not the norm.
 - Its DQN updates after every step, so it steps `training_frequency` times as many envs at once.
-- Its DQN has a squared loss.
+- Its DQN has a squared loss, its PPO clips the value loss, and truncation counts as termination.
 - It samples without replacement, at a cost that grows with the buffer's size, so that is capped at `max_frame`.
 """
 

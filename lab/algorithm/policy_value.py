@@ -81,7 +81,7 @@ class Experience(NamedTuple):
         def taken(values: Tensor, index: Tensor) -> Tensor:
             return values.flatten(0, 1).index_select(0, index.flatten()).unflatten(0, index.shape)
 
-        return Experience(*(taken(values, steps) for values in self[:-1]), taken(self.state, steps[:, ::length]))
+        return Experience(*map(taken, self, [steps] * (len(self) - 1) + [steps[:, ::length]]))
 
 
 class PolicyValue(Stochastic, OnPolicy):
@@ -139,14 +139,9 @@ class PolicyValue(Stochastic, OnPolicy):
         steps = rollout.steps
         seen = self.compiled(self._look_back, rollout)
         next_value = self._next_values(rollout, seen["value"], seen["after"])
+        advantage, target = self.compiled(self._judge_steps, rollout, seen["value"], next_value).values()
         return Experience(
-            steps.obs,
-            steps.action,
-            seen["log_prob"],
-            seen["value"],
-            *self.compiled(self._judge_steps, rollout, seen["value"], next_value).values(),
-            steps.first,
-            seen["before"],
+            steps.obs, steps.action, seen["log_prob"], seen["value"], advantage, target, steps.first, seen["before"]
         )
 
     def _look_back(self, rollout: Rollout) -> dict[str, Tensor]:

@@ -131,9 +131,12 @@ def _add_aggregate(page: Page, grid: Grid) -> None:
     if not all(map(grid.is_complete, scored)):
         page.warning("These variants were not all run on the same tasks, so their aggregates are not like for like.")
     rows: list[Row] = [
-        {"Variant": _name(method)}
-        | {AGGREGATE_TITLES[name]: estimate for name, estimate in grid.aggregates[method].items()}
-        | {"Envs": len(grid.normalised[method]), "Seeds": sum(map(len, grid.normalised[method].values()))}
+        {
+            "Variant": _name(method),
+            **{AGGREGATE_TITLES[name]: estimate for name, estimate in grid.aggregates[method].items()},
+            "Envs": len(grid.normalised[method]),
+            "Seeds": sum(map(len, grid.normalised[method].values())),
+        }
         for method in scored
     ]
     page.table(rows)

@@ -6,13 +6,14 @@ import time
 import warnings
 from argparse import Namespace
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 import lab
-from lab.compile.toolchain import kernels
+from lab.compile.toolchain import cache_folder, kernels
 from lab.errors import SpecError, describe
 from lab.train import devices, resources
 
@@ -29,16 +30,19 @@ def doctor_mode(targets: list[str], arguments: Namespace) -> bool:
     print(f"GPU: {no_gpu or torch.cuda.get_device_name()}", flush=True)
     with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings(action="ignore"):
         doctor = Doctor(Path(scratch))
-        trials: dict[str, Callable[[], str]] = {"CPU, native kernels": lambda: kernels() and "built"}
+        trials: dict[str, Callable[[], str]] = {"CPU, native kernels": _build_kernels}
         for gpu in (False,) if no_gpu else (False, True):
             place, fast = ("GPU", "CUDA graph") if gpu else ("CPU", "compiled")
-            trials |= {
-                f"{place}, eager": lambda gpu=gpu: doctor.training(gpu, False),  # type: ignore[misc]
-                f"{place}, {fast}": lambda gpu=gpu: doctor.training(gpu, True),  # type: ignore[misc]
-                f"{place}, resume": lambda gpu=gpu: doctor.resume(gpu),  # type: ignore[misc]
-            }
-        trials[f"{'CPU' if no_gpu else 'GPU'}, packed search"] = lambda: doctor.search(not no_gpu)
+            trials[f"{place}, eager"] = partial(doctor.training, gpu, False)
+            trials[f"{place}, {fast}"] = partial(doctor.training, gpu, True)
+            trials[f"{place}, resume"] = partial(doctor.resume, gpu)
+        trials[f"{'CPU' if no_gpu else 'GPU'}, packed search"] = partial(doctor.search, not no_gpu)
         return all([_tried(name, trial) for name, trial in trials.items()])  # noqa: C419 (each is tried)
+
+
+def _build_kernels() -> str:
+    kernels()
+    return f"kept in {cache_folder()}"
 
 
 def _tried(name: str, trial: Callable[[], str]) -> bool:

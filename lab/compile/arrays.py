@@ -94,7 +94,7 @@ def _refuse() -> None:
     raise TypeError("its values are not known yet")
 
 
-def compiled_on(subject: Any, function: Callable[..., None], arrays: Sequence[np.ndarray]) -> Callable[[], bool] | None:
+def compiled_on(subject: Any, function: Callable[..., Any], arrays: Sequence[np.ndarray]) -> Callable[[], bool] | None:
     """`function(subject, *arrays)`, which works in place, as a native program. None if it cannot be one.
 
     A call does nothing, and returns False, once a Python value that the function read has changed.

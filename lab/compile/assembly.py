@@ -44,9 +44,6 @@ class Assembly:
                 code += [*(*(stride * width for _, stride in core), 0, 0)[:2], *(stride * width for stride in own)]
         self.code = np.array(code, np.int64)
         self.address = self.code.ctypes.data
-        self.multiplications = sum(
-            int(np.prod([*step.operands[0].shape, *step.core])) for step in steps if step.kind == "product"
-        )
 
 
 def _splits(step: Instruction, rows: int, shared: Collection[Buffer]) -> bool:

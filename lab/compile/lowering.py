@@ -80,7 +80,7 @@ def _clamp(x: Term, min: Term | float | None = None, max: Term | float | None = 
 
 def _power(x: Term, exponent: Term | float) -> Term:
     simple = {1: lambda: x, 2: lambda: x * x, 3: lambda: x * x * x, 0.5: lambda: x("sqrt"), -1: lambda: 1 / x}
-    return simple[exponent]() if exponent in simple else _one("pow")(x, exponent)  # type: ignore[index]
+    return simple[exponent]() if exponent in simple else _one("pow")(x, exponent)
 
 
 def _remainder(x: Term, divisor: Term | float) -> Term:

@@ -66,7 +66,7 @@ class ArrayCopies(Copies):
             self.program = self.compiles and compiled_on(self.dynamics, self._advance, self.arrays)
         self.actions[...] = actions
         if not (self.program and self.program()):
-            self._advance(self.dynamics, *self.arrays, self.randoms, np.count_nonzero(self.live) == len(self.live))
+            self._advance(self.dynamics, *self.arrays, randoms=self.randoms, all_live=bool(self.live.all()))
         next_obs = obs = self.frames.copy()
         flags = self.flags.copy()
         if len(over := flags[2].nonzero()[0]):
@@ -75,9 +75,9 @@ class ArrayCopies(Copies):
             obs = np.where(flags[2, :, None], self._observed(), next_obs)
         return Step(next_obs, self.reward.copy(), flags[0], flags[1], flags[2], obs)
 
-    def _advance(self, dynamics: ArrayEnv, *arrays: Any) -> None:
+    def _advance(self, dynamics: ArrayEnv, *arrays: Any, randoms: Any = None, all_live: bool = False) -> None:
         """In place, so that it can be compiled. That goes without generators, so an env that draws stays in NumPy."""
-        state, actions, live, steps, reward, flags, frames, randoms, all_live = (*arrays, None, False)[:9]
+        state, actions, live, steps, reward, flags, frames = arrays
         before = state if all_live else state.copy()
         reward[:], flags[0] = dynamics.advance(state, actions, randoms)
         steps += 1

@@ -1,5 +1,7 @@
 """Small envs and wrappers whose behaviour the tests know exactly."""
 
+import copy
+
 import gymnasium as gym
 import numpy as np
 from gymnasium.spaces import Box, Discrete
@@ -31,7 +33,7 @@ class Sampler(gym.Env):
     """Observes samples of any space, and keeps the actions that it is given."""
 
     def __init__(self, observations=None, actions=None):
-        self.observation_space = Box(-1, 1, (3,)) if observations is None else observations
+        self.observation_space = Box(-1, 1, (3,)) if observations is None else copy.deepcopy(observations)
         self.action_space = Discrete(2) if actions is None else actions
         self.received = []
 
