@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import re
 import tempfile
 import time
 from pathlib import Path
@@ -67,6 +68,8 @@ ROWS = [
     Row("ddqn_frozenlake", None),
     Row("ddqn_taxi", None),
     Row("ppo_catch", None),
+    Row("ppo_simple_spread", None),
+    Row("ppo_tictactoe", None),
     Row("ddqn_per_lunar", 250, "266", "154"),
     Row("ppo_lunar", 240, "183", "242"),
     Row("sac_lunar_continuous", 240, "125", "260"),
@@ -78,7 +81,8 @@ ROWS = [
 def train(name: str, seed: int, data_dir: str) -> dict[str, Any]:
     spec = lab.load_spec(name)
     slow = any(word in name for word in ("lunar", "hopper", "halfcheetah"))
-    spec["meta"] |= {"cores": 1, "eval": spec["meta"]["eval"] | {"final_episodes": 50 if slow else 100}}
+    episodes = max(spec["meta"]["eval"]["final_episodes"] or 0, 50 if slow else 100)
+    spec["meta"] |= {"cores": 1, "eval": spec["meta"]["eval"] | {"final_episodes": episodes}}
     # Hogwild's sessions are workers of one model, so its four seeds are four runs.
     seeds = [seed + 1000 * index for index in range(4 if spec["meta"]["distributed"] else 1)]
     began, before = time.perf_counter(), os.times()
@@ -88,11 +92,12 @@ def train(name: str, seed: int, data_dir: str) -> dict[str, Any]:
     workers = spec["meta"]["max_session"] if len(runs) > 1 else 1
     returns = np.array([curve.mean() for curve in curves] if len(runs) > 1 else curves[0])
     return {
-        "env": spec["env"]["name"].rpartition(":")[2],
+        "env": re.sub(r":(parallel_)?env$", "", spec["env"]["name"]).replace(".", ":").rpartition(":")[2],
         "seed": seed,
         "frames": [int(frame) * workers for frame in curves[0].columns],
         "returns": returns.round(3).tolist(),
         "train_return": round(float(np.mean([run.summary["train_return"][0] for run in runs])), 3),
+        **({"losses": round(float(runs[0].summary["info.loss"][0]), 4)} if "info.loss" in runs[0].summary else {}),
         "wall_seconds": round(wall),
         "cpu_seconds": round(cpu),
     }

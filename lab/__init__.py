@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from lab.analysis.run import Run, load_run
     from lab.api import load_policy, load_spec, resume, run
     from lab.env.array import ArrayEnv
+    from lab.env.curriculum import Progress
     from lab.errors import Interrupted, RunError, SpecError, SpecWarning
     from lab.memory.base import Memory, MemorySetup, Sample, Transition
     from lab.memory.rollout import Rollout
@@ -68,6 +69,7 @@ _HOMES = {
     "lab.analysis.run": "Run load_run",
     "lab.api": "load_policy load_spec resume run",
     "lab.env.array": "ArrayEnv",
+    "lab.env.curriculum": "Progress",
     "lab.errors": "Interrupted RunError SpecError SpecWarning",
     "lab.store.logs": "Report",
     "lab.track.base": "Tracker",

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lab.algorithm.base import Algorithm, Setup, discount_of
 from lab.compile.compiler import Compiler
-from lab.errors import SpecError
+from lab.errors import RunError, SpecError
 from lab.memory.base import Memory, Transition
 from lab.memory.replay import Replay
 from lab.memory.rewards import RewardShaper
@@ -26,6 +26,10 @@ from lab.spec.spec import Spec
 from lab.state import Stateful
 
 CPU = torch.device("cpu")
+CANNOT_SKIP = (
+    "this env's agents come and go, and this agent cannot pass over the steps that they are away for. Use PPO or A2C "
+    "without recurrence, Reinforce, or an off-policy algorithm with one of the lab's replays."
+)
 
 
 class Agent(Stateful):
@@ -50,11 +54,11 @@ class Agent(Stateful):
         self.observer = _observer(spec, spaces, len(seeds), device)
         self.nets = NetFactory(spec.net, spec.critic_net, self.observer, spaces.actions, weight_seeds or seeds, device)
         env, gamma = spec.env, discount_of(spec.algorithm.options)
-        shape = (len(seeds), env.num_envs)
+        shape = (len(seeds), env.num_envs * spaces.agents)
         self.rewards = RewardShaper(env.reward_scale, env.normalize_reward, env.clip_reward, gamma, shape)
         setup = Setup(
             seeds,
-            env.num_envs,
+            shape[1],
             spaces,
             spec.session_frames,
             device,
@@ -65,7 +69,9 @@ class Agent(Stateful):
         )
         self.algorithm: Algorithm = _form(spec, spaces)(spec.algorithm.options, setup)
         self._require_fitting_nets()
-        self.actor = self.new_actor(spec.env.num_envs)
+        if isinstance(memory := self.algorithm.memory, Replay) and memory.length:
+            self.observer.replayed_steps = (memory.options.burn_in, memory.options.bptt_steps)
+        self.actor = self.new_actor(shape[1])
 
     def new_actor(self, envs: int) -> Actor:
         return Actor(self.algorithm.actor, self.algorithm.setup.sessions, envs, self.device)
@@ -100,12 +106,18 @@ class Agent(Stateful):
         if isinstance(memory := self.algorithm.memory, Replay):
             memory.compiled = self.device.type == "cpu"
 
-    def observe(self, transition: Transition[np.ndarray]) -> None:
+    def observe(self, transition: Transition[np.ndarray], idle: np.ndarray | None = None) -> None:
+        """Nothing is learned from the seats that were `idle`."""
+        if idle is not None and self.algorithm.memory:
+            if self.algorithm.skips_idle:
+                self.algorithm.memory.note_idle(idle)
+            elif idle.any():
+                raise RunError(CANNOT_SKIP)
         if self.rewards.changes_rewards:
             ended, raw = transition.terminated | transition.truncated, self.algorithm.takes_raw_rewards
             transition = transition._replace(reward=self.rewards(transition.reward, ended, raw))
         self.observer.record(transition.obs)
-        self.algorithm.advance(transition.first.shape[1])
+        self.algorithm.advance(self.spec.env.num_envs)
         if self.algorithm.observe(transition):
             self.observer.refresh()
 
@@ -149,7 +161,7 @@ class Agent(Stateful):
         if any(net.state_size for net in built) and not self.algorithm.carries_state:
             raise SpecError(
                 f"agent.net.seq_len: {spec.algorithm.name} cannot carry recurrent state through an episode. "
-                "Set seq_len to read a window of observations, or use PPO or A2C."
+                "Set seq_len to read a window of observations, or use PPO, A2C, or the lab's own replay."
             )
         heads = [head for net in built for head in net.models(0)[0].heads.values()]
         if spec.net and is_dueling(spec.net) and not any(isinstance(head, DuelingHead) for head in heads):
@@ -165,7 +177,7 @@ def _form(spec: Spec, spaces: Spaces) -> type[Algorithm]:
     kinds = cls.kinds_of_action()
     if kind not in kinds:
         others = "PPO, SAC or TD3" if kind == "Box" else "PPO or DQN" if kind == "Discrete" else "PPO"
-        if form := cls.forms.get(kind):  # that of the algorithm which it is a variant of
+        if (form := cls.forms.get(kind)) and kind == "Discrete":  # that of the algorithm which it is a variant of
             others = f"a subclass of lab.{form.__name__}"
         raise SpecError(
             f"agent.algorithm.name: {spec.algorithm.name} takes {' or '.join(kinds)} actions, "

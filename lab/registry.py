@@ -29,6 +29,9 @@ _KIND_OF_BASE: dict[str, Kind] = {
     "torch.nn.modules.module.Module": "net",
     "gymnasium.core.Wrapper": "wrapper",
     "gymnasium.core.Env": "env",
+    "gymnasium.vector.vector_env.VectorEnv": "env",
+    "pettingzoo.utils.env.ParallelEnv": "env",
+    "pettingzoo.utils.env.AECEnv": "env",
 }
 _entries: dict[Kind, dict[str, type]] = {kind: {} for kind in KINDS}
 

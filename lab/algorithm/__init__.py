@@ -2,6 +2,7 @@
 
 from lab.algorithm.acer import ACER
 from lab.algorithm.actor_critic import A3C, ActorCritic
+from lab.algorithm.branching import BranchingDQN, BranchingSAC
 from lab.algorithm.crossq import CrossQ, DiscreteCrossQ
 from lab.algorithm.ddpg import DDPG
 from lab.algorithm.discrete_sac import DiscreteSAC

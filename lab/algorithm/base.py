@@ -16,6 +16,7 @@ from lab.memory.rewards import RewardScale
 from lab.net import options as net_options
 from lab.net.factory import NetFactory
 from lab.net.network import Network
+from lab.net.recurrent import RecurrentNet
 from lab.net.stepper import Stepper, TorchStepper
 from lab.ops.schedules import Schedule
 from lab.ops.streams import Purpose, Streams, derive_seed, to_device
@@ -33,6 +34,7 @@ class Setup:
     seeds: Sequence[int]
     """One for each session."""
     envs: int
+    """Of each session. One with several agents counts once for each."""
     spaces: Spaces
     max_frame: int
     device: torch.device
@@ -46,6 +48,10 @@ class Setup:
     @property
     def sessions(self) -> int:
         return len(self.seeds)
+
+    @property
+    def frames_per_step(self) -> int:
+        return self.envs // self.spaces.agents
 
     @property
     def net(self) -> Any:
@@ -318,8 +324,10 @@ class Algorithm(Stateful):
 
     def memory_setup(self) -> MemorySetup:
         setup, gamma = self.setup, discount_of(self.options)
+        bodies = filter(None, (setup.nets.net, setup.nets.critic_net))
+        recurrent = any(issubclass(body.cls, RecurrentNet) and not body.get("seq_len") for body in bodies)
         shapes = (setup.sessions, setup.envs, setup.spaces, setup.nets.observer.history)
-        return MemorySetup(*shapes, gamma, self.horizon, setup.max_frame, setup.device, setup.reward_scale)
+        return MemorySetup(*shapes, gamma, self.horizon, setup.max_frame, setup.device, setup.reward_scale, recurrent)
 
     def idle_settings(self) -> dict[str, str]:
         """The spec paths that cannot affect this algorithm as it was built, each with the reason."""
@@ -331,6 +339,11 @@ class Algorithm(Stateful):
         if self.setup.spaces.observations.mask_size and not head.per_action:
             return ["env.action_mask: the head that acts was made without per_action=True, so masks are not obeyed."]
         return []
+
+    @property
+    def skips_idle(self) -> bool:
+        """Whether it can pass over steps that meant nothing."""
+        return not self.memory or self.memory.skips_idle
 
     @property
     def horizon(self) -> int:

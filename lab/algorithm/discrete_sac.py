@@ -1,5 +1,7 @@
 """Soft actor-critic for discrete actions (Christodoulou 2019). Expectations over actions are exact."""
 
+from typing import ClassVar
+
 import torch
 from torch import Tensor
 
@@ -8,12 +10,13 @@ from lab.algorithm.sac import SACOptions, SoftActorCritic
 from lab.memory.base import Sample
 from lab.ops.distributions import Categorical, allowed, pick
 from lab.row_values import in_use
+from lab.spaces.actions import ActionKind
 
 
 class DiscreteSAC(SoftActorCritic):
     """What SAC is on Discrete actions. Its Q values and log-probabilities have a last axis for the choices."""
 
-    action_kinds = ("Discrete",)
+    action_kinds: ClassVar[tuple[ActionKind, ...]] = ("Discrete",)
     stored = by_row = "mean_entropy"
 
     def __init__(self, options: SACOptions, setup: Setup) -> None:
@@ -30,13 +33,16 @@ class DiscreteSAC(SoftActorCritic):
         return pick(q, batch.action.unsqueeze(1).expand(q.shape[:-1])), next_q, next_log_probs
 
     def judge_policy(self, obs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        policy, wanted = self.distribution(self.actor(obs)), self.options.target_entropy
-        loss, entropy = self.policy_loss(self.critics.frozen(obs), policy.log_probs), policy.entropy()
+        policy = self.distribution(self.actor(obs))
+        loss = self.policy_loss(self.critics.frozen(obs), policy.log_probs)
+        return self.with_entropy(loss, policy.entropy(), allowed(policy.log_probs).sum(-1).log())
+
+    def with_entropy(self, loss: Tensor, entropy: Tensor, greatest: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        wanted = self.options.target_entropy
         if in_use(self.options.entropy_penalty_coef):
             now = entropy.mean(1, keepdim=True)
             self.mean_entropy.copy_(self.mean_entropy.where(~self.mean_entropy.isnan(), now).lerp(now, 0.01).detach())
             loss = loss + 0.5 * self.options.entropy_penalty_coef * (self.mean_entropy - now).square()
-        greatest = allowed(policy.log_probs).sum(-1).log()
         return loss, entropy, entropy - (self.temperature.ratio * greatest if wanted == "auto" else wanted)
 
     def q_target(self, batch: Sample, next_q: Tensor, next_log_prob: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from lab.ops.distributions import pick
 from lab.ops.streams import Streams
 from lab.options import Options, PositiveCount
 from lab.registry import register
+from lab.spaces.actions import ActionKind
 
 
 class VanillaDQNOptions(RowDiscount, ExplorationOptions, OffPolicyOptions):
@@ -39,7 +40,7 @@ class DQN(OffPolicy):
 
     Options: ClassVar[type[Options]] = DQNOptions
     NetOptions: ClassVar[type[Any]] = TargetNetOptions
-    action_kinds = ("Discrete",)
+    action_kinds: ClassVar[tuple[ActionKind, ...]] = ("Discrete",)
     traceable = True
     options: DQNOptions
     net_options: QNetOptions

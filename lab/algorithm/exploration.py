@@ -30,7 +30,7 @@ def explore(q: Tensor, policy: str, level: Tensor, random: Streams) -> Tensor:
     noise = random.gumbel(*q.shape[1:])
     if policy == "boltzmann":
         return torch.addcmul(q, noise, level).argmax(-1)
-    exploring = random.uniform(q.shape[1], 1) < level
+    exploring = random.uniform(*q.shape[1:-1], 1) < level
     return torch.where(exploring & allowed(q), noise, q).argmax(-1)
 
 

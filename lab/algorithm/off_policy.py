@@ -8,9 +8,10 @@ from lab.algorithm.base import Algorithm, AlgorithmOptions, RowDiscount, Setup
 from lab.algorithm.metrics import Metrics
 from lab.errors import SpecError
 from lab.memory.base import MemoryKind, Sample, Transition
+from lab.memory.replay import Replay
 from lab.net.options import NetOptions, RegressionOptions, TargetOptions
 from lab.ops.schedules import crossed
-from lab.options import Count, Options, PositiveCount
+from lab.options import Count, Options, PositiveCount, idle_if
 
 
 class OffPolicyOptions(AlgorithmOptions):
@@ -42,6 +43,14 @@ class OffPolicy(Algorithm):
     memory_kinds: ClassVar[tuple[MemoryKind, ...]] = ("replay",)
     options: OffPolicyOptions
 
+    @property
+    def carries_state(self) -> bool:  # type: ignore[override]
+        return isinstance(self.memory, Replay)
+
+    def idle_settings(self) -> dict[str, str]:
+        paths = ("agent.memory.burn_in", "agent.memory.bptt_steps")
+        return idle_if(self.carries_state and not self.memory.setup.recurrent, "no net carries recurrent state", *paths)
+
     @classmethod
     def defaults(cls, num_envs: int, max_frame: int) -> dict[str, dict[str, Any]]:
         return {"algorithm": {"training_iter": num_envs}, "memory": {"name": "Replay"}}
@@ -69,7 +78,7 @@ class OffPolicy(Algorithm):
 
     def observe(self, transition: Transition[np.ndarray]) -> bool:
         self.memory.add(transition)
-        options, before = self.options, self.frame - self.setup.envs
+        options, before = self.options, self.frame - self.setup.frames_per_step
         if self.frame <= options.training_start_step:
             return False
         due = crossed(options.training_frequency, before, self.frame)
@@ -94,7 +103,11 @@ class OffPolicy(Algorithm):
     @property
     def updates_per_frame(self) -> float:
         options = self.options
-        return options.training_iter * options.training_batch_iter / max(options.training_frequency, self.setup.envs)
+        return (
+            options.training_iter
+            * options.training_batch_iter
+            / max(options.training_frequency, self.setup.frames_per_step)
+        )
 
 
 class DelayedActorOptions(RowDiscount, OffPolicyOptions):

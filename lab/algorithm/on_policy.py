@@ -82,7 +82,7 @@ class OnPolicy(Algorithm):
 
     @property
     def first_update_frame(self) -> int:
-        return 0 if self.memory.kind == "episodes" else self.horizon * self.setup.envs
+        return 0 if self.memory.kind == "episodes" else self.horizon * self.setup.frames_per_step
 
     @property
     def updates_per_frame(self) -> float:

@@ -11,7 +11,7 @@ from torch import Tensor
 from lab.algorithm.base import AlgorithmOptions, RowDiscount, Setup
 from lab.algorithm.on_policy import OnPolicy
 from lab.algorithm.stochastic import Stochastic
-from lab.memory.rollout import Rollout
+from lab.memory.rollout import OnPolicyBatchReplay, Rollout
 from lab.net.options import SharedBodyOptions
 from lab.ops.distributions import Distribution
 from lab.ops.returns import gae
@@ -75,6 +75,14 @@ class Experience(NamedTuple):
         parts = chain(*zip(full, rests, strict=True)) if rests.size else [full.reshape(-1, sessions, size)]
         return (to_device(np.ascontiguousarray(part), self.value.device) for part in parts)
 
+    def without(self, idle: np.ndarray, random: Streams) -> "Experience":
+        """Other steps of the same session, drawn at random, take the places of those that are `idle`."""
+        steps = np.arange(idle.size).reshape(idle.shape)
+        for own, gaps, generator in zip(steps, idle, random.generators, strict=True):
+            if gaps.any() and not gaps.all():
+                own[gaps] = generator.choice(own[~gaps], gaps.sum())
+        return self.take(to_device(steps, self.value.device), 1)
+
     def take(self, steps: Tensor, length: int) -> "Experience":
         """`steps` `[S, B]` count through all sessions."""
 
@@ -89,6 +97,7 @@ class PolicyValue(Stochastic, OnPolicy):
 
     NetOptions = SharedBodyOptions
     carries_state: ClassVar[bool] = True
+    action_kinds = (*OnPolicy.action_kinds, "Dict or Tuple")
     trains_rows_apart = traceable = True
     stored = by_row = "recurrent_state target_sums value_scale"
     options: PolicyValueOptions  # type: ignore[assignment]
@@ -137,12 +146,22 @@ class PolicyValue(Stochastic, OnPolicy):
     def assess(self, rollout: Rollout) -> Experience:
         """Log-probabilities and values are worked out here in one pass, with the nets as they are now."""
         steps = rollout.steps
+        idle, rollout = rollout.idle, rollout._replace(idle=None)
         seen = self.compiled(self._look_back, rollout)
         next_value = self._next_values(rollout, seen["value"], seen["after"])
         advantage, target = self.compiled(self._judge_steps, rollout, seen["value"], next_value).values()
-        return Experience(
-            steps.obs, steps.action, seen["log_prob"], seen["value"], advantage, target, steps.first, seen["before"]
+        log_prob = self.acting_log_prob(rollout, seen["log_prob"])
+        experience = Experience(
+            steps.obs, steps.action, log_prob, seen["value"], advantage, target, steps.first, seen["before"]
         )
+        return experience if idle is None else experience.without(idle, self.random)
+
+    def acting_log_prob(self, rollout: Rollout, recomputed: Tensor) -> Tensor:
+        return recomputed
+
+    @property
+    def skips_idle(self) -> bool:
+        return super().skips_idle or (isinstance(self.memory, OnPolicyBatchReplay) and not self.recurrent)
 
     def _look_back(self, rollout: Rollout) -> dict[str, Tensor]:
         steps = rollout.steps

@@ -70,9 +70,11 @@ class PPO(PolicyValue):
     def note_behaviour(self, outputs: Tensor, action: Tensor) -> None:
         self.behaviour.steps.append(self.distribution(outputs).log_prob(action))
 
+    def acting_log_prob(self, rollout: Rollout, recomputed: Tensor) -> Tensor:
+        return self.behaviour.recall(rollout, recomputed)
+
     def train(self, rollout: Rollout) -> None:
         experience = self.assess(rollout)
-        experience = experience._replace(log_prob=self.behaviour.recall(rollout, experience.log_prob))
         epochs, size = self.options.training_epoch, self.options.minibatch_size
         for steps in experience.passes(epochs, size, self.run_length, self.random):
             self.optimize_each(self.update, self._minibatch, experience, steps)

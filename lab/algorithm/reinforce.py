@@ -41,6 +41,7 @@ class Reinforce(Stochastic, OnPolicy):
 
     Options = ReinforceOptions
     NetOptions = ReinforceNetOptions
+    action_kinds = (*OnPolicy.action_kinds, "Dict or Tuple")
     trains_rows_apart = traceable = True
     options: ReinforceOptions
 

@@ -124,7 +124,7 @@ class SoftActorCritic(Stochastic, OffPolicyActorCritic):
 
     def idle_settings(self) -> dict[str, str]:
         paths = ("agent.algorithm.entropy_anneal", "agent.algorithm.entropy_penalty_coef")
-        return idle_if(self.actions.continuous, "the actions are not Discrete", *paths)
+        return super().idle_settings() | idle_if(self.actions.continuous, "the actions are not Discrete", *paths)
 
 
 def _expected(q: Tensor) -> Tensor:

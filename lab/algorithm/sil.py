@@ -42,6 +42,10 @@ class SelfImitation(PolicyValue):
         self.replay = ReturnReplay(setup.memory.added, self.memory.setup)
         self.takes_raw_rewards = bool(setup.reward_scale)
 
+    @property
+    def skips_idle(self) -> bool:
+        return False
+
     def observe(self, transition: Transition[np.ndarray]) -> bool:
         self.replay.add(transition)
         scale = self.setup.reward_scale

@@ -16,6 +16,7 @@ class Random(Algorithm):
 
     Options = base_options.Options
     NetOptions = None
+    action_kinds = (*Algorithm.action_kinds, "Dict or Tuple")
     has_greedy = False
 
     def __init__(self, options: base_options.Options, setup: Setup) -> None:

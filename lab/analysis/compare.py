@@ -19,7 +19,8 @@ from lab.analysis.methods import Method
 from lab.analysis.page import Page, Row, TableCell, Tone, spec_cell
 from lab.analysis.sections import PAIRWISE_CAPTION, add_errors, add_pairwise, seed_warning, status_cell
 from lab.analysis.settings import differing
-from lab.analysis.summary import RESULT_TYPES, results, write_csv
+from lab.analysis.summary import RESULT_TYPES, columns_with_own, own_scores, results, write_csv
+from lab.analysis.tasks import scoring_notes
 from lab.analysis.wording import brief, counted, duration, session_count, short_paths
 
 MARK_TONES: dict[str, Tone] = {"best": "best", "tied": "good"}
@@ -37,7 +38,7 @@ def write_comparison(lineup: Lineup, folder: Path, graphs: bool = True) -> Path:
     page.text(" · ".join(lineup.tasks))
     add_comparison(page, lineup, folder)
     add_errors(page, [{"run": entrant.label} | error for entrant in lineup.entrants for error in entrant.run.errors])
-    write_csv(folder / "summary.csv", SUMMARY_COLUMNS, summary_rows(lineup))
+    write_csv(folder / "summary.csv", columns_with_own(SUMMARY_COLUMNS, rows := summary_rows(lineup)), rows)
     if graphs:
         write_graphs(folder / "graph", page.drawn, for_paper=True)
     return page.write(folder / "report.html")
@@ -51,9 +52,13 @@ def add_comparison(page: Page, lineup: Lineup, folder: Path) -> None:
         page.warning(f"{concern}: {', '.join(names)}.")
     if warning := seed_warning([trial for method in lineup.methods for trial in method.trials.values()]):
         page.warning(warning)
+    for task, rivals in lineup.tasks.items():
+        for note in scoring_notes(rivals[0].trial):
+            page.text(f"{task}: {note}")
     _add_table(page, grid)
     page.heading("Learning curves")
     page.charts(charts.curves_chart(grid, "eval", "evaluation"), charts.curves_chart(grid, "train", "returns"))
+    page.charts(*charts.own_metric_charts(grid))
     _add_aggregate(page, grid)
     _add_sensitivity(page, grid, folder)
     page.heading("Each env")
@@ -64,7 +69,7 @@ def add_comparison(page: Page, lineup: Lineup, folder: Path) -> None:
         page.heading(task, level=3)
         page.table(_score_rows(rivals, task, shared_budget(lineup.tasks[task])))
         if len(rivals) > 1:
-            add_pairwise(page, {method.label: {task: method.trials[task].scores} for method in rivals})
+            add_pairwise(page, {method.label: {task: method.trials[task].merits} for method in rivals})
     _add_differences(page, grid)
 
 
@@ -179,7 +184,7 @@ def _add_sensitivity(page: Page, grid: Grid, folder: Path) -> None:
 
 def _score_rows(rivals: list[Method], task: str, budget: int | None) -> list[Row]:
     rows = []
-    for method in sorted(rivals, key=lambda method: np.nan_to_num(-method.trials[task].score.value, nan=math.inf)):
+    for method in sorted(rivals, key=lambda method: np.nan_to_num(-method.trials[task].merit, nan=math.inf)):
         trial, runs = method.trials[task], [run for run in method.runs if run.task == task]
         row: Row = {
             "Run": _name(method),
@@ -190,6 +195,7 @@ def _score_rows(rivals: list[Method], task: str, budget: int | None) -> list[Row
             "Frames": trial.frames,
             "Wall time": TableCell(duration(trial.wall_t), trial.wall_t),
         }
+        row |= own_scores(trial)
         if budget:
             curve = trial_curve(trial, "train", band=False)
             reached = float(np.interp(budget, curve.frames, curve.mean, math.nan)) if len(curve.frames) else math.nan

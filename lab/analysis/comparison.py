@@ -12,6 +12,7 @@ from lab.analysis.compare import SUMMARY_COLUMNS, summary_rows, write_comparison
 from lab.analysis.lineup import Lineup, is_comparison
 from lab.analysis.notebook import lineup_html
 from lab.analysis.scales import References
+from lab.analysis.summary import columns_with_own
 from lab.errors import SpecError, suggest
 from lab.store.files import new_folder
 
@@ -50,7 +51,9 @@ def compare(
     for name in (name for name in reference_scores or () if name not in envs):
         raise SpecError(f"meta.reference_scores.{name}: is no env of these runs. {suggest(name, envs)}")
     write_comparison(lineup, folder := new_folder(Path(data_dir).expanduser(), "compare"))
-    return Comparison(folder, pd.DataFrame(summary_rows(lineup), columns=list(SUMMARY_COLUMNS)), lineup)
+    return Comparison(
+        folder, pd.DataFrame(rows := summary_rows(lineup), columns=columns_with_own(SUMMARY_COLUMNS, rows)), lineup
+    )
 
 
 def _as_block(references: References) -> References:

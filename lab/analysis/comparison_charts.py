@@ -1,6 +1,7 @@
 """The charts of a comparison: for each task, and over all tasks as in Agarwal et al. 2021."""
 
 import itertools
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -10,6 +11,7 @@ from lab.analysis.curves import Log, seconds_at, session_curve
 from lab.analysis.grid import AGGREGATE_TITLES, Grid
 from lab.analysis.methods import Method
 from lab.analysis.statistics import aggregate_iqm, performance_profile, probability_of_improvement
+from lab.analysis.summary import own_scores
 from lab.analysis.trial import TrialResult
 from lab.analysis.trial_charts import BAND_CAPTION, FRAMES, mean_line, random_line, return_axis, score_marks
 from lab.analysis.wording import time_unit
@@ -21,11 +23,12 @@ def across(panels: list[Panel]) -> int:
     return 2 if len(panels) in (1, 2, 4) else 3
 
 
-def curves_chart(grid: Grid, log: Log, name: str, *, against_time: bool = False) -> Chart:
+def curves_chart(grid: Grid, log: Log, name: str, *, against_time: bool = False, column: str = "") -> Chart:
     panels = []
     unit, size = time_unit(max(trial.wall_t for method in grid.methods for trial in method.trials.values()))
     for task in grid.tasks:
         trials = {method: method.trials[task] for method in reversed(grid.methods) if task in method.trials}
+        trials = {method: trial.showing(column) for method, trial in trials.items()} if column else trials
         lines = [
             replace(line, x=seconds_at(trial, np.asarray(line.x)) / size) if against_time else line
             for method, trial in trials.items()
@@ -39,6 +42,13 @@ def curves_chart(grid: Grid, log: Log, name: str, *, against_time: bool = False)
         "Wall time depends on the machine, and on the trials that shared a pack." if against_time else BAND_CAPTION
     )
     return Chart(name, caption, panels, across(panels))
+
+
+def own_metric_charts(grid: Grid) -> list[Chart]:
+    trials = [trial for method in grid.methods for trial in method.trials.values()]
+    columns = dict.fromkeys(name for trial in trials for name in own_scores(trial) if name != trial.scored_by)
+    log: Log = "eval" if all(trial.evaluated for trial in trials) else "train"
+    return [curves_chart(grid, log, "curves_" + re.sub(r"\W", "_", column), column=column) for column in columns]
 
 
 def scores_chart(grid: Grid) -> Chart:

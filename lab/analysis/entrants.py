@@ -23,6 +23,12 @@ Key = TypeVar("Key", bound=Hashable)
 Source = Run | tuple[Run, int]
 """A whole run, or one trial of it."""
 NAME_LENGTH = 48
+ADDED_KEYS: dict[str, Any] = {
+    **{"meta.overlap": False, "meta.value_schedule": [], "meta.score.name": "return", "meta.score.mode": "max"},
+    **{"env.self_play.copies": 5, "env.self_play.interval": None, "env.self_play.random_share": 0.2},
+    **{"agent.memory.burn_in": 8, "agent.memory.bptt_steps": 8},
+}
+"""With the values that mean what a spec of release 1.0 does without them."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +55,10 @@ class Entrant:
     @cached_property
     def settings(self) -> dict[str, Any]:
         """The trial's spec by dotted path, without its name and search space."""
-        return flatten({key: value for key, value in self.trial.spec.items() if key not in ("name", "search", "study")})
+        found = flatten(
+            {key: value for key, value in self.trial.spec.items() if key not in ("name", "search", "study")}
+        )
+        return {path: value for path, value in found.items() if path not in ADDED_KEYS or value != ADDED_KEYS[path]}
 
     @property
     def has_score(self) -> bool:

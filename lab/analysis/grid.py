@@ -35,7 +35,7 @@ class Grid:
         self.figures: dict[tuple[Method, str], Figure] = {}
         for task in self.tasks:
             trials = [method.trials.get(task) for method in self.methods]
-            contrasts = against_best([trial.scores if trial else [] for trial in trials])
+            contrasts = against_best([trial.merits if trial else [] for trial in trials])
             for method, trial, contrast in zip(self.methods, trials, contrasts, strict=True):
                 if trial is None:
                     figure = Figure(Estimate(), contrast, remark="not run")

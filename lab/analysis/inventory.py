@@ -59,7 +59,11 @@ def _read(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
             for key, own in (("env", "env"), ("algorithm", "variant"))
         }
         killed = record["status"] == "running" and _is_abandoned(folder / ".lock")
-        score = math.nan if record["mode"] == "study" else _score(folder / "summary.csv")
+        score = (
+            math.nan
+            if record["mode"] == "study"
+            else _score(folder / "summary.csv", -1 if get(spec, "meta.score.mode") == "min" else 1)
+        )
         return row | {"status": "interrupted" if killed else record["status"], "score": score}, spec
     return row, {}
 
@@ -72,11 +76,11 @@ def _is_abandoned(lock: Path) -> bool:
     return False
 
 
-def _score(summary: Path) -> float:
+def _score(summary: Path, sign: int) -> float:
     """A search's is its winner's, on fresh seeds if it has that. One over several tasks has none."""
 
     def value(row: dict[str, str], column: str) -> float:
-        return float(row[column]) if row[column] not in ("", "n/a") else -math.inf
+        return sign * float(row[column]) if row[column] not in ("", "n/a") else -math.inf
 
     with contextlib.suppress(OSError, ValueError, LookupError, csv.Error), summary.open(encoding="utf-8-sig") as file:
         rows = [row for row in csv.DictReader(file) if not row["retrain_of"] and "task" not in row]
@@ -89,7 +93,7 @@ def _score(summary: Path) -> float:
             for row in rows
             if row["status"] != "failed" or len(rows) == 1
         )
-        return next(filter(math.isfinite, (fresh, score)), math.nan)
+        return sign * next(filter(math.isfinite, (fresh, score)), math.nan)
     return math.nan
 
 

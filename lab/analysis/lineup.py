@@ -61,7 +61,11 @@ class Lineup:
         )
         yield (
             f"{ENV_RETURN_NOTE} This applies to",
-            [task for task, rivals in self.tasks.items() if any(e.trial.scored_by != "return" for e in rivals)],
+            [
+                task
+                for task, rivals in self.tasks.items()
+                if any(e.trial.unwrapped and e.trial.scored_by == "env_return" for e in rivals)
+            ],
         )
         for task, rivals in self.tasks.items():
             files, doubtful = changed_files([e.code for e in rivals]), _maybe_env(rivals)

@@ -113,7 +113,7 @@ def _by_seed(entrant: Entrant) -> dict[Hashable, float]:
 
 
 def _learning_settings(run: Entrant) -> dict[str, object]:
-    idle = tuple(f"meta.{key}" for key in BOOKKEEPING)
+    idle = ("env.log_info", *(f"meta.{key}" for key in BOOKKEEPING))
     settings = {path: value for path, value in run.settings.items() if not path.startswith(idle)}
     return settings | {"meta.max_session": len(run.trial.sessions) if run.trial.shared_model else None}
 

@@ -59,10 +59,15 @@ def caption(grid: Grid, best: str, tied: str) -> str:
     seeds = f"{counts[0]} to {counts[-1]} seeds" if len(counts) > 1 else f"{counts[0]} seed{'s' * (counts[0] != 1)}"
     greedy = {trial.evaluated for method in grid.methods for trial in method.trials.values() if trial.scores}
     measure = "Final evaluation return" if all(greedy) else "Final return" if any(greedy) else "Final training return"
+    trials = [trial for method in grid.methods for trial in method.trials.values()]
+    measure = measure.replace(
+        "return", listed(sorted({trial.scored_by.replace("env_", "") for trial in trials}), 3) or "return"
+    )
+    top = "best" if any(trial.sign < 0 for trial in trials) else "highest"
     text = f"{measure}: mean ± 95% interval over {seeds}."
     if len(grid.methods) > 1:
         text += (
-            f" {best}: the highest mean. {tied}: not distinguishable from it (Welch's test at the 5% level, with "
+            f" {best}: the {top} mean. {tied}: not distinguishable from it (Welch's test at the 5% level, with "
             "Holm's correction over all pairs on that env)."
         )
     remarks = [

@@ -61,7 +61,7 @@ def importance(trials: Sequence[TrialResult], paths: Sequence[str]) -> dict[str,
     count, and stop one diverged trial from deciding the result. A value with too few trials to judge it is left out.
     """
     ended = [trial for trial in trials if trial.status not in ("running", "interrupted")]
-    merits = [(1 + trial.finished, trial.score.value) if trial.scored else (0, 0.0) for trial in ended]
+    merits = [(1 + trial.finished, trial.merit) if trial.scored else (0, 0.0) for trial in ended]
     if len(set(merits)) < 2:
         return {}
     ranks = pd.Series([sorted(set(merits)).index(merit) for merit in merits]).rank()

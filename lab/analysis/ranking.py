@@ -37,5 +37,5 @@ def no_single_winner(trials: list[TrialResult]) -> str | None:
 
 
 def _merit(trial: TrialResult) -> tuple[float, ...]:
-    fresh_score = trial.retraining.score.value if trial.retraining else -math.inf
-    return trial.finished, fresh_score, trial.score.value, trial.mean_return
+    fresh_score = trial.retraining.merit if trial.retraining else -math.inf
+    return trial.finished, fresh_score, trial.merit, trial.mean_return

@@ -21,10 +21,10 @@ from lab.analysis.ranking import no_single_winner, standings_by_task
 from lab.analysis.run import Run, load_run
 from lab.analysis.sections import PAIRWISE_CAPTION, add_errors, add_pairwise, seed_warning, status_cell
 from lab.analysis.statistics import Estimate
-from lab.analysis.summary import write_summary
-from lab.analysis.tasks import ENV_RETURN_NOTE
+from lab.analysis.summary import own_scores, write_summary
+from lab.analysis.tasks import ENV_RETURN_NOTE, scoring_notes
 from lab.analysis.trial import TrialResult, read_trials, searched_paths
-from lab.analysis.trial_charts import losses_chart, returns_chart
+from lab.analysis.trial_charts import losses_chart, own_metrics_chart, returns_chart
 from lab.analysis.wording import (
     brief,
     counted,
@@ -66,8 +66,10 @@ def write_report(run_path: str | PathLike[str], graphs: bool = True) -> Path:
     ordered = [trial for rivals in tasks.values() for trial in rivals]
     if run.changed_files:
         page.warning(mixed_code(run.changed_files))
-    if any(trial.scored_by != "return" for trial in trials):
+    if any(trial.unwrapped and trial.scored_by == "env_return" for trial in trials):
         page.warning(ENV_RETURN_NOTE)
+    for note in scoring_notes(ordered[0]) if ordered else ():
+        page.text(note)
     if len(tasks) > 1:
         _add_tasks_headline(page, tasks, trials)
     elif is_search:
@@ -153,6 +155,10 @@ def _add_trial_headline(page: Page, trial: TrialResult) -> None:
 def _add_trial(page: Page, trial: TrialResult) -> None:
     page.heading("Returns")
     page.charts(returns_chart(trial))
+    if own := own_scores(trial):
+        page.heading("Other measures")
+        page.table([{"Column": name, "At the end": estimate} for name, estimate in own.items()])
+        page.charts(own_metrics_chart(trial))
     page.heading("Losses and schedules")
     page.charts(losses_chart(trial))
     page.heading("Sessions")
@@ -268,6 +274,7 @@ def _add_task(page: Page, ordered: list[TrialResult], task: str = "", suffix: st
     add(
         f"Best trial: {contenders[0].number}" + (", on fresh seeds" if best is not contenders[0] else ""),
         returns_chart(best, "best_returns"),
+        own_metrics_chart(best, "best_info"),
         losses_chart(best, "best_losses"),
         rows=[{"Searched": brief(path, 80), "Value": spec_cell(v)} for path, v in contenders[0].searched.items()],
     )
@@ -280,7 +287,7 @@ def _add_head_to_head(page: Page, leaders: list[TrialResult], level: int) -> Non
     if len(compared) > 1:
         page.heading("Head to head" + (", on fresh seeds" if compared is fresh else ""), level)
         page.text(PAIRWISE_CAPTION)
-        add_pairwise(page, {f"Trial {number}": {"": trial.scores} for number, trial in compared.items()})
+        add_pairwise(page, {f"Trial {number}": {"": trial.merits} for number, trial in compared.items()})
 
 
 def _ranking_rows(ordered: list[TrialResult], retrainings: dict[int, TrialResult]) -> list[Row]:
@@ -298,6 +305,7 @@ def _ranking_rows(ordered: list[TrialResult], retrainings: dict[int, TrialResult
             row["Fresh seeds"] = status_cell(retrainings[trial.number].outcome) if trial.number in retrainings else ""
         row["Score"] = trial.score
         row |= {names[path]: spec_cell(value) for path, value in trial.searched.items()}
+        row |= own_scores(trial)
         row |= {
             "IQM": trial.iqm,
             "Sessions": TableCell(session_count(trial), len(trial.sessions)),

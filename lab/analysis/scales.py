@@ -8,6 +8,7 @@ from pydash import get
 
 from lab.analysis.entrants import Entrant
 from lab.analysis.reference_scores import known_scores
+from lab.analysis.tasks import scoring_notes
 
 References = Mapping[str, Sequence[float]]
 
@@ -24,17 +25,20 @@ class Scale(NamedTuple):
 
 
 def scale_of(task: str, rivals: Sequence[Entrant], given: References) -> Scale:
-    first = rivals[0]
+    first, sign = rivals[0], rivals[0].trial.sign
     for references in (given, *(get(rival.run.spec, "meta.reference_scores") or {} for rival in rivals)):
         for name in (task, *(rival.env_label for rival in rivals), first.env):
             if name in references:
-                return Scale(references[name][0], references[name][1], "meta.reference_scores")
+                return Scale(*references[name][::sign], "meta.reference_scores")  # type: ignore[call-arg, arg-type]
     env = get(first.trial.spec, "env") or {}
     usual = not (env.get("kwargs") or env.get("max_t") or (first.trial.wrappers and first.trial.scored_by == "return"))
+    usual &= not (scoring_notes(first.trial) or env.get("curriculum"))
     if usual and (known := known_scores(first.env)):
         return Scale(*known)
     scores = [score for rival in rivals for score in rival.trial.scores]
     random = [rival.trial.random_return for rival in rivals if rival.trial.random_return is not None]
+    if sign < 0:
+        return Scale(max(scores), min(scores), "the worst and the best session here", fixed=False)
     if random and fmean(random) < max(scores):
         return Scale(fmean(random), max(scores), "a random policy, and the best session here", fixed=False)
     return Scale(min(scores), max(scores), "the worst and the best session here", fixed=False)

@@ -23,7 +23,8 @@ def sensitivity_rows(grid: Grid) -> list[dict[str, Any]]:
     for method, task, trials in _searches(grid):
         scores, shares = _scores(trials), importance(trials, searched_paths(trials))
         scale, typical = grid.lineup.scales[task].normalised, _typical(trials)
-        figures = (max(scores), typical, min(scores), scale(max(scores)) - scale(typical))
+        worst, *_, best = sorted(scores * 2)[:: trials[0].sign]
+        figures = (best, typical, worst, scale(best) - scale(typical))
         leading = next((path for path, share in shares.items() if share), "")
         values = (
             method.label,
@@ -70,5 +71,5 @@ def _scores(trials: list[TrialResult]) -> list[float]:
 
 
 def _typical(trials: list[TrialResult]) -> float:
-    middle = median_low(trial.score.value if trial.scored else -math.inf for trial in trials)
-    return middle if math.isfinite(middle) else math.nan
+    middle = median_low(trial.merit if trial.scored else -math.inf for trial in trials)
+    return trials[0].sign * middle if math.isfinite(middle) else math.nan

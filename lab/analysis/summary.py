@@ -50,7 +50,19 @@ def results(trial: TrialResult) -> dict[str, Any]:
         **{name: value for name, value in stop.items() if value is not None},
         **(_spread("retrain_score", trial.retraining.score) if trial.retraining else {}),
         **trial.metrics,
+        **{name: x for column, estimate in own_scores(trial).items() for name, x in _spread(column, estimate).items()},
     }
+
+
+def own_scores(trial: TrialResult) -> dict[str, Estimate]:
+    """The user's metrics, scored as the return is; and that too, if something else is the score."""
+    columns = ["return"] * (trial.scored_by not in ("return", "env_return")) + trial.own_columns
+    return {column: trial.showing(column).score for column in columns}
+
+
+def columns_with_own(columns: Sequence[str], rows: Sequence[dict[str, Any]]) -> list[str]:
+    own = (name for row in rows for name in row if name.startswith(("info.", "return")))
+    return list(dict.fromkeys([*columns, *own]))
 
 
 def write_csv(path: Path, columns: Sequence[str], rows: Sequence[dict[str, Any]]) -> None:
@@ -64,7 +76,8 @@ def write_csv(path: Path, columns: Sequence[str], rows: Sequence[dict[str, Any]]
 
 def _table(trials: list[TrialResult]) -> tuple[list[str], list[dict[str, Any]]]:
     """Columns and rows. Where scores are not simply the returns on one task, the last columns say what they are."""
-    columns, rows = ["trial", "status", *searched_paths(trials), *RESULT_TYPES], [_row(trial) for trial in trials]
+    rows = [_row(trial) for trial in trials]
+    columns = columns_with_own(["trial", "status", *searched_paths(trials), *RESULT_TYPES], rows)
     if any("variant" in trial.record for trial in trials):
         for row, trial in zip(rows, trials, strict=True):
             row |= pick(trial.record, "variant", "env") | {"stage": "tuning" if trial.record.get("tuning") else "final"}
@@ -77,7 +90,7 @@ def _table(trials: list[TrialResult]) -> tuple[list[str], list[dict[str, Any]]]:
         for row, trial in zip(rows, trials, strict=True):
             original = trial.number if trial.retrain_of is None else trial.retrain_of
             row |= {"task": names.get(original, ""), "best_of_task": trial in best}
-    if any(trial.unwrapped for trial in trials):
+    if any(trial.unwrapped or trial.scored_by != "return" for trial in trials):
         columns.append("scored_by")
         for row, trial in zip(rows, trials, strict=True):
             row["scored_by"] = trial.scored_by

@@ -10,7 +10,7 @@ from lab.analysis.lineup import Lineup
 from lab.analysis.paper_tables import caption, columns
 from lab.analysis.ranking import no_single_winner, standings_by_task
 from lab.analysis.run import Run
-from lab.analysis.tasks import ENV_RETURN_NOTE
+from lab.analysis.tasks import ENV_RETURN_NOTE, scoring_notes
 from lab.analysis.trial import TrialResult, read_trials, searched_paths
 from lab.analysis.wording import brief, counted, duration, mixed_code, session_count, short_paths, with_interval
 from lab.store.records import read_record
@@ -98,8 +98,9 @@ def _footnotes(trials: list[TrialResult], ordered: list[TrialResult]) -> list[Te
         notes.append(Text(f"The first {MAX_ROWS} of {len(ordered)} trials; summary.csv has them all.", style="dim"))
     if caveat := no_single_winner(trials):
         notes.append(Text(caveat, style="yellow"))
-    if any(trial.scored_by != "return" for trial in trials):
+    if any(trial.unwrapped and trial.scored_by == "env_return" for trial in trials):
         notes.append(Text(ENV_RETURN_NOTE, style="yellow"))
+    notes += [Text(note, style="dim") for trial in trials[:1] for note in scoring_notes(trial)]
     if failed := sum(trial.failed_sessions for trial in trials):
         total = counted(sum(len(trial.sessions) for trial in trials), "session")
         notes.append(Text(f"{failed} of {total} failed. Scores leave failed sessions out.", style="red"))

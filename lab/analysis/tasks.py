@@ -8,6 +8,7 @@ from pydash import get
 from lab.analysis.labels import traits
 from lab.analysis.settings import flatten, frozen
 from lab.analysis.trial import TrialResult
+from lab.analysis.wording import brief
 
 # What decides the return that a behaviour earns, with the defaults. The other keys of `env` are the learner's.
 TASK_KEYS: dict[str, Any] = {
@@ -16,7 +17,10 @@ TASK_KEYS: dict[str, Any] = {
     "env.max_t": None,
     "env.frame_skip": 1,
     "env.from_pixels": False,
+    "env.curriculum": {},
     "meta.eval.max_t": 30_000,
+    "meta.eval.env": {},
+    "meta.score": {"name": "return", "mode": "max"},
 }
 ENV_RETURN_NOTE = (
     "The wrappers differ, so scores and curves are of env_return, the return of the env beneath the wrappers. "
@@ -25,11 +29,37 @@ ENV_RETURN_NOTE = (
 
 
 def task_settings(spec: Mapping[str, Any]) -> dict[str, Any]:
-    """What makes a spec's task, by dotted path. Wrappers do not, as long as the return beneath them is known."""
+    """What makes the task that a spec is scored on. Wrappers do not, as long as the return beneath them is known."""
     settings = {path: get(spec, path, default) for path, default in TASK_KEYS.items()}
+    settings["env.curriculum"] = {name: _final(course) for name, course in settings["env.curriculum"].items()}
+    changes = dict(settings.pop("meta.eval.env") if get(spec, "meta.eval.episodes") else {})
+    if changes.get("name", settings["env.name"]) == settings["env.name"]:
+        changes["kwargs"] = {**settings["env.kwargs"], **changes.get("kwargs", {})}
+    settings |= {f"env.{key}" if key != "wrappers" else "meta.eval.env.wrappers": x for key, x in changes.items()}
     if settings["env.max_t"] and settings["env.max_t"] <= settings["meta.eval.max_t"]:
         settings["meta.eval.max_t"] = TASK_KEYS["meta.eval.max_t"]  # it cuts no episode
     return flatten(settings)
+
+
+def _final(course: Any) -> Any:
+    moves = isinstance(course, dict) and course.get("name") != "no_decay" and course.get("end_val") is not None
+    return course["end_val"] if moves else get(course, "start_val", course)
+
+
+def scoring_notes(trial: TrialResult) -> list[str]:
+    """What its scores are, where they are not the return on the env that it trained on."""
+    notes, changes = [], flatten(get(trial.spec, "meta.eval.env") or {})
+    if get(trial.spec, "meta.score", TASK_KEYS["meta.score"]) != TASK_KEYS["meta.score"]:
+        notes.append(f"The score is {trial.scored_by}, and the {'highest' if trial.sign > 0 else 'lowest'} is best.")
+    changes |= (
+        {}
+        if any(key.startswith("curriculum") for key in changes)
+        else {name: _final(course) for name, course in (get(trial.spec, "env.curriculum") or {}).items()}
+    )
+    if changes and trial.evaluated:
+        own = ", ".join(f"{key}={brief(value)}" for key, value in changes.items())
+        notes.append(f"Scores and evaluation curves are from the evaluation env ({own}). Training curves are not.")
+    return notes
 
 
 def task_key(spec: Mapping[str, Any]) -> Hashable:
@@ -38,6 +68,8 @@ def task_key(spec: Mapping[str, Any]) -> Hashable:
 
 def sets_task(path: str) -> bool:
     """Whether searching this dotted path can change the task."""
+    if path.startswith("env.curriculum.") and path.endswith(("_step", "start_val")):
+        return False  # only the way there
     return any(f"{path}.".startswith(f"{key}.") or key.startswith(f"{path}.") for key in TASK_KEYS)
 
 

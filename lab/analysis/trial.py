@@ -27,6 +27,9 @@ class SessionResult:
     train: Columns
     eval: Columns
 
+    def showing(self, column: str) -> "SessionResult":
+        return replace(self, train=_showing(self.train, column), eval=_showing(self.eval, column))
+
     @property
     def frames(self) -> int:
         return int(max(self.train["frame"].max(initial=0), self.eval["frame"].max(initial=0)))
@@ -45,6 +48,7 @@ class TrialResult:
         self.retrain_of: int | None = self.record.get("retrain_of")
         self.shared_model: bool = self.record.get("shared_model", False)
         self.unwrapped = varies_wrappers(self.searched)  # whether its returns are taken from beneath the wrappers
+        self.column: str | None = None  # one to show in place of its score's
         self.retraining: TrialResult | None = None  # its completed run on fresh seeds, which read_trials finds
 
     @cached_property
@@ -72,7 +76,31 @@ class TrialResult:
     @property
     def scored_by(self) -> str:
         """The logged column that is `return` in its sessions, and so in its scores and curves."""
-        return "env_return" if self.unwrapped and self.wrappers and self.knows_env_return else "return"
+        name = str(self.column or get(self.spec, "meta.score.name", "return"))
+        return "env_return" if name == "return" and self.unwrapped and self.wrappers and self.knows_env_return else name
+
+    @property
+    def sign(self) -> int:
+        """Times this, a higher score is better."""
+        return -1 if get(self.spec, "meta.score.mode") == "min" else 1
+
+    @property
+    def merit(self) -> float:
+        return self.sign * self.score.value
+
+    @property
+    def merits(self) -> list[float]:
+        return [self.sign * score for score in self.scores]
+
+    @property
+    def own_columns(self) -> list[str]:
+        """The user's metrics, and any others beside the return that only some runs have."""
+        names = dict.fromkeys([*self.eval.columns, *self.train.columns])
+        return [name for name in names if name.startswith(("info.", "return_vs_"))]
+
+    def showing(self, column: str) -> "TrialResult":
+        """The same rows, with another column in place of its score's."""
+        return self._with(column=column, sessions=[session.showing(column) for session in self.sessions])
 
     @property
     def random_return(self) -> float | None:
@@ -192,9 +220,9 @@ class TrialResult:
 
     @cached_property
     def mean_return(self) -> float:
-        """Over all of training, or minus infinity. It breaks ties, which are common where the return has a ceiling."""
+        """Over all of training, times `sign`, or minus infinity. It breaks ties, as at a ceiling."""
         known = [returns[~np.isnan(returns)] for returns in (s.train["return"] for s in self.sound_sessions)]
-        means = [returns.mean() for returns in known if len(returns)]
+        means = [self.sign * returns.mean() for returns in known if len(returns)]
         return float(np.mean(means)) if means else -math.inf
 
     @cached_property
@@ -231,4 +259,8 @@ def _split(table: pd.DataFrame, numbers: list[int], scored_by: str) -> list[Colu
     values[np.isinf(values)] = np.nan
     sessions = values[:, list(table.columns).index("session")]
     logs = [dict(zip(table.columns, values[sessions == number].T, strict=True)) for number in numbers]
-    return [log | {"return": log[scored_by]} if scored_by in log else log for log in logs]
+    return [_showing(log | {"logged return": log["return"]}, scored_by) for log in logs]
+
+
+def _showing(log: Columns, column: str) -> Columns:
+    return log | {"return": log.get("logged return" if column == "return" else column, log["frame"] * np.nan)}

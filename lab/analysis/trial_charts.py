@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
+from pydash import get
 
 from lab.analysis.chart import GREY, INK, RED, Axis, Chart, Line, Mark, Panel, Points, colour
 from lab.analysis.curves import Log, session_curve, trial_curve
 from lab.analysis.statistics import Estimate
+from lab.analysis.summary import own_scores
 from lab.analysis.trial import TrialResult
 from lab.analysis.wording import brief, counted, with_interval
 from lab.store.logs import TRAIN_COLUMNS
@@ -21,6 +23,7 @@ BAND_CAPTION = "Bands are 95% intervals of the mean over sessions; wide ones run
 def returns_chart(trial: TrialResult, name: str = "returns") -> Chart:
     panels = []
     for log, title in LOG_TITLES.items():
+        title += ", on the evaluation env" * (log == "eval" and bool(get(trial.spec, "meta.eval.env")))
         if lines := _session_lines(trial, log):
             if trial.sound_sessions:
                 lines += mean_line(trial, log, colour(0), f"Mean of {counted(len(trial.sound_sessions), 'session')}")
@@ -31,8 +34,20 @@ def returns_chart(trial: TrialResult, name: str = "returns") -> Chart:
     return Chart(name, f"Training returns include exploration; evaluation returns do not. {BAND_CAPTION}", panels)
 
 
+def own_metrics_chart(trial: TrialResult, name: str = "info") -> Chart:
+    panels = [
+        panel
+        for column in own_scores(trial)
+        if column != trial.scored_by
+        for panel in returns_chart(trial.showing(column)).panels
+    ]
+    return Chart(name, BAND_CAPTION, panels)
+
+
 def losses_chart(trial: TrialResult, name: str = "losses") -> Chart:
-    columns = [column for column in trial.train.columns if column not in (*TRAIN_COLUMNS, "env_return")]
+    columns = [
+        column for column in trial.train.columns if column not in (*TRAIN_COLUMNS, "env_return", *trial.own_columns)
+    ]
     titles = {column: brief(column) for column in columns} | {"length": "episode length"}
     lines = {title: mean_line(trial, "train", colour(0), column=column) for column, title in titles.items()}
     panels = [Panel(title, FRAMES, _value_axis(marks[0]), marks) for title, marks in lines.items() if marks]
@@ -40,7 +55,10 @@ def losses_chart(trial: TrialResult, name: str = "losses") -> Chart:
 
 
 def return_axis(trials: Sequence[TrialResult], label: str = "Return") -> Axis:
-    return Axis(label if all(trial.scored_by == "return" for trial in trials) else f"{label} (env_return)")
+    column = next((trial.scored_by for trial in trials if trial.scored_by != "return"), None)
+    if column in (None, "env_return"):
+        return Axis(f"{label} ({column})" if column else label)
+    return Axis(label.replace("return", brief(column)) if "return" in label else brief(column))
 
 
 def mean_line(trial: TrialResult, log: Log, line_colour: str, label: str = "", column: str = "return") -> list[Line]:

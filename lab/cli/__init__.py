@@ -83,6 +83,10 @@ def run() -> int:
     return status
 
 
+def session(text: str) -> int | str:
+    return text if text == "all" else int(text)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         usage="%(prog)s TARGET... MODE [options]",
@@ -104,7 +108,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--episodes", type=_positive, metavar="N", help="episodes to play in enjoy and eval")
     add("--trial", type=int, metavar="N", help="whose policy to use (default: the best trial)")
-    add("--session", type=int, metavar="N", help="whose policy to use (default: the best session)")
+    add("--session", type=session, metavar="N", help="whose policy to use (default: the best); eval also takes all")
     add("--which", choices=["best", "last"], help="which of a session's policies (default: best)")
     add("--format", choices=["gif", "mp4", "pt2", "onnx"], help="gif or mp4 for enjoy; pt2 or onnx for export")
     add("--ray-address", metavar="ADDRESS", help="run on an existing Ray cluster")

@@ -20,7 +20,7 @@ from lab.env.make import has_display
 from lab.errors import SpecError
 from lab.extras import require_extra
 from lab.policy import export
-from lab.policy.choosing import find_policy, read_for_use, run_of, runs_with_policies
+from lab.policy.choosing import find_policy, find_trial, read_for_use, run_of, runs_with_policies, sound_sessions
 from lab.policy.episodes import PlayedEpisode, score, with_overrides
 from lab.policy.playback import Playback
 from lab.policy.saved import SavedPolicy
@@ -47,27 +47,35 @@ def enjoy_mode(targets: list[str], arguments: Namespace) -> bool:
         print(f"episode {episode.number}: return {episode.score:.6g}, length {episode.length}", file=stdout, flush=True)
 
     with _playing():
-        saved, stem = _choose_policy(targets, "enjoy", arguments)
+        ((saved, stem),) = _choose_policies(targets, "enjoy", arguments)
         playback = Playback(saved)
         watched = has_display() and not arguments.format and playback.in_window(count, tell)
         video = None if watched else playback.into_file(stem, form, count, tell)
         for note in playback.notes:
             log.warning("%s", note)
-    return _conclude(saved, episodes, stem, video)
+    _conclude(saved, episodes, stem, video)
+    return True
 
 
 def eval_mode(targets: list[str], arguments: Namespace) -> bool:
-    count = arguments.episodes or EVAL_EPISODES
+    count, means = arguments.episodes or EVAL_EPISODES, []
     with _playing():
-        saved, stem = _choose_policy(targets, "eval", arguments)
-        episodes = sorted(_with_progress(score(saved, count), count), key=lambda episode: episode.number)
-    return _conclude(saved, episodes, stem)
+        policies = list(_choose_policies(targets, "eval", arguments))
+    for saved, stem in policies:
+        with _playing():
+            episodes = sorted(_with_progress(score(saved, count), count), key=lambda episode: episode.number)
+        if arguments.session == "all":
+            print(f"session {saved.session}: ", end="")
+        means.append(_conclude(saved, episodes, stem))
+    for name in means[0] if arguments.session == "all" else ():
+        print(_mean_of(name, [own[name] for own in means if name in own], "session"))
+    return True
 
 
 def export_mode(targets: list[str], arguments: Namespace) -> bool:
     form = _format(arguments, "export", export.FORMATS)
     with _playing():
-        saved, stem = _choose_policy(targets, "export", arguments)
+        ((saved, stem),) = _choose_policies(targets, "export", arguments)
         program, description = export.export_policy(saved, form)
     write_json(Path(f"{stem}.json"), description)
     write_atomic(path := Path(f"{stem}.{form}"), program)
@@ -90,8 +98,8 @@ def _format(arguments: Namespace, mode: str, choices: Sequence[str]) -> str:
     return arguments.format or choices[0]
 
 
-def _choose_policy(targets: list[str], mode: str, arguments: Namespace) -> tuple[SavedPolicy, Path]:
-    """The policy as `--set` changes it, and an unused path, without a suffix, for what the mode writes."""
+def _choose_policies(targets: list[str], mode: str, arguments: Namespace) -> Iterator[tuple[SavedPolicy, Path]]:
+    """Each policy as `--set` changes it, and an unused path, without a suffix, for what the mode writes."""
     if len(targets) not in (1, 2):
         raise SpecError(f"{mode} takes a run folder or a spec: RUN_DIR {mode}, or SPEC_FILE [SPEC_NAME] {mode}")
     overrides = parse_assignments(arguments.set or [])
@@ -102,14 +110,18 @@ def _choose_policy(targets: list[str], mode: str, arguments: Namespace) -> tuple
         source = _newest_run(targets, variables, data_dir(arguments))
     if overrides and mode == "export":
         raise SpecError(f"--set {next(iter(overrides))}: cannot apply to an export. Remove it.")
-    file = find_policy(source, arguments.trial, arguments.session, arguments.which or "best")
-    saved, run = with_overrides(read_for_use(file), overrides), run_of(file)
-    log.info("Policy %s, from frame %s", file, f"{saved.frame:,}")
-    folder = (run or file.absolute().parent) / mode
-    name = "_".join((*file.absolute().parts[-3:-1], file.stem)) if run else file.stem
-    taken = {path.stem for path in folder.glob("*")}
-    names = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(2)))
-    return saved, folder / next(name for name in names if name not in taken)
+    if arguments.session == "all" and mode != "eval":
+        raise SpecError(f"--session all: {mode} takes one policy. Give a number, or use eval.")
+    every = arguments.session == "all"
+    for session in sound_sessions(find_trial(source, arguments.trial)) if every else [arguments.session]:
+        file = find_policy(source, arguments.trial, session, arguments.which or "best")
+        saved, run = read_for_use(file), run_of(file)
+        log.info("Policy %s, from frame %s", file, f"{saved.frame:,}")
+        folder = (run or file.absolute().parent) / mode
+        name = "_".join((*file.absolute().parts[-3:-1], file.stem)) if run else file.stem
+        taken = {path.stem for path in folder.glob("*")}
+        names = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(2)))
+        yield with_overrides(saved, overrides), folder / next(name for name in names if name not in taken)
 
 
 def _saved_target(targets: list[str], arguments: Namespace) -> Path | None:
@@ -137,13 +149,21 @@ def _with_progress(episodes: Iterable[PlayedEpisode], count: int) -> Iterable[Pl
     return track(episodes, "Playing", count, console=console, transient=True, disable=not console.is_terminal)
 
 
-def _conclude(saved: SavedPolicy, episodes: list[PlayedEpisode], stem: Path, video: Path | None = None) -> bool:
-    """Prints the mean and writes the returns."""
-    returns = [episode.score for episode in episodes]
-    mean, low, high = mean_interval(returns)
-    if episodes:
-        spread = "" if math.isnan(low) else f", 95% interval [{low:.6g}, {high:.6g}],"
-        print(f"mean return {mean:.6g}{spread} over {len(episodes)} episode(s)")
+def _mean_of(name: str, values: Sequence[float], noun: str) -> str:
+    mean, low, high = mean_interval(values)
+    spread = "" if math.isnan(low) else f", 95% interval [{low:.6g}, {high:.6g}],"
+    return f"mean {name} {mean:.6g}{spread} over {len(values)} {noun}(s)"
+
+
+def _conclude(
+    saved: SavedPolicy, episodes: list[PlayedEpisode], stem: Path, video: Path | None = None
+) -> dict[str, float]:
+    """Prints the means, which it returns, and writes the episodes."""
+    rows = [{"return": episode.score} | episode.info for episode in episodes]
+    columns = {name: [row[name] for row in rows if name in row] for name in dict.fromkeys(itertools.chain(*rows))}
+    mean, low, high = mean_interval(columns.get("return", []))
+    for name, values in columns.items():
+        print(_mean_of(name, values, "episode"))
     with logging_to_stderr():
         if cut := sum(episode.cut for episode in episodes):
             steps = saved.spec["meta"]["eval"]["max_t"]
@@ -156,14 +176,14 @@ def _conclude(saved: SavedPolicy, episodes: list[PlayedEpisode], stem: Path, vid
         "low": _finite(low),
         "high": _finite(high),
         "episodes": [
-            {"seed": episode.seed, "return": episode.score, "length": episode.length, "cut": episode.cut}
+            {"seed": episode.seed, "return": episode.score, "length": episode.length, "cut": episode.cut} | episode.info
             for episode in episodes
         ],
         "env": saved.spec["env"],
     }
     write_json(path := Path(f"{stem}.json"), record)
     print(video or path)
-    return True
+    return {name: sum(values) / len(values) for name, values in columns.items()}
 
 
 def _finite(value: float) -> float | None:

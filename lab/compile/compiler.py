@@ -74,7 +74,7 @@ class Compiler:
         return dict(zip(found.names, found.program(tensors), strict=False))
 
     def on_arrays(self, function: Method, *arrays: np.ndarray) -> list[np.ndarray]:
-        """For a method that is called at every step, with the same shapes: making tensors would cost more than its work."""
+        """For a method that is called at every step, with one shape. Making tensors would cost more than its work."""
         if (bound := self.bound.get(function)) and not (bound.guards and any(map(Value.has_changed, bound.guards))):
             for place, values in zip(bound.inputs, arrays, strict=False):
                 place[...] = values

@@ -50,7 +50,7 @@ class Tape:
         return Term(self, out)
 
     def along(self, kind: str, function: str, axis: int, out: View, *views: View, indexed: int = 1) -> None:
-        """Operand number `indexed` has all of `axis`. The loops follow the last operand's shape, or else the result's."""
+        """Operand number `indexed` has all of `axis`. The loops follow the index's shape, or else the result's."""
         operands = [out, *views]
         whole, shape = operands[indexed], (views[-1] if len(views) > 1 else out).shape
         cores: list[tuple[tuple[int, int], ...]] = [(), (), ()]

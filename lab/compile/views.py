@@ -32,7 +32,7 @@ class View(NamedTuple):
     @classmethod
     def fresh(cls, shape: Sequence[int], dtype: torch.dtype, like: Sequence[int] = ()) -> "View":
         """Dense, with its axes in the order of the strides `like`. The first always leads, as it counts the rows."""
-        inner_first = sorted(reversed(range(1, len(shape))), key=lambda axis: (like and like[axis]) or math.inf)
+        inner_first = sorted(range(len(shape) - 1, 0, -1), key=lambda axis: (like and like[axis]) or math.inf)
         strides, size = [0] * len(shape), 1
         for axis in (*inner_first, 0) if shape else ():
             strides[axis], size = size, size * shape[axis]

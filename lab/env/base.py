@@ -20,6 +20,12 @@ class Step(NamedTuple):
     """The frames to act on next: `next_obs`, but for the copies that were reset."""
     env_return: np.ndarray | None = None
     """For the copies that were reset, the return beneath the spec's wrappers, if it has any."""
+    info: dict[str, np.ndarray] | None = None
+    """The logged keys of `info`, with NaN for a copy that gave none."""
+    idle: np.ndarray | None = None
+    """The step meant nothing for this seat. It is marked as an episode of its own, which terminates at once."""
+    ended: np.ndarray | None = None
+    """The copies whose episodes are over, where that is not `restarted`."""
 
 
 class Fault(NamedTuple):
@@ -36,6 +42,9 @@ class Copies:
         self.live = np.ones(count, np.bool_)
         """A copy that is not live stands still: its steps bring no reward, and never end."""
         self.faults: list[Fault] = []
+        self.frame = 0
+        self.evaluations: list[dict[str, float] | None] | None = None
+        """In training, the latest evaluation of each copy's session."""
 
     def reset(self, seeds: Sequence[int]) -> np.ndarray:
         raise NotImplementedError

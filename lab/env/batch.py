@@ -10,8 +10,13 @@ import numpy as np
 from lab.env.array import ArrayCopies, find_array_env
 from lab.env.base import Copies, Fault
 from lab.env.copy import MakeEnv
+from lab.env.duel import DuelCopies, Rival
 from lab.env.gym_copies import NOBODY, GymCopies
+from lab.env.info import InfoLog, logged_keys
+from lab.env.make import vector_maker
 from lab.env.parallel import Helpers, ParallelCopies
+from lab.env.team import TeamCopies
+from lab.env.vector import VectorCopies
 from lab.memory.base import Transition
 from lab.spaces.spaces import Spaces
 from lab.spec.env_options import EnvOptions
@@ -28,12 +33,18 @@ class Episode(NamedTuple):
     length: int
     env_return: float = math.nan
     """Its return beneath the spec's wrappers, if that has any."""
+    info: dict[str, float] = {}
+
+    @property
+    def columns(self) -> dict[str, float]:
+        beneath = {"env_return": self.env_return} if math.isfinite(self.env_return) else {}
+        return {"return": self.score, "length": self.length} | beneath | self.info
 
 
 class EnvBatch(Stateful):
-    """`[S, E]` envs. `obs` and `first` are what the next `step` acts on. Sessions are counted from 0 here."""
+    """`[S, E]` seats, one for each env unless it has several agents. `step` acts on `obs` and `first`."""
 
-    stored = "obs first steps scores began"
+    stored = "obs first steps scores began info"
     listed = "copies"
 
     def __init__(
@@ -49,22 +60,34 @@ class EnvBatch(Stateful):
         make: MakeEnv | None = None,
         trials: int = 1,
         compiled: bool = False,
+        vectorised: bool = False,
+        rival: Rival | None = None,
     ) -> None:
         """The sessions are those of this many `trials`, each of which gets the kind of env that it would alone."""
-        self.spaces, self.shape, self.width = spaces, (sessions, width), width
+        self.spaces, self.shape, self.width = spaces, (sessions, width * spaces.agents), width
         count = sessions * width
 
         def mark_copy(index: int) -> None:
             mark(NOBODY if index == NOBODY else index // width)
 
         self.copies: Copies
-        self.gym_copies = partial(GymCopies, options, spaces, count, mark_copy, cut_at, make)
-        if not make and (dynamics := find_array_env(options, count // trials)):
-            self.copies = ArrayCopies(dynamics, options, count, cut_at, compiled)
+        usual = (options, spaces, count, mark_copy, cut_at, make)
+        self.gym_copies = partial(GymCopies, *usual)
+        if spaces.form == "team":
+            self.copies = TeamCopies(*usual)
+        elif rival:
+            self.copies = DuelCopies(rival, 0 if cut_at else options.self_play.random_share, *usual)
+        elif vectorised and options.is_bare and not options.max_t and (make_vector := vector_maker(options)):
+            self.copies = VectorCopies(make_vector, options, spaces, count, width, mark_copy)
+        elif not make and (dynamics := find_array_env(options, count // trials, spaces)):
+            self.copies = ArrayCopies(dynamics, options, spaces, count, cut_at, compiled)
         elif helpers and count > 1:
             self.copies = ParallelCopies(options, spaces, count, mark_copy, cut_at, helpers)
         else:
             self.copies = self.gym_copies()
+        self.info = InfoLog(logged_keys(options, spaces.form), count)
+        self.idle: np.ndarray | None = None
+        """The seats for which the last step meant nothing, if there can be any."""
         self.obs = np.zeros((*self.shape, 0))
         self.first = np.ones(self.shape, np.bool_)
         self.steps = 0
@@ -76,8 +99,8 @@ class EnvBatch(Stateful):
 
     @property
     def live(self) -> np.ndarray:
-        """`[S, E]`, writable: set an env's entry to False to stop it."""
-        return self.copies.live.reshape(self.shape)
+        """`[S, envs]`, writable: set an env's entry to False to stop it."""
+        return self.copies.live.reshape(-1, self.width)
 
     def reset(self, seeds: Sequence[int]) -> None:
         frames = self.copies.reset(seeds)
@@ -88,21 +111,27 @@ class EnvBatch(Stateful):
         """`action` is in the agent's units, and the reward in the env's."""
         shape, actions = self.shape, self.spaces.actions
         flat = action.reshape(-1, *actions.shape)
-        if actions.continuous:
+        if actions.reals:
             self._require_finite(
                 flat, "action", "the policy gave an action that is not finite, so training has diverged"
             )
+        self.steps += 1
+        self.copies.frame = self.steps * self.width
         step = self.copies.step(actions.to_env(flat))
         self._check_frames(step.next_obs)
         self._require_finite(step.reward, "reward", "the reward is not finite")
-        self.steps += 1
-        self.scores += step.reward
+        self.scores += step.reward if shape[1] == self.width else step.reward.reshape(len(self.scores), -1).mean(1)
+        if step.info:
+            self.info.add(step.info)
+        if step.idle is not None:
+            self.idle = step.idle.reshape(shape)
+            self.began += step.idle.reshape(len(self.began), -1).all(1)
         if step.obs is not step.next_obs:
             self._check_frames(step.obs)
-            for index in step.restarted.nonzero()[0].tolist():
+            for index in (step.restarted if step.ended is None else step.ended).nonzero()[0].tolist():
                 score, length = float(self.scores[index]), self.steps - int(self.began[index])
                 own = math.nan if step.env_return is None else float(step.env_return[index])
-                self.ended.append(Episode(*divmod(index, self.width), score, length, own))
+                self.ended.append(Episode(*divmod(index, self.width), score, length, own, self.info.take(index)))
                 self.scores[index], self.began[index] = 0, self.steps
         transition = Transition(
             self.obs,
@@ -133,13 +162,17 @@ class EnvBatch(Stateful):
         if isinstance(self.copies, ArrayCopies) and any(copy and isinstance(copy[0], int) for copy in state["copies"]):
             live, self.copies = self.copies.live, self.gym_copies()  # as release 1.0 chose for one or two copies
             self.copies.live[:] = live
+        self.copies.frame = self.steps * self.width
         lost = self.copies.load(restore(None, state["copies"]), self.obs.reshape(len(self.scores), -1))
-        self.first |= lost.reshape(self.shape)
-        self.scores[lost], self.began[lost] = 0, self.steps
+        self.first |= lost.repeat(self.spaces.agents).reshape(self.shape)
+        self.scores[lost], self.began[lost], self.info.counts[lost] = 0, self.steps, 0
         self.inexact = bool(lost.any())
 
     def _check_frames(self, frames: np.ndarray) -> None:
-        self._require_finite(self.spaces.observations.floats(frames), "observation", "the observation is not finite")
+        layout = self.spaces.observations
+        self._require_finite(
+            layout.floats(frames.reshape(-1, layout.frame_size)), "observation", "the observation is not finite"
+        )
 
     def _require_finite(self, values: np.ndarray, field: str, message: str) -> None:
         """Stops and reports each copy whose values are not, and puts zeros in their place."""
@@ -147,7 +180,7 @@ class EnvBatch(Stateful):
         if math.isfinite(sum(values.ravel().tolist()) if values.size <= FEW else np.vdot(values, values)):
             return
         for index in np.flatnonzero(~np.isfinite(values).reshape(len(values), -1).all(1)).tolist():
-            if self.copies.live[index]:
-                self.copies.live[index] = False
-                self.copies.faults.append(Fault(index, field, message))
+            if self.copies.live[copy := index // self.spaces.agents]:
+                self.copies.live[copy] = False
+                self.copies.faults.append(Fault(copy, field, message))
             values[index] = 0

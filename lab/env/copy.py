@@ -10,6 +10,7 @@ import numpy as np
 from lab.env import boundary
 from lab.env.boundary import EnvFault
 from lab.env.carried import Carried, OwnGlobals
+from lab.env.curriculum import Progress, follows_progress, tell
 from lab.env.wrappers import OwnReturn, find_wrapper
 from lab.errors import describe_with_place
 from lab.spaces.spaces import Spaces
@@ -34,65 +35,79 @@ class Copy:
         self.tally = find_wrapper(self.env, OwnReturn)
         self.beginning: State = {}
         self.actions, self.steps, self.score = bytearray(), 0, 0.0
+        self.follows_progress = follows_progress(self.env, options)
 
-    def start(self, frame: np.ndarray) -> None:
+    def start(self, frame: np.ndarray, progress: Progress) -> None:
         seed_what_reset_may_not(self.env, self.seed)
-        self._reset(self.seed, frame)
+        self._reset(self.seed, frame, progress)
         self.carried = Carried(self.env, is_atari(self.options.name))
 
-    def restart(self, frame: np.ndarray) -> None:
+    def restart(self, frame: np.ndarray, progress: Progress) -> None:
         try:
             self.beginning = self.carried.beginning()
         except Exception as error:
             raise EnvFault("reset", f"saving its state raised {describe_with_place(error)}", raised=True) from error
         if self.spaces.global_generators:
             self.beginning["globals"] = self.globals.state()
-        self._reset(None, frame)
+        self._reset(None, frame, progress)
 
     def step(self, action: Any, frame: np.ndarray) -> tuple[float, bool, bool, dict[str, Any]]:
         """The reward, both flags and the info. The caller adds the action's bytes to `actions`."""
         if self.spaces.global_generators:
             with self.globals:
-                observation, reward, terminated, truncated, info = boundary.step(self.env, action)
+                observation, reward, terminated, truncated, info = boundary.step(self.env, self.given(action))
         else:
-            observation, reward, terminated, truncated, info = boundary.step(self.env, action)
-        boundary.write(self.spaces.observations, observation, info, frame)
+            observation, reward, terminated, truncated, info = boundary.step(self.env, self.given(action))
+        self.write(observation, info, frame)
         self.steps += 1
         self.score += reward
         return reward, terminated, truncated or self.steps >= self.cut_at, info
 
+    def given(self, action: Any) -> Any:
+        return self.spaces.actions.nested(action)
+
+    def write(self, observation: Any, info: dict[str, Any], frame: np.ndarray) -> None:
+        boundary.write(self.spaces.observations, observation, info, frame)
+
     def save(self) -> tuple[Any, ...]:
         present = self.carried.present() | {"score": float(self.score)}
+        present |= {"progress": tuple(self.progress)} if self.follows_progress else {}
         return self.seed, self.beginning, np.frombuffer(bytes(self.actions), np.uint8), present
 
     def replay(self, beginning: State, record: np.ndarray, present: State, frame: np.ndarray) -> bool:
         """Takes what `save` gave. Says whether the episode got as far as it had, with the same return."""
-        self.start(frame)
+        progress = Progress(*present["progress"]) if "progress" in present else Progress.final(self.options)
+        self.start(frame, progress)
         self.carried.load(present if beginning else {})
         if beginning:
             self.carried.load(beginning)
             if "globals" in beginning:
                 self.globals.load(beginning["globals"])
-            self.restart(frame)
-        actions = self.spaces.actions
+            self.restart(frame, progress)
+        actions, seats = self.spaces.actions, [self.spaces.agents] * (self.spaces.form == "team")
         dtype = np.int64 if actions.kind == "Discrete" else actions.env_dtype
         self.actions += record.tobytes()
         try:
-            replayed = np.frombuffer(record.tobytes(), dtype).reshape(-1, *actions.env_shape).copy()
-            ended = any(any(self.step(action, frame)[1:3]) for action in each_action(replayed))
+            replayed = np.frombuffer(record.tobytes(), dtype).reshape(-1, *seats, *actions.env_shape).copy()
+            ended = any(any(self.step(action, frame)[1:3]) for action in actions.each(replayed))
         except EnvFault:  # an episode that has gone another way may forbid the action
             ended = True
         self.carried.load(present)
         return not ended and present.get("score", self.score) == self.score
 
-    def _reset(self, seed: int | None, frame: np.ndarray) -> None:
+    def _reset(self, seed: int | None, frame: np.ndarray, progress: Progress) -> None:
         self.actions.clear()
-        self.steps, self.score = 0, 0.0
+        self.steps, self.score, self.progress = 0, 0.0, progress
         with self.globals:
+            try:
+                if self.follows_progress:
+                    tell(self.env, self.options, progress)
+            except Exception as error:
+                raise EnvFault("reset", f"on_progress raised {describe_with_place(error)}", raised=True) from error
             observation, info = boundary.reset(self.env, seed)
         if self.tally:
             self.tally.total = 0.0
-        boundary.write(self.spaces.observations, observation, info, frame)
+        self.write(observation, info, frame)
 
 
 def seed_what_reset_may_not(env: gym.Env[Any, Any], seed: int) -> None:
@@ -103,10 +118,3 @@ def seed_what_reset_may_not(env: gym.Env[Any, Any], seed: int) -> None:
     for offset, name in enumerate(("observation_space", "action_space"), 1):
         if isinstance(space := getattr(core, name, None), gym.Space):
             space.seed(seed + offset * 2**31)
-
-
-def each_action(actions: np.ndarray) -> Any:
-    """Each a plain int, or an array that the env may change."""
-    if actions.ndim == 1:
-        return actions.tolist() if actions.dtype == np.int64 else [np.array(action) for action in actions]
-    return actions

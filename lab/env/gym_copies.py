@@ -11,7 +11,9 @@ import numpy as np
 
 from lab.env.base import Copies, Fault, Step
 from lab.env.boundary import EnvFault
-from lab.env.copy import Copy, MakeEnv, each_action
+from lab.env.copy import Copy, MakeEnv
+from lab.env.curriculum import Progress
+from lab.env.info import Values, logged_keys, numbers_in
 from lab.env.make import make_env
 from lab.spaces.spaces import Spaces
 from lab.spec.env_options import EnvOptions
@@ -28,6 +30,8 @@ _LATE_MASK = (
 class GymCopies(Copies):
     """A copy with a fault is stopped and reported, and the others go on."""
 
+    kind = Copy
+
     def __init__(
         self,
         options: EnvOptions,
@@ -39,7 +43,8 @@ class GymCopies(Copies):
     ) -> None:
         super().__init__(count)
         self.options, self.spaces, self.mark = options, spaces, mark
-        self.new_copy = partial(Copy, make or partial(make_env, options), options, spaces, cut_at=cut_at)
+        self.make, self.cut_at = make or partial(make_env, options, told=False), cut_at
+        self.keys = logged_keys(options, spaces.form)
         self.copies: dict[int, Copy] = {}
         self.expects_no_mask = options.action_mask and not spaces.gives_mask
 
@@ -47,16 +52,17 @@ class GymCopies(Copies):
         frames = self._blank_frames()
         for index in np.flatnonzero(self.live).tolist():
             with self._guard(index):
-                self.copies[index] = self.new_copy(seeds[index])
-                self.copies[index].start(frames[index])
+                self.copies[index] = self._new_copy(seeds[index])
+                self.copies[index].start(frames[index], self._progress(index))
         return frames
 
     def step(self, actions: np.ndarray) -> Step:
         count, mark = len(actions), self.mark
         next_obs = obs = self._blank_frames()
         reward, (terminated, truncated, restarted) = np.zeros(count), np.zeros((3, count), np.bool_)
+        values = Values()
         life_ends, record, width = self.options.life_loss_info, actions.tobytes(), actions.nbytes // count
-        for index, (live, action) in enumerate(zip(self.live.tolist(), each_action(actions), strict=True)):
+        for index, (live, action) in enumerate(zip(self.live.tolist(), self.spaces.actions.each(actions), strict=True)):
             if not live:
                 continue
             copy = self.copies[index]
@@ -64,6 +70,9 @@ class GymCopies(Copies):
             try:
                 copy.actions += record[index * width : (index + 1) * width]
                 reward[index], over, cut, info = copy.step(action, next_obs[index])
+                for key in self.keys if info else ():
+                    if (found := numbers_in(info, key, self.options)) is not None:
+                        values.setdefault(key, np.full(count, math.nan))[index] = found[0]
             except EnvFault as fault:
                 self._fail(index, fault)
                 continue
@@ -84,8 +93,8 @@ class GymCopies(Copies):
                 if copy.tally and env_return is not None:
                     env_return[index] = copy.tally.total
                 with self._guard(index):
-                    copy.restart(obs[index])
-        return Step(next_obs, reward, terminated, truncated, restarted, obs, env_return)
+                    copy.restart(obs[index], self._progress(index))
+        return Step(next_obs, reward, terminated, truncated, restarted, obs, env_return, values)
 
     def save(self) -> list[Any]:
         return [self.copies[index].save() if live else None for index, live in enumerate(self.live)]
@@ -95,11 +104,11 @@ class GymCopies(Copies):
         for index in np.flatnonzero(self.live).tolist():
             seed, beginning, record, present = saved[index]
             with self._guard(index):
-                copy = self.copies[index] = self.new_copy(seed)
+                copy = self.copies[index] = self._new_copy(seed)
                 reached = copy.replay(beginning, record, present, replayed[index])
                 if not reached or not np.array_equal(replayed[index], frames[index]):
                     lost[index] = True
-                    copy.restart(frames[index])
+                    copy.restart(frames[index], self._progress(index))
         return lost
 
     def close(self) -> None:
@@ -109,8 +118,17 @@ class GymCopies(Copies):
                 copy.env.close()
         self.mark(NOBODY)
 
+    def _new_copy(self, seed: int) -> Copy:
+        return self.kind(self.make, self.options, self.spaces, seed, self.cut_at)
+
+    def _progress(self, index: int) -> Progress:
+        if self.evaluations is None:
+            return Progress.final(self.options)
+        return Progress(self.frame, self.options.max_frame, self.evaluations[index], True)
+
     def _blank_frames(self) -> np.ndarray:
-        return np.zeros((len(self.live), self.spaces.observations.frame_size), self.spaces.observations.dtype)
+        layout = self.spaces.observations
+        return np.zeros((len(self.live), self.spaces.agents * layout.frame_size), layout.dtype)
 
     @contextlib.contextmanager
     def _guard(self, index: int) -> Iterator[None]:

@@ -3,26 +3,30 @@
 import contextlib
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, cast
 
 import gymnasium as gym
 import numpy as np
 import torch
+from gymnasium.vector import AutoresetMode
 
 from lab.env import arguments, boundary
 from lab.env.boundary import EnvFault
 from lab.env.carried import GLOBAL_GENERATORS, OwnGlobals
-from lab.env.copy import each_action, seed_what_reset_may_not
-from lab.env.make import make_env
-from lab.errors import RunError, SpecError, describe_with_place
+from lab.env.copy import seed_what_reset_may_not
+from lab.env.info import numbers_in
+from lab.env.make import form_of, make_env
+from lab.env.team import FirstSeat
+from lab.env.vector import reset_mode
+from lab.errors import RunError, SpecError, describe_with_place, suggest
 from lab.ops.streams import Streams
 from lab.spaces.actions import Actions
 from lab.spaces.masks import flat_mask, given_mask
 from lab.spaces.observations import Observations
 from lab.spaces.spaces import Spaces
-from lab.spec.env_options import EnvOptions
+from lab.spec.env_options import EnvOptions, SelfPlayOptions
 from lab.spec.spec import Spec
 
 MOST_STEPS, MOST_SECONDS = 10_000, 20.0
@@ -36,6 +40,8 @@ class Findings:
     step_seconds: list[float] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     """Warnings, each of which starts with the key that it concerns."""
+    has_gaps: bool = False
+    """Whether an agent was seen to leave early, or to join late."""
 
 
 def spaces_of(spec: Spec) -> Spaces:
@@ -43,9 +49,16 @@ def spaces_of(spec: Spec) -> Spaces:
 
 
 def inspect_env(
-    options: EnvOptions, *, convolutional: bool = False, seed: int = 0, steps: int = 0, thorough: bool = False
+    options: EnvOptions,
+    *,
+    convolutional: bool = False,
+    seed: int = 0,
+    steps: int = 0,
+    thorough: bool = False,
+    keys: Sequence[str] = (),
 ) -> Findings:
     """Resets one env and takes `steps` random steps, or if `thorough`, plays into its second episode.
+    It goes on until it has seen these `keys` of `info`.
 
     Raises SpecError at a result in the wrong form. What may be one seed's bad luck, an exception in a step or a value
     that is not finite, is left to fail that session, unless `thorough`.
@@ -57,14 +70,22 @@ def inspect_env(
         if (options.image_downsize or options.grayscale) and not layout.pixel_count:
             key = "image_downsize" if options.image_downsize else "grayscale"
             raise SpecError(f"env.{key}: {options.name} has no uint8 images. Remove it, or set env.from_pixels.")
-        trial = _Tryout(env, options, Spaces(layout, actions))
+        form, core = form_of(env), cast(Any, env.unwrapped)
+        if options.self_play != SelfPlayOptions() and form != "duel":
+            raise SpecError(f"env.self_play: {options.name} is no turn-based PettingZoo game. Remove it.")
+        idles = form == "team" or (form == "vector" and reset_mode(core.adapted) == AutoresetMode.NEXT_STEP)
+        agents = len(core.names) if form == "team" else 1
+        trial = _Tryout(FirstSeat(env) if form == "team" else env, options, Spaces(layout, actions), keys)
         try:
-            trial.play(seed, MOST_STEPS if thorough else steps, thorough)
+            trial.play(seed, MOST_STEPS if thorough else steps, thorough, whole=form == "team" and steps > 0)
         except EnvFault as fault:
             if thorough or not fault.raised or not trial.began:
                 raise
     findings = trial.conclude()
-    findings.spaces = replace(findings.spaces, global_generators=own_globals.drawn_from(seed))
+    findings.spaces = replace(
+        findings.spaces, global_generators=own_globals.drawn_from(seed), form=form, agents=agents, idles=idles
+    )
+    findings.has_gaps = isinstance(trial.env, FirstSeat) and trial.env.has_gaps
     return findings
 
 
@@ -79,15 +100,16 @@ def _refusing(options: EnvOptions) -> Iterator[None]:
         if isinstance(cause, SystemExit):
             raise RunError(f"env.name: {options.name} ended the program: {describe_with_place(cause)}") from None
         if isinstance(error, EnvFault):
-            raise SpecError(f"env.name: {options.name}: {error}") from None
+            raise SpecError(f"env.{'log_info' if error.field == 'info' else 'name'}: {options.name}: {error}") from None
         key = "env.kwargs" if options.kwargs and isinstance(error, TypeError) else "env.name"
         problem = describe_with_place(error) + arguments.hint_for(arguments.decoded(options.kwargs, "env.kwargs"))
         raise SpecError(f"{key}: {options.name} could not be made: {problem}") from error
 
 
 class _Tryout:
-    def __init__(self, env: gym.Env[Any, Any], options: EnvOptions, spaces: Spaces) -> None:
+    def __init__(self, env: gym.Env[Any, Any], options: EnvOptions, spaces: Spaces, keys: Sequence[str]) -> None:
         self.env, self.options, self.findings = env, options, Findings(spaces)
+        self.unseen, self.seen_keys = list(keys), set[str]()
         self.layout, self.actions = spaces.observations, spaces.actions
         self.frame: np.ndarray = np.zeros(self.layout.frame_size, self.layout.dtype)
         self.began, self.blank = False, self.layout.pixel_count > 0
@@ -95,28 +117,39 @@ class _Tryout:
         self.mask_path: tuple[str | int, ...] = ()
         self.gives_mask, self.mask_problem = env.has_wrapper_attr("action_masks"), ""
 
-    def play(self, seed: int, steps: int, thorough: bool) -> None:
+    def play(self, seed: int, steps: int, thorough: bool, whole: bool) -> None:
+        """With `whole`, at least to the end of an episode."""
         seed_what_reset_may_not(self.env, seed)
         self._see(*boundary.reset(self.env, seed), thorough)
         self.began, random, until, episodes = True, Streams([seed]), time.monotonic() + MOST_SECONDS, 0
-        for _ in range(steps):
+        for step in range(MOST_STEPS):
+            if (step >= steps and (episodes or not whole) and not self.unseen) or (self.unseen and episodes >= 20):
+                break
             outputs = torch.zeros(1, 1, self.actions.size)
             if self.mask is not None:
                 outputs[0, 0, self.mask == 0] = -math.inf
-            (action,) = each_action(self.actions.to_env(self.actions.uniform(outputs, random).numpy()[0]))
+            (action,) = self.actions.each(self.actions.to_env(self.actions.uniform(outputs, random).numpy()[0]))
             began = time.perf_counter()
-            observation, reward, terminated, truncated, info = boundary.step(self.env, action)
+            observation, reward, terminated, truncated, info = boundary.step(self.env, self.actions.nested(action))
             self.findings.step_seconds.append(time.perf_counter() - began)
             if thorough and not math.isfinite(reward):
                 raise EnvFault("reward", f"the reward is {reward}. Return a finite number.")
             self._see(observation, info, thorough)
-            if episodes and thorough:
+            self.unseen = [key for key in self.unseen if numbers_in(info, key, self.options) is None]
+            self.seen_keys.update(map(str, info))
+            if episodes and thorough and not self.unseen:
                 return
             if terminated or truncated:
                 episodes += 1
                 self._see(*boundary.reset(self.env, None), thorough)
             elif time.monotonic() > until:
                 break
+        for key in self.unseen if episodes else ():
+            fix = suggest(key, self.seen_keys) if self.seen_keys else "Give it in each episode."
+            raise SpecError(
+                f"env.log_info.{key}: {self.options.name} did not put it in the info of any step, in {episodes} "
+                f"episodes of random play. {fix}"
+            )
         if thorough and not episodes:
             self._note(
                 "env.max_t",
@@ -155,7 +188,7 @@ class _Tryout:
         if mask is not None and self.options.action_mask and not self.mask_problem:
             self.mask_path = path
             try:
-                if self.actions.continuous:
+                if not self.actions.choices:
                     raise ValueError("its actions are a Box. Set this key to false.")
                 self.mask = flat_mask(mask, self.actions.size)
             except ValueError as error:

@@ -13,6 +13,8 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from lab import registry
 from lab.env import arguments
+from lab.env.curriculum import Progress, tell
+from lab.env.vector import MakeVector, OneCopy
 from lab.env.wrappers import FrameSkip, MaskInInfo, OwnReturn, Pictures
 from lab.errors import SpecError, describe, describe_with_place, suggest
 from lab.extras import require_extra
@@ -29,8 +31,11 @@ def has_display() -> bool:
     return sys.platform != "linux" or bool(os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY"))
 
 
-def make_env(options: EnvOptions, render_mode: str | None = None) -> gym.Env[Any, Any]:
-    """With its wrappers, frame skip and time limit. Resizing, stacking and normalising are the agent's."""
+def make_env(options: EnvOptions, render_mode: str | None = None, *, told: bool = True) -> gym.Env[Any, Any]:
+    """With its wrappers, frame skip and time limit. Resizing, stacking and normalising are the agent's.
+
+    If `told`, it is as at the end of training.
+    """
     kwargs = arguments.decoded(options.kwargs, "env.kwargs")
     if render_mode or options.from_pixels:
         kwargs["render_mode"] = "rgb_array" if options.from_pixels else render_mode
@@ -43,9 +48,9 @@ def make_env(options: EnvOptions, render_mode: str | None = None) -> gym.Env[Any
         kwargs = {"obs_type": "grayscale" if options.grayscale else "rgb"} | kwargs | {"frameskip": 1}
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*is out of date.*|.*builtin type [Ss]wig.*")
-        env = gym.make(
-            _find(options.name), max_episode_steps=-1 if options.max_t else None, disable_env_checker=True, **kwargs
-        )
+        found = _adapting(_find(options.name), options)
+        env = gym.make(found, max_episode_steps=-1 if options.max_t else None, disable_env_checker=True, **kwargs)
+    wrappers = [] if form_of(env) in ("team", "duel") else options.wrappers
     if atari:
         from lab.env.atari import AtariGame
 
@@ -56,13 +61,56 @@ def make_env(options: EnvOptions, render_mode: str | None = None) -> gym.Env[Any
         env = Pictures(env)
     if options.from_pixels:
         env = gym.wrappers.AddRenderObservation(env, render_only=True)
-    if options.wrappers:
+    if wrappers:
         env = OwnReturn(env)
-    for index, wrapper in enumerate(options.wrappers):
+    for index, wrapper in enumerate(wrappers):
         env = _wrap(env, wrapper, f"env.wrappers[{index}]")
     if options.action_mask and env.has_wrapper_attr("action_masks"):
         env = MaskInInfo(env)
-    return gym.wrappers.TimeLimit(env, options.max_t) if options.max_t else env
+    env = gym.wrappers.TimeLimit(env, options.max_t) if options.max_t else env
+    if told:
+        tell(env, options, Progress.final(options))
+    return env
+
+
+def form_of(env: gym.Env[Any, Any]) -> Any:
+    """As `Spaces.form`."""
+    return getattr(type(env.unwrapped), "lab_form", "single")
+
+
+def vector_maker(options: EnvOptions, found: EnvSpec | None = None, **kwargs: Any) -> MakeVector | None:
+    """None if the env is not a vector env."""
+    found, kwargs = found or _find(options.name), kwargs or arguments.decoded(options.kwargs, "env.kwargs")
+    creator: Any = getattr(found.entry_point, "func", None)
+    if found.entry_point is None:
+        return lambda count, _: gym.make_vec(found, count, "vector_entry_point", **kwargs)
+    if getattr(creator, "__module__", "").startswith("envpool"):  # it takes its seed only here
+        return lambda count, seed: creator(**{"num_threads": 1} | kwargs, num_envs=count, seed=seed)
+    is_vector = isinstance(creator, type) and issubclass(creator, gym.vector.VectorEnv)
+    return (lambda count, _: creator(**kwargs, num_envs=count)) if is_vector else None
+
+
+def _adapting(found: EnvSpec, options: EnvOptions) -> EnvSpec:
+    """Makes an ordinary env of one that is not. A PettingZoo game gets the spec's wrappers first."""
+
+    def create(**kwargs: Any) -> Any:
+        if make := vector_maker(options, found, **kwargs):
+            return OneCopy(make)
+        env, zoo = found.entry_point(**kwargs), sys.modules.get("pettingzoo")  # type: ignore[misc, operator]
+        if not (zoo and isinstance(env, zoo.ParallelEnv | zoo.AECEnv)):
+            return env
+        from lab.env.duel import Duel
+        from lab.env.team import Team
+
+        for key in ("from_pixels",) * options.from_pixels + ("frame_skip",) * (options.frame_skip > 1):
+            raise SpecError(
+                f"env.{key}: cannot apply to a PettingZoo env. Remove it, or use a wrapper of PettingZoo's."
+            )
+        for index, wrapper in enumerate(options.wrappers):
+            env = _wrap(env, wrapper, f"env.wrappers[{index}]")
+        return Team(env) if isinstance(env, zoo.ParallelEnv) else Duel(env)
+
+    return EnvSpec(found.id, create) if found.entry_point is None or isinstance(found.entry_point, partial) else found
 
 
 def load_env_code(name: str) -> None:
@@ -81,6 +129,8 @@ def _find(name: str) -> EnvSpec:
         ale = importlib.import_module("ale_py")
         ale.ALEInterface.setLoggerMode(ale.LoggerMode.Error)
     module, _, short = name.rpartition(":")
+    if (package := module.partition(".")[0]) in ("pettingzoo", "mpe2"):
+        require_extra("pettingzoo", package, needed_by=f"env.name: {name}")
     if module and (cls := getattr(_module(module, "env.name"), short, None)):
         return EnvSpec("Unregistered", entry_point=partial(cls))
     if short not in gym.registry:

@@ -64,8 +64,17 @@ class ParallelCopies(Copies):
         return np.concatenate(self._ask("reset", seeds))
 
     def step(self, actions: np.ndarray) -> Step:
-        fields = zip(*self._ask("step", actions), strict=True)
-        return Step(*(np.concatenate(shares) for shares in fields if shares[0] is not None))
+        steps: list[Step] = self._ask("step", actions)
+        fields = (
+            None if shares[0] is None else np.concatenate(shares)
+            for shares in zip(*(x[:7] for x in steps), strict=True)
+        )
+        keys = dict.fromkeys(key for step in steps for key in step.info or ())
+        info = {
+            key: np.concatenate([(x.info or {}).get(key, np.full(len(x.reward), np.nan)) for x in steps])
+            for key in keys
+        }
+        return Step(*fields, info=info)  # type: ignore[arg-type, misc]
 
     def save(self) -> list[Any]:
         return [copy for share in self._ask("save") for copy in share]
@@ -79,7 +88,16 @@ class ParallelCopies(Copies):
         self._ask("close")
 
     def _ask(self, method: str, *arguments: Any) -> list[Any]:
-        requests = [(method, self.live[share], [argument[share] for argument in arguments]) for share in self.shares]
+        requests = [
+            (
+                method,
+                [argument[share] for argument in arguments],
+                self.live[share],
+                self.frame,
+                self.evaluations and self.evaluations[share],
+            )
+            for share in self.shares
+        ]
         for (_, pipe, _), request in zip(self.helpers, requests[1:], strict=True):
             with contextlib.suppress(OSError):  # a dead helper is noticed below
                 pipe.send((self.slot, request))
@@ -104,8 +122,8 @@ class ParallelCopies(Copies):
         return [result for result, _ in answers]
 
 
-def _answer(copies: GymCopies, method: str, live: np.ndarray, arguments: list[Any]) -> tuple[Any, list[Fault]]:
-    copies.live[:], copies.faults = live, []
+def _answer(copies: GymCopies, method: str, arguments: list[Any], *standing: Any) -> tuple[Any, list[Fault]]:
+    (copies.live[:], copies.frame, copies.evaluations), copies.faults = standing, []
     result = getattr(copies, method)(*arguments)
     return (result, arguments[1]) if method == "load" else result, copies.faults
 

@@ -67,6 +67,8 @@ class MemorySetup:
     device: torch.device
     reward_scale: RewardScale | None = None
     """With `env.normalize_reward`."""
+    recurrent: bool = False
+    """Whether a net carries state through the episode."""
 
 
 class Memory(Stateful):
@@ -76,12 +78,17 @@ class Memory(Stateful):
     kind: ClassVar[MemoryKind] = "replay"
     scales_rewards: ClassVar[bool] = False
     """Whether it applies `setup.reward_scale` to what it gives. For a replay that does not, the lab scales samples."""
+    skips_idle: ClassVar[bool] = False
 
     def __init__(self, options: Any, setup: MemorySetup) -> None:
         self.options, self.setup = options, setup
 
     def add(self, transition: Transition[np.ndarray]) -> None:
         raise NotImplementedError
+
+    def note_idle(self, idle: np.ndarray) -> None:
+        """Comes before `add`, with the seats `[S, E]` for which that step means nothing."""
+        self.ring.columns["idle"][self.ring.step_rows(self.ring.time)] = idle.ravel()  # type: ignore[attr-defined]
 
     def sample(self, random: Streams) -> Sample:
         raise NotImplementedError

@@ -98,10 +98,13 @@ class PrioritizedReplay(Replay):
         count, frame = self.options.batch_size, self.ring.time * self.setup.envs
         self._rank_new(frame)
         places = self.tree.find(random.fractions(count))
-        steps = self.with_newest(frame - 1 - (frame - 1 - places) % self.size)
+        steps = self.without_idle(self.with_newest(frame - 1 - (frame - 1 - places) % self.size), random)
         self.sampled = steps % self.size
         priority = self.tree.get(self.sampled)
-        beta = evaluated(self.options.beta_spec, lambda schedule: schedule.at(frame, self.setup.max_frame))
+        beta = evaluated(
+            self.options.beta_spec,
+            lambda schedule: schedule.at(frame // self.setup.spaces.agents, self.setup.max_frame),
+        )
         weight = (priority.min(1, keepdims=True) / priority) ** beta
         return self.read(steps)._replace(weight=self.ring.tensor(weight.astype(np.float32)))
 
@@ -114,7 +117,12 @@ class PrioritizedReplay(Replay):
     def _rank_new(self, frame: int) -> None:
         """Gives what came since the last sample the highest priority so far, so that it is soon replayed."""
         if self.ranked < frame:
-            self.tree.set(np.arange(max(self.ranked, frame - self.size), frame)[None] % self.size, self.highest)
+            steps, priority = np.arange(max(self.ranked, frame - self.size), frame)[None], self.highest
+            if self.setup.spaces.idles:
+                priority = np.where(
+                    self.ring.read("idle", self.ring.locate(*np.divmod(steps, self.setup.envs))), 1e-12, priority
+                )
+            self.tree.set(steps % self.size, priority)
             self.ranked = frame
 
     @property

@@ -4,14 +4,17 @@ from collections.abc import Callable, Sequence
 from typing import Annotated, ClassVar
 
 import numpy as np
+from pydantic import Field
 
 from lab.compile.arrays import compiled_like
 from lab.errors import SpecError
 from lab.memory.base import Memory, MemorySetup, Sample, Transition
 from lab.memory.ring import Ring
 from lab.ops.streams import Streams
-from lab.options import Options, PositiveCount, count_up_to
+from lab.options import Count, Options, PositiveCount, count_up_to
 from lab.registry import register
+
+MOST_DRAWS = 1000
 
 
 class BatchOptions(Options):
@@ -26,6 +29,10 @@ class BatchOptions(Options):
 class ReplayOptions(BatchOptions):
     n_step: Annotated[int, *count_up_to(1000)] = 1
     """Rewards summed before bootstrapping. A sum stops at the end of an episode, and at the newest step."""
+    burn_in: Annotated[Count, Field(le=1024)] = 8
+    """For a net that carries state: the steps that each sample's sequence begins with, which only warm that up."""
+    bptt_steps: Annotated[int, *count_up_to(1024)] = 8
+    """The steps that follow those, up to the sample's own, which gradients flow back through."""
 
 
 @register
@@ -33,7 +40,7 @@ class Replay(Memory):
     """A ring buffer, sampled uniformly with replacement."""
 
     Options: ClassVar[type[Options]] = ReplayOptions
-    scales_rewards = True
+    scales_rewards = skips_idle = True
     stored = "ring"
     options: ReplayOptions
     compiled = False
@@ -42,7 +49,8 @@ class Replay(Memory):
         super().__init__(options, setup)
         if options.max_size < setup.envs:
             raise SpecError(f"agent.memory.max_size: should be at least env.num_envs ({setup.envs}).")
-        self.ring = Ring(options.max_size // setup.envs, setup)
+        self.length = options.burn_in + options.bptt_steps if setup.recurrent else 0
+        self.ring = Ring(options.max_size // setup.envs, setup, self.length)
         self.reader: Callable[..., Sequence[np.ndarray]] = self._read
         self.finals: np.ndarray | None = None
 
@@ -52,7 +60,19 @@ class Replay(Memory):
     def sample(self, random: Streams) -> Sample:
         ring, envs = self.ring, self.setup.envs
         steps = (random.fractions(self.options.batch_size) * ((ring.time - ring.oldest) * envs)).astype(np.int64)
-        return self.read(self.with_newest(steps + ring.oldest * envs))
+        return self.read(self.without_idle(self.with_newest(steps + ring.oldest * envs), random))
+
+    def without_idle(self, steps: np.ndarray, random: Streams) -> np.ndarray:
+        """Draws again in place of each step that meant nothing."""
+        ring, envs = self.ring, self.setup.envs
+        for _ in range(MOST_DRAWS if self.setup.spaces.idles else 0):
+            if not (idle := ring.read("idle", ring.locate(*np.divmod(steps, envs)))).any():
+                break
+            for row in np.flatnonzero(idle.any(1)):
+                steps[row, idle[row]] = random.generators[row].integers(
+                    ring.oldest * envs, ring.time * envs, idle[row].sum()
+                )
+        return steps
 
     def with_newest(self, steps: np.ndarray) -> np.ndarray:
         """Applies `use_cer`. A step's number counts a session's transitions: time * envs + env."""
@@ -78,7 +98,14 @@ class Replay(Memory):
             reward += np.where(going, discount * ring.scaled_rewards(last), 0)
             discount = np.where(going, discount * gamma, discount)
         discount = np.where(ring.read("terminated", last), 0, discount)
-        return ring.obs(rows), ring.read("action", rows), reward, discount, ring.next_obs(last)
+        if self.length:
+            obs, next_obs = (
+                ring.sequence(rows, self.length, next_obs=False),
+                ring.sequence(last, self.length, next_obs=True),
+            )
+        else:
+            obs, next_obs = ring.obs(rows), ring.next_obs(last)
+        return obs, ring.read("action", rows), reward, discount, next_obs
 
     @property
     def nbytes(self) -> int:

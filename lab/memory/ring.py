@@ -25,16 +25,19 @@ class Ring(Stateful):
     stored = "finals free_finals time"
     by_row = "session_lanes"
 
-    def __init__(self, capacity: int, setup: MemorySetup) -> None:
+    def __init__(self, capacity: int, setup: MemorySetup, earlier: int = 0) -> None:
+        """This many `earlier` steps are read along with one."""
         self.setup, self.capacity, self.lanes = setup, capacity, setup.sessions * setup.envs
-        self.rows = (capacity + setup.history) * self.lanes  # room for the oldest stack and the newest next frame
+        self.rows = (
+            capacity + earlier + setup.history
+        ) * self.lanes  # room for the oldest stack and the newest next frame
         self.session_lanes = np.arange(setup.sessions)[:, None] * setup.envs
         observations, actions = setup.spaces.observations, setup.spaces.actions
         self.layout: dict[str, np.dtype] = {}
         self.add_column("frame", observations.dtype, observations.frame_size)
         self.add_column("action", actions.dtype, *actions.shape)
         self.add_column("reward", np.float32)
-        for flag in ("terminated", "truncated", "first"):
+        for flag in ("terminated", "truncated", "first", *["idle"] * setup.spaces.idles):
             self.add_column(flag, np.bool_)
         self.add_column("final", np.int32)  # the row of `finals` with this step's next frame; 0 for none
         self.finals: np.ndarray = np.zeros((1, observations.frame_size), observations.dtype)
@@ -56,7 +59,7 @@ class Ring(Stateful):
     @property
     def nbytes(self) -> int:
         # The system commits zeroed pages only once they are written to.
-        written = min(self.rows, self.setup.max_frame * self.setup.sessions)
+        written = min(self.rows, self.setup.max_frame * self.setup.sessions * self.setup.spaces.agents)
         return written * sum(dtype.itemsize for dtype in self.layout.values())
 
     def step_rows(self, time: int) -> slice:
@@ -141,6 +144,13 @@ class Ring(Stateful):
         else:  # more copying, in a form that can be compiled
             newest[...] = np.where((final > 0)[..., None], take(self.finals, final.astype(np.int64)), newest)
         return frames.reshape(*rows.shape, -1)
+
+    def sequence(self, rows: np.ndarray, length: int, *, next_obs: bool) -> np.ndarray:
+        """`length` observations that end with those of `rows`, or with their next ones; then which start afresh."""
+        steps = self._history(rows, length - next_obs)
+        seen = [*map(self.obs, steps), *([self.next_obs(rows)] if next_obs else [])]
+        first = np.stack([*(self.read("first", step) for step in steps), *[rows < 0] * next_obs], -1)
+        return np.concatenate([*seen, first.astype(seen[0].dtype)], -1)
 
     def transitions(self, rows: np.ndarray) -> Transition[Tensor]:
         stored = {name: self.read(name, rows) for name in ("action", "reward", "terminated", "truncated", "first")}

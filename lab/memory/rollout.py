@@ -21,6 +21,8 @@ class Rollout(NamedTuple):
     session: int | None = None
     """If set, the round is this session's alone."""
     whole_episodes: bool = False
+    idle: np.ndarray | None = None
+    """The steps that meant nothing, if there are any."""
 
     def by_time(self, values: Tensor) -> Tensor:
         """`[S, sequences * T]` to `[S, sequences, T]`."""
@@ -61,7 +63,9 @@ class OnPolicyBatchReplay(OnPolicyMemory):
         return self.ring.time % self.setup.horizon == 0
 
     def rollouts(self) -> Iterator[Rollout]:
-        yield Rollout(self.ring.transitions(self.ring.latest_rows(self.setup.horizon)), self.setup.envs)
+        rows = self.ring.latest_rows(self.setup.horizon)
+        idle = self.ring.read("idle", rows) if self.setup.spaces.idles else np.zeros(0)
+        yield Rollout(self.ring.transitions(rows), self.setup.envs, idle=idle if idle.any() else None)
 
     @property
     def nbytes(self) -> int:
@@ -79,6 +83,7 @@ class OnPolicyReplay(OnPolicyMemory):
 
     Options: ClassVar[type[Options]] = EpisodeOptions
     kind: ClassVar[MemoryKind] = "episodes"
+    skips_idle = True
     stored = "starts episodes"
     listed = "episodes"
 
@@ -92,6 +97,8 @@ class OnPolicyReplay(OnPolicyMemory):
         self.starts[transition.first] = self.ring.time
         self.ring.add(transition)
         ended = transition.terminated | transition.truncated
+        if self.setup.spaces.idles:
+            ended &= ~self.ring.columns["idle"][self.ring.step_rows(self.ring.time - 1)].reshape(ended.shape)
         for session, env in np.argwhere(ended).tolist() if np.count_nonzero(ended) else ():
             self.episodes[session].append((env, int(self.starts[session, env]), self.ring.time))
             self.starts[session, env] = self.ring.time

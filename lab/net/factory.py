@@ -174,7 +174,8 @@ class NetFactory(Stateful):
                 name, head = given, named_head(given, self.actions, dueling, self.policy_keys.log_std_init)
             else:
                 raise SpecError(f"agent.algorithm: {given!r} is not a head. Give a lab.Head, or {get_args(HeadName)}.")
-            if head.per_action and (self.actions.continuous or head.shape[:1] != (self.actions.size,)):
+            own = isinstance(given, Head) and head.per_action
+            if own and (self.actions.continuous or head.shape[:1] != (self.actions.size,)):
                 raise SpecError("agent.algorithm: a head with per_action has the discrete choices as its first axis.")
             heads[f"{name}_{index}" if name in heads else name] = head
         return heads

@@ -37,14 +37,14 @@ class Head(nn.Module):
 
 
 class GaussianHead(Head, Broadcast):
-    """Means from the net, then log standard deviations that are learned apart from it."""
+    """Any `logits` and the means from the net, then log standard deviations that are learned apart from it."""
 
-    def __init__(self, size: int, log_std: float) -> None:
-        super().__init__(size)
+    def __init__(self, size: int, log_std: float, logits: int = 0) -> None:
+        super().__init__(logits + size, per_action=logits > 0)
         self.log_std = nn.Parameter(torch.full((size,), log_std))
 
     def forward(self, outputs: Tensor) -> Tensor:
-        return torch.cat([outputs, self.log_std.expand_as(outputs)], -1)
+        return torch.cat([outputs, self.log_std.expand(*outputs.shape[:-1], -1)], -1)
 
 
 class DuelingHead(Head):
@@ -62,6 +62,10 @@ class DuelingHead(Head):
 def named_head(name: HeadName, actions: Actions, dueling: bool, log_std: float | None) -> Head:
     if name == "value":
         return Head()
+    if actions.parts and actions.reals:
+        if log_std is not None:
+            return GaussianHead(actions.reals, log_std, actions.size)
+        return Head(actions.size + 2 * actions.reals, per_action=actions.size > 0)
     if not actions.continuous:
         return DuelingHead(actions.size) if dueling and name == "q" else Head(actions.size, per_action=True)
     if name == "policy":
@@ -85,6 +89,9 @@ class HeadReader:
         for forward, masked, part in zip(self.forwards, self.masked, parts, strict=True):
             part = forward(part)
             if masked and forbidden is not None:
-                part = part.masked_fill(forbidden[(..., *[None] * (part.dim() - forbidden.dim()))], FORBIDDEN)
+                ruled_out = forbidden
+                if others := part.shape[forbidden.dim() - 1] - forbidden.shape[-1]:  # an action's continuous parts
+                    ruled_out = torch.cat([forbidden, forbidden.new_zeros(*forbidden.shape[:-1], others)], -1)
+                part = part.masked_fill(ruled_out[(..., *[None] * (part.dim() - forbidden.dim()))], FORBIDDEN)
             results.append(part)
         return results

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from lab.net.base import Inputs
 from lab.net.model import Model, run_layers
@@ -35,6 +36,8 @@ class Network:
         self.state_size: int = self.stack.models[0].state_size
 
     def __call__(self, obs: Tensor, action: Tensor | None = None) -> Any:
+        if self.observer.replayed_steps:
+            return self._replay(obs, action, torch.is_grad_enabled())
         if not torch.is_grad_enabled() and obs.numel() > CHUNK * len(obs) and action is None and obs.shape[1] > 1:
             halves = [self(half) for half in obs.chunk(2, 1)]
             axis = 1 + (self.copies > 1)
@@ -45,6 +48,8 @@ class Network:
 
     def frozen(self, obs: Tensor, action: Tensor | None = None) -> Any:
         """The net as it acts, in evaluation mode, for a gradient with respect to `action` alone."""
+        if self.observer.replayed_steps:
+            return self._replay(obs, action, False)
         return self._run(obs, action, None, None, False)[0]
 
     def unroll(self, obs: Tensor, state: Tensor, first: Tensor) -> tuple[Any, Tensor]:
@@ -56,6 +61,36 @@ class Network:
         if not self.state_size:
             return self(obs), state if state.shape[1] == obs.shape[1] else state.new_zeros(*obs.shape[:2], 0)
         return self._run(obs, None, state, first, torch.is_grad_enabled())
+
+    def _replay(self, obs: Tensor, action: Tensor | None, training: bool) -> Any:
+        """The outputs at the ends of replayed sequences (Kapturowski et al. 2019), or at first steps if there are none.
+
+        The state starts from zero, and warms up without gradients. Only the last step is given the action.
+        """
+        (burn_in, learned), size = self.observer.replayed_steps, self.observer.history * self.observer.layout.frame_size  # type: ignore[misc]
+        count = obs.shape[-1] // (size + 1) or 1
+        steps = obs[..., : count * size].unflatten(2, (count, size))
+        if not self.state_size:
+            return self._run(steps[:, :, -1], action, None, None, training)[0]
+        first = (
+            obs[..., count * size :] != 0 if obs.shape[-1] > size else torch.ones_like(obs[..., :1], dtype=torch.bool)
+        )
+        state = torch.zeros(len(self.stack), obs.shape[1], self.state_size, device=obs.device)
+        actions = None if action is None else F.pad(action.unsqueeze(2), (0, 0, count - 1, 0))
+        for part in [slice(0, burn_in)] * (count > learned) + [slice(-learned, None)]:
+            with torch.set_grad_enabled(part.stop is None and torch.is_grad_enabled()):
+                taken = None if actions is None else actions[:, :, part].flatten(1, 2)
+                starts = self._repeat(first[:, :, part].flatten(1))
+                heads, states = self._run(
+                    steps[:, :, part].flatten(1, 2), taken, state, starts, training and not part.stop
+                )
+                state = states.unflatten(1, (obs.shape[1], -1))[:, :, -1]
+        axis = 1 + (self.copies > 1)
+        last = [
+            head.unflatten(axis, (obs.shape[1], -1)).select(axis + 1, -1)
+            for head in ([heads] if isinstance(heads, Tensor) else heads)
+        ]
+        return last[0] if len(last) == 1 else tuple(last)
 
     def _run(
         self, obs: Tensor, action: Tensor | None, state: Tensor | None, first: Tensor | None, training: bool

@@ -41,6 +41,8 @@ class Observer(Stateful):
         self.moments = RunningMoments(sessions, layout.feature_count) if normalize else None
         self.mean = torch.zeros(sessions, 1, 1, layout.feature_count if normalize else 0, device=device)
         self.std = torch.ones_like(self.mean)
+        self.replayed_steps: tuple[int, int] | None = None
+        """If a replay gives sequences: how many of their steps burn in, and how many learn."""
         self.passes_through = not (
             normalize or clip or layout.pixel_count or layout.mask_size or len(self.inputs.shape) > 1 or len(joined) > 1
         )

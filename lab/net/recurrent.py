@@ -70,7 +70,7 @@ class RecurrentOptions(LayerOptions):
     rnn_num_layers: Annotated[int, *count_up_to(64)] = 1
     """The number of cells, one above another."""
     seq_len: Annotated[int, *count_up_to(1024)] | None = None
-    """Read a window of this many observations. Null: carry the state through the episode (PPO and A2C only)."""
+    """Read a window of this many observations. Null: carry the state through the episode."""
     bidirectional: bool = False
     """Read the window in both directions."""
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -86,10 +87,10 @@ class MultiCategorical(Distribution):
         return torch.stack([part.mode() for part in self.parts], -1)
 
     def log_prob(self, action: Tensor) -> Tensor:
-        return torch.stack([part.log_prob(action[..., i]) for i, part in enumerate(self.parts)]).sum(0)
+        return torch.stack([part.log_prob(action[..., i]) for i, part in enumerate(self.parts)], 1).sum(1)
 
     def entropy(self) -> Tensor:
-        return torch.stack([part.entropy() for part in self.parts]).sum(0)
+        return torch.stack([part.entropy() for part in self.parts], 1).sum(1)
 
 
 class Normal(Distribution):
@@ -111,6 +112,28 @@ class Normal(Distribution):
 
     def entropy(self) -> Tensor:
         return (self.log_std + (0.5 + _HALF_LOG_TAU)).sum(-1)
+
+
+class Mixed(Distribution):
+    """Choices and Gaussians side by side: logits, then a Normal's outputs. An action holds its choices as floats."""
+
+    def __init__(self, outputs: Tensor, sizes: Sequence[int]) -> None:
+        logits, rest, self.count = outputs[..., : sum(sizes)], outputs[..., sum(sizes) :], len(sizes)
+        self.parts: list[Distribution] = [MultiCategorical(logits, sizes)] if sizes else []
+        self.parts += [Normal(rest)] if rest.shape[-1] else []
+
+    def sample(self, random: Streams) -> Tensor:
+        return torch.cat([part.sample(random).float() for part in self.parts], -1)
+
+    def mode(self) -> Tensor:
+        return torch.cat([part.mode().float() for part in self.parts], -1)
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        pieces = [piece for piece in (action[..., : self.count].long(), action[..., self.count :]) if piece.shape[-1]]
+        return reduce(torch.add, (part.log_prob(piece) for part, piece in zip(self.parts, pieces, strict=True)))
+
+    def entropy(self) -> Tensor:
+        return reduce(torch.add, (part.entropy() for part in self.parts))
 
 
 class SquashedNormal(Distribution):

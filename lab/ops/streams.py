@@ -28,6 +28,7 @@ class Purpose(IntEnum):
     DROPOUT = 5
     GLOBAL = 6
     COLLECTOR = 7
+    RIVAL = 8
 
 
 def derive_seed(*path: int) -> int:
@@ -55,8 +56,8 @@ class Streams(Stateful):
     stored = "generators blocks"
     listed = "generators"
 
-    def __init__(self, seeds: Sequence[int], device: torch.device | str = "cpu") -> None:
-        self.device = torch.device(device)
+    def __init__(self, seeds: Sequence[int], device: torch.device | str = "cpu", block: int = BLOCK) -> None:
+        self.device, self.block = torch.device(device), block
         self.generators = [np.random.default_rng(seed) for seed in seeds]
         self.blocks = {kind: np.empty((len(seeds), 0), np.float32) for kind in ("uniform", "normal", "gumbel")}
         self.stand_in: Source | None = None  # while a function is traced, its noise must come in as inputs
@@ -97,7 +98,7 @@ class Streams(Stateful):
         """A view `[S, count]`."""
         block = self.blocks[kind]
         if block.shape[1] < count:
-            block = np.stack([_draw(generator, kind, max(count, BLOCK)) for generator in self.generators])
+            block = np.stack([_draw(generator, kind, max(count, self.block)) for generator in self.generators])
         self.blocks[kind] = block[:, count:]
         return block[:, :count]
 

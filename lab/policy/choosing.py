@@ -6,6 +6,8 @@ from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 
+from pydash import get
+
 from lab.errors import SpecError, SpecWarning
 from lab.policy.policy import Policy
 from lab.policy.saved import SavedPolicy
@@ -77,12 +79,13 @@ def sound_sessions(trial_folder: Path) -> dict[int, float | None]:
 
 def best_session(trial_folder: Path) -> int:
     returns = sound_sessions(trial_folder)
+    sign = -1 if get(read_record(trial_folder / "spec.json"), "meta.score.mode") == "min" else 1
 
     def merit(session: int) -> float:
         value, file = returns[session], trial_folder / f"s{session}" / "best.pt"
         if value is None and file.is_file():  # a run that is going on, or was killed, has not recorded it
             value = read_policy(file).score
-        return -math.inf if value is None or math.isnan(value) else value
+        return -math.inf if value is None or math.isnan(value) else sign * value
 
     return max(returns, key=merit)
 

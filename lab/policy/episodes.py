@@ -1,8 +1,9 @@
 """Plays a saved policy's episodes, on the env that it knows or on a changed one."""
 
 import contextlib
+import copy
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import gymnasium as gym
@@ -11,6 +12,7 @@ import torch
 from lab.env import boundary
 from lab.env.batch import EnvBatch
 from lab.env.carried import GLOBAL_GENERATORS, OwnGlobals
+from lab.env.make import form_of
 from lab.errors import RunError, SpecError, describe_with_place
 from lab.ops.streams import Purpose, env_seed
 from lab.policy.greedy import greedy_episodes
@@ -18,10 +20,11 @@ from lab.policy.saved import SavedPolicy
 from lab.spaces.actions import Actions
 from lab.spaces.observations import Observations
 from lab.spaces.spaces import Spaces
+from lab.spec.env_options import EnvOptions
 from lab.spec.load import spec_from_dict
 
 CHANGEABLE = (
-    *("env.name", "env.kwargs", "env.wrappers", "env.max_t", "env.frame_skip"),
+    *("env.name", "env.kwargs", "env.wrappers", "env.max_t", "env.frame_skip", "env.curriculum", "env.log_info"),
     *("meta.seed", "meta.eval.max_t", "meta.imports"),
 )
 """The keys that change how episodes go, and leave the policy as it is."""
@@ -36,9 +39,15 @@ class PlayedEpisode:
     length: int = 0
     cut: bool = False
     """Whether it reached `meta.eval.max_t` without the env ending it."""
+    info: dict[str, float] = field(default_factory=dict)
 
 
 def with_overrides(saved: SavedPolicy, overrides: Mapping[str, Any]) -> SavedPolicy:
+    """They apply to the env that it was evaluated on."""
+    spec = copy.deepcopy(saved.spec)
+    if (changes := spec["meta"]["eval"].pop("env", {})) or spec["env"].get("curriculum"):
+        spec["env"] = EnvOptions.model_validate(spec["env"]).for_evaluation(changes)
+        saved = replace(saved, spec=spec)
     if not overrides:
         return saved
     for path in overrides:
@@ -60,7 +69,9 @@ def open_env(saved: SavedPolicy, render_mode: str | None = None) -> Env:
     except (Exception, SystemExit) as error:
         kind = RunError if isinstance(error, SystemExit) else SpecError
         raise kind(f"{saved.source}: env: {options['name']} could not be made: {describe_with_place(error)}") from error
-    if not saved.spaces.of_same_env(Spaces(Observations.of(env.observation_space), Actions.of(env.action_space))):
+    agents = len(env.get_wrapper_attr("names")) if form_of(env) == "team" else 1
+    spaces = Spaces(Observations.of(env.observation_space), Actions.of(env.action_space))
+    if not saved.spaces.of_same_env(spaces) or agents != saved.spaces.agents:
         env.close()
         raise SpecError(
             f"{saved.source}: env: the observations or actions of this {options['name']} are not those that the policy "
@@ -98,7 +109,7 @@ def play(
     with torch.no_grad():
         for ended in greedy_episodes(agent, batch, [meta["seed"]], count, [True], require_no_fault):
             require_no_fault()
-            yield replace(rounds[ended.env].finished, score=ended.score)
+            yield replace(rounds[ended.env].finished, score=ended.score, info=ended.info)
     require_no_fault()
 
 

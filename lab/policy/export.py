@@ -29,11 +29,12 @@ class _Positional(nn.Module):
         self.policy, self.masked = policy, masked
         self.eval()
 
-    def forward(self, *inputs: Tensor) -> Tensor | tuple[Tensor, Tensor]:
+    def forward(self, *inputs: Tensor) -> Tensor | tuple[Tensor, ...]:
         count = len(self.policy.layout.leaves)
         mask, state = inputs[count] if self.masked else None, inputs[-1] if self.policy.state_size else None
-        action, state = self.policy(inputs[:count], mask, state)
-        return action if state is None else (action, state)
+        actions, state = self.policy(inputs[:count], mask, state)
+        results = (*actions, *([] if state is None else [state]))
+        return results if len(results) > 1 else results[0]
 
 
 def export_policy(saved: SavedPolicy, form: str) -> tuple[bytes, dict[str, Any]]:
@@ -89,7 +90,10 @@ def _describe(saved: SavedPolicy, policy: Standalone) -> dict[str, Any]:
         entry(".".join(["observation", *map(str, leaf.path)]), leaf.env_shape, leaf.env_dtype, path=list(leaf.path))
         for leaf in policy.layout.leaves
     ]
-    outputs = [entry("action", actions.env_shape, actions.env_dtype)]
+    outputs = [
+        entry(".".join(["action", *map(str, path)]), part.env_shape, part.env_dtype)
+        for path, part in actions.parts or [((), actions)]
+    ]
     if saved.masked:
         inputs.append(entry("action_mask", (actions.size,), "bool", note="True where an action is allowed."))
     if policy.state_size:

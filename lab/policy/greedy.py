@@ -20,9 +20,9 @@ def greedy_episodes(
     """Each env plays a share fixed beforehand. Taking the first episodes to end would favour short ones."""
     algorithm, width = agent.algorithm, envs.width
     remaining = np.outer(live, [len(range(env, episodes, width)) for env in range(width)])
-    actor = agent.new_actor(width)
+    actor = agent.new_actor(envs.shape[1])
     random = Streams([derive_seed(seed, Purpose.EVALUATION_POLICY) for seed in seeds], agent.device)
-    with _sparing_training(algorithm, width):
+    with _sparing_training(algorithm, envs.shape[1]):
         envs.live[:] = remaining > 0
         envs.reset([env_seed(seed, Purpose.EVALUATION_ENV, env) for seed in seeds for env in range(width)])
         while envs.live.any():

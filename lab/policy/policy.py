@@ -84,10 +84,11 @@ class Policy:
         if state is not None:
             self._state = state
         chosen = algorithm.greedy(outputs) if greedy and algorithm.has_greedy else algorithm.act(outputs, self._random)
-        actions = module.to_env(chosen).numpy()
-        if batch:
-            return actions
-        return int(actions[0]) if module.actions.kind == "Discrete" else actions[0, ...]
+        parts = [values.numpy() for values in module.to_env(chosen)]
+        kinds = [part.kind for _, part in module.actions.parts] or [module.actions.kind]
+        if not batch:
+            parts = [int(x[0]) if kind == "Discrete" else x[0, ...] for x, kind in zip(parts, kinds, strict=True)]  # type: ignore[misc]
+        return module.actions.assembled(parts) if module.actions.parts else parts[0]
 
     def __repr__(self) -> str:
         spec = self._saved.spec
@@ -128,8 +129,9 @@ class Policy:
             raise ValueError(f"action_mask cannot apply to {self._module.actions.kind} actions.")
         if not batch:
             return torch.from_numpy(flat_mask(mask, size)[None] != 0)
-        if isinstance(mask, tuple) and np.ndim(mask[0]):  # MultiDiscrete's form: one mask for each dimension
-            mask = np.concatenate([np.reshape(part, (*batch, -1)) for part in mask], -1)
+        if isinstance(mask, dict) or (isinstance(mask, tuple) and any(map(np.ndim, mask))):  # one for each part
+            parts = [mask[key] for key in sorted(mask)] if isinstance(mask, dict) else mask
+            mask = np.concatenate([np.reshape(part, (*batch, -1)) for part in parts if part is not None], -1)
         flags = np.asarray(mask) != 0
         if flags.size != size * batch[0]:
             raise ValueError(f"action_mask has shape {flags.shape}, but should have shape {(*batch, size)}.")

@@ -31,8 +31,8 @@ class Standalone(nn.Module):
 
     def forward(
         self, leaves: Sequence[Tensor], mask: Tensor | None, state: Tensor | None
-    ) -> tuple[Tensor, Tensor | None]:
-        """The greedy actions, and the next state. Every tensor leads with the batch."""
+    ) -> tuple[list[Tensor], Tensor | None]:
+        """The greedy actions, in one tensor for each part, and the next state. Every tensor leads with the batch."""
         outputs, state = self.outputs(leaves, mask, state)
         return self.to_env(self.algorithm.greedy(outputs)), state
 
@@ -58,8 +58,8 @@ class Standalone(nn.Module):
             state = torch.cat([torch.ones_like(state[:, :1]), *past, *([hidden] if self.model.state_size else [])], 1)
         return heads[0].unsqueeze(0), state
 
-    def to_env(self, action: Tensor) -> Tensor:
-        return self.actions.tensor_to_env(action[0])
+    def to_env(self, action: Tensor) -> list[Tensor]:
+        return self.actions.tensors_to_env(action[0])
 
     def _with_mask(self, frames: Tensor, mask: Tensor | None) -> Tensor:
         """The observer expects a mask after each frame, and reads the last."""

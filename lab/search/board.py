@@ -78,6 +78,7 @@ class Board:
     def end(self, run_path: Path, number: int) -> None:
         trial = TrialResult(run_path, number)
         row = self.rows.setdefault(number, _Row(_described(trial.record)))
+        self.sign = trial.sign
         row.status, row.score = trial.outcome, trial.score.value if trial.scored else math.nan
         self._log(f"Trial {number} {row.status}, score {_number(row.score)}  {row.searched}".rstrip())
 
@@ -97,7 +98,7 @@ class Board:
         for heading in ("trial", "status", "frames", "return", "score", "searched"):
             table.add_column(heading, justify="left" if heading in ("status", "searched") else "right")
         ended = [(number, row) for number, row in self.rows.items() if row.status != "running"]
-        ended.sort(key=lambda item: math.inf if math.isnan(item[1].score) else -item[1].score)
+        ended.sort(key=lambda item: math.inf if math.isnan(item[1].score) else -self.sign * item[1].score)
         for number, row in [*self._running(), *ended][: max(1, self.console.height - 5)]:
             cells = (str(number), row.status, row.share, row.recent_return, _number(row.score), row.searched)
             table.add_row(*(Text(cell, no_wrap=True, overflow="ellipsis") for cell in cells))

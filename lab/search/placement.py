@@ -35,7 +35,7 @@ class Reservation(NamedTuple):
 
 
 def env_key(spec: Spec) -> str:
-    return spec.env.model_dump_json()
+    return spec.env.model_dump_json() + spec.eval_env.model_dump_json()
 
 
 class Placement:

@@ -22,7 +22,7 @@ def judged_log(spec: Spec, period: int) -> str:
 
 
 def standing(trial: TrialResult, kind: str, start: float, frame: float) -> float | None:
-    """The mean over its sessions of their returns after `start`, or their latest. None if one has none, or failed."""
+    """The mean over its sessions of their merits after `start`, or their latest. None if one has none, or failed."""
     means = []
     for session in trial.sessions:
         frames, returns = (getattr(session, kind)[name] for name in ("frame", "return"))
@@ -31,7 +31,7 @@ def standing(trial: TrialResult, kind: str, start: float, frame: float) -> float
             return None
         recent = returns[known & (frames > start)]
         means.append(recent.mean() if len(recent) else returns[known][-1])
-    return fmean(means) if means else None
+    return trial.sign * fmean(means) if means else None
 
 
 class Pruner:

@@ -110,10 +110,10 @@ class Sampler:
                 trial.study.tell(trial, state=TrialState.FAIL)
             elif result.scored and result.finished:
                 tie_break = 1e-6 * result.mean_return if abs(result.mean_return) < 1e300 else 0
-                trial.study.tell(trial, result.score.value + tie_break)
+                trial.study.tell(trial, result.merit + tie_break)
             else:
                 if result.scored:
-                    trial.report(result.score.value, result.frames)
+                    trial.report(result.merit, result.frames)
                 trial.study.tell(trial, state=TrialState.PRUNED)
 
     def _new_study(self) -> optuna.Study:

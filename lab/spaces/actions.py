@@ -1,5 +1,7 @@
 """Actions in the agent's units: indices from 0, or a flat vector that spans [-1, 1] between a Box's bounds."""
 
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
@@ -8,12 +10,14 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from torch import Tensor
+from torch.nn import functional as F
 
 from lab.errors import SpecError
-from lab.ops.distributions import Categorical, Distribution, MultiCategorical, Normal, allowed
+from lab.ops.distributions import FORBIDDEN, Categorical, Distribution, Mixed, MultiCategorical, Normal, allowed
 from lab.ops.streams import Streams
+from lab.spaces.leaves import Path
 
-ActionKind = Literal["Discrete", "MultiDiscrete", "MultiBinary", "Box"]
+ActionKind = Literal["Discrete", "MultiDiscrete", "MultiBinary", "Box", "Dict or Tuple"]
 HUGE = 1e10
 """A bound this large, such as the largest float, stands for none."""
 
@@ -26,12 +30,22 @@ class Actions:
     low: tuple[float, ...]
     """For each flattened dimension, the least value that the env takes."""
     high: tuple[float, ...]
+    parts: tuple[tuple[Path, "Actions"], ...] = ()
+    """Of a Dict or a Tuple, which is one flat vector here: the discrete parts, and then the Boxes."""
+
+    @classmethod
+    def from_dict(cls, saved: dict[str, Any]) -> "Actions":
+        return cls(**saved | {"parts": tuple((path, cls(**part)) for path, part in saved.get("parts", ()))})
 
     @classmethod
     def of(cls, space: spaces.Space[Any]) -> "Actions":
         kind: ActionKind
         low: Any
         high: Any
+        if isinstance(space, spaces.Dict | spaces.Tuple) and (found := list(_parts(space, ()))):
+            parts = tuple(sorted(found, key=lambda part: part[1].continuous))
+            low, high = (tuple(x for _, part in parts for x in getattr(part, side)) for side in ("low", "high"))
+            return cls("Dict or Tuple", (len(low),), "float64", low, high, parts)
         if isinstance(space, spaces.Discrete):
             kind, low, high = "Discrete", space.start, space.start + space.n - 1
         elif isinstance(space, spaces.MultiDiscrete):
@@ -43,7 +57,7 @@ class Actions:
         else:
             raise SpecError(
                 f"env.name: {type(space).__name__} actions are not supported. "
-                "Use a wrapper that offers Discrete, MultiDiscrete, MultiBinary or Box actions."
+                "Use a wrapper that offers Discrete, MultiDiscrete, MultiBinary, Box, or a Dict or Tuple of those."
             )
         bounds = (tuple(np.ravel(bound).astype(float).tolist()) for bound in (low, high))
         return cls(kind, tuple(map(int, space.shape or ())), str(space.dtype), *bounds)
@@ -59,12 +73,18 @@ class Actions:
     @cached_property
     def choices(self) -> tuple[int, ...]:
         """The number of choices in each discrete dimension."""
-        return () if self.continuous else tuple(int(b - a) + 1 for a, b in zip(self.low, self.high, strict=True))
+        count = len(self.low) - self.reals
+        return tuple(int(b - a) + 1 for a, b in zip(self.low[:count], self.high[:count], strict=True))
+
+    @cached_property
+    def reals(self) -> int:
+        """The number of continuous dimensions."""
+        return len(self.low) if self.continuous else sum(part.reals for _, part in self.parts)
 
     @cached_property
     def size(self) -> int:
-        """The number of logits, or of continuous dimensions."""
-        return sum(self.choices) or len(self.low)
+        """The number of a Box's dimensions, or else of logits."""
+        return len(self.low) if self.continuous else sum(self.choices)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -73,13 +93,22 @@ class Actions:
 
     @property
     def dtype(self) -> type:
-        return np.float32 if self.continuous else np.int64
+        return np.float32 if self.continuous or self.parts else np.int64
 
     def distribution(self, outputs: Tensor) -> Distribution:
         """The usual distribution for the outputs of a policy head."""
         if self.continuous:
             return Normal(outputs)
+        if self.parts:
+            return Mixed(outputs, self.choices)
         return Categorical(outputs) if self.kind == "Discrete" else MultiCategorical(outputs, self.choices)
+
+    def by_part(self, outputs: Tensor) -> Tensor:
+        """`[..., size]` as `[..., dimensions, choices]`. One with fewer choices is filled with forbidden ones."""
+        parts = outputs.split(list(self.choices), -1)
+        return torch.stack(
+            [F.pad(part, (0, max(self.choices) - part.shape[-1]), value=FORBIDDEN) for part in parts], -2
+        )
 
     def features(self, action: Tensor) -> Tensor:
         """Actions as a net's input `[..., size]`: choices become one-hot codes."""
@@ -95,10 +124,17 @@ class Actions:
         """A uniformly random action for each row of `outputs`, among those that its mask allows."""
         if self.continuous:
             return random.uniform(outputs.shape[1], self.size) * 2 - 1
-        return self.distribution(outputs.masked_fill(allowed(outputs), 0)).sample(random)
+        logits = outputs[..., : self.size].masked_fill(allowed(outputs[..., : self.size]), 0)
+        if not self.parts:
+            return self.distribution(logits).sample(random)
+        chosen = [MultiCategorical(logits, self.choices).sample(random)] if self.choices else []
+        return torch.cat([*chosen, random.uniform(outputs.shape[1], self.reals) * 2 - 1], -1)
 
     def to_env(self, action: np.ndarray) -> np.ndarray:
         """[N, *shape] in the agent's units to [N, *env_shape] in the env's, never out of bounds."""
+        if self.parts:
+            pieces = (part.to_env(piece).reshape(len(action), -1) for part, piece in self._pieces(action))
+            return np.concatenate(list(pieces), 1, dtype=np.float64)
         centre, radius, low, high = self._scaling
         if self.kind == "Discrete":
             return action + centre if self.low[0] else action
@@ -107,13 +143,47 @@ class Actions:
             value = value.round()
         return value.astype(self.env_dtype).reshape(len(action), *self.env_shape)
 
-    def tensor_to_env(self, action: Tensor) -> Tensor:
-        """`to_env` in tensor operations, for a policy that leaves the lab."""
+    def each(self, actions: np.ndarray) -> Any:
+        """The rows of what `to_env` gave: each a plain int, or an array that the env may change."""
+        if actions.ndim == 1:
+            return actions.tolist() if actions.dtype == np.int64 else [np.array(action) for action in actions]
+        return actions
+
+    def nested(self, action: Any) -> Any:
+        """One flat action in the env's units, or a batch, in the form of the env's Dict or Tuple."""
+        if not self.parts:
+            return action
+        pieces = (
+            piece.astype(part.env_dtype).reshape((*action.shape[:-1], *part.env_shape))
+            for part, piece in self._pieces(action)
+        )
+        return self.assembled([piece[()] if piece.dtype == np.int64 else piece for piece in pieces])
+
+    def assembled(self, pieces: Sequence[Any]) -> Any:
+        """From a value for each of `parts`."""
+
+        def build(entries: list[tuple[Path, Any]]) -> Any:
+            if not entries[0][0]:
+                return entries[0][1]
+            keys = sorted({path[0] for path, _ in entries})
+            built = {key: build([(path[1:], x) for path, x in entries if path[0] == key]) for key in keys}
+            return tuple(built.values()) if isinstance(keys[0], int) else built
+
+        return build([(path, piece) for (path, _), piece in zip(self.parts, pieces, strict=True)])
+
+    def _pieces(self, action: Any) -> Iterator[tuple["Actions", Any]]:
+        ends = itertools.accumulate(len(part.low) for _, part in self.parts)
+        return ((part, action[..., end - len(part.low) : end]) for (_, part), end in zip(self.parts, ends, strict=True))
+
+    def tensors_to_env(self, action: Tensor) -> list[Tensor]:
+        """`to_env` in tensor operations, for a policy that leaves the lab: one for each part, or else the only one."""
+        if self.parts:
+            return [part.tensors_to_env(piece)[0] for part, piece in self._pieces(action)]
         centre, radius, low, high = map(torch.tensor, (part.tolist() for part in self._scaling))
         value = torch.minimum(torch.maximum(action * radius + centre, low), high)
         if self.continuous and "float" not in self.env_dtype:
             value = value.round()
-        return value.to(getattr(torch, self.env_dtype)).reshape(-1, *self.env_shape)
+        return [value.to(getattr(torch, self.env_dtype)).reshape(-1, *self.env_shape)]
 
     @cached_property
     def _closed(self) -> np.ndarray:
@@ -134,3 +204,11 @@ class Actions:
         inner_low = np.where(inner_low < low, np.nextafter(inner_low, inner_high), inner_low)
         inner_high = np.where(inner_high > high, np.nextafter(inner_high, inner_low), inner_high)
         return ((start + stop) / 2).astype(np.float32), ((stop - start) / 2).astype(np.float32), inner_low, inner_high
+
+
+def _parts(space: Any, path: Path) -> Iterator[tuple[Path, Actions]]:
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        for key in sorted(space.spaces) if isinstance(space, spaces.Dict) else range(len(space.spaces)):
+            yield from _parts(space[key], (*path, key))
+    else:
+        yield path, Actions.of(space)

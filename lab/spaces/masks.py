@@ -26,7 +26,7 @@ def mask_in(info: dict[str, Any]) -> Any:
 def flat_mask(mask: Any, size: int) -> np.ndarray:
     """One value for each choice, which is 0 if that is forbidden. Raises ValueError for any other form."""
     try:
-        parts = mask if isinstance(mask, tuple | list) and len(mask) < size else [mask]  # one for each dimension
+        parts = _parts(mask) if isinstance(mask, dict | tuple | list) else [mask]
         flags = np.concatenate([np.ravel(part) for part in parts]) if len(parts) != 1 else np.ravel(parts[0])
     except ValueError:
         flags = np.array(None)
@@ -43,3 +43,11 @@ def flat_mask(mask: Any, size: int) -> np.ndarray:
     raise ValueError(
         f"the action mask {problem}. Give a flag for each of the {size} choices, or set env.action_mask to false."
     )
+
+
+def _parts(mask: Any) -> list[Any]:
+    """One for each dimension, or each part of the action in order. A continuous part has None, or is left out."""
+    if isinstance(mask, dict):
+        mask = [mask[key] for key in sorted(mask)]
+    nested = isinstance(mask, tuple | list)
+    return [part for item in mask if item is not None for part in _parts(item)] if nested else [mask]

@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import torch
 from gymnasium import spaces
 
 from lab.errors import SpecError
@@ -84,6 +85,34 @@ class Observations:
         if self.mask_size:
             mask = observation[self.mask_path[0]] if self.mask_path else mask_in(info)
             floats[:] = 1 if mask is None else flat_mask(mask, self.mask_size)
+
+    def write_all(self, observations: Any, masks: Any, frames: np.ndarray) -> None:
+        """`write` for a batch, as a vector env lays it out."""
+        if getattr(observations, "shape", ())[1:] == self._plain_shape:
+            frames[:] = observations
+            return
+        pixels, floats = frames, self.floats(frames)
+        for leaf in self.leaves:
+            if leaf.kind == "pixels":
+                out, pixels = pixels[:, : leaf.size], pixels[:, leaf.size :]
+            else:
+                out, floats = floats[:, : leaf.size], floats[:, leaf.size :]
+            values = leaf.conform(leaf.pick(observations), frames.shape[:1])
+            as_it_is = leaf.kind != "one_hot" and leaf.shape == leaf.env_shape and not leaf.channels_last
+            out[:] = values.reshape(out.shape) if as_it_is else leaf.encode(torch.tensor(values)).numpy()
+        if self.mask_size:
+            masks = observations[self.mask_path[0]] if self.mask_path else masks
+            parts = (
+                [masks[key] for key in sorted(masks)]
+                if isinstance(masks, dict)
+                else masks
+                if type(masks) is tuple
+                else [masks]
+            )
+            floats[:] = 1 if masks is None else np.column_stack([part for part in parts if part is not None])
+
+    def blank(self, count: int) -> np.ndarray:
+        return np.zeros((count, self.frame_size), self.dtype)
 
     @cached_property
     def _plain_shape(self) -> tuple[int, ...] | None:

@@ -1,7 +1,7 @@
 """All that the lab knows of an env."""
 
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, Literal
 
 from lab.spaces.actions import Actions
 from lab.spaces.leaves import Leaf
@@ -16,6 +16,11 @@ class Spaces:
     """Whether it was seen to give a mask, obeyed or not."""
     global_generators: tuple[str, ...] = ()
     """Those of Python's, NumPy's and torch's that it was seen to draw from."""
+    form: Literal["single", "vector", "team", "duel"] = "single"
+    agents: int = 1
+    """How many seats each copy of it has."""
+    idles: bool = False
+    """Whether a step may mean nothing for a seat: its agent is away, or its copy of a vector env is being reset."""
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -24,7 +29,7 @@ class Spaces:
     def from_dict(cls, saved: dict[str, Any]) -> "Spaces":
         leaves = tuple(Leaf(**leaf) for leaf in saved["observations"]["leaves"])
         observations = Observations(**saved["observations"] | {"leaves": leaves})
-        parts: dict[str, Any] = {"observations": observations, "actions": Actions(**saved["actions"])}
+        parts: dict[str, Any] = {"observations": observations, "actions": Actions.from_dict(saved["actions"])}
         return cls(**saved | parts)
 
     def of_same_env(self, other: "Spaces") -> bool:

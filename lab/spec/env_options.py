@@ -1,11 +1,13 @@
 """The `env` block."""
 
 import re
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from lab.options import Options, PerRow, Positive, PositiveCount, Real, count_up_to, key_error
+from lab.ops.schedules import Schedule
+from lab.options import Fraction, Options, PerRow, Positive, PositiveCount, Real, count_up_to, key_error
 
 Side = Annotated[int, *count_up_to(4096)]
 _PIXEL_DEFAULTS = {"image_downsize": [84, 84]}
@@ -30,9 +32,29 @@ class WrapperOptions(Options):
     """Its arguments after the env."""
 
 
+class CurriculumSchedule(Schedule):
+    """A schedule whose values may be negative."""
+
+    start_val: Real
+    """The value up to `start_step`; with no_decay, always."""
+    end_val: Real | None = None
+    """The value from `end_step` on. Null: `start_val`."""
+
+
+class SelfPlayOptions(Options):
+    """Who the learner meets in a turn-based game of two."""
+
+    copies: Annotated[int, *count_up_to(64)] = 5
+    """How many recent copies of its policy are kept. They are spread over its envs."""
+    interval: PositiveCount | None = None
+    """Frames between new copies. Null: a twentieth of the run."""
+    random_share: Fraction = 0.2
+    """The share of training games against a random player."""
+
+
 class EnvOptions(Options):
     name: str
-    """A Gymnasium id, a registered env, or `module:Class`."""
+    """A Gymnasium id, a registered env, or `module:Class`. It may be a vector env, or PettingZoo's."""
     max_frame: PositiveCount = 100_000
     """Frames for each session: steps summed over its envs."""
     num_envs: Annotated[int, *count_up_to(65_536)] = 1
@@ -70,7 +92,28 @@ class EnvOptions(Options):
     action_mask: bool = True
     """Obey the env's mask: `action_mask` in its `info` or its observation, or its `action_masks()`."""
     array_env: bool = True
-    """Step all copies at once where there is an array version of the env that does all that this block asks."""
+    """Step all copies at once where an array or vector version of the env does all that this block asks."""
+    log_info: dict[
+        Annotated[str, Field(pattern=r'^[^,"\r\n]*[^,"\s]$')], Literal["sum", "mean", "last", "min", "max"]
+    ] = {}
+    """Keys of `info`, each with how an episode's values are summed up. Each becomes the column `info.<key>`."""
+    curriculum: dict[str, CurriculumSchedule] = {}
+    """Attributes of the env or a wrapper, each with a schedule. Training envs get its value before each reset."""
+    self_play: SelfPlayOptions = SelfPlayOptions()
+    """For a turn-based game of two."""
+
+    @property
+    def is_bare(self) -> bool:
+        """Whether nothing has to be done to each copy on its own."""
+        return self.array_env and not (self.wrappers or self.from_pixels or self.frame_skip > 1 or self.curriculum)
+
+    def for_evaluation(self, changes: Mapping[str, Any]) -> dict[str, Any]:
+        """This block at the end of its curriculum, with the `changes` of `meta.eval.env`."""
+        block = self.model_dump(mode="json")
+        block["curriculum"] = {name: schedule.at(2**62, 1) for name, schedule in self.curriculum.items()}
+        kwargs = changes.get("kwargs", {})
+        same = changes.get("name", self.name) == self.name and isinstance(kwargs, dict)
+        return block | dict(changes) | {"kwargs": self.kwargs | kwargs if same else kwargs}
 
     @model_validator(mode="before")
     @classmethod

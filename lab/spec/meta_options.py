@@ -1,13 +1,15 @@
 """The `meta` block."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from lab.options import Count, Options, PositiveCount, Real, count_up_to
+from lab.errors import suggest
+from lab.options import Count, Options, PositiveCount, Real, count_up_to, key_error
 from lab.spec.search_options import SearchOptions
 
 MAX_SESSIONS, MAX_EPISODES = 1024, 1_000_000
+EVAL_ENV_KEYS = ("name", "kwargs", "wrappers", "max_t", "frame_skip", "curriculum")
 
 
 def _tags(value: Any) -> Any:
@@ -35,11 +37,32 @@ class EvalOptions(Options):
     """Cut an evaluation episode at this many steps, in case the env never ends it."""
     video: bool = False
     """Record an episode of each session at each evaluation."""
+    env: dict[str, Any] = {}
+    """Keys of `env` that differ in evaluation: name, kwargs (key by key), wrappers, max_t, frame_skip, curriculum."""
+
+    @model_validator(mode="after")
+    def _leaves_the_agent_as_it_is(self) -> Self:
+        for key in self.env.keys() - set(EVAL_ENV_KEYS):
+            raise key_error(f"env.{key}", f"cannot differ in evaluation. {suggest(key, EVAL_ENV_KEYS)}")
+        return self
 
     def idle_keys(self) -> dict[str, str]:
         return dict.fromkeys(
             [] if self.episodes else ["frequency", "final_episodes", "num_envs", "video"], "episodes is 0"
         )
+
+
+class ScoreOptions(Options):
+    """What picks the best policy and the best trial. A bare name will do."""
+
+    name: str = "return"
+    """A column of eval.csv: return, length, env_return, or `info.<key>`."""
+    mode: Literal["max", "min"] = "max"
+    """Whether the highest or the lowest is best."""
+
+    @property
+    def sign(self) -> int:
+        return 1 if self.mode == "max" else -1
 
 
 class ValueChange(Options):
@@ -60,6 +83,8 @@ class RunOptions(Options):
     """Frames between rows of train.csv. By default a hundredth of the run."""
     eval: EvalOptions = EvalOptions()
     """Greedy evaluation."""
+    score: Annotated[ScoreOptions, BeforeValidator(lambda x: {"name": x} if isinstance(x, str) else x)] = ScoreOptions()
+    """The column that picks the best policy, prunes trials and names the winner."""
     checkpoint_frequency: PositiveCount | None = None
     """Frames between checkpoints. Null: about once a minute, or less often if that would cost over 3% of the time."""
     stop_at_return: Real | None = None

@@ -44,7 +44,10 @@ def _resolve(raw: Any, folder: Path, source: str) -> Spec:
 
     written_meta = _block(raw.get("meta"), "meta")
     meta = validate(MetaOptions, written_meta, "meta")
-    imports = locate_imports(meta.imports, [env.name, *(wrapper.name for wrapper in env.wrappers), *named], folder)
+    envs = (env, validate(EnvOptions, env.for_evaluation(meta.eval.env), "meta.eval.env"))
+    _check_score(meta, envs[1])
+    named = [*(part.name for one in envs for part in (one, *one.wrappers)), *named]
+    imports = locate_imports(meta.imports, list(dict.fromkeys(named)), folder)
     run_imports(imports)
 
     given = _named(agent.get("algorithm"), "agent.algorithm", "name")
@@ -88,6 +91,16 @@ def _resolve(raw: Any, folder: Path, source: str) -> Spec:
         written=raw,
         net_was_named="type" in _named(agent.get("net"), "agent.net", "type"),
     )
+
+
+def _check_score(meta: MetaOptions, env: EnvOptions) -> None:
+    name, keys = meta.score.name, (*env.log_info, "is_success", "win", "loss")
+    known = ["return", "length", *["env_return"] * bool(env.wrappers), *(f"info.{key}" for key in keys)]
+    if name not in known:
+        fix = f"Add {name[5:]!r} to env.log_info." if name.startswith("info.") else suggest(name, known)
+        raise SpecError(f"meta.score: {name!r} is no column of eval.csv. {fix}")
+    if meta.score != type(meta.score)() and not meta.eval.episodes:
+        raise SpecError("meta.score: is a column of eval.csv, and meta.eval.episodes is 0. Turn evaluation on.")
 
 
 def _memory(agent: dict[str, Any], algorithm: Choice, defaults: dict[str, Any]) -> Choice | None:

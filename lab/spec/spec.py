@@ -51,6 +51,10 @@ class Spec:
         return -(-self.env.max_frame // self.meta.max_session) if self.meta.distributed else self.env.max_frame
 
     @property
+    def eval_env(self) -> EnvOptions:
+        return EnvOptions.model_validate(self.env.for_evaluation(self.meta.eval.env))
+
+    @property
     def convolutional(self) -> bool:
         return any(net.get("conv_hid_layers") for net in (self.net, self.critic_net) if net)
 

@@ -69,7 +69,7 @@ def _agent_to_format_2(agent: State, spec: Spec) -> None:
 def _sum_metrics(metrics: State, sessions: int) -> None:
     """Format 1 kept the latest updates' values as they were."""
     totals = metrics["totals"] = {name: values.T.double() for name, values in metrics["totals"].items()}
-    for name, parts in metrics.pop("waiting").items():
+    for name, parts in metrics.pop("waiting", {}).items():
         for values in (part.reshape(len(part), -1).cpu().double() for part in parts):
             sums = torch.stack([values, torch.ones_like(values)], 2).sum(1).expand(sessions, 2)
             totals[name] = sums + (totals[name].cpu() if name in totals else 0)

@@ -62,7 +62,7 @@ def _train(spec: Spec, compiled: bool, numbers: Sequence[int], scales: Sequence[
         start = weights()
         while not group.finished:
             transition = envs.step(agent.act(envs.obs, envs.first))
-            agent.observe(transition._replace(reward=transition.reward * np.array(scales)[:, None]))
+            agent.observe(transition._replace(reward=transition.reward * np.array(scales)[:, None]), envs.idle)
         if fault := envs.take_faults().get(row):
             raise AssertionError(f"{spec.algorithm.name}: a session that was left alone failed: {fault.message}")
         return start, weights()

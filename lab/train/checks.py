@@ -1,16 +1,18 @@
 """Finds out whether a spec can run, before anything is trained or written."""
 
 import warnings
+from dataclasses import replace
 from functools import partial
 from typing import Literal
 
-from lab.agent import Agent
+from lab.agent import CANNOT_SKIP, Agent
 from lab.env.inspection import Findings, inspect_env
 from lab.env.make import load_env_code
 from lab.errors import SpecError, SpecWarning, blaming
 from lab.ops.streams import Purpose, env_seed
 from lab.processes import apart, torch_threads
 from lab.spaces.spaces import Spaces
+from lab.spec.env_options import EnvOptions
 from lab.spec.packing import check_value_schedule
 from lab.spec.spec import Spec
 from lab.train import resources
@@ -18,6 +20,7 @@ from lab.train.evaluation import spare_steps
 from lab.train.idle import warn_of_idle_settings
 from lab.train.overlap import check_overlap
 from lab.train.plan import Plan, make_plan, trial_cores
+from lab.train.rivals import check_self_play
 
 MAX_WORKERS, MAX_ENVS = 64, 2**20
 
@@ -49,6 +52,10 @@ def check(
             from lab.train.warm_start import check_initial_weights
 
             check_initial_weights(agent)
+        if findings.has_gaps and not agent.algorithm.skips_idle:
+            raise SpecError(f"agent.algorithm.name: {CANNOT_SKIP}")
+        if spaces.form == "duel":
+            check_self_play(agent)
         if spec.meta.overlap:
             check_overlap(agent)
         _warn_if_too_short(spec, agent)
@@ -75,18 +82,36 @@ def _require_within_limits(spec: Spec) -> None:
 
 
 def _inspect(spec: Spec, depth: str, here: bool) -> Findings:
-    load_env_code(spec.env.name)
-    inspect = partial(
-        inspect_env,
-        spec.env,
-        convolutional=spec.convolutional,
-        seed=env_seed(spec.session_seed(0), Purpose.TRAINING_ENV, 0),
-        steps=0 if depth == "reset" else spare_steps(spec)[0],
-        thorough=depth == "episode",
-    )
-    findings = inspect() if here else apart(inspect, f"env.name: {spec.env.name}")
-    for note in findings.notes:
-        warnings.warn(f"{spec.source}: {note}", SpecWarning, stacklevel=1)
+    def findings_of(env: EnvOptions, keys: list[str]) -> Findings:
+        load_env_code(env.name)
+        inspect = partial(
+            inspect_env,
+            env,
+            convolutional=spec.convolutional,
+            seed=env_seed(spec.session_seed(0), Purpose.TRAINING_ENV, 0),
+            steps=0 if depth == "reset" else spare_steps(spec)[0],
+            thorough=depth == "episode",
+            keys=[] if depth == "reset" else keys,
+        )
+        findings = inspect() if here else apart(inspect, f"env.name: {env.name}")
+        for note in findings.notes:
+            warnings.warn(f"{spec.source}: {note}", SpecWarning, stacklevel=1)
+        return findings
+
+    score, apart_in_evaluation = spec.meta.score.name, spec.meta.eval.env and spec.meta.eval.episodes
+    keys = [*spec.env.log_info, *[score.removeprefix("info.")] * score.startswith("info.")]
+    findings = findings_of(spec.env, list(spec.env.log_info) if apart_in_evaluation else keys)
+    if apart_in_evaluation:
+        with blaming("meta.eval"):
+            ours, theirs = findings.spaces, findings_of(spec.eval_env, keys).spaces
+        if replace(theirs, global_generators=ours.global_generators, idles=ours.idles) != ours:
+            raise SpecError(
+                "meta.eval.env: gives an env whose observations, masks, actions or agents are not those of the "
+                "training env. One policy has to fit both."
+            )
+        findings.spaces = replace(
+            ours, global_generators=tuple(sorted({*ours.global_generators, *theirs.global_generators}))
+        )
     return findings
 
 

@@ -32,11 +32,19 @@ def evaluate(
         return played, envs.take_faults()
 
 
+def mean_columns(episodes: Sequence[Episode]) -> dict[str, float]:
+    """Each over the episodes that have it."""
+    rows = [episode.columns for episode in episodes]
+    names = dict.fromkeys(name for row in rows for name in row)
+    return {name: float(np.mean([row[name] for row in rows if name in row])) for name in names}
+
+
 def spare_steps(spec: Spec) -> tuple[int, int]:
     """The steps for trying the env, and for scoring a random policy. Together they are at most a tenth of the run."""
     frames = spec.session_frames * spec.meta.max_session
     inspection = min(INSPECTION_STEPS, frames // 10)
-    return inspection, min(frames // 10 - inspection, max(2500, frames // 50)) * spec.meta.random_baseline
+    one_task = spec.meta.random_baseline and not (spec.meta.eval.env or spec.env.curriculum)
+    return inspection, min(frames // 10 - inspection, max(2500, frames // 50)) * one_task
 
 
 def random_return(spec: Spec, spaces: Spaces, max_steps: int, pulse: Pulse) -> float | None:
@@ -44,7 +52,7 @@ def random_return(spec: Spec, spaces: Spaces, max_steps: int, pulse: Pulse) -> f
     random, layout = Streams([0]), spaces.observations
     with contextlib.closing(EnvBatch(spec.env, spaces, 1, 1)) as envs:
         envs.reset([0])
-        outputs = torch.zeros(1, 1, spaces.actions.size)
+        outputs = torch.zeros(1, spaces.agents, spaces.actions.size)
         while len(envs.ended) < RANDOM_EPISODES and envs.steps < max_steps and envs.live.all():
             pulse()
             if layout.mask_size:

@@ -3,30 +3,31 @@
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
-import numpy as np
 import torch
 from pydash import get, pick
 
 from lab.agent import CPU, Agent
 from lab.env.base import Fault
-from lab.env.batch import EnvBatch
+from lab.env.batch import EnvBatch, Episode
 from lab.env.parallel import Helpers
 from lab.ops.schedules import crossed
 from lab.ops.streams import Purpose, derive_seed, env_seed
 from lab.policy.greedy import Pulse
 from lab.regrouping import Part, regrouped
 from lab.spaces.spaces import Spaces
+from lab.spec.env_options import EnvOptions
 from lab.spec.packing import at_frame
 from lab.spec.spec import Spec
 from lab.state import State, Stateful
 from lab.store.logs import Report
 from lab.store.trial_record import Failure, SessionState, Status
-from lab.train.evaluation import evaluate
+from lab.train.evaluation import evaluate, mean_columns
 from lab.train.events import Event
 from lab.train.overlap import Overlap
+from lab.train.rivals import Rivals
 
 RECENT = 100
 
@@ -34,7 +35,9 @@ RECENT = 100
 class Session(Stateful):
     """One seed's record."""
 
-    stored = "status frame failure episodes recent unlogged unlogged_env_return reported policies"
+    stored = (
+        "status frame failure episodes recent unlogged unlogged_env_return unlogged_info evaluation reported policies"
+    )
 
     def __init__(self, trial: int, number: int) -> None:
         self.trial, self.number = trial, number
@@ -45,6 +48,8 @@ class Session(Stateful):
         self.recent: list[float] = []  # the returns of the last 100 episodes
         self.unlogged = [0, 0.0, 0]  # the count, returns and lengths of the episodes since the last row
         self.unlogged_env_return = 0.0
+        self.unlogged_info: dict[str, list[float]] = {}
+        self.evaluation: dict[str, float] | None = None
         self.reported = {"train": 0, "eval": 0}  # the frame of the last row of each kind
         self.policies: dict[str, dict[str, Any]] = {}  # best and last: weights, frame and return
 
@@ -61,7 +66,7 @@ class Session(Stateful):
 class SessionGroup(Stateful):
     """The same sessions of each of some trials, in lockstep. One that ends keeps its row, but its envs stand still."""
 
-    stored = "sessions agent envs changed elapsed overlap"
+    stored = "sessions agent envs changed elapsed overlap rivals"
     listed = "sessions"
 
     def __init__(
@@ -85,7 +90,13 @@ class SessionGroup(Stateful):
         self.device, self.compiled = device, compiled
         self._build_agent(frame - self.spec.env.num_envs)
         self.mark, self.pulse, self.helpers = mark, pulse, helpers
-        self.envs = self._make_envs(self.spec.env.num_envs, compiled=compiled and device.type == "cpu")
+        self.envs = self._make_envs(
+            self.spec.env.model_copy(update={"max_frame": self.spec.session_frames}),
+            self.spec.env.num_envs,
+            compiled=compiled and device.type == "cpu",
+            vectorised=not spaces.idles or self.agent.algorithm.skips_idle,
+            rival=self.rivals and (lambda *position: self.rivals(*position)),  # they are built anew with the agent
+        )
         self.changed: list[int] = []  # rows whose session has failed or reached its goal, and is yet to be reported
         self.elapsed, self.began, self.due = 0.0, time.perf_counter(), 0
 
@@ -103,6 +114,7 @@ class SessionGroup(Stateful):
             agent.compile()
         self.agent, self.clock = agents[0], agents[-1].algorithm
         self.overlap = Overlap(*agents) if self.spec.meta.overlap else None
+        self.rivals: Any = Rivals(agents[-1], self.seeds) if self.spaces.form == "duel" else None
         changes = (change.frame for spec in self.specs.values() for change in spec.meta.value_schedule)
         self.next_change = min((at for at in changes if at > frame), default=math.inf)
 
@@ -127,11 +139,14 @@ class SessionGroup(Stateful):
                 session.status, session.frame, session.failure = "failed", end.frame, tuple(end.failure or ())
                 session.reported = dict.fromkeys(session.reported, end.frame)
             self.envs.live[row] = session.running
+        self._share_evaluations()
         if saved:
             self.envs.load_state_dict(saved["envs"])
         else:
             if self.overlap:
                 self.overlap.hand_over()
+            if self.rivals:
+                self.rivals.keep_up(0)
             envs = range(self.spec.env.num_envs)
             self.envs.reset([env_seed(seed, Purpose.TRAINING_ENV, env) for seed in self.seeds for env in envs])
         self._fail(self.envs.take_faults())
@@ -140,14 +155,16 @@ class SessionGroup(Stateful):
     def step(self) -> bool:
         """One vector step of every session, and any learning that is due. Says whether a `report` is due."""
         if self.frame >= self.next_change:
-            state = pick(self.state_dict(), "agent", "overlap")
+            state = pick(self.state_dict(), "agent", "overlap", "rivals")
             self._build_agent(self.frame)
             self.load_state_dict(state)
         agent, envs = self.agent, self.envs
+        if self.rivals:
+            self.rivals.keep_up(self.frame)
         if self.overlap:
             self.overlap.step(envs)
         else:
-            agent.observe(envs.step(agent.act(envs.obs, envs.first)))
+            agent.observe(envs.step(agent.act(envs.obs, envs.first)), envs.idle)
         if envs.copies.faults:
             self._fail(envs.take_faults())
         if envs.ended:
@@ -229,11 +246,14 @@ class SessionGroup(Stateful):
 
     def _count_episodes(self) -> None:
         goal = self.spec.meta.stop_at_return
-        for row, _, score, length, env_return in self.envs.ended:
+        for row, _, score, length, env_return, info in self.envs.ended:
             session = self.sessions[row]
             session.episodes += 1
             session.unlogged = [session.unlogged[0] + 1, session.unlogged[1] + score, session.unlogged[2] + length]
             session.unlogged_env_return += env_return
+            for name, value in info.items():
+                total, count = session.unlogged_info.get(name, (0, 0))
+                session.unlogged_info[name] = [total + value, count + 1]
             session.recent = [*session.recent[1 - RECENT :], score]
             if goal is not None and len(session.recent) == RECENT and sum(session.recent) / RECENT >= goal:
                 self.changed.append(row)
@@ -243,7 +263,8 @@ class SessionGroup(Stateful):
         if not rows:
             return
         algorithm = self.agent.algorithm
-        metrics = algorithm.report(rows)
+        metrics, curriculum = algorithm.report(rows), self.spec.env.curriculum.items()
+        courses = {f"curriculum.{name}": course.at(self.frame, self.spec.session_frames) for name, course in curriculum}
         wall_t = round(time.perf_counter() - self.began, 3)
         for row, learned in zip(rows, metrics, strict=True):
             session = self.sessions[row]
@@ -256,28 +277,38 @@ class SessionGroup(Stateful):
             (count, returns, lengths), session.unlogged = session.unlogged, [0, 0.0, 0]
             env_returns, session.unlogged_env_return = session.unlogged_env_return, 0.0
             if count:
-                values |= _means(returns / count, lengths / count, env_returns / count)
+                info, session.unlogged_info = {name: x / n for name, (x, n) in session.unlogged_info.items()}, {}
+                values |= Episode(row, 0, returns / count, lengths / count, env_returns / count, info).columns  # type: ignore[arg-type]
                 if not self.spec.meta.eval.episodes:
                     self._consider(row, sum(session.recent) / len(session.recent))
-            yield self._row(session, "train", values | learned)
+            yield self._row(session, "train", values | learned | courses)
 
     def _evaluate(self, rows: list[int], episodes: int) -> Iterator[Report]:
         if not (rows := [row for row in rows if self.sessions[row].running]):
             return
         seeds = [derive_seed(seed, self.frame) for seed in self.seeds]
-        played, faults = evaluate(
-            self.agent, self._make_envs, seeds, episodes, [row in rows for row in range(len(seeds))], self.pulse
-        )
-        self._fail(faults, "evaluation env")
+        live, values = [row in rows for row in range(len(seeds))], {row: dict[str, float]() for row in rows}
+        for rival in (None, *[self.rivals] * bool(self.rivals)):
+            make = partial(self._make_envs, self.spec.eval_env, rival=rival)
+            played, faults = evaluate(self.agent, make, seeds, episodes, live, self.pulse)
+            self._fail(faults, "evaluation env")
+            for row in (row for row in rows if self.sessions[row].running):
+                means = mean_columns(played[row])
+                values[row] |= {"return_vs_earlier": means["return"]} if rival else means
         for row in rows:
-            if self.sessions[row].running:
-                values = _means(*np.mean([episode[2:] for episode in played[row]], 0).tolist())
-                self._consider(row, values["return"])
-                yield self._row(self.sessions[row], "eval", values)
+            if (session := self.sessions[row]).running:
+                session.evaluation = values[row]
+                if self.spec.meta.score.name in values[row]:
+                    self._consider(row, values[row][self.spec.meta.score.name])
+                yield self._row(session, "eval", values[row])
+        self._share_evaluations()
+
+    def _share_evaluations(self) -> None:
+        self.envs.copies.evaluations = [one.evaluation for one in self.sessions for _ in range(self.envs.width)]
 
     def _consider(self, row: int, score: float) -> None:
-        best = self.sessions[row].policies.get("best")
-        if best is None or score >= best["return"]:
+        best, sign = self.sessions[row].policies.get("best"), self.spec.meta.score.sign
+        if best is None or sign * score >= sign * best["return"]:
             self.keep(row, "best", score)
 
     def _row(self, session: Session, kind: Any, values: dict[str, float]) -> Report:
@@ -296,15 +327,11 @@ class SessionGroup(Stateful):
             self.envs.live[row] = False
             self.changed.append(row)
 
-    def _make_envs(self, width: int, cut_at: int | None = None, compiled: bool = False) -> EnvBatch:
-        how: dict[str, Any] = {"mark": self.mark, "helpers": self.helpers, "trials": len(self.specs)}
-        return EnvBatch(self.spec.env, self.spaces, len(self.sessions), width, cut_at=cut_at, compiled=compiled, **how)
+    def _make_envs(self, options: EnvOptions, width: int, cut_at: int | None = None, **how: Any) -> EnvBatch:
+        how |= {"mark": self.mark, "helpers": self.helpers, "trials": len(self.specs)}
+        return EnvBatch(options, self.spaces, len(self.sessions), width, cut_at=cut_at, **how)
 
 
 def frame_of(state: State) -> int:
     """That of a group's `state_dict`. With `meta.overlap`, the learner is behind it."""
     return int(get(state, "overlap.collector", state["agent"])["algorithm"]["frame"])
-
-
-def _means(score: float, length: float, env_return: float) -> dict[str, float]:
-    return {"return": score, "length": length} | ({"env_return": env_return} if math.isfinite(env_return) else {})

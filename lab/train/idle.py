@@ -67,7 +67,7 @@ def _env_rules(agent: Agent) -> Rules:
     yield "env.clip_reward", within, "the signs of rewards lie within it"
     if not env.array_env:
         array = find_array_env(env.model_copy(update={"array_env": True}), sys.maxsize)
-        yield "env.array_env", not array, "the env as it is set has no array version"
+        yield "env.array_env", not array and agent.spaces.form != "vector", "the env as it is set has no array version"
     yield "env.action_mask", not agent.spaces.gives_mask, "the env gives no action mask"
 
 

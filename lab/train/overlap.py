@@ -6,6 +6,7 @@ The two meet only between rounds, so no result depends on which is the faster.
 import math
 import sys
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,8 +20,8 @@ from lab.memory.base import Transition
 from lab.ops.streams import Purpose, Streams, derive_seed, to_device
 from lab.state import Stateful
 
-Steps = list[tuple[np.ndarray, ...]]
-"""Each is a transition's fields, then the net's outputs that chose its action."""
+Steps = list[tuple[Any, ...]]
+"""Each is a transition's fields, the net's outputs that chose its action, and any idle seats."""
 
 
 def check_overlap(agent: Agent) -> None:
@@ -30,7 +31,7 @@ def check_overlap(agent: Agent) -> None:
     )
     obstacles = {
         "the sessions are workers of one model": agent.spec.meta.distributed,
-        f"{name} has no ratio to correct for an older policy. PPO, ACER and the off-policy algorithms can overlap": not (
+        f"{name} has no ratio to correct for an older policy. PPO, ACER and off-policy algorithms can overlap": not (
             isinstance(algorithm, OffPolicy) or isinstance(getattr(algorithm, "behaviour", None), Behaviour)
         ),
         f"{name} acts in its own way and keeps state, which acting and learning could not share": own_act
@@ -52,7 +53,9 @@ class Overlap(Stateful):
         own = Streams([derive_seed(seed, Purpose.COLLECTOR) for seed in setup.seeds], setup.device)
         algorithm.random.load_state_dict(own.state_dict())
         off_policy = isinstance(algorithm, OffPolicy)
-        self.length = math.ceil(algorithm.options.training_frequency / setup.envs) if off_policy else algorithm.horizon
+        self.length = (
+            math.ceil(algorithm.options.training_frequency / setup.frames_per_step) if off_policy else algorithm.horizon
+        )
         self.steps: Steps = []
         self.thread = ThreadPoolExecutor(
             1, "learner", *((torch.cuda.set_device, (setup.device,)) if setup.device.type == "cuda" else ())
@@ -65,7 +68,7 @@ class Overlap(Stateful):
         if len(self.steps) == self.length:
             self.learning, self.steps = self.thread.submit(self._learn, self.steps), []
         action, outputs = self.collector.act_and_tell(envs.obs, envs.first)
-        self.steps.append((*envs.step(action), outputs))
+        self.steps.append((*envs.step(action), outputs, envs.idle))
         self.collector.algorithm.advance(envs.width)
         if len(self.steps) == self.length:
             self.wait()
@@ -95,8 +98,8 @@ class Overlap(Stateful):
     def _learn(self, steps: Steps) -> None:
         algorithm = self.learner.algorithm
         if isinstance(behaviour := getattr(algorithm, "behaviour", None), Behaviour):
-            outputs, actions = (np.concatenate([step[field] for step in steps], 1) for field in (-1, 1))
+            outputs, actions = (np.concatenate([step[field] for step in steps], 1) for field in (-2, 1))
             algorithm.note_behaviour(*(to_device(values, self.learner.device) for values in (outputs, actions)))
             behaviour.steps += behaviour.steps.pop().chunk(len(steps), 1)
         for step in steps:
-            self.learner.observe(Transition(*step[:-1]))
+            self.learner.observe(Transition(*step[:-2]), step[-1])

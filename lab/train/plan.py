@@ -57,7 +57,11 @@ class Plan:
 def _env_processes(spec: Spec, plan: Plan, findings: Findings, cores: int, trials: int) -> int:
     copies = len(plan.groups[0]) * spec.env.num_envs
     slow = findings.step_seconds and median(findings.step_seconds) * copies * trials > parallel.WORTHWHILE_SECONDS
-    return max(1, min(copies, cores // plan.concurrent)) if slow and not find_array_env(spec.env, copies) else 1
+    return (
+        max(1, min(copies, cores // plan.concurrent))
+        if slow and findings.spaces.form == "single" and not find_array_env(spec.env, copies)
+        else 1
+    )
 
 
 def evenly(numbers: Sequence[int], count: int) -> list[list[int]]:

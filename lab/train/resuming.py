@@ -90,6 +90,8 @@ def _check_changes(
     allowed = [key.replace("env.max_frame", "meta.max_trial") if searching else key for key in CHANGEABLE]
     allowed += ["meta.max_session"] * ((adds_seeds or not searching) and not after.meta.distributed)
     for path in changes:
+        if path.startswith("meta.eval.env"):
+            raise SpecError(f"{source}: {path}: cannot change, since the scores would mix two envs. Use the eval mode.")
         if not any(f"{path}.".startswith(f"{key}.") for key in allowed):
             raise SpecError(
                 f"{source}: {path}: cannot change when a run resumes; only {', '.join(allowed)} can. "

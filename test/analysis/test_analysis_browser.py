@@ -54,7 +54,7 @@ def comparison(folder):
         (lambda folder: write_report(train_run(folder)), 7),
         (lambda folder: write_report(search_run(folder, 8)), 15),
         (lambda folder: write_report(hostile_search(folder)), 14),
-        (comparison, 10),
+        (comparison, 15),
     ],
     ids=["train", "search", "hostile names", "compare"],
 )

@@ -22,7 +22,7 @@ def test_a_broken_compiler_is_named(tmp_path, monkeypatch):
     monkeypatch.setenv(
         "CXX", program_file(tmp_path / "old", '[ "$1" = --version ] || { echo "error: no" >&2; exit 1; }')
     )
-    with pytest.raises(toolchain.NoKernels, match="old could not build the kernels.*error: no"):
+    with pytest.raises(toolchain.NoKernels, match=r"old could not build the kernels.*error: no"):
         toolchain.kernels()
 
 

@@ -85,7 +85,8 @@ def test_a_compiled_session_learns_the_same_to_the_bit_alone_and_beside_a_diverg
 
 
 def copies_of(dynamics, compiled, name="Pendulum-v1"):
-    copies = ArrayCopies(dynamics, resolve(raw_spec("PPO", {"name": name, "max_t": 30})).env, 5, compiled=compiled)
+    spec = resolve(raw_spec("PPO", {"name": name, "max_t": 30}))
+    copies = ArrayCopies(dynamics, spec.env, spaces_of(spec), 5, compiled=compiled)
     copies.reset(range(5))
     return copies
 
@@ -99,7 +100,7 @@ def test_array_envs_compile_to_the_same_steps(name):
     for step in range(70):
         action = random.uniform(-1, 1, (5, 1)).astype(np.float32) if continuous else random.integers(2, size=5)
         pair[0].live[1] = pair[1].live[1] = step < 20
-        for ours, theirs in zip(*(copies.step(action)[:-1] for copies in pair), strict=True):
+        for ours, theirs in zip(*(copies.step(action)[:6] for copies in pair), strict=True):
             np.testing.assert_allclose(ours, theirs, atol=1e-6)
     assert pair[0].program and not pair[1].program
 
@@ -173,6 +174,7 @@ def test_doctor_tries_each_path_and_fails_if_one_does(capsys, monkeypatch):
     from lab.cli import doctor, main
 
     monkeypatch.setattr(doctor, "TIMED", 5120)
+    monkeypatch.setattr("lab.analysis.report.write_report", lambda path: None)
     monkeypatch.setattr(doctor.Doctor, "search", lambda *_: 1 / 0)  # the tests of packs start Ray
     assert main(["doctor"]) == 1
     lines = capsys.readouterr().out.splitlines()[3:]

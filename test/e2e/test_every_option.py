@@ -71,6 +71,11 @@ ELSEWHERE = {
     "meta.imports": "test_a_moved_run_opens_in_a_new_process_with_only_the_code_that_it_needs",
     "meta.trackers": "test_a_tracker_gets_each_row_once_across_a_resume",
     "meta.overlap": "test_each_round_is_collected_by_the_policy_before_the_last_and_the_ratio_knows",
+    "env.log_info": "test_values_from_info_reach_both_logs",
+    "env.curriculum meta.eval.env": (
+        "test_a_curriculum_is_set_before_each_reset_and_evaluation_plays_its_end_unless_told_otherwise"
+    ),
+    "meta.score.name meta.score.mode": "test_the_score_picks_the_best_policy",
     "meta.compile": "test_auto_compiles_only_a_run_long_enough_to_repay_it",
     "meta.cores": "test_cores_limits_the_processes_of_a_trial",
     "meta.distributed": "test_another_process_moves_the_common_weights_and_optimiser_state",

@@ -60,7 +60,8 @@ def test_training_goes_on_as_it_would_have(stored, name, capsys, monkeypatch):
     monkeypatch.setattr("lab.analysis.report.write_report", lambda path: None)
     path, expected = stored(name)
     # A bias before batch normalisation has only rounding for a gradient, which Adam scales up to whole steps.
-    rtol = 3e-2 if name == "crossq" else 2e-3
+    # In own_parts, one ReLU's input is within rounding of 0 at the second update.
+    rtol = {"crossq": 3e-2, "own_parts": 1e-2}.get(name, 2e-3)
     run = lab.resume(path, expected["resume"])
     assert_goes_on_as_the_release_did(run, expected, name not in LEARN_DIFFERENTLY, rtol)
     said = capsys.readouterr().err

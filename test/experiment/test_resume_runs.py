@@ -84,7 +84,7 @@ def test_intervals_can_change(stopped):
         ("env.num_envs", 4, "cannot change"),
         ("meta.seed", 1, "cannot change"),
         ("meta.eval.episodes", 0, "evaluation cannot be turned on or off"),
-        ("meta.max_session", 3, "cannot change"),
+        ("meta.max_session", 1, "can only grow"),
         ("env.max_frame", 100, "the run has already reached frame 120"),
     ],
 )

@@ -74,7 +74,7 @@ def test_a_gpu_that_torch_has_no_kernels_for_gives_way_to_the_cpu(gpus, capabili
 def test_trials_share_a_gpu_only_as_far_as_its_memory_goes_and_small_nets_use_every_node(gpus):
     gpus(1)
     nodes = [Node(32, 1, 1e12), Node(16, 0, 1e12)]
-    wide, small = (Placement(one, check(one)[0], nodes).reserve(100) for one in (spec(**WIDE), spec()))
+    wide, small = (Placement(one, {"": check(one)[0]}, nodes).reserve(100) for one in (spec(**WIDE), spec()))
     assert (wide.concurrent, wide.gpu, small.concurrent, small.gpu) == (4, 0.25, 48, 0)
 
 

@@ -134,7 +134,7 @@ class OneLearner(A3C):
 def test_a3c_workers_split_the_budget_and_end_with_each_others_learning(tmp_path):
     meta = {"max_session": 2, "eval": {"episodes": 0}, "distributed": "shared"}
     raw = raw_spec(hasty("OneLearner"), {"name": "CartPole-v1", "max_frame": 64}, meta, net=SMALL)
-    _, idler = last_policies(raw, tmp_path / "t0")
+    _, idler = last_policies(raw, tmp_path)
     assert [torch.load(path)["frame"] for path in tmp_path.glob("t0/s*/last.pt")] == [32, 32]
     initial = start("A3C", sessions=[1], net=SMALL).agent.weights(0)["nets"][0][0]
     assert 0 < (idler - torch.cat([values.flatten() for values in initial.values()])).abs().max() < 0.05

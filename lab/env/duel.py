@@ -1,0 +1,107 @@
+"""PettingZoo's turn-based games of two players, as seen by one of them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from lab.env.base import Step
+from lab.env.gym_copies import GymCopies
+from lab.env.team import Game
+from lab.errors import SpecError
+
+Rival = Callable[[np.ndarray, int, int], np.ndarray]
+"""The rivals' actions for all copies' frames, from the frame of the run and the count of their moves within it."""
+
+
+class Duel(Game):
+    """The learner takes either seat at random, and the rival plays at random.
+
+    With a `random_share` below 1, the other episodes leave the rival's moves to the caller, as steps of their own.
+    """
+
+    lab_form, random_share = "duel", 1.0
+
+    def __init__(self, game: Any) -> None:
+        if len(game.possible_agents) != 2:
+            raise SpecError(
+                f"env.name: a turn-based game needs two players, and this has {len(game.possible_agents)}. "
+                "If they move at once, name its parallel_env."
+            )
+        super().__init__(game)
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        self.begin(seed)
+        self.me, self.rival = self.names[:: 1 if self.np_random.random() < 0.5 else -1]
+        self.plays_at_random, self.lead = self.np_random.random() < self.random_share, 0.0
+        observation, _, terminated, truncated, info = self._play_on(0.0)
+        return self.reset() if terminated or truncated else (observation, info)
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        return self._play_on(self._move(action))
+
+    def _move(self, action: Any) -> float:
+        self.adapted.step(action)
+        mine, theirs = (float(self.adapted.rewards.get(name, 0)) for name in (self.me, self.rival))
+        self.lead += mine - theirs
+        return mine
+
+    def _play_on(self, reward: float) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        game = self.adapted
+        terminated, truncated = any(game.terminations.values()), any(game.truncations.values())
+        self.rival_to_move = game.agent_selection == self.rival and not (terminated or truncated)
+        name = self.rival if self.rival_to_move else self.me
+        observation, info = game.observe(name), dict(game.infos.get(name, {}))
+        if self.rival_to_move and self.plays_at_random:
+            return self._play_on(reward + self._move(self.random_action(observation, info)))
+        outcome = {"win": self.lead > 0, "loss": self.lead < 0} if terminated or truncated else {}
+        return observation, reward, terminated, truncated, info | outcome
+
+
+class DuelCopies(GymCopies):
+    """A step is the learner's move, then all the rivals' at once. Both are recorded, so a replay needs no rival."""
+
+    def __init__(self, rival: Rival, random_share: float, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.rival, make = rival, self.make
+
+        def with_rival() -> Any:
+            (env := make()).set_wrapper_attr("random_share", random_share)
+            return env
+
+        self.make = with_rival
+
+    def reset(self, seeds: Sequence[int]) -> np.ndarray:
+        return self._openings(super().reset(seeds))
+
+    def load(self, saved: Sequence[Any], frames: np.ndarray) -> np.ndarray:
+        lost = super().load(saved, frames)
+        frames[:] = self._openings(frames)
+        return lost
+
+    def step(self, actions: np.ndarray) -> Step:
+        return self._replies(super().step(actions), 1)
+
+    def _openings(self, frames: np.ndarray) -> np.ndarray:
+        return self._replies(Step(frames, np.zeros(len(frames)), *np.zeros((3, len(frames)), np.bool_), frames), 0).obs
+
+    def _replies(self, step: Step, turn: int) -> Step:
+        """What follows the end of an episode belongs to the next."""
+        live = self.live.copy()
+        waiting = np.array([on and self.copies[index].env.unwrapped.rival_to_move for index, on in enumerate(live)])  # type: ignore[attr-defined]
+        if not waiting.any():
+            return step
+        self.live[:] = waiting
+        reply = super().step(self.rival(step.obs, self.frame, turn))
+        self.live[:] = np.where(waiting, self.live, live)
+        counts, info = waiting & ~step.restarted, dict(step.info or {})
+        for key, values in (reply.info or {}).items():
+            info[key] = np.where(counts & ~np.isnan(values), values, info.get(key, np.nan))
+        merged = Step(
+            np.where(counts[:, None], reply.next_obs, step.next_obs),
+            step.reward + np.where(counts, reply.reward, 0),
+            *(ours | (counts & theirs) for ours, theirs in zip(step[2:5], reply[2:5], strict=True)),  # type: ignore[arg-type]
+            obs=np.where(waiting[:, None], reply.obs, step.obs),
+            info=info,
+        )
+        return self._replies(merged, turn + 2)
