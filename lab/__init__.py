@@ -30,10 +30,11 @@ if TYPE_CHECKING:
         SoftActorCritic,
         VanillaDQN,
     )
-    from lab.algorithm.base import Algorithm, Setup
+    from lab.algorithm.base import Algorithm
     from lab.algorithm.off_policy import OffPolicy
     from lab.algorithm.on_policy import OnPolicy
     from lab.algorithm.policy_value import Experience
+    from lab.algorithm.setup import Setup
     from lab.analysis.comparison import Comparison, compare
     from lab.analysis.inventory import list_runs
     from lab.analysis.run import Run, load_run
@@ -60,7 +61,8 @@ _HOMES = {
     "lab.policy.policy": "Policy",
     "lab.algorithm": "A2C A3C ACER ActorCritic CrossQ DDPG DDQN DQN DiscreteCrossQ DiscreteSAC DoubleDQN PPO PPOSIL "
     "Random Reinforce SAC SARSA SIL SoftActorCritic TD3 VanillaDQN",
-    "lab.algorithm.base": "Algorithm Setup",
+    "lab.algorithm.base": "Algorithm",
+    "lab.algorithm.setup": "Setup",
     "lab.algorithm.off_policy": "OffPolicy",
     "lab.algorithm.on_policy": "OnPolicy",
     "lab.algorithm.policy_value": "Experience",

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lab.algorithm.base import Algorithm, Setup, discount_of
+from lab.algorithm.base import Algorithm, discount_of
+from lab.algorithm.setup import Setup
 from lab.compile.compiler import Compiler
 from lab.errors import RunError, SpecError
 from lab.memory.base import Memory, Transition

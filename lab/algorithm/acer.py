@@ -6,10 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lab.algorithm.base import Algorithm, AlgorithmOptions, RowDiscount, Setup
+from lab.algorithm.base import Algorithm, AlgorithmOptions, RowDiscount
 from lab.algorithm.behaviour import Behaviour
 from lab.algorithm.metrics import Metrics
 from lab.algorithm.policy_value import NET_DEFAULTS
+from lab.algorithm.setup import Setup
 from lab.memory.base import Transition
 from lab.memory.rollout import Rollout
 from lab.memory.sequence import SequenceReplay

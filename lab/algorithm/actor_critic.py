@@ -5,10 +5,10 @@ from typing import Any, ClassVar, Self
 from pydantic import model_validator
 from torch import Tensor
 
-from lab.algorithm.base import Setup
 from lab.algorithm.metrics import Metrics
 from lab.algorithm.on_policy import OnPolicyOptions
 from lab.algorithm.policy_value import NET_DEFAULTS, VALUE_LOSS_PATHS, Experience, PolicyValue, PolicyValueOptions
+from lab.algorithm.setup import Setup
 from lab.errors import SpecError
 from lab.memory.rollout import Rollout
 from lab.ops.distributions import Distribution

@@ -1,7 +1,6 @@
-"""What every algorithm is given, and what it must provide."""
+"""What every algorithm must provide, and what it gets for that."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol, cast
 
 import numpy as np
@@ -10,71 +9,21 @@ from torch import Tensor
 
 from lab import options as base_options
 from lab.algorithm.metrics import MetricLog, Metrics
+from lab.algorithm.setup import Setup
 from lab.compile.compiler import Compiler
 from lab.memory.base import Memory, MemoryKind, MemorySetup, Sample, Transition
 from lab.memory.rewards import RewardScale
 from lab.net import options as net_options
-from lab.net.factory import NetFactory
 from lab.net.network import Network
 from lab.net.recurrent import RecurrentNet
 from lab.net.stepper import Stepper, TorchStepper
 from lab.ops.schedules import Schedule
 from lab.ops.streams import Purpose, Streams, derive_seed, to_device
-from lab.options import Fraction, PerRow, per_row_keys
-from lab.registry import Choice
-from lab.row_values import Column, RowBlocks, RowNumber, column, evaluated, plain
+from lab.options import Fraction, PerRow
+from lab.row_values import Column, RowBlocks, RowNumber, column, evaluated
 from lab.rows import has_rows
 from lab.spaces.actions import ActionKind
-from lab.spaces.spaces import Spaces
 from lab.state import State, Stateful, declared
-
-
-@dataclass(frozen=True)
-class Setup:
-    seeds: Sequence[int]
-    """One for each session."""
-    envs: int
-    """Of each session. One with several agents counts once for each."""
-    spaces: Spaces
-    max_frame: int
-    device: torch.device
-    nets: NetFactory
-    memory: Choice[base_options.Options] | None
-    reward_scale: RewardScale | None = None
-    """With `env.normalize_reward`."""
-    row_numbers: Sequence[RowNumber] = ()
-    """All that are among its options."""
-
-    @property
-    def sessions(self) -> int:
-        return len(self.seeds)
-
-    @property
-    def frames_per_step(self) -> int:
-        return self.envs // self.spaces.agents
-
-    @property
-    def net(self) -> Any:
-        """The options under `agent.net`."""
-        return self.nets.net and _PlainOptions(self.nets.net)
-
-
-@dataclass(frozen=True)
-class _PlainOptions:
-    """The algorithm's keys and the body's, as the spec has them side by side."""
-
-    choice: Choice[base_options.Options]
-
-    def __getattr__(self, key: str) -> Any:
-        value = getattr(self.choice.added if hasattr(self.choice.added, key) else self.choice.options, key)
-        return plain(value) if key in _OUR_ROW_KEYS else value
-
-
-_OUR_ROW_KEYS = {
-    key
-    for model in (net_options.NetOptions, net_options.CriticOptions, net_options.TargetOptions)
-    for key in per_row_keys(model)
-}
 
 
 class Learner(Protocol):

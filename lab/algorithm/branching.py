@@ -6,11 +6,11 @@ Each head values its own choices, and all learn towards one target: that of the 
 import torch
 from torch import Tensor
 
-from lab.algorithm.base import Setup
 from lab.algorithm.discrete_sac import DiscreteSAC
 from lab.algorithm.dqn import DQN, DoubleDQN, DQNOptions, VanillaDQN
 from lab.algorithm.metrics import Metrics
 from lab.algorithm.sac import SoftActorCritic
+from lab.algorithm.setup import Setup
 from lab.errors import SpecError
 from lab.memory.base import Sample
 from lab.ops.distributions import Categorical, allowed, pick

@@ -5,9 +5,9 @@ from typing import ClassVar, Literal
 import torch
 from torch import Tensor
 
-from lab.algorithm.base import Setup
 from lab.algorithm.metrics import Metrics
 from lab.algorithm.off_policy import DelayedActorOptions, OffPolicyActorCritic
+from lab.algorithm.setup import Setup
 from lab.memory.base import Sample
 from lab.net.options import CriticOptions, NetOptions, TargetOptions
 from lab.ops.schedules import Schedule

@@ -5,8 +5,8 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from lab.algorithm.base import Setup
 from lab.algorithm.sac import SACOptions, SoftActorCritic
+from lab.algorithm.setup import Setup
 from lab.memory.base import Sample
 from lab.ops.distributions import Categorical, allowed, pick
 from lab.row_values import in_use

@@ -5,10 +5,11 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch import Tensor
 
-from lab.algorithm.base import RowDiscount, Setup
+from lab.algorithm.base import RowDiscount
 from lab.algorithm.exploration import ExplorationOptions, exploration_defaults, explore, explore_persistently
 from lab.algorithm.metrics import Metrics
 from lab.algorithm.off_policy import OffPolicy, OffPolicyOptions, TargetNetOptions
+from lab.algorithm.setup import Setup
 from lab.memory.base import Sample
 from lab.net.options import NetOptions, RegressionOptions, TargetOptions
 from lab.ops.distributions import pick

@@ -4,8 +4,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from lab.algorithm.base import Algorithm, AlgorithmOptions, RowDiscount, Setup
+from lab.algorithm.base import Algorithm, AlgorithmOptions, RowDiscount
 from lab.algorithm.metrics import Metrics
+from lab.algorithm.setup import Setup
 from lab.errors import SpecError
 from lab.memory.base import MemoryKind, Sample, Transition
 from lab.memory.replay import Replay

@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lab.algorithm.base import AlgorithmOptions, RowDiscount, Setup
+from lab.algorithm.base import AlgorithmOptions, RowDiscount
 from lab.algorithm.on_policy import OnPolicy
+from lab.algorithm.setup import Setup
 from lab.algorithm.stochastic import Stochastic
 from lab.memory.rollout import OnPolicyBatchReplay, Rollout
 from lab.net.options import SharedBodyOptions

@@ -6,10 +6,10 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch import Tensor
 
-from lab.algorithm.base import Setup
 from lab.algorithm.behaviour import Behaviour
 from lab.algorithm.metrics import Metrics
 from lab.algorithm.policy_value import NET_DEFAULTS, VALUE_LOSS_PATHS, Experience, PolicyValue, PolicyValueOptions
+from lab.algorithm.setup import Setup
 from lab.errors import SpecError
 from lab.memory.rollout import Rollout
 from lab.ops.distributions import Distribution

@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lab.algorithm.base import RowDiscount, Setup
+from lab.algorithm.base import RowDiscount
 from lab.algorithm.metrics import Metrics
 from lab.algorithm.on_policy import OnPolicy, OnPolicyOptions
+from lab.algorithm.setup import Setup
 from lab.algorithm.stochastic import Stochastic
 from lab.memory.rollout import Rollout
 from lab.net.options import NetOptions, PolicyHeadOptions

@@ -5,9 +5,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from lab.algorithm.base import Setup
 from lab.algorithm.metrics import Metrics
 from lab.algorithm.off_policy import DelayedActorOptions, OffPolicyActorCritic
+from lab.algorithm.setup import Setup
 from lab.algorithm.stochastic import Stochastic
 from lab.algorithm.temperature import SoftNetOptions, Temperature, TemperatureOptions
 from lab.memory.base import Sample

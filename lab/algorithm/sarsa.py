@@ -5,11 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lab.algorithm.base import RowDiscount, Setup
+from lab.algorithm.base import RowDiscount
 from lab.algorithm.dqn import QNetOptions
 from lab.algorithm.exploration import ExplorationOptions, exploration_defaults, explore
 from lab.algorithm.metrics import Metrics
 from lab.algorithm.on_policy import OnPolicy, OnPolicyOptions
+from lab.algorithm.setup import Setup
 from lab.memory.base import Transition
 from lab.memory.rollout import Rollout
 from lab.ops.distributions import pick

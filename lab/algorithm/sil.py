@@ -5,10 +5,10 @@ import torch
 from torch import Tensor
 
 from lab.algorithm.actor_critic import ActorCritic, ActorCriticOptions
-from lab.algorithm.base import Setup
 from lab.algorithm.metrics import Metrics
 from lab.algorithm.policy_value import PolicyValue, PolicyValueOptions
 from lab.algorithm.ppo import PPO, PPOOptions
+from lab.algorithm.setup import Setup
 from lab.memory.base import Sample, Transition
 from lab.memory.replay import BatchOptions
 from lab.memory.returns import ReturnReplay

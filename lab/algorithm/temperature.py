@@ -8,7 +8,7 @@ import torch
 from pydantic import model_validator
 from torch import Tensor
 
-from lab.algorithm.base import Setup
+from lab.algorithm.setup import Setup
 from lab.net.options import CriticOptions, NetOptions, PolicyHeadOptions
 from lab.net.stepper import new_stepper
 from lab.options import Count, Fraction, NonNegative, Options, PerRow, Positive, PositiveCount, Real, idle_if, key_error

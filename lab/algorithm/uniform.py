@@ -4,7 +4,8 @@ import numpy as np
 from torch import Tensor
 
 from lab import options as base_options
-from lab.algorithm.base import Algorithm, Setup
+from lab.algorithm.base import Algorithm
+from lab.algorithm.setup import Setup
 from lab.memory.base import Transition
 from lab.ops.streams import Streams
 from lab.registry import register

@@ -52,8 +52,8 @@ def add_comparison(page: Page, lineup: Lineup, folder: Path) -> None:
         page.warning(f"{concern}: {', '.join(names)}.")
     if warning := seed_warning([trial for method in lineup.methods for trial in method.trials.values()]):
         page.warning(warning)
-    for task, rivals in lineup.tasks.items():
-        for note in scoring_notes(rivals[0].trial):
+    for task, entrants in lineup.tasks.items():
+        for note in scoring_notes(entrants[0].trial):
             page.text(f"{task}: {note}")
     _add_table(page, grid)
     page.heading("Learning curves")

@@ -29,7 +29,8 @@ def scale_of(task: str, rivals: Sequence[Entrant], given: References) -> Scale:
     for references in (given, *(get(rival.run.spec, "meta.reference_scores") or {} for rival in rivals)):
         for name in (task, *(rival.env_label for rival in rivals), first.env):
             if name in references:
-                return Scale(*references[name][::sign], "meta.reference_scores")  # type: ignore[call-arg, arg-type]
+                zero, one = references[name][::sign]
+                return Scale(zero, one, "meta.reference_scores")
     env = get(first.trial.spec, "env") or {}
     usual = not (env.get("kwargs") or env.get("max_t") or (first.trial.wrappers and first.trial.scored_by == "return"))
     usual &= not (scoring_notes(first.trial) or env.get("curriculum"))

@@ -263,4 +263,4 @@ def _split(table: pd.DataFrame, numbers: list[int], scored_by: str) -> list[Colu
 
 
 def _showing(log: Columns, column: str) -> Columns:
-    return log | {"return": log.get("logged return" if column == "return" else column, log["frame"] * np.nan)}
+    return {**log, "return": log.get("logged return" if column == "return" else column, log["frame"] * np.nan)}

@@ -66,7 +66,7 @@ class Program:
         """Many calls in one, of a program without outputs. Its last inputs lead with an axis that counts them."""
         starts, count = [values.data_ptr() for values in (*fixed, *each)], len(each[0])
         moves = [0] * len(fixed) + [values.nbytes // count for values in each]
-        self.slots[3::2] = moves
+        self.slots[3::2] = [*moves]
         native = len(self.parts) == 1 and type(self.parts[0]) is Assembly
         for index in range(1 if native else count):
             self.slots[2::2] = [start + index * move for start, move in zip(starts, moves, strict=True)]

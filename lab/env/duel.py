@@ -83,7 +83,8 @@ class DuelCopies(GymCopies):
         return self._replies(super().step(actions), 1)
 
     def _openings(self, frames: np.ndarray) -> np.ndarray:
-        return self._replies(Step(frames, np.zeros(len(frames)), *np.zeros((3, len(frames)), np.bool_), frames), 0).obs
+        no = np.zeros(len(frames), np.bool_)
+        return self._replies(Step(frames, np.zeros(len(frames)), no, no, no, frames), 0).obs
 
     def _replies(self, step: Step, turn: int) -> Step:
         """What follows the end of an episode belongs to the next."""
@@ -100,7 +101,9 @@ class DuelCopies(GymCopies):
         merged = Step(
             np.where(counts[:, None], reply.next_obs, step.next_obs),
             step.reward + np.where(counts, reply.reward, 0),
-            *(ours | (counts & theirs) for ours, theirs in zip(step[2:5], reply[2:5], strict=True)),  # type: ignore[arg-type]
+            step.terminated | (counts & reply.terminated),
+            step.truncated | (counts & reply.truncated),
+            step.restarted | (counts & reply.restarted),
             obs=np.where(waiting[:, None], reply.obs, step.obs),
             info=info,
         )

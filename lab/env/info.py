@@ -12,7 +12,13 @@ from lab.spec.env_options import EnvOptions
 from lab.state import Stateful
 
 UNASKED = {"is_success": "last"}
-_COMBINED = {"sum": np.add, "mean": np.add, "min": np.minimum, "max": np.maximum, "last": lambda _, new: new}
+_COMBINED: dict[str, Any] = {
+    "sum": np.add,
+    "mean": np.add,
+    "min": np.minimum,
+    "max": np.maximum,
+    "last": lambda _, new: new,
+}
 Values = dict[str, np.ndarray]
 """By key, a number for each copy: NaN where it gave none."""
 

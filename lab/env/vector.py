@@ -8,6 +8,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import concatenate, create_empty_array
 
 from lab.env.base import Copies, Fault, Step
 from lab.env.boundary import EnvFault
@@ -72,9 +73,8 @@ class OneCopy(gym.Env[Any, Any]):
         return _lane(observation, 0), _lane(info, 0)
 
     def step(self, action: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        batch = gym.vector.utils.concatenate(
-            space := self.action_space, [action], gym.vector.utils.create_empty_array(space)
-        )
+        empty: Any = create_empty_array(self.action_space)
+        batch = concatenate(self.action_space, [action], empty)
         observation, reward, terminated, truncated, info = self.adapted.step(batch)
         reset = (terminated[0] or truncated[0]) and reset_mode(self.adapted) == AutoresetMode.SAME_STEP
         seen, told = _ending(observation, info, 0) if reset else (_lane(observation, 0), _lane(info, 0))

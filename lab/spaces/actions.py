@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -35,7 +35,8 @@ class Actions:
 
     @classmethod
     def from_dict(cls, saved: dict[str, Any]) -> "Actions":
-        return cls(**saved | {"parts": tuple((path, cls(**part)) for path, part in saved.get("parts", ()))})
+        parts = tuple((path, cls(**part)) for path, part in saved.get("parts", ()))
+        return replace(cls(**saved), parts=parts)
 
     @classmethod
     def of(cls, space: spaces.Space[Any]) -> "Actions":
@@ -208,7 +209,7 @@ class Actions:
 
 def _parts(space: Any, path: Path) -> Iterator[tuple[Path, Actions]]:
     if isinstance(space, spaces.Dict | spaces.Tuple):
-        for key in sorted(space.spaces) if isinstance(space, spaces.Dict) else range(len(space.spaces)):
-            yield from _parts(space[key], (*path, key))
+        for key, part in sorted(space.items()) if isinstance(space, spaces.Dict) else enumerate(space):
+            yield from _parts(part, (*path, key))
     else:
         yield path, Actions.of(space)

@@ -103,6 +103,11 @@ class EnvOptions(Options):
     """For a turn-based game of two."""
 
     @property
+    def names(self) -> list[str]:
+        """Of the env and its wrappers."""
+        return [self.name, *(wrapper.name for wrapper in self.wrappers)]
+
+    @property
     def is_bare(self) -> bool:
         """Whether nothing has to be done to each copy on its own."""
         return self.array_env and not (self.wrappers or self.from_pixels or self.frame_skip > 1 or self.curriculum)

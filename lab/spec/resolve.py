@@ -46,7 +46,7 @@ def _resolve(raw: Any, folder: Path, source: str) -> Spec:
     meta = validate(MetaOptions, written_meta, "meta")
     envs = (env, validate(EnvOptions, env.for_evaluation(meta.eval.env), "meta.eval.env"))
     _check_score(meta, envs[1])
-    named = [*(part.name for one in envs for part in (one, *one.wrappers)), *named]
+    named = [*envs[0].names, *envs[1].names, *named]
     imports = locate_imports(meta.imports, list(dict.fromkeys(named)), folder)
     run_imports(imports)
 

@@ -75,7 +75,7 @@ def _sources(specs: Sequence[Spec]) -> dict[str, Sources]:
 
 def _env_classes(spec: Spec) -> Iterator[type]:
     entry = getattr(gym.registry.get(spec.env.name.rpartition(":")[2]), "entry_point", None)
-    for name in (entry, *(part.name for env in (spec.env, spec.eval_env) for part in (env, *env.wrappers))):
+    for name in (entry, *spec.env.names, *spec.eval_env.names):
         module, _, short = str(name).rpartition(":")
         found = [name, getattr(sys.modules.get(module), short, None)]
         found += [registry.components(kind).get(str(name)) for kind in ("env", "array_env", "wrapper")]

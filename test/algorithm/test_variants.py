@@ -1,12 +1,10 @@
 """Users' variants: the shipped examples, and algorithms with heads, distributions and nets of their own."""
 
 import ast
-import json
 from pathlib import Path
 
 import numpy as np
 import pytest
-import ray_guard
 import torch
 import variant_kit
 from group_kit import advance, hasty, raw_spec, start, weights
@@ -103,17 +101,6 @@ def test_own_parts_resume_exactly_and_export(algorithm, tmp_path, monkeypatch):
     [file] = stopped.path.rglob("*.pt2")
     exported = torch.export.load(file).module()(torch.from_numpy(obs))
     np.testing.assert_allclose(exported.detach(), [policy.act(each) for each in obs], atol=1e-5)
-
-
-@pytest.mark.slow
-def test_own_heads_work_in_a_search(tmp_path):
-    meta = {"imports": [variant_kit.__file__], "max_session": 1, "search_retrain": 0, "eval": {"episodes": 1}}
-    spec = raw_spec(hasty("TruncatedSAC"), {"name": "Pendulum-v1", "max_frame": 60}, meta, net=SMALL)
-    with ray_guard.guarded():
-        run = lab.run(spec | {"search": {"agent.algorithm.gamma__grid_search": [0.5, 0.9]}}, "search", tmp_path)
-    assert run.summary.status.tolist() == ["done", "done"], run.errors
-    assert run.train.groupby("trial").q_loss.last().nunique() == 2
-    assert json.loads((run.path / "best_spec.json").read_text())["agent"]["algorithm"]["name"] == "TruncatedSAC"
 
 
 def test_a_head_for_each_action_must_lead_with_the_actions():

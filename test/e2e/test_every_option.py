@@ -76,6 +76,7 @@ ELSEWHERE = {
         "test_a_curriculum_is_set_before_each_reset_and_evaluation_plays_its_end_unless_told_otherwise"
     ),
     "meta.score.name meta.score.mode": "test_the_score_picks_the_best_policy",
+    "env.self_play.copies env.self_play.interval env.self_play.random_share": "test_each_key_of_self_play_counts",
     "meta.compile": "test_auto_compiles_only_a_run_long_enough_to_repay_it",
     "meta.cores": "test_cores_limits_the_processes_of_a_trial",
     "meta.distributed": "test_another_process_moves_the_common_weights_and_optimiser_state",

@@ -121,6 +121,12 @@ def test_self_play_finds_the_winning_moves(algorithm):
     assert len({stack.params[0].sum().item() for stack in group.rivals.stacks}) == 5
 
 
+def test_each_key_of_self_play_counts():
+    blocks = [{}, {"copies": 1}, {"interval": 16}, {"random_share": 1}]
+    groups = [advance(started("PPO", env_of("Nim", 2000) | {"self_play": block}), 100) for block in blocks]
+    assert len({weights(group).sum().item() for group in groups}) == len(blocks)
+
+
 KINDS = {
     "dict": ("PPO", env_of("Guess", 400)),
     "parts": ("SAC", env_of("ArrayGuess", 400, kind="parts")),
