@@ -128,7 +128,7 @@ def compiled_on(subject: Any, function: Callable[..., Any], arrays: Sequence[np.
 
 
 def compiled_like(function: Callable[..., Sequence[Any]], *examples: Any) -> Callable[..., Sequence[np.ndarray]]:
-    """A function of arrays that changes nothing, for arguments like these. If it cannot be compiled, itself."""
+    """A function of arrays that changes nothing, for a first argument of this shape. It may stay as it is."""
     inputs = [np.array(values) for values in examples]
     outputs = [np.array(values) for values in function(*inputs)]
 
@@ -136,7 +136,9 @@ def compiled_like(function: Callable[..., Sequence[Any]], *examples: Any) -> Cal
         for place, values in zip(arrays[len(inputs) :], function(*arrays[: len(inputs)]), strict=True):
             place[...] = values
 
-    def call(*arguments: Any) -> list[np.ndarray]:
+    def call(*arguments: Any) -> Sequence[np.ndarray]:
+        if arguments[0].shape != inputs[0].shape:
+            return function(*arguments)
         for place, values in zip(inputs, arguments, strict=False):
             place[...] = values
         run()  # type: ignore[misc]

@@ -18,6 +18,7 @@ from lab.state import generator_state, is_generator
 
 _LIBRARIES = frozenset(("lab", "torch", "numpy", "pydantic", "typing_extensions", *sys.stdlib_module_names))
 _EFFECTS = ("print", "open", "write", "breakpoint")
+_PLAIN = frozenset((int, float, str, bool, type(None)))
 _DEPTH = 6
 
 
@@ -30,7 +31,8 @@ class Value(NamedTuple):
     summary: Any
 
     def has_changed(self) -> bool:
-        return bool(_summary(self.namespace.get(self.name)) != self.summary)
+        """It is asked at every step. An object that counts by its identity is the usual case."""
+        return id(value := self.namespace.get(self.name)) != self.summary and bool(_summary(value) != self.summary)
 
 
 class Watch:
@@ -81,7 +83,8 @@ class Watch:
 
     def guards(self) -> list[Value]:
         """What it may have read. A program is right only for as long as none of these has changed."""
-        return self._values(self.names) if self.ran_users_code else []
+        names = self.names - {"metrics"}  # another method may add columns of its own to them
+        return self._values(names) if self.ran_users_code or _is_users_class(type(self.subject)) else []
 
     def _values(self, names: set[str] | None) -> list[Value]:
         """With `names`, only what is reached through them. Without, all but the insides of the lab's own parts."""
@@ -102,6 +105,12 @@ class Watch:
                     if name in namespace and not name.startswith("__"):
                         found.append(Value(prefix + name, namespace, name, _summary(namespace[name])))
                         visit(namespace[name], prefix + name, depth + 1)
+                if (
+                    names
+                    and (unset := names.difference(namespace))
+                    and (thing is self.subject or _is_users_class(type(thing)))
+                ):
+                    found.append(Value(f"an attribute of {label}", _FirstOf(namespace, unset), "", _summary(None)))
             if thing is self.subject or _is_users_class(type(thing)):
                 for function in _functions_of(type(thing)):
                     visit(function, label, depth)
@@ -120,7 +129,12 @@ def _namespaces(thing: Any, label: str, whole: bool) -> Iterator[tuple[str, Mapp
             yield f"{label}.", vars(thing)
     elif isinstance(thing, type):
         yield from ((f"{cls.__name__}.", vars(cls)) for cls in thing.__mro__ if _is_users_class(cls))
-    elif hasattr(thing, "__dict__") and not isinstance(thing, BaseModel | Tensor | MethodType | logging.Logger):
+    elif isinstance(thing, BaseModel) and thing.model_config.get("frozen"):
+        return
+    elif not hasattr(thing, "__dict__"):
+        if _is_users_class(type(thing)) and hasattr(thing, "__slots__") and not isinstance(thing, tuple):
+            yield f"{label}.", _Slots(thing)
+    elif not isinstance(thing, Tensor | MethodType | logging.Logger):
         own = whole or not type(thing).__module__.startswith("lab.")
         yield from [(f"{label}.", vars(thing)), *_namespaces(type(thing), label, whole)] if own else ()
 
@@ -152,11 +166,36 @@ class _Closure(_Named):
         return self.namespace[name].cell_contents
 
 
+class _Slots(_Named):
+    """The same for an object without a `__dict__`."""
+
+    def __init__(self, thing: Any) -> None:
+        names = {name for cls in type(thing).__mro__ for name in getattr(cls, "__slots__", ()) if hasattr(thing, name)}
+        super().__init__(dict.fromkeys(names), names)
+        self.thing = thing
+
+    def __getitem__(self, name: str) -> Any:
+        return getattr(self.thing, name) if name in self.names else self.namespace[name]
+
+
+class _FirstOf(_Named):
+    """Whichever of some names has been set since, as over a class's default. Its size tells that cheaply."""
+
+    def __init__(self, namespace: Any, names: set[str]) -> None:
+        super().__init__(namespace, names)
+        self.size = len(namespace)
+
+    def __getitem__(self, _: str) -> Any:
+        return None if len(self.namespace) == self.size else next(iter(self), None)
+
+
 def _summary(value: Any) -> Any:
     """Equal for equal Python values. A tensor counts by where it is, since a program reads what it holds."""
+    if type(value) in _PLAIN:
+        return value if value == value else "NaN"
     if isinstance(value, Tensor):
         return value.data_ptr(), value.shape
-    if isinstance(value, int | float | str | bytes | np.generic | None):
+    if isinstance(value, int | float | str | bytes | np.generic):
         return repr(value)
     if isinstance(value, np.ndarray):
         return value.shape, hash(value.tobytes())

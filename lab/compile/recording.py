@@ -107,6 +107,8 @@ class Recorder(TorchDispatchMode):
     def _view(self, values: Tensor, made: bool = False) -> View:
         if (storage := values.untyped_storage()) not in self.buffers:
             self.buffers[storage] = Buffer(storage.nbytes(), None if made else storage)
+        if self.buffers[storage].nbytes != storage.nbytes():
+            raise Untraceable("it resizes a tensor")
         return View.of(values, self.buffers[storage])
 
 
@@ -118,6 +120,9 @@ class _TensorsStayTensors(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if (name := getattr(function, "__name__", "")) == "backward":
             raise Untraceable("it calls backward, and not self.descend")
-        if name in self.LEAVING:
+        copied = name in ("tensor", "as_tensor", "asarray", "new_tensor") and isinstance(
+            args[-1] if args else 0, list | tuple
+        )
+        if name in self.LEAVING or (copied and found_in(args[-1], Tensor)):
             raise Untraceable(f"it turns a tensor into a Python value ({name.strip('_')})")
         return function(*args, **(kwargs or {}))

@@ -47,7 +47,7 @@ class ArrayEnv:
 def find_array_env(options: EnvOptions, copies: int, spaces: Spaces | None = None) -> ArrayEnv | None:
     """The array version of the env, if there is one and the spec asks for nothing that it lacks."""
     cls, kwargs = registry.components("array_env").get(options.name), decoded(options.kwargs, "env.kwargs")
-    if not (cls and options.is_bare and copies >= cls.min_copies):
+    if not (cls and options.is_bare and copies >= cls.min_copies) or (spaces and spaces.adapts):
         return None
     masked = spaces and spaces.observations.mask_size and not spaces.observations.mask_path
     try:

@@ -77,7 +77,12 @@ class EnvBatch(Stateful):
             self.copies = TeamCopies(*usual)
         elif rival:
             self.copies = DuelCopies(rival, 0 if cut_at else options.self_play.random_share, *usual)
-        elif vectorised and options.is_bare and not options.max_t and (make_vector := vector_maker(options)):
+        elif (
+            vectorised
+            and options.is_bare
+            and not (options.max_t or spaces.adapts)
+            and (make_vector := vector_maker(options))
+        ):
             self.copies = VectorCopies(make_vector, options, spaces, count, width, mark_copy)
         elif not make and (dynamics := find_array_env(options, count // trials, spaces)):
             self.copies = ArrayCopies(dynamics, options, spaces, count, cut_at, compiled)

@@ -47,8 +47,11 @@ def tell(env: gym.Env[Any, Any], options: EnvOptions, progress: Progress) -> Non
 
 def _parts(env: gym.Env[Any, Any]) -> list[Any]:
     """From the outside in, down to a PettingZoo game or a vector env."""
-    inner = vars(env.unwrapped).get("adapted")
-    return [*reversed(list(layers(env))), *([inner.unwrapped] if inner is not None else [])]
+    parts, inner = [*reversed(list(layers(env)))], vars(env.unwrapped).get("adapted")
+    while inner is not None:
+        parts.append(inner)
+        inner = vars(inner).get("env", vars(inner).get("aec_env"))
+    return parts
 
 
 def _has(part: Any, name: str) -> bool:

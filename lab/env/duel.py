@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from lab.env.base import Step
+from lab.env.copy import Copy
 from lab.env.gym_copies import GymCopies
 from lab.env.team import Game
 from lab.errors import SpecError
@@ -58,8 +59,21 @@ class Duel(Game):
         return observation, reward, terminated, truncated, info | outcome
 
 
+class DuelCopy(Copy):
+    def step(self, action: Any, frame: np.ndarray) -> tuple[float, bool, bool, dict[str, Any]]:
+        """A time limit waits for the rival's move, so that the last observation is the learner's own."""
+        reward, terminated, truncated, info = super().step(action, frame)
+        return reward, terminated, truncated and not self.rival_to_move, info
+
+    @property
+    def rival_to_move(self) -> bool:
+        return bool(vars(self.env.unwrapped)["rival_to_move"])
+
+
 class DuelCopies(GymCopies):
     """A step is the learner's move, then all the rivals' at once. Both are recorded, so a replay needs no rival."""
+
+    kind = DuelCopy
 
     def __init__(self, rival: Rival, random_share: float, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -89,7 +103,7 @@ class DuelCopies(GymCopies):
     def _replies(self, step: Step, turn: int) -> Step:
         """What follows the end of an episode belongs to the next."""
         live = self.live.copy()
-        waiting = np.array([on and self.copies[index].env.unwrapped.rival_to_move for index, on in enumerate(live)])  # type: ignore[attr-defined]
+        waiting = np.array([on and self.copies[index].rival_to_move for index, on in enumerate(live)])  # type: ignore[attr-defined]
         if not waiting.any():
             return step
         self.live[:] = waiting

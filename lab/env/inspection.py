@@ -16,6 +16,7 @@ from lab.env import arguments, boundary
 from lab.env.boundary import EnvFault
 from lab.env.carried import GLOBAL_GENERATORS, OwnGlobals
 from lab.env.copy import seed_what_reset_may_not
+from lab.env.curriculum import follows_progress
 from lab.env.info import numbers_in
 from lab.env.make import form_of, make_env
 from lab.env.team import FirstSeat
@@ -74,6 +75,7 @@ def inspect_env(
         if options.self_play != SelfPlayOptions() and form != "duel":
             raise SpecError(f"env.self_play: {options.name} is no turn-based PettingZoo game. Remove it.")
         idles = form == "team" or (form == "vector" and reset_mode(core.adapted) == AutoresetMode.NEXT_STEP)
+        adapts = follows_progress(env, options)
         agents = len(core.names) if form == "team" else 1
         trial = _Tryout(FirstSeat(env) if form == "team" else env, options, Spaces(layout, actions), keys)
         try:
@@ -83,7 +85,12 @@ def inspect_env(
                 raise
     findings = trial.conclude()
     findings.spaces = replace(
-        findings.spaces, global_generators=own_globals.drawn_from(seed), form=form, agents=agents, idles=idles
+        findings.spaces,
+        global_generators=own_globals.drawn_from(seed),
+        form=form,
+        agents=agents,
+        idles=idles,
+        adapts=adapts,
     )
     findings.has_gaps = isinstance(trial.env, FirstSeat) and trial.env.has_gaps
     return findings

@@ -1,7 +1,7 @@
 """PettingZoo's parallel envs. Each agent that may ever play has a seat, and one policy acts for all."""
 
-import numbers
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -95,14 +95,20 @@ class Team(Game):
 
     def _see(self, observations: dict[Any, Any], infos: dict[Any, Any]) -> tuple[list[Any], dict[str, Any]]:
         self.seen |= {name: (observations[name], infos.get(name, {})) for name in self.names if name in observations}
-        given = [infos[name] for name in self.names if infos.get(name)]
-        values = {key: [own[key] for own in given if key in own] for own in given for key in own}
-        means = {
-            key: fmean(own) if isinstance(own[0], numbers.Real | np.bool_) else own[0] for key, own in values.items()
-        }
-        return [self.seen[name][0] for name in self.names], means | {
+        info = _mean([infos[name] for name in self.names if infos.get(name)] or [{}])
+        return [self.seen[name][0] for name in self.names], info | {
             "infos": [self.seen[name][1] for name in self.names]
         }
+
+
+def _mean(values: list[Any]) -> Any:
+    """Of numbers, however deep in dicts. Anything else is the first agent's."""
+    if all(isinstance(own, dict) for own in values):
+        return {key: _mean([own[key] for own in values if key in own]) for key in dict.fromkeys(chain(*values))}
+    numbers = [np.asarray(own) for own in values if isinstance(own, int | float | np.generic | np.ndarray)]
+    if len(numbers) == len(values) and all(own.size == 1 and own.dtype.kind in "biuf" for own in numbers):
+        return fmean(own.item() for own in numbers)
+    return values[0]
 
 
 class FirstSeat(gym.Wrapper[Any, Any, Any, Any]):

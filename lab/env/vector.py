@@ -9,6 +9,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import concatenate, create_empty_array
+from pydash import get
 
 from lab.env.base import Copies, Fault, Step
 from lab.env.boundary import EnvFault
@@ -42,6 +43,11 @@ def _lane(batch: Any, index: int) -> Any:
 def _is_given(info: Mapping[str, Any], key: Any, index: int) -> bool:
     has_lanes = isinstance(info[key], Mapping | tuple | list) or np.ndim(info[key])
     return bool(has_lanes and not (str(key)[:1] == "_" and key[1:] in info) and info.get(f"_{key}", {index: 1})[index])
+
+
+def _givers(info: Mapping[str, Any], key: str) -> Any:
+    parent, _, leaf = key.rpartition(".")
+    return info.get(f"_{key}", True) if key in info else get(info, f"{parent}._{leaf}", True)
 
 
 def _ending(observation: Any, info: Mapping[str, Any], index: int) -> tuple[Any, dict[str, Any]]:
@@ -125,7 +131,7 @@ class VectorCopies(Copies):
                 for key in self.keys:
                     if (found := numbers_in(info, key, self.options, self.width)) is not None:
                         column = values.setdefault(key, np.full(count, math.nan))
-                        column[rows] = np.where(info.get(f"_{key}", True) & ~idle[rows], found, math.nan)
+                        column[rows] = np.where(_givers(info, key) & ~idle[rows], found, math.nan)
                 for index in np.flatnonzero(ended).tolist() if mode == AutoresetMode.SAME_STEP else ():
                     last, told = _ending(seen, info, index)
                     layout.write(last, told, next_obs[rows][index])

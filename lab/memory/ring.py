@@ -147,7 +147,7 @@ class Ring(Stateful):
 
     def sequence(self, rows: np.ndarray, length: int, *, next_obs: bool) -> np.ndarray:
         """`length` observations that end with those of `rows`, or with their next ones; then which start afresh."""
-        steps = self._history(rows, length - next_obs)
+        steps = self._history(rows, length)[next_obs:]
         seen = [*map(self.obs, steps), *([self.next_obs(rows)] if next_obs else [])]
         first = np.stack([*(self.read("first", step) for step in steps), *[rows < 0] * next_obs], -1)
         return np.concatenate([*seen, first.astype(seen[0].dtype)], -1)

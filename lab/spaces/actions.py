@@ -209,6 +209,8 @@ class Actions:
 
 def _parts(space: Any, path: Path) -> Iterator[tuple[Path, Actions]]:
     if isinstance(space, spaces.Dict | spaces.Tuple):
+        if isinstance(space, spaces.Dict) and not all(isinstance(key, str) for key in space):
+            raise SpecError("env.name: the keys of a Dict action should be text. For numbered parts, use a Tuple.")
         for key, part in sorted(space.items()) if isinstance(space, spaces.Dict) else enumerate(space):
             yield from _parts(part, (*path, key))
     else:

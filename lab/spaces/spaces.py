@@ -19,6 +19,8 @@ class Spaces:
     form: Literal["single", "vector", "team", "duel"] = "single"
     agents: int = 1
     """How many seats each copy of it has."""
+    adapts: bool = False
+    """Whether it follows the progress of training, which only a copy on its own can."""
     idles: bool = False
     """Whether a step may mean nothing for a seat: its agent is away, or its copy of a vector env is being reset."""
 

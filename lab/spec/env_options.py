@@ -114,7 +114,7 @@ class EnvOptions(Options):
 
     def for_evaluation(self, changes: Mapping[str, Any]) -> dict[str, Any]:
         """This block at the end of its curriculum, with the `changes` of `meta.eval.env`."""
-        block = self.model_dump(mode="json")
+        block = self.model_dump()
         block["curriculum"] = {name: schedule.at(2**62, 1) for name, schedule in self.curriculum.items()}
         kwargs = changes.get("kwargs", {})
         same = changes.get("name", self.name) == self.name and isinstance(kwargs, dict)

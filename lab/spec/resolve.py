@@ -47,7 +47,7 @@ def _resolve(raw: Any, folder: Path, source: str) -> Spec:
     envs = (env, validate(EnvOptions, env.for_evaluation(meta.eval.env), "meta.eval.env"))
     _check_score(meta, envs[1])
     named = [*envs[0].names, *envs[1].names, *named]
-    imports = locate_imports(meta.imports, list(dict.fromkeys(named)), folder)
+    imports = locate_imports(meta.imports, named, folder)
     run_imports(imports)
 
     given = _named(agent.get("algorithm"), "agent.algorithm", "name")

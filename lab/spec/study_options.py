@@ -71,4 +71,5 @@ def complete_from_study(raw: dict[str, Any], study: StudyOptions, folder: Path) 
         for block in blocks
         for key, value in block.items()
         for text in (key, *(value if isinstance(value, list) else [value]))
+        if isinstance(text, str)
     ]

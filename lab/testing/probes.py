@@ -83,5 +83,6 @@ def _mistakes(agent: Agent, row: int, task: Task, kind: str) -> Iterator[str]:
 
 def _value(agent: Agent, frames: np.ndarray) -> list[float] | None:
     """Each session's value of its first frame. A net that reads several frames has no value for one alone."""
-    values = agent.algorithm.values(torch.from_numpy(frames)) if agent.observer.history == 1 else None
+    alone = agent.observer.history == 1 and not agent.observer.replayed_steps
+    values = agent.algorithm.values(torch.from_numpy(frames)) if alone else None
     return None if values is None else values[:, 0].tolist()

@@ -104,7 +104,7 @@ def _inspect(spec: Spec, depth: str, here: bool) -> Findings:
     if apart_in_evaluation:
         with blaming("meta.eval"):
             ours, theirs = findings.spaces, findings_of(spec.eval_env, keys).spaces
-        if replace(theirs, global_generators=ours.global_generators, idles=ours.idles) != ours:
+        if replace(theirs, global_generators=ours.global_generators, idles=ours.idles, adapts=ours.adapts) != ours:
             raise SpecError(
                 "meta.eval.env: gives an env whose observations, masks, actions or agents are not those of the "
                 "training env. One policy has to fit both."

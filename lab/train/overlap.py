@@ -24,17 +24,21 @@ Steps = list[tuple[Any, ...]]
 """Each is a transition's fields, the net's outputs that chose its action, and any idle seats."""
 
 
+def _acts_in_its_own_way(agent: Agent) -> bool:
+    methods = (getattr(type(agent.algorithm), name, None) for name in ("act", "distribution"))
+    return any(method and not method.__module__.startswith("lab.") for method in methods)
+
+
 def check_overlap(agent: Agent) -> None:
     algorithm, name = agent.algorithm, agent.spec.algorithm.name
-    own_act = not all(
-        getattr(type(algorithm), m, len).__module__.startswith(("lab.", "builtins")) for m in ("act", "distribution")
-    )
     obstacles = {
         "the sessions are workers of one model": agent.spec.meta.distributed,
         f"{name} has no ratio to correct for an older policy. PPO, ACER and off-policy algorithms can overlap": not (
             isinstance(algorithm, OffPolicy) or isinstance(getattr(algorithm, "behaviour", None), Behaviour)
         ),
-        f"{name} acts in its own way and keeps state, which acting and learning could not share": own_act
+        f"{name} acts in its own way and keeps state, which acting and learning could not share": _acts_in_its_own_way(
+            agent
+        )
         and algorithm.undeclared(),
         "the env or a layer of the net draws from a global generator, which two threads cannot share": (
             agent.spaces.global_generators or any(net.stack.may_draw for net in agent.nets.built)
@@ -57,6 +61,7 @@ class Overlap(Stateful):
             math.ceil(algorithm.options.training_frequency / setup.frames_per_step) if off_policy else algorithm.horizon
         )
         self.steps: Steps = []
+        self.acts_in_its_own_way = _acts_in_its_own_way(learner)  # and so may read any net
         self.thread = ThreadPoolExecutor(
             1, "learner", *((torch.cuda.set_device, (setup.device,)) if setup.device.type == "cuda" else ())
         )
@@ -89,7 +94,10 @@ class Overlap(Stateful):
     def hand_over(self) -> None:
         """Gives the collector the learner's policy."""
         theirs, ours = self.learner, self.collector
-        ours.algorithm.actor.follow(theirs.algorithm.actor, 1)
+        for net, learned in zip(ours.nets.built, theirs.nets.built, strict=True):
+            if net is ours.algorithm.actor or self.acts_in_its_own_way:
+                for copy, original in zip((net, *net.targets), (learned, *learned.targets), strict=True):
+                    copy.follow(original, 1)
         if theirs.observer.moments:
             ours.observer.mean.copy_(theirs.observer.mean)
             ours.observer.std.copy_(theirs.observer.std)

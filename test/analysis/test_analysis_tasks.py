@@ -38,7 +38,11 @@ def two_envs(tmp_path):
 
 
 def test_every_key_of_env_is_either_the_tasks_or_the_learners():
-    assert {key for key in EnvOptions.model_fields if f"env.{key}" not in TASK_KEYS} == LEARNERS_KEYS | {"wrappers"}
+    assert {key for key in EnvOptions.model_fields if f"env.{key}" not in TASK_KEYS} == LEARNERS_KEYS | {
+        "wrappers",
+        "log_info",
+        "self_play",
+    }
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import random
 import time
 import warnings
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -89,9 +90,18 @@ FROZEN = {
     "random": (lambda self, q: random.random(), "random"),
     "numpy random": (lambda self, q: np.random.rand(), "random"),
     "torch random": (lambda self, q: torch.rand(()), "random"),
+    "list of tensors": (lambda self, q: torch.tensor([row.mean() for row in q])[:, None], "value"),
+    "set later": (lambda self, q: getattr(self, "later", 0), "later|attribute"),
+    "slots": (lambda self, q: self.slotted.value, "value"),
+    "resized": (lambda self, q: torch.sum(q.detach(), 2, out=torch.empty(0)), "resizes"),
     "print": (lambda self, q: print() or 1, "print"),
     "later branch": (lambda self, q: 1 if self.outside < 2 else 5, "outside"),
 }
+
+
+@dataclass(slots=True)
+class Slotted:
+    value: float = 0.0
 
 
 def weighted_by(weight):
@@ -100,6 +110,7 @@ def weighted_by(weight):
         def __init__(self, options, setup):
             super().__init__(options, setup)
             self.count, self.outside, self.seen, self.level, self.array = 0, 1, [], torch.zeros(()), np.zeros(1)
+            self.slotted = Slotted()
 
         def q_target(self, batch):
             return super().q_target(batch) + weight(self, self.actor(batch.obs))
@@ -110,6 +121,7 @@ def weighted_by(weight):
 def change_outside(algorithm):
     algorithm.outside += 1
     SETTINGS["scale"] += 1
+    algorithm.slotted.value = algorithm.later = algorithm.outside
 
 
 @pytest.mark.parametrize("name", FROZEN)
@@ -132,3 +144,15 @@ def test_constants_and_tensors_changed_in_place_stay_compiled():
     with warnings.catch_warnings(action="error"):
         compiled = trained(algorithm, "CartPole-v1", True)
     torch.testing.assert_close(weights(compiled), weights(trained(algorithm, "CartPole-v1", False)), atol=1e-5, rtol=0)
+
+
+def test_a_variant_may_change_what_its_parents_update_reads():
+    def change(algorithm):
+        algorithm.options = algorithm.options.model_copy(update={"val_loss_coef": algorithm.frame})
+
+    lab.register(type("Changing", (lab.PPO,), {"__module__": __name__}))
+    with pytest.warns(UserWarning, match="reads self.options, which has changed"):
+        compiled = trained("Changing", "CartPole-v1", True, change)
+    torch.testing.assert_close(
+        weights(compiled), weights(trained("Changing", "CartPole-v1", False, change)), atol=1e-4, rtol=0
+    )

@@ -72,11 +72,10 @@ ELSEWHERE = {
     "meta.trackers": "test_a_tracker_gets_each_row_once_across_a_resume",
     "meta.overlap": "test_each_round_is_collected_by_the_policy_before_the_last_and_the_ratio_knows",
     "env.log_info": "test_values_from_info_reach_both_logs",
-    "env.curriculum meta.eval.env": (
-        "test_a_curriculum_is_set_before_each_reset_and_evaluation_plays_its_end_unless_told_otherwise"
-    ),
+    "env.curriculum": "test_a_curriculum_is_set_before_each_reset_and_evaluation_plays_its_end_unless_told_otherwise",
+    "meta.eval.env": ("test_a_curriculum_is_set_before_each_reset_and_evaluation_plays_its_end_unless_told_otherwise"),
     "meta.score.name meta.score.mode": "test_the_score_picks_the_best_policy",
-    "env.self_play.copies env.self_play.interval env.self_play.random_share": "test_each_key_of_self_play_counts",
+    "env.self_play": "test_each_key_of_self_play_counts",
     "meta.compile": "test_auto_compiles_only_a_run_long_enough_to_repay_it",
     "meta.cores": "test_cores_limits_the_processes_of_a_trial",
     "meta.distributed": "test_another_process_moves_the_common_weights_and_optimiser_state",
@@ -174,6 +173,7 @@ def contexts():
         ("correlated noise", "TD3", {"algorithm.action_noise": "ornstein_uhlenbeck"}, "algorithm"),
         ("no target noise", "TD3", {"algorithm.target_noise": 0}, "algorithm"),
         ("replaced targets", "DQN", {"net.update_type": "replace", "net.update_frequency": 6}, "net"),
+        ("replayed sequences", "DQN", {"net": cells, "memory.burn_in": 1, "memory.bptt_steps": 1}, "memory"),
         ("flat priorities", "DQN", {"memory": {"name": "PrioritizedReplay", "alpha": 0}}, "memory"),
     ]:  # fmt: skip
         paths = [block if block == "env" else f"agent.{block}" for block in blocks.split()]
@@ -293,6 +293,8 @@ def test_each_option_outside_the_agent_and_env_names_a_test_that_exists():
         name: cls.Options for name, cls in registry.components("tracker").items() if registry.is_built_in(cls)
     }
     options = {leaf for path, model in models.items() for leaf in leaves(model, path)}
-    assert options | {"agent.net.gpu"} == {path for paths in ELSEWHERE for path in paths.split()}
+    assert options | {"agent.net.gpu", "env.self_play", "env.log_info", "env.curriculum"} == {
+        path for paths in ELSEWHERE for path in paths.split()
+    }
     trees = (ast.parse(path.read_text()) for path in Path(__file__).parents[1].glob("*/test_*.py"))
     assert set(ELSEWHERE.values()) <= {getattr(node, "name", None) for tree in trees for node in tree.body}

@@ -69,10 +69,10 @@ def test_each_part_of_a_multidiscrete_action_has_a_head(algorithm, name):
     ids=str,
 )
 def test_a_vector_env_teaches_the_true_values_and_no_reset_step(algorithm, memory, mode):
-    env = env_of("StepsVector", 2400, mode=mode, terminates=True) | {"log_info": {"count": "sum"}}
+    env = env_of("StepsVector", 2400, mode=mode, terminates=True) | {"log_info": {"count": "sum", "late.fee": "mean"}}
     group = started(algorithm, env, memory=memory)
     rows = [row.values for row in reports(finish(group), "train") if "return" in row.values]
-    assert {(row["return"], row["length"], row["info.count"], row["info.is_success"]) for row in rows} == {(3, 3, 6, 1)}
+    assert {(row["return"], row["length"], row["info.count"], row["info.late.fee"]) for row in rows} == {(3, 3, 6, 5)}
     np.testing.assert_allclose(values_of(group, [0], [1], [2]), [[1.75, 1.5, 1]] * 2, atol=0.1)
     one_by_one = (algorithm, mode) == ("SARSA", "NextStep")
     assert type(group.envs.copies).__name__ == ("GymCopies" if one_by_one else "VectorCopies")
@@ -103,9 +103,9 @@ def test_an_id_with_only_a_vector_entry_point_trains_and_starts_new_episodes_at_
 
 @pytest.mark.parametrize("algorithm", ["PPO", "DQN"])
 def test_agents_that_come_and_go_share_a_policy(algorithm):
-    group = started(algorithm, env_of("Relay") | {"log_info": {"alive": "sum"}})
+    group = started(algorithm, env_of("Relay") | {"log_info": {"alive": "sum", "own.b": "sum"}})
     row = reports(finish(group), "eval")[-1].values
-    assert row == {"return": 2.5, "length": 4, "info.alive": 4} and group.frame == 3000
+    assert row == {"return": 2.5, "length": 4, "info.alive": 4, "info.own.b": 3} and group.frame == 3000
     np.testing.assert_allclose(values_of(group, [0, 1], [1, 2], [0, 3]), [[1, 1.5, 1.75]] * 2, atol=0.15)
 
 
@@ -119,6 +119,22 @@ def test_self_play_finds_the_winning_moves(algorithm):
     with torch.no_grad():
         assert (group.agent.algorithm.actor(frames).argmax(-1) + 1 == sticks % 3).all()
     assert len({stack.params[0].sum().item() for stack in group.rivals.stacks}) == 5
+
+
+def test_a_game_that_is_cut_short_ends_on_the_learners_own_turn():
+    ring = advance(
+        started("DQN", env_of("Nim") | {"max_t": 3, "self_play": {"random_share": 0}}), 30
+    ).agent.algorithm.memory.ring
+    steps = ring.transitions(ring.latest_rows(29))
+    taken = (steps.obs[..., 2:10].argmax(-1) - steps.next_obs[..., 2:10].argmax(-1) - steps.action - 1)[
+        steps.truncated & ~steps.terminated
+    ]
+    assert len(taken) and taken.min() >= 1  # by the rival
+
+
+def test_a_vector_env_that_adapts_is_told_the_progress():
+    events = finish(started("DQN", env_of("AdaptingVector", 48)))
+    assert [reports(events, "train")[2].values["return"], reports(events, "eval")[-1].values["return"]] == [6, 3]
 
 
 def test_each_key_of_self_play_counts():

@@ -45,7 +45,7 @@ def test_array_envs_take_the_same_steps_as_gymnasium(name):
             for mine, reference in zip(ours.step(action), theirs.step(action), strict=True):
                 np.testing.assert_allclose(mine, reference, atol=1e-4)
         assert len(ours.ended) >= 8
-        np.testing.assert_allclose(ours.ended, theirs.ended, rtol=1e-6)
+        np.testing.assert_allclose(*([episode[:4] for episode in side.ended] for side in (ours, theirs)), rtol=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ class Steps(gym.Env):
     def step(self, action):
         self.count += 1
         info = {"count": "x" if self.text else self.count, "level": self.level, "deep": {"cost": action}}
-        info |= {"is_success": True} if (over := self.count == 3) else {}
+        info |= {"is_success": True, "late": {"fee": 5}} if (over := self.count == 3) else {}
         seen = np.full(self.size, self.count, np.float32)
         return seen, self.pay * (1 + self.level), over and self.terminates, over and not self.terminates, info
 
@@ -39,6 +39,11 @@ class Adapting(gym.Wrapper):
 class StepsVector(SyncVectorEnv):
     def __init__(self, num_envs, mode="NextStep", **kwargs):
         super().__init__([lambda: Steps(**kwargs)] * num_envs, autoreset_mode=mode)
+
+
+class AdaptingVector(StepsVector):
+    def on_progress(self, progress):
+        self.set_attr("level", float(progress.training))
 
 
 class StepsArray(lab.ArrayEnv):
@@ -135,7 +140,13 @@ class Relay(ParallelEnv):
         self.left |= {"b": 3} if self.left.get("a") == 1 else {}
         self.agents = [name for name, left in self.left.items() if left]
         over = {name: not left for name, left in self.left.items()}
-        return self._seen(), rewards, over, dict.fromkeys(over, False), {name: {"alive": 1} for name in over}
+        return (
+            self._seen(),
+            rewards,
+            over,
+            dict.fromkeys(over, False),
+            {name: {"alive": 1, "own": {"b": np.array([name == "b"])}} for name in over},
+        )
 
     def _seen(self):
         self.bits = {name: self.random.integers(2) for name in self.left}

@@ -223,7 +223,7 @@ def test_sessions_and_twin_critics_start_from_different_weights():
 @pytest.mark.parametrize(
     ("algorithm", "net", "message"),
     [
-        ("DQN", "RecurrentNet", "cannot carry recurrent state"),
+        ("SARSA", "RecurrentNet", "cannot carry recurrent state"),
         ("PPOSIL", "RecurrentNet", "cannot carry recurrent state"),
         ("PPO", "DuelingMLPNet", "dueling head needs Q values"),
         ("DQN", "ConvNet", "convolutions need an image"),

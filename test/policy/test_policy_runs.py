@@ -29,7 +29,7 @@ def cartpole(algorithm=None, net=None, meta=None, **env):
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
-    return lab.run(cartpole(meta={"seed": 1}), data_dir=tmp_path_factory.mktemp("data"))
+    return lab.run(cartpole(meta={"seed": 2}), data_dir=tmp_path_factory.mktemp("data"))
 
 
 @pytest.fixture

@@ -48,7 +48,7 @@ def test_results_owe_nothing_to_timing_or_to_a_break(algorithm):
     finish(whole := started(algorithm))
     slowed = started(algorithm)
     observe = slowed.agent.observe
-    slowed.agent.observe = lambda transition: time.sleep(0.002) or observe(transition)
+    slowed.agent.observe = lambda *step: time.sleep(0.002) or observe(*step)
     for steps in (8, 11):  # between rounds, and within one
         finish(resumed := started(algorithm, copy.deepcopy(advance(slowed, steps).state_dict())))
         assert torch.equal(weights(resumed), weights(whole))
@@ -74,3 +74,14 @@ def test_a_run_stops_resumes_and_is_extended_exactly(tmp_path):
 def test_an_algorithm_without_a_ratio_is_refused(tmp_path):
     with pytest.raises(lab.SpecError, match=r"meta.overlap: cannot be used, since \w+ has no ratio"):
         lab.run(raw_spec("A2C", meta={"overlap": True}), data_dir=tmp_path)
+
+
+def test_a_variant_that_acts_in_its_own_way_is_handed_every_net():
+    @lab.register
+    class Guided(lab.DiscreteSAC):
+        def act(self, outputs, random):
+            return super().act(outputs, random)
+
+    overlap = advance(started("Guided"), 20).overlap
+    assert overlap.learner.algorithm.opt_steps.all()
+    assert torch.equal(*(agent.algorithm.critics.stack.params for agent in (overlap.learner, overlap.collector)))
