@@ -27,9 +27,10 @@ LIMIT = """
 #include "vectors.h"
 extern "C" float spin(int count, float scale) {
   Floats sums[12];
-  for (int i = 0; i < 12; i++) sums[i] = all(i);
-  while (count--) UNROLLED for (int i = 0; i < 12; i++) sums[i] = sums[i] * scale + 1;
-  for (int i = 1; i < 12; i++) sums[0] += sums[i];
+  UNROLLED for (int i = 0; i < 12; i++) sums[i] = all(i);
+  const Floats factor = all(scale), one = all(2 * scale);
+  while (count--) { UNROLLED for (int i = 0; i < 12; i++) sums[i] = sums[i] * factor + one; }
+  UNROLLED for (int i = 1; i < 12; i++) sums[0] += sums[i];
   return total(sums[0]);
 }
 extern "C" int operations() { return 12 * 2 * LANES; }

@@ -15,22 +15,26 @@ from lab.compile.assembly import Assembly
 from lab.compile.instructions import TYPES, Instruction, copying
 from lab.compile.lowering import lowered
 from lab.compile.recording import Call, Recording, found_in, mapped
-from lab.compile.toolchain import kernels
+from lab.compile.toolchain import holding_python, kernels
 from lab.compile.views import Buffer, View
 from lab.errors import Untraceable
+
+BRIEF = 100_000
+"""Operations that take about as long as a switch between threads."""
 
 
 class Program:
     """Slots 1 and up hold the addresses of the inputs, then of the outputs. All of those are contiguous."""
 
     def __init__(self, recording: Recording, rows: int) -> None:
-        self.kernels = kernels()
         self.inputs = [View.fresh(view.shape, view.dtype) for view in recording.inputs]
         self.outputs = [View.fresh(view.shape, view.dtype) for view in recording.outputs]
         if odd := {view.dtype for view in (*self.inputs, *self.outputs)}.difference(TYPES):
             raise Untraceable(f"it takes or gives tensors of {odd.pop()}")
         self.forms = list(map(_form, self.outputs))
         items = [item for call in recording.calls for item in lowered(call)]
+        work = sum(math.prod((*item.operands[0].shape, *item.core)) for item in items if isinstance(item, Instruction))
+        self.kernels = holding_python(kernels()) if work < BRIEF else kernels()
         # torch needs its tensors to stay in one place, so the inputs that it reads are copied there.
         torch_reads = {view.buffer for item in items if isinstance(item, Call) for view in found_in(item, View)}
         written = {view.buffer for item in items for view in _written(item)}

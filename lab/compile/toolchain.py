@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock
 
@@ -28,6 +29,11 @@ class NoKernels(Exception):
 
 def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lockstep-lab"
+
+
+def holding_python(run: Any) -> Kernels:
+    """The same without letting other threads run meanwhile. For brief work, getting Python back would take longer."""
+    return ctypes.cast(run, ctypes.PYFUNCTYPE(ctypes.c_int, *run.argtypes))  # type: ignore[type-var, return-value]
 
 
 def kernels() -> Kernels:
