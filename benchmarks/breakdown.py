@@ -25,13 +25,15 @@ from lab.train.group import SessionGroup
 PARTS = ("Envs", "Acting", "Sampling", "Learning", "The rest")
 LIMIT = """
 #include "vectors.h"
+#define EACH(f) f(0) f(1) f(2) f(3) f(4) f(5) f(6) f(7) f(8) f(9) f(10) f(11)
+#define BEGIN(i) Floats sum##i = all(i);
+#define STEP(i) sum##i = sum##i * factor + one;
+#define ADD(i) + sum##i
 extern "C" float spin(int count, float scale) {
-  Floats sums[12];
-  UNROLLED for (int i = 0; i < 12; i++) sums[i] = all(i);
   const Floats factor = all(scale), one = all(2 * scale);
-  while (count--) { UNROLLED for (int i = 0; i < 12; i++) sums[i] = sums[i] * factor + one; }
-  UNROLLED for (int i = 1; i < 12; i++) sums[0] += sums[i];
-  return total(sums[0]);
+  EACH(BEGIN)
+  while (count--) { EACH(STEP) }
+  return total(one EACH(ADD));
 }
 extern "C" int operations() { return 12 * 2 * LANES; }
 """
@@ -45,9 +47,9 @@ def arithmetic_limit() -> float:
         library = ctypes.CDLL(f"{scratch}/limit.so")
     rates = []
     for _ in range(20):
-        began = time.perf_counter()
+        began = time.thread_time()
         library.spin(5_000_000, ctypes.c_float(0.5))
-        rates.append(5_000_000 * library.operations() / (time.perf_counter() - began))
+        rates.append(5_000_000 * library.operations() / (time.thread_time() - began))
     return max(rates)
 
 
