@@ -33,7 +33,7 @@ def cache_folder() -> Path:
 
 def holding_python(run: Any) -> Kernels:
     """The same without letting other threads run meanwhile. For brief work, getting Python back would take longer."""
-    return ctypes.cast(run, ctypes.PYFUNCTYPE(ctypes.c_int, *run.argtypes))  # type: ignore[type-var, return-value]
+    return ctypes.cast(run, ctypes.PYFUNCTYPE(ctypes.c_int, *run.argtypes))
 
 
 def kernels() -> Kernels:
