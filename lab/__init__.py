@@ -11,20 +11,26 @@ if TYPE_CHECKING:
         A2C,
         A3C,
         ACER,
+        BC,
         DDPG,
         DDQN,
         DQN,
         PPO,
         PPOSIL,
+        PQN,
+        QRDQN,
         SAC,
         SARSA,
         SIL,
         TD3,
+        TD3BC,
+        TQC,
         ActorCritic,
         CrossQ,
         DiscreteCrossQ,
         DiscreteSAC,
         DoubleDQN,
+        Rainbow,
         Random,
         Reinforce,
         SoftActorCritic,
@@ -46,11 +52,12 @@ if TYPE_CHECKING:
     from lab.memory.rollout import Rollout
     from lab.net.base import Inputs, Net
     from lab.net.heads import Head
+    from lab.net.network import Network
     from lab.net.options import CriticOptions, PolicyHeadOptions
     from lab.net.torch_optimizer import OptimizerSpec
     from lab.ops.schedules import Schedule
     from lab.ops.streams import Streams
-    from lab.options import Options, PerRow
+    from lab.options import Count, Fraction, NonNegative, Options, PerRow, Positive, PositiveCount, Real, idle_if
     from lab.policy.policy import Policy
     from lab.registry import register
     from lab.store.logs import Report
@@ -59,8 +66,8 @@ if TYPE_CHECKING:
 # Names load at first use, so that `--help` does not wait for torch, nor `load_policy` for pandas.
 _HOMES = {
     "lab.policy.policy": "Policy",
-    "lab.algorithm": "A2C A3C ACER ActorCritic CrossQ DDPG DDQN DQN DiscreteCrossQ DiscreteSAC DoubleDQN PPO PPOSIL "
-    "Random Reinforce SAC SARSA SIL SoftActorCritic TD3 VanillaDQN",
+    "lab.algorithm": "A2C A3C ACER ActorCritic BC CrossQ DDPG DDQN DQN DiscreteCrossQ DiscreteSAC DoubleDQN PPO "
+    "PPOSIL PQN QRDQN Rainbow Random Reinforce SAC SARSA SIL SoftActorCritic TD3 TD3BC TQC VanillaDQN",
     "lab.algorithm.base": "Algorithm",
     "lab.algorithm.setup": "Setup",
     "lab.algorithm.off_policy": "OffPolicy",
@@ -79,11 +86,12 @@ _HOMES = {
     "lab.memory.rollout": "Rollout",
     "lab.net.base": "Inputs Net",
     "lab.net.heads": "Head",
+    "lab.net.network": "Network",
     "lab.net.options": "CriticOptions PolicyHeadOptions",
     "lab.net.torch_optimizer": "OptimizerSpec",
     "lab.ops.schedules": "Schedule",
     "lab.ops.streams": "Streams",
-    "lab.options": "Options PerRow",
+    "lab.options": "Count Fraction NonNegative Options PerRow Positive PositiveCount Real idle_if",
     "lab.registry": "register",
     "torch": "Tensor",
 }

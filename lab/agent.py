@@ -1,6 +1,7 @@
 """Everything that learns, for a group of sessions."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -8,15 +9,16 @@ import torch
 from torch import Tensor
 
 from lab.algorithm.base import Algorithm, discount_of
+from lab.algorithm.off_policy import OffPolicy
 from lab.algorithm.setup import Setup
 from lab.compile.compiler import Compiler
+from lab.env.make import make_env
 from lab.errors import RunError, SpecError
 from lab.memory.base import Memory, Transition
 from lab.memory.replay import Replay
 from lab.memory.rewards import RewardShaper
 from lab.net.actor import Actor
 from lab.net.factory import NetFactory, is_dueling
-from lab.net.heads import DuelingHead
 from lab.net.observer import Observer
 from lab.net.stepper import TorchStepper
 from lab.ops.streams import to_device
@@ -67,6 +69,9 @@ class Agent(Stateful):
             spec.memory,
             self.rewards.scale,
             numbers,
+            self.rewards.fixed,
+            partial(make_env, self.spec.env),
+            spec.demos,
         )
         self.algorithm: Algorithm = _form(spec, spaces)(spec.algorithm.options, setup)
         self._require_fitting_nets()
@@ -92,7 +97,8 @@ class Agent(Stateful):
         return [values.numpy(force=True) for values in results.values()]
 
     def _act(self, frame: Tensor, first: Tensor) -> dict[str, Tensor]:
-        outputs = self.actor.run(frame, first)
+        with self.nets.noise.on(self.algorithm.random, acting=True):
+            outputs = self.actor.run(frame, first)
         action = self.algorithm.act(outputs, self.algorithm.random)
         if self.spec.meta.distributed:
             self.algorithm.note_behaviour(outputs, action)
@@ -104,8 +110,9 @@ class Agent(Stateful):
 
     def compile(self) -> None:
         self.algorithm.compiler = Compiler(self, self.algorithm, ("frame", "opt_steps", "levels"))
-        if isinstance(memory := self.algorithm.memory, Replay):
-            memory.compiled = self.device.type == "cpu"
+        for memory in vars(self.algorithm).values():
+            if isinstance(memory, Replay):
+                memory.compiled = self.device.type == "cpu"
 
     def observe(self, transition: Transition[np.ndarray], idle: np.ndarray | None = None) -> None:
         """Nothing is learned from the seats that were `idle`."""
@@ -116,11 +123,21 @@ class Agent(Stateful):
                 raise RunError(CANNOT_SKIP)
         if self.rewards.changes_rewards:
             ended, raw = transition.terminated | transition.truncated, self.algorithm.takes_raw_rewards
-            transition = transition._replace(reward=self.rewards(transition.reward, ended, raw))
+            reward = self.rewards(transition.reward, ended, raw)
+            if not (self.algorithm.memory and self.algorithm.memory.shapes_rewards):
+                transition = transition._replace(reward=reward)
         self.observer.record(transition.obs)
         self.algorithm.advance(self.spec.env.num_envs)
         if self.algorithm.observe(transition):
             self.observer.refresh()
+
+    def learn_offline(self) -> None:
+        algorithm = cast(OffPolicy, self.algorithm)
+        if self.observer.moments and not self.observer.moments.count and algorithm.demos:
+            for frames in np.array_split(algorithm.demos.steps.obs, len(algorithm.demos.steps.obs) // 4096 + 1):
+                self.observer.record(np.broadcast_to(frames, (algorithm.setup.sessions, *frames.shape)))
+                self.observer.refresh()
+        algorithm.learn_offline()
 
     @property
     def nbytes(self) -> int:
@@ -159,13 +176,15 @@ class Agent(Stateful):
                 "agent.net.optim_spec: workers of one model cannot share the state of one of torch's optimisers. "
                 "Use one of the lab's with its own keys, such as Adam or RMSprop."
             )
+        if spec.meta.distributed and spec.algorithm.get("reset_frequency"):
+            raise SpecError("agent.algorithm.reset_frequency: workers of one model cannot reset it. Remove it.")
         if any(net.state_size for net in built) and not self.algorithm.carries_state:
             raise SpecError(
                 f"agent.net.seq_len: {spec.algorithm.name} cannot carry recurrent state through an episode. "
                 "Set seq_len to read a window of observations, or use PPO, A2C, or the lab's own replay."
             )
         heads = [head for net in built for head in net.models(0)[0].heads.values()]
-        if spec.net and is_dueling(spec.net) and not any(isinstance(head, DuelingHead) for head in heads):
+        if spec.net and is_dueling(spec.net) and not any(head.dueling for head in heads):
             raise SpecError(
                 f"agent.net.type: a dueling head needs Q values of discrete actions, and this {spec.algorithm.name} "
                 f"has none. Use {spec.net.name.removeprefix('Dueling')}."

@@ -61,7 +61,7 @@ def per_row_keys(model: type[Options]) -> list[str]:
 
 
 def idle_if(condition: object, reason: str, *keys: str) -> dict[str, str]:
-    """A part of what `idle_keys` or `Algorithm.idle_settings` returns."""
+    """A part of what `idle_keys` or `idle_settings` returns: under `condition`, these keys have no effect."""
     return dict.fromkeys(keys if condition else (), reason)
 
 

@@ -1,13 +1,14 @@
 """What every algorithm must provide, and what it gets for that."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar, Protocol, cast
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from lab import options as base_options
+from lab.algorithm.descent import Learner, descend
 from lab.algorithm.metrics import MetricLog, Metrics
 from lab.algorithm.setup import Setup
 from lab.compile.compiler import Compiler
@@ -24,14 +25,6 @@ from lab.row_values import Column, RowBlocks, RowNumber, column, evaluated
 from lab.rows import has_rows
 from lab.spaces.actions import ActionKind
 from lab.state import State, Stateful, declared
-
-
-class Learner(Protocol):
-    """What `descend` trains."""
-
-    @property
-    def leaves(self) -> list[Tensor]: ...
-    def step(self, grads: Sequence[Tensor]) -> None: ...
 
 
 class AlgorithmOptions(base_options.Options):
@@ -112,7 +105,7 @@ class Algorithm(Stateful):
         self.compiler: Compiler | None = None
         self.uncompiled: list[str] = []
         """The methods that have turned out not to be traceable."""
-        self.memory = cast(Memory, setup.memory and setup.memory.cls(setup.memory.options, self.memory_setup()))
+        self.memory = cast(Memory, setup.memory and self.build_memory(setup.memory.cls, setup.memory.options))
         self.takes_raw_rewards = False
         """Whether `observe` gets rewards before they are normalised, because its replay does that as it is read."""
         if setup.memory and setup.reward_scale:
@@ -120,6 +113,9 @@ class Algorithm(Stateful):
             self.takes_raw_rewards = memory.scales_rewards or memory.kind == "replay"
             if self.takes_raw_rewards and not memory.scales_rewards:
                 self._scale_samples(setup.reward_scale)
+
+    def build_memory(self, cls: type[Memory], options: Any) -> Memory:
+        return cls(options, self.memory_setup())
 
     def _scale_samples(self, scale: RewardScale) -> None:
         """On the memory itself, so that it holds for an algorithm with an `observe` of its own too."""
@@ -135,6 +131,11 @@ class Algorithm(Stateful):
     def defaults(cls, num_envs: int, max_frame: int) -> dict[str, dict[str, Any]]:
         """Values for keys of `algorithm`, `memory`, `net` and `meta` that a spec leaves out."""
         return {}
+
+    @classmethod
+    def is_offline(cls, options: Any) -> bool:
+        """Whether it learns from `agent.demos` alone. No env is then stepped, and frames count samples."""
+        return False
 
     @classmethod
     def kinds_of_action(cls) -> tuple[ActionKind, ...]:
@@ -163,15 +164,13 @@ class Algorithm(Stateful):
         """Takes one vector step, and learns if that is due. Says whether all sessions did."""
         raise NotImplementedError
 
-    def descend(self, loss: Tensor, *nets: Learner) -> None:
-        """One optimiser step on `nets`. The loss is averaged within each session and summed over sessions."""
-        if not loss.dim() or loss.shape[0] != self.setup.sessions:
-            raise ValueError(f"the loss has shape {tuple(loss.shape)}, without the session axis. Leave out .mean().")
-        leaves, total = [net.leaves for net in nets], loss.sum().div(loss.numel() // self.setup.sessions)
-        grads = torch.autograd.grad(total, [leaf for own in leaves for leaf in own], materialize_grads=True)
-        for net, own in zip(nets, leaves, strict=True):
-            net.step(grads[: len(own)])
-            grads = grads[len(own) :]
+    def descend(self, loss: Tensor, *nets: Learner, where: Tensor | None = None) -> None:
+        """One optimiser step on `nets`, in all sessions or those with `where` `[S, 1]` set.
+
+        The loss is averaged within each session and summed over sessions.
+        """
+        together = isinstance(self.net_options, net_options.SharedBodyOptions) and self.net_options.clip_together
+        descend(loss, nets, self.setup.sessions, together, where)
 
     def log(self, **metrics: Tensor) -> None:
         """Adds columns to train.csv, from anywhere inside an update."""
@@ -209,7 +208,8 @@ class Algorithm(Stateful):
         return {}
 
     def _logging(self, update: Callable[..., Metrics], *arguments: Any) -> Metrics:
-        metrics = update(*arguments) | self._logged
+        with self.setup.nets.noise.on(self.random):
+            metrics = update(*arguments) | self._logged
         self._logged.clear()
         self.metrics.add(metrics, self._row)
         return metrics
@@ -265,7 +265,9 @@ class Algorithm(Stateful):
 
     def report(self, sessions: list[int]) -> list[dict[str, float]]:
         """For each of these sessions, the mean of each metric since its last report, and the scheduled values."""
-        values = self.levels | ({"lr": self.actor.stepper.rate} if self.actor.stepper else {})
+        idle = self.options.idle_keys()
+        values = {name: level for name, level in self.levels.items() if f"{name}_spec" not in idle}
+        values |= {"lr": self.actor.stepper.rate} if self.actor.stepper else {}
         return [
             means | {name: float(value[row, 0] if np.ndim(value) else value) for name, value in values.items()}  # type: ignore[index]
             for row, means in zip(sessions, self.metrics.take(sessions), strict=True)
@@ -276,7 +278,17 @@ class Algorithm(Stateful):
         bodies = filter(None, (setup.nets.net, setup.nets.critic_net))
         recurrent = any(issubclass(body.cls, RecurrentNet) and not body.get("seq_len") for body in bodies)
         shapes = (setup.sessions, setup.envs, setup.spaces, setup.nets.observer.history)
-        return MemorySetup(*shapes, gamma, self.horizon, setup.max_frame, setup.device, setup.reward_scale, recurrent)
+        return MemorySetup(
+            *shapes,
+            gamma,
+            self.horizon,
+            setup.max_frame,
+            setup.device,
+            setup.reward_scale,
+            recurrent,
+            setup.shape_reward,
+            setup.make_env,
+        )
 
     def idle_settings(self) -> dict[str, str]:
         """The spec paths that cannot affect this algorithm as it was built, each with the reason."""

@@ -28,9 +28,9 @@ class CrossQ(SoftActorCritic):
             "critic_net": {"batch_renorm": True},
         }
 
-    def build_critics(self) -> Network:
+    def build_critics(self, **changes: Any) -> Network:
         renorm = not (self.setup.nets.net and self.setup.nets.net.get("batch_norm"))
-        return self.setup.nets.critic("q", copies=2, spectral_norm=self.options.spectral_norm, batch_renorm=renorm)
+        return super().build_critics(**{"batch_renorm": renorm} | changes)
 
     def cautions(self) -> list[str]:
         layers = self.critics.models(0)[0].modules()

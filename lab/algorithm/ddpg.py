@@ -70,7 +70,7 @@ class DDPG(OffPolicyActorCritic):
         q = self._by_critic(self.critics(batch.obs, batch.action))
         self.descend(q_loss := batch.weighted(self.q_loss(q, target.unsqueeze(1).expand_as(q))), self.critics)
         if with_actor:
-            self.descend(policy_loss := self.policy_loss(batch.obs), self.actor)
+            self.descend(policy_loss := self.policy_loss(batch), self.actor)
             self.log(policy_loss=policy_loss)
         return {"q_loss": q_loss, "q": q, "td_error": (target - q.detach().amin(1)).abs()}
 
@@ -81,8 +81,8 @@ class DDPG(OffPolicyActorCritic):
     def q_loss(self, q: Tensor, target: Tensor) -> Tensor:
         return self.net_options.loss_spec(q, target)
 
-    def policy_loss(self, obs: Tensor) -> Tensor:
-        return -self.values(obs)
+    def policy_loss(self, batch: Sample) -> Tensor:
+        return -self.values(batch.obs)
 
     def values(self, obs: Tensor) -> Tensor:
         return self._by_critic(self.critics.frozen(obs, self.actor(obs).tanh()))[:, 0]

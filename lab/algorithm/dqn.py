@@ -11,6 +11,7 @@ from lab.algorithm.metrics import Metrics
 from lab.algorithm.off_policy import OffPolicy, OffPolicyOptions, TargetNetOptions
 from lab.algorithm.setup import Setup
 from lab.memory.base import Sample
+from lab.net.network import Network
 from lab.net.options import NetOptions, RegressionOptions, TargetOptions
 from lab.ops.distributions import pick
 from lab.ops.streams import Streams
@@ -48,7 +49,7 @@ class DQN(OffPolicy):
 
     def __init__(self, options: DQNOptions, setup: Setup) -> None:
         super().__init__(options, setup)
-        self.actor = setup.nets.actor("q")
+        self.actor = self.build_actor()
         self.target = self.actor.target() if isinstance(self.net_options, TargetOptions) else self.actor
         if options.action_policy == "ez_greedy":
             self.keep_episode_state(1 + self.actions.size)
@@ -59,6 +60,9 @@ class DQN(OffPolicy):
             "algorithm": {"training_iter": max(1, num_envs // 4)} | exploration_defaults(max_frame),
             "memory": {"name": "Replay"},
         }
+
+    def build_actor(self) -> Network:
+        return self.setup.nets.actor("q")
 
     def act(self, outputs: Tensor, random: Streams) -> Tensor:
         if self.options.action_policy == "ez_greedy":

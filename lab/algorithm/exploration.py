@@ -5,7 +5,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from lab.ops.distributions import allowed
+from lab.ops.distributions import allowed, epsilon_greedy
 from lab.ops.schedules import Schedule
 from lab.ops.streams import Streams
 from lab.options import Options, PerRow
@@ -26,12 +26,9 @@ def exploration_defaults(max_frame: int) -> dict[str, Any]:
 
 
 def explore(q: Tensor, policy: str, level: Tensor, random: Streams) -> Tensor:
-    """Both ways take the largest of some scores with Gumbel noise, which never picks a forbidden action."""
-    noise = random.gumbel(*q.shape[1:])
     if policy == "boltzmann":
-        return torch.addcmul(q, noise, level).argmax(-1)
-    exploring = random.uniform(*q.shape[1:-1], 1) < level
-    return torch.where(exploring & allowed(q), noise, q).argmax(-1)
+        return torch.addcmul(q, random.gumbel(*q.shape[1:]), level).argmax(-1)
+    return epsilon_greedy(q, level, random)
 
 
 def explore_persistently(q: Tensor, level: Tensor, state: Tensor, random: Streams) -> Tensor:

@@ -3,16 +3,24 @@
 from typing import Any, ClassVar
 
 import numpy as np
+import torch
 
 from lab.algorithm.base import Algorithm, AlgorithmOptions, RowDiscount
 from lab.algorithm.metrics import Metrics
 from lab.algorithm.setup import Setup
 from lab.errors import SpecError
-from lab.memory.base import MemoryKind, Sample, Transition
-from lab.memory.replay import Replay
+from lab.memory.base import Memory, MemoryKind, Sample, Transition
+from lab.memory.demos import Demonstrations
+from lab.memory.replay import Replay, ReplayOptions
 from lab.net.options import NetOptions, RegressionOptions, TargetOptions
 from lab.ops.schedules import crossed
-from lab.options import Count, Options, PositiveCount, idle_if
+from lab.options import Count, Fraction, Options, PositiveCount, idle_if
+
+_ONLINE_KEYS = "training_start_step training_frequency training_iter training_batch_iter explore_var_spec action_noise"
+_ONLINE_PATHS = (
+    *(f"agent.algorithm.{key}" for key in (*_ONLINE_KEYS.split(), "ou_theta", "action_policy", "sde_sample_freq")),
+    *("agent.memory.max_size", "agent.memory.use_cer", "env.num_envs"),
+)
 
 
 class OffPolicyOptions(AlgorithmOptions):
@@ -24,6 +32,8 @@ class OffPolicyOptions(AlgorithmOptions):
     """Batches drawn in a round. The default grows with `env.num_envs`."""
     training_batch_iter: PositiveCount = 1
     """Updates on each batch."""
+    demo_share: Fraction = 0.5
+    """The share of each batch that comes from `agent.demos`. At 1, no env is stepped."""
 
     def frames_for_some_updates(self, envs: int) -> int:
         return self.training_start_step + max(2 * envs * self.training_frequency, 500)
@@ -42,7 +52,36 @@ class OffPolicy(Algorithm):
     Options: ClassVar[type[Options]] = OffPolicyOptions
     NetOptions: ClassVar[type[Any] | None] = TargetNetOptions
     memory_kinds: ClassVar[tuple[MemoryKind, ...]] = ("replay",)
+    reads_rewards: ClassVar[bool] = True
+    """If not, demonstrations need only observations and actions."""
+    stored = "demos"
     options: OffPolicyOptions
+    demos: Demonstrations | None = None
+
+    def build_memory(self, cls: type[Memory], options: Any) -> Memory:
+        """Demonstrations take their share of its batches."""
+        offline = self.is_offline(self.options)
+        if not (source := self.setup.demos):
+            return super().build_memory(cls, options)
+        if not isinstance(options, ReplayOptions) or (offline and cls is not Replay):
+            others = "" if offline else ", PrioritizedReplay or HindsightReplay"
+            raise SpecError(
+                f"agent.memory.name: {cls.__name__} does not go with these agent.demos. Use Replay{others}."
+            )
+        size = options.batch_size
+        count = size if offline else round(size * getattr(self.options, "demo_share", 0.5))
+        if not (offline or 0 < count < size):
+            raise SpecError(
+                f"agent.algorithm.demo_share: gives {count} of a batch of {size} to agent.demos. Give each side some, "
+                "set it to 1 to learn offline, or remove agent.demos."
+            )
+        theirs, ours = (options.model_copy(update={"batch_size": n or size}) for n in (count, size - count))
+        self.demos = Demonstrations(source, theirs, self.memory_setup(), self.reads_rewards)
+        return super().build_memory(cls, ours)
+
+    @classmethod
+    def is_offline(cls, options: Any) -> bool:
+        return getattr(options, "demo_share", None) == 1
 
     @property
     def carries_state(self) -> bool:  # type: ignore[override]
@@ -50,7 +89,11 @@ class OffPolicy(Algorithm):
 
     def idle_settings(self) -> dict[str, str]:
         paths = ("agent.memory.burn_in", "agent.memory.bptt_steps")
-        return idle_if(self.carries_state and not self.memory.setup.recurrent, "no net carries recurrent state", *paths)
+        return (
+            idle_if(self.carries_state and not self.memory.setup.recurrent, "no net carries recurrent state", *paths)
+            | idle_if(not self.demos, "agent.demos is not set", "agent.algorithm.demo_share")
+            | idle_if(self.is_offline(self.options), "no env is stepped in offline learning", *_ONLINE_PATHS)
+        )
 
     @classmethod
     def defaults(cls, num_envs: int, max_frame: int) -> dict[str, dict[str, Any]]:
@@ -86,29 +129,49 @@ class OffPolicy(Algorithm):
         if due:
             self.begin_round()
             for _ in range(options.training_iter):
-                batch = self.memory.sample(self.random)
+                batch = own = self.memory.sample(self.random)
+                if self.demos:
+                    batch = _joined(own, self.demos.sample(self.random))
                 for _ in range(options.training_batch_iter):
                     metrics = self.train(batch)
                 if "td_error" in metrics:
-                    self.memory.update_priorities(metrics["td_error"])
+                    self.memory.update_priorities(
+                        metrics["td_error"] if batch is own else metrics["td_error"][:, : own.obs.shape[1]]
+                    )
         self.after_step(before)
         return due
+
+    def learn_offline(self) -> None:
+        """One update on demonstrations, whose samples count as frames."""
+        assert self.demos
+        before = self.frame
+        self.advance(self.demos.options.batch_size)
+        self.begin_round()
+        self.train(self.demos.sample(self.random))
+        self.after_step(before)
 
     def after_step(self, before: int) -> None:
         self.update_targets(before)
 
     @property
     def first_update_frame(self) -> int:
-        return self.options.training_start_step + 1
+        return 0 if self.is_offline(self.options) else self.options.training_start_step + 1
 
     @property
     def updates_per_frame(self) -> float:
         options = self.options
+        if self.is_offline(options):
+            return 1 / self.memory.options.batch_size
         return (
             options.training_iter
             * options.training_batch_iter
             / max(options.training_frequency, self.setup.frames_per_step)
         )
+
+
+def _joined(own: Sample, shown: Sample) -> Sample:
+    shown = shown._replace(weight=None if own.weight is None else torch.ones_like(shown.reward))
+    return Sample._make(None if pair[0] is None else torch.cat(pair, 1) for pair in zip(own, shown, strict=True))
 
 
 class DelayedActorOptions(RowDiscount, OffPolicyOptions):

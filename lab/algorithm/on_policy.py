@@ -1,13 +1,16 @@
 """The schedule of on-policy learning: a round for each rollout."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
+from torch import Tensor
 
 from lab.algorithm.base import Algorithm, AlgorithmOptions
 from lab.algorithm.metrics import Metrics
+from lab.algorithm.minibatches import passes, taken
 from lab.memory.base import MemoryKind, Transition
 from lab.memory.rollout import OnPolicyMemory, Rollout
 from lab.ops.streams import Purpose, Streams, derive_seed
@@ -42,6 +45,16 @@ class OnPolicy(Algorithm):
 
     def train(self, rollout: Rollout) -> None:
         self.optimize(self.update, rollout)
+
+    def optimize_epochs(
+        self, update: Callable[..., Metrics], steps: tuple[Tensor, ...], epochs: int, size: int
+    ) -> None:
+        """`optimize(update, minibatch)` over shuffled passes of `steps`, each of which is `[S, N, ...]`."""
+        for picks in passes(steps[0].shape[1], epochs, size, 1, self.random):
+            self.optimize_each(update, self._take, steps, picks)
+
+    def _take(self, steps: tuple[Tensor, ...], picks: Tensor) -> tuple[Tensor, ...]:
+        return tuple(taken(values, picks) for values in steps)
 
     def observe(self, transition: Transition[np.ndarray]) -> bool:
         self.memory.add(transition)

@@ -1,7 +1,5 @@
 """A policy and a state-value function: what A2C and PPO have in common."""
 
-from collections.abc import Iterator
-from itertools import chain
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -9,9 +7,10 @@ import torch
 from torch import Tensor
 
 from lab.algorithm.base import AlgorithmOptions, RowDiscount
+from lab.algorithm.minibatches import taken
 from lab.algorithm.on_policy import OnPolicy
 from lab.algorithm.setup import Setup
-from lab.algorithm.stochastic import Stochastic
+from lab.algorithm.stochastic import StateDependentOptions, Stochastic
 from lab.memory.rollout import OnPolicyBatchReplay, Rollout
 from lab.net.options import SharedBodyOptions
 from lab.ops.distributions import Distribution
@@ -32,7 +31,7 @@ VALUE_LOSS_PATHS = ("agent.net.loss_spec", "agent.algorithm.normalize_v_targets"
 """What only `PolicyValue.value_loss` reads."""
 
 
-class PolicyValueOptions(RowDiscount, AlgorithmOptions):
+class PolicyValueOptions(RowDiscount, StateDependentOptions, AlgorithmOptions):
     lam: PerRow[Fraction | None] = 0.95
     """GAE's λ."""
     entropy_coef_spec: PerRow[Schedule] = Schedule(start_val=0.0)
@@ -59,23 +58,6 @@ class Experience(NamedTuple):
     state: Tensor
     """The recurrent state before each step; of size 0 for other nets."""
 
-    def minibatches(self, size: int, length: int, random: Streams) -> Iterator["Experience"]:
-        """One shuffled pass. Runs of `length` steps stay whole, and `state` keeps only where each run starts."""
-        return (self.take(steps, length) for same in self.passes(1, size, length, random) for steps in same)
-
-    def passes(self, count: int, size: int, length: int, random: Streams) -> Iterator[Tensor]:
-        """The steps `[minibatches, S, B]` of some shuffled passes, with as many minibatches at a time as are alike."""
-        sessions, steps = self.value.shape
-        starts = np.stack([random.permutation(steps // length) for _ in range(count)]) * length
-        order = ((starts + np.arange(sessions)[:, None] * steps)[..., None] + np.arange(length)).reshape(
-            count, sessions, -1
-        )
-        size = min(steps, max(1, size // length) * length)
-        full = order[..., : steps // size * size].reshape(count, sessions, -1, size).swapaxes(1, 2)
-        rests = order[:, None, :, steps // size * size :]
-        parts = chain(*zip(full, rests, strict=True)) if rests.size else [full.reshape(-1, sessions, size)]
-        return (to_device(np.ascontiguousarray(part), self.value.device) for part in parts)
-
     def without(self, idle: np.ndarray, random: Streams) -> "Experience":
         """Other steps of the same session, drawn at random, take the places of those that are `idle`."""
         steps = np.arange(idle.size).reshape(idle.shape)
@@ -85,11 +67,7 @@ class Experience(NamedTuple):
         return self.take(to_device(steps, self.value.device), 1)
 
     def take(self, steps: Tensor, length: int) -> "Experience":
-        """`steps` `[S, B]` count through all sessions."""
-
-        def taken(values: Tensor, index: Tensor) -> Tensor:
-            return values.flatten(0, 1).index_select(0, index.flatten()).unflatten(0, index.shape)
-
+        """`steps` `[S, B]` count through all sessions. `state` keeps only where each run of `length` starts."""
         return Experience(*map(taken, self, [steps] * (len(self) - 1) + [steps[:, ::length]]))
 
 
@@ -106,8 +84,8 @@ class PolicyValue(Stochastic, OnPolicy):
 
     def __init__(self, options: PolicyValueOptions, setup: Setup) -> None:
         super().__init__(options, setup)
-        shared, head = self.net_options.shared, self.policy_head()
-        self.actor = setup.nets.actor(head, "value") if shared else setup.nets.actor(head)
+        shared = self.net_options.shared
+        self.actor = self.build_actor("value") if shared else self.build_actor()
         self.critic = None if shared else setup.nets.critic("value")
         self.nets = [net for net in (self.actor, self.critic) if net]
         self.recurrent = any(net.state_size for net in self.nets)

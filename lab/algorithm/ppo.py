@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lab.algorithm.behaviour import Behaviour
 from lab.algorithm.metrics import Metrics
+from lab.algorithm.minibatches import passes
 from lab.algorithm.policy_value import NET_DEFAULTS, VALUE_LOSS_PATHS, Experience, PolicyValue, PolicyValueOptions
 from lab.algorithm.setup import Setup
 from lab.errors import SpecError
@@ -15,7 +16,7 @@ from lab.memory.rollout import Rollout
 from lab.ops.distributions import Distribution
 from lab.ops.losses import clipped_surrogate, clipped_value_loss, standardize, symlog
 from lab.ops.schedules import Schedule
-from lab.options import Fraction, Options, PerRow, PositiveCount, idle_if
+from lab.options import Fraction, Options, PerRow, Positive, PositiveCount, idle_if
 from lab.registry import register
 
 
@@ -32,6 +33,10 @@ class PPOOptions(PolicyValueOptions):
     """How far the probability ratio may move from 1."""
     clip_vloss: bool = False
     """Clip the value's change in the same way. This takes the place of `loss_spec` and `normalize_v_targets`."""
+    clip_vloss_eps: PerRow[Positive | None] = None
+    """How far `clip_vloss` lets the value move, in units of return. Null: `clip_eps_spec`."""
+    target_kl: PerRow[Positive | None] = None
+    """A session takes no more steps in a round once a minibatch's `approx_kl` is above 1.5 times this."""
     normalize_advantages: Literal["standardize", "percentile", "none"] = "standardize"
     """For each minibatch. percentile divides by a running range from the 5th to the 95th, if that is above 1."""
     symlog: bool = False
@@ -42,6 +47,9 @@ class PPOOptions(PolicyValueOptions):
     def frames_for_some_updates(self, envs: int) -> int:
         return 2 * envs * self.time_horizon
 
+    def idle_keys(self) -> dict[str, str]:
+        return super().idle_keys() | idle_if(not self.clip_vloss, "clip_vloss is off", "clip_vloss_eps")
+
 
 @register
 class PPO(PolicyValue):
@@ -51,12 +59,15 @@ class PPO(PolicyValue):
     memory_kinds = ("rollout",)
     stored = "behaviour advantage_range"
     by_row = "advantage_range"
+    unsaved = ("near",)
     options: PPOOptions
 
     def __init__(self, options: PPOOptions, setup: Setup) -> None:
         super().__init__(options, setup)
         self.behaviour = Behaviour()
         self.advantage_range = torch.zeros(setup.sessions, 1, device=setup.device)
+        # Which sessions are still within `target_kl` of the policy that acted.
+        self.near = None if options.target_kl is None else torch.ones_like(self.advantage_range, dtype=torch.bool)
         self.run_length = min(options.bptt_steps, options.time_horizon) if self.recurrent else 1
         if options.time_horizon % self.run_length:
             raise SpecError(f"agent.algorithm.bptt_steps: should divide time_horizon ({options.time_horizon}).")
@@ -76,7 +87,9 @@ class PPO(PolicyValue):
     def train(self, rollout: Rollout) -> None:
         experience = self.assess(rollout)
         epochs, size = self.options.training_epoch, self.options.minibatch_size
-        for steps in experience.passes(epochs, size, self.run_length, self.random):
+        if self.near is not None:
+            self.near.fill_(True)
+        for steps in passes(experience.value.shape[1], epochs, size, self.run_length, self.random):
             self.optimize_each(self.update, self._minibatch, experience, steps)
 
     def _minibatch(self, experience: Experience, steps: Tensor) -> Experience:
@@ -89,9 +102,13 @@ class PPO(PolicyValue):
         ratio, entropy = log_ratio.exp(), policy.entropy()
         policy_loss, value_loss = self.policy_loss(policy, ratio, batch), self.value_loss(value, batch)
         loss = policy_loss + self.options.val_loss_coef * value_loss - self.scheduled["entropy_coef"] * entropy
-        self.descend(loss, *self.nets)
         change = ratio.detach() - 1
-        self.log(approx_kl=change - log_ratio.detach(), clip_fraction=change.abs() > self.scheduled["clip_eps"])
+        kl = change - log_ratio.detach()
+        if self.near is not None:
+            self.near &= kl.mean(1, keepdim=True) <= 1.5 * self.options.target_kl  # type: ignore[operator]
+            self.log(stopped_fraction=~self.near)
+        self.descend(loss, *self.nets, where=self.near)
+        self.log(approx_kl=kl, clip_fraction=change.abs() > self.scheduled["clip_eps"])
         return {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy}
 
     def policy_loss(self, policy: Distribution, ratio: Tensor, batch: Experience) -> Tensor:
@@ -102,7 +119,10 @@ class PPO(PolicyValue):
         if self.options.symlog:
             value, batch = symlog(value), batch._replace(value=symlog(batch.value), target=symlog(batch.target))
         if self.options.clip_vloss:
-            return clipped_value_loss(value, batch.value, batch.target, self.scheduled["clip_eps"])
+            own = self.options.clip_vloss_eps
+            return clipped_value_loss(
+                value, batch.value, batch.target, self.scheduled["clip_eps"] if own is None else own
+            )
         return super().value_loss(value, batch)
 
     def _normalized(self, advantage: Tensor) -> Tensor:

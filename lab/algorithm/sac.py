@@ -1,32 +1,51 @@
 """Soft actor-critic (Haarnoja et al. 2018)."""
 
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import torch
+from pydantic import Field, model_validator
 from torch import Tensor
 
 from lab.algorithm.metrics import Metrics
 from lab.algorithm.off_policy import DelayedActorOptions, OffPolicyActorCritic
 from lab.algorithm.setup import Setup
-from lab.algorithm.stochastic import Stochastic
+from lab.algorithm.stochastic import StateDependentOptions, Stochastic
 from lab.algorithm.temperature import SoftNetOptions, Temperature, TemperatureOptions
 from lab.memory.base import Sample
+from lab.net.heads import Head, HeadName
 from lab.net.network import Network
 from lab.net.options import TargetOptions
 from lab.ops.distributions import Distribution, SquashedNormal
 from lab.ops.losses import symlog
-from lab.options import NonNegative, PerRow, idle_if
+from lab.ops.schedules import crossed
+from lab.options import Count, NonNegative, Options, PerRow, PositiveCount, idle_if, key_error
 from lab.registry import register
 from lab.spaces.actions import ActionKind
 
 
-class SACOptions(TemperatureOptions, DelayedActorOptions):
+class SACOptions(StateDependentOptions, TemperatureOptions, DelayedActorOptions):
+    num_critics: Annotated[Count, Field(ge=2, le=100)] = 2
+    """How many critics there are."""
+    critic_subset: PositiveCount | None = None
+    """The target takes the least of this many, drawn at random for each update (REDQ). Null: of all."""
+    policy_q: Literal["min", "mean"] = "min"
+    """Which of the critics' values the actor climbs."""
+    critic_dropout: Annotated[NonNegative, Field(lt=1)] = 0.0
+    """The rate of dropout after each of the critics' hidden linear layers, in every pass of an update (DroQ)."""
+    reset_frequency: PositiveCount | None = None
+    """Frames between fresh starts of all nets and α, with the replay kept. None comes nearer than that to the end."""
     symlog: bool = False
     """Compare Q values and targets on a signed logarithmic scale."""
     spectral_norm: bool = False
     """Spectral norm on each critic's last hidden linear layer."""
     entropy_penalty_coef: PerRow[NonNegative] = 0.0
     """For discrete actions: the weight of a penalty on entropy straying from its running mean."""
+
+    @model_validator(mode="after")
+    def _subset_fits(self) -> Self:
+        if (self.critic_subset or 0) > self.num_critics:
+            raise key_error("critic_subset", f"should be at most num_critics ({self.num_critics}).")
+        return self
 
 
 class SACNetOptions(SoftNetOptions, TargetOptions):
@@ -37,17 +56,17 @@ class SACNetOptions(SoftNetOptions, TargetOptions):
 class SoftActorCritic(Stochastic, OffPolicyActorCritic):
     """Twin critics and a stochastic actor that maximise return plus entropy."""
 
-    Options = SACOptions
+    Options: ClassVar[type[Options]] = SACOptions
     NetOptions: ClassVar[type[Any]] = SACNetOptions
     action_kinds: ClassVar[tuple[ActionKind, ...]] = ("Box",)
-    traceable = True
+    traceable = sde_learns_features = True
     stored = "temperature"
     options: SACOptions
     net_options: SoftNetOptions
 
     def __init__(self, options: SACOptions, setup: Setup) -> None:
         super().__init__(options, setup)
-        self.actor = setup.nets.actor(self.policy_head())
+        self.actor = self.build_actor()
         self.critics = self.build_critics()
         self.targets = self.critics.target() if isinstance(self.net_options, TargetOptions) else self.critics
         self.temperature = Temperature(options, self.net_options, setup)
@@ -61,11 +80,16 @@ class SoftActorCritic(Stochastic, OffPolicyActorCritic):
         """The temperature `[S, 1]`."""
         return self.temperature.alpha
 
-    def build_critics(self) -> Network:
-        return self.setup.nets.critic("q", copies=2, spectral_norm=self.options.spectral_norm)
+    def critic_head(self) -> Head | HeadName:
+        return "q"
+
+    def build_critics(self, **changes: Any) -> Network:
+        options = self.options
+        layers = {"spectral_norm": options.spectral_norm, "dropout": options.critic_dropout} | changes
+        return self.setup.nets.critic(self.critic_head(), copies=options.num_critics, **layers)
 
     def distribution(self, outputs: Tensor) -> Distribution:
-        return SquashedNormal(outputs)
+        return SquashedNormal(self.without_features(outputs))
 
     def update(self, batch: Sample, with_actor: bool = True) -> Metrics:
         q, next_q, next_log_prob = self.look_ahead(batch)
@@ -102,6 +126,9 @@ class SoftActorCritic(Stochastic, OffPolicyActorCritic):
         return loss, entropy, entropy - (-self.actions.size if wanted == "auto" else wanted)
 
     def q_target(self, batch: Sample, next_q: Tensor, next_log_prob: Tensor) -> Tensor:
+        if subset := self.options.critic_subset:
+            draws = self.random.uniform(next_q.shape[1], 1)
+            next_q = next_q.masked_fill((draws > draws.mT).sum(2, keepdim=True) >= subset, torch.inf)
         return batch.reward + batch.discount * (next_q.amin(1) - self.alpha * next_log_prob)
 
     def q_loss(self, q: Tensor, target: Tensor) -> Tensor:
@@ -109,7 +136,7 @@ class SoftActorCritic(Stochastic, OffPolicyActorCritic):
         return self.net_options.loss_spec(*(map(symlog, (q, target)) if self.options.symlog else (q, target)))
 
     def policy_loss(self, q: Tensor, log_prob: Tensor) -> Tensor:
-        return self.alpha * log_prob - q.min(1).values
+        return self.alpha * log_prob - (q.mean(1) if self.options.policy_q == "mean" else q.min(1).values)
 
     def temperature_loss(self, log_alpha: Tensor, excess_entropy: Tensor) -> Tensor:
         """α rises while the policy is more certain than its target."""
@@ -118,13 +145,26 @@ class SoftActorCritic(Stochastic, OffPolicyActorCritic):
     def values(self, obs: Tensor) -> Tensor:
         return _expected(self.critics(obs, self.greedy(self.actor(obs))).mean(1))
 
+    def after_step(self, before: int) -> None:
+        period = self.options.reset_frequency
+        if period and crossed(period, before, self.frame) and self.frame // period < self.setup.max_frame // period:
+            self.actor.reset(self.frame)
+            self.critics.reset(self.frame)
+            self.temperature.reset()
+
     def begin_round(self) -> None:
         super().begin_round()
         self.temperature.schedule(self.frame, self.setup.max_frame)
 
     def idle_settings(self) -> dict[str, str]:
-        paths = ("agent.algorithm.entropy_anneal", "agent.algorithm.entropy_penalty_coef")
-        return super().idle_settings() | idle_if(self.actions.continuous, "the actions are not Discrete", *paths)
+        keys = ("entropy_anneal", "entropy_penalty_coef") if self.actions.continuous else ("critic_subset", "policy_q")
+        reason = "the actions are not Discrete" if self.actions.continuous else "choices take the critics' mean"
+        rare = 2 * (self.options.reset_frequency or 0) > self.setup.max_frame
+        return (
+            super().idle_settings()
+            | {f"agent.algorithm.{key}": reason for key in keys}
+            | idle_if(rare, "the run is shorter than two such periods", "agent.algorithm.reset_frequency")
+        )
 
 
 def _expected(q: Tensor) -> Tensor:

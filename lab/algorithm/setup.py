@@ -1,9 +1,10 @@
 """What every algorithm is built from."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from lab import options as base_options
@@ -31,6 +32,9 @@ class Setup:
     """With `env.normalize_reward`."""
     row_numbers: Sequence[RowNumber] = ()
     """All that are among its options."""
+    shape_reward: Callable[[np.ndarray], np.ndarray] = np.asarray
+    make_env: Any = None
+    demos: str | None = None
 
     @property
     def sessions(self) -> int:

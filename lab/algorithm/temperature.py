@@ -91,6 +91,14 @@ class Temperature(Stateful):
                 anneal.start_ratio + (anneal.end_ratio - anneal.start_ratio) * min(1.0, frame / anneal.frames)
             )
 
-    def step(self, grads: Sequence[Tensor]) -> None:
-        self.stepper.step(grads[0].contiguous())
+    def reset(self) -> None:
+        self.log_alpha.zero_().add_(np.log(self.options.init_alpha))
+        self.alpha.copy_(self.log_alpha.exp())
+        self.stepper.restart()
+
+    def flatten(self, grads: Sequence[Tensor]) -> Tensor:
+        return grads[0].contiguous()
+
+    def step(self, grad: Tensor, where: Tensor | None = None) -> None:
+        self.stepper.step(grad, where)
         self.alpha.copy_(self.log_alpha.clamp_(self.options.log_alpha_min, self.options.log_alpha_max).exp())

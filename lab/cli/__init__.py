@@ -26,6 +26,7 @@ _MODES_HELP = """modes:
   SPEC_FILE [SPEC_NAME] enjoy    play the best policy of that spec's newest run
   RUN_DIR enjoy                  play a saved policy: in a window, or into a video
   RUN_DIR eval                   score a saved policy
+  RUN_DIR record                 play a saved policy into a dataset, for agent.demos
   RUN_DIR resume                 continue a run, or add frames, seeds, trials or variants
   RUN_DIR report                 redraw the report
   RUN_DIR export                 write a policy that runs without this package
@@ -106,11 +107,13 @@ def _parser() -> argparse.ArgumentParser:
         metavar="DIR",
         help="use this folder (within --data-dir, if given), and resume it if it holds this run",
     )
-    add("--episodes", type=_positive, metavar="N", help="episodes to play in enjoy and eval")
+    add("--episodes", type=_positive, metavar="N", help="episodes to play in enjoy, eval and record")
     add("--trial", type=int, metavar="N", help="whose policy to use (default: the best trial)")
     add("--session", type=session, metavar="N", help="whose policy to use (default: the best); eval also takes all")
     add("--which", choices=["best", "last"], help="which of a session's policies (default: best)")
-    add("--format", choices=["gif", "mp4", "pt2", "onnx"], help="gif or mp4 for enjoy; pt2 or onnx for export")
+    add(
+        "--format", choices=["gif", "mp4", "pt2", "onnx", "minari", "npz"], help="two each for enjoy, export and record"
+    )
     add("--ray-address", metavar="ADDRESS", help="run on an existing Ray cluster")
     return parser
 

@@ -10,7 +10,7 @@ _HOMES = {
     "checking": ("check",),
     "doctor": ("doctor",),
     "listing": ("list",),
-    "playing": ("enjoy", "eval", "export"),
+    "playing": ("enjoy", "eval", "record", "export"),
     "reporting": ("report", "compare"),
 }
 

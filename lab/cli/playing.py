@@ -23,6 +23,7 @@ from lab.policy import export
 from lab.policy.choosing import find_policy, find_trial, read_for_use, run_of, runs_with_policies, sound_sessions
 from lab.policy.episodes import PlayedEpisode, score, with_overrides
 from lab.policy.playback import Playback
+from lab.policy.recording import DatasetRecorder
 from lab.policy.saved import SavedPolicy
 from lab.processes import torch_threads
 from lab.spec.assignments import parse_assignments
@@ -69,6 +70,20 @@ def eval_mode(targets: list[str], arguments: Namespace) -> bool:
         means.append(_conclude(saved, episodes, stem))
     for name in means[0] if arguments.session == "all" else ():
         print(_mean_of(name, [own[name] for own in means if name in own], "session"))
+    return True
+
+
+def record_mode(targets: list[str], arguments: Namespace) -> bool:
+    form, count = _format(arguments, "record", ("minari", "npz")), arguments.episodes or EVAL_EPISODES
+    if form == "minari":
+        require_extra("minari", "minari", "h5py", needed_by="record, without --format npz,")
+    with _playing():
+        ((saved, stem),) = _choose_policies(targets, "record", arguments)
+        recorder = DatasetRecorder(saved)
+        episodes = list(_with_progress(recorder.play(count), count))
+        path = stem if form == "minari" else Path(f"{stem}.npz")
+        recorder.write_minari(path) if form == "minari" else recorder.write_npz(path)
+    _conclude(saved, episodes, stem, path)
     return True
 
 
@@ -156,7 +171,7 @@ def _mean_of(name: str, values: Sequence[float], noun: str) -> str:
 
 
 def _conclude(
-    saved: SavedPolicy, episodes: list[PlayedEpisode], stem: Path, video: Path | None = None
+    saved: SavedPolicy, episodes: list[PlayedEpisode], stem: Path, made: Path | None = None
 ) -> dict[str, float]:
     """Prints the means, which it returns, and writes the episodes."""
     rows = [{"return": episode.score} | episode.info for episode in episodes]
@@ -182,7 +197,7 @@ def _conclude(
         "env": saved.spec["env"],
     }
     write_json(path := Path(f"{stem}.json"), record)
-    print(video or path)
+    print(made or path)
     return {name: sum(values) / len(values) for name, values in columns.items()}
 
 

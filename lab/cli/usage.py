@@ -11,7 +11,7 @@ MODE_OPTIONS = {
     "dev": _WRITING,
     **dict.fromkeys(("train", "search", "study"), (*_WRITING, "ray_address", "run_dir")),
     "check": _WRITING,
-    "enjoy": (*_WRITING, *_PICKING, "episodes", "format"),
+    **dict.fromkeys(("enjoy", "record"), (*_WRITING, *_PICKING, "episodes", "format")),
     "eval": (*_WRITING, *_PICKING, "episodes"),
     "resume": (*_WRITING, "ray_address"),
     "report": ("data_dir",),

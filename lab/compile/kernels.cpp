@@ -200,6 +200,18 @@ template <class T> static bool indexed(const Step &step, const Run *runs, Int si
   return true;
 }
 
+// A copy of floats whose source runs along the outer of two loops. Blocks at an edge overlap those before them.
+static void turn(const Run *runs, Int out_stride, Int rows, Int columns) {
+  for (Int row = 0; row < rows; row += LANES)
+    for (Int column = 0; column < columns; column += LANES) {
+      const Int r = least(row, rows - LANES), c = least(column, columns - LANES);
+      Floats block[LANES];
+      UNROLLED for (int i = 0; i < LANES; i++) block[i] = *(Floats *)(runs[1].at + (c + i) * runs[1].stride + r * 4);
+      transpose(block);
+      UNROLLED for (int i = 0; i < LANES; i++) *(Floats *)(runs[0].at + (r + i) * out_stride + c * 4) = block[i];
+    }
+}
+
 static bool innermost(const Step &step, const Run *runs, Int size) {
   switch (step.kind) {
     case MAP: map_as(step.type, step.function, step.operands, runs, size); break;
@@ -239,9 +251,13 @@ extern "C" int run(const Int *code, const Slot *slots, int repeats) {
         }
         Int counters[MOST_LOOPS], loop;
         for (loop = 0; loop < last; loop++) counters[loop] = step.sizes[loop];
+        const bool turns = step.kind == MAP && step.function == COPY && last && runs[0].type == FLOAT32 &&
+                           runs[1].type == FLOAT32 && runs[0].stride == 4 && runs[1].stride > 4 &&
+                           strides[1][last - 1] == 4 && least(step.sizes[last], step.sizes[last - 1]) >= LANES;
         do {
-          if (!innermost(step, runs, step.sizes[last])) return 1;
-          for (loop = last - 1; loop >= 0; loop--) {
+          if (turns) turn(runs, strides[0][last - 1], step.sizes[last - 1], step.sizes[last]);
+          else if (!innermost(step, runs, step.sizes[last])) return 1;
+          for (loop = last - 1 - turns; loop >= 0; loop--) {
             const Int move = --counters[loop] ? 1 : 1 - (counters[loop] = step.sizes[loop]);
             for (Int i = 0; i < step.operands; i++) runs[i].at += move * strides[i][loop];
             if (move == 1) break;

@@ -202,7 +202,7 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("logical_not", "bitwise_not"), _flags(lambda a: a("eq", 0))),
     "copy": lambda _, source, non_blocking=False: source,
     "add": _add,
-    "sub": lambda a, b, alpha=1: a - b * alpha,
+    "sub": lambda a, b, alpha=1: a - b if alpha == 1 else _add(a, b, -alpha),
     "rsub": lambda a, b, alpha=1: b - a * alpha,
     "neg": lambda x: -x,
     "reciprocal": lambda x: 1 / x,

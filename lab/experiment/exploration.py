@@ -134,7 +134,7 @@ class Exploration:
         with quiet_optuna():
             weak = pruner.judge(rung, task_key(TrialResult(self.path, entry.numbers[0]).spec), standings)
         for number, spec in entry.roster.specs.items():
-            here = rung <= max(checkpoint_frames(self.path / f"t{number}"), default=0) < rung + spec.env.num_envs
+            here = rung <= max(checkpoint_frames(self.path / f"t{number}"), default=0) < rung + spec.step_frames
             if not here:
                 continue
             self.ray.open(entry.roster)
@@ -144,18 +144,19 @@ class Exploration:
     def _reach(self, entry: Queued, frame: int, kind: str, start: float, standings: dict[int, float]) -> Routine:
         """Trains it up to `frame`, unless it has been there, and adds how its trials then stood to `standings`."""
         roster, key = entry.roster, str(frame)
+        stop = frame + max((spec.step_frames for spec in roster.specs.values()), default=self.spec.step_frames)
         results = [TrialResult(self.path, number) for number in entry.numbers]
         going_on = [one for one in results if one.number in roster.specs and not is_settled(one.record)]
         if any(key not in one.record.get("standings", {}) for one in going_on):
             yield from self.ray.advance(roster, frame)
             for trial in roster.open:
-                value = standing(TrialResult(self.path, trial.number), kind, start, frame)
+                value = standing(TrialResult(self.path, trial.number), kind, start, stop)
                 trial.record.data.setdefault("standings", {}).setdefault(key, value)
                 trial.record.write()
             results = [TrialResult(self.path, number) for number in entry.numbers]
         for result in results:
             unrecorded = "pack" not in result.record and result.frames >= frame  # as format 1 left them
-            value = standing(result, kind, start, frame) if unrecorded else result.record.get("standings", {}).get(key)
+            value = standing(result, kind, start, stop) if unrecorded else result.record.get("standings", {}).get(key)
             standings |= {} if value is None else {result.number: value}
 
     def _finish(self, entry: Queued) -> Routine:
@@ -173,7 +174,7 @@ class Exploration:
             roster.groups = evenly(sessions, min(len(sessions), max(1, int(roster.reservation.cpu))))
             self.ray.open(roster)
         trials = {number: trial for entry in entries for number, trial in entry.roster.trials.items()}
-        for frame in range(interval, self.spec.session_frames - self.spec.env.num_envs + 1, interval):
+        for frame in range(interval, self.spec.session_frames - self.spec.step_frames + 1, interval):
             standings: dict[int, float] = {}
             start = frame - interval / 2
             yield from self.ray.dispatcher.together(self._reach(one, frame, kind, start, standings) for one in entries)

@@ -1,5 +1,6 @@
 """The transition, and what every memory offers."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, Literal, NamedTuple
 
@@ -69,6 +70,9 @@ class MemorySetup:
     """With `env.normalize_reward`."""
     recurrent: bool = False
     """Whether a net carries state through the episode."""
+    shape_reward: Callable[[np.ndarray], np.ndarray] = np.asarray
+    """From the env's rewards `[S, N]` to those that `add` receives."""
+    make_env: Any = None
 
 
 class Memory(Stateful):
@@ -78,6 +82,8 @@ class Memory(Stateful):
     kind: ClassVar[MemoryKind] = "replay"
     scales_rewards: ClassVar[bool] = False
     """Whether it applies `setup.reward_scale` to what it gives. For a replay that does not, the lab scales samples."""
+    shapes_rewards: ClassVar[bool] = False
+    """Whether `add` takes the env's own rewards, and leaves `setup.shape_reward` until they are read."""
     skips_idle: ClassVar[bool] = False
 
     def __init__(self, options: Any, setup: MemorySetup) -> None:
@@ -95,6 +101,10 @@ class Memory(Stateful):
 
     def update_priorities(self, errors: Tensor) -> None:
         """Receives the TD errors `[S, B]` of the last sample."""
+
+    def check(self) -> list[str]:
+        """Runs once before any work. It may raise SpecError, and returns warnings that each start with a spec path."""
+        return []
 
     @property
     def nbytes(self) -> int:

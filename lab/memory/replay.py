@@ -1,7 +1,7 @@
 """Experience replay."""
 
 from collections.abc import Callable, Sequence
-from typing import Annotated, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 from pydantic import Field
@@ -58,9 +58,12 @@ class Replay(Memory):
         self.ring.add(transition)
 
     def sample(self, random: Streams) -> Sample:
+        return self.read(self.draw(random))
+
+    def draw(self, random: Streams) -> np.ndarray:
         ring, envs = self.ring, self.setup.envs
         steps = (random.fractions(self.options.batch_size) * ((ring.time - ring.oldest) * envs)).astype(np.int64)
-        return self.read(self.without_idle(self.with_newest(steps + ring.oldest * envs), random))
+        return self.without_idle(self.with_newest(steps + ring.oldest * envs), random)
 
     def without_idle(self, steps: np.ndarray, random: Streams) -> np.ndarray:
         """Draws again in place of each step that meant nothing."""
@@ -87,17 +90,30 @@ class Replay(Memory):
             self.reader, self.finals = compiled_like(self._read, steps, ring.time), ring.finals
         return Sample(*map(ring.tensor, self.reader(steps, ring.time)))
 
+    def outcome(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each step's reward, and whether it terminated."""
+        return self.ring.scaled_rewards(rows), self.ring.read("terminated", rows)
+
+    def scaled(self, rewards: np.ndarray) -> np.ndarray:
+        """From the env's own."""
+        rewards, scale = self.setup.shape_reward(rewards), self.setup.reward_scale
+        return (scale(rewards) if scale else rewards).astype(np.float32)
+
     def _read(self, steps: np.ndarray, now: int) -> tuple[np.ndarray, ...]:
+        return self.assemble(steps, now, self.outcome)
+
+    def assemble(self, steps: np.ndarray, now: int, outcome: Callable[[np.ndarray], Any]) -> tuple[np.ndarray, ...]:
+        """The fields of a sample."""
         ring, gamma, envs = self.ring, np.asarray(self.setup.gamma, np.float32), self.setup.envs
         time, env = (steps // envs, steps % envs) if envs > 1 else (steps, 0)
         rows = last = ring.locate(time, env)
-        reward, discount = ring.scaled_rewards(rows), gamma
+        (reward, over), discount = outcome(rows), gamma
         for ahead in range(1, self.options.n_step):
-            going = ~(ring.read("terminated", last) | ring.read("truncated", last)) & (time + ahead < now)
-            last = np.where(going, ring.following(last), last)
-            reward += np.where(going, discount * ring.scaled_rewards(last), 0)
+            going = ~(over | ring.read("terminated", last) | ring.read("truncated", last)) & (time + ahead < now)
+            more, over = outcome(last := np.where(going, ring.following(last), last))
+            reward += np.where(going, discount * more, 0)
             discount = np.where(going, discount * gamma, discount)
-        discount = np.where(ring.read("terminated", last), 0, discount)
+        discount = np.where(over, 0, discount)
         if self.length:
             obs, next_obs = (
                 ring.sequence(rows, self.length, next_obs=False),

@@ -58,11 +58,17 @@ class RewardShaper(Stateful):
 
     def __call__(self, reward: np.ndarray, ended: np.ndarray, raw: bool) -> np.ndarray:
         """With `raw`, normalising and the clip after it are left to whoever applies `scale` later."""
+        reward = self.fixed(reward)
+        if not self.scale:
+            return reward
+        discounted = self.discounted * self.gamma + reward
+        self.scale.moments.add(discounted[..., None])
+        self.discounted = np.where(ended, 0.0, discounted)
+        return reward if raw else self.scale(reward)
+
+    def fixed(self, reward: np.ndarray) -> np.ndarray:
+        """The steps that come before any normalising, and so never change."""
         if self.factor is not None:
             reward = np.sign(reward) if isinstance(self.factor, str) else reward * self.factor
-        if self.scale:
-            discounted = self.discounted * self.gamma + reward
-            self.scale.moments.add(discounted[..., None])
-            self.discounted = np.where(ended, 0.0, discounted)
-            return reward if raw else self.scale(reward)
-        return np.minimum(np.maximum(reward, self.bounds[0]), self.bounds[1]) if self.bounds else reward
+        clips = self.bounds and not self.scale
+        return np.minimum(np.maximum(reward, self.bounds[0]), self.bounds[1]) if clips else reward  # type: ignore[index]

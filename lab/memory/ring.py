@@ -44,6 +44,16 @@ class Ring(Stateful):
         self.free_finals: list[int] = []
         self.time = 0
 
+    @classmethod
+    def holding(cls, steps: Transition[np.ndarray], setup: MemorySetup, earlier: int) -> "Ring":
+        """One lane, filled at once with steps `[N, ...]`, the last of which ends an episode."""
+        ring, ends = cls(len(steps.obs), setup, earlier), np.flatnonzero(steps.terminated | steps.truncated)
+        ring.time, ring.finals = len(steps.obs), np.concatenate([ring.finals, steps.next_obs[ends]])
+        for name in ("action", "reward", "terminated", "truncated", "first"):
+            ring.columns[name][: ring.time] = getattr(steps, name)
+        ring.columns["frame"][: ring.time], ring.columns["final"][ends] = steps.obs, 1 + np.arange(len(ends))
+        return ring
+
     def add_column(self, name: str, dtype: type, *shape: int) -> None:
         self.layout[name] = np.dtype((dtype, shape))
 

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple, get_args
 
 import torch
@@ -15,6 +16,7 @@ from lab.net.base import Net
 from lab.net.heads import Head, HeadName, named_head
 from lab.net.model import Model
 from lab.net.network import Network, with_action
+from lab.net.noise import DroppedLinear, Noise, NoisyLinear
 from lab.net.observer import Observer
 from lab.net.optimizers import Optimizer
 from lab.net.options import CriticOptions, PolicyHeadOptions, TrainingOptions
@@ -40,6 +42,8 @@ class _Design(NamedTuple):
     optimizer: Optimizer | None
     copies: int = 1
     spectral_norm: bool = False
+    dropout: float = 0.0
+    noisy_std: float = 0.0
 
 
 @dataclass
@@ -53,6 +57,7 @@ class NetFactory(Stateful):
     seeds: Sequence[int]
     device: torch.device
     built: list[Network] = field(default_factory=list)
+    noise: Noise = field(default_factory=Noise)
 
     def __post_init__(self) -> None:
         # An algorithm that does not offer these keys gets their defaults.
@@ -60,17 +65,24 @@ class NetFactory(Stateful):
         self.policy_keys = keys if isinstance(keys, PolicyHeadOptions) else PolicyHeadOptions()
         self.critic_keys = keys if isinstance(keys, CriticOptions) else CriticOptions()
 
-    def actor(self, *heads: Head | HeadName) -> Network:
-        """The net that acts. Its first head is what `act` and `greedy` receive."""
+    def actor(self, *heads: Head | HeadName, noisy_std: float = 0.0) -> Network:
+        """The net that acts. Its first head is what `act` and `greedy` receive. `noisy_std` is a noisy net's σ₀."""
         optimizer = self.critic_keys.actor_optim_spec or (self.net.added.optim_spec if self.net else None)
-        return self._build(_Design("actor", self.net, heads, optimizer))
+        return self._build(_Design("actor", self.net, heads, optimizer, noisy_std=noisy_std))
 
-    def critic(self, *heads: Head | HeadName, copies: int = 1, spectral_norm: bool = False, **changes: Any) -> Network:
+    def critic(
+        self,
+        *heads: Head | HeadName,
+        copies: int = 1,
+        spectral_norm: bool = False,
+        dropout: float = 0.0,
+        **changes: Any,
+    ) -> Network:
         """A net from `critic_net`, or else from `net` with `changes` to those options that its body has."""
         assert self.net, "an algorithm without a net has no critic"
         body = self.critic_net or self.net.with_options(changes)
         optimizer = self.critic_keys.critic_optim_spec or body.added.optim_spec
-        return self._build(_Design("critic", body, heads, optimizer, copies, spectral_norm))
+        return self._build(_Design("critic", body, heads, optimizer, copies, spectral_norm, dropout))
 
     def extra(
         self,
@@ -118,8 +130,9 @@ class NetFactory(Stateful):
     def _build(self, design: _Design) -> Network:
         index, rows = len(self.built), [(seed, twin) for seed in self.seeds for twin in range(design.copies)]
 
-        def stack() -> Stack:
-            models = [self._model(design, derive_seed(seed, Purpose.WEIGHTS, index, twin)) for seed, twin in rows]
+        def stack(*reset: int) -> Stack:
+            seeds = [derive_seed(seed, Purpose.WEIGHTS, index, twin, *reset) for seed, twin in rows]
+            models = [self._model(design, seed) for seed in seeds]
             return Stack(models, [derive_seed(seed, Purpose.DROPOUT, index, twin) for seed, twin in rows], self.device)
 
         try:
@@ -161,6 +174,13 @@ class NetFactory(Stateful):
                         "agent.algorithm.spectral_norm: the critic has no hidden linear layer. Turn it off."
                     )
                 nn.utils.parametrizations.spectral_norm(linear[-1])
+            if design.dropout and not model.wrap_hidden(partial(DroppedLinear, noise=self.noise, rate=design.dropout)):
+                raise SpecError(
+                    "agent.algorithm.critic_dropout: the critic has no hidden nn.Linear in a Sequential. Turn it off."
+                )
+            if design.noisy_std:
+                model.wrap_hidden(noisy := partial(NoisyLinear, noise=self.noise, std=design.noisy_std))
+                model.output = noisy(model.output)
         return model
 
     def _heads(self, design: _Design) -> dict[str, Head]:
@@ -170,6 +190,8 @@ class NetFactory(Stateful):
         for index, given in enumerate(design.heads):
             if isinstance(given, Head):
                 name, head = "policy" if design.name == "actor" and not index else "value", copy.deepcopy(given)
+                if dueling and type(head) is Head and head.per_action:
+                    head = Head(*head.shape, per_action=True, dueling=True)
             elif given in get_args(HeadName):
                 name, head = given, named_head(given, self.actions, dueling, self.policy_keys.log_std_init)
             else:

@@ -19,21 +19,26 @@ q: a value for each discrete action, or for the continuous action given as an in
 class Head(nn.Module):
     """Outputs of any `shape` for each observation. A subclass may change `size` and `forward`, and hold parameters.
 
-    With `per_action`, the first axis counts the discrete choices, and the env's mask applies to it. With
-    `takes_action`, the net is called as `net(obs, action)`.
+    With `per_action`, the first axis counts the discrete choices, and the env's mask applies to it. With `dueling`
+    too, they are V + A - mean(A) (Wang et al. 2016). With `takes_action`, the net is called as `net(obs, action)`.
     """
 
-    def __init__(self, *shape: int, per_action: bool = False, takes_action: bool = False) -> None:
+    def __init__(
+        self, *shape: int, per_action: bool = False, takes_action: bool = False, dueling: bool = False
+    ) -> None:
         super().__init__()
-        self.shape, self.per_action, self.takes_action = shape, per_action, takes_action
-        self.size = math.prod(shape)
+        self.shape, self.per_action, self.takes_action, self.dueling = shape, per_action, takes_action, dueling
+        self.size = math.prod(shape) + dueling * math.prod(shape[1:])
         """How many outputs of the net's last linear layer it reads."""
 
     def forward(self, outputs: Tensor) -> Tensor:
         """From `[..., size]`."""
-        if len(self.shape) == 1:
+        if len(self.shape) != 1:
+            outputs = outputs.unflatten(-1, (-1, *self.shape[1:])) if self.shape else outputs.squeeze(-1)
+        if not self.dueling:
             return outputs
-        return outputs.unflatten(-1, self.shape) if self.shape else outputs.squeeze(-1)
+        value, advantage = outputs.split([1, self.shape[0]], -len(self.shape))
+        return value + advantage - advantage.mean(-len(self.shape), keepdim=True)
 
 
 class GaussianHead(Head, Broadcast):
@@ -47,16 +52,12 @@ class GaussianHead(Head, Broadcast):
         return torch.cat([outputs, self.log_std.expand(*outputs.shape[:-1], -1)], -1)
 
 
-class DuelingHead(Head):
-    """Q = V + A - mean(A) (Wang et al. 2016)."""
+class StateDependentHead(Head):
+    """Reads a `StateDependentOutput`, which the model puts in place."""
 
-    def __init__(self, choices: int) -> None:
-        super().__init__(choices, per_action=True)
-        self.size = 1 + choices
-
-    def forward(self, outputs: Tensor) -> Tensor:
-        value, advantage = outputs[..., :1], outputs[..., 1:]
-        return value + advantage - advantage.mean(-1, keepdim=True)
+    def __init__(self, size: int, log_std: float, learns_features: bool) -> None:
+        super().__init__(size)
+        self.log_std, self.learns_features = log_std, learns_features
 
 
 def named_head(name: HeadName, actions: Actions, dueling: bool, log_std: float | None) -> Head:
@@ -67,7 +68,7 @@ def named_head(name: HeadName, actions: Actions, dueling: bool, log_std: float |
             return GaussianHead(actions.reals, log_std, actions.size)
         return Head(actions.size + 2 * actions.reals, per_action=actions.size > 0)
     if not actions.continuous:
-        return DuelingHead(actions.size) if dueling and name == "q" else Head(actions.size, per_action=True)
+        return Head(actions.size, per_action=True, dueling=dueling and name == "q")
     if name == "policy":
         return Head(2 * actions.size) if log_std is None else GaussianHead(actions.size, log_std)
     return Head(takes_action=True) if name == "q" else Head(actions.size)

@@ -1,14 +1,15 @@
 """One session's net as an ordinary module: a body, a linear layer, and the heads that read it."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from lab.net.base import ACTIVATIONS, Broadcast, Inputs
-from lab.net.heads import Head, HeadReader
+from lab.net.heads import Head, HeadReader, StateDependentHead
 from lab.net.recurrent import Recurrence, RecurrentCell
+from lab.net.sde import StateDependentOutput
 
 
 class Zeros(Broadcast):
@@ -34,7 +35,7 @@ class Model(nn.Module):
             features, _ = run_layers(list(layers_of(self.body.eval())), x, state, torch.ones(2, dtype=torch.bool))
         self.flatten = nn.Sequential(nn.Flatten()) if features.dim() > 2 else nn.Sequential()
         size = sum(head.size for head in heads.values())
-        self.output = Zeros(size) if body is None else nn.Linear(features[0].numel(), size)
+        self.output: nn.Module = Zeros(size) if body is None else nn.Linear(features[0].numel(), size)
         self.activation = nn.Sequential(ACTIVATIONS[activation]()) if activation else nn.Sequential()
         self.heads: Any = nn.ModuleDict(heads)
 
@@ -74,6 +75,19 @@ class Model(nn.Module):
                 if head_gain:
                     nn.init.orthogonal_(weight, head_gain)
                     bias.zero_()
+        if isinstance(head := next(iter(self.heads.values())), StateDependentHead):
+            linear = cast(nn.Linear, self.output)
+            self.output = StateDependentOutput(linear, head.size, head.log_std, head.learns_features)
+            head.size = 2 * head.size + linear.in_features
+
+    def wrap_hidden(self, wrap: Callable[[nn.Linear], nn.Module]) -> int:
+        """Replaces those linear layers of the body that run for all sessions at once. Returns how many."""
+        linear = {layer for layer in layers_of(self.body) if type(layer) is nn.Linear and layer.bias is not None}
+        for parent in list(self.body.modules()):
+            for name, child in list(parent.named_children()):
+                if child in linear:
+                    setattr(parent, name, wrap(child))
+        return len(linear)
 
 
 def layers_of(module: nn.Module) -> Iterator[nn.Module]:

@@ -27,7 +27,7 @@ class Network:
     """
 
     def __init__(
-        self, name: str, build: Callable[[], Stack], observer: Observer, actions: Actions, copies: int
+        self, name: str, build: Callable[..., Stack], observer: Observer, actions: Actions, copies: int
     ) -> None:
         self.name, self.build, self.observer, self.actions, self.copies = name, build, observer, actions, copies
         self.stack = build()
@@ -119,9 +119,27 @@ class Network:
     def leaves(self) -> list[Tensor]:
         return self.stack.leaves
 
-    def step(self, grads: Sequence[Tensor]) -> None:
+    def parameter(self, name: str) -> Tensor:
+        """`[S, ...]`, without a gradient."""
+        shapes = self.stack.shapes
+        columns = self.stack.params.split([math.prod(shape) for shape in shapes.values()], 1)
+        return columns[list(shapes).index(name)].unflatten(1, shapes[name])
+
+    def flatten(self, grads: Sequence[Tensor]) -> Tensor:
+        return self.stack.flatten(grads)
+
+    def step(self, grad: Tensor, where: Tensor | None = None) -> None:
         assert self.stepper, f"the net {self.name!r} has no optimiser"
-        self.stepper.step(self.stack.flatten(grads))
+        self.stepper.step(grad, where)
+
+    def reset(self, count: int) -> None:
+        """Fresh weights, which differ with `count`, for it and its targets; and a fresh optimiser."""
+        fresh = self.build(count)
+        for stack in (self.stack, *(target.stack for target in self.targets)):
+            for ours, theirs in zip((stack.params, *stack.buffers), (fresh.params, *fresh.buffers), strict=True):
+                ours.copy_(theirs)
+        if self.stepper:
+            self.stepper.restart()
 
     def target(self) -> "Network":
         """An untrained copy, for `follow`."""

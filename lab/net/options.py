@@ -71,6 +71,14 @@ class SharedBodyOptions(NetOptions, PolicyHeadOptions, CriticOptions):
 
     shared: bool = False
     """One body and one optimiser (the actor's) for both heads."""
+    clip_together: bool = False
+    """Apply `clip_grad_val` to the gradients of actor and critic as one vector."""
+
+    def idle_keys(self) -> dict[str, str]:
+        alone = idle_if(self.shared, "shared is on", "clip_together")
+        return (
+            super().idle_keys() | alone | idle_if(self.clip_grad_val is None, "clip_grad_val is null", "clip_together")
+        )
 
     @model_validator(mode="after")
     def _one_optimiser(self) -> Self:

@@ -157,8 +157,10 @@ class _Builder:
             vars(shell)[name] = self._leaf(copies, name)
         for name, values in first._buffers.items():
             vars(shell)[name] = self.stacked[id(values)].unsqueeze(1)
+        children = {name: [row._modules[name] for row in copies] for name in first._modules}
         vars(shell)["_modules"] = {
-            name: self.broadcast([row._modules[name] for row in copies]) for name in first._modules
+            name: self.layers([[one] for one in rows])[0] if type(rows[0]) is nn.Linear else self.broadcast(rows)
+            for name, rows in children.items()
         }
         if first._buffers:
             self.stack.modal.append(shell)

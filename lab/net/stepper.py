@@ -11,7 +11,7 @@ from lab.net.optimizers import Optimizer
 from lab.net.torch_optimizer import TorchOptimizer
 from lab.ops.schedules import RateScheduler
 from lab.row_values import Column, column, evaluated
-from lab.state import State, Stateful, restore
+from lab.state import State, Stateful, capture, restore
 
 Shapes = Sequence[tuple[int, ...]]
 
@@ -28,10 +28,12 @@ class Stepper(Stateful):
         self.lr = params.new_zeros(len(params), 1)  # the same as a tensor, so that a compiled update sees it change
         self._set_rate(column(optimizer.lr))
         self.local: Tensor | None = None  # a Hogwild worker's own copy of shared `params`
+        self.moments: dict[str, Tensor] = {}
         self.restart()
 
     def restart(self) -> None:
-        self.moments = self.optimizer.start(self.params)
+        """In place, since a compiled update holds the addresses."""
+        self.moments = restore(self.moments, capture(self.optimizer.start(self.params)))
 
     def schedule(self, frame: int, max_frame: int) -> None:
         if self.scheduler:
@@ -52,16 +54,23 @@ class Stepper(Stateful):
         if self.scheduler:
             self._set_rate(restore(None, state["rate"]))
 
-    def step(self, grad: Tensor) -> None:
+    def step(self, grad: Tensor, where: Tensor | None = None) -> None:
+        """Sessions for which `where` `[S, 1]` is false stay as they are, with their optimiser's state."""
         if self.clip:
             norm = torch.linalg.vector_norm(grad, dim=1, keepdim=True)
             grad.div_(norm.mul_(1 / self.clip).clamp_(min=1))
-        self._apply(grad)
+        self._apply(grad, where if where is None else where.expand(-1, len(grad) // len(where)).reshape(-1, 1))
         if self.local is not None:
             self.local.copy_(self.params)
 
-    def _apply(self, grad: Tensor) -> None:
-        self.optimizer.step(self.params, grad, self.moments, self.lr)
+    def _apply(self, grad: Tensor, where: Tensor | None) -> None:
+        if where is None:
+            self.optimizer.step(self.params, grad, self.moments, self.lr)
+            return
+        params, moments = self.params.clone(), {name: values.clone() for name, values in self.moments.items()}
+        self.optimizer.step(params, grad, moments, self.lr)
+        for old, new in zip((self.params, *self.moments.values()), (params, *moments.values()), strict=True):
+            old.copy_(torch.where(where, new, old))
 
 
 class TorchStepper(Stepper):
@@ -77,7 +86,6 @@ class TorchStepper(Stepper):
         super().__init__(params, optimizer, scheduler, clip)
 
     def restart(self) -> None:
-        self.moments = {}
         self.instances = [
             self.optimizer.build(
                 [part.view(shape) for part, shape in zip(row.split(self.sizes), self.shapes, strict=True)], rate
@@ -85,9 +93,10 @@ class TorchStepper(Stepper):
             for row, rate in zip(self.params.detach(), self.rate[:, 0].tolist(), strict=True)
         ]
 
-    def _apply(self, grad: Tensor) -> None:
-        for instance, row, rate in zip(self.instances, grad, self.rate[:, 0].tolist(), strict=True):
-            self.optimizer.step_with(instance, row.split(self.sizes), rate)
+    def _apply(self, grad: Tensor, where: Tensor | None) -> None:
+        for row, (instance, rate) in enumerate(zip(self.instances, self.rate[:, 0].tolist(), strict=True)):
+            if where is None or where[row]:
+                self.optimizer.step_with(instance, grad[row].split(self.sizes), rate)
 
 
 def new_stepper(

@@ -1,8 +1,8 @@
 """The maths that algorithms are written in. Tensors lead with the session axis. `__all__` is public."""
 
-from lab.ops.distributions import Categorical, Distribution, Normal, SquashedNormal, allowed, pick
-from lab.ops.losses import clipped_surrogate, clipped_value_loss, standardize, symlog
-from lab.ops.returns import discounted_sum, gae, retrace, td_target
+from lab.ops.distributions import Categorical, Distribution, Normal, SquashedNormal, allowed, epsilon_greedy, pick
+from lab.ops.losses import clipped_surrogate, clipped_value_loss, quantile_huber_loss, standardize, symlog
+from lab.ops.returns import discounted_sum, gae, lambda_return, project_onto, retrace, td_target
 
 __all__ = [
     "Categorical",
@@ -13,8 +13,12 @@ __all__ = [
     "clipped_surrogate",
     "clipped_value_loss",
     "discounted_sum",
+    "epsilon_greedy",
     "gae",
+    "lambda_return",
     "pick",
+    "project_onto",
+    "quantile_huber_loss",
     "retrace",
     "standardize",
     "symlog",

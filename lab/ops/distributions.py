@@ -22,8 +22,15 @@ def allowed(outputs: Tensor) -> Tensor:
 
 
 def pick(values: Tensor, index: Tensor) -> Tensor:
-    """values[..., index], with one index for each row."""
-    return values.gather(-1, index.unsqueeze(-1)).squeeze(-1)
+    """One entry of the axis that follows those of `index`, such as the chosen action's value or its atoms."""
+    axis, rest = index.dim(), values.shape[index.dim() + 1 :]
+    return values.gather(axis, index[(..., *[None] * (1 + len(rest)))].expand(*index.shape, 1, *rest)).squeeze(axis)
+
+
+def epsilon_greedy(q: Tensor, epsilon: Tensor, random: Streams) -> Tensor:
+    """The best action, or with probability `epsilon`, any that the mask allows."""
+    noise = random.gumbel(*q.shape[1:])
+    return torch.where((random.uniform(*q.shape[1:-1], 1) < epsilon) & allowed(q), noise, q).argmax(-1)
 
 
 class Distribution:

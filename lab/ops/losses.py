@@ -1,5 +1,6 @@
 """Losses, one value a sample. `Algorithm.descend` averages them within each session."""
 
+from functools import cache
 from typing import Annotated, Literal
 
 import torch
@@ -18,6 +19,27 @@ def clipped_value_loss(value: Tensor, old_value: Tensor, target: Tensor, clip: T
     """Half the larger squared error: of V, or of V held within `clip` of its old value."""
     held = old_value + (value - old_value).clamp(-clip, clip)  # type: ignore[arg-type]
     return 0.5 * torch.maximum((value - target).square(), (held - target).square())
+
+
+def quantile_huber_loss(quantiles: Tensor, targets: Tensor, kappa: float = 1.0) -> Tensor:
+    """For each quantile `[..., B, N]`, the mean over the targets `[..., B, M]` (Dabney et al. 2018, equation 10).
+
+    It is divided by `kappa`, so that it tends to the plain quantile loss, which 0 gives. Targets get no gradient.
+    """
+    levels = _midpoints(quantiles.shape[-1], quantiles.device).unsqueeze(-1)
+    with torch.no_grad():  # the slope is written out, since autograd would pass over all pairs as often again
+        # Vector instructions need a long last axis, so the batch goes there.
+        error = targets.mT.contiguous().unsqueeze(-2) - quantiles.mT.contiguous().unsqueeze(-3)
+        inner = error.clamp(-kappa, kappa) if kappa else error.sign()
+        slope = inner.addcmul(inner.abs(), 2 * levels - 1)  # 2 |τ - (error < 0)| inner
+        loss = slope * (error.sub_(inner, alpha=0.5) if kappa else error)
+        loss, slope = (values.mean(-3).mT / (2 * kappa or 2) for values in (loss, slope))
+    return loss - slope * (quantiles - quantiles.detach())
+
+
+@cache
+def _midpoints(count: int, device: torch.device) -> Tensor:
+    return (torch.arange(count, device=device) + 0.5) / count
 
 
 def trust_region_step(gradient: Tensor, kl_gradient: Tensor, delta: float) -> Tensor:

@@ -3,6 +3,7 @@
 `terminated` removes the bootstrap. `ended` (terminated or truncated) stops a sum from running into the next episode.
 """
 
+import torch
 from torch import Tensor
 
 
@@ -28,6 +29,23 @@ def gae(
     """Generalised advantage estimation (Schulman et al. 2016). With lam = 1, the n-step return minus V."""
     error = td_target(reward, next_value, terminated, gamma) - value
     return discounted_sum(error, gamma * lam * ~ended)
+
+
+def lambda_return(
+    reward: Tensor, next_value: Tensor, terminated: Tensor, ended: Tensor, gamma: float, lam: float
+) -> Tensor:
+    """R = r + γ (λ R' + (1 - λ) V(s')) (Peng and Williams 1996). A last step has only V(s')."""
+    value = next_value.roll(1, -1)  # at the start of an episode it is another's, and cancels
+    return value + gae(reward, value, next_value, terminated, ended, gamma, lam)
+
+
+def project_onto(support: Tensor, returns: Tensor, chances: Tensor) -> Tensor:
+    """Shares each return's chance between the nearest two evenly spaced atoms (Bellemare et al. 2017, algorithm 1)."""
+    last = len(support) - 1
+    places = ((returns - support[0]) / (support[1] - support[0])).clamp(0, last)
+    below = places.floor().where(places < last, last - 1)  # a NaN lands there too, and stays one
+    upper, index, shares = chances * (places - below), below.long(), chances.new_zeros(*chances.shape[:-1], last + 1)
+    return shares.scatter_add_(-1, index, chances - upper).scatter_add_(-1, index + 1, upper)
 
 
 def retrace(

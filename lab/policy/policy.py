@@ -1,5 +1,6 @@
 """A trained policy, on its own."""
 
+import contextlib
 import copy
 from typing import Any
 
@@ -80,7 +81,8 @@ class Policy:
                 "Call reset() before changing the size of the batch."
             )
         mask = None if action_mask is None else self._mask(action_mask, batch)
-        outputs, state = module.outputs(leaves, mask, self._state if module.state_size else None)
+        with contextlib.nullcontext() if greedy else algorithm.setup.nets.noise.on(self._random, acting=True):
+            outputs, state = module.outputs(leaves, mask, self._state if module.state_size else None)
         if state is not None:
             self._state = state
         chosen = algorithm.greedy(outputs) if greedy and algorithm.has_greedy else algorithm.act(outputs, self._random)

@@ -21,12 +21,12 @@ def judged_log(spec: Spec, period: int) -> str:
     return "eval" if spec.meta.eval.episodes and spec.meta.eval.frequency <= period else "train"
 
 
-def standing(trial: TrialResult, kind: str, start: float, frame: float) -> float | None:
-    """The mean over its sessions of their merits after `start`, or their latest. None if one has none, or failed."""
+def standing(trial: TrialResult, kind: str, start: float, stop: float) -> float | None:
+    """The mean of its sessions' merits between these frames, or their latest. None if one has none, or failed."""
     means = []
     for session in trial.sessions:
         frames, returns = (getattr(session, kind)[name] for name in ("frame", "return"))
-        known = ~np.isnan(returns) & (frames < frame + trial.spec["env"]["num_envs"])
+        known = ~np.isnan(returns) & (frames < stop)
         if session.status == "failed" or not known.any():
             return None
         recent = returns[known & (frames > start)]

@@ -144,6 +144,21 @@ class Actions:
             value = value.round()
         return value.astype(self.env_dtype).reshape(len(action), *self.env_shape)
 
+    def from_env(self, action: np.ndarray) -> np.ndarray:
+        """[N, *env_shape] in the env's units to [N, dimensions] in the agent's. Raises ValueError if it has no such."""
+        centre, radius, low, high = self._scaling
+        if action[0].size != len(low):
+            raise ValueError(f"an action has shape {action.shape[1:]}, and the env's have shape {self.env_shape}.")
+        action, slack = action.reshape(len(action), -1), 1e-4 * radius * self.continuous
+        if (
+            wrong := (action < low - slack) | (action > high + slack) | ((action % 1 != 0) & (not self.continuous))
+        ).any():
+            row = int(wrong.any(1).argmax())
+            raise ValueError(
+                f"action {row} is {action[row]}, and the env's run from {low} to {high}. Clip or convert them."
+            )
+        return (action.clip(low, high) - centre) / np.where(radius, radius, 1)
+
     def each(self, actions: np.ndarray) -> Any:
         """The rows of what `to_env` gave: each a plain int, or an array that the env may change."""
         if actions.ndim == 1:

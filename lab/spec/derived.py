@@ -23,7 +23,7 @@ _SELECTORS = {f"agent.{part}.{'type' if part.endswith('net') else 'name'}" for p
 def derived_paths(spec: Spec) -> list[str]:
     """The keys that nobody wrote. In a spec that has every key filled in, those that hold their default."""
     filled = replace(spec, search=None, study=None).to_dict()
-    blocks = [*(f"agent.{part}" for part in filled["agent"]), "env"]
+    blocks = [*(f"agent.{part}" for part in filled["agent"] if part in AGENT_KEYS), "env"]
     absent = [path for at in blocks for path in _absent(pydash.get(filled, at), pydash.get(spec.written, at), at)]
     if absent:
         return [

@@ -22,7 +22,7 @@ def pack_key(spec: Spec) -> Hashable:
     ]
     plain_gamma = spec.memory and not is_built_in(spec.memory.cls) and spec.algorithm.get("gamma")
     meta = spec.meta.model_dump_json(exclude={"seed", "value_schedule"})
-    return *learners, *nets, plain_gamma, fixed_part(spec.env), meta
+    return *learners, *nets, plain_gamma, fixed_part(spec.env), meta, spec.demos
 
 
 def for_rows(rows: Sequence[Spec], made: list[RowNumber]) -> Spec:

@@ -1,12 +1,14 @@
 """Validates a spec in today's dialect, and fills in its defaults."""
 
 import copy
+import os
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
 from lab import registry
+from lab.algorithm.off_policy import OffPolicy
 from lab.errors import SpecError, blaming, suggest
 from lab.net.options import CriticOptions, SharedBodyOptions, TrainingOptions
 from lab.options import Options, over_default
@@ -38,7 +40,7 @@ def _resolve(raw: Any, folder: Path, source: str) -> Spec:
         raise SpecError("name: should be some text.")
     study = raw.get("study")
     named = complete_from_study(raw, validate(StudyOptions, study, "study"), folder) if study else []
-    agent = _block(raw.get("agent"), "agent", AGENT_KEYS)
+    agent = _block(raw.get("agent"), "agent", (*AGENT_KEYS, "demos"))
     complete_released(agent)
     env = validate(EnvOptions, _block(raw.get("env"), "env"), "env")
 
@@ -76,7 +78,7 @@ def _resolve(raw: Any, folder: Path, source: str) -> Spec:
             (folder / meta.init_from if _exists(folder / meta.init_from) else Path(meta.init_from)).absolute()
         )
     memory = _memory(agent, algorithm, defaults.get("memory", {}))
-    return Spec(
+    spec = Spec(
         name,
         algorithm,
         memory,
@@ -90,7 +92,26 @@ def _resolve(raw: Any, folder: Path, source: str) -> Spec:
         study=raw.get("study"),
         written=raw,
         net_was_named="type" in _named(agent.get("net"), "agent.net", "type"),
+        demos=_demos(agent.get("demos"), folder),
     )
+    if spec.demos and not issubclass(algorithm_class, OffPolicy):
+        raise SpecError(
+            f"agent.demos: {algorithm.name} cannot learn from demonstrations. Use an off-policy algorithm, or train BC "
+            "on them and set meta.init_from."
+        )
+    return spec
+
+
+def _demos(source: Any, folder: Path) -> str | None:
+    """A path becomes absolute. Anything else may be a Minari dataset's id."""
+    if source is None:
+        return None
+    if not isinstance(source, str) or not source.strip():
+        raise SpecError(
+            f"agent.demos: should be a Minari dataset's id or path, or an .npz file (it is {shown(source)})."
+        )
+    paths = (base / os.path.expanduser(source) for base in (folder, Path()))  # noqa: PTH111 (never raises)
+    return next((str(path.absolute()) for path in paths if _exists(path)), source)
 
 
 def _check_score(meta: MetaOptions, env: EnvOptions) -> None:
@@ -182,7 +203,7 @@ def _block(value: Any, path: str, keys: tuple[str, ...] | None = None) -> dict[s
     for key in value:
         if keys and key not in keys:
             where = f"{path}.{key}" if path else key
-            fix = f"Did you mean 'agent.{key}'?" if key in AGENT_KEYS else suggest(key, keys)
+            fix = f"Did you mean 'agent.{key}'?" if key in (*AGENT_KEYS, "demos") else suggest(key, keys)
             raise SpecError(f"{where}: {with_home(key, f'unknown key. {fix}', where)}")
     return value
 

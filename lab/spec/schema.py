@@ -88,6 +88,7 @@ def spec_schema() -> Schema:
     definitions["net"] = component("net", "type", [cls.NetOptions for cls in algorithms if cls.NetOptions], "MLPNet")
     definitions["critic_net"] = component("net", "type", [TrainingOptions])
     parts: dict[str, registry.Kind] = {"algorithm": "algorithm", "memory": "memory", "net": "net", "critic_net": "net"}
+    demos = {"type": ["string", "null"], "description": "A Minari dataset's id or path, or an .npz file."}
     env = define("env", EnvOptions)
     del definitions["env"]["required"]  # a study may name it
     definitions["spec"] = {
@@ -95,7 +96,7 @@ def spec_schema() -> Schema:
             {
                 "$schema": {"type": "string"},
                 "name": {"type": "string", "description": "The start of the run folder's name."},
-                "agent": _block({part: {"$ref": f"#/$defs/{part}"} for part in parts}, "algorithm"),
+                "agent": _block({part: {"$ref": f"#/$defs/{part}"} for part in parts} | {"demos": demos}, "algorithm"),
                 "env": env,
                 "meta": define("meta", MetaOptions),
                 "study": define("study", StudyOptions),

@@ -250,8 +250,8 @@ def _check_population(spec: Spec, space: SearchSpace, options: PBT) -> None:
             raise SpecError(f"meta.{key}: does not go with pbt, whose trials hand their sessions on. Remove one.")
     if space.trials < 2:
         raise SpecError("meta.max_trial: is the size of pbt's population, so it should be 2 or more. Try 16.")
-    shortest = max(spec.env.num_envs, min(meta.log_frequency, meta.eval.frequency if meta.eval.episodes else math.inf))
-    if not shortest <= interval <= spec.session_frames - spec.env.num_envs:
+    shortest = max(spec.step_frames, min(meta.log_frequency, meta.eval.frequency if meta.eval.episodes else math.inf))
+    if not shortest <= interval <= spec.session_frames - spec.step_frames:
         raise SpecError(
             f"meta.search_scheduler.interval: should be at least the {shortest:,} frames between logged returns, and "
             f"less than env.max_frame (it is {interval:,})."

@@ -32,15 +32,22 @@ class Spec:
     written: Any = field(default=None, compare=False, repr=False)
     """What it was resolved from."""
     net_was_named: bool = field(default=True, compare=False)
+    demos: str | None = None
 
     def session_seed(self, session: int) -> int:
         return derive_seed(self.meta.seed, session)
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON with every default filled in, which resolves to this spec again."""
-        agent = {"algorithm": _block(self.algorithm), "memory": _block(self.memory), "net": _block(self.net, "type")}
+        agent: dict[str, Any] = {
+            "algorithm": _block(self.algorithm),
+            "memory": _block(self.memory),
+            "net": _block(self.net, "type"),
+        }
         if self.critic_net:
             agent["critic_net"] = _block(self.critic_net, "type")
+        if self.demos:
+            agent["demos"] = self.demos
         meta = self.meta.model_dump(mode="json") | {"trackers": [_block(tracker) for tracker in self.trackers]}
         blocks = copy.deepcopy({key: block for key in ("search", "study") if (block := getattr(self, key))})
         return {"name": self.name, "agent": agent, "env": self.env.model_dump(mode="json"), "meta": meta, **blocks}
@@ -49,6 +56,15 @@ class Spec:
     def session_frames(self) -> int:
         """The frames that each session runs. Workers of one model share the budget."""
         return -(-self.env.max_frame // self.meta.max_session) if self.meta.distributed else self.env.max_frame
+
+    @property
+    def offline(self) -> bool:
+        return bool(self.algorithm.cls.is_offline(self.algorithm.options))
+
+    @property
+    def step_frames(self) -> int:
+        """How far the clock moves at a time."""
+        return (self.offline and self.memory and self.memory.get("batch_size")) or self.env.num_envs
 
     @property
     def eval_env(self) -> EnvOptions:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lab.spec.spec import Spec
+from lab.testing.shown import with_demos
 from lab.testing.training import ENVS, AgentBlock, action_kinds, quick_spec, started
 
 ROUNDING = 0.02
@@ -25,7 +26,8 @@ def check_isolation(agent: AgentBlock, env: Mapping[str, Any] | None = None, *, 
     own = [{"name": "lab.testing.tasks:WanderEnv", "kwargs": {"kind": kind}} | env for kind in action_kinds(agent)]
     for block in [env] if "name" in env else own:
         for compiled in (False, True):
-            _check(quick_spec(agent, block), compiled)
+            with with_demos(quick_spec(agent, block)) as spec:
+                _check(spec, compiled)
 
 
 def _check(spec: Spec, compiled: bool) -> None:
@@ -61,6 +63,9 @@ def _train(spec: Spec, compiled: bool, numbers: Sequence[int], scales: Sequence[
 
         start = weights()
         while not group.finished:
+            if group.offline:
+                agent.learn_offline()
+                continue
             transition = envs.step(agent.act(envs.obs, envs.first))
             agent.observe(transition._replace(reward=transition.reward * np.array(scales)[:, None]), envs.idle)
         if fault := envs.take_faults().get(row):

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from pydash import pick
 
 from lab.env.inspection import spaces_of
 from lab.errors import SpecError
@@ -25,7 +26,7 @@ _ROUND = {"replay": ENVS, "rollout": 4, "sequences": 8, "episodes": 16}
 def action_kinds(agent: AgentBlock) -> list[str]:
     """Those of Discrete and Box that the algorithm takes."""
     algorithm = resolve({"agent": _blocks(agent), "env": {"name": "any"}}).algorithm
-    if kinds := [kind for kind in ("Discrete", "Box") if kind in algorithm.cls.kinds_of_action()]:
+    if kinds := [kind for kind in ("Discrete", "Box")[bool(algorithm.get("use_sde")) :] if kind in algorithm.cls.kinds_of_action()]:
         return kinds
     raise SpecError(f"agent.algorithm.name: {algorithm.name} takes neither Discrete nor Box actions, as the checks do.")
 
@@ -66,6 +67,8 @@ def quick_spec(agent: AgentBlock, env: Mapping[str, Any]) -> Spec:
         quick["memory"] = {"batch_size": 64}
         if "optim_spec" not in given.get("net", {}) and "action_noise" in has["algorithm"]:
             quick["net"]["actor_optim_spec"] = {"name": "Adam", "lr": 0.003}
+    if plain.offline:  # about as many updates as it would make online
+        quick["memory"], env = {"batch_size": 32}, {**env, "max_frame": 16 * plain.env.max_frame}
     for part, values in quick.items():
         given[part] = {key: value for key, value in values.items() if key in has[part]} | given.get(part, {})
     return resolve({"agent": given, "env": dict(env), "meta": meta})
@@ -92,4 +95,5 @@ def _blocks(agent: AgentBlock) -> dict[str, Any]:
     return {
         part: {"type" if part.endswith("net") else "name": block} if isinstance(block, str) else block or {}
         for part, block in parts.items()
-    }
+        if part != "demos"
+    } | pick(parts, "demos")

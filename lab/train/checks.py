@@ -9,6 +9,7 @@ from lab.agent import CANNOT_SKIP, Agent
 from lab.env.inspection import Findings, inspect_env
 from lab.env.make import load_env_code
 from lab.errors import SpecError, SpecWarning, blaming
+from lab.memory.base import Memory
 from lab.ops.streams import Purpose, env_seed
 from lab.processes import apart, torch_threads
 from lab.spaces.spaces import Spaces
@@ -48,6 +49,7 @@ def check(
             agent = Agent(spec, spaces, [0])
         except MemoryError as error:
             raise SpecError(f"agent.memory.max_size: is more than this machine can hold ({error}). Lower it.") from None
+        _check_data(spec, agent)
         if spec.meta.init_from and not resuming:  # a checkpoint takes its place, so it may have gone by then
             from lab.train.warm_start import check_initial_weights
 
@@ -63,6 +65,29 @@ def check(
             warn_of_idle_settings(agent)
             _hint_at_convolutions(spec, agent)
         return spaces, make_plan(spec, agent, findings, trial_cores(spec, cores), trials)
+
+
+def _check_data(spec: Spec, agent: Agent) -> None:
+    """Of the demonstrations and the memory."""
+    if spec.offline and not spec.demos:
+        raise SpecError(
+            f"agent.demos: is required, since this {spec.algorithm.name} learns offline. Name a Minari dataset or an "
+            ".npz file. The record mode makes one."
+        )
+    online = {
+        "meta.overlap": spec.meta.overlap,
+        "meta.stop_at_return": spec.meta.stop_at_return is not None,
+        "env.normalize_reward": spec.env.normalize_reward,
+    }
+    for key in (key for key, on in online.items() if on and spec.offline):
+        raise SpecError(f"{key}: needs training envs, and offline learning steps none. Remove it.")
+    if spec.offline and not spec.meta.eval.episodes:
+        raise SpecError("meta.eval.episodes: offline learning has no other score than evaluation. Raise it from 0.")
+    if agent.algorithm.memory and agent.algorithm.memory.shapes_rewards and spec.env.frame_skip > 1:
+        raise SpecError("env.frame_skip: a sum of rewards cannot be worked out again for another goal. Remove it.")
+    for memory in (part for part in vars(agent.algorithm).values() if isinstance(part, Memory)):
+        for note in memory.check():
+            warnings.warn(f"{spec.source}: {note}", SpecWarning, stacklevel=1)
 
 
 def _require_within_limits(spec: Spec) -> None:

@@ -4,7 +4,7 @@ import contextlib
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ def diagnosing(group: SessionGroup, say: Callable[[str], None]) -> Iterator[None
     say(_describe(group))
     seconds: dict[str, float] = defaultdict(float)
     parts = {"acting": (agent, "act"), "envs": (group.envs, "step"), "storing and learning": (agent, "observe")}
-    for label, (owner, method) in parts.items():
+    for label, (owner, method) in ({"learning": (agent, "learn_offline")} if group.offline else parts).items():
         setattr(owner, method, _timed(getattr(owner, method), seconds, label))
     watches = [_GradientWatch(net) for net in agent.nets.built if net.stepper]
     began = time.perf_counter()
@@ -66,10 +66,10 @@ class _GradientWatch:
         self.norms: list[Tensor] = []
         net.step = self._record  # type: ignore[method-assign]
 
-    def _record(self, grads: Sequence[Tensor]) -> None:
+    def _record(self, grad: Tensor, where: Tensor | None = None) -> None:
         sizes = list(map(math.prod, self.net.stack.shapes.values()))
-        self.norms.append(torch.stack([part.norm() for part in self.net.stack.flatten(grads).split(sizes, 1)]))
-        self.step(grads)
+        self.norms.append(torch.stack([part.norm() for part in grad.split(sizes, 1)]))
+        self.step(grad, where)
 
     def verdict(self) -> str:
         if not self.norms:

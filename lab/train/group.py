@@ -87,8 +87,8 @@ class SessionGroup(Stateful):
         self.spec, self.spaces, self.numbers = next(iter(self.specs.values())), spaces, numbers
         self.sessions = [Session(trial, number) for trial in self.specs for number in numbers]
         self.seeds = [self.specs[session.trial].session_seed(session.number) for session in self.sessions]
-        self.device, self.compiled = device, compiled
-        self._build_agent(frame - self.spec.env.num_envs)
+        self.device, self.compiled, self.offline = device, compiled, self.spec.offline
+        self._build_agent(frame - self.spec.step_frames)
         self.mark, self.pulse, self.helpers = mark, pulse, helpers
         self.envs = self._make_envs(
             self.spec.env.model_copy(update={"max_frame": self.spec.session_frames}),
@@ -161,7 +161,9 @@ class SessionGroup(Stateful):
         agent, envs = self.agent, self.envs
         if self.rivals:
             self.rivals.keep_up(self.frame)
-        if self.overlap:
+        if self.offline:
+            agent.learn_offline()
+        elif self.overlap:
             self.overlap.step(envs)
         else:
             agent.observe(envs.step(agent.act(envs.obs, envs.first)), envs.idle)

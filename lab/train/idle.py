@@ -11,7 +11,7 @@ from lab.agent import Agent
 from lab.env.array import find_array_env
 from lab.errors import SpecWarning
 from lab.net.base import ACTIVATIONS
-from lab.net.heads import GaussianHead
+from lab.net.heads import GaussianHead, StateDependentHead
 from lab.net.renorm import BatchRenorm1d
 from lab.spec.env_options import is_atari
 from lab.spec.idle import Reasons, chosen, idle_in_blocks, warn_of
@@ -77,7 +77,8 @@ def _head_rules(agent: Agent) -> Rules:
         return
     heads = {name.partition("_")[0]: head for net in built for name, head in net.models(0)[0].heads.items()}
     yield "agent.net.log_std_init", not agent.spaces.actions.continuous, "the actions are not a Box"
-    own = agent.spaces.actions.continuous and not any(isinstance(head, GaussianHead) for head in heads.values())
+    read = any(isinstance(head, GaussianHead | StateDependentHead) for head in heads.values())
+    own = agent.spaces.actions.continuous and not read
     yield "agent.net.log_std_init", own, "the policy's head is the algorithm's own"
     yield (
         "agent.net.actor_init_std agent.net.log_std_init",

@@ -1,0 +1,120 @@
+"""Rainbow (Hessel et al. 2018). Priorities and n-step returns come from the memory."""
+
+from typing import Any, ClassVar, Self
+
+import torch
+from pydantic import model_validator
+from torch import Tensor
+
+from lab.algorithm.dqn import DQN, DQNOptions
+from lab.algorithm.setup import Setup
+from lab.memory.base import Sample
+from lab.net.heads import Head
+from lab.net.network import Network
+from lab.ops.distributions import allowed, pick
+from lab.ops.returns import project_onto
+from lab.ops.streams import Streams
+from lab.options import Options, Positive, PositiveCount, Real, idle_if
+from lab.registry import register
+
+
+class RainbowOptions(DQNOptions):
+    double: bool = True
+    """Let the online net choose the next action, and the target net value it."""
+    dueling: bool = True
+    """Split each output into a value and advantages."""
+    noisy: bool = True
+    """Explore by learned noise on the linear layers' weights, in place of `action_policy`."""
+    noisy_std: Positive = 0.5
+    """σ₀, where that noise starts."""
+    distributional: bool = True
+    """Learn the return's distribution over fixed atoms (C51), and not only its mean."""
+    atoms: PositiveCount = 51
+    """How many there are, evenly spaced."""
+    v_min: Real = -10.0
+    """The lowest. Returns are discounted, and of rewards as the learner sees them."""
+    v_max: Real = 10.0
+    """The highest. train.csv has the share of the targets that lay outside as `beyond_atoms`."""
+
+    @model_validator(mode="after")
+    def _atoms_span_a_range(self) -> Self:
+        if self.v_min >= self.v_max or self.atoms < 2:
+            raise ValueError("needs 2 or more atoms, and a v_min below v_max")
+        return self
+
+    def idle_keys(self) -> dict[str, str]:
+        return (
+            super().idle_keys()
+            | idle_if(self.noisy, "noisy is on", "action_policy", "explore_var_spec")
+            | idle_if(not self.noisy, "noisy is off", "noisy_std")
+            | idle_if(not self.distributional, "distributional is off", "atoms", "v_min", "v_max")
+        )
+
+
+@register
+class Rainbow(DQN):
+    """DQN with double Q-learning, priorities, a dueling head, n-step returns, C51 and noisy nets."""
+
+    Options: ClassVar[type[Options]] = RainbowOptions
+    options: RainbowOptions
+
+    def __init__(self, options: RainbowOptions, setup: Setup) -> None:
+        super().__init__(options, setup)
+        self.support = torch.linspace(options.v_min, options.v_max, options.atoms, device=setup.device)
+
+    @classmethod
+    def defaults(cls, num_envs: int, max_frame: int) -> dict[str, dict[str, Any]]:
+        memory = {"name": "PrioritizedReplay", "n_step": 3, "alpha": 0.5}
+        return super().defaults(num_envs, max_frame) | {"memory": memory}
+
+    def build_actor(self) -> Network:
+        options = self.options
+        shape = (self.actions.size, options.atoms) if options.distributional else (self.actions.size,)
+        head = Head(*shape, per_action=True, dueling=options.dueling)
+        return self.setup.nets.actor(head, noisy_std=options.noisy_std if options.noisy else 0.0)
+
+    def q_values(self, outputs: Tensor) -> Tensor:
+        if not self.options.distributional:
+            return outputs
+        q = (outputs.softmax(-1) * self.support).sum(-1)
+        return q.where(allowed(outputs[..., 0]), outputs[..., 0])  # a forbidden action keeps its low value
+
+    def act(self, outputs: Tensor, random: Streams) -> Tensor:
+        return self.greedy(outputs) if self.options.noisy else super().act(self.q_values(outputs), random)
+
+    def greedy(self, outputs: Tensor) -> Tensor:
+        return self.q_values(outputs).argmax(-1)
+
+    def update(self, batch: Sample) -> dict[str, Tensor]:
+        if not self.options.distributional:
+            return super().update(batch)
+        with torch.no_grad():
+            target = self.q_target(batch)
+        logits = pick(self.actor(batch.obs), batch.action)
+        divergence = self.q_loss(logits, target)
+        self.descend(loss := batch.weighted(divergence), self.actor)
+        return {"q_loss": loss, "q": self.q_values(logits.detach()), "td_error": divergence.detach().abs()}
+
+    def q_target(self, batch: Sample) -> Tensor:
+        """The distribution of r + γ z under the best next action, projected onto the atoms."""
+        if not self.options.distributional:
+            return super().q_target(batch)
+        next_logits = self.target(batch.next_obs)
+        best = self.greedy(self.actor(batch.next_obs) if self.options.double else next_logits)
+        chances = pick(next_logits, best).softmax(-1)
+        returns = batch.reward.unsqueeze(-1) + batch.discount.unsqueeze(-1) * self.support
+        self.log(beyond_atoms=(chances * ((returns < self.options.v_min) | (returns > self.options.v_max))).sum(-1))
+        return project_onto(self.support, returns, chances)
+
+    def q_loss(self, q: Tensor, target: Tensor) -> Tensor:
+        """KL(target ‖ prediction), where `q` holds logits."""
+        if not self.options.distributional:
+            return super().q_loss(q, target)
+        return (target * (target.clamp(min=1e-12).log() - q.log_softmax(-1))).sum(-1)
+
+    def values(self, obs: Tensor) -> Tensor:
+        return self.q_values(self.actor(obs)).amax(-1)
+
+    def idle_settings(self) -> dict[str, str]:
+        idle = idle_if(self.options.distributional, "distributional is on", "agent.net.loss_spec")
+        return super().idle_settings() | idle

@@ -1,0 +1,36 @@
+"""Demonstrations for the checks of an algorithm that learns offline."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from lab.env.make import make_env
+from lab.spec.spec import Spec
+from lab.testing.tasks import BOX_ACTIONS
+
+STEPS, SKILL = 600, 0.8
+COLUMNS = ("observations", "actions", "rewards", "terminations", "truncations", "next_observations")
+
+
+@contextmanager
+def with_demos(spec: Spec, seed: int = 0) -> Iterator[Spec]:
+    """If it needs some: random play of the env with this seed, but mostly the best action where a probe has one."""
+    if spec.demos or not spec.offline:
+        yield spec
+        return
+    with closing(make_env(spec.env)) as env, tempfile.TemporaryDirectory() as folder:
+        steps, random, (obs, _) = [], np.random.default_rng(seed), env.reset(seed=seed)
+        env.action_space.seed(seed)
+        for _ in range(STEPS):
+            action, best = env.action_space.sample(), getattr(getattr(env.unwrapped, "state", None), "best", None)
+            if best is not None and random.random() < SKILL:
+                action = np.full_like(action, BOX_ACTIONS[best] if np.ndim(action) else best)
+            after, reward, terminated, truncated, _ = env.step(action)
+            steps.append((obs, action, reward, terminated, truncated, after))
+            obs = env.reset()[0] if terminated or truncated else after
+        np.savez(path := Path(folder, "demos.npz"), **dict(zip(COLUMNS, zip(*steps, strict=True), strict=True)))  # type: ignore[arg-type]
+        yield replace(spec, demos=str(path))
