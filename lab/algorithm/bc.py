@@ -4,24 +4,22 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from lab import options as base_options
 from lab.algorithm.off_policy import OffPolicy
-from lab.algorithm.on_policy import OnPolicy
 from lab.algorithm.ppo import PPO
 from lab.algorithm.setup import Setup
 from lab.memory.base import Sample
-from lab.net.options import PolicyHeadOptions
+from lab.net.options import NetOptions, PolicyHeadOptions
 from lab.ops.distributions import Distribution
-from lab.options import NonNegative, PerRow, idle_if
+from lab.options import NonNegative, Options, PerRow, idle_if
 from lab.registry import register
 
 
-class BCOptions(base_options.Options):
+class BCOptions(Options):
     entropy_coef: PerRow[NonNegative] = 0.0
     """The weight of an entropy bonus, which leaves the policy some doubt to explore with later."""
 
 
-class BCNetOptions(OnPolicy.NetOptions, PolicyHeadOptions):  # type: ignore[misc, name-defined]
+class BCNetOptions(NetOptions, PolicyHeadOptions):
     pass
 
 
@@ -29,7 +27,7 @@ class BCNetOptions(OnPolicy.NetOptions, PolicyHeadOptions):  # type: ignore[misc
 class BC(OffPolicy):
     """Raises the likelihood of the actions in `agent.demos`. Its net is PPO's actor, so it can warm-start that."""
 
-    Options: ClassVar[type[base_options.Options]] = BCOptions
+    Options: ClassVar[type[Options]] = BCOptions
     NetOptions = BCNetOptions
     action_kinds = PPO.action_kinds
     traceable = True

@@ -20,4 +20,5 @@ class StateDependentOutput(Broadcast):
     def forward(self, x: Tensor) -> Tensor:
         outputs, features = self.linear(x), x if self.learns_features else x.detach()
         log_std = 0.5 * (features.square() @ (2 * self.log_std).exp() + 1e-6).log()
-        return torch.cat([outputs[..., : self.actions], log_std, x.detach(), outputs[..., self.actions :]], -1)
+        mean, others = outputs.split([self.actions, outputs.shape[-1] - self.actions], -1)
+        return torch.cat([mean, log_std, x.detach(), others], -1)

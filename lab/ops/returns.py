@@ -3,7 +3,6 @@
 `terminated` removes the bootstrap. `ended` (terminated or truncated) stops a sum from running into the next episode.
 """
 
-import torch
 from torch import Tensor
 
 

@@ -12,7 +12,7 @@ from lab.env.make import make_env
 from lab.spec.spec import Spec
 from lab.testing.tasks import BOX_ACTIONS
 
-STEPS, SKILL = 600, 0.8
+STEPS, SKILL = 400, 0.7
 COLUMNS = ("observations", "actions", "rewards", "terminations", "truncations", "next_observations")
 
 

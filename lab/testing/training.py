@@ -26,7 +26,11 @@ _ROUND = {"replay": ENVS, "rollout": 4, "sequences": 8, "episodes": 16}
 def action_kinds(agent: AgentBlock) -> list[str]:
     """Those of Discrete and Box that the algorithm takes."""
     algorithm = resolve({"agent": _blocks(agent), "env": {"name": "any"}}).algorithm
-    if kinds := [kind for kind in ("Discrete", "Box")[bool(algorithm.get("use_sde")) :] if kind in algorithm.cls.kinds_of_action()]:
+    if kinds := [
+        kind
+        for kind in ("Discrete", "Box")[bool(algorithm.get("use_sde")) :]
+        if kind in algorithm.cls.kinds_of_action()
+    ]:
         return kinds
     raise SpecError(f"agent.algorithm.name: {algorithm.name} takes neither Discrete nor Box actions, as the checks do.")
 
@@ -42,6 +46,10 @@ def quick_spec(agent: AgentBlock, env: Mapping[str, Any]) -> Spec:
             "training_frequency": _ROUND[plain.memory.cls.kind] if plain.memory else 1,
             "training_iter": 1,
             "replay_ratio": 1,
+            "quantiles": 8,
+            "atoms": 21,
+            "v_min": -2.0,
+            "v_max": 2.0,
             "time_horizon": 16,
             "minibatch_size": 32,
             "training_epoch": 2,

@@ -26,7 +26,17 @@ MIXED = {
 }
 CASES = {
     **{name: (name, "CartPole-v1", {}) for name in DISCRETE if name != "CrossQ"},
-    **{f"{name} on a Box": (name, "Pendulum-v1", {}) for name in ("PPO", "A2C", "SAC", "TD3", "DDPG", "CrossQ")},
+    **{
+        f"{name} on a Box": (name, "Pendulum-v1", {})
+        for name in ("PPO", "A2C", "SAC", "TD3", "DDPG", "CrossQ", "TD3BC")
+    },
+    "TQC": ({"name": "TQC", "use_sde": True, "reset_frequency": 30}, "Pendulum-v1", {}),
+    "ensemble": ({"name": "SAC", "num_critics": 3, "critic_subset": 2, "critic_dropout": 0.1}, "Pendulum-v1", {}),
+    "early stop": (
+        {"name": "PPO", "use_sde": True, "target_kl": 1e-7},
+        "Pendulum-v1",
+        {"net": {"clip_together": True}},
+    ),
     "CrossQ": ("CrossQ", "Acrobot-v1", {}),
     "schedules, uneven minibatches": (
         {"name": "PPO", "clip_eps_spec": FALL, "minibatch_size": 7, "normalize_v_targets": True},
@@ -69,8 +79,8 @@ def test_compiled_training_matches_eager_and_resumes_exactly(case):
     ours, again, theirs = (group.agent.algorithm.report([1])[0] for group in (compiled, resumed, eager))
     assert ours == again == pytest.approx(theirs, rel=1e-2, abs=1e-4)
     programs = [found.program for found in compiled.agent.algorithm.compiler.programs.values()]
-    assert len(programs) >= (1 if case == "Reinforce" else 2)
-    assert case == "large images" or all([type(part) for part in one.parts] == [Assembly] for one in programs)
+    assert len(programs) >= (1 if case == "Reinforce" or "BC" in case else 2)
+    assert case in ("large images", "TQC") or all([type(part) for part in one.parts] == [Assembly] for one in programs)
 
 
 @pytest.mark.parametrize("case", ["PPO", "SAC on a Box", "priorities", "small images"])

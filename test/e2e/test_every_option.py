@@ -15,7 +15,7 @@ import numpy as np
 import pydash
 import pytest
 import torch
-from group_kit import BOX, hasty, sampler, weights
+from group_kit import BOX, hasty, sampler, shown, weights
 from gymnasium.spaces import Box, Discrete
 
 from lab import registry
@@ -50,7 +50,8 @@ OTHER = {
     **{key: {"name": "SGD", "lr": 0.02} for key in ("optim_spec", "actor_optim_spec", "critic_optim_spec")},
     **{"lr_scheduler_spec": {"name": "LinearToZero", "frame": 40}, "clip_grad_val": 0.01, "loss_spec": "L1Loss"},
     **{"betas": [0.5, 0.6], "eps": 0.1, "milestones": [20], "frame": 20, "T_max": 20, "start_step": 20, "end_step": 20},
-    **{"minibatch_size": 16, "clip_obs": 0.3, "clip_reward": 0.3},
+    **{"minibatch_size": 16, "clip_obs": 0.3, "clip_reward": 0.3, "target_kl": 1e-9, "clip_vloss_eps": 1e-4},
+    **{"reset_frequency": 12, "critic_subset": 1, "sde_sample_freq": 1, "success_reward": -2, "quantiles": 5},
     **{"max_frame": 24, "max_t": 2, "kwargs": {"observations": Box(-2, 2, (3,))}, "frame_op_len": 3},
     **{"wrappers": [{"name": "ClipReward", "kwargs": {"max_reward": 0.5}}], "image_downsize": [5, 5]},
 }
@@ -111,7 +112,9 @@ def spec_of(algorithm, box=None, **changes):
         raw["agent"]["net"] = {"optim_spec": dict(SGD)} | changes.pop("net", {"hid_layers": [4]})
     for path, value in changes.items():
         pydash.set_(raw, path if path.startswith("env") else f"agent.{path}", value)
-    return raw
+    if "BC" in algorithm:
+        raw["agent"]["memory"] = {"batch_size": 4}
+    return shown(raw)
 
 
 def contexts():
@@ -130,7 +133,8 @@ def contexts():
             yield f"{name} on Box", spec_of(name, box=True), ["agent.algorithm", "agent.net"]
     for name, cls in shipped("memory").items():
         learner = {"replay": "DQN", "rollout": "SARSA", "episodes": "Reinforce", "sequences": "ACER"}[cls.kind]
-        yield name, spec_of(learner, memory={"name": name}), ["agent.memory"]
+        goals = {"env.name": "goal_envs:Line", "env.kwargs": {}} if name == "HindsightReplay" else {}
+        yield name, spec_of(learner, memory={"name": name}, **goals), ["agent.memory"]
     for name, cls in shipped("net").items():
         bodies = small | {"hid_layers": [4], "seq_len": 2, "rnn_hidden_size": 4}
         bodies |= {"arc": ["Flatten", {"LazyLinear": {"out_features": 4}}, "ReLU"]}
@@ -174,6 +178,8 @@ def contexts():
         ("no target noise", "TD3", {"algorithm.target_noise": 0}, "algorithm"),
         ("replaced targets", "DQN", {"net.update_type": "replace", "net.update_frequency": 6}, "net"),
         ("replayed sequences", "DQN", {"net": cells, "memory.burn_in": 1, "memory.bptt_steps": 1}, "memory"),
+        ("held noise", "TQC", {"algorithm.use_sde": True}, "algorithm"),
+        ("plain Rainbow", "Rainbow", {"algorithm.noisy": False, "algorithm.distributional": False}, "algorithm net"),
         ("flat priorities", "DQN", {"memory": {"name": "PrioritizedReplay", "alpha": 0}}, "memory"),
     ]:  # fmt: skip
         paths = [block if block == "env" else f"agent.{block}" for block in blocks.split()]
@@ -213,7 +219,9 @@ def outcome(raw):
     assert not group.sessions[0].failure
     learned = weights(group)
     assert learned.isfinite().all(), raw
-    actions = [np.array(copy.env.unwrapped.received).tolist() for copy in group.envs.copies.copies.values()]
+    actions = [
+        np.array(getattr(copy.env.unwrapped, "received", [])).tolist() for copy in group.envs.copies.copies.values()
+    ]
     return (actions, group.sessions[0].recent, learned.tolist()), [
         str(one.message) for one in caught if one.category is SpecWarning
     ]

@@ -15,7 +15,7 @@ def load_unless_an_extra_is_missing(*arguments):
     try:
         return lab.load_spec(*arguments)
     except lab.SpecError as error:
-        if "pip install" in str(error) or "minatar" in str(error):
+        if "pip install" in str(error) or "minatar" in str(error) or "highway" in str(error):
             pytest.skip(str(error))
         raise
 

@@ -1,5 +1,8 @@
 """Builds and steps groups of sessions in this process."""
 
+import atexit
+from contextlib import ExitStack
+
 import numpy as np
 import torch
 from gymnasium.spaces import Box, Discrete
@@ -7,12 +10,16 @@ from gymnasium.spaces import Box, Discrete
 from lab import registry
 from lab.env.inspection import spaces_of
 from lab.spec.resolve import resolve
+from lab.testing.shown import with_demos
 from lab.train.group import SessionGroup
 
 torch.set_num_threads(1)
 
 DISCRETE = ["Reinforce", "SARSA", "A2C", "PPO", "SIL", "PPOSIL", "ACER", "DQN", "DDQN", "VanillaDQN", "SAC", "CrossQ"]
-LEARNERS = [*DISCRETE, "DDPG", "TD3"]
+DISCRETE += ["QRDQN", "Rainbow", "PQN", "BC"]
+LEARNERS = [*DISCRETE, "DDPG", "TD3", "TQC", "TD3BC"]
+UNTIL_EXIT = ExitStack()
+atexit.register(UNTIL_EXIT.close)
 BOX = Box(-1, 1, (2,))
 
 
@@ -29,7 +36,14 @@ def named(block, key="name"):
 
 
 def raw_spec(algorithm, env="CartPole-v1", meta=None, **agent):
-    return {"agent": {"algorithm": named(algorithm), **agent}, "env": named(env), "meta": meta or {}}
+    return shown({"agent": {"algorithm": named(algorithm), **agent}, "env": named(env), "meta": meta or {}})
+
+
+def shown(raw):
+    """Gives an offline algorithm random play of its env."""
+    if raw["agent"]["algorithm"]["name"] in ("BC", "TD3BC") and "demos" not in raw["agent"]:
+        raw["agent"]["demos"] = UNTIL_EXIT.enter_context(with_demos(resolve(raw))).demos
+    return raw
 
 
 def hasty(algorithm):
@@ -37,7 +51,7 @@ def hasty(algorithm):
     block = named(algorithm)
     cls = registry.find("algorithm", block["name"])[1]
     short = {"training_start_step": 8, "training_frequency": 4, "training_iter": 1, "replay_ratio": 1}
-    short |= {"time_horizon": 8, "minibatch_size": 8, "training_epoch": 2}
+    short |= {"time_horizon": 8, "minibatch_size": 8, "training_epoch": 2, "quantiles": 4, "atoms": 11}
     return {key: value for key, value in short.items() if key in cls.Options.model_fields} | block
 
 

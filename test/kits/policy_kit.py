@@ -163,6 +163,8 @@ CASES = {
     "window": _noise("SAC", {**_CELLS, "seq_len": 3, "bidirectional": True}, action="box"),
     "carried": _noise("PPO", {**_CELLS, "cell_type": "LSTM", "rnn_num_layers": 2, "shared": True}, action="binary"),
     "carried_stack": _noise("A2C", _CELLS | {"conv_hid_layers": [[4, 3, 2]]}, "mixed", "box", frame_op="stack"),
+    "noisy_atoms": _noise("Rainbow", None, masked=True),
+    "held_noise": _noise({"name": "TQC", "use_sde": True}, None, action="box"),
     "renorm": _noise("CrossQ", {"batch_renorm": True, "layer_norm": True}, "offset", "box"),
 }
 

@@ -8,6 +8,7 @@ import pydash
 import pytest
 import torch
 import torch.fx.experimental.symbolic_shapes  # or else each forked worker imports it for its first gradient
+from group_kit import shown
 
 import lab
 from lab import registry
@@ -17,7 +18,8 @@ from lab.spec.resolve import resolve
 ROOT = Path(__file__).parents[2]
 ENV_FILE = Path(__file__).with_name("troubled_env.py")
 SMALL = {
-    "algorithm": {"training_start_step": 30, "time_horizon": 16, "minibatch_size": 16, "training_epoch": 2},
+    "algorithm": {"training_start_step": 30, "time_horizon": 16, "minibatch_size": 16, "training_epoch": 2}
+    | {"quantiles": 4},
     "memory": {"batch_size": 8, "max_size": 100},
     "net": {"hid_layers": [8], "fc_hid_layers": [8], "rnn_hidden_size": 8},
 }
@@ -46,7 +48,7 @@ def small_spec(algorithm="DQN", env=None, changes=None):
     for block, values in SMALL.items():
         for key in values.keys() & resolved[block].keys():
             spec["agent"].setdefault(block, {}).setdefault(key, values[key])
-    return spec
+    return shown(spec)
 
 
 def troubled_spec(cues, changes=None):

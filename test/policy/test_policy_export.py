@@ -13,7 +13,7 @@ from lab.cli import main
 
 pytestmark = pytest.mark.slow
 
-PT2_CASES = ("dueling_masked", "conv", "carried_stack")
+PT2_CASES = ("dueling_masked", "conv", "carried_stack", "noisy_atoms", "held_noise")
 ONNX_CASES = ("mixed", "carried")
 OUTSIDER = """
 import sys

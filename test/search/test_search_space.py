@@ -125,13 +125,13 @@ def test_samplers_resume_and_tpe_moves_towards_good_scores_and_away_from_failure
     space = space_of({f"{LR}__loguniform": [1e-6, 1], "agent.net.hid_layers__choice": [[8], [16]]})
 
     def result(values):
-        score = SimpleNamespace(value=-abs(math.log10(values[LR]) + 4))
+        score = -abs(math.log10(values[LR]) + 4)
         sound = values["agent.net.hid_layers"] == [8]
         return SimpleNamespace(
             searched=values,
             scored=sound,
             finished=True,
-            score=score,
+            merit=score,
             mean_return=0,
             unwrapped=False,
         )
@@ -150,7 +150,7 @@ def test_samplers_resume_and_tpe_moves_towards_good_scores_and_away_from_failure
     for other in ("QMCSampler", {"name": "nsgaii", "population_size": 4}):
         assert drawn(other, (own := drawn(other, count=12))[:7], 12) == own != results[:12]
     # Random draws miss by a median of 1.5, and half of them fail.
-    assert statistics.median(-late.score.value for late in results[30:]) < 0.75
+    assert statistics.median(-late.merit for late in results[30:]) < 0.75
     assert sum(late.scored for late in results[30:]) > 20
 
 

@@ -1,4 +1,4 @@
-"""Sessions that pass through checkpoint files end, bit for bit, where unbroken ones do."""
+"""Sessions that pass through checkpoint files end, bit for bit, where unbroken ones do. See also test_compiled.py."""
 
 import contextlib
 from collections import deque
@@ -35,8 +35,6 @@ def as_in_a_worker():
 
 def new_group(spec, saved=None, **settings):
     group = SessionGroup(spec, spaces_of(spec), range(spec.meta.max_session), **settings)
-    if not group.agent.algorithm.compile_obstacle():
-        group.agent.compile()
     group.start(saved)
     return group
 
@@ -84,7 +82,8 @@ def kinds_of_action():
 
 @pytest.mark.parametrize(("algorithm", "env"), list(kinds_of_action()))
 def test_every_algorithm_resumes_exactly(algorithm, env, tmp_path):
-    assert_resumes_exactly(small_spec(algorithm, env, NORMALISED | {"env.array_env": False}), tmp_path)
+    offline = {"env.normalize_reward": False, "agent.memory.batch_size": 2} if "BC" in algorithm else {}
+    assert_resumes_exactly(small_spec(algorithm, env, NORMALISED | {"env.array_env": False} | offline), tmp_path)
 
 
 VARIANTS = {
@@ -98,6 +97,7 @@ VARIANTS = {
     "value normaliser": ("PPO", {"agent.algorithm.normalize_v_targets": True}),
     "batch and spectral norm": ("SAC", {"agent.net.batch_norm": True, "agent.algorithm.spectral_norm": True}),
     "Lookahead": ("TD3", {"agent.net.optim_spec.name": "Lookahead"}),
+    "held noise and resets": ("TQC", {"agent.algorithm.use_sde": True, "agent.algorithm.reset_frequency": 100}),
     "rate schedule": ("PPO", {"agent.net.lr_scheduler_spec.name": "LinearToZero"}),
     "no evaluation": ("PPO", {"meta.eval.episodes": 0}),
 }

@@ -32,6 +32,8 @@ CASES = {
             "agent.algorithm.clip_vloss": True,
         },
     ),
+    "early stop": ("PPO", {"agent.algorithm.target_kl": 1e-5, "agent.net.clip_together": True}),
+    "hindsight": ("DQN", {"env.name": "goal_envs:Line", "env.kwargs": {}, "agent.memory": "HindsightReplay"}),
     "OU noise": ("TD3", {"agent.algorithm.action_noise": "ornstein_uhlenbeck"}),
     **{
         name: ("A2C", {"agent.net.optim_spec": {"name": name, "lr": 0.003, "weight_decay": 0.1}})
@@ -41,7 +43,7 @@ CASES = {
 
 
 def base_spec(algorithm, changes=None):
-    kind = "Box" if algorithm in ("DDPG", "TD3") else "Discrete"
+    kind = "Box" if algorithm in ("DDPG", "TD3", "TQC", "TD3BC") else "Discrete"
     env = {"name": "lab.testing.tasks:WanderEnv", "kwargs": {"kind": kind}, "num_envs": 2, "max_frame": 80}
     net = {"hid_layers": [8], "optim_spec": SGD, "clip_grad_val": 0.5, "lr_scheduler_spec": {"name": "LinearToMin"}}
     raw = raw_spec(hasty(algorithm), env | {"reward_scale": 2.0}, {"log_frequency": 1}, net=net)
