@@ -24,7 +24,12 @@ class Case(NamedTuple):
     hindsight: bool = False
 
 
-Q_SETTINGS = {"train_freq": 4, "target_update_interval": 200, "exploration_fraction": 0.2, "exploration_final_eps": 0.05}
+Q_SETTINGS = {
+    "train_freq": 4,
+    "target_update_interval": 200,
+    "exploration_fraction": 0.2,
+    "exploration_final_eps": 0.05,
+}
 CASES = {
     "QRDQN on CartPole": Case("QRDQN", {"name": "CartPole-v1"}, 25_000, Q_SETTINGS | {"gamma": 0.99}),
     "TQC on Pendulum": Case("TQC", {"name": "Pendulum-v1"}, 8000, {"train_freq": 2, "gamma": 0.98, "tau": 0.02}),

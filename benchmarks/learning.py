@@ -5,7 +5,6 @@ import json
 import os
 import re
 import tempfile
-import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +13,7 @@ from filelock import FileLock
 
 import lab
 from benchmarks.pages import DOCS, RESULTS, fill_section, markdown_table
+from lab.cli import main as run_command
 
 REPORTING_SEED = 1000
 """Tuning uses `meta.seed` values below this."""
@@ -38,6 +38,8 @@ class Row(NamedTuple):
     """SLM Lab 5.3's docs/BENCHMARKS.md."""
     zoo: str = ""
     """RL Baselines3 Zoo's benchmark.md."""
+    teacher: str = ""
+    """The spec whose policy plays its demonstrations. A clone's target is 90% of that policy's score."""
 
 
 ROWS = [
@@ -59,46 +61,73 @@ ROWS = [
     Row("dqn_acrobot", -85, "-94", "-77"),
     Row("a2c_acrobot", -85, "-84"),
     Row("ppo_acrobot", -85, "-81", "-74"),
+    Row("qrdqn_acrobot", -72, "", "-69"),
+    Row("pqn_acrobot", -80),
     Row("ddqn_mountaincar", -115, "", "-101"),
+    Row("sac_sde_mountaincar", 94, "", "94.7"),
     Row("sac_pendulum", -170, "-151", "-157"),
     Row("td3_pendulum", -170, "", "-152"),
     Row("ddpg_pendulum", -170, "", "-152"),
     Row("crossq_pendulum", -170, "-146"),
     Row("ppo_pendulum", -190, "-175", "-172"),
+    Row("redq_pendulum", None),
+    Row("droq_pendulum", None),
+    Row("td3bc_pendulum", None, teacher="sac_pendulum"),
+    Row("ppo_recurrent_pendulum", -218, "", "-218"),
     Row("ddqn_frozenlake", None),
     Row("ddqn_taxi", None),
     Row("ppo_catch", None),
+    Row("pqn_minatar_breakout", 10),
+    Row("tqc_her_parking", -7.5, "", "-6.8"),
     Row("ppo_simple_spread", None),
     Row("ppo_tictactoe", None),
     Row("ddqn_per_lunar", 250, "266", "154"),
+    Row("rainbow_lunar", 250),
+    Row("bc_lunar", None, teacher="ppo_lunar"),
     Row("ppo_lunar", 240, "183", "242"),
     Row("sac_lunar_continuous", 240, "125", "260"),
+    Row("tqc_lunar_continuous", 278, "", "278"),
+    Row("tqc_bipedal", 300, "", "330"),
     Row("ppo_hopper", 2400, "1654", "2410"),
     Row("ppo_halfcheetah", 4000, "6241", "5819"),
+    Row("sac_halfcheetah_100k", 5000, "", "9535"),
 ]
 
 
-def train(name: str, seed: int, data_dir: str) -> dict[str, Any]:
-    spec = lab.load_spec(name)
-    slow = any(word in name for word in ("lunar", "hopper", "halfcheetah"))
+def teach(teacher: str, data_dir: str) -> tuple[str, float]:
+    """50 episodes of one session's last policy, and their mean return."""
+    spec = lab.load_spec(teacher, overrides={"meta.max_session": 1, "meta.cores": 1, "meta.seed": REPORTING_SEED})
+    path = lab.run(spec, "train", data_dir).path
+    run_command([str(path), "record", "--episodes", "50", "--which", "last", "--format", "npz"])
+    return str(path / "record/t0_s0_last.npz"), json.loads((path / "record/t0_s0_last.json").read_text())["mean"]
+
+
+def train(row: Row, seed: int, data_dir: str) -> dict[str, Any]:
+    demos, taught = teach(row.teacher, data_dir) if row.teacher else (None, 0)
+    spec = lab.load_spec(row.spec, overrides={"agent.demos": demos})
+    slow = any(word in row.spec for word in ("lunar", "hopper", "halfcheetah", "bipedal", "parking"))
     episodes = max(spec["meta"]["eval"]["final_episodes"] or 0, 50 if slow else 100)
     spec["meta"] |= {"cores": 1, "eval": spec["meta"]["eval"] | {"final_episodes": episodes}}
     # Hogwild's sessions are workers of one model, so its four seeds are four runs.
     seeds = [seed + 1000 * index for index in range(4 if spec["meta"]["distributed"] else 1)]
-    began, before = time.perf_counter(), os.times()
+    before = os.times()
     runs = [lab.run(spec | {"meta": spec["meta"] | {"seed": each}}, "train", data_dir) for each in seeds]
-    wall, cpu = time.perf_counter() - began, sum(os.times()[:4]) - sum(before[:4])
+    cpu = sum(os.times()[:4]) - sum(before[:4])
     curves = [run.eval.pivot(index="session", columns="frame", values="return") for run in runs]
     workers = spec["meta"]["max_session"] if len(runs) > 1 else 1
     returns = np.array([curve.mean() for curve in curves] if len(runs) > 1 else curves[0])
     return {
-        "env": re.sub(r":(parallel_)?env$", "", spec["env"]["name"]).replace(".", ":").rpartition(":")[2],
+        "env": re.sub(r":(parallel_)?env$", "", spec["env"]["name"]).replace(".", ":").rpartition(":")[2]
+        + ", no velocity" * (row.spec == "ppo_recurrent_pendulum"),
         "seed": seed,
         "frames": [int(frame) * workers for frame in curves[0].columns],
         "returns": returns.round(3).tolist(),
-        "train_return": round(float(np.mean([run.summary["train_return"][0] for run in runs])), 3),
+        **(
+            {"teacher": round(taught, 1)}
+            if demos
+            else {"train_return": round(float(np.mean([run.summary["train_return"][0] for run in runs])), 3)}
+        ),
         **({"losses": round(float(runs[0].summary["info.loss"][0]), 4)} if "info.loss" in runs[0].summary else {}),
-        "wall_seconds": round(wall),
         "cpu_seconds": round(cpu),
     }
 
@@ -110,11 +139,11 @@ def write_table(results: dict[str, Any]) -> None:
     for row in (row for row in ROWS if row.spec in results):
         result = results[row.spec]
         score, low, high = mean_interval([returns[-1] for returns in result["returns"]])
-        digits = 2 if abs(score) < 20 else 0
-        verdict = "" if row.target is None else f"{row.target:g}" + ("" if score >= row.target else " **missed**")
+        digits = 2 if abs(score) < 20 else 1 if abs(score) < 100 else 0
+        target = round(0.9 * result["teacher"]) if row.spec.startswith("bc_") else row.target
+        verdict = "" if target is None else f"{target:g}" + ("" if score >= target else " **missed**")
         interval = f"**{score:.{digits}f}** [{low:.{digits}f}, {high:.{digits}f}]"
-        times = f"{result['wall_seconds']} / {result['cpu_seconds']}"
-        closing = f"{result['train_return']:.{digits}f}"
+        closing = f"teacher: {result['teacher']:.0f}" if row.teacher else f"{result['train_return']:.{digits}f}"
         lines.append(
             [
                 f"`{row.spec}`",
@@ -122,15 +151,13 @@ def write_table(results: dict[str, Any]) -> None:
                 interval,
                 verdict,
                 closing,
-                times,
+                str(result["cpu_seconds"]),
                 row.slm_lab,
                 row.zoo,
             ]
         )
-    header = ["Spec", "Frames", "Greedy score", "Target", "Closing training return", "Wall / CPU s", "SLM Lab", "Zoo"]
-    missing = ", ".join(f"`{row.spec}` (target {row.target:g})" for row in ROWS if row.spec not in results)
-    footnote = f"\n\n**Not yet trained to the end:** {missing}." if missing else ""
-    fill_section("learning", markdown_table(header, lines) + footnote)
+    header = ["Spec", "Frames", "Greedy score", "Target", "Closing training return", "CPU s", "SLM Lab", "Zoo"]
+    fill_section("learning", markdown_table(header, lines))
 
 
 def draw_graphs(results: dict[str, Any]) -> None:
@@ -175,7 +202,11 @@ def main() -> None:
     RESULTS.mkdir(exist_ok=True)
     for name in [] if arguments.redraw else arguments.specs or [row.spec for row in ROWS]:
         with tempfile.TemporaryDirectory() as scratch:
-            result = train(name, LATER_SEEDS.get(name, REPORTING_SEED), arguments.data_dir or scratch)
+            result = train(
+                next(row for row in ROWS if row.spec == name),
+                LATER_SEEDS.get(name, REPORTING_SEED),
+                arguments.data_dir or scratch,
+            )
         print(name, [returns[-1] for returns in result["returns"]], f"{result['cpu_seconds']} CPU s", flush=True)
         with FileLock(Path(tempfile.gettempdir()) / "lockstep-learning.lock"):  # one command can run on each core
             lines = (

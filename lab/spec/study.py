@@ -1,5 +1,6 @@
 """The `study` block: variants by envs, each pair of which is a cell with a spec of its own."""
 
+import re
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -60,7 +61,11 @@ def study_cells(spec: Spec, derived: Sequence[str]) -> list[Cell]:
             overrides = {"env.name": env} | of_env | of_variant
             # A whole block comes before the keys in it, whichever of the two sets them.
             ordered = dict(sorted(overrides.items(), key=lambda item: item[0].count(".")))
-            own = spec_from_dict(base, ordered, source=f"{spec.source}: study ({variant} on {env})")
+            with warnings.catch_warnings():  # a variant may well switch off what the others use
+                warnings.filterwarnings(
+                    "ignore", f".*: (?!{'|'.join(map(re.escape, ordered))})\\S+: has no effect, since"
+                )
+                own = spec_from_dict(base, ordered, source=f"{spec.source}: study ({variant} on {env})")
             cells.append(Cell(variant, env, own, parse_search(own) if own.search else None))
     with blaming(spec.source):
         _check_fairness(spec, options, cells)

@@ -2,6 +2,7 @@ import json
 from pathlib import Path
 
 import pytest
+from group_kit import shown
 
 import lab
 from lab import registry
@@ -24,7 +25,13 @@ def load_unless_an_extra_is_missing(*arguments):
 @pytest.mark.filterwarnings("error::lab.errors.SpecWarning")
 @pytest.mark.parametrize("name", SHIPPED)
 def test_every_shipped_spec_builds_without_a_warning(name):
-    assert load_unless_an_extra_is_missing(name)["name"] == name
+    written = json.loads((ROOT / "specs" / f"{name}.json").read_text())[name]
+    if "bc" in name:
+        load_unless_an_extra_is_missing(name.replace("td3bc", "td3").replace("bc", "ppo"))
+    assert (
+        load_unless_an_extra_is_missing(name, None, {"agent.demos": shown(written)["agent"].get("demos")})["name"]
+        == name
+    )
 
 
 @pytest.mark.parametrize("name", json.loads(WORKLOADS.read_text()))
