@@ -110,7 +110,7 @@ class Agent(Stateful):
 
     def compile(self) -> None:
         self.algorithm.compiler = Compiler(self, self.algorithm, ("frame", "opt_steps", "levels"))
-        for memory in vars(self.algorithm).values():
+        for memory in self.memories:
             if isinstance(memory, Replay):
                 memory.compiled = self.device.type == "cpu"
 
@@ -132,18 +132,16 @@ class Agent(Stateful):
             self.observer.refresh()
 
     def learn_offline(self) -> None:
-        algorithm = cast(OffPolicy, self.algorithm)
-        if self.observer.moments and not self.observer.moments.count and algorithm.demos:
-            for frames in np.array_split(algorithm.demos.steps.obs, len(algorithm.demos.steps.obs) // 4096 + 1):
-                self.observer.record(np.broadcast_to(frames, (algorithm.setup.sessions, *frames.shape)))
-                self.observer.refresh()
-        algorithm.learn_offline()
+        cast(OffPolicy, self.algorithm).learn_offline()
 
     @property
     def nbytes(self) -> int:
         """Roughly the most memory that it will need."""
-        memories = sum(part.nbytes for part in vars(self.algorithm).values() if isinstance(part, Memory))
-        return memories + 2 * sum(values.nbytes for values in self.nets.tensors())
+        return sum(part.nbytes for part in self.memories) + 2 * sum(values.nbytes for values in self.nets.tensors())
+
+    @property
+    def memories(self) -> list[Memory]:
+        return [part for part in vars(self.algorithm).values() if isinstance(part, Memory)]
 
     def weights(self, row: int) -> dict[str, Any]:
         """One session's nets as plain state dicts (a list, for twins), and its normaliser. All are copies."""
@@ -187,7 +185,7 @@ class Agent(Stateful):
         if spec.net and is_dueling(spec.net) and not any(head.dueling for head in heads):
             raise SpecError(
                 f"agent.net.type: a dueling head needs Q values of discrete actions, and this {spec.algorithm.name} "
-                f"has none. Use {spec.net.name.removeprefix('Dueling')}."
+                f"has none to split. Use {spec.net.name.removeprefix('Dueling')}."
             )
 
 

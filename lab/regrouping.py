@@ -4,14 +4,14 @@ In what the lab stores, every tensor and array leads with the session axis, and 
 rows. A class that differs names its lists in `listed`, or has a `regroup` of its own.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from lab.row_values import RowsDiffer
-from lab.state import Stateful, capture, declared
+from lab.state import Stateful, capture, declared, tensors_in
 
 
 class Part(NamedTuple):
@@ -67,7 +67,7 @@ def _users(guide: Stateful, name: str, parts: Sequence[Part], guide_rows: int) -
         return value
     if isinstance(value, list) and isinstance(fresh, list) and (len(value), len(fresh)) == (sessions, guide_rows):
         return _entries(parts)
-    now, before = list(_tensors(value)), list(_tensors(fresh))
+    now, before = list(tensors_in(value)), list(tensors_in(fresh))
     shapes, fresh_shapes = ([tuple(values.shape) for values in side] for side in (now, before))
     if not now or (shapes == fresh_shapes and all(map(torch.equal, now, (x.to(now[0].device) for x in before)))):
         return value  # a counter, or a constant
@@ -75,11 +75,3 @@ def _users(guide: Stateful, name: str, parts: Sequence[Part], guide_rows: int) -
     if shapes != fresh_shapes and (shapes == grown or all(shape[:1] == (sessions,) for shape in shapes)):
         return regrouped(None, parts, guide_rows)
     raise RowsDiffer(f"{type(guide).__name__}.{name} does not lead with the session axis")
-
-
-def _tensors(state: Any) -> Iterator[Tensor]:
-    if isinstance(state, Tensor):
-        yield state
-    elif isinstance(state, dict | list | tuple):
-        for item in state.values() if isinstance(state, dict) else state:
-            yield from _tensors(item)

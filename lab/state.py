@@ -53,7 +53,7 @@ class Stateful:
 
     def tensors(self) -> Iterator[Tensor]:
         """The live tensors among the saved attributes, however deep."""
-        return _tensors_in(self.saved_attributes())
+        return tensors_in(self.saved_attributes())
 
     def saved_attributes(self) -> dict[str, Any]:
         """By their names in a checkpoint."""
@@ -201,11 +201,11 @@ def _is_state(value: Any) -> bool:
     return isinstance(value, (*_PLAIN, Tensor, np.generic)) or has_state_dict(value) or is_generator(value)
 
 
-def _tensors_in(value: Any) -> Iterator[Tensor]:
+def tensors_in(value: Any) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         yield value.detach()
     elif isinstance(value, Stateful):
         yield from value.tensors()
     elif isinstance(value, dict | list | tuple | deque):
         for item in value.values() if isinstance(value, dict) else value:
-            yield from _tensors_in(item)
+            yield from tensors_in(item)

@@ -1,6 +1,7 @@
 """What every algorithm must provide, and what it gets for that."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
+from contextlib import suppress
 from typing import Any, ClassVar, cast
 
 import numpy as np
@@ -21,7 +22,7 @@ from lab.net.stepper import Stepper, TorchStepper
 from lab.ops.schedules import Schedule
 from lab.ops.streams import Purpose, Streams, derive_seed, to_device
 from lab.options import Fraction, PerRow
-from lab.row_values import Column, RowBlocks, RowNumber, column, evaluated
+from lab.row_values import Column, RowBlocks, RowNumber, RowsDiffer, column, evaluated
 from lab.rows import has_rows
 from lab.spaces.actions import ActionKind
 from lab.state import State, Stateful, declared
@@ -74,7 +75,7 @@ class Algorithm(Stateful):
     """The tensors and arrays of a user's subclass that do not lead with the session axis."""
 
     stored = "frame opt_steps random metrics episode_state memory takes_raw_rewards uncompiled"
-    unsaved = ("schedules", "levels", "scheduled", "compiler", "_logged", "_row")
+    unsaved: ClassVar[tuple[str, ...]] = ("schedules", "levels", "scheduled", "compiler", "_logged", "_row")
     by_row = "opt_steps episode_state"
 
     actor: Network
@@ -105,7 +106,7 @@ class Algorithm(Stateful):
         self.compiler: Compiler | None = None
         self.uncompiled: list[str] = []
         """The methods that have turned out not to be traceable."""
-        self.memory = cast(Memory, setup.memory and self.build_memory(setup.memory.cls, setup.memory.options))
+        self.memory = cast(Memory, setup.memory and self._build_memory(setup.memory.cls, setup.memory.options))
         self.takes_raw_rewards = False
         """Whether `observe` gets rewards before they are normalised, because its replay does that as it is read."""
         if setup.memory and setup.reward_scale:
@@ -114,7 +115,7 @@ class Algorithm(Stateful):
             if self.takes_raw_rewards and not memory.scales_rewards:
                 self._scale_samples(setup.reward_scale)
 
-    def build_memory(self, cls: type[Memory], options: Any) -> Memory:
+    def _build_memory(self, cls: type[Memory], options: Any) -> Memory:
         return cls(options, self.memory_setup())
 
     def _scale_samples(self, scale: RewardScale) -> None:
@@ -265,7 +266,9 @@ class Algorithm(Stateful):
 
     def report(self, sessions: list[int]) -> list[dict[str, float]]:
         """For each of these sessions, the mean of each metric since its last report, and the scheduled values."""
-        idle = self.options.idle_keys()
+        idle: Container[str] = ()
+        with suppress(RowsDiffer):
+            idle = self.options.idle_keys()
         values = {name: level for name, level in self.levels.items() if f"{name}_spec" not in idle}
         values |= {"lr": self.actor.stepper.rate} if self.actor.stepper else {}
         return [

@@ -10,12 +10,13 @@ from lab.algorithm.setup import Setup
 from lab.memory.base import Sample
 from lab.net.options import NetOptions, PolicyHeadOptions
 from lab.ops.distributions import Distribution
-from lab.options import NonNegative, Options, PerRow, idle_if
+from lab.ops.schedules import Schedule
+from lab.options import Options, PerRow, idle_if
 from lab.registry import register
 
 
 class BCOptions(Options):
-    entropy_coef: PerRow[NonNegative] = 0.0
+    entropy_coef_spec: PerRow[Schedule] = Schedule(start_val=0.0)
     """The weight of an entropy bonus, which leaves the policy some doubt to explore with later."""
 
 
@@ -41,6 +42,7 @@ class BC(OffPolicy):
     @classmethod
     def defaults(cls, num_envs: int, max_frame: int) -> dict[str, dict[str, Any]]:
         net = PPO.defaults(num_envs, max_frame)["net"] | {"optim_spec": {"name": "Adam", "lr": 1e-3}}
+        del net["critic_init_std"]
         return {"memory": {"name": "Replay", "batch_size": 128}, "net": net}
 
     @classmethod
@@ -50,7 +52,7 @@ class BC(OffPolicy):
     def update(self, batch: Sample) -> dict[str, Tensor]:
         policy = self.actions.distribution(self.actor(batch.obs))
         loss, entropy = self.policy_loss(policy, batch.action), policy.entropy()
-        self.descend(loss - self.options.entropy_coef * entropy, self.actor)
+        self.descend(loss - self.scheduled["entropy_coef"] * entropy, self.actor)
         return {"policy_loss": loss, "entropy": entropy}
 
     def policy_loss(self, policy: Distribution, action: Tensor) -> Tensor:

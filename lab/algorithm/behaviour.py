@@ -10,7 +10,7 @@ from lab.state import Stateful
 class Behaviour(Stateful):
     """Log-probabilities `[S, E, ...]` noted at each step since the last round.
 
-    Only workers of one model note them. Other weights stand still during a rollout, so one pass afterwards is cheaper.
+    Only Hogwild and `meta.overlap` note them. Other weights stand still in a rollout, so a later pass is cheaper.
     """
 
     stored = "steps"

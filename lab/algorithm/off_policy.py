@@ -3,7 +3,6 @@
 from typing import Any, ClassVar
 
 import numpy as np
-import torch
 
 from lab.algorithm.base import Algorithm, AlgorithmOptions, RowDiscount
 from lab.algorithm.metrics import Metrics
@@ -54,15 +53,15 @@ class OffPolicy(Algorithm):
     memory_kinds: ClassVar[tuple[MemoryKind, ...]] = ("replay",)
     reads_rewards: ClassVar[bool] = True
     """If not, demonstrations need only observations and actions."""
-    stored = "demos"
+    unsaved = ("_demos",)
     options: OffPolicyOptions
-    demos: Demonstrations | None = None
+    _demos: Demonstrations | None = None
 
-    def build_memory(self, cls: type[Memory], options: Any) -> Memory:
+    def _build_memory(self, cls: type[Memory], options: Any) -> Memory:
         """Demonstrations take their share of its batches."""
         offline = self.is_offline(self.options)
         if not (source := self.setup.demos):
-            return super().build_memory(cls, options)
+            return super()._build_memory(cls, options)
         if not isinstance(options, ReplayOptions) or (offline and cls is not Replay):
             others = "" if offline else ", PrioritizedReplay or HindsightReplay"
             raise SpecError(
@@ -76,8 +75,8 @@ class OffPolicy(Algorithm):
                 "set it to 1 to learn offline, or remove agent.demos."
             )
         theirs, ours = (options.model_copy(update={"batch_size": n or size}) for n in (count, size - count))
-        self.demos = Demonstrations(source, theirs, self.memory_setup(), self.reads_rewards)
-        return super().build_memory(cls, ours)
+        self._demos = Demonstrations(source, theirs, self.memory_setup(), self.reads_rewards)
+        return self._demos.joining(super()._build_memory(cls, ours))
 
     @classmethod
     def is_offline(cls, options: Any) -> bool:
@@ -91,7 +90,7 @@ class OffPolicy(Algorithm):
         paths = ("agent.memory.burn_in", "agent.memory.bptt_steps")
         return (
             idle_if(self.carries_state and not self.memory.setup.recurrent, "no net carries recurrent state", *paths)
-            | idle_if(not self.demos, "agent.demos is not set", "agent.algorithm.demo_share")
+            | idle_if(not self._demos, "agent.demos is not set", "agent.algorithm.demo_share")
             | idle_if(self.is_offline(self.options), "no env is stepped in offline learning", *_ONLINE_PATHS)
         )
 
@@ -129,25 +128,25 @@ class OffPolicy(Algorithm):
         if due:
             self.begin_round()
             for _ in range(options.training_iter):
-                batch = own = self.memory.sample(self.random)
-                if self.demos:
-                    batch = _joined(own, self.demos.sample(self.random))
+                batch = self.memory.sample(self.random)
                 for _ in range(options.training_batch_iter):
                     metrics = self.train(batch)
                 if "td_error" in metrics:
-                    self.memory.update_priorities(
-                        metrics["td_error"] if batch is own else metrics["td_error"][:, : own.obs.shape[1]]
-                    )
+                    self.memory.update_priorities(metrics["td_error"])
         self.after_step(before)
         return due
 
     def learn_offline(self) -> None:
         """One update on demonstrations, whose samples count as frames."""
-        assert self.demos
-        before = self.frame
-        self.advance(self.demos.options.batch_size)
+        assert self._demos
+        before, observer = self.frame, self.setup.nets.observer
+        if observer.moments and not observer.moments.count:
+            for frames in np.array_split(self._demos.steps.obs, len(self._demos.steps.obs) // 4096 + 1):
+                observer.record(np.broadcast_to(frames, (self.setup.sessions, *frames.shape)))
+                observer.refresh()
+        self.advance(self._demos.options.batch_size)
         self.begin_round()
-        self.train(self.demos.sample(self.random))
+        self.train(self._demos.sample(self.random))
         self.after_step(before)
 
     def after_step(self, before: int) -> None:
@@ -167,11 +166,6 @@ class OffPolicy(Algorithm):
             * options.training_batch_iter
             / max(options.training_frequency, self.setup.frames_per_step)
         )
-
-
-def _joined(own: Sample, shown: Sample) -> Sample:
-    shown = shown._replace(weight=None if own.weight is None else torch.ones_like(shown.reward))
-    return Sample._make(None if pair[0] is None else torch.cat(pair, 1) for pair in zip(own, shown, strict=True))
 
 
 class DelayedActorOptions(RowDiscount, OffPolicyOptions):

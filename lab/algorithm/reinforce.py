@@ -36,7 +36,7 @@ class ReinforceNetOptions(NetOptions, PolicyHeadOptions):
     pass
 
 
-@register("Reinforce")
+@register
 class Reinforce(Stochastic, OnPolicy):
     """Raises the log-probability of each action in proportion to the return that followed it."""
 

@@ -42,9 +42,11 @@ class SACOptions(StateDependentOptions, TemperatureOptions, DelayedActorOptions)
     """For discrete actions: the weight of a penalty on entropy straying from its running mean."""
 
     @model_validator(mode="after")
-    def _subset_fits(self) -> Self:
+    def _critics_fit(self) -> Self:
         if (self.critic_subset or 0) > self.num_critics:
             raise key_error("critic_subset", f"should be at most num_critics ({self.num_critics}).")
+        if self.critic_dropout and self.spectral_norm:
+            raise key_error("critic_dropout", "does not go with spectral_norm. Turn one of them off.")
         return self
 
 
@@ -85,7 +87,7 @@ class SoftActorCritic(Stochastic, OffPolicyActorCritic):
 
     def build_critics(self, **changes: Any) -> Network:
         options = self.options
-        layers = {"spectral_norm": options.spectral_norm, "dropout": options.critic_dropout} | changes
+        layers: dict[str, Any] = {"spectral_norm": options.spectral_norm, "dropout": options.critic_dropout} | changes
         return self.setup.nets.critic(self.critic_head(), copies=options.num_critics, **layers)
 
     def distribution(self, outputs: Tensor) -> Distribution:

@@ -1,9 +1,11 @@
 """Twin delayed DDPG (Fujimoto et al. 2018)."""
 
+from typing import ClassVar
+
 from torch import Tensor
 
 from lab.algorithm.ddpg import DDPG, DDPGOptions
-from lab.options import NonNegative, PerRow, PositiveCount, idle_if
+from lab.options import NonNegative, Options, PerRow, PositiveCount, idle_if
 from lab.registry import register
 
 
@@ -25,7 +27,7 @@ class TD3Options(DDPGOptions):
 class TD3(DDPG):
     """DDPG with the smaller of two critics, a delayed actor, and noise on the target action."""
 
-    Options = TD3Options
+    Options: ClassVar[type[Options]] = TD3Options
     options: TD3Options
     critic_count = 2
 

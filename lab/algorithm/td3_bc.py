@@ -17,7 +17,7 @@ class TD3BCOptions(TD3Options):
     """The weight of Q against staying near the data's actions."""
 
 
-@register("TD3BC")
+@register
 class TD3BC(TD3):
     """TD3 on `agent.demos` alone, with an actor that is held near their actions."""
 

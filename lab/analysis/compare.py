@@ -28,7 +28,7 @@ MOST_SEEDS = 1000
 SUMMARY_COLUMNS = (
     *("run", "path", "env", "trial", "status"),
     *(name for name in RESULT_TYPES if not name.startswith("retrain_score")),
-    *("task", "scored_by", "method", "variant", "runs"),
+    *("task", "scored_by", "variant", "runs"),
 )
 
 
@@ -82,7 +82,7 @@ def summary_rows(lineup: Lineup) -> list[dict[str, Any]]:
             label = method.label if others or len(lineup.tasks) == 1 else first.label
             row = {"run": label, "path": str(first.run.path), "env": first.env, "trial": trial.number}
             row |= {"status": trial.status, **results(trial), "task": task, "scored_by": trial.scored_by}
-            row |= {"method": method.label, "variant": method.label, "runs": 1 + len(others)}
+            row |= {"variant": method.label, "runs": 1 + len(others)}
             rows[lineup.entrants.index(first)] = row
     return [rows[place] for place in sorted(rows)]
 

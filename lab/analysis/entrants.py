@@ -1,13 +1,12 @@
 """The runs of a comparison: the trial that stands for each, its task, and a label that tells it from the others."""
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, TypeVar
+from typing import Any
 
-from pydash import get
+from pydash import get, group_by
 
 from lab.analysis.code import Code, changed_files, env_changes, read_code
 from lab.analysis.labels import shortened, traits
@@ -19,14 +18,16 @@ from lab.analysis.trial import TrialResult, read_trials
 from lab.analysis.wording import brief, distinct
 from lab.store.records import read_record
 
-Key = TypeVar("Key", bound=Hashable)
 Source = Run | tuple[Run, int]
 """A whole run, or one trial of it."""
 NAME_LENGTH = 48
 ADDED_KEYS: dict[str, Any] = {
     **{"meta.overlap": False, "meta.value_schedule": [], "meta.score.name": "return", "meta.score.mode": "max"},
     **{"env.self_play.copies": 5, "env.self_play.interval": None, "env.self_play.random_share": 0.2},
-    **{"agent.memory.burn_in": 8, "agent.memory.bptt_steps": 8},
+    **{"agent.memory.burn_in": 8, "agent.memory.bptt_steps": 8, "agent.net.clip_together": False},
+    **{f"agent.algorithm.{key}": None for key in ("target_kl", "clip_vloss_eps", "critic_subset", "reset_frequency")},
+    **{"agent.algorithm.use_sde": False, "agent.algorithm.sde_sample_freq": 16, "agent.algorithm.demo_share": 0.5},
+    **{"agent.algorithm.num_critics": 2, "agent.algorithm.policy_q": "min", "agent.algorithm.critic_dropout": 0.0},
 }
 """With the values that mean what a spec of release 1.0 does without them."""
 
@@ -71,11 +72,11 @@ def enter(sources: Sequence[Source]) -> list[Entrant]:
     names = shortened([entrant.name for entrant in entrants], NAME_LENGTH)
     entrants = [replace(entrant, name=name) for entrant, name in zip(entrants, names, strict=True)]
     labels: dict[Entrant, str] = {}
-    for namesakes in grouped(entrants, lambda entrant: (entrant.name, entrant.env_label)).values():
+    for namesakes in group_by(entrants, lambda entrant: (entrant.name, entrant.env_label)).values():
         labels |= _labels(namesakes)
     placed: dict[Entrant, Entrant] = {}
     one_study = len(sources) == 1 and all(entrant.variant for entrant in entrants)
-    for task, rivals in (grouped(entrants, lambda e: e.env_label) if one_study else _tasks(entrants)).items():
+    for task, rivals in (group_by(entrants, lambda e: e.env_label) if one_study else _tasks(entrants)).items():
         unwrap = any(rival.trial.wrappers != rivals[0].trial.wrappers for rival in rivals)
         for e in rivals:
             trial, *tuning = (one.viewed(unwrapped=unwrap) for one in (e.trial, *e.rivals))
@@ -86,15 +87,8 @@ def enter(sources: Sequence[Source]) -> list[Entrant]:
     ]
 
 
-def grouped(entrants: Iterable[Entrant], key: Callable[[Entrant], Key]) -> dict[Key, list[Entrant]]:
-    groups = defaultdict(list)
-    for entrant in entrants:
-        groups[key(entrant)].append(entrant)
-    return dict(groups)
-
-
 def rivals_by_task(entrants: Iterable[Entrant]) -> dict[str, list[Entrant]]:
-    return grouped(entrants, lambda entrant: entrant.task)
+    return group_by(entrants, lambda entrant: entrant.task)
 
 
 def _representatives(source: Source) -> Iterable[Entrant]:

@@ -4,8 +4,10 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+from pydash import group_by
+
 from lab.analysis.code import changed_files
-from lab.analysis.entrants import Entrant, Source, enter, grouped, rivals_by_task
+from lab.analysis.entrants import Entrant, Source, enter, rivals_by_task
 from lab.analysis.methods import methods
 from lab.analysis.run import load_run
 from lab.analysis.scales import References, scale_of
@@ -53,7 +55,7 @@ class Lineup:
             "The return beneath their wrappers was not logged, so runs with other wrappers count as another task",
             [
                 entrant.label
-                for rivals in grouped(self.entrants, lambda e: e.env).values()
+                for rivals in group_by(self.entrants, lambda e: e.env).values()
                 if any(e.trial.wrappers != rivals[0].trial.wrappers for e in rivals)
                 for entrant in rivals
                 if not entrant.trial.knows_env_return

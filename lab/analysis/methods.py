@@ -3,9 +3,11 @@
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
+from pydash import group_by
+
 from lab.analysis.chart import colour
 from lab.analysis.code import changed_files
-from lab.analysis.entrants import Entrant, described, grouped, rivals_by_task
+from lab.analysis.entrants import Entrant, described, rivals_by_task
 from lab.analysis.settings import differing, frozen
 from lab.analysis.trial import TrialResult
 from lab.analysis.wording import brief, distinct
@@ -55,12 +57,12 @@ def methods(entrants: Sequence[Entrant]) -> list[Method]:
     So settings tuned for each task make one method, and two learning rates tried on each make two.
     """
     found: list[Method] = []
-    for (variant, _), runs in grouped(entrants, lambda e: (e.variant, "" if e.variant else e.algorithm)).items():
+    for (variant, _), runs in group_by(entrants, lambda e: (e.variant, "" if e.variant else e.algorithm)).items():
         paths, files = [] if variant else _varied_paths(runs), _varied_files(runs)
         keys = {
             run: (frozen([_learning_settings(run).get(path) for path in paths]), _digests(run, files)) for run in runs
         }
-        for alike in grouped(runs, keys.__getitem__).values():
+        for alike in group_by(runs, keys.__getitem__).values():
             found += _pooled(alike)
     found.sort(key=lambda method: entrants.index(method.runs[0]))
     for method in found:

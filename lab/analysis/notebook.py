@@ -16,7 +16,7 @@ from lab.analysis.search_charts import curves_chart
 from lab.analysis.trial import read_trials
 from lab.analysis.trial_charts import returns_chart
 
-_DETAILS = ("iqm_low", "iqm_high", "path", "task", "scored_by", "method", "run")
+_DETAILS = ("iqm_low", "iqm_high", "path", "task", "scored_by", "run")
 MOST_ROWS = 20
 
 

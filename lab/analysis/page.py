@@ -100,7 +100,7 @@ class Page:
             f"<script>{get_plotlyjs()}</script>",
             f"<script>{SCRIPT}</script></body></html>",
         ]
-        write_atomic(path, "\n".join(lines).encode(errors="backslashreplace"))
+        write_atomic(path, "\n".join(lines))
         return path
 
 

@@ -71,7 +71,7 @@ def write_csv(path: Path, columns: Sequence[str], rows: Sequence[dict[str, Any]]
     writer = csv.writer(text)
     writer.writerow(map(_cell, columns))
     writer.writerows([_cell(row.get(name, "")) for name in columns] for row in rows)
-    write_atomic(path, text.getvalue().encode(errors="backslashreplace"))
+    write_atomic(path, text.getvalue())
 
 
 def _table(trials: list[TrialResult]) -> tuple[list[str], list[dict[str, Any]]]:

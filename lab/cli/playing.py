@@ -70,6 +70,8 @@ def eval_mode(targets: list[str], arguments: Namespace) -> bool:
         means.append(_conclude(saved, episodes, stem))
     for name in means[0] if arguments.session == "all" else ():
         print(_mean_of(name, [own[name] for own in means if name in own], "session"))
+    if arguments.session == "all":
+        print(stem.parent)
     return True
 
 

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -21,9 +21,6 @@ class ArrayEnv:
 
     The Gymnasium env still gives the spaces, the time limit and the rendering. Its constructor may take `env.kwargs`.
     """
-
-    min_copies: ClassVar[int] = 1
-    """With fewer copies than this in a process, the Gymnasium env is used: it is the faster one."""
 
     def start(self, random: np.random.Generator) -> np.ndarray:
         """One copy's first state `[D]`, from that copy's generator."""
@@ -44,10 +41,10 @@ class ArrayEnv:
         return None
 
 
-def find_array_env(options: EnvOptions, copies: int, spaces: Spaces | None = None) -> ArrayEnv | None:
+def find_array_env(options: EnvOptions, spaces: Spaces | None = None) -> ArrayEnv | None:
     """The array version of the env, if there is one and the spec asks for nothing that it lacks."""
     cls, kwargs = registry.components("array_env").get(options.name), decoded(options.kwargs, "env.kwargs")
-    if not (cls and options.is_bare and copies >= cls.min_copies) or (spaces and spaces.adapts):
+    if not (cls and options.is_bare) or (spaces and spaces.adapts):
         return None
     masked = spaces and spaces.observations.mask_size and not spaces.observations.mask_path
     try:

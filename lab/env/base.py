@@ -31,7 +31,7 @@ class Step(NamedTuple):
 class Fault(NamedTuple):
     copy: int
     field: str
-    """What went wrong: step, reset, observation, reward or action."""
+    """What went wrong: step, reset, observation, reward, info or action."""
     message: str
 
 

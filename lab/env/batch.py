@@ -58,12 +58,10 @@ class EnvBatch(Stateful):
         mark: Callable[[int], None] = lambda session: None,
         helpers: Helpers | None = None,
         make: MakeEnv | None = None,
-        trials: int = 1,
         compiled: bool = False,
         vectorised: bool = False,
         rival: Rival | None = None,
     ) -> None:
-        """The sessions are those of this many `trials`, each of which gets the kind of env that it would alone."""
         self.spaces, self.shape, self.width = spaces, (sessions, width * spaces.agents), width
         count = sessions * width
 
@@ -84,7 +82,7 @@ class EnvBatch(Stateful):
             and (make_vector := vector_maker(options))
         ):
             self.copies = VectorCopies(make_vector, options, spaces, count, width, mark_copy)
-        elif not make and (dynamics := find_array_env(options, count // trials, spaces)):
+        elif not make and (dynamics := find_array_env(options, spaces)):
             self.copies = ArrayCopies(dynamics, options, spaces, count, cut_at, compiled)
         elif helpers and count > 1:
             self.copies = ParallelCopies(options, spaces, count, mark_copy, cut_at, helpers)

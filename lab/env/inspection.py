@@ -67,7 +67,7 @@ def inspect_env(
     own_globals = OwnGlobals(GLOBAL_GENERATORS, seed)
     with _refusing(options), own_globals, contextlib.closing(make_env(options)) as env:
         actions, images = Actions.of(env.action_space), (options.image_downsize, options.grayscale, convolutional)
-        layout = Observations.of(env.observation_space, 0, *images)
+        layout = Observations.of(env.observation_space, *images)
         if (options.image_downsize or options.grayscale) and not layout.pixel_count:
             key = "image_downsize" if options.image_downsize else "grayscale"
             raise SpecError(f"env.{key}: {options.name} has no uint8 images. Remove it, or set env.from_pixels.")

@@ -50,7 +50,7 @@ def _givers(info: Mapping[str, Any], key: str) -> Any:
     return info.get(f"_{key}", True) if key in info else get(info, f"{parent}._{leaf}", True)
 
 
-def _ending(observation: Any, info: Mapping[str, Any], index: int) -> tuple[Any, dict[str, Any]]:
+def _ending(info: Mapping[str, Any], index: int) -> tuple[Any, dict[str, Any]]:
     """What a copy's last step really gave, where it has been reset already."""
     own = _lane({key: part for key, part in info.items() if "final_obs" not in key}, index)
     return _lane(info["final_obs"], index), own.get("final_info", own)
@@ -83,7 +83,7 @@ class OneCopy(gym.Env[Any, Any]):
         batch = concatenate(self.action_space, [action], empty)
         observation, reward, terminated, truncated, info = self.adapted.step(batch)
         reset = (terminated[0] or truncated[0]) and reset_mode(self.adapted) == AutoresetMode.SAME_STEP
-        seen, told = _ending(observation, info, 0) if reset else (_lane(observation, 0), _lane(info, 0))
+        seen, told = _ending(info, 0) if reset else (_lane(observation, 0), _lane(info, 0))
         return seen, reward[0], terminated[0], truncated[0], told
 
     def render(self) -> Any:
@@ -133,7 +133,7 @@ class VectorCopies(Copies):
                         column = values.setdefault(key, np.full(count, math.nan))
                         column[rows] = np.where(_givers(info, key) & ~idle[rows], found, math.nan)
                 for index in np.flatnonzero(ended).tolist() if mode == AutoresetMode.SAME_STEP else ():
-                    last, told = _ending(seen, info, index)
+                    last, told = _ending(info, index)
                     layout.write(last, told, next_obs[rows][index])
                     for key in self.keys:
                         found = numbers_in(told, key, self.options)

@@ -168,7 +168,7 @@ class Exploration:
             discard_checkpoints(list(self.results.values()), max(self.meta.search_keep, self.meta.search_retrain))
 
     def _evolve(self, entries: list[Queued], options: PBT) -> Routine:
-        interval = options.interval or max(1, self.spec.session_frames // 10)
+        interval = options.every(self.spec.session_frames)
         kind, sessions = judged_log(self.spec, interval), range(self.meta.max_session)
         for roster in (entry.roster for entry in entries):  # checkpoints are handed on group by group
             roster.groups = evenly(sessions, min(len(sessions), max(1, int(roster.reservation.cpu))))

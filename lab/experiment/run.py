@@ -14,6 +14,7 @@ from lab.algorithm.base import AlgorithmOptions
 from lab.errors import Interrupted, RunError, SpecError, blaming, describe
 from lab.experiment.pack import Pack
 from lab.experiment.trial import Trial, deliver
+from lab.memory.datasets import fingerprint
 from lab.spec.derived import derived_paths
 from lab.spec.search_space import parse_search
 from lab.spec.spec import Spec
@@ -76,10 +77,9 @@ def start_run(
         return resume_run(run_dir, None, callback, ray_address, spec)
     with logging_to_stderr(), ExitStack() as stack:
         work = _prepare(Request(spec, mode, callback, ray_address, stack))
+        entries = _demos_entry(work) | ({} if work.derived is None else {"derived": work.derived})
         path = given_folder(run_dir) if run_dir else new_folder(data_dir, spec.name)
-        folder = RunFolder.create(
-            spec, mode, path, work.specs, **({} if work.derived is None else {"derived": work.derived})
-        )
+        folder = RunFolder.create(spec, mode, path, work.specs, **entries)
         with folder.writing():
             return _carry_out(folder, work)
 
@@ -104,10 +104,24 @@ def resume_run(
             if not (mode == "search" and is_settled(record)):
                 require_nothing_lost(trial, record)
         work = _prepare(Request(spec, mode, callback, ray_address, stack, folder))
+        folder.record |= _demos_entry(work, folder.record)
         keep_code(folder.path, work.specs, folder.record)
         if changed:
             write_spec(folder.path, spec.to_dict())
         return _carry_out(folder, work)
+
+
+def _demos_entry(work: Work, earlier: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """For run.json. At a resume the data may have moved, and a study may have more, but none may have changed."""
+    now = {source: fingerprint(source) for source in {spec.demos for spec in work.specs} if source}
+    before = now if earlier is None else earlier.get("demos", {})
+    more_cells = earlier and earlier["mode"] == "study" and before.items() <= now.items()
+    if set(now.values()) != set(before.values()) and not more_cells:
+        raise SpecError(
+            f"agent.demos: this run began with {' and '.join(before) or 'none'}, and the data has changed since. "
+            "Put it back, or start a new run."
+        )
+    return {"demos": now} if now else {}
 
 
 def _prepare(request: Request) -> Work:

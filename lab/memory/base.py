@@ -94,7 +94,6 @@ class Memory(Stateful):
 
     def note_idle(self, idle: np.ndarray) -> None:
         """Comes before `add`, with the seats `[S, E]` for which that step means nothing."""
-        self.ring.columns["idle"][self.ring.step_rows(self.ring.time)] = idle.ravel()  # type: ignore[attr-defined]
 
     def sample(self, random: Streams) -> Sample:
         raise NotImplementedError
@@ -102,7 +101,7 @@ class Memory(Stateful):
     def update_priorities(self, errors: Tensor) -> None:
         """Receives the TD errors `[S, B]` of the last sample."""
 
-    def check(self) -> list[str]:
+    def cautions(self) -> list[str]:
         """Runs once before any work. It may raise SpecError, and returns warnings that each start with a spec path."""
         return []
 

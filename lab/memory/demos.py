@@ -1,18 +1,16 @@
 """Demonstrations, as a replay that all sessions read and none writes."""
 
-import hashlib
 from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
+import torch
 
-from lab.errors import RunError
-from lab.memory.base import MemorySetup, Sample, Transition
+from lab.memory.base import Memory, MemorySetup, Sample, Transition
 from lab.memory.datasets import read_dataset
 from lab.memory.replay import Replay, ReplayOptions
 from lab.memory.ring import Ring
 from lab.ops.streams import Streams
-from lab.state import State
 
 
 class Demonstrations(Replay):
@@ -34,27 +32,25 @@ class Demonstrations(Replay):
             self.ring = Ring.holding(self.steps, self.setup, self.length)
         return super().sample(random)
 
+    def joining(self, memory: Memory) -> Memory:
+        """Adds its samples to the memory's own, so that an algorithm with an `observe` of its own gets them too."""
+        sample = memory.sample
+
+        def joined(random: Streams) -> Sample:
+            own, shown = sample(random), self.sample(random)
+            weight = None if own.weight is None else torch.cat([own.weight, torch.ones_like(shown.reward)], 1)
+            return Sample._make([*(torch.cat(pair, 1) for pair in zip(own[:-1], shown[:-1], strict=True)), weight])
+
+        memory.sample = joined  # type: ignore[method-assign]
+        return memory
+
     def outcome(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return self.scaled(self.ring.read("reward", rows)), self.ring.read("terminated", rows)
 
-    def check(self) -> list[str]:
+    def cautions(self) -> list[str]:
         unmarked = self.setup.history + self.length > 1 and self.steps.first.sum() == 1
         text = "agent.demos: marks no episode's end, so it is read as one episode. Add terminations and truncations."
         return [text] if self.steps and unmarked else []
-
-    def saved_attributes(self) -> State:
-        return {}
-
-    def state_dict(self) -> State:
-        return {"digest": self._digest}
-
-    def load_state_dict(self, state: State) -> None:
-        if state["digest"] != self._digest:
-            raise RunError(f"agent.demos: {self.source} has changed since the run began. Put it back as it was.")
-
-    @cached_property
-    def _digest(self) -> str:
-        return " ".join(hashlib.sha256(np.ascontiguousarray(values)).hexdigest()[:8] for values in self.steps)
 
     @property
     def nbytes(self) -> int:

@@ -1,5 +1,6 @@
 """A goal env's side of hindsight: where the goals lie in a frame, and what the env makes of any pair of them."""
 
+import warnings
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
@@ -11,6 +12,10 @@ from lab.memory.base import MemorySetup
 
 KEY = "agent.memory.name: HindsightReplay"
 TRIAL_STEPS = 12
+DIFFERS = (
+    f"{KEY}: the env's rewards differ from its compute_reward. The difference is kept for every goal, which is wrong "
+    "if it depends on the goal, as when a wrapper scales rewards. Use env.reward_scale for that."
+)
 
 
 class Goals:
@@ -29,6 +34,7 @@ class Goals:
                 "Box or MultiBinary of one shape. Use Replay."
             )
         self.batched: dict[str, bool] = {}
+        self.doubted = False
 
     def achieved(self, frames: np.ndarray) -> np.ndarray:
         return self.layout.floats(frames)[..., self.places["achieved_goal",]]
@@ -45,6 +51,13 @@ class Goals:
         if self.env.has_wrapper_attr("compute_terminated"):
             return reward, self._ask("compute_terminated", achieved, desired).astype(bool)
         return reward, np.zeros(reward.shape, bool)
+
+    def doubt(self, desired: np.ndarray, computed: np.ndarray, paid: np.ndarray) -> None:
+        """Warns once if success pays other than `compute_reward` says. Random play seldom gets there to see it."""
+        if not self.doubted and (odd := ~np.isclose(computed, paid, 1e-3, 1e-5)).any():
+            self.doubted = bool((computed[odd] >= self.outcome(desired[odd], desired[odd])[0]).any())
+            if self.doubted:
+                warnings.warn(DIFFERS, stacklevel=1)
 
     @cached_property
     def env(self) -> Any:
@@ -71,11 +84,11 @@ class Goals:
                 ) from None
             if terminated or truncated:
                 self.env.reset()
-        notes = []
-        if not any(explained):
+        notes = [] if any(explained) else [DIFFERS]
+        if self.setup.spaces.adapts:
             notes.append(
-                f"{KEY}: the env's rewards differ from its compute_reward. The difference is kept for every goal, "
-                "which is wrong if it depends on the goal, as when a wrapper scales rewards."
+                f"{KEY} judges goals as the env does at the end of training, which is wrong if its curriculum "
+                "changes compute_reward or compute_terminated."
             )
         if self.success_reward is None and not self.env.has_wrapper_attr("compute_terminated"):
             notes.append(

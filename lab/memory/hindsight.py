@@ -48,6 +48,7 @@ class HindsightReplay(Replay):
             ring.columns["stop"][ring.locate(times, env)[session]] = self.starts[session, env] = ring.time
         achieved, desired = self.task.achieved(transition.next_obs), self.task.desired(transition.obs)
         reward, reached = self.task.outcome(achieved, desired)
+        self.task.doubt(desired, reward, transition.reward)
         values = (self.starts, 0, transition.reward - reward, transition.terminated & ~reached)
         for name, column in zip(("start", "stop", "other_reward", "other_end"), values, strict=True):
             ring.columns[name][ring.step_rows(ring.time)] = np.ravel(column)
@@ -87,5 +88,5 @@ class HindsightReplay(Replay):
     def _frame_size(self) -> int:
         return self.setup.spaces.observations.frame_size
 
-    def check(self) -> list[str]:
+    def cautions(self) -> list[str]:
         return self.task.check()

@@ -8,8 +8,8 @@ from pydantic import Field
 
 from lab.compile.arrays import compiled_like
 from lab.errors import SpecError
-from lab.memory.base import Memory, MemorySetup, Sample, Transition
-from lab.memory.ring import Ring
+from lab.memory.base import MemorySetup, Sample
+from lab.memory.ring import Ring, RingMemory
 from lab.ops.streams import Streams
 from lab.options import Count, Options, PositiveCount, count_up_to
 from lab.registry import register
@@ -36,12 +36,11 @@ class ReplayOptions(BatchOptions):
 
 
 @register
-class Replay(Memory):
+class Replay(RingMemory):
     """A ring buffer, sampled uniformly with replacement."""
 
     Options: ClassVar[type[Options]] = ReplayOptions
     scales_rewards = skips_idle = True
-    stored = "ring"
     options: ReplayOptions
     compiled = False
 
@@ -53,9 +52,6 @@ class Replay(Memory):
         self.ring = Ring(options.max_size // setup.envs, setup, self.length)
         self.reader: Callable[..., Sequence[np.ndarray]] = self._read
         self.finals: np.ndarray | None = None
-
-    def add(self, transition: Transition[np.ndarray]) -> None:
-        self.ring.add(transition)
 
     def sample(self, random: Streams) -> Sample:
         return self.read(self.draw(random))
@@ -122,7 +118,3 @@ class Replay(Memory):
         else:
             obs, next_obs = ring.obs(rows), ring.next_obs(last)
         return obs, ring.read("action", rows), reward, discount, next_obs
-
-    @property
-    def nbytes(self) -> int:
-        return self.ring.nbytes

@@ -3,21 +3,21 @@
 import numpy as np
 import torch
 
-from lab.memory.base import Memory, MemorySetup, Sample, Transition
+from lab.memory.base import MemorySetup, Sample, Transition
 from lab.memory.replay import BatchOptions
-from lab.memory.ring import Ring
+from lab.memory.ring import Ring, RingMemory
 from lab.ops.returns import discounted_sum
 from lab.ops.streams import Streams
 
 
-class ReturnReplay(Memory):
+class ReturnReplay(RingMemory):
     """A sample's `reward` runs to the end of its episode, and `next_obs` is that episode's last observation.
 
     Steps can be drawn once their episode has ended. A session that has none yet gets samples of weight 0.
     """
 
     scales_rewards = True
-    stored = "ring finished extremes"
+    stored = "finished extremes"
     by_row = "finished extremes gammas"
     options: BatchOptions
 
@@ -86,7 +86,3 @@ class ReturnReplay(Memory):
             rewards = np.clip(rewards / scale.std[session], scale.low, scale.high) * self.gammas[session] ** ahead
             returns[session] = rewards.sum(1, where=ahead <= remaining[session, :, None])
         return returns.astype(np.float32)
-
-    @property
-    def nbytes(self) -> int:
-        return self.ring.nbytes

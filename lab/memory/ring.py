@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lab.compile.arrays import take
-from lab.memory.base import MemorySetup, Transition
+from lab.memory.base import Memory, MemorySetup, Transition
 from lab.ops.streams import to_device
 from lab.regrouping import Part
 from lab.state import State, Stateful, capture
@@ -208,3 +208,18 @@ class Ring(Stateful):
             "finals": {"__array__": torch.cat(finals)},
             "free_finals": [],
         }
+
+
+class RingMemory(Memory):
+    stored = "ring"
+    ring: Ring
+
+    def add(self, transition: Transition[np.ndarray]) -> None:
+        self.ring.add(transition)
+
+    def note_idle(self, idle: np.ndarray) -> None:
+        self.ring.columns["idle"][self.ring.step_rows(self.ring.time)] = idle.ravel()
+
+    @property
+    def nbytes(self) -> int:
+        return self.ring.nbytes

@@ -6,8 +6,8 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from lab.memory.base import Memory, MemoryKind, MemorySetup, Transition
-from lab.memory.ring import Ring
+from lab.memory.base import MemoryKind, MemorySetup, Transition
+from lab.memory.ring import Ring, RingMemory
 from lab.options import Fraction, Options, PositiveCount
 from lab.registry import register
 
@@ -34,10 +34,7 @@ class Rollout(NamedTuple):
         return self.by_time(self.steps.terminated), self.by_time(self.steps.terminated | self.steps.truncated)
 
 
-class OnPolicyMemory(Memory):
-    stored = "ring"
-    ring: Ring
-
+class OnPolicyMemory(RingMemory):
     def ready(self) -> bool:
         """Whether a round is due, in any session."""
         raise NotImplementedError
@@ -55,9 +52,6 @@ class OnPolicyBatchReplay(OnPolicyMemory):
     def __init__(self, options: Options, setup: MemorySetup) -> None:
         super().__init__(options, setup)
         self.ring = Ring(setup.horizon, setup)
-
-    def add(self, transition: Transition[np.ndarray]) -> None:
-        self.ring.add(transition)
 
     def ready(self) -> bool:
         return self.ring.time % self.setup.horizon == 0
@@ -121,10 +115,6 @@ class OnPolicyReplay(OnPolicyMemory):
 
     def _choose(self, episodes: list[np.ndarray]) -> list[np.ndarray]:
         return episodes
-
-    @property
-    def nbytes(self) -> int:
-        return self.ring.nbytes
 
 
 class CrossEntropyOptions(EpisodeOptions):

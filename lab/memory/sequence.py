@@ -6,8 +6,8 @@ import numpy as np
 from torch import Tensor
 
 from lab.errors import SpecError
-from lab.memory.base import Memory, MemoryKind, MemorySetup, Transition
-from lab.memory.ring import Ring
+from lab.memory.base import MemoryKind, MemorySetup
+from lab.memory.ring import Ring, RingMemory
 from lab.memory.rollout import Rollout
 from lab.ops.streams import Streams
 from lab.options import Options, PositiveCount, count_up_to
@@ -22,13 +22,12 @@ class SequenceOptions(Options):
 
 
 @register
-class SequenceReplay(Memory):
+class SequenceReplay(RingMemory):
     """Rollouts as they arrive, and stretches of past ones with the behaviour policy's probabilities."""
 
     Options = SequenceOptions
     kind: ClassVar[MemoryKind] = "sequences"
     scales_rewards = True
-    stored = "ring"
     options: SequenceOptions
 
     def __init__(self, options: SequenceOptions, setup: MemorySetup) -> None:
@@ -37,9 +36,6 @@ class SequenceReplay(Memory):
             raise SpecError(f"agent.memory.max_size: should hold at least one rollout ({setup.horizon * setup.envs}).")
         self.ring = Ring(options.max_size // setup.envs, setup)
         self.ring.add_column("behaviour", np.float32, setup.spaces.actions.size)
-
-    def add(self, transition: Transition[np.ndarray]) -> None:
-        self.ring.add(transition)
 
     def ready(self) -> bool:
         return self.ring.time % self.setup.horizon == 0
@@ -61,7 +57,3 @@ class SequenceReplay(Memory):
     def _read(self, rows: np.ndarray, sequences: int) -> Rollout:
         ring = self.ring
         return Rollout(ring.transitions(rows)._replace(reward=ring.tensor(ring.scaled_rewards(rows))), sequences)
-
-    @property
-    def nbytes(self) -> int:
-        return self.ring.nbytes

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple, cast, get_args
 
 import torch
 from pydantic import TypeAdapter, ValidationError
@@ -108,6 +108,14 @@ class NetFactory(Stateful):
             raise SpecError(f"agent.algorithm: the body or the optimiser of its net {name!r}: {cause}") from None
         return self._build(_Design(name, choice, heads, rule, copies))
 
+    @property
+    def parameter_count(self) -> int:
+        return sum(net.stack.params.numel() for net in self.built)
+
+    @property
+    def batched(self) -> bool:
+        return all(net.stack.batched for net in self.built)
+
     def saved_attributes(self) -> dict[str, Any]:
         return {
             f"{index}_{net.name}": {
@@ -180,7 +188,7 @@ class NetFactory(Stateful):
                 )
             if design.noisy_std:
                 model.wrap_hidden(noisy := partial(NoisyLinear, noise=self.noise, std=design.noisy_std))
-                model.output = noisy(model.output)
+                model.output = noisy(cast(nn.Linear, model.output))
         return model
 
     def _heads(self, design: _Design) -> dict[str, Head]:
@@ -190,7 +198,7 @@ class NetFactory(Stateful):
         for index, given in enumerate(design.heads):
             if isinstance(given, Head):
                 name, head = "policy" if design.name == "actor" and not index else "value", copy.deepcopy(given)
-                if dueling and type(head) is Head and head.per_action:
+                if dueling and type(head) is Head and head.per_action and head.dueling is None:
                     head = Head(*head.shape, per_action=True, dueling=True)
             elif given in get_args(HeadName):
                 name, head = given, named_head(given, self.actions, dueling, self.policy_keys.log_std_init)

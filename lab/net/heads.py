@@ -20,15 +20,16 @@ class Head(nn.Module):
     """Outputs of any `shape` for each observation. A subclass may change `size` and `forward`, and hold parameters.
 
     With `per_action`, the first axis counts the discrete choices, and the env's mask applies to it. With `dueling`
-    too, they are V + A - mean(A) (Wang et al. 2016). With `takes_action`, the net is called as `net(obs, action)`.
+    too, they are V + A - mean(A) (Wang et al. 2016). None leaves that to the net's type. With `takes_action`, the
+    net is called as `net(obs, action)`.
     """
 
     def __init__(
-        self, *shape: int, per_action: bool = False, takes_action: bool = False, dueling: bool = False
+        self, *shape: int, per_action: bool = False, takes_action: bool = False, dueling: bool | None = None
     ) -> None:
         super().__init__()
         self.shape, self.per_action, self.takes_action, self.dueling = shape, per_action, takes_action, dueling
-        self.size = math.prod(shape) + dueling * math.prod(shape[1:])
+        self.size = math.prod(shape) + bool(dueling) * math.prod(shape[1:])
         """How many outputs of the net's last linear layer it reads."""
 
     def forward(self, outputs: Tensor) -> Tensor:

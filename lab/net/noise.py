@@ -42,7 +42,7 @@ class NoisyLinear(Broadcast):
     def __init__(self, linear: nn.Linear, noise: Noise, std: float) -> None:
         super().__init__()
         self.mean, self.noise, self.sizes = linear, noise, [linear.in_features, linear.out_features]
-        self.spread = nn.Linear(*self.sizes)
+        self.spread = nn.Linear(linear.in_features, linear.out_features)
         for values in self.spread.parameters():
             nn.init.constant_(values, std / math.sqrt(linear.in_features))
 

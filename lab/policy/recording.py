@@ -5,7 +5,7 @@ import io
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import gymnasium as gym
 import numpy as np
@@ -104,7 +104,7 @@ class DatasetRecorder:
 
     def _episodes(self) -> Iterator[dict[str, Any]]:
         def batch(space: gym.Space[Any], items: Any) -> Any:
-            return concatenate(space, items, create_empty_array(space, len(items)))
+            return concatenate(space, items, cast(Any, create_empty_array(space, len(items))))
 
         for tape in self.env.tapes:
             observations, masks, actions, rewards, terminations = zip(*tape, strict=True)

@@ -57,9 +57,9 @@ class Dispatcher:
         self.complain_at = time.monotonic() + PATIENCE_SECONDS
         ray.send(cloudpickle.dumps(shipment))
 
-    def spawn(self, routine: Routine, first: bool = False) -> Running:
+    def spawn(self, routine: Routine) -> Running:
         """Where several could go on, the one that was spawned earlier does."""
-        self.routines.insert(0 if first else len(self.routines), running := Running(routine))
+        self.routines.append(running := Running(routine))
         return running
 
     def together(self, routines: Iterable[Routine]) -> Routine:

@@ -74,9 +74,9 @@ class Placement:
     def pack_size(self) -> int:
         """The most trials in a batch: as many as pay, or are asked for, and fit beside the other packs."""
         agent, spec = self.agent, self.agent.spec
-        sessions, nets = spec.meta.max_session, agent.nets.built
-        large = sum(net.stack.params.numel() for net in nets) >= LARGE_PARAMETERS
-        paying = (LARGE_PACK_ROWS if large else PACK_ROWS) // sessions if all(net.stack.batched for net in nets) else 1
+        sessions, nets = spec.meta.max_session, agent.nets
+        large = nets.parameter_count >= LARGE_PARAMETERS
+        paying = (LARGE_PACK_ROWS if large else PACK_ROWS) // sessions if nets.batched else 1
         room = min(node.memory * MEMORY_SHARE / max(1, node.cpus) for node in self.nodes if node.cpus)
         fitting = int(room // (2 * max(1, agent.nbytes) * sessions))  # putting a pack together takes a second copy
         asked = paying if spec.meta.search_pack == "auto" else spec.meta.search_pack

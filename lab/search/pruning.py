@@ -17,8 +17,8 @@ WINDOW = 0.25
 
 
 def judged_log(spec: Spec, period: int) -> str:
-    """Greedy evaluation, if there is one at least every `period` frames."""
-    return "eval" if spec.meta.eval.episodes and spec.meta.eval.frequency <= period else "train"
+    """Greedy evaluation, if there is one at least every `period` frames, or no other return."""
+    return "eval" if spec.offline or (spec.meta.eval.episodes and spec.meta.eval.frequency <= period) else "train"
 
 
 def standing(trial: TrialResult, kind: str, start: float, stop: float) -> float | None:

@@ -45,6 +45,12 @@ def flat_mask(mask: Any, size: int) -> np.ndarray:
     )
 
 
+def joined_masks(masks: Any) -> np.ndarray:
+    """`[N, choices]` from a batch, which may have an array for each part."""
+    parts = _parts(masks) if isinstance(masks, dict | tuple) else [masks]
+    return np.concatenate([np.reshape(part, (len(part), -1)) for part in parts], 1)
+
+
 def _parts(mask: Any) -> list[Any]:
     """One for each dimension, or each part of the action in order. A continuous part has None, or is left out."""
     if isinstance(mask, dict):

@@ -15,7 +15,7 @@ from gymnasium import spaces
 
 from lab.errors import SpecError
 from lab.spaces.leaves import Leaf, Path, leaves_of
-from lab.spaces.masks import flat_mask, mask_in
+from lab.spaces.masks import flat_mask, joined_masks, mask_in
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,6 @@ class Observations:
     def of(
         cls,
         space: spaces.Space[Any],
-        mask_size: int = 0,
         resize: Sequence[int] | None = None,
         grey: bool = False,
         convolutional: bool = False,
@@ -39,7 +38,7 @@ class Observations:
         leaves.sort(key=lambda leaf: (leaf.kind != "pixels", len(leaf.shape) != 3))
         if not leaves:
             raise SpecError("env.name: the observation space is empty.")
-        return cls(tuple(leaves), mask_size)
+        return cls(tuple(leaves))
 
     @cached_property
     def pixel_count(self) -> int:
@@ -102,14 +101,7 @@ class Observations:
             out[:] = values.reshape(out.shape) if as_it_is else leaf.encode(torch.tensor(values)).numpy()
         if self.mask_size:
             masks = observations[self.mask_path[0]] if self.mask_path else masks
-            parts = (
-                [masks[key] for key in sorted(masks)]
-                if isinstance(masks, dict)
-                else masks
-                if type(masks) is tuple
-                else [masks]
-            )
-            floats[:] = 1 if masks is None else np.column_stack([part for part in parts if part is not None])
+            floats[:] = 1 if masks is None else joined_masks(masks)
 
     def blank(self, count: int) -> np.ndarray:
         return np.zeros((count, self.frame_size), self.dtype)

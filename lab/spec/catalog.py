@@ -16,8 +16,8 @@ from lab.ops.losses import LOSSES
 from lab.ops.schedules import RATE_SCHEDULERS, Schedule
 from lab.options import Options, per_row_keys
 from lab.registry import options_of
-from lab.spec.env_options import EnvOptions, WrapperOptions
-from lab.spec.meta_options import EvalOptions, MetaOptions, ValueChange
+from lab.spec.env_options import EnvOptions, SelfPlayOptions, WrapperOptions
+from lab.spec.meta_options import EvalOptions, MetaOptions, ScoreOptions, ValueChange
 from lab.spec.schema import model_schema
 from lab.spec.search_options import SCHEDULERS, SearchResources
 from lab.spec.study_options import StudyOptions
@@ -40,7 +40,9 @@ _NAMED_BLOCKS: dict[str, tuple[type[Options], ...]] = {
 _BLOCKS: dict[str, type[Options]] = {
     "env": EnvOptions,
     "env.wrappers": WrapperOptions,
+    "env.self_play": SelfPlayOptions,
     "meta": MetaOptions,
+    "meta.score": ScoreOptions,
     "meta.eval": EvalOptions,
     "meta.value_schedule": ValueChange,
     "meta.search_resources": SearchResources,
@@ -113,6 +115,7 @@ def _algorithm(cls: Any, names: list[str]) -> Entry:
         name
         for name, memory in sorted(registry.components("memory").items())
         if memory.kind in cls.memory_kinds and registry.is_built_in(memory)
+        if name == "Replay" or not cls.is_offline(options_of(cls).model_construct())
     ]
     facts = [f"Actions: {', '.join(cls.kinds_of_action())}.", f"Memories: {', '.join(memories) or 'none'}."]
     if remaining:

@@ -1,23 +1,19 @@
 """Defaults that follow other keys, such as PPO's `time_horizon` does `env.num_envs`, when those are set anew."""
 
-import contextlib
-import copy
-import os
 import warnings
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import pydash
 
-from lab.errors import SpecError
+from lab.spec.idle import is_default
 from lab.spec.load import spec_from_dict
-from lab.spec.resolve import AGENT_KEYS, resolve
+from lab.spec.resolve import AGENT_KEYS
 from lab.spec.spec import Spec
 
 _META = ("meta.log_frequency", "meta.eval.frequency", "meta.distributed")
-_SELECTORS = {f"agent.{part}.{'type' if part.endswith('net') else 'name'}" for part in AGENT_KEYS}
+_SELECTORS = {f"agent.{part}.{selector}" for part, selector in AGENT_KEYS.items()}
 
 
 def derived_paths(spec: Spec) -> list[str]:
@@ -30,9 +26,8 @@ def derived_paths(spec: Spec) -> list[str]:
             *sorted(set(absent) - {"agent.algorithm.name"}),
             *(path for path in _META if not pydash.has(spec.written, path)),
         ]
-    filled["meta"]["imports"] = []  # they have run
     keys = (f"{at}.{key}" for at in blocks for key in pydash.get(filled, at))
-    return [path for path in (*keys, *_META) if _is_default(filled, path)]
+    return [path for path in (*keys, *_META) if is_default(filled, path, path)]
 
 
 def as_written(spec: Spec, derived: Collection[str]) -> dict[str, Any]:
@@ -69,11 +64,3 @@ def _absent(filled: dict[str, Any], written: Any, at: str) -> Iterator[str]:
             yield f"{at}.{key}"
         elif key.endswith("_spec") and isinstance(value, dict) and isinstance(written[key], dict):
             yield from _absent(value, written[key], f"{at}.{key}")
-
-
-def _is_default(filled: dict[str, Any], path: str) -> bool:
-    without = copy.deepcopy(filled)
-    pydash.unset(without, path)
-    with contextlib.suppress(SpecError):
-        return bool(pydash.get(resolve(without, folder=Path(os.devnull)).to_dict(), path) == pydash.get(filled, path))
-    return False

@@ -56,7 +56,7 @@ class EnvOptions(Options):
     name: str
     """A Gymnasium id, a registered env, or `module:Class`. It may be a vector env, or PettingZoo's."""
     max_frame: PositiveCount = 100_000
-    """Frames for each session: steps summed over its envs."""
+    """Frames for each session: steps summed over its envs, or offline, the samples trained on."""
     num_envs: Annotated[int, *count_up_to(65_536)] = 1
     """Envs for each session."""
     max_t: PositiveCount | None = None

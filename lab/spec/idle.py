@@ -52,18 +52,20 @@ def warn_of(spec: Spec, reasons: Mapping[str, str], searched: bool = False) -> N
         warnings.warn(f"{spec.source}: {text} {reason}.", SpecWarning, stacklevel=1)
 
 
-def _differs_from_default(written: dict[str, Any], path: str) -> bool:
+def is_default(written: dict[str, Any], path: str, left_out: str) -> bool:
     """Defaults come from the algorithm and from other keys, so only resolving can tell."""
+    without = copy.deepcopy(written)
+    pydash.unset(without, left_out)
+    without["meta"]["imports"] = []  # they have run, and nothing lies beside the null device to run in their place
+    with contextlib.suppress(SpecError):
+        return bool(pydash.get(resolve(without, folder=Path(os.devnull)).to_dict(), path) == pydash.get(written, path))
+    return False
+
+
+def _differs_from_default(written: dict[str, Any], path: str) -> bool:
+    """A schedule or optimiser that has a name takes nothing from the default one, so it is also left out whole."""
     parent = path.rpartition(".")[0]
-    # A schedule or optimiser that has a name takes nothing from the default one, so it is also left out whole.
-    for left_out in [path, parent] if parent.endswith("_spec") else [path]:
-        without = copy.deepcopy(written)
-        pydash.unset(without, left_out)
-        without["meta"]["imports"] = []  # they have run, and nothing lies beside the null device to run in their place
-        with contextlib.suppress(SpecError):
-            if pydash.get(resolve(without, folder=Path(os.devnull)).to_dict(), path) == pydash.get(written, path):
-                return False
-    return True
+    return not any(is_default(written, path, left_out) for left_out in [path, *[parent] * parent.endswith("_spec")])
 
 
 def _blocks(spec: Spec) -> list[tuple[str, Options]]:

@@ -33,12 +33,10 @@ def load_spec(file: File, name: str | None = None, overrides: Overrides = None) 
     return _only(SpecFile.open(file), name, overrides)
 
 
-def spec_from_dict(
-    raw: Any, overrides: Overrides = None, *, name: str | None = None, folder: Path | None = None, source: str = "spec"
-) -> Spec:
+def spec_from_dict(raw: Any, overrides: Overrides = None, *, source: str = "spec") -> Spec:
     """`raw` is a bare spec, or a map that holds one. It is not changed."""
     with blaming(source):
-        return _only(SpecFile.of(plain(raw), name or "run", folder, source), None, overrides, name)
+        return _only(SpecFile.of(plain(raw), "run", None, source), None, overrides)
 
 
 def with_values(spec: Spec, values: Mapping[str, Any]) -> Spec:
@@ -94,8 +92,8 @@ def _key_names(value: Any) -> frozenset[str]:
     return frozenset(path.rpartition(".")[2] for path, _ in walk(value))
 
 
-def _only(file: SpecFile, name: str | None, overrides: Overrides, preferred: str | None = None) -> Spec:
-    found = choose(file, preferred if preferred in file.specs else name, overrides)
+def _only(file: SpecFile, name: str | None, overrides: Overrides) -> Spec:
+    found = choose(file, name, overrides)
     if len(found) > 1:
         names = suggest("", [full for _, full, _ in found])
         raise SpecError(f"{file.source}: spec_params: stands for {len(found)} specs, so name one. {names}")

@@ -13,9 +13,8 @@ from lab.net.optimizers import OPTIMIZERS
 from lab.ops.losses import LOSSES
 from lab.ops.schedules import RATE_SCHEDULERS
 from lab.spec.plain import MAX_DEPTH
-from lab.spec.resolve import resolve
+from lab.spec.resolve import AGENT_KEYS, resolve
 
-_SELECTORS = {"algorithm": "name", "memory": "name", "net": "type", "critic_net": "type"}
 _NAMED_MODELS: tuple[Any, ...] = (*OPTIMIZERS, *RATE_SCHEDULERS, *LOSSES)
 _NAMED_BLOCKS = {model.__name__: model for model in _NAMED_MODELS}
 
@@ -45,11 +44,11 @@ def _block_at(raw: dict[str, Any], keys: list[str]) -> Any:
     for depth, key in enumerate(keys, 1):
         slot = _slot(block, keys[:depth])
         inner = block[slot] if isinstance(block, list) else block.get(slot)
-        has_short_form = key in _SELECTORS or key.endswith("_spec") or isinstance(block, list)
+        has_short_form = key in AGENT_KEYS or key.endswith("_spec") or isinstance(block, list)
         if inner is None:
             inner = {}
         elif isinstance(inner, str) and has_short_form:
-            inner = {_SELECTORS.get(key, "name"): inner}
+            inner = {AGENT_KEYS.get(key, "name"): inner}
         elif isinstance(inner, int | float) and key.endswith("_spec"):
             inner = {"start_val": inner}
         elif not isinstance(inner, dict | list):
@@ -80,13 +79,13 @@ def _forget_component_defaults(raw: dict[str, Any], changes: list[tuple[list[str
     """In a filled-in spec, a component that is swapped for another takes its defaults with it."""
     swapped = set()
     for keys, value in changes:
-        if len(keys) in (2, 3) and keys[0] == "agent" and (selector := _SELECTORS.get(keys[1])):
+        if len(keys) in (2, 3) and keys[0] == "agent" and (selector := AGENT_KEYS.get(keys[1])):
             chosen = value.get(selector) if isinstance(value, dict) else value
             if keys[2:] in ([], [selector]) and chosen != pydash.get(raw, ["agent", keys[1], selector]):
                 swapped.add(keys[1])
     if not swapped or not (defaults := _defaults_if_filled_in(raw, folder)):
         return
-    for part in _SELECTORS if "algorithm" in swapped else swapped:
+    for part in AGENT_KEYS if "algorithm" in swapped else swapped:
         block = raw["agent"].get(part) or {}
         for key, default in defaults["agent"].get(part, {}).items():
             if key in block and block[key] == default:
@@ -104,7 +103,7 @@ def _defaults_if_filled_in(raw: dict[str, Any], folder: Path | None) -> dict[str
         spec = resolve(raw, folder=folder)
         if spec.to_dict()["agent"] == raw["agent"]:
             agent = {}
-            for part, selector in _SELECTORS.items():
+            for part, selector in AGENT_KEYS.items():
                 if choice := getattr(spec, part):
                     fields = type(choice.options).model_fields | type(choice.added).model_fields
                     required = [key for key, field in fields.items() if field.is_required()]

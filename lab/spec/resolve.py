@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,13 +18,15 @@ from lab.spec.env_options import EnvOptions
 from lab.spec.imports import locate_imports, run_imports
 from lab.spec.messages import explain, hint, shown, with_home
 from lab.spec.meta_options import MetaOptions
+from lab.spec.plain import walk
 from lab.spec.released import complete_released
 from lab.spec.spec import Spec
 from lab.spec.study_options import StudyOptions, complete_from_study
 
 Model = TypeVar("Model", bound=Options)
 SPEC_KEYS = ("name", "agent", "env", "meta", "search", "study")
-AGENT_KEYS = ("algorithm", "memory", "net", "critic_net")
+AGENT_KEYS = {"algorithm": "name", "memory": "name", "net": "type", "critic_net": "type"}
+"""Each part, and the key that names its class."""
 CRITIC_INHERITS = ("optim_spec", "lr_scheduler_spec", "clip_grad_val")
 
 
@@ -38,6 +41,7 @@ def _resolve(raw: Any, folder: Path, source: str) -> Spec:
     name = raw.get("name", "run")
     if not isinstance(name, str) or not name.strip():
         raise SpecError("name: should be some text.")
+    _locate_other_demos(raw, folder)
     study = raw.get("study")
     named = complete_from_study(raw, validate(StudyOptions, study, "study"), folder) if study else []
     agent = _block(raw.get("agent"), "agent", (*AGENT_KEYS, "demos"))
@@ -100,6 +104,16 @@ def _resolve(raw: Any, folder: Path, source: str) -> Spec:
             "on them and set meta.init_from."
         )
     return spec
+
+
+def _locate_other_demos(raw: dict[str, Any], folder: Path) -> None:
+    """Those that a search or a study names. Their specs are resolved without the folder."""
+    for _, block in walk([raw.get("search"), raw.get("study")]):
+        for key, value in list(block.items()) if isinstance(block, dict) else ():
+            if re.fullmatch(r"(agent\.)?demos(__\w+)?", str(key)):
+                block[key] = (
+                    [_demos(one, folder) for one in value] if isinstance(value, list) else _demos(value, folder)
+                )
 
 
 def _demos(source: Any, folder: Path) -> str | None:

@@ -62,6 +62,9 @@ class PBT(Options):
     resample_probability: Fraction = 0.25
     """The chance that a value is drawn afresh instead."""
 
+    def every(self, frames: int) -> int:
+        return self.interval or max(1, frames // 10)
+
 
 SCHEDULERS = (ASHA, PBT)
 

@@ -244,7 +244,7 @@ def _check_values(spec: Spec, space: SearchSpace) -> None:
 
 
 def _check_population(spec: Spec, space: SearchSpace, options: PBT) -> None:
-    meta, interval = spec.meta, options.interval or spec.session_frames // 10
+    meta, interval = spec.meta, options.every(spec.session_frames)
     for key in ("stop_at_return", "distributed", "value_schedule"):
         if getattr(meta, key) != type(meta).model_fields[key].default:
             raise SpecError(f"meta.{key}: does not go with pbt, whose trials hand their sessions on. Remove one.")

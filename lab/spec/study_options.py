@@ -62,9 +62,9 @@ def complete_from_study(raw: dict[str, Any], study: StudyOptions, folder: Path) 
         if named := own.get("agent.algorithm.name", own.get("agent.algorithm")):
             raw["agent"].setdefault("algorithm", named.get("name", named) if isinstance(named, dict) else named)
     blocks = [value for _, value in walk(raw.get("study")) if isinstance(value, dict)]
-    for own, key in ((own, key) for own in blocks for key in ("meta.init_from", "agent.demos")):
-        if isinstance(own.get(key), str) and (folder / own[key]).exists():
-            own[key] = str(folder / own[key])
+    for own in (block for block in blocks if isinstance(block.get("meta.init_from"), str)):
+        if (folder / own["meta.init_from"]).exists():
+            own["meta.init_from"] = str(folder / own["meta.init_from"])
     return [
         text
         for block in blocks

@@ -32,5 +32,5 @@ def with_demos(spec: Spec, seed: int = 0) -> Iterator[Spec]:
             after, reward, terminated, truncated, _ = env.step(action)
             steps.append((obs, action, reward, terminated, truncated, after))
             obs = env.reset()[0] if terminated or truncated else after
-        np.savez(path := Path(folder, "demos.npz"), **dict(zip(COLUMNS, zip(*steps, strict=True), strict=True)))  # type: ignore[arg-type]
+        np.savez(path := Path(folder, "demos.npz"), **dict(zip(COLUMNS, zip(*steps, strict=True), strict=True)))
         yield replace(spec, demos=str(path))

@@ -11,7 +11,8 @@ from pydash import pick
 
 from lab.env.inspection import spaces_of
 from lab.errors import SpecError
-from lab.spec.resolve import resolve
+from lab.processes import torch_threads
+from lab.spec.resolve import AGENT_KEYS, resolve
 from lab.spec.spec import Spec
 from lab.train.group import SessionGroup
 
@@ -86,8 +87,7 @@ def quick_spec(agent: AgentBlock, env: Mapping[str, Any]) -> Spec:
 def started(spec: Spec, numbers: Sequence[int], compiled: bool = True) -> Iterator[SessionGroup]:
     """A group ready to step, on one thread as in a run. torch's generator, which dropout reseeds, is put back."""
     with torch.no_grad(), torch.random.fork_rng(devices=[]), np.errstate(all="ignore"), ExitStack() as stack:
-        stack.callback(torch.set_num_threads, torch.get_num_threads())
-        torch.set_num_threads(1)
+        stack.enter_context(torch_threads(1))
         group = SessionGroup(spec, spaces_of(spec), numbers)
         stack.callback(group.envs.close)
         if compiled and not group.agent.algorithm.compile_obstacle():
@@ -101,7 +101,7 @@ def started(spec: Spec, numbers: Sequence[int], compiled: bool = True) -> Iterat
 def _blocks(agent: AgentBlock) -> dict[str, Any]:
     parts = {"algorithm": agent} if isinstance(agent, str) else agent
     return {
-        part: {"type" if part.endswith("net") else "name": block} if isinstance(block, str) else block or {}
+        part: {AGENT_KEYS.get(part, "name"): block} if isinstance(block, str) else block or {}
         for part, block in parts.items()
         if part != "demos"
     } | pick(parts, "demos")

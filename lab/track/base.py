@@ -6,7 +6,10 @@ import uuid
 from pathlib import Path
 from typing import Any, ClassVar
 
+from pydash import omit
+
 from lab import options as base_options
+from lab.analysis.settings import flatten
 from lab.store.files import write_atomic
 from lab.store.logs import Report
 from lab.store.records import read_record
@@ -39,17 +42,14 @@ class Tracker:
         """Called last, with the trial's status: done, stopped, failed or interrupted."""
 
 
-def flat_spec(block: dict[str, Any], prefix: str = "") -> dict[str, bool | int | float | str]:
+def flat_spec(spec: dict[str, Any]) -> dict[str, bool | int | float | str]:
     """A spec's values by dotted path; lists and nulls as JSON. Not its trackers, whose address can hold a password."""
-    flat: dict[str, bool | int | float | str] = {}
-    for key, value in block.items():
-        if (path := f"{prefix}{key}") in ("meta.trackers", "search", "study"):
-            continue
-        if isinstance(value, dict):
-            flat |= flat_spec(value, f"{path}.")
-        else:
-            flat[path] = value if isinstance(value, bool | int | float | str) else json.dumps(value)
-    return flat
+    flat = flatten(omit(spec, "search", "study"))
+    flat.pop("meta.trackers", None)
+    return {
+        path: value if isinstance(value, bool | int | float | str) else json.dumps(value)
+        for path, value in flat.items()
+    }
 
 
 def metrics(report: Report) -> dict[str, float]:

@@ -9,7 +9,6 @@ from lab.agent import CANNOT_SKIP, Agent
 from lab.env.inspection import Findings, inspect_env
 from lab.env.make import load_env_code
 from lab.errors import SpecError, SpecWarning, blaming
-from lab.memory.base import Memory
 from lab.ops.streams import Purpose, env_seed
 from lab.processes import apart, torch_threads
 from lab.spaces.spaces import Spaces
@@ -85,8 +84,8 @@ def _check_data(spec: Spec, agent: Agent) -> None:
         raise SpecError("meta.eval.episodes: offline learning has no other score than evaluation. Raise it from 0.")
     if agent.algorithm.memory and agent.algorithm.memory.shapes_rewards and spec.env.frame_skip > 1:
         raise SpecError("env.frame_skip: a sum of rewards cannot be worked out again for another goal. Remove it.")
-    for memory in (part for part in vars(agent.algorithm).values() if isinstance(part, Memory)):
-        for note in memory.check():
+    for memory in agent.memories:
+        for note in memory.cautions():
             warnings.warn(f"{spec.source}: {note}", SpecWarning, stacklevel=1)
 
 

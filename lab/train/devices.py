@@ -18,7 +18,7 @@ def wants_gpu(spec: Spec, agent: Agent) -> bool:
     wanted = spec.net and spec.net.added.gpu
     if wanted != "auto" or spec.meta.distributed:
         return bool(wanted) and not spec.meta.distributed
-    parameters = sum(net.stack.params.numel() for net in agent.nets.built)
+    parameters = agent.nets.parameter_count
     large = parameters >= GPU_PARAMETERS or parameters * spec.meta.max_session >= GPU_TRIAL_PARAMETERS
     return large or agent.spaces.observations.pixel_count > 0
 

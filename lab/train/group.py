@@ -330,7 +330,7 @@ class SessionGroup(Stateful):
             self.changed.append(row)
 
     def _make_envs(self, options: EnvOptions, width: int, cut_at: int | None = None, **how: Any) -> EnvBatch:
-        how |= {"mark": self.mark, "helpers": self.helpers, "trials": len(self.specs)}
+        how |= {"mark": self.mark, "helpers": self.helpers}
         return EnvBatch(options, self.spaces, len(self.sessions), width, cut_at=cut_at, **how)
 
 

@@ -1,6 +1,5 @@
 """Settings that another block, the env's spaces or the nets as they were built leave without effect."""
 
-import sys
 import warnings
 from collections.abc import Iterator
 
@@ -66,7 +65,7 @@ def _env_rules(agent: Agent) -> Rules:
     within = env.reward_scale == "sign" and not env.normalize_reward and low <= -1 and high >= 1
     yield "env.clip_reward", within, "the signs of rewards lie within it"
     if not env.array_env:
-        array = find_array_env(env.model_copy(update={"array_env": True}), sys.maxsize)
+        array = find_array_env(env.model_copy(update={"array_env": True}))
         yield "env.array_env", not array and agent.spaces.form != "vector", "the env as it is set has no array version"
     yield "env.action_mask", not agent.spaces.gives_mask, "the env gives no action mask"
 

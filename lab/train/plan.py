@@ -59,7 +59,7 @@ def _env_processes(spec: Spec, plan: Plan, findings: Findings, cores: int, trial
     slow = findings.step_seconds and median(findings.step_seconds) * copies * trials > parallel.WORTHWHILE_SECONDS
     return (
         max(1, min(copies, cores // plan.concurrent))
-        if slow and findings.spaces.form == "single" and not find_array_env(spec.env, copies)
+        if slow and findings.spaces.form == "single" and not find_array_env(spec.env)
         else 1
     )
 
@@ -82,7 +82,7 @@ def make_plan(spec: Spec, agent: Agent, findings: Findings, cores: int, trials: 
     """For a pack of this many `trials`, each group has its sessions of them all."""
     sessions, device = spec.meta.max_session, _device(spec, agent)
     cores = max(1, cores // (1 + spec.meta.overlap))
-    parameters = sum(net.stack.params.numel() for net in agent.nets.built)
+    parameters = agent.nets.parameter_count
     fitting = max(1, _sessions_that_fit(spec, agent) // trials)
     large, worthwhile = parameters >= LARGE_PARAMETERS, worth_splitting(spec, agent, trials)
     concurrent = min(cores, sessions, fitting) if worthwhile and device == "cpu" else 1
@@ -92,27 +92,23 @@ def make_plan(spec: Spec, agent: Agent, findings: Findings, cores: int, trials: 
     if spec.meta.distributed:
         count = concurrent = sessions
     groups = evenly(range(sessions), count)
-    threaded = parameters >= THREADED_DENSE_PARAMETERS if _all_batched(agent) else large
+    threaded = parameters >= THREADED_DENSE_PARAMETERS if agent.nets.batched else large
     threads = max(1, cores // concurrent) if threaded else 1
     plan = Plan(groups, concurrent, threads, device, _compiles(spec, agent, threads, device))
     return replace(plan, env_processes=_env_processes(spec, plan, findings, cores, trials))
 
 
 def worth_splitting(spec: Spec, agent: Agent, trials: int = 1) -> bool:
-    parameters = sum(net.stack.params.numel() for net in agent.nets.built)
+    parameters = agent.nets.parameter_count
     frames = trials * spec.meta.max_session * spec.session_frames
     long = frames >= SPLIT_FRAMES or frames * agent.algorithm.updates_per_frame >= SPLIT_UPDATES
     return (parameters >= LARGE_PARAMETERS or long) and not _all_overhead(spec, agent, trials * parameters)
 
 
-def _all_batched(agent: Agent) -> bool:
-    return all(net.stack.batched for net in agent.nets.built)
-
-
 def _all_overhead(spec: Spec, agent: Agent, parameters: int) -> bool:
     """Whether neither the envs nor the updates have enough work in them to share out."""
     sessions, rows = spec.meta.max_session, (spec.memory and spec.memory.get("batch_size")) or math.inf
-    batched = find_array_env(spec.env, sessions * spec.env.num_envs) and _all_batched(agent)
+    batched = find_array_env(spec.env) and agent.nets.batched
     return bool(batched and sessions * parameters * rows < SPLIT_WORK)
 
 
@@ -139,7 +135,7 @@ def _device(spec: Spec, agent: Agent) -> str:
 
 def _compiles(spec: Spec, agent: Agent, threads: int, device: str) -> bool:
     asked = spec.meta.compile
-    slower = device == "cpu" and threads > 1 and _all_batched(agent)  # the kernels use one thread
+    slower = device == "cpu" and threads > 1 and agent.nets.batched  # the kernels use one thread
     if not asked or (asked == "auto" and (spec.session_frames < COMPILE_FRAMES or slower)):
         return False
     racing = spec.meta.distributed and "workers of one model change its weights in the middle of each other's updates"

@@ -182,7 +182,7 @@ def test_td3bc():
 
 
 def test_bc():
-    algorithm = built({"name": "BC", "entropy_coef": 0}, clip_grad_val=None)
+    algorithm = built("BC", clip_grad_val=None)
     say(algorithm.actor, [0, math.log(3)])
     assert_close(algorithm.train(step(0.0, 0.0))["policy_loss"], [[math.log(4)]])
     assert_close(algorithm.actor.models(0)[0].output.bias, [0.075, math.log(3) - 0.075])

@@ -161,7 +161,7 @@ def test_all_that_is_pooled_or_left_out_is_named(tmp_path):
         train_run(tmp_path / "d", [5, 0, 7], {"statuses": ["done", "failed", "done"]}, name="d", env="Other"),
         write_run(tmp_path / "e", name="e"),
     )
-    assert summary.method.tolist() == ["PPO", "a", "PPO", "e"]
+    assert summary.variant.tolist() == ["PPO", "a", "PPO", "e"]
     assert [row["Seeds"] for row in report.table("Variant")] == ["5", "2"]
     for text in [
         f"earlier comparisons: {earlier}.",

@@ -22,7 +22,6 @@ from resume_kit import (
     give,
     no_report,  # noqa: F401
     results,
-    sound,  # noqa: F401
     statuses,
     troubled_spec,
 )
@@ -32,6 +31,7 @@ from lab.cli import main
 from lab.train import console
 
 pytestmark = pytest.mark.slow
+COMPILED = {"meta.compile": True}
 
 # ruff: noqa: F811 (fixtures)
 
@@ -99,8 +99,13 @@ class Command:
 
 
 @pytest.fixture
+def sound(tmp_path, cues):
+    return lab.run(troubled_spec(cues, COMPILED), data_dir=tmp_path / "sound").path
+
+
+@pytest.fixture
 def start(tmp_path):
-    spec, started = troubled_spec("cues.json"), []
+    spec, started = troubled_spec("cues.json", COMPILED), []
     del spec["name"], spec["meta"]["imports"]
     shutil.copy(ENV_FILE, tmp_path)
     (tmp_path / "spec.json").write_text(json.dumps({"small": spec}))

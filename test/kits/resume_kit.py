@@ -40,7 +40,7 @@ def small_spec(algorithm="DQN", env=None, changes=None):
         "name": "small",
         "agent": {"algorithm": {"name": algorithm}},
         "env": {"name": env, "num_envs": 2, "max_frame": 240, "max_t": 25},
-        "meta": {"max_session": 2, "log_frequency": 40, "eval": {"frequency": 100, "episodes": 2}, "compile": True},
+        "meta": {"max_session": 2, "log_frequency": 40, "eval": {"frequency": 100, "episodes": 2}},
     }
     for path, value in (changes or {}).items():
         pydash.set_(spec, path, value)

@@ -1,6 +1,5 @@
 """Demonstrations: recording them, reading them, and learning from them."""
 
-import copy
 import json
 
 import numpy as np
@@ -14,7 +13,6 @@ import lab
 from lab.memory.datasets import read_dataset
 from lab.spec.resolve import resolve
 from lab.train.checks import check
-from lab.train.group import SessionGroup
 
 STEPS = {
     "observations": np.float32([[100], [101], [102], [110], [111]]),
@@ -72,16 +70,8 @@ def test_actions_come_in_the_agents_units_and_observations_are_normalised_by_the
         "actions.push": [[0, 6], [0.75, 0]],
     }
     group = advance(start("BC", sampler(actions=actions, normalize_obs=True), demos=saved(steps)), 1)
-    assert_close(group.agent.algorithm.demos.steps.action, [[0, -1, 1], [2, 0.5, -0.5]])
+    assert_close(group.agent.memories[0].steps.action, [[0, -1, 1], [2, 0.5, -0.5]])
     assert_close(torch.cat([group.agent.observer.mean, group.agent.observer.std], 1)[:, :, 0], [[[1, 2, 4]] * 2] * 2)
-
-
-def test_a_resume_refuses_changed_data(saved):
-    group = advance(start("BC", counter(), demos=saved()), 2)
-    state = copy.deepcopy(group.state_dict())
-    saved(actions=1 - STEPS["actions"])
-    with pytest.raises(lab.RunError, match=r"demos\.npz has changed since the run began"):
-        SessionGroup(group.spec, group.spaces, range(2)).start(state)
 
 
 @pytest.mark.parametrize(
@@ -151,9 +141,14 @@ def test_cloning_runs_resumes_outlives_its_data_and_warm_starts_ppo(saved, tmp_p
     meta = {"max_session": 2, "eval": {"episodes": 2, "frequency": 10_000}, "random_baseline": False}
     spec = raw_spec("BC", {"name": "CartPole-v1", "max_frame": 20_000, "normalize_obs": True}, meta, demos=demos)
     stopped = lab.run(spec, data_dir=tmp_path, callback=lambda report: report.frame < 5000)
-    run = lab.resume(stopped.path)
+    kept = (tmp_path / "demos.npz").read_bytes()
+    saved({"observations": obs, "actions": obs[:, 2] > 0})
+    with pytest.raises(lab.SpecError, match=r"demos\.npz, and the data has changed since"):
+        lab.resume(stopped.path)
+    (moved := tmp_path / "moved.npz").write_bytes(kept)
+    run = lab.resume(stopped.path, {"agent.demos": str(moved)})
     assert run.train.opt_step.max() == 157 and run.summary.score[0] > 400 and (run.path / "report.html").exists()
-    (tmp_path / "demos.npz").unlink()
+    moved.unlink()
     assert lab.load_policy(run.path).act(np.float32([0, 0, 0.1, 0.1])) == 1
     warm = raw_spec(
         "PPO", {"name": "CartPole-v1", "max_frame": 1024, "normalize_obs": True}, meta | {"init_from": str(run.path)}
@@ -165,3 +160,23 @@ def test_cloning_runs_resumes_outlives_its_data_and_warm_starts_ppo(saved, tmp_p
 def test_each_session_draws_its_own_samples_in_any_company(saved):
     groups = [advance(start("BC", counter(), rows, demos=saved()), 3) for rows in ([0, 1], [1])]
     assert_close(weights(groups[0])[1:], weights(groups[1]))
+
+
+def test_cloning_finds_an_episodes_end_from_the_next_observations(saved):
+    steps = start("BC", counter(), demos=saved()).agent.memories[0].steps
+    assert steps.first.tolist() == [True, False, False, True, False]
+
+
+def test_an_action_that_its_mask_forbids_is_refused(saved):
+    steps = {"observations": np.zeros((2, 4)), "actions": [1, 4], "action_masks": [[0, 1, 0, 0, 0]] * 2}
+    env = {"name": "policy_kit:Noise", "kwargs": {"masked": True}}
+    with pytest.raises(lab.SpecError, match="action 1 is one that its own mask forbids"):
+        check(resolve(raw_spec("BC", env, demos=saved(steps))), here=True)
+
+
+def test_paths_in_a_search_start_from_the_specs_folder(saved, tmp_path):
+    raw = raw_spec("BC", counter(), demos="demos.npz") | {
+        "search": {"agent": {"demos__choice": ["demos.npz", "an/id-v0"]}}
+    }
+    path, spec = saved(), resolve(raw, folder=tmp_path)
+    assert (spec.demos, spec.search["agent"]["demos__choice"]) == (path, [path, "an/id-v0"])

@@ -104,3 +104,10 @@ def test_an_env_that_cannot_judge_goals_is_refused(env, message):
 def test_what_may_be_relabelled_wrongly_draws_a_warning(env, message):
     with pytest.warns(lab.SpecWarning, match=message):
         check(resolve(raw_spec("DQN", env, memory="HindsightReplay")), here=True)
+
+
+def test_a_wrapper_that_pays_more_for_success_draws_a_warning_when_it_first_does():
+    bonus = {"name": "ClipReward", "kwargs": {"max_reward": -0.5}}
+    env = {"name": "goal_envs:BitFlip", "kwargs": {"bits": 2}, "wrappers": [bonus], "max_t": 3}
+    with pytest.warns(UserWarning, match="rewards differ from its compute_reward"):
+        advance(start("DQN", env, memory="HindsightReplay"), 30)

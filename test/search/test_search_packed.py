@@ -23,7 +23,7 @@ def spec_of(**meta):
         "agent": {"algorithm": algorithm, "net": {"hid_layers": [8]}},
         "env": {"name": "CartPole-v1", "num_envs": 4, "max_frame": 1200},
         "meta": {"max_session": 2, "log_frequency": 100, "eval": {"episodes": 0}, "random_baseline": False}
-        | {"checkpoint_frequency": 400, "search_retrain": 1, **meta},
+        | {"checkpoint_frequency": 400, "search_retrain": 1, "compile": False, **meta},
         "search": {f"{LR}__loguniform": [1e-4, 5e-2], "agent.algorithm.gamma__uniform": [0.8, 0.99]},
     }
 

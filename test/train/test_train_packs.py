@@ -34,6 +34,7 @@ CASES = {
     ),
     "early stop": ("PPO", {"agent.algorithm.target_kl": 1e-5, "agent.net.clip_together": True}),
     "hindsight": ("DQN", {"env.name": "goal_envs:Line", "env.kwargs": {}, "agent.memory": "HindsightReplay"}),
+    "no target noise": ("TD3", {"agent.algorithm.target_noise": 0.0}),
     "OU noise": ("TD3", {"agent.algorithm.action_noise": "ornstein_uhlenbeck"}),
     **{
         name: ("A2C", {"agent.net.optim_spec": {"name": name, "lr": 0.003, "weight_decay": 0.1}})
