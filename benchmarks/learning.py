@@ -108,6 +108,8 @@ def train(row: Row, seed: int, data_dir: str) -> dict[str, Any]:
     slow = any(word in row.spec for word in ("lunar", "hopper", "halfcheetah", "bipedal", "parking"))
     episodes = max(spec["meta"]["eval"]["final_episodes"] or 0, 50 if slow else 100)
     spec["meta"] |= {"cores": 1, "eval": spec["meta"]["eval"] | {"final_episodes": episodes}}
+    if "parking" in row.spec:
+        spec["meta"]["imports"].append("benchmarks.quick_parking")
     # Hogwild's sessions are workers of one model, so its four seeds are four runs.
     seeds = [seed + 1000 * index for index in range(4 if spec["meta"]["distributed"] else 1)]
     before = os.times()

@@ -269,7 +269,7 @@ class Algorithm(Stateful):
         idle: Container[str] = ()
         with suppress(RowsDiffer):
             idle = self.options.idle_keys()
-        values = {name: level for name, level in self.levels.items() if f"{name}_spec" not in idle}
+        values = {name: level for name, level in self.levels.items() if f"{name}_spec.start_val" not in idle}
         values |= {"lr": self.actor.stepper.rate} if self.actor.stepper else {}
         return [
             means | {name: float(value[row, 0] if np.ndim(value) else value) for name, value in values.items()}  # type: ignore[index]

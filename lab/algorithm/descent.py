@@ -26,7 +26,7 @@ def descend(loss: Tensor, nets: Sequence[Learner], sessions: int, together: bool
     leaves, total = [leaf for net in nets for leaf in net.leaves], loss.sum().div(loss.numel() // sessions)
     found = iter(torch.autograd.grad(total, leaves, materialize_grads=True))
     grads = [net.flatten(list(islice(found, len(net.leaves)))) for net in nets]
-    if together and (limit := nets[0].stepper.clip):
+    if together and len(nets) > 1 and (limit := nets[0].stepper.clip):
         squares = torch.stack([grad.view(sessions, -1).square().sum(1, keepdim=True) for grad in grads]).sum(0)
         excess = (squares.sqrt() * (1 / limit)).clamp(min=1)
         grads = [(grad.view(sessions, -1) / excess).view_as(grad) for grad in grads]

@@ -45,7 +45,9 @@ class RainbowOptions(DQNOptions):
     def idle_keys(self) -> dict[str, str]:
         return (
             super().idle_keys()
-            | idle_if(self.noisy, "noisy is on", "action_policy", "explore_var_spec")
+            | idle_if(
+                self.noisy, "noisy is on", "action_policy", "explore_var_spec.start_val", "explore_var_spec.end_val"
+            )
             | idle_if(not self.noisy, "noisy is off", "noisy_std")
             | idle_if(not self.distributional, "distributional is off", "atoms", "v_min", "v_max")
         )

@@ -19,7 +19,7 @@ from lab.spaces.masks import flat_mask, mask_in
 from lab.store.files import write_atomic
 
 
-class _Step(NamedTuple):
+class _Taped(NamedTuple):
     observation: Any
     mask: Any
     action: Any = None
@@ -32,18 +32,18 @@ class _Taping(gym.Wrapper[Any, Any, Any, Any]):
     def __init__(self, env: Env, mask_size: int) -> None:
         super().__init__(env)
         self.mask_size = mask_size
-        self.tapes: list[list[_Step]] = []
+        self.tapes: list[list[_Taped]] = []
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         result = self.env.reset(seed=seed)
-        self.tapes.append([_Step(copy.deepcopy(result[0]), self._mask(result[1]))])
+        self.tapes.append([_Taped(copy.deepcopy(result[0]), self._mask(result[1]))])
         return result
 
     def step(self, action: Any) -> Any:
         taken = copy.deepcopy(action)
         observation, reward, terminated, _, info = result = self.env.step(action)
         outcome = np.asarray(reward, float).item(), bool(terminated)
-        self.tapes[-1].append(_Step(copy.deepcopy(observation), self._mask(info), taken, *outcome))
+        self.tapes[-1].append(_Taped(copy.deepcopy(observation), self._mask(info), taken, *outcome))
         return result
 
     def _mask(self, info: dict[str, Any]) -> np.ndarray:

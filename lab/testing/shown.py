@@ -24,7 +24,7 @@ def with_demos(spec: Spec, seed: int = 0) -> Iterator[Spec]:
         return
     with closing(make_env(spec.env)) as env, tempfile.TemporaryDirectory() as folder:
         steps, random, (obs, _) = [], np.random.default_rng(seed), env.reset(seed=seed)
-        env.action_space.seed(seed)
+        env.action_space.seed(seed + 1)
         for _ in range(STEPS):
             action, best = env.action_space.sample(), getattr(getattr(env.unwrapped, "state", None), "best", None)
             if best is not None and random.random() < SKILL:

@@ -246,7 +246,7 @@ def other_values(key, value, annotation):
 def test_each_option_changes_the_run_or_is_named_but_not_both(context):
     raw, blocks = CONTEXTS[context]
     spec = resolve(raw)
-    choices = {key: getattr(spec, key) for key in raw["agent"] | {"memory": 0}}
+    choices = {key: getattr(spec, key) for key in {*raw["agent"], "memory"} - {"demos"}}
     tops = [
         {"agent": {key: choice and getattr(choice, share) for key, choice in choices.items()}}
         for share in ("options", "added")

@@ -56,6 +56,7 @@ def test_a_sum_of_scaled_rewards_stops_where_the_new_goal_is_reached_and_a_stack
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*rewards differ")  # the isolation check scales some
 @pytest.mark.parametrize("algorithm", ["DQN", "TQC"])
 def test_sessions_stay_apart_and_resume_exactly(algorithm):
     env, memory = LINE | {"kwargs": {"continuous": algorithm == "TQC"}}, {"name": "HindsightReplay", "max_size": 14}
