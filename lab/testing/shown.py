@@ -7,8 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from gymnasium.spaces import Discrete
 
 from lab.env.make import make_env
+from lab.spaces.masks import mask_in
 from lab.spec.spec import Spec
 from lab.testing.tasks import BOX_ACTIONS
 
@@ -23,14 +25,16 @@ def with_demos(spec: Spec, seed: int = 0) -> Iterator[Spec]:
         yield spec
         return
     with closing(make_env(spec.env)) as env, tempfile.TemporaryDirectory() as folder:
-        steps, random, (obs, _) = [], np.random.default_rng(seed), env.reset(seed=seed)
+        steps, random, (obs, info) = [], np.random.default_rng(seed), env.reset(seed=seed)
         env.action_space.seed(seed + 1)
         for _ in range(STEPS):
             action, best = env.action_space.sample(), getattr(getattr(env.unwrapped, "state", None), "best", None)
+            if isinstance(env.action_space, Discrete) and (mask := mask_in(info)) is not None:
+                action = env.action_space.sample(np.ravel(mask).astype(bool).astype(np.int8))
             if best is not None and random.random() < SKILL:
                 action = np.full_like(action, BOX_ACTIONS[best] if np.ndim(action) else best)
-            after, reward, terminated, truncated, _ = env.step(action)
+            after, reward, terminated, truncated, info = env.step(action)
             steps.append((obs, action, reward, terminated, truncated, after))
-            obs = env.reset()[0] if terminated or truncated else after
+            obs, info = env.reset() if terminated or truncated else (after, info)
         np.savez(path := Path(folder, "demos.npz"), **dict(zip(COLUMNS, zip(*steps, strict=True), strict=True)))
         yield replace(spec, demos=str(path))

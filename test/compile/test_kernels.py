@@ -95,7 +95,7 @@ SMOOTH = {
         loss(x, x.detach().roll(1, 1) + 1, reduction="none") for loss in (F.mse_loss, F.huber_loss, F.smooth_l1_loss)
     ),
     "parts": lambda x: torch.cat([x[:, :, ::2], torch.stack([x[:, :, -1], x[:, :, 0]], 2), F.pad(x, (2, 1))], 2),
-    "turned": lambda x: x.repeat(1, 5, 4).mT.contiguous(),
+    "turned": lambda x: torch.cat([torch.cat([x] * 5, 1)] * 4, 2).mT.contiguous(),
     "picks": lambda x: x.gather(1, x.argmax(1, True).expand(-1, 3, -1)).mT,
 }
 

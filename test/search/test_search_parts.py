@@ -115,7 +115,7 @@ def test_a_standing_is_the_mean_over_sessions_of_their_recent_returns_or_their_l
     write_json(tmp_path / "t0/spec.json", spec_from_dict(RAW).to_dict())
     rows = "0,70,1,1\n0,80,10,1\n0,100,20,1\n0,110,999,1\n1,50,5,1\n1,60,45,1\n"
     (tmp_path / "t0/eval.csv").write_text(f"session,frame,return,length\n{rows}")
-    assert standing(TrialResult(tmp_path, 0), "eval", 75, 100) == 30
+    assert standing(TrialResult(tmp_path, 0), "eval", 75, 104) == 30
     assert standing(TrialResult(tmp_path, 0), "eval", 0, 60) is None
 
 

@@ -125,7 +125,7 @@ def test_a_shipped_spec_loads_by_name_from_anywhere(tmp_path, monkeypatch):
 
 
 def test_a_spec_saved_and_loaded_five_times_is_unchanged(tmp_path):
-    raw = ours({"search": {"agent.algorithm.gamma__uniform": [0.9, 1]}})
+    raw = {"mine": ours({"search": {"agent.algorithm.gamma__uniform": [0.9, 1]}})}
     before = json.dumps(raw)
     first = current = spec_from_dict(raw, {"env.num_envs": 2}).to_dict()
     for _ in range(5):
