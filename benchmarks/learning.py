@@ -26,6 +26,7 @@ LATER_SEEDS = {
     "sac_lunar_continuous": 2000,
     "ddqn_mountaincar": 2000,
     "crossq_pendulum": 2000,
+    "a3c_cartpole": 5000,
 }
 """A spec that was changed after its result on a seed was seen is reported on another."""
 STORE = RESULTS / "learning.json"
