@@ -27,6 +27,8 @@ LATER_SEEDS = {
     "ddqn_mountaincar": 2000,
     "crossq_pendulum": 2000,
     "a3c_cartpole": 5000,
+    "ppo_recurrent_pendulum": 2000,
+    "ddqn_per_lunar": 2000,
     "rainbow_lunar": 2000,
 }
 """A spec that was changed after its result on a seed was seen is reported on another."""
