@@ -182,7 +182,8 @@ def draw_graphs(results: dict[str, Any]) -> None:
         for index, name in enumerate(name for name in names if results[name]["env"] == env):
             frames, colour = np.array(results[name]["frames"]) / 1000, colormaps["tab20"](2 * index % 20 + index // 10)
             mean, low, high = np.transpose([mean_interval(column) for column in np.transpose(results[name]["returns"])])
-            axes.plot(frames, mean, color=colour, label=name.removesuffix("_continuous").rpartition("_")[0])
+            algorithm = re.sub(r"_(\w+_spread|minatar_\w+|\w+_100k|lunar_continuous|[a-z]+)$", "", name)
+            axes.plot(frames, mean, color=colour, label=algorithm)
             axes.fill_between(frames, low, high, color=colour, alpha=0.12, linewidth=0)
         if max(ends := [results[name]["frames"][-1] for name in names if results[name]["env"] == env]) > 10 * min(ends):
             axes.set_xscale("log")
