@@ -19,5 +19,11 @@ def no_display_and_a_private_cache(tmp_path_factory):
 def pytest_collection_modifyitems(items):
     """Files with a few long tests go first, so that no worker is left running one alone at the end."""
     long_files = ("test_search_local", "test_search_cluster", "test_probes", "test_variants")
-    long_files += ("test_released_runs", "test_resume_command", "test_resume_exact", "test_analysis_browser")
+    long_files += (
+        "test_released_format_1",
+        "test_released_format_2",
+        "test_resume_command",
+        "test_resume_exact",
+        "test_analysis_browser",
+    )
     items.sort(key=lambda item: item.path.stem not in long_files)
