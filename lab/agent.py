@@ -23,7 +23,8 @@ from lab.net.observer import Observer
 from lab.net.stepper import TorchStepper
 from lab.ops.streams import to_device
 from lab.row_values import RowNumber
-from lab.spaces.spaces import Spaces
+from lab.secrecy import expanded
+from lab.spaces.spaces import Columns, Spaces
 from lab.spec.packing import for_rows
 from lab.spec.spec import Spec
 from lab.state import Stateful
@@ -32,6 +33,10 @@ CPU = torch.device("cpu")
 CANNOT_SKIP = (
     "this env's agents come and go, and this agent cannot pass over the steps that they are away for. Use PPO or A2C "
     "without recurrence, Reinforce, or an off-policy algorithm with one of the lab's replays."
+)
+CANNOT_WAIT = (
+    "this env pays agents after they have left, and a memory of whole episodes has closed theirs by then. Use PPO or "
+    "A2C with OnPolicyBatchReplay, or an off-policy algorithm."
 )
 
 
@@ -71,7 +76,7 @@ class Agent(Stateful):
             numbers,
             self.rewards.fixed,
             partial(make_env, self.spec.env),
-            spec.demos,
+            spec.demos and expanded(spec.demos, "agent.demos"),
         )
         self.algorithm: Algorithm = _form(spec, spaces)(spec.algorithm.options, setup)
         self._require_fitting_nets()
@@ -114,17 +119,18 @@ class Agent(Stateful):
             if isinstance(memory, Replay):
                 memory.compiled = self.device.type == "cpu"
 
-    def observe(self, transition: Transition[np.ndarray], idle: np.ndarray | None = None) -> None:
-        """Nothing is learned from the seats that were `idle`."""
-        if idle is not None and self.algorithm.memory:
-            if self.algorithm.skips_idle:
-                self.algorithm.memory.note_idle(idle)
-            elif idle.any():
+    def observe(self, transition: Transition[np.ndarray], columns: Columns | None = None) -> None:
+        """Nothing is learned from the seats that the column `idle` flags."""
+        if columns and (memory := self.algorithm.memory):
+            if "idle" in columns and not self.algorithm.skips_idle and columns["idle"].any():
                 raise RunError(CANNOT_SKIP)
+            if "held" in columns and memory.kind == "episodes":
+                raise RunError(CANNOT_WAIT)
+            memory.note(columns)
         if self.rewards.changes_rewards:
             ended, raw = transition.terminated | transition.truncated, self.algorithm.takes_raw_rewards
             reward = self.rewards(transition.reward, ended, raw)
-            if not (self.algorithm.memory and self.algorithm.memory.shapes_rewards):
+            if not (self.algorithm.memory and self.algorithm.memory.relabels):
                 transition = transition._replace(reward=reward)
         self.observer.record(transition.obs)
         self.algorithm.advance(self.spec.env.num_envs)

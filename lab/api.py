@@ -34,22 +34,21 @@ def load_spec(path: AnyPath, name: str | None = None, overrides: Mapping[str, An
 def run(
     spec: Mapping[str, Any],
     mode: Literal["dev", "train", "search", "study"] = "train",
-    data_dir: AnyPath = "data",
+    data_dir: AnyPath | None = None,
     *,
     callback: Callback | None = None,
     ray_address: str | None = None,
     run_dir: AnyPath | None = None,
 ) -> "Run":
-    """Runs one spec into a new folder under `data_dir`. If sessions fail, the result's `status` and `errors` say so.
+    """Runs one spec into a new folder under `data_dir`, or ./data. If sessions fail, `status` and `errors` say so.
 
-    `callback` receives each `Report`, and stops that trial by returning False. `run_dir` fixes the folder, and
-    resumes it if it holds this run.
+    `callback` receives each `Report`, and stops that trial by returning False. `run_dir` fixes the folder, within
+    `data_dir` if that is given, and resumes it if it holds this run.
     """
     from lab.experiment.run import start_run
 
     forget_edited_files()
-    fixed = None if run_dir is None else Path(run_dir)
-    return _opened(start_run(load.spec_from_dict(spec), mode, Path(data_dir), callback, ray_address, fixed))
+    return _opened(start_run(load.spec_from_dict(spec), mode, data_dir, callback, ray_address, run_dir))
 
 
 def resume(

@@ -58,7 +58,7 @@ def end_child(process: Any, patience: float = 0.0) -> None:
     process.join()
 
 
-def apart(function: Callable[[], Result], subject: str) -> Result:
+def apart(function: Callable[[], Result], subject: str, tries: int = 2) -> Result:
     """Calls `function` in a forked process, so that what it leaves behind, or a crash, stays out of this one.
 
     Where a process would have to be spawned, which takes seconds, it is called here.
@@ -93,6 +93,8 @@ def apart(function: Callable[[], Result], subject: str) -> Result:
                 return outcome
     finally:
         end_child(process, 0 if sys.exception() and not pipe.poll() else 5)
+    if tries > 1 and process.exitcode == -signal.SIGKILL:  # from outside, as when memory is short
+        return apart(function, subject, tries - 1)
     raise RunError(f"{subject} took its process down: that {how_it_ended(process)}.")
 
 

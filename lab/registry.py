@@ -7,6 +7,7 @@ from typing import Any, Generic, Literal, Self, TypeVar, get_args, overload
 
 from lab.errors import SpecError
 from lab.options import Options, match_name
+from lab.secrecy import VARIABLE, expanded
 
 Kind = Literal["algorithm", "net", "memory", "env", "array_env", "wrapper", "tracker"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
@@ -53,6 +54,19 @@ class Choice(Generic[Added]):
         """Keys that the component lacks are passed over."""
         known = {key: value for key, value in changes.items() if key in type(self.options).model_fields}
         return replace(self, options=self.options.model_copy(update=known))
+
+    def with_secrets(self) -> Any:
+        """Its options as the component gets them, with each `${env:NAME}` filled in."""
+
+        def filled(value: Any, key: str) -> Any:
+            if isinstance(value, dict):
+                return {name: filled(item, key) for name, item in value.items()}
+            if isinstance(value, list):
+                return [filled(item, key) for item in value]
+            return expanded(value, f"{self.name}'s {key}") if isinstance(value, str) else value
+
+        changes = {key: filled(value, key) for key, value in self.options if VARIABLE.search(repr(value))}
+        return self.options.model_copy(update=changes) if changes else self.options
 
     def to_dict(self) -> dict[str, Any]:
         return self.options.model_dump(mode="json") | self.added.model_dump(mode="json")

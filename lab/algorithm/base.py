@@ -299,9 +299,13 @@ class Algorithm(Stateful):
 
     def cautions(self) -> list[str]:
         """Warnings about how it was built, each led by a spec path."""
+        return []
+
+    def faults(self) -> list[str]:
+        """Likewise, what would make a new run learn or act wrongly, so that it is refused."""
         head = next(iter(self.actor.models(0)[0].heads.values()))
         if self.setup.spaces.observations.mask_size and not head.per_action:
-            return ["env.action_mask: the head that acts was made without per_action=True, so masks are not obeyed."]
+            return ["env.action_mask: the head that acts cannot obey masks. Make it with per_action=True."]
         return []
 
     @property

@@ -32,11 +32,11 @@ class CrossQ(SoftActorCritic):
         renorm = not (self.setup.nets.net and self.setup.nets.net.get("batch_norm"))
         return super().build_critics(**{"batch_renorm": renorm} | changes)
 
-    def cautions(self) -> list[str]:
+    def faults(self) -> list[str]:
         layers = self.critics.models(0)[0].modules()
         # By name, so that a user's own layer counts.
         if any(re.search("batch_?(re)?norm", cls.__name__, re.I) for layer in layers for cls in type(layer).__mro__):
-            return super().cautions()
+            return super().faults()
         nets = self.setup.nets
         block, choice = ("critic_net", nets.critic_net) if nets.critic_net else ("net", nets.net)
         assert choice

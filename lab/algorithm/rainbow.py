@@ -17,6 +17,8 @@ from lab.ops.streams import Streams
 from lab.options import Options, Positive, PositiveCount, Real, idle_if
 from lab.registry import register
 
+SLIVER = 1e-6
+
 
 class RainbowOptions(DQNOptions):
     double: bool = True
@@ -31,14 +33,14 @@ class RainbowOptions(DQNOptions):
     """Learn the return's distribution over fixed atoms (C51), and not only its mean."""
     atoms: PositiveCount = 51
     """How many there are, evenly spaced."""
-    v_min: Real = -10.0
-    """The lowest. Returns are discounted, and of rewards as the learner sees them."""
-    v_max: Real = 10.0
-    """The highest. train.csv has the share of the targets that lay outside as `beyond_atoms`."""
+    v_min: Real | None = None
+    """The lowest, as a discounted return of the learner's rewards. Null: it moves down from 0 as far as is needed."""
+    v_max: Real | None = None
+    """The highest, likewise. train.csv has the share of the targets that lay outside as `beyond_atoms`."""
 
     @model_validator(mode="after")
     def _atoms_span_a_range(self) -> Self:
-        if self.v_min >= self.v_max or self.atoms < 2:
+        if self.atoms < 2 or (self.v_min is not None and self.v_max is not None and self.v_min >= self.v_max):
             raise ValueError("needs 2 or more atoms, and a v_min below v_max")
         return self
 
@@ -58,11 +60,18 @@ class Rainbow(DQN):
     """DQN with double Q-learning, priorities, a dueling head, n-step returns, C51 and noisy nets."""
 
     Options: ClassVar[type[Options]] = RainbowOptions
+    stored = by_row = "low high"
     options: RainbowOptions
 
     def __init__(self, options: RainbowOptions, setup: Setup) -> None:
         super().__init__(options, setup)
-        self.support = torch.linspace(options.v_min, options.v_max, options.atoms, device=setup.device)
+        low = min(0, options.v_max or 0) * 2 - SLIVER if options.v_min is None else options.v_min
+        high = max(0, low) * 2 + SLIVER if options.v_max is None else options.v_max
+        self.low, self.high = (
+            torch.full((setup.sessions, 1, 1), float(end), device=setup.device) for end in (low, high)
+        )
+        self.places = torch.linspace(0, 1, options.atoms, device=setup.device)
+        """Of the atoms, between `low` and `high`."""
 
     @classmethod
     def defaults(cls, num_envs: int, max_frame: int) -> dict[str, dict[str, Any]]:
@@ -78,7 +87,7 @@ class Rainbow(DQN):
     def q_values(self, outputs: Tensor) -> Tensor:
         if not self.options.distributional:
             return outputs
-        q = (outputs.softmax(-1) * self.support).sum(-1)
+        q = self.low + (self.high - self.low) * (outputs.softmax(-1) * self.places).sum(-1)
         return q.where(allowed(outputs[..., 0]), outputs[..., 0])  # a forbidden action keeps its low value
 
     def act(self, outputs: Tensor, random: Streams) -> Tensor:
@@ -95,7 +104,11 @@ class Rainbow(DQN):
         logits = pick(self.actor(batch.obs), batch.action)
         divergence = self.q_loss(logits, target)
         self.descend(loss := batch.weighted(divergence), self.actor)
-        return {"q_loss": loss, "q": self.q_values(logits.detach()), "td_error": divergence.detach().abs()}
+        return {
+            "q_loss": loss,
+            "q": self.q_values(logits.detach().unsqueeze(2))[..., 0],
+            "td_error": divergence.detach().abs(),
+        }
 
     def q_target(self, batch: Sample) -> Tensor:
         """The distribution of r + γ z under the best next action, projected onto the atoms."""
@@ -104,9 +117,15 @@ class Rainbow(DQN):
         next_logits = self.target(batch.next_obs)
         best = self.greedy(self.actor(batch.next_obs) if self.options.double else next_logits)
         chances = pick(next_logits, best).softmax(-1)
-        returns = batch.reward.unsqueeze(-1) + batch.discount.unsqueeze(-1) * self.support
-        self.log(beyond_atoms=(chances * ((returns < self.options.v_min) | (returns > self.options.v_max))).sum(-1))
-        return project_onto(self.support, returns, chances)
+        support = self.low + (self.high - self.low) * self.places
+        returns = batch.reward.unsqueeze(-1) + batch.discount.unsqueeze(-1) * support
+        self.log(beyond_atoms=(chances * ((returns < self.low) | (returns > self.high))).sum(-1))
+        # An open end moves out by what the projection would otherwise take from the batch's mean.
+        if self.options.v_min is None:
+            self.low.sub_((chances * (self.low - returns).relu()).sum(-1, keepdim=True).mean(1, keepdim=True))
+        if self.options.v_max is None:
+            self.high.add_((chances * (returns - self.high).relu()).sum(-1, keepdim=True).mean(1, keepdim=True))
+        return project_onto(self.places, (returns - self.low) / (self.high - self.low), chances)
 
     def q_loss(self, q: Tensor, target: Tensor) -> Tensor:
         """KL(target ‖ prediction), where `q` holds logits."""

@@ -21,7 +21,7 @@ from lab.analysis.sections import PAIRWISE_CAPTION, add_errors, add_pairwise, se
 from lab.analysis.settings import differing
 from lab.analysis.summary import RESULT_TYPES, columns_with_own, own_scores, results, write_csv
 from lab.analysis.tasks import scoring_notes
-from lab.analysis.wording import brief, counted, duration, session_count, short_paths
+from lab.analysis.wording import brief, counted, duration, listed, session_count, short_paths
 
 MARK_TONES: dict[str, Tone] = {"best": "best", "tied": "good"}
 MOST_SEEDS = 1000
@@ -75,7 +75,7 @@ def add_comparison(page: Page, lineup: Lineup, folder: Path) -> None:
 
 def summary_rows(lineup: Lineup) -> list[dict[str, Any]]:
     """One for each variant on each task, in the order of the runs."""
-    rows = {}
+    rows, places = {}, {entrant: place for place, entrant in enumerate(lineup.entrants)}
     for method in lineup.methods:
         for task, trial in method.trials.items():
             first, *others = (run for run in method.runs if run.task == task)
@@ -83,7 +83,7 @@ def summary_rows(lineup: Lineup) -> list[dict[str, Any]]:
             row = {"run": label, "path": str(first.run.path), "env": first.env, "trial": trial.number}
             row |= {"status": trial.status, **results(trial), "task": task, "scored_by": trial.scored_by}
             row |= {"variant": method.label, "runs": 1 + len(others)}
-            rows[lineup.entrants.index(first)] = row
+            rows[places[first]] = row
     return [rows[place] for place in sorted(rows)]
 
 
@@ -133,8 +133,10 @@ def _seeds_cell(count: float) -> TableCell:
 def _add_aggregate(page: Page, grid: Grid) -> None:
     page.heading("Across envs" if len(grid.tasks) > 1 else "Normalised scores")
     scored = [method for method in grid.methods if grid.normalised[method]]
-    if not all(map(grid.is_complete, scored)):
-        page.warning("These variants were not all run on the same tasks, so their aggregates are not like for like.")
+    if lacking := [method.label for method in grid.methods if method not in scored]:
+        page.warning(f"These variants lack a score on some task, so they have no aggregate: {listed(lacking, 10)}.")
+    if not scored:
+        return
     rows: list[Row] = [
         {
             "Variant": _name(method),
@@ -157,7 +159,7 @@ def _add_aggregate(page: Page, grid: Grid) -> None:
         )
     )
     if len(scored) > 1 and len(grid.tasks) > 1:
-        page.heading("Head to head, averaged over the envs that both were run on", level=3)
+        page.heading("Head to head, averaged over the envs", level=3)
         add_pairwise(page, {method.label: grid.normalised[method] for method in scored})
     page.heading("Normalisation", level=3)
     page.table(

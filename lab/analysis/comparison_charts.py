@@ -9,11 +9,10 @@ import numpy as np
 from lab.analysis.chart import GREY, Axis, Chart, Line, Mark, Panel, row_axis, row_height
 from lab.analysis.curves import Log, seconds_at, session_curve
 from lab.analysis.grid import AGGREGATE_TITLES, Grid
-from lab.analysis.methods import Method
 from lab.analysis.statistics import aggregate_iqm, performance_profile, probability_of_improvement
 from lab.analysis.summary import own_scores
 from lab.analysis.trial import TrialResult
-from lab.analysis.trial_charts import BAND_CAPTION, FRAMES, mean_line, random_line, return_axis, score_marks
+from lab.analysis.trial_charts import BAND_CAPTION, frames_axis, mean_line, random_line, return_axis, score_marks
 from lab.analysis.wording import time_unit
 
 CURVE_POINTS, MOST_PAIRS = 50, 10
@@ -26,8 +25,9 @@ def across(panels: list[Panel]) -> int:
 def curves_chart(grid: Grid, log: Log, name: str, *, against_time: bool = False, column: str = "") -> Chart:
     panels = []
     unit, size = time_unit(max(trial.wall_t for method in grid.methods for trial in method.trials.values()))
-    for task in grid.tasks:
+    for task, offline in itertools.product(grid.tasks, (False, True)):  # samples are no frames, but both take time
         trials = {method: method.trials[task] for method in reversed(grid.methods) if task in method.trials}
+        trials = {method: trial for method, trial in trials.items() if (trial.offline and not against_time) == offline}
         trials = {method: trial.showing(column) for method, trial in trials.items()} if column else trials
         lines = [
             replace(line, x=seconds_at(trial, np.asarray(line.x)) / size) if against_time else line
@@ -35,9 +35,9 @@ def curves_chart(grid: Grid, log: Log, name: str, *, against_time: bool = False,
             for line in mean_line(trial, log, method.colour, method.label)
         ]
         if lines:
-            x = Axis(f"Wall time ({unit})") if against_time else FRAMES
+            x = Axis(f"Wall time ({unit})") if against_time else frames_axis([*trials.values()])
             y = return_axis([*trials.values()], "Training return" if log == "train" else "Evaluation return")
-            panels.append(Panel(task, x, y, [*random_line([*trials.values()], lines), *lines]))
+            panels.append(Panel(task + ", offline" * offline, x, y, [*random_line([*trials.values()], lines), *lines]))
     caption = (
         "Wall time depends on the machine, and on the trials that shared a pack." if against_time else BAND_CAPTION
     )
@@ -73,7 +73,7 @@ def aggregate_chart(grid: Grid) -> Chart:
             for row, m in enumerate(grid.methods)
             for mark in score_marks(grid.aggregates[m][name], [], row, m.colour)
         ]
-        panels += [Panel(title, Axis(_normalised(grid)), variant_axis(grid), marks)] if marks else []
+        panels += [Panel(title, Axis("Normalised score"), variant_axis(grid), marks)] if marks else []
     caption = "Whiskers are 95% intervals. The optimality gap is the mean shortfall from 1, so lower is better."
     return Chart("aggregate", caption, panels, 3, row_height(len(grid.methods)))
 
@@ -83,8 +83,9 @@ def aggregate_curves_chart(grid: Grid) -> Chart:
         method: {task: method.trials[task] for task in strata} for method, strata in grid.normalised.items() if strata
     }
     log: Log = "eval" if all(trial.evaluated for own in scored.values() for trial in own.values()) else "train"
-    budgets = {task: max(own[task].frames for own in scored.values() if task in own) for task in grid.lineup.scales}
-    if not budgets:
+    budgets = {task: max(own[task].frames for own in scored.values()) for task in next(iter(scored.values()), ())}
+    every = [trial for own in scored.values() for trial in own.values()]
+    if len({trial.offline for trial in every}) != 1:  # none, or some count frames and others samples
         return Chart("aggregate_curves", "", [])
     alike, shares = min(budgets.values()) > 0.98 * max(budgets.values()), np.linspace(0, 1, CURVE_POINTS + 1)[1:]
     lines = []
@@ -99,12 +100,12 @@ def aggregate_curves_chart(grid: Grid) -> Chart:
         if (known := ~np.isnan(value)).any():
             x = shares[known] * (max(budgets.values()) if alike else 100)
             lines.append(Line(x, value[known], method.colour, method.label, low=low[known], high=high[known]))
-    x_axis = FRAMES if alike else Axis("Frames, in % of each env's budget")
+    x_axis = frames_axis(every) if alike else Axis(f"{frames_axis(every).label}, in % of each env's budget")
     caption = f"From {'evaluation' if log == 'eval' else 'training'} returns, with 95% intervals at each point."
     return Chart(
         "aggregate_curves",
         caption,
-        [Panel("", x_axis, Axis(f"IQM of {_normalised(grid).lower()}"), lines)] if lines else [],
+        [Panel("", x_axis, Axis("IQM of normalised score"), lines)] if lines else [],
     )
 
 
@@ -117,32 +118,23 @@ def profiles_chart(grid: Grid) -> Chart:
         if strata:
             share, below, above = performance_profile(list(strata.values()), thresholds)
             lines.append(Line(thresholds, share, method.colour, method.label, low=below, high=above))
-    panel = Panel("", Axis(f"{_normalised(grid)} τ"), Axis("Share of sessions above τ", limits=(-0.02, 1.02)), lines)
+    panel = Panel("", Axis("Normalised score τ"), Axis("Share of sessions above τ", limits=(-0.02, 1.02)), lines)
     return Chart("profiles", "Performance profiles, with 95% intervals at each point.", [panel] if lines else [])
 
 
 def improvement_chart(grid: Grid) -> Chart:
     """Every pair, or with many variants, the leader against each other one."""
     ranked = sorted((m for m in grid.methods if grid.normalised[m]), key=lambda m: -grid.aggregates[m]["iqm"].value)
-    pairs = [(a, b) for a, b in itertools.combinations(ranked, 2) if _shared(grid, a, b)]
-    pairs = pairs if len(pairs) <= MOST_PAIRS else [pair for pair in pairs if pair[0] is ranked[0]]
+    pairs = list(itertools.islice(itertools.combinations(ranked, 2), MOST_PAIRS + 1))
+    pairs = pairs if len(pairs) <= MOST_PAIRS else [(ranked[0], other) for other in ranked[1:]]
     marks: list[Mark] = [Line([0.5, 0.5], [-1, len(pairs)], GREY, width=1, dotted=True)]
     for row, (first, second) in enumerate(pairs):
-        sides = ([grid.normalised[method][task] for task in _shared(grid, first, second)] for method in (first, second))
+        sides = (list(grid.normalised[method].values()) for method in (first, second))
         marks += score_marks(probability_of_improvement(*sides), [], row, first.colour)
     y = row_axis([f"{first.label} > {second.label}" for first, second in pairs])
     panel = Panel("", Axis("Probability of improvement", limits=(-0.02, 1.02)), y, marks)
     caption = "The chance that a session of the first scores above one of the second, with its 95% interval."
     return Chart("improvement", caption, [panel] if pairs else [], height=row_height(len(pairs)))
-
-
-def _shared(grid: Grid, first: Method, second: Method) -> list[str]:
-    return [task for task in grid.normalised[first] if task in grid.normalised[second]]
-
-
-def _normalised(grid: Grid) -> str:
-    unlike = any(strata and not grid.is_complete(method) for method, strata in grid.normalised.items())
-    return "Normalised score" + " (envs differ)" * unlike
 
 
 def _returns(trial: TrialResult, log: Log, frames: np.ndarray) -> np.ndarray:

@@ -39,6 +39,8 @@ def trial_curve(trial: TrialResult, log: Log, column: str = "return", *, band: b
     if not curves:
         return Curve(np.empty(0), np.empty(0))
     grid = _grid([frames for _, frames, _ in curves])
+    if trial.strict:  # from the first failure on, the mean would be that of the survivors
+        grid = grid[grid <= min(session.frames for session in sessions if session.status == "failed")]
     # A session that has ended keeps its last return. Dropping it would bend the mean towards the slow learners.
     table = np.stack(
         [

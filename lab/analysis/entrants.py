@@ -1,12 +1,12 @@
 """The runs of a comparison: the trial that stands for each, its task, and a label that tells it from the others."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
-from pydash import get, group_by
+from pydash import get, group_by, omit
 
 from lab.analysis.code import Code, changed_files, env_changes, read_code
 from lab.analysis.labels import shortened, traits
@@ -56,9 +56,8 @@ class Entrant:
     @cached_property
     def settings(self) -> dict[str, Any]:
         """The trial's spec by dotted path, without its name and search space."""
-        found = flatten(
-            {key: value for key, value in self.trial.spec.items() if key not in ("name", "search", "study")}
-        )
+        found = flatten(omit(self.trial.spec, "name", "search", "study"))
+        found.pop("meta.defaults", None)  # they have all been filled in
         return {path: value for path, value in found.items() if path not in ADDED_KEYS or value != ADDED_KEYS[path]}
 
     @property
@@ -140,16 +139,20 @@ def _tasks(entrants: Sequence[Entrant]) -> dict[str, list[Entrant]]:
     tasks: dict[str, list[Entrant]] = {}
     for label, trials in by_task(list(owners)).items():
         versions: list[list[Entrant]] = []
+        kinds: dict[Entrant, dict[Hashable, Entrant]] = {}  # in each version, one run with each code
         files: set[str] = set()
         for entrant in map(owners.__getitem__, trials):
+            kind = (*entrant.code.files.items(), *entrant.code.env, *wrapper_names(entrant.trial))
             for version in versions:
-                changes = {name for other in version for name in _env_changes(entrant, other)}
+                changes = {name for other in kinds[version[0]].values() for name in _env_changes(entrant, other)}
                 if not changes:
                     version.append(entrant)
+                    kinds[version[0]][kind] = entrant
                     break
                 files |= changes
             else:
                 versions.append([entrant])
+                kinds[entrant] = {kind: entrant}
         names = [f"{label} ({v[0].code.describe(sorted(files)[:2])})" if files else label for v in versions]
         tasks |= dict(zip(distinct(names), versions, strict=True))
     return tasks

@@ -40,31 +40,26 @@ class Grid:
                 if trial is None:
                     figure = Figure(Estimate(), contrast, remark="not run")
                 elif math.isnan(trial.score.value):
-                    figure = Figure(trial.score, contrast, remark="failed" if trial.status == "failed" else "no score")
+                    some = f"{trial.failed_sessions} of {len(trial.sessions)} seeds "
+                    failed = some * (0 < trial.failed_sessions < len(trial.sessions)) + "failed"
+                    figure = Figure(trial.score, contrast, remark=failed if trial.status == "failed" else "no score")
                 else:
-                    failed = f"{trial.failed_sessions} of {len(trial.sessions)} seeds failed" * bool(
-                        trial.failed_sessions
-                    )
-                    ended = trial.finished or trial.status == "failed"
-                    figure = Figure(trial.score, contrast, len(trial.scores), failed if ended else "unfinished")
+                    figure = Figure(trial.score, contrast, len(trial.scores), "" if trial.finished else "unfinished")
                 self.figures[method, task] = figure
+        scored = [task for task in self.tasks if any(self.figures[method, task].seeds for method in self.methods)]
         self.normalised = {
             method: {
-                task: lineup.scales[task].normalised(np.array(trial.scores)).tolist()
-                for task, trial in method.trials.items()
-                if self.figures[method, task].seeds
+                task: lineup.scales[task].normalised(np.array(method.trials[task].scores)).tolist() for task in scored
             }
+            if all(self.figures[method, task].seeds for task in scored)
+            else {}
             for method in self.methods
         }
-        """By method and task, where it has a score."""
+        """By method and task. One that lacks a task has none, since aggregates over unlike tasks say nothing."""
         self.aggregates = {
             method: {name: aggregate(list(strata.values())) for name, aggregate in AGGREGATES.items()}
             for method, strata in self.normalised.items()
         }
-
-    def is_complete(self, method: Method) -> bool:
-        """Whether it has a score on every task that any has."""
-        return len(self.normalised[method]) == len(self.lineup.scales)
 
     def aggregate_rows(self) -> list[dict[str, object]]:
         return [

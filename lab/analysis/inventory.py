@@ -84,8 +84,9 @@ def _score(summary: Path, sign: int) -> float:
 
     with contextlib.suppress(OSError, ValueError, LookupError, csv.Error), summary.open(encoding="utf-8-sig") as file:
         rows = [row for row in csv.DictReader(file) if not row["retrain_of"] and "task" not in row]
-        _, fresh, score = max(
+        *_, fresh, score = max(
             (
+                row.get("winner") == "true",
                 row["status"] == "done" or row["stop_reason"] == "stop_at_return",
                 value(row, "retrain_score"),
                 value(row, "score"),

@@ -8,7 +8,7 @@ import numpy as np
 from lab.analysis.chart import GREY, PALE, Axis, Chart, Line, Mark, Panel, Points, colour, row_axis, row_height
 from lab.analysis.parameters import value_scale
 from lab.analysis.trial import TrialResult, searched_paths
-from lab.analysis.trial_charts import FRAMES
+from lab.analysis.trial_charts import frames_axis
 from lab.analysis.wording import brief, short_paths
 
 WINNER = "The winner's line"
@@ -38,7 +38,11 @@ def lineage_chart(trials: list[TrialResult]) -> Chart:
         "At each dot, a weak trial took the state of the one that the thin line comes from, and changed its values."
     )
     return Chart(
-        "lineage", caption, [Panel("Lineage", FRAMES, row_axis(names), marks)], 1, row_height(min(len(rows), 20))
+        "lineage",
+        caption,
+        [Panel("Lineage", frames_axis(trials), row_axis(names), marks)],
+        1,
+        row_height(min(len(rows), 20)),
     )
 
 
@@ -53,7 +57,9 @@ def schedule_chart(trials: list[TrialResult]) -> Chart:
             x = np.repeat([*(step["frame"] for step in history), end], 2)[1:-1]
             shade, label, width = (colour(0), WINNER, 3) if history is histories[-1] else (PALE, "Each trial", 1)
             lines.append(Line(x, y.repeat(2), shade, label, width=width))
-        panels.append(Panel(brief(name, 28), FRAMES, Axis(brief(name, 28), scale.ticks, (-0.05, 1.05)), lines))
+        panels.append(
+            Panel(brief(name, 28), frames_axis(trials), Axis(brief(name, 28), scale.ticks, (-0.05, 1.05)), lines)
+        )
     return Chart("schedule", "The searched values through the run. best_spec.json replays the winner's.", panels)
 
 

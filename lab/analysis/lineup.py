@@ -9,6 +9,7 @@ from pydash import group_by
 from lab.analysis.code import changed_files
 from lab.analysis.entrants import Entrant, Source, enter, rivals_by_task
 from lab.analysis.methods import methods
+from lab.analysis.ranking import is_flattered
 from lab.analysis.run import load_run
 from lab.analysis.scales import References, scale_of
 from lab.analysis.tasks import ENV_RETURN_NOTE
@@ -84,10 +85,10 @@ class Lineup:
         yield "Given more than once, and counted once", self._repeated
         yield (
             "Without a score, so left out of verdicts and aggregates",
-            self._labels(not e.has_score for e in self.entrants),
+            self._labels(not (e.has_score or e.trial.failed_sessions) for e in self.entrants),
         )
         yield (
-            "Failed sessions are left out of the scores",
+            "With failed sessions, so without a score, since the survivors' would flatter it",
             [f"{e.label} ({n} of {len(e.trial.sessions)})" for e in self.entrants if (n := e.trial.failed_sessions)],
         )
         yield (
@@ -126,14 +127,16 @@ class Lineup:
     def _of_scores(self) -> Iterator[Concern]:
         entrants = self.entrants
         yield (
-            "Did not finish, so the score is the latest there is, without failed sessions",
+            "Did not finish, so the score is the latest there is",
             self._labels(
-                not e.trial.finished or (e.run.status in ("running", "interrupted") and not e.variant) for e in entrants
+                not (e.trial.finished or e.trial.failed_sessions)
+                or (e.run.status in ("running", "interrupted") and not e.variant)
+                for e in entrants
             ),
         )
         yield (
-            "The best of a search and not trained again on fresh seeds, so the score is likely too high",
-            self._labels(len(e.rivals) > 1 and e.trial.retrain_of is None and e.has_score for e in entrants),
+            "The best of a search, on seeds that helped to choose it, so the score is likely too high",
+            self._labels(bool(e.rivals and not e.variant and e.has_score and is_flattered(e.rivals)) for e in entrants),
         )
         yield (
             "Scored by training return, for lack of a greedy evaluation",
@@ -155,7 +158,7 @@ def is_comparison(folder: Path) -> bool:
 
 def shared_budget(rivals: Sequence[Entrant]) -> int | None:
     """The frames that all runs reached, if some went on for noticeably longer."""
-    frames = [entrant.trial.frames for entrant in rivals if entrant.trial.frames]
+    frames = [entrant.trial.frames for entrant in rivals if entrant.trial.frames and not entrant.trial.offline]
     return min(frames) if frames and min(frames) < 0.95 * max(frames) else None
 
 

@@ -2,8 +2,9 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
-from pydash import group_by
+from pydash import get, group_by
 
 from lab.analysis.chart import colour
 from lab.analysis.code import changed_files
@@ -15,7 +16,7 @@ from lab.analysis.wording import brief, distinct
 # The keys of `meta` that leave what a seed learns as it is. Any other is a setting of the method.
 BOOKKEEPING = (
     *("seed", "max_session", "log_frequency", "eval.", "checkpoint_frequency", "imports", "trackers", "compile"),
-    *("cores", "random_baseline", "max_trial", "search_", "tags", "notes", "reference_scores"),
+    *("cores", "random_baseline", "max_trial", "search_", "tags", "notes", "reference_scores", "defaults"),
 )
 
 
@@ -24,31 +25,30 @@ class Method:
     label: str = ""
     colour: str = ""
     runs: list[Entrant] = field(default_factory=list)
-    trials: dict[str, TrialResult] = field(default_factory=dict)  # by task, with the sessions of all its runs there
     repeated: dict[str, int] = field(default_factory=dict)  # how many sessions of a run it already had, by label
     disputes: bool = False  # whether it is apart only because its seeds gave other scores than in an earlier run
+    outlines: dict[str, object] = field(default_factory=dict)  # by task, what its runs there have in common
+    scores: dict[tuple[str, Hashable], float] = field(default_factory=dict)  # by task and seed
+
+    @cached_property
+    def trials(self) -> dict[str, TrialResult]:
+        """By task, with the sessions of all its runs there. Read it once they have all been added."""
+        tasks = rivals_by_task(self.runs).items()
+        return {task: first.trial.pooled([run.trial for run in others]) for task, (first, *others) in tasks}
 
     def is_like(self, entrant: Entrant) -> bool:
         """Whether it differs from the runs on its task in its seeds alone."""
-        own = (entrant.name, _learning_settings(entrant), entrant.trial.evaluated)
-        return all(
-            (run.name, _learning_settings(run), run.trial.evaluated) == own
-            for run in self.runs
-            if run.task == entrant.task
-        )
+        return entrant.task not in self.outlines or self.outlines[entrant.task] == _outline(entrant)
 
     def agrees_with(self, entrant: Entrant) -> bool:
-        return all(self._scores(entrant.task).get(seed, score) == score for seed, score in _by_seed(entrant).items())
+        return all(self.scores.get(seed, score) == score for seed, score in _by_seed(entrant).items())
 
     def add(self, entrant: Entrant) -> None:
-        if shared := len(self._scores(entrant.task).keys() & _by_seed(entrant).keys()):
+        if shared := sum(seed in self.scores for seed in _by_seed(entrant)):
             self.repeated[entrant.label] = shared
-        earlier = self.trials.get(entrant.task)
-        self.trials[entrant.task] = earlier.pooled(entrant.trial) if earlier else entrant.trial
+        self.scores |= _by_seed(entrant)
+        self.outlines[entrant.task] = _outline(entrant)
         self.runs.append(entrant)
-
-    def _scores(self, task: str) -> dict[Hashable, float]:
-        return {seed: score for run in self.runs if run.task == task for seed, score in _by_seed(run).items()}
 
 
 def methods(entrants: Sequence[Entrant]) -> list[Method]:
@@ -64,13 +64,14 @@ def methods(entrants: Sequence[Entrant]) -> list[Method]:
         }
         for alike in group_by(runs, keys.__getitem__).values():
             found += _pooled(alike)
-    found.sort(key=lambda method: entrants.index(method.runs[0]))
+    places = {entrant: place for place, entrant in enumerate(entrants)}
+    found.sort(key=lambda method: places[method.runs[0]])
     for method in found:
         method.label = (
             method.runs[0].name if len({run.name for run in method.runs}) == 1 else brief(method.runs[0].algorithm)
         )
-    for label in dict.fromkeys(method.label for method in found):
-        _tell_apart([method for method in found if method.label == label])
+    for namesakes in group_by(found, lambda method: method.label).values():
+        _tell_apart(namesakes)
     for index, (method, label) in enumerate(zip(found, distinct([method.label for method in found]), strict=True)):
         method.label, method.colour = label, colour(index)
     return found
@@ -108,10 +109,16 @@ def _tell_apart(namesakes: Sequence[Method]) -> None:
         method.label += f" ({traits})" * bool(traits) + repeat
 
 
-def _by_seed(entrant: Entrant) -> dict[Hashable, float]:
+def _outline(entrant: Entrant) -> object:
+    trial = entrant.trial  # one that failed before its first evaluation still belongs with its other seeds
+    evaluates = get(trial.spec, "meta.eval.episodes") != 0 and (trial.evaluated or trial.status == "failed")
+    return entrant.name, _learning_settings(entrant), evaluates
+
+
+def _by_seed(entrant: Entrant) -> dict[tuple[str, Hashable], float]:
     trial = entrant.trial
     seeds = {s.number: (trial.path, s.number) if s.seed is None else s.seed for s in trial.sessions}
-    return {seeds[session]: score for session, score in trial.seed_scores.items()}
+    return {(entrant.task, seeds[session]): score for session, score in trial.seed_scores.items()}
 
 
 def _learning_settings(run: Entrant) -> dict[str, object]:

@@ -8,10 +8,9 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-from lab.analysis.contrasts import Contrast
+from lab.analysis.contrasts import METHOD, Contrast
 from lab.analysis.grid import Figure, Grid
 from lab.analysis.labels import wrapped
-from lab.analysis.statistics import Estimate
 from lab.analysis.summary import write_csv
 from lab.analysis.wording import listed
 from lab.store.files import write_atomic
@@ -49,7 +48,7 @@ def columns(grid: Grid) -> list[tuple[str, list[Printed]]]:
     """Each heading, with an entry for each variant."""
     figures = [(task, [grid.figures[method, task] for method in grid.methods]) for task in grid.tasks]
     if len(grid.tasks) > 1:
-        iqms = [grid.aggregates[method]["iqm"] if grid.is_complete(method) else Estimate() for method in grid.methods]
+        iqms = [grid.aggregates[method]["iqm"] for method in grid.methods]
         figures.append(("IQM (normalised)", [Figure(iqm, Contrast("")) for iqm in iqms]))
     return [(heading, _entries(column)) for heading, column in figures]
 
@@ -66,10 +65,7 @@ def caption(grid: Grid, best: str, tied: str) -> str:
     top = "best" if any(trial.sign < 0 for trial in trials) else "highest"
     text = f"{measure}: mean ± 95% interval over {seeds}."
     if len(grid.methods) > 1:
-        text += (
-            f" {best}: the {top} mean. {tied}: not distinguishable from it (Welch's test at the 5% level, with "
-            "Holm's correction over all pairs on that env)."
-        )
+        text += f" {best}: the {top} mean. {tied}: not distinguishable from it on that env ({METHOD})."
     remarks = [
         f"{m.label} on {task}, {one.remark}" for (m, task), one in grid.figures.items() if one.seeds and one.remark
     ]

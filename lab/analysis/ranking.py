@@ -1,10 +1,13 @@
 """Which trials of a run did best."""
 
 import math
+from collections.abc import Sequence
 
 from lab.analysis.tasks import by_task
 from lab.analysis.trial import TrialResult
 from lab.analysis.wording import brief, listed
+
+FLATTERED = "The best trial's score comes from seeds that helped to choose it, so it is likely too high."
 
 
 def standings(trials: list[TrialResult]) -> list[TrialResult]:
@@ -22,6 +25,25 @@ def standings_by_task(trials: list[TrialResult]) -> dict[str, list[TrialResult]]
     return {task: standings(rivals) for task, rivals in tasks.items()}
 
 
+def is_flattered(ordered: Sequence[TrialResult]) -> bool:
+    """Whether the score of a task's best trial comes from seeds that helped to make it the best."""
+    if not (reported := ordered[0].retraining):
+        return len(ordered) > 1
+    return not reported.is_final and sum(trial.retrained for trial in ordered) > 1
+
+
+def lacking_scores(trials: list[TrialResult]) -> str | None:
+    """What to say where the last evaluation of some sessions does not have the column that is the score."""
+    lacking = [(trial, count) for trial in trials if (count := sum(map(math.isnan, trial.scores)))]
+    names = [f"trial {trial.number} ({count} of {len(trial.scores)} sessions)" for trial, count in lacking]
+    if not lacking:
+        return None
+    return (
+        f"There is no score where no episode of the last evaluation had {lacking[0][0].scored_by}: "
+        f"{listed(names, 5)}. Let the env give it in every episode."
+    )
+
+
 def no_single_winner(trials: list[TrialResult]) -> str | None:
     """What to say where one trial is taken as the best although the trials played several tasks."""
     tasks = standings_by_task(trials)
@@ -37,5 +59,5 @@ def no_single_winner(trials: list[TrialResult]) -> str | None:
 
 
 def _merit(trial: TrialResult) -> tuple[float, ...]:
-    fresh_score = trial.retraining.merit if trial.retraining else -math.inf
+    fresh_score = trial.runoff.merit if trial.runoff else -math.inf
     return trial.finished, fresh_score, trial.merit, trial.mean_return

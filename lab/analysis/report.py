@@ -17,14 +17,14 @@ from lab.analysis.graphs import write_graphs
 from lab.analysis.lineup import Lineup
 from lab.analysis.metrics import METRICS, closing_return
 from lab.analysis.page import Page, Row, TableCell, spec_cell
-from lab.analysis.ranking import no_single_winner, standings_by_task
+from lab.analysis.ranking import FLATTERED, is_flattered, lacking_scores, no_single_winner, standings_by_task
 from lab.analysis.run import Run, load_run
 from lab.analysis.sections import PAIRWISE_CAPTION, add_errors, add_pairwise, seed_warning, status_cell
 from lab.analysis.statistics import Estimate
 from lab.analysis.summary import own_scores, write_summary
 from lab.analysis.tasks import ENV_RETURN_NOTE, scoring_notes
 from lab.analysis.trial import TrialResult, read_trials, searched_paths
-from lab.analysis.trial_charts import losses_chart, own_metrics_chart, returns_chart
+from lab.analysis.trial_charts import frames_axis, losses_chart, own_metrics_chart, returns_chart
 from lab.analysis.wording import (
     brief,
     counted,
@@ -36,6 +36,7 @@ from lab.analysis.wording import (
     session_count,
     short_paths,
 )
+from lab.secrecy import masked
 from lab.store.files import write_atomic
 from lab.store.records import read_record
 
@@ -77,6 +78,8 @@ def write_report(run_path: str | PathLike[str], graphs: bool = True) -> Path:
     else:
         _add_trial_headline(page, ordered[0])
     if warning := seed_warning([trial for trial in ordered if trial.scored] or ordered):
+        page.warning(warning)
+    if warning := lacking_scores(trials):
         page.warning(warning)
     add_errors(page, [*run.errors, *(error for trial in trials for error in trial.record.get("errors", []))])
     if is_search:
@@ -120,7 +123,7 @@ def _add_opening(page: Page, run: Run, record: dict[str, Any], subject: str) -> 
 
 def _finish(page: Page, run: Run, record: dict[str, Any]) -> Path:
     page.heading("Provenance")
-    page.folded_json("Spec", run.spec)
+    page.folded_json("Spec", masked(run.spec))
     page.folded_json(
         "Seeds, versions and commit",
         {key: record.get(key) for key in ("seeds", "versions", "git_commit", "code", "code_changes") if key in record},
@@ -147,7 +150,7 @@ def _add_trial_headline(page: Page, trial: TrialResult) -> None:
         _estimate_tile("Score" if trial.evaluated else "Score (training return)", trial.score),
         _estimate_tile("Interquartile mean", trial.iqm),
         ("Sessions", session_count(trial), trial.outcome),
-        ("Frames", f"{trial.frames:,}", "a session"),
+        (frames_axis([trial]).label, f"{trial.frames:,}", "a session"),
         ("Wall time", duration(trial.wall_t), f"on {trial.record['device']}" if trial.record.get("device") else ""),
     )
 
@@ -190,11 +193,12 @@ def _add_search_headline(page: Page, ordered: list[TrialResult]) -> None:
         page.warning("No trial has a score that counts, so there is no winner.")
         return
     best = ordered[0]
-    fresh = [_estimate_tile("Score on fresh seeds", best.retraining.score)] if best.retraining else []
+    name = "Score in the run-off" if is_flattered(ordered) else "Score on fresh seeds"
+    fresh = [_estimate_tile(name, best.retraining.score)] if best.retraining else []
     winner = ("Best trial", str(best.number), f"{best.outcome}, {counted(len(best.sessions), 'session')}")
     page.tiles(winner, *fresh, _estimate_tile("Score in the search", best.score), count)
-    if not fresh and len(ordered) > 1:
-        page.warning("The best trial has not been trained again on fresh seeds, so its score is likely too high.")
+    if is_flattered(ordered):
+        page.warning(FLATTERED)
 
 
 def _add_tasks_headline(page: Page, tasks: dict[str, list[TrialResult]], trials: list[TrialResult]) -> None:
@@ -207,17 +211,22 @@ def _add_tasks_headline(page: Page, tasks: dict[str, list[TrialResult]], trials:
             row["Score on fresh seeds"] = best.retraining.score if best.retraining else ""
         rows.append(row)
     page.table(rows)
-    if any(others and best.scored and not best.retraining for best, *others in tasks.values()):
-        page.warning("A best trial that has not been trained again on fresh seeds has a score that is likely too high.")
+    if any(ordered[0].scored and is_flattered(ordered) for ordered in tasks.values()):
+        page.warning(FLATTERED)
 
 
 def _add_search(page: Page, tasks: dict[str, list[TrialResult]], trials: list[TrialResult]) -> None:
     page.heading("Ranking" + (" within each task" if len(tasks) > 1 else ""))
     page.text(
-        "Trials trained again on fresh seeds come first, by that score, then the other finished ones, then those cut "
+        "The leaders come first, by their run-off on fresh seeds, then the other finished trials, then those cut "
         "short. Brackets hold 95% intervals. Click a heading to sort."
     )
-    retrainings = {trial.retrain_of: trial for trial in trials if trial.retrain_of is not None}
+    retrainings: dict[str, dict[int, TrialResult]] = {}
+    contested = any(sum(trial.retrained for trial in ordered) > 1 for ordered in tasks.values())
+    for trial in sorted(trials, key=lambda trial: not trial.is_final):
+        if trial.retrain_of is not None:
+            heading = "Run-off" if contested and not trial.is_final else "Fresh seeds"
+            retrainings.setdefault(heading, {})[trial.retrain_of] = trial
     page.table(
         [
             {"Task": task, **row} if len(tasks) > 1 else row
@@ -282,7 +291,7 @@ def _add_task(page: Page, ordered: list[TrialResult], task: str = "", suffix: st
 
 def _add_head_to_head(page: Page, leaders: list[TrialResult], level: int) -> None:
     """Fresh scores are never set against those from the search, which were picked for being high."""
-    fresh = {trial.number: trial.retraining for trial in leaders if trial.retraining}
+    fresh = {trial.number: trial.runoff for trial in leaders if trial.runoff}
     compared = fresh if len(fresh) > 1 else {trial.number: trial for trial in leaders}
     if len(compared) > 1:
         page.heading("Head to head" + (", on fresh seeds" if compared is fresh else ""), level)
@@ -290,7 +299,7 @@ def _add_head_to_head(page: Page, leaders: list[TrialResult], level: int) -> Non
         add_pairwise(page, {f"Trial {number}": {"": trial.merits} for number, trial in compared.items()})
 
 
-def _ranking_rows(ordered: list[TrialResult], retrainings: dict[int, TrialResult]) -> list[Row]:
+def _ranking_rows(ordered: list[TrialResult], retrainings: dict[str, dict[int, TrialResult]]) -> list[Row]:
     names, colours = short_paths(searched_paths(ordered)), search_charts.highlights(ordered)
     rows = []
     for place, trial in enumerate(ordered, start=1):
@@ -299,10 +308,9 @@ def _ranking_rows(ordered: list[TrialResult], retrainings: dict[int, TrialResult
             "Trial": TableCell(str(trial.number), trial.number, swatch=colours.get(trial.number, "")),
             "Status": status_cell(trial.outcome),
         }
-        if trial.retraining:
-            row["Fresh seeds"] = trial.retraining.score
-        elif retrainings:
-            row["Fresh seeds"] = status_cell(retrainings[trial.number].outcome) if trial.number in retrainings else ""
+        for heading, again in retrainings.items():
+            own = again.get(trial.number)
+            row[heading] = own.score if own and own.finished and own.scored else status_cell(own.outcome) if own else ""
         row["Score"] = trial.score
         row |= {names[path]: spec_cell(value) for path, value in trial.searched.items()}
         row |= own_scores(trial)

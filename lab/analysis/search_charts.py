@@ -24,7 +24,15 @@ from lab.analysis.chart import (
 from lab.analysis.curves import Log, trial_curve
 from lab.analysis.parameters import importance, linear_scale, searched_scale
 from lab.analysis.trial import TrialResult, searched_paths
-from lab.analysis.trial_charts import BAND_CAPTION, FRAMES, LOG_TITLES, mean_line, random_line, return_axis, score_marks
+from lab.analysis.trial_charts import (
+    BAND_CAPTION,
+    LOG_TITLES,
+    frames_axis,
+    mean_line,
+    random_line,
+    return_axis,
+    score_marks,
+)
 from lab.analysis.wording import brief, number, short_paths, with_interval
 
 HIGHLIGHTED = 5
@@ -50,7 +58,7 @@ def curves_chart(trials: list[TrialResult]) -> Chart:
         for trial in reversed(trials[: len(colours)]):
             lines += mean_line(trial, log, colours[trial.number], _label(trial))
         if lines:
-            panels.append(Panel(title, FRAMES, return_axis(trials), [*random_line(trials, lines), *lines]))
+            panels.append(Panel(title, frames_axis(trials), return_axis(trials), [*random_line(trials, lines), *lines]))
     return Chart("returns", f"Every trial's mean return, the leaders in colour. {BAND_CAPTION}", panels, height=1.15)
 
 

@@ -5,21 +5,19 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
+from lab.analysis.contrasts import ENOUGH_SEEDS, METHOD, ScoresByTask, Significance
 from lab.analysis.page import Page, Row, TableCell, Tone
-from lab.analysis.statistics import probability_of_improvement, verdict
+from lab.analysis.statistics import probability_of_improvement
 from lab.analysis.trial import TrialResult
 from lab.analysis.wording import counted
 
-ENOUGH_SEEDS = 4  # the fewest a side at which a clean sweep is unlikely to be chance
 MAX_OPPONENTS = 10  # a table of all pairs would grow with the square of the runs
 VERDICT_TONES: dict[str, Tone] = {"better": "good", "worse": "bad"}
 PAIRWISE_CAPTION = (
     "The probability that a session of the row scores above one of the column, with its 95% interval. "
-    "The verdict is a permutation test at the 5% level, not corrected for the number of pairs. The interval allows "
-    "for any difference in spread, so it may hold 0.5 where the verdict is clear."
+    f"The verdict is {METHOD}. The interval allows for any difference in spread, so it may hold 0.5 where the verdict "
+    "is clear."
 )
-
-ScoresByTask = Mapping[str, Sequence[float]]
 
 
 def status_cell(text: str) -> TableCell:
@@ -31,10 +29,16 @@ def add_pairwise(page: Page, contenders: Mapping[str, ScoresByTask]) -> None:
     leaders = sorted(contenders, key=lambda name: -_level(contenders[name]))[:MAX_OPPONENTS]
     if len(leaders) < len(contenders):
         page.text(f"All {len(contenders)} are set against the {len(leaders)} with the highest means.")
-    opponents = [name for name in contenders if name in leaders]
+    opponents = {name: place for place, name in enumerate(contenders) if name in leaders}
+    test = Significance(list(contenders.values()))
+
+    def cell(name: str, row: int, other: str) -> TableCell | str:
+        outcome = test.verdict(row, opponents[other])
+        return "" if other == name else _chance_cell(contenders[name], contenders[other], outcome)
+
     rows: list[Row] = [
-        {"": name, **{f"vs {o}": "" if o == name else _chance_cell(scores, contenders[o]) for o in opponents}}
-        for name, scores in contenders.items()
+        {"": name, **{f"vs {other}": cell(name, row, other) for other in opponents}}
+        for row, name in enumerate(contenders)
     ]
     page.table(rows)
 
@@ -75,11 +79,10 @@ def _level(scores: ScoresByTask) -> float:
     return fmean(means) if means else -math.inf
 
 
-def _chance_cell(first: ScoresByTask, second: ScoresByTask) -> TableCell:
+def _chance_cell(first: ScoresByTask, second: ScoresByTask, outcome: str) -> TableCell:
     ours, theirs = ([side[task] for task in sorted(first.keys() & second.keys())] for side in (first, second))
     chance = probability_of_improvement(ours, theirs)
     if math.isnan(chance.value):
         return TableCell("n/a", tone="muted")
-    outcome = verdict(ours, theirs)
     bounds = "n/a" if math.isnan(chance.low) else f"{chance.low:.2f}, {chance.high:.2f}"
     return TableCell(f"{chance.value:.2f} [{bounds}]\n{outcome}", chance.value, VERDICT_TONES.get(outcome, "muted"))

@@ -6,18 +6,14 @@ handful of seeds those hold the truth far less often than they claim. A stratum 
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import betaincinv, chdtri, stdtrit
 
-PERMUTATIONS = 10_000
 ALPHA = 0.05
 FEW_SCORES = 30  # up to this many, the middle half says too little about the spread
-
-Verdict = Literal["better", "worse", "no clear difference", "too few sessions to tell"]
 
 
 class Estimate(NamedTuple):
@@ -110,7 +106,7 @@ def probability_of_improvement(ours: Sequence[ArrayLike], theirs: Sequence[Array
     pairs = _paired(ours, theirs)
     if not pairs:
         return Estimate()
-    value = float(np.mean([_wins(a, b).mean() for a, b in pairs]))
+    value = float(np.mean([wins(a, b).mean() for a, b in pairs]))
     return _proportion(value, [min(len(a), len(b)) for a, b in pairs])
 
 
@@ -123,31 +119,6 @@ def _proportion(value: float, counts: Sequence[int]) -> Estimate:
     low = betaincinv(won, lost + 1, ALPHA / 2) if won else 0
     high = betaincinv(won + 1, lost, 1 - ALPHA / 2) if lost else 1
     return Estimate(value, float(low), float(high))
-
-
-def verdict(ours: Sequence[ArrayLike], theirs: Sequence[ArrayLike]) -> Verdict:
-    """A two-sided permutation test of whether both sides' scores come from one distribution."""
-    pairs = _paired(ours, theirs)
-    orderings = math.prod(math.comb(len(a) + len(b), len(a)) for a, b in pairs)
-    if 2 / orderings > ALPHA or any(min(len(a), len(b)) < 2 for a, b in pairs):
-        return "too few sessions to tell"  # even a clean sweep could be chance
-    lead, shuffled_leads = 0.0, np.zeros(PERMUTATIONS)
-    for stratum, (a, b) in enumerate(pairs):
-        pooled = np.concatenate([a, b])
-        centred_ranks = (_wins(pooled, pooled) - 0.5).sum(axis=1) / (len(a) * len(b))
-        lead += centred_ranks[: len(a)].sum()
-        # Either side's sum is minus the other's. Drawing the same one gives A against B the p of B against A.
-        sign = 1 if (len(a), *a) <= (len(b), *b) else -1
-        shuffled_leads += sign * _shuffled_sums(tuple(np.sort(centred_ranks)), min(len(a), len(b)), stratum)
-    if np.mean(np.abs(shuffled_leads) >= abs(lead) - 1e-9) > ALPHA:
-        return "no clear difference"
-    return "better" if lead > 0 else "worse"
-
-
-@lru_cache(maxsize=256)
-def _shuffled_sums(ranks: tuple[float, ...], count: int, seed: int) -> np.ndarray:
-    """Sums of `count` ranks drawn by chance. Most pairs of a comparison have the same ranks between them."""
-    return np.random.default_rng(seed).permuted(np.tile(ranks, (PERMUTATIONS, 1)), axis=1)[:, :count].sum(axis=1)
 
 
 def _margin(variances: Sequence[float], parts: Sequence[np.ndarray]) -> float:
@@ -179,5 +150,5 @@ def _all_scored(parts: list[np.ndarray]) -> bool:
     return bool(parts) and all(len(part) and np.isfinite(part).all() for part in parts)
 
 
-def _wins(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+def wins(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return (np.sign(a[:, None] - b[None, :]) + 1) / 2

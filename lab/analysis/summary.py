@@ -83,6 +83,10 @@ def _table(trials: list[TrialResult]) -> tuple[list[str], list[dict[str, Any]]]:
             row |= pick(trial.record, "variant", "env") | {"stage": "tuning" if trial.record.get("tuning") else "final"}
         return ["trial", "variant", "env", "stage", *columns[1:]], rows
     tasks = standings_by_task(trials)
+    if len(tasks) == 1 and any(trial.is_final for trial in trials):  # no column of scores need put it first
+        columns.append("winner")
+        for row, trial in zip(rows, trials, strict=True):
+            row["winner"] = trial is next(iter(tasks.values()))[0]
     if len(tasks) > 1:
         columns += ["task", "best_of_task"]
         names = {trial.number: task for task, ordered in tasks.items() for trial in ordered}

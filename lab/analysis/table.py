@@ -8,7 +8,7 @@ from rich.text import Text
 from lab.analysis.grid import Grid
 from lab.analysis.lineup import Lineup
 from lab.analysis.paper_tables import caption, columns
-from lab.analysis.ranking import no_single_winner, standings_by_task
+from lab.analysis.ranking import FLATTERED, is_flattered, lacking_scores, no_single_winner, standings_by_task
 from lab.analysis.run import Run
 from lab.analysis.tasks import ENV_RETURN_NOTE, scoring_notes
 from lab.analysis.trial import TrialResult, read_trials, searched_paths
@@ -96,8 +96,9 @@ def _footnotes(trials: list[TrialResult], ordered: list[TrialResult]) -> list[Te
     notes = []
     if len(ordered) > MAX_ROWS:
         notes.append(Text(f"The first {MAX_ROWS} of {len(ordered)} trials; summary.csv has them all.", style="dim"))
-    if caveat := no_single_winner(trials):
-        notes.append(Text(caveat, style="yellow"))
+    flattered = any(own[0].scored and is_flattered(own) for own in standings_by_task(trials).values())
+    caveats = no_single_winner(trials), lacking_scores(trials), FLATTERED * flattered
+    notes += [Text(caveat, style="yellow") for caveat in caveats if caveat]
     if any(trial.unwrapped and trial.scored_by == "env_return" for trial in trials):
         notes.append(Text(ENV_RETURN_NOTE, style="yellow"))
     notes += [Text(note, style="dim") for trial in trials[:1] for note in scoring_notes(trial)]

@@ -18,10 +18,11 @@ TASK_KEYS: dict[str, Any] = {
     "env.frame_skip": 1,
     "env.from_pixels": False,
     "env.curriculum": {},
-    "meta.eval.max_t": 30_000,
+    "meta.eval.max_t": None,
     "meta.eval.env": {},
     "meta.score": {"name": "return", "mode": "max"},
 }
+ENDLESS_CUT = 30_000
 ENV_RETURN_NOTE = (
     "The wrappers differ, so scores and curves are of env_return, the return of the env beneath the wrappers. "
     "A wrapper that ends episodes early or changes the dynamics still affects it."
@@ -36,8 +37,9 @@ def task_settings(spec: Mapping[str, Any]) -> dict[str, Any]:
     if changes.get("name", settings["env.name"]) == settings["env.name"]:
         changes["kwargs"] = {**settings["env.kwargs"], **changes.get("kwargs", {})}
     settings |= {f"env.{key}" if key != "wrappers" else "meta.eval.env.wrappers": x for key, x in changes.items()}
-    if settings["env.max_t"] and settings["env.max_t"] <= settings["meta.eval.max_t"]:
-        settings["meta.eval.max_t"] = TASK_KEYS["meta.eval.max_t"]  # it cuts no episode
+    limit, cut = settings["env.max_t"], settings["meta.eval.max_t"]
+    if cut and (limit <= cut if limit else cut == ENDLESS_CUT):
+        settings["meta.eval.max_t"] = None  # it cuts no episode, or only what would be cut anyway
     return flatten(settings)
 
 

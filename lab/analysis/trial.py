@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -14,9 +14,12 @@ from pydash import get, set_
 
 from lab.analysis.metrics import Columns, closing_return, trial_metrics
 from lab.analysis.statistics import Estimate, iqm_interval, mean_interval
+from lab.secrecy import masked
 from lab.store.files import numbered_folders
 from lab.store.logs import read_log
 from lab.store.records import read_record
+
+SUCCESS = "info.is_success"
 
 
 @dataclass(frozen=True)
@@ -44,21 +47,37 @@ class TrialResult:
         self.record = read_record(self.path / "trial.json")
         self.status: str = self.record.get("status", "running")
         self.stop_reason: str | None = self.record.get("stop_reason")
-        self.searched: dict[str, Any] = self.record.get("searched") or {}
+        self.searched: dict[str, Any] = masked(self.record.get("searched") or {})
         self.retrain_of: int | None = self.record.get("retrain_of")
         self.shared_model: bool = self.record.get("shared_model", False)
         self.unwrapped = varies_wrappers(self.searched)  # whether its returns are taken from beneath the wrappers
         self.column: str | None = None  # one to show in place of its score's
-        self.retraining: TrialResult | None = None  # its completed run on fresh seeds, which read_trials finds
+        self.strict = False  # whether a session has failed, and the others therefore do not count
+        # Its completed runs on fresh seeds, from read_trials: the one that ranks it, and the one that is reported.
+        self.runoff: TrialResult | None = None
+        self.retraining: TrialResult | None = None
+        self.retrained = False  # whether any has begun
 
     @cached_property
     def spec(self) -> dict[str, Any]:
+        """Without its secrets."""
         if spec := read_record(self.path / "spec.json"):
-            return spec
+            return dict(masked(spec))
         spec = read_record(self.path.parent / "spec.json")
         for path, value in self.searched.items():  # values that make no valid spec were never written
             set_(spec, path, value)
-        return spec
+        return dict(masked(spec))
+
+    @property
+    def is_final(self) -> bool:
+        """Whether it trains a search's winner once more, only to report its score."""
+        return bool(self.record.get("final"))
+
+    @cached_property
+    def offline(self) -> bool:
+        """Whether it steps no env, so that its frames count samples."""
+        demonstrated = get(self.spec, "agent.demos") and get(self.spec, "agent.algorithm.demo_share", 1) == 1
+        return bool(demonstrated and not self.train["episodes"].any())
 
     @cached_property
     def wrappers(self) -> list[Any]:
@@ -113,21 +132,23 @@ class TrialResult:
             return self
         return self._with(unwrapped=unwrapped)
 
-    def pooled(self, other: "TrialResult") -> "TrialResult":
-        """With the sessions of a trial that differs only in its seeds. A seed that both have counts once."""
-        seeds, offset = (
-            {session.seed for session in self.sessions} - {None},
-            len(self.sessions) and self.sessions[-1].number + 1,
-        )
-        new = [session for session in other.sessions if session.seed not in seeds]
-        scores = {offset + s.number: other.seed_scores[s.number] for s in new if s.number in other.seed_scores}
-        worse = self if other.finished else other
-        return self._with(
-            sessions=[*self.sessions, *(replace(session, number=offset + session.number) for session in new)],
-            seed_scores=self.seed_scores | scores,
-            status=worse.status,
-            stop_reason=worse.stop_reason,
-        )
+    def pooled(self, others: Sequence["TrialResult"]) -> "TrialResult":
+        """For a comparison, with the sessions of trials that differ only in their seeds. A shared seed counts once.
+
+        If any session failed, it has no score. That of the survivors would reward failing on the hard seeds.
+        """
+        sessions: list[SessionResult] = []
+        scores, seeds = {}, set[int | None]()
+        for trial in (self, *others):
+            for session in (one for one in trial.sessions if one.seed is None or one.seed not in seeds):
+                if session.number in trial.seed_scores:
+                    scores[len(sessions)] = trial.seed_scores[session.number]
+                sessions.append(replace(session, number=len(sessions)))
+            seeds.update(session.seed for session in trial.sessions)
+        worst = min((self, *others), key=lambda trial: (trial.status != "failed", trial.finished))
+        strict = any(session.status == "failed" for session in sessions)
+        outcome = {"status": worst.status, "stop_reason": worst.stop_reason, "strict": strict}
+        return self._with(sessions=sessions, seed_scores={} if strict else scores, **outcome)
 
     def _with(self, **attributes: Any) -> "TrialResult":
         view = copy.copy(self)
@@ -159,11 +180,11 @@ class TrialResult:
 
     @property
     def sound_sessions(self) -> list[SessionResult]:
-        return [session for session in self.sessions if session.status != "failed"]
+        return [] if self.strict else [session for session in self.sessions if session.status != "failed"]
 
     @property
     def failed_sessions(self) -> int:
-        return len(self.sessions) - len(self.sound_sessions)
+        return sum(session.status == "failed" for session in self.sessions)
 
     @property
     def finished(self) -> bool:
@@ -192,10 +213,9 @@ class TrialResult:
     @cached_property
     def seed_scores(self) -> dict[int, float]:
         """The independent scores, by session: the workers of a shared model give one between them."""
-        if self.evaluated:
-            scores = {s.number: float(s.eval["return"][-1]) for s in self.sound_sessions if len(s.eval["return"])}
-        else:
-            scores = self._closing_returns
+        scores = {s.number: float(s.eval["return"][-1]) for s in self.sound_sessions if len(s.eval["return"])}
+        if not (self.evaluated and get(self.spec, "meta.eval.episodes", 1)):
+            scores = self._closing_returns | scores
         return {min(scores): float(np.mean(list(scores.values())))} if scores and self.shared_model else scores
 
     @property
@@ -240,8 +260,10 @@ def read_trials(run_path: Path) -> list[TrialResult]:
     """The trials now in a run folder, in order."""
     trials = {number: TrialResult(run_path, number) for number in numbered_folders(run_path, "t")}
     for trial in trials.values():
-        if trial.retrain_of is not None and trial.retrain_of in trials and trial.finished and trial.scored:
-            trials[trial.retrain_of].retraining = trial
+        if trial.retrain_of is not None and (original := trials.get(trial.retrain_of)):
+            original.retrained = True
+            if trial.finished and trial.scored:
+                original.runoff, original.retraining = original.runoff if trial.is_final else trial, trial
     return list(trials.values())
 
 
@@ -257,6 +279,9 @@ def _split(table: pd.DataFrame, numbers: list[int], scored_by: str) -> list[Colu
     """Each session's rows as arrays, in frame order, with NaN in place of infinities."""
     values = table.to_numpy(dtype=float)[np.argsort(table["frame"].to_numpy(), kind="stable")]
     values[np.isinf(values)] = np.nan
+    if SUCCESS in table:  # an env may say nothing of a failure, and then a row may have had none to count
+        success, returns = (values[:, list(table.columns).index(name)] for name in (SUCCESS, "return"))
+        success[np.isnan(success) & ~np.isnan(returns)] = 0
     sessions = values[:, list(table.columns).index("session")]
     logs = [dict(zip(table.columns, values[sessions == number].T, strict=True)) for number in numbers]
     return [_showing(log | {"logged return": log["return"]}, scored_by) for log in logs]

@@ -15,7 +15,6 @@ from lab.analysis.trial import TrialResult
 from lab.analysis.wording import brief, counted, with_interval
 from lab.store.logs import TRAIN_COLUMNS
 
-FRAMES = Axis("Frames")
 LOG_TITLES: dict[Log, str] = {"train": "Training", "eval": "Greedy evaluation"}
 BAND_CAPTION = "Bands are 95% intervals of the mean over sessions; wide ones run off the chart."
 
@@ -27,7 +26,9 @@ def returns_chart(trial: TrialResult, name: str = "returns") -> Chart:
         if lines := _session_lines(trial, log):
             if trial.sound_sessions:
                 lines += mean_line(trial, log, colour(0), f"Mean of {counted(len(trial.sound_sessions), 'session')}")
-            panels.append(Panel(title, FRAMES, return_axis([trial]), [*random_line([trial], lines), *lines]))
+            panels.append(
+                Panel(title, frames_axis([trial]), return_axis([trial]), [*random_line([trial], lines), *lines])
+            )
     if trial.wrappers and trial.scored_by == "return" and trial.knows_env_return:
         beneath = returns_chart(trial.viewed(unwrapped=True)).panels
         panels += [replace(panel, title=f"{panel.title}, beneath the wrappers") for panel in beneath]
@@ -50,8 +51,14 @@ def losses_chart(trial: TrialResult, name: str = "losses") -> Chart:
     ]
     titles = {column: brief(column) for column in columns} | {"length": "episode length"}
     lines = {title: mean_line(trial, "train", colour(0), column=column) for column, title in titles.items()}
-    panels = [Panel(title, FRAMES, _value_axis(marks[0]), marks) for title, marks in lines.items() if marks]
+    panels = [
+        Panel(title, frames_axis([trial]), _value_axis(marks[0]), marks) for title, marks in lines.items() if marks
+    ]
     return Chart(name, BAND_CAPTION, panels, columns=3, height=0.72)
+
+
+def frames_axis(trials: Sequence[TrialResult]) -> Axis:
+    return Axis(" or ".join(sorted({"Samples trained on" if trial.offline else "Frames" for trial in trials})))
 
 
 def return_axis(trials: Sequence[TrialResult], label: str = "Return") -> Axis:

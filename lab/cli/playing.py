@@ -25,7 +25,9 @@ from lab.policy.episodes import PlayedEpisode, score, with_overrides
 from lab.policy.playback import Playback
 from lab.policy.recording import DatasetRecorder
 from lab.policy.saved import SavedPolicy
+from lab.policy.scoring import by_column
 from lab.processes import torch_threads
+from lab.secrecy import masked
 from lab.spec.assignments import parse_assignments
 from lab.spec.load import load_specs
 from lab.store.files import write_atomic
@@ -176,15 +178,14 @@ def _conclude(
     saved: SavedPolicy, episodes: list[PlayedEpisode], stem: Path, made: Path | None = None
 ) -> dict[str, float]:
     """Prints the means, which it returns, and writes the episodes."""
-    rows = [{"return": episode.score} | episode.info for episode in episodes]
-    columns = {name: [row[name] for row in rows if name in row] for name in dict.fromkeys(itertools.chain(*rows))}
+    columns = by_column({"return": episode.score} | episode.info for episode in episodes)
     mean, low, high = mean_interval(columns.get("return", []))
     for name, values in columns.items():
         print(_mean_of(name, values, "episode"))
     with logging_to_stderr():
-        if cut := sum(episode.cut for episode in episodes):
-            steps = saved.spec["meta"]["eval"]["max_t"]
-            log.warning("%d episode(s) had not ended after %d steps (meta.eval.max_t), and were cut.", cut, steps)
+        if cut := [episode.length for episode in episodes if episode.cut]:
+            text = "%d episode(s) had not ended after %d steps (meta.eval.max_t), and were cut."
+            log.warning(text, len(cut), cut[0])
     record = {
         "format_version": FORMAT_VERSION,
         "session": saved.session,
@@ -196,7 +197,7 @@ def _conclude(
             {"seed": episode.seed, "return": episode.score, "length": episode.length, "cut": episode.cut} | episode.info
             for episode in episodes
         ],
-        "env": saved.spec["env"],
+        "env": masked(saved.spec["env"]),
     }
     write_json(path := Path(f"{stem}.json"), record)
     print(made or path)

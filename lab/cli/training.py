@@ -3,7 +3,6 @@
 from argparse import Namespace
 from pathlib import Path
 
-from lab.cli.modes import data_dir
 from lab.cli.targets import run_target, spec_target
 from lab.env.make import has_display
 from lab.errors import SpecError
@@ -37,13 +36,10 @@ def resume_mode(targets: list[str], arguments: Namespace) -> bool:
 def _start(mode: str, targets: list[str], arguments: Namespace) -> bool:
     """A spec with `spec_params` stands for several, which run one after another."""
     results, specs = [], load_specs(*spec_target(targets, mode), parse_assignments(arguments.set or []))
-    fixed = None
-    if arguments.run_dir is not None:
-        if len(specs) > 1 or not arguments.run_dir:
-            raise SpecError("--run-dir: takes one folder, for one spec. Give a folder, and name one of spec_params.")
-        fixed = Path(arguments.data_dir or "").expanduser() / Path(arguments.run_dir).expanduser()
+    if arguments.run_dir is not None and (len(specs) > 1 or not arguments.run_dir):
+        raise SpecError("--run-dir: takes one folder, for one spec. Give a folder, and name one of spec_params.")
     for spec in specs:
-        path = start_run(spec, mode, data_dir(arguments), ray_address=arguments.ray_address, run_dir=fixed)
+        path = start_run(spec, mode, arguments.data_dir, ray_address=arguments.ray_address, run_dir=arguments.run_dir)
         if mode == "dev" and has_display():
             from lab.policy.playback import show_if_possible
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from lab.errors import SpecError, describe
+from lab.secrecy import expanded
 
 HINT = 'Where it needs a tuple or an array in place of a list, write {"$tuple": [...]} or {"$array": [...]}.'
 
@@ -15,7 +16,7 @@ def decoded(value: Any, path: str) -> Any:
     if isinstance(value, list):
         return [decoded(item, f"{path}[{index}]") for index, item in enumerate(value)]
     if not isinstance(value, dict):
-        return value
+        return expanded(value, path) if isinstance(value, str) else value
     block = {key: decoded(item, f"{path}.{key}") for key, item in value.items()}
     for form, keys in (("$tuple", {"$tuple"}), ("$array", {"$array", "dtype"})):
         if form in block:

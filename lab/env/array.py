@@ -14,6 +14,7 @@ from lab.env.base import Copies, Step
 from lab.env.info import logged_keys
 from lab.spaces.spaces import Spaces
 from lab.spec.env_options import EnvOptions
+from lab.state import State
 
 
 class ArrayEnv:
@@ -44,7 +45,7 @@ class ArrayEnv:
 def find_array_env(options: EnvOptions, spaces: Spaces | None = None) -> ArrayEnv | None:
     """The array version of the env, if there is one and the spec asks for nothing that it lacks."""
     cls, kwargs = registry.components("array_env").get(options.name), decoded(options.kwargs, "env.kwargs")
-    if not (cls and options.is_bare) or (spaces and spaces.adapts):
+    if not (cls and options.is_bare) or (spaces and spaces.needs_single_copies):
         return None
     masked = spaces and spaces.observations.mask_size and not spaces.observations.mask_path
     try:
@@ -54,12 +55,16 @@ def find_array_env(options: EnvOptions, spaces: Spaces | None = None) -> ArrayEn
     if masked and cls.action_mask is ArrayEnv.action_mask:
         return None
     if options.log_info and spaces:
-        twin, random, actions = cls(**kwargs), np.random.default_rng(0), spaces.actions
-        action = actions.nested(actions.to_env(np.zeros((1, *actions.shape), actions.dtype)))
-        _, _, *more = twin.advance(np.array([twin.start(random)]), action, [random])
+        _, _, *more = first_step(cls(**kwargs), spaces)
         if len(more) < 2 or options.log_info.keys() - more[1].keys():
             return None
     return cls(**kwargs)
+
+
+def first_step(dynamics: ArrayEnv, spaces: Spaces) -> tuple[Any, ...]:
+    random, actions = np.random.default_rng(0), spaces.actions
+    action = actions.nested(actions.to_env(np.zeros((1, *actions.shape), actions.dtype)))
+    return dynamics.advance(np.array([dynamics.start(random)]), action, [random])
 
 
 class ArrayCopies(Copies):
@@ -81,7 +86,7 @@ class ArrayCopies(Copies):
         self.keys = list(keys)
         self.gives_info = False
 
-    def reset(self, seeds: Sequence[int]) -> np.ndarray:
+    def reset(self, seeds: Sequence[int], statistics: Sequence[State] = ()) -> np.ndarray:
         self.randoms = [np.random.default_rng(seed) for seed in seeds]  # as Gymnasium seeds its envs
         self.state = np.asfortranarray([self.dynamics.start(random) for random in self.randoms])
         self.frames = self._observed()
@@ -143,4 +148,4 @@ class ArrayCopies(Copies):
         return frames
 
     def _write(self, dynamics: ArrayEnv, state: np.ndarray, frames: np.ndarray) -> None:
-        self.spaces.observations.write_all(dynamics.observe(state), dynamics.action_mask(state), frames)
+        self.spaces.write(dynamics.observe(state), dynamics.action_mask(state), frames)

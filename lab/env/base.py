@@ -5,6 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lab.spaces.spaces import Columns
+from lab.state import State
+
 
 class Step(NamedTuple):
     """What one step of N copies gave. Every array is new, so it can be kept."""
@@ -20,10 +23,13 @@ class Step(NamedTuple):
     """The frames to act on next: `next_obs`, but for the copies that were reset."""
     env_return: np.ndarray | None = None
     """For the copies that were reset, the return beneath the spec's wrappers, if it has any."""
-    info: dict[str, np.ndarray] | None = None
-    """The logged keys of `info`, with NaN for a copy that gave none."""
-    idle: np.ndarray | None = None
-    """The step meant nothing for this seat. It is marked as an episode of its own, which terminates at once."""
+    info: Columns | None = None
+    """The logged keys of `info`, with NaN for a seat that gave none."""
+    columns: Columns | None = None
+    """For memories. `idle`: the step meant nothing for this seat, and is marked as an episode that terminates at once.
+
+    `away`: nor will the next step of this episode. The others are `Spaces.goal_columns`.
+    """
     ended: np.ndarray | None = None
     """The copies whose episodes are over, where that is not `restarted`."""
 
@@ -31,7 +37,7 @@ class Step(NamedTuple):
 class Fault(NamedTuple):
     copy: int
     field: str
-    """What went wrong: step, reset, observation, reward, info or action."""
+    """What went wrong: step, reset, observation, reward, info, action or action_mask."""
     message: str
 
 
@@ -46,7 +52,8 @@ class Copies:
         self.evaluations: list[dict[str, float] | None] | None = None
         """In training, the latest evaluation of each copy's session."""
 
-    def reset(self, seeds: Sequence[int]) -> np.ndarray:
+    def reset(self, seeds: Sequence[int], statistics: Sequence[State]) -> np.ndarray:
+        """`statistics` has those of each copy's wrappers."""
         raise NotImplementedError
 
     def step(self, actions: np.ndarray) -> Step:
@@ -59,6 +66,10 @@ class Copies:
     def load(self, saved: Sequence[Any], frames: np.ndarray) -> np.ndarray:
         """Puts the copies back. Those that miss `frames` are flagged in the result, reset, and given new frames."""
         raise NotImplementedError
+
+    def statistics(self, copy: int) -> State:
+        """Those of its wrappers."""
+        return {}
 
     def close(self) -> None:
         pass

@@ -12,13 +12,12 @@ from lab.env.base import Copies, Fault
 from lab.env.copy import MakeEnv
 from lab.env.duel import DuelCopies, Rival
 from lab.env.gym_copies import NOBODY, GymCopies
-from lab.env.info import InfoLog, logged_keys
-from lab.env.make import vector_maker
+from lab.env.info import InfoLog
 from lab.env.parallel import Helpers, ParallelCopies
-from lab.env.team import TeamCopies
-from lab.env.vector import VectorCopies
+from lab.env.team import LatePay, TeamCopies
+from lab.env.vector_copies import VectorCopies
 from lab.memory.base import Transition
-from lab.spaces.spaces import Spaces
+from lab.spaces.spaces import Columns, Spaces
 from lab.spec.env_options import EnvOptions
 from lab.state import State, Stateful, capture, restore
 
@@ -44,7 +43,7 @@ class Episode(NamedTuple):
 class EnvBatch(Stateful):
     """`[S, E]` seats, one for each env unless it has several agents. `step` acts on `obs` and `first`."""
 
-    stored = "obs first steps scores began info"
+    stored = "obs first steps scores began info late_pay"
     listed = "copies"
 
     def __init__(
@@ -77,20 +76,22 @@ class EnvBatch(Stateful):
             self.copies = DuelCopies(rival, 0 if cut_at else options.self_play.random_share, *usual)
         elif (
             vectorised
+            and spaces.form == "vector"
             and options.is_bare
-            and not (options.max_t or spaces.adapts)
-            and (make_vector := vector_maker(options))
+            and not (options.time_limit or spaces.needs_single_copies)
+            and spaces.fixed_width in (None, width)
         ):
-            self.copies = VectorCopies(make_vector, options, spaces, count, width, mark_copy)
+            self.copies = VectorCopies(options, spaces, count, width, mark_copy)
         elif not make and (dynamics := find_array_env(options, spaces)):
             self.copies = ArrayCopies(dynamics, options, spaces, count, cut_at, compiled)
         elif helpers and count > 1:
             self.copies = ParallelCopies(options, spaces, count, mark_copy, cut_at, helpers)
         else:
             self.copies = self.gym_copies()
-        self.info = InfoLog(logged_keys(options, spaces.form), count)
-        self.idle: np.ndarray | None = None
-        """The seats for which the last step meant nothing, if there can be any."""
+        self.info = InfoLog(options, spaces, count)
+        self.late_pay = LatePay(sessions) if spaces.form == "team" else None
+        self.columns: Columns = {}
+        """Those of the last step, `[S, E, ...]`."""
         self.obs = np.zeros((*self.shape, 0))
         self.first = np.ones(self.shape, np.bool_)
         self.steps = 0
@@ -105,8 +106,14 @@ class EnvBatch(Stateful):
         """`[S, envs]`, writable: set an env's entry to False to stop it."""
         return self.copies.live.reshape(-1, self.width)
 
-    def reset(self, seeds: Sequence[int]) -> None:
-        frames = self.copies.reset(seeds)
+    @property
+    def ages(self) -> np.ndarray:
+        """`[S, envs]`: the steps of each episode so far."""
+        return self.steps - self.began.reshape(-1, self.width)
+
+    def reset(self, seeds: Sequence[int], statistics: Sequence[State] = ()) -> None:
+        """`statistics` has those that each session's wrappers start from."""
+        frames = self.copies.reset(seeds, [own for own in statistics for _ in range(self.width)] or [{}] * len(seeds))
         self._check_frames(frames)
         self.obs = frames.reshape(*self.shape, -1)
 
@@ -126,9 +133,10 @@ class EnvBatch(Stateful):
         self.scores += step.reward if shape[1] == self.width else step.reward.reshape(len(self.scores), -1).mean(1)
         if step.info:
             self.info.add(step.info)
-        if step.idle is not None:
-            self.idle = step.idle.reshape(shape)
-            self.began += step.idle.reshape(len(self.began), -1).all(1)
+        if step.columns:
+            self.columns = {name: values.reshape(*shape, *values.shape[1:]) for name, values in step.columns.items()}
+            if "idle" in step.columns:
+                self.began += step.columns["idle"].reshape(len(self.began), -1).all(1)
         if step.obs is not step.next_obs:
             self._check_frames(step.obs)
             for index in (step.restarted if step.ended is None else step.ended).nonzero()[0].tolist():
@@ -146,7 +154,11 @@ class EnvBatch(Stateful):
             self.first,
         )
         self.obs, self.first = step.obs.reshape(self.obs.shape), step.restarted.reshape(shape)
-        return transition
+        return self.late_pay.credited(transition, self.columns) if self.late_pay else transition
+
+    def statistics(self, session: int) -> State:
+        """Those of the wrappers of its first env."""
+        return self.copies.statistics(session * self.width) if self.spaces.observation_wrappers else {}
 
     def take_faults(self) -> dict[int, Fault]:
         """The first new fault of each session. Here `copy` is the env's number within its session."""
@@ -169,6 +181,8 @@ class EnvBatch(Stateful):
         lost = self.copies.load(restore(None, state["copies"]), self.obs.reshape(len(self.scores), -1))
         self.first |= lost.repeat(self.spaces.agents).reshape(self.shape)
         self.scores[lost], self.began[lost], self.info.counts[lost] = 0, self.steps, 0
+        if self.late_pay:
+            self.late_pay.forget(lost.repeat(self.spaces.agents).reshape(self.shape))
         self.inexact = bool(lost.any())
 
     def _check_frames(self, frames: np.ndarray) -> None:

@@ -10,8 +10,14 @@ import gymnasium as gym
 import numpy as np
 
 from lab.errors import describe_with_place
-from lab.spaces.observations import Observations
+from lab.spaces.spaces import Spaces
 
+LATE_MASK = "action_mask"
+"""The field of a fault that training gets over by starting again with room for a mask, if it has only just begun."""
+_LATE_MASK = (
+    "it gave its first action mask too late for that to be obeyed. Give one from reset too, or set env.action_mask "
+    "to false."
+)
 _STEP = "It should return (observation, reward, terminated, truncated, info)."
 _RESET = "It should be reset(self, *, seed=None, options=None), and return (observation, info)."
 # A wrapper that unpacks the result meets these faults before the boundary does.
@@ -58,9 +64,12 @@ def step(env: gym.Env[Any, Any], action: Any) -> tuple[Any, float, bool, bool, d
     return observation, reward, terminated, truncated, info
 
 
-def write(layout: Observations, observation: Any, info: dict[str, Any], frame: np.ndarray) -> None:
+def write(spaces: Spaces, observation: Any, mask: Any, frames: np.ndarray) -> None:
+    """Of one env, or of a batch."""
+    if mask is not None and not spaces.gives_mask:
+        raise EnvFault(LATE_MASK, _LATE_MASK)
     try:
-        layout.write(observation, info, frame)
+        spaces.write(observation, mask, frames)
     except ValueError as error:
         raise EnvFault("observation", str(error)) from None
 

@@ -1,5 +1,6 @@
 """What an env carries from one episode into the next, so that an episode can be played again without pickling."""
 
+import pickle
 import random
 from collections.abc import Iterator, Sequence
 from types import ModuleType
@@ -45,20 +46,27 @@ class OwnGlobals:
         states = {"python": self.python, "numpy": self.numpy and self.numpy.state, "torch": self.torch}
         return {name: state for name, state in states.items() if state is not None}
 
-    def drawn_from(self, seed: int) -> tuple[str, ...]:
-        """Those that are no longer as `seed` left them."""
-        fresh = OwnGlobals(GLOBAL_GENERATORS, seed)
-        same = (
-            self.python == fresh.python,
-            self.numpy.random_raw() == fresh.numpy.random_raw(),
-            np.array_equal(self.torch, fresh.torch),  # type: ignore[arg-type]
-        )
-        return tuple(name for name, unused in zip(GLOBAL_GENERATORS, same, strict=True) if not unused)
-
     def load(self, state: State) -> None:
-        self.python, self.torch = state.get("python"), state.get("torch")
-        if self.numpy:
+        """One that `state` lacks had not been drawn from by then."""
+        self.python, self.torch = state.get("python", self.python), state.get("torch", self.torch)
+        if "numpy" in state:
             self.numpy.state = state["numpy"]
+
+
+class GlobalDraws:
+    """Notices draws from the global generators as they are now."""
+
+    def __init__(self) -> None:
+        self.states = self._states()
+
+    def take(self) -> tuple[str, ...]:
+        """Those that have been drawn from since the last call."""
+        before, self.states = self.states, self._states()
+        return tuple(name for name, old, new in zip(GLOBAL_GENERATORS, before, self.states, strict=True) if old != new)
+
+    def _states(self) -> tuple[Any, ...]:
+        numpy = np.random.get_bit_generator().state  # type: ignore[attr-defined]
+        return random.getstate(), pickle.dumps(numpy), torch.get_rng_state().numpy().tobytes()
 
 
 class Carried:

@@ -11,8 +11,12 @@ from lab.env import boundary
 from lab.env.boundary import EnvFault
 from lab.env.carried import Carried, OwnGlobals
 from lab.env.curriculum import Progress, follows_progress, tell
+from lab.env.goals import GoalTap
+from lab.env.statistics import Statistics
+from lab.env.vector import OneCopy
 from lab.env.wrappers import OwnReturn, find_wrapper
 from lab.errors import describe_with_place
+from lab.spaces.masks import mask_in
 from lab.spaces.spaces import Spaces
 from lab.spec.env_options import EnvOptions, is_atari
 from lab.state import State
@@ -28,6 +32,7 @@ class Copy:
         try:
             with OwnGlobals(spaces.global_generators, seed):
                 self.env = make()
+            self.statistics = Statistics(self.env, options, spaces)
         except (Exception, SystemExit) as error:
             raise EnvFault("reset", f"making the env raised {describe_with_place(error)}", raised=True) from error
         # Seeded anew, since a constructor that seeds them would make every copy the same.
@@ -36,8 +41,16 @@ class Copy:
         self.beginning: State = {}
         self.actions, self.steps, self.score = bytearray(), 0, 0.0
         self.follows_progress = follows_progress(self.env, options)
+        self.goals = GoalTap(self.env) if spaces.goal_columns else None
+        if isinstance(core := self.env.unwrapped, OneCopy):
+            core.lanes.assume(spaces)
 
-    def start(self, frame: np.ndarray, progress: Progress) -> None:
+    def start(self, frame: np.ndarray, progress: Progress, statistics: State) -> None:
+        try:
+            self.statistics.load(statistics, frozen=not progress.training)
+        except ValueError as error:
+            raise EnvFault("reset", str(error)) from None
+        self.inherited = statistics
         seed_what_reset_may_not(self.env, self.seed)
         self._reset(self.seed, frame, progress)
         self.carried = Carried(self.env, is_atari(self.options.name))
@@ -49,6 +62,8 @@ class Copy:
             raise EnvFault("reset", f"saving its state raised {describe_with_place(error)}", raised=True) from error
         if self.spaces.global_generators:
             self.beginning["globals"] = self.globals.state()
+        if self.spaces.observation_wrappers:
+            self.beginning["statistics"] = self.statistics.state()
         self._reset(None, frame, progress)
 
     def step(self, action: Any, frame: np.ndarray) -> tuple[float, bool, bool, dict[str, Any]]:
@@ -67,20 +82,22 @@ class Copy:
         return self.spaces.actions.nested(action)
 
     def write(self, observation: Any, info: dict[str, Any], frame: np.ndarray) -> None:
-        boundary.write(self.spaces.observations, observation, info, frame)
+        boundary.write(self.spaces, observation, mask_in(info) if info and self.options.action_mask else None, frame)
 
     def save(self) -> tuple[Any, ...]:
         present = self.carried.present() | {"score": float(self.score)}
         present |= {"progress": tuple(self.progress)} if self.follows_progress else {}
+        present |= {"statistics": self.inherited} if self.inherited else {}
         return self.seed, self.beginning, np.frombuffer(bytes(self.actions), np.uint8), present
 
     def replay(self, beginning: State, record: np.ndarray, present: State, frame: np.ndarray) -> bool:
         """Takes what `save` gave. Says whether the episode got as far as it had, with the same return."""
         progress = Progress(*present["progress"]) if "progress" in present else Progress.final(self.options)
-        self.start(frame, progress)
+        self.start(frame, progress, {} if beginning else present.get("statistics", {}))
         self.carried.load(present if beginning else {})
         if beginning:
             self.carried.load(beginning)
+            self.statistics.load(beginning.get("statistics", {}))
             if "globals" in beginning:
                 self.globals.load(beginning["globals"])
             self.restart(frame, progress)

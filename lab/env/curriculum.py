@@ -1,11 +1,15 @@
 """What an env is told before each reset: the curriculum's values, and how training stands."""
 
+import copy
 import numbers
+from collections.abc import Callable, MutableMapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import gymnasium as gym
+from gymnasium.vector import AsyncVectorEnv
 
-from lab.env.carried import layers
+from lab.env.layers import has, parts
 from lab.errors import SpecError, suggest
 from lab.spec.env_options import EnvOptions
 
@@ -26,33 +30,53 @@ class Progress(NamedTuple):
 
 
 def follows_progress(env: gym.Env[Any, Any], options: EnvOptions) -> bool:
-    return bool(options.curriculum) or any(hasattr(type(layer), "on_progress") for layer in _parts(env))
+    return bool(options.curriculum or _listeners(env))
 
 
 def tell(env: gym.Env[Any, Any], options: EnvOptions, progress: Progress) -> None:
-    parts = _parts(env)
-    for name, schedule in options.curriculum.items():
-        if (owner := next((part for part in parts if _has(part, name)), None)) is None:
-            known = [key for part in parts for key in vars(part) if not key.startswith("_")]
-            raise SpecError(f"env.curriculum.{name}: neither the env nor a wrapper has it. {suggest(name, known)}")
-        value, before = schedule.at(progress.frame, progress.max_frame), getattr(owner, name)
+    for path, schedule in options.curriculum.items():
         # Between 0 and 1, a default that is written as a whole number is still meant to be a fraction.
-        ends = (schedule.start_val, schedule.end_val or 0)
-        whole = isinstance(before, numbers.Integral) and not any(end % 1 for end in ends) and max(map(abs, ends)) > 1
-        setattr(owner, name, round(value) if whole else value)
-    for part in parts:
-        if hasattr(type(part), "on_progress"):
-            part.on_progress(progress)
+        value, ends = schedule.at(progress.frame, progress.max_frame), (schedule.start_val, schedule.end_val or 0)
+        whole = not any(end % 1 for end in ends) and max(map(abs, ends)) > 1
+        if not (places := [place for part in parts(env) if (place := _place(part, path))]):
+            known = [key for part in parts(env) for key in vars(part) if not key.startswith("_")]
+            raise SpecError(f"env.curriculum.{path}: neither the env nor a wrapper has it. {suggest(path, known)}")
+        for before, put in places:  # a wrapper may keep a copy of its env's
+            put(round(value) if whole and isinstance(before, numbers.Integral) else value)
+    for listener in _listeners(env):
+        listener(progress)
 
 
-def _parts(env: gym.Env[Any, Any]) -> list[Any]:
-    """From the outside in, down to a PettingZoo game or a vector env."""
-    parts, inner = [*reversed(list(layers(env)))], vars(env.unwrapped).get("adapted")
-    while inner is not None:
-        parts.append(inner)
-        inner = vars(inner).get("env", vars(inner).get("aec_env"))
-    return parts
+def _listeners(env: gym.Env[Any, Any]) -> list[Callable[[Progress], object]]:
+    return [
+        partial(part.call, "on_progress") if _holds(part, "on_progress") else part.on_progress
+        for part in parts(env)
+        if hasattr(type(part), "on_progress") or _holds(part, "on_progress")
+    ]
 
 
-def _has(part: Any, name: str) -> bool:
-    return name in vars(part) or hasattr(type(part), name)
+def _holds(part: Any, name: str) -> bool:
+    """Whether it has envs in other processes that have this attribute."""
+    return isinstance(part, AsyncVectorEnv) and all(part.call("has_wrapper_attr", name))
+
+
+def _place(part: Any, path: str) -> tuple[Any, Callable[[float], None]] | None:
+    """The value at a dotted path of attributes and keys, and how to set it. None if this part has none to set."""
+    first, *inner = path.split(".")
+    if not inner and _holds(part, first):
+        return part.get_attr(first)[0], partial(part.set_attr, first)
+    if not has(part, first):
+        return None
+    if inner and first not in vars(part) and not _is_property(part, first):
+        setattr(part, first, copy.deepcopy(getattr(part, first)))  # or all envs of the class would share it
+    *way, name = first, *inner
+    for key in way:
+        part = part.get(key) if isinstance(part, MutableMapping) else getattr(part, key, None)
+    if inner and isinstance(part, MutableMapping):
+        return (part[name], partial(part.__setitem__, name)) if name in part else None
+    settable = hasattr(part, name) and not (_is_property(part, name) and getattr(type(part), name).fset is None)
+    return (getattr(part, name), partial(setattr, part, name)) if settable else None
+
+
+def _is_property(owner: Any, name: str) -> bool:
+    return isinstance(getattr(type(owner), name, None), property)

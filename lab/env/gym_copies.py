@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -13,18 +12,15 @@ from lab.env.base import Copies, Fault, Step
 from lab.env.boundary import EnvFault
 from lab.env.copy import Copy, MakeEnv
 from lab.env.curriculum import Progress
-from lab.env.info import Values, logged_keys, numbers_in
+from lab.env.info import keys_to_read, numbers_in
 from lab.env.make import make_env
-from lab.spaces.spaces import Spaces
+from lab.spaces.spaces import Columns, Spaces
 from lab.spec.env_options import EnvOptions
+from lab.state import State
 
 NOBODY = -1
 Marker = Callable[[int], None]
 """Told which copy's code is about to run, so that if it hangs or takes the process down, the culprit is known."""
-_LATE_MASK = (
-    "env.action_mask: {env} gives a mask that its first reset and steps did not, so it is not obeyed. "
-    "Give one from reset too."
-)
 
 
 class GymCopies(Copies):
@@ -44,23 +40,23 @@ class GymCopies(Copies):
         super().__init__(count)
         self.options, self.spaces, self.mark = options, spaces, mark
         self.make, self.cut_at = make or partial(make_env, options, told=False), cut_at
-        self.keys = logged_keys(options, spaces.form)
+        self.keys = keys_to_read(options, spaces.form)
         self.copies: dict[int, Copy] = {}
-        self.expects_no_mask = options.action_mask and not spaces.gives_mask
 
-    def reset(self, seeds: Sequence[int]) -> np.ndarray:
+    def reset(self, seeds: Sequence[int], statistics: Sequence[State]) -> np.ndarray:
         frames = self._blank_frames()
         for index in np.flatnonzero(self.live).tolist():
             with self._guard(index):
                 self.copies[index] = self._new_copy(seeds[index])
-                self.copies[index].start(frames[index], self._progress(index))
+                self.copies[index].start(frames[index], self._progress(index), statistics[index])
         return frames
 
     def step(self, actions: np.ndarray) -> Step:
         count, mark = len(actions), self.mark
         next_obs = obs = self._blank_frames()
         reward, (terminated, truncated, restarted) = np.zeros(count), np.zeros((3, count), np.bool_)
-        values = Values()
+        values: Columns = {}
+        columns = {name: np.zeros((count, *shape), dtype) for name, shape, dtype in self.spaces.goal_columns}
         life_ends, record, width = self.options.life_loss_info, actions.tobytes(), actions.nbytes // count
         for index, (live, action) in enumerate(zip(self.live.tolist(), self.spaces.actions.each(actions), strict=True)):
             if not live:
@@ -70,20 +66,17 @@ class GymCopies(Copies):
             try:
                 copy.actions += record[index * width : (index + 1) * width]
                 reward[index], over, cut, info = copy.step(action, next_obs[index])
-                for key in self.keys if info else ():
-                    if (found := numbers_in(info, key, self.options)) is not None:
-                        values.setdefault(key, np.full(count, math.nan))[index] = found[0]
+                if info:
+                    self._read_info(info, index, values)
+                if copy.goals:
+                    copy.goals.write(columns, index)
             except EnvFault as fault:
                 self._fail(index, fault)
                 continue
             if over or cut:
                 terminated[index], truncated[index], restarted[index] = over, cut, True
-            if info:
-                if life_ends and info.get("life_lost"):
-                    terminated[index] = True
-                if self.expects_no_mask and info.get("action_mask") is not None:
-                    self.expects_no_mask = False
-                    warnings.warn(_LATE_MASK.format(env=self.options.name), stacklevel=1)
+            if life_ends and info.get("life_lost"):
+                terminated[index] = True
         mark(NOBODY)
         env_return = np.full(count, math.nan) if self.options.wrappers else None
         if np.count_nonzero(restarted):
@@ -94,7 +87,17 @@ class GymCopies(Copies):
                     env_return[index] = copy.tally.total
                 with self._guard(index):
                     copy.restart(obs[index], self._progress(index))
-        return Step(next_obs, reward, terminated, truncated, restarted, obs, env_return, values)
+        return Step(next_obs, reward, terminated, truncated, restarted, obs, env_return, values, columns)
+
+    def _read_info(self, info: dict[str, Any], seat: int, values: Columns) -> None:
+        for key in self.keys:
+            if (found := numbers_in(info, key, self.options)) is not None:
+                if key not in values:
+                    values[key] = np.full(len(self.live) * self.spaces.agents, math.nan)
+                values[key][seat] = found[0]
+
+    def statistics(self, copy: int) -> State:
+        return self.copies[copy].statistics.state() if copy in self.copies else {}
 
     def save(self) -> list[Any]:
         return [self.copies[index].save() if live else None for index, live in enumerate(self.live)]

@@ -1,13 +1,15 @@
 """The user's own metrics: values from `info`, summed up over each episode."""
 
+import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from pydash import get
 
 from lab.env.boundary import EnvFault
+from lab.spaces.spaces import Columns, Spaces
 from lab.spec.env_options import EnvOptions
 from lab.state import Stateful
 
@@ -19,17 +21,22 @@ _COMBINED: dict[str, Any] = {
     "max": np.maximum,
     "last": lambda _, new: new,
 }
-Values = dict[str, np.ndarray]
-"""By key, a number for each copy: NaN where it gave none."""
+STEPS = " steps"
+"""After a key whose value is the mean of several steps: how many."""
 
 
 def logged_keys(options: EnvOptions, form: str) -> dict[str, str]:
     return UNASKED | ({"win": "last", "loss": "last"} if form == "duel" else {}) | options.log_info
 
 
+def value_in(info: Mapping[str, Any], key: str) -> Any:
+    """A key with dots may be a path."""
+    return info[key] if key in info else get(info, key) if "." in key else None
+
+
 def numbers_in(info: Mapping[str, Any], key: str, options: EnvOptions, count: int = 1) -> np.ndarray | None:
-    """A key with dots may be a path. Raises EnvFault if one that the spec names holds anything else."""
-    if (value := info[key] if key in info else get(info, key) if "." in key else None) is None:
+    """Raises EnvFault if a key that the spec names holds anything else."""
+    if (value := value_in(info, key)) is None:
         return None
     try:
         if not isinstance(value, str | bytes):
@@ -41,26 +48,57 @@ def numbers_in(info: Mapping[str, Any], key: str, options: EnvOptions, count: in
     return None
 
 
+def keys_to_read(options: EnvOptions, form: str) -> list[str]:
+    keys = logged_keys(options, form)
+    return [*keys, *(key + STEPS for key, how in keys.items() if how == "mean" and options.frame_skip > 1)]
+
+
+def logged_part(info: Mapping[str, Any], options: EnvOptions) -> dict[str, Any]:
+    """Python's own numbers and flags, which stay as they are when the env uses its `info` again."""
+    given = (key for key in UNASKED | options.log_info if numbers_in(info, key, options) is not None)
+    return {key: value for key in given if not math.isnan(value := np.asarray(value_in(info, key)).item())}
+
+
+def folded(parts: Sequence[Mapping[str, Any]], options: EnvOptions) -> dict[str, Any]:
+    """The `logged_part` of several steps as that of one."""
+    result: dict[str, Any] = {}
+    for key, how in (UNASKED | options.log_info).items():
+        if given := [part[key] for part in parts if key in part]:
+            result[key] = sum(given) if how in ("sum", "mean") else functools.reduce(_COMBINED[how], given)
+            result |= {key: result[key] / len(given), key + STEPS: len(given)} if how == "mean" else {}
+    return result
+
+
 class InfoLog(Stateful):
+    """Sums up each seat's values over its episode. A copy's result is the mean over its seats."""
+
     stored = "totals counts"
 
-    def __init__(self, keys: Mapping[str, str], copies: int) -> None:
-        self.keys, self.columns = keys, {key: column for column, key in enumerate(keys)}
-        self.totals, self.counts = np.zeros((2, copies, len(keys)))
+    def __init__(self, options: EnvOptions, spaces: Spaces, copies: int) -> None:
+        self.keys = logged_keys(options, spaces.form)
+        self.totals, self.counts = np.zeros((2, copies, spaces.agents, len(self.keys)))
+        # To say nothing of a cost or of a success is to say 0. Until a success has been seen, there may be no such key.
+        self.always = [how == "sum" or key in spaces.flags for key, how in self.keys.items()]
+        self.zero_if_absent = np.logical_or(self.always, [key in UNASKED for key in self.keys])
+        self.averaged = np.array([how == "mean" for how in self.keys.values()])
 
-    def add(self, values: Values) -> None:
-        for key, new in values.items():
-            total, count = self.totals[:, self.columns[key]], self.counts[:, self.columns[key]]
-            np.copyto(
-                total, np.where(count, _COMBINED[self.keys[key]](total, new), new), where=(given := ~np.isnan(new))
-            )
-            count += given
+    def add(self, values: Columns) -> None:
+        for column, (key, how) in enumerate(self.keys.items()):
+            if key in values:
+                total, count = self.totals[..., column], self.counts[..., column]
+                steps = np.fmax(values[key + STEPS], 1).reshape(total.shape) if key + STEPS in values else 1
+                given = ~np.isnan(new := values[key].reshape(total.shape) * steps)
+                np.copyto(total, np.where(count, _COMBINED[how](total, new), new), where=given)
+                count += given * steps
 
     def take(self, copy: int) -> dict[str, float]:
         """The columns of an episode that has ended."""
-        if not any(counts := self.counts[copy].tolist()):
+        counts = self.counts[copy]
+        if not (np.count_nonzero(counts) or any(self.always)):
             return {}
-        self.counts[copy] = 0
-        parts = zip(self.keys.items(), self.totals[copy].tolist(), counts, strict=True)
-        found = {f"info.{key}": total / (count if how == "mean" else 1) for (key, how), total, count in parts if count}
-        return {name: value for name, value in found.items() if math.isfinite(value)}
+        given = counts > 0
+        values = np.where(given, self.totals[copy] / np.where(given & self.averaged, counts, 1), 0)
+        means = values.sum(0) / np.where(self.zero_if_absent, len(given), given.sum(0).clip(1))
+        counts[:] = 0
+        parts = zip(self.keys, means.tolist(), (given.any(0) | self.always).tolist(), strict=True)
+        return {f"info.{key}": mean for key, mean, known in parts if known and math.isfinite(mean)}

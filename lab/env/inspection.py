@@ -1,6 +1,8 @@
 """Tries an env before any work starts: its spaces, its masks, its results and its speed."""
 
 import contextlib
+import copy
+import itertools
 import math
 import time
 from collections.abc import Iterator, Sequence
@@ -9,29 +11,33 @@ from typing import Any, cast
 
 import gymnasium as gym
 import numpy as np
-import torch
-from gymnasium.vector import AutoresetMode
+from gymnasium.utils.env_checker import data_equivalence
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode
 
 from lab.env import arguments, boundary
+from lab.env.array import find_array_env, first_step
 from lab.env.boundary import EnvFault
-from lab.env.carried import GLOBAL_GENERATORS, OwnGlobals
+from lab.env.carried import GLOBAL_GENERATORS, GlobalDraws, OwnGlobals
 from lab.env.copy import seed_what_reset_may_not
 from lab.env.curriculum import follows_progress
-from lab.env.info import numbers_in
-from lab.env.make import form_of, make_env
-from lab.env.team import FirstSeat
-from lab.env.vector import reset_mode
+from lab.env.goals import GOALS, with_goal_facts
+from lab.env.info import UNASKED, numbers_in, value_in
+from lab.env.make import form_of, make_env, takes_width
+from lab.env.statistics import watch_wrappers
+from lab.env.team import FirstSeat, random_action
+from lab.env.vector import DECLARE, OneCopy, lane
 from lab.errors import RunError, SpecError, describe_with_place, suggest
 from lab.ops.streams import Streams
 from lab.spaces.actions import Actions
-from lab.spaces.masks import flat_mask, given_mask
+from lab.spaces.masks import mask_flags, mask_in, mask_path
 from lab.spaces.observations import Observations
 from lab.spaces.spaces import Spaces
 from lab.spec.env_options import EnvOptions, SelfPlayOptions
 from lab.spec.spec import Spec
 
 MOST_STEPS, MOST_SECONDS = 10_000, 20.0
-"""How far a thorough inspection follows an episode that does not end."""
+"""How far an inspection follows an episode that does not end."""
+FIRST_READINGS = 9
 LARGE_BOUND = 1e6
 
 
@@ -41,59 +47,74 @@ class Findings:
     step_seconds: list[float] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     """Warnings, each of which starts with the key that it concerns."""
+    doubts: list[str] = field(default_factory=list)
+    """Likewise, where the env might be misread. A new run is refused, and a stored one goes on as it began."""
     has_gaps: bool = False
     """Whether an agent was seen to leave early, or to join late."""
+    pays_late: bool = False
+    """Whether one was seen to be paid while it was away."""
 
 
 def spaces_of(spec: Spec) -> Spaces:
-    return inspect_env(spec.env, convolutional=spec.convolutional, steps=4).spaces
+    return inspect_env(spec.env, convolutional=spec.convolutional, goals=spec.relabels, steps=4).spaces
 
 
 def inspect_env(
     options: EnvOptions,
     *,
     convolutional: bool = False,
+    goals: bool = False,
     seed: int = 0,
     steps: int = 0,
     thorough: bool = False,
     keys: Sequence[str] = (),
 ) -> Findings:
     """Resets one env and takes `steps` random steps, or if `thorough`, plays into its second episode.
-    It goes on until it has seen these `keys` of `info`.
+    It goes on until it has seen these `keys` of `info`. With `goals`, it is tried for hindsight too.
 
     Raises SpecError at a result in the wrong form. What may be one seed's bad luck, an exception in a step or a value
     that is not finite, is left to fail that session, unless `thorough`.
     """
-    own_globals = OwnGlobals(GLOBAL_GENERATORS, seed)
-    with _refusing(options), own_globals, contextlib.closing(make_env(options)) as env:
-        actions, images = Actions.of(env.action_space), (options.image_downsize, options.grayscale, convolutional)
-        layout = Observations.of(env.observation_space, *images)
-        if (options.image_downsize or options.grayscale) and not layout.pixel_count:
-            key = "image_downsize" if options.image_downsize else "grayscale"
-            raise SpecError(f"env.{key}: {options.name} has no uint8 images. Remove it, or set env.from_pixels.")
-        form, core = form_of(env), cast(Any, env.unwrapped)
-        if options.self_play != SelfPlayOptions() and form != "duel":
-            raise SpecError(f"env.self_play: {options.name} is no turn-based PettingZoo game. Remove it.")
-        idles = form == "team" or (form == "vector" and reset_mode(core.adapted) == AutoresetMode.NEXT_STEP)
-        adapts = follows_progress(env, options)
-        agents = len(core.names) if form == "team" else 1
-        trial = _Tryout(FirstSeat(env) if form == "team" else env, options, Spaces(layout, actions), keys)
-        try:
-            trial.play(seed, MOST_STEPS if thorough else steps, thorough, whole=form == "team" and steps > 0)
-        except EnvFault as fault:
-            if thorough or not fault.raised or not trial.began:
-                raise
-    findings = trial.conclude()
-    findings.spaces = replace(
-        findings.spaces,
-        global_generators=own_globals.drawn_from(seed),
-        form=form,
-        agents=agents,
-        idles=idles,
-        adapts=adapts,
-    )
-    findings.has_gaps = isinstance(trial.env, FirstSeat) and trial.env.has_gaps
+    with _refusing(options), OwnGlobals(GLOBAL_GENERATORS, seed):
+        draws = GlobalDraws()
+        with contextlib.closing(make_env(options)) as env:
+            trial, changing = _Tryout(env, options, _declared(env, options, convolutional), keys), watch_wrappers(env)
+            try:
+                trial.play(seed, MOST_STEPS if thorough else steps, thorough)
+            except EnvFault as fault:
+                if thorough or not fault.raised or not trial.began:
+                    raise
+            findings = trial.conclude(GOALS * goals)
+            spaces = replace(findings.spaces, observation_wrappers=tuple(sorted(changing))).drawing_from(draws.take())
+            findings.spaces = spaces
+            if goals:
+                try:
+                    findings.spaces = with_goal_facts(env, spaces)
+                except SpecError as error:
+                    findings.doubts.append(str(error))
+        if dynamics := find_array_env(options, findings.spaces):
+            draws.take()
+            with contextlib.suppress(Exception):  # its sessions will say what is wrong
+                first_step(dynamics, spaces)
+            for name in draws.take():
+                findings.doubts.append(
+                    f"env.name: the array env of {options.name} draws from the global generator of {name}, which its "
+                    "sessions would share. Draw from the generators that it is given."
+                )
     return findings
+
+
+def _declared(env: gym.Env[Any, Any], options: EnvOptions, convolutional: bool) -> Spaces:
+    layout = Observations.of(env.observation_space, options.image_downsize, options.grayscale, convolutional)
+    if (options.image_downsize or options.grayscale) and not layout.pixel_count:
+        key = "image_downsize" if options.image_downsize else "grayscale"
+        raise SpecError(f"env.{key}: {options.name} has no uint8 images. Remove it, or set env.from_pixels.")
+    form = form_of(env)
+    if options.self_play != SelfPlayOptions() and form != "duel":
+        raise SpecError(f"env.self_play: {options.name} is no turn-based PettingZoo game. Remove it.")
+    agents = len(cast(Any, env.unwrapped).names) if form == "team" else 1
+    adapts = follows_progress(env, options)
+    return Spaces(layout, Actions.of(env.action_space), form=form, agents=agents, adapts=adapts, idles=form == "team")
 
 
 @contextlib.contextmanager
@@ -115,35 +136,32 @@ def _refusing(options: EnvOptions) -> Iterator[None]:
 
 class _Tryout:
     def __init__(self, env: gym.Env[Any, Any], options: EnvOptions, spaces: Spaces, keys: Sequence[str]) -> None:
-        self.env, self.options, self.findings = env, options, Findings(spaces)
-        self.unseen, self.seen_keys = list(keys), set[str]()
-        self.layout, self.actions = spaces.observations, spaces.actions
+        self.env, self.options = FirstSeat(env) if spaces.form == "team" else env, options
+        self.spaces, self.findings = spaces, Findings(spaces)
+        self.unseen, self.seen_keys, self.flags = list(keys), set[str](), set[str]()
+        self.layout, self.actions, self.random = spaces.observations, spaces.actions, Streams([0])
         self.frame: np.ndarray = np.zeros(self.layout.frame_size, self.layout.dtype)
+        self.readings: list[list[np.ndarray]] = []
         self.began, self.blank = False, self.layout.pixel_count > 0
         self.mask: np.ndarray | None = None
-        self.mask_path: tuple[str | int, ...] = ()
+        self.mask_path = mask_path(self.layout.leaves)
         self.gives_mask, self.mask_problem = env.has_wrapper_attr("action_masks"), ""
 
-    def play(self, seed: int, steps: int, thorough: bool, whole: bool) -> None:
-        """With `whole`, at least to the end of an episode."""
+    def play(self, seed: int, steps: int, thorough: bool) -> None:
         seed_what_reset_may_not(self.env, seed)
         self._see(*boundary.reset(self.env, seed), thorough)
-        self.began, random, until, episodes = True, Streams([seed]), time.monotonic() + MOST_SECONDS, 0
+        self.began, self.random, until, episodes = True, Streams([seed]), time.monotonic() + MOST_SECONDS, 0
+        whole = self.spaces.form == "team" and steps > 0  # agents may leave late in an episode
         for step in range(MOST_STEPS):
             if (step >= steps and (episodes or not whole) and not self.unseen) or (self.unseen and episodes >= 20):
                 break
-            outputs = torch.zeros(1, 1, self.actions.size)
-            if self.mask is not None:
-                outputs[0, 0, self.mask == 0] = -math.inf
-            (action,) = self.actions.each(self.actions.to_env(self.actions.uniform(outputs, random).numpy()[0]))
-            began = time.perf_counter()
-            observation, reward, terminated, truncated, info = boundary.step(self.env, self.actions.nested(action))
+            action, began = random_action(self.actions, self.mask, self.random), time.perf_counter()
+            observation, reward, terminated, truncated, info = boundary.step(self.env, action)
             self.findings.step_seconds.append(time.perf_counter() - began)
             if thorough and not math.isfinite(reward):
                 raise EnvFault("reward", f"the reward is {reward}. Return a finite number.")
             self._see(observation, info, thorough)
-            self.unseen = [key for key in self.unseen if numbers_in(info, key, self.options) is None]
-            self.seen_keys.update(map(str, info))
+            self._read(info)
             if episodes and thorough and not self.unseen:
                 return
             if terminated or truncated:
@@ -164,11 +182,12 @@ class _Tryout:
                 "checked. If it never ends, set this key.",
             )
 
-    def conclude(self) -> Findings:
-        actions, masked = self.actions, self.options.action_mask and self.gives_mask and not self.mask_problem
+    def conclude(self, as_they_are: Sequence[str]) -> Findings:
+        """The parts of the observation named in `as_they_are` get no origin."""
+        actions, findings = self.actions, self.findings
         if self.mask_problem:
-            self._note("env.action_mask", f"gives a mask that cannot be obeyed, since {self.mask_problem}")
-        if self.blank and self.findings.step_seconds:
+            findings.doubts.append(f"env.action_mask: {self.options.name} cannot be obeyed, since {self.mask_problem}")
+        if self.blank and findings.step_seconds:
             key = "env.from_pixels" if self.options.from_pixels else "env.name"
             self._note(
                 key, "gave only blank pictures. Check that it can draw here, and SDL_VIDEODRIVER if that is set."
@@ -179,27 +198,80 @@ class _Tryout:
             and actions.continuous
         ):
             self._note("env.name", f"has an action bound of {bound:g}, which its actions will span. For none, use inf.")
-        layout = replace(self.layout, mask_size=actions.size, mask_path=self.mask_path) if masked else self.layout
-        self.findings.spaces = Spaces(layout, actions, gives_mask=self.gives_mask)
-        return self.findings
+        leaves = tuple(
+            leaf.centred_on(own) if self.options.normalize_obs and leaf.path[:1] not in zip(as_they_are) else leaf
+            for leaf, *own in zip(self.layout.leaves, *self.readings, strict=True)
+        )
+        spaces = replace(self.spaces, gives_mask=self.gives_mask, flags=tuple(sorted(self.flags)))
+        masked = self.options.action_mask and self.gives_mask and not self.mask_problem
+        layout = Observations(leaves, actions.size, self.mask_path) if masked else Observations(leaves)
+        findings.spaces = replace(spaces, observations=layout)
+        if isinstance(self.env, FirstSeat):
+            findings.has_gaps, findings.pays_late = self.env.has_gaps, self.env.pays_late
+        if isinstance(core := self.env.unwrapped, OneCopy):
+            self._try_vector(core, bool(masked))
+        return findings
 
     def _see(self, observation: Any, info: dict[str, Any], thorough: bool) -> None:
-        boundary.write(self.layout, observation, info, self.frame)
+        boundary.write(self.spaces, observation, None, self.frame)
         if thorough and not np.isfinite(self.layout.floats(self.frame)).all():
             raise EnvFault("observation", "the observation is not finite. Return finite numbers, within float32.")
+        if len(self.readings) < FIRST_READINGS:
+            self.readings.append([leaf.conform(leaf.pick(observation)).copy() for leaf in self.layout.leaves])
         pixels = self.frame[: self.layout.pixel_count]
         self.blank = self.blank and bool((pixels == pixels[0]).all())
-        path, mask = given_mask(self.layout.leaves, observation, info)
-        self.mask = None
+        mask, self.mask = observation[self.mask_path[0]] if self.mask_path else mask_in(info), None
         self.gives_mask |= mask is not None
         if mask is not None and self.options.action_mask and not self.mask_problem:
-            self.mask_path = path
             try:
-                if not self.actions.choices:
-                    raise ValueError("its actions are a Box. Set this key to false.")
-                self.mask = flat_mask(mask, self.actions.size)
+                self.mask = mask_flags(self.actions, mask)
             except ValueError as error:
                 self.mask_problem = str(error)
+
+    def _read(self, info: dict[str, Any]) -> None:
+        given = [key for key in (*UNASKED, *self.unseen, *self.options.log_info) if value_in(info, key) is not None]
+        given = [key for key in given if numbers_in(info, key, self.options) is not None]
+        self.unseen = [key for key in self.unseen if key not in given]
+        self.flags.update(key for key in given if key in UNASKED or np.asarray(value_in(info, key)).dtype == bool)
+        self.seen_keys.update(map(str, info))
+
+    def _try_vector(self, core: OneCopy, masked: bool) -> None:
+        name, width, findings = self.options.name, core.adapted.num_envs, self.findings
+        mode = core.lanes.mode or self._reset_mode(core)
+        fixed = None if takes_width(self.options) else width
+        findings.spaces = replace(findings.spaces, idles=mode in (None, AutoresetMode.NEXT_STEP), fixed_width=fixed)
+        if width > 1 and masked:
+            findings.doubts.append(
+                f"env.name: {name} has masks, so it is evaluated one copy wide. Let it take num_envs."
+            )
+        elif fixed not in (None, self.options.num_envs):
+            self._note("env.num_envs", f"has {width} copies, of which only one is used. Set this key to {width}.")
+        inner = core.adapted.unwrapped
+        if isinstance(inner, AsyncVectorEnv) and any(inner.call("has_wrapper_attr", "obs_rms")):
+            findings.doubts.append(
+                f"env.name: {name} normalises observations in other processes, whose statistics cannot be saved with "
+                "a policy. Use env.normalize_obs in its place."
+            )
+
+    def _reset_mode(self, core: OneCopy) -> AutoresetMode | None:
+        """Of a vector env that declares none, from the steps around an episode's end. None if that shows nothing."""
+        (observation, info), until = core.lanes.reset(0), time.monotonic() + MOST_SECONDS
+        start, first_pays, ended, looked_new = copy.deepcopy(lane(observation, 0)), False, False, False
+        for count in itertools.takewhile(lambda _: time.monotonic() < until, range(MOST_STEPS)):
+            self._see(lane(observation, 0), lane(info, 0), thorough=False)
+            step = core.lanes.step(core.batch_of(random_action(self.actions, self.mask, self.random)))
+            observation, info, ends = step.obs, step.info, bool(step.terminated[0] or step.truncated[0])
+            looks_new = data_equivalence(lane(observation, 0), start, exact=True)
+            first_pays |= count == 0 and bool(step.reward[0])
+            if 0 in step.endings or (ended and (ends or step.reward[0] or looked_new > looks_new)):
+                return AutoresetMode.SAME_STEP
+            if ended and (first_pays or looks_new > looked_new):
+                return AutoresetMode.NEXT_STEP
+            if ended:
+                self.findings.doubts.append(f"env.name: {self.options.name} does not say when it resets. {DECLARE}")
+                break
+            ended, looked_new = ends, looks_new
+        return None
 
     def _note(self, key: str, text: str) -> None:
         self.findings.notes.append(f"{key}: {self.options.name} {text}")

@@ -2,19 +2,21 @@
 
 import contextlib
 import importlib
+import inspect
 import os
 import sys
 import warnings
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
+from gymnasium.vector import VectorEnv
 
 from lab import registry
 from lab.env import arguments
 from lab.env.curriculum import Progress, tell
-from lab.env.vector import MakeVector, OneCopy
+from lab.env.vector import OneCopy, is_envpool
 from lab.env.wrappers import FrameSkip, MaskInInfo, OwnReturn, Pictures
 from lab.errors import SpecError, describe, describe_with_place, suggest
 from lab.extras import require_extra
@@ -48,15 +50,17 @@ def make_env(options: EnvOptions, render_mode: str | None = None, *, told: bool 
         kwargs = {"obs_type": "grayscale" if options.grayscale else "rgb"} | kwargs | {"frameskip": 1}
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*is out of date.*|.*builtin type [Ss]wig.*")
-        found = _adapting(_find(options.name), options)
-        env = gym.make(found, max_episode_steps=-1 if options.max_t else None, disable_env_checker=True, **kwargs)
+        found, limit = _find(options.name), kwargs.pop("max_episode_steps", None)  # gym.make takes this for itself
+        own = {"max_episode_steps": limit} if limit and _takes(found.entry_point, "max_episode_steps") else {}
+        limit = -1 if options.max_t else limit
+        env = gym.make(_adapting(found, options, own), max_episode_steps=limit, disable_env_checker=True, **kwargs)
     wrappers = [] if form_of(env) in ("team", "duel") else options.wrappers
     if atari:
         from lab.env.atari import AtariGame
 
         env = AtariGame(env, options.frame_skip)
     elif options.frame_skip > 1:
-        env = FrameSkip(env, options.frame_skip)
+        env = FrameSkip(env, options)
     if kwargs.get("render_mode") == "rgb_array":
         env = Pictures(env)
     if options.from_pixels:
@@ -78,25 +82,48 @@ def form_of(env: gym.Env[Any, Any]) -> Any:
     return getattr(type(env.unwrapped), "lab_form", "single")
 
 
-def vector_maker(options: EnvOptions, found: EnvSpec | None = None, **kwargs: Any) -> MakeVector | None:
-    """None if the env is not a vector env."""
-    found, kwargs = found or _find(options.name), kwargs or arguments.decoded(options.kwargs, "env.kwargs")
-    creator: Any = getattr(found.entry_point, "func", None)
+def make_vector(options: EnvOptions, count: int, seed: int) -> VectorEnv:
+    """Bare. `seed` is for the kind that takes none at a reset."""
+    return cast(VectorEnv, _create(_find(options.name), arguments.decoded(options.kwargs, "env.kwargs"), count, seed))
+
+
+def _create(found: EnvSpec, kwargs: dict[str, Any], count: int, seed: int) -> Any:
+    """An env of any kind. A vector env has `count` copies, if whatever makes it can be told."""
     if found.entry_point is None:
-        return lambda count, _: gym.make_vec(found, count, "vector_entry_point", **kwargs)
-    if getattr(creator, "__module__", "").startswith("envpool"):  # it takes its seed only here
-        return lambda count, seed: creator(**{"num_threads": 1} | kwargs, num_envs=count, seed=seed)
-    is_vector = isinstance(creator, type) and issubclass(creator, gym.vector.VectorEnv)
-    return (lambda count, _: creator(**kwargs, num_envs=count)) if is_vector else None
+        return gym.make_vec(found, count, "vector_entry_point", **kwargs)
+    creator: Any = cast(partial[Any], found.entry_point).func
+    if getattr(creator, "__module__", "").startswith("envpool"):
+        return creator(**{"num_threads": 1} | kwargs | {"num_envs": count, "seed": seed})
+    return creator(**kwargs | ({"num_envs": count} if _takes_width(creator) else {}))
 
 
-def _adapting(found: EnvSpec, options: EnvOptions) -> EnvSpec:
+def takes_width(options: EnvOptions) -> bool:
+    """Of a vector env: whether it can be made with any number of copies."""
+    creator = getattr(_find(options.name).entry_point, "func", None)
+    return creator is None or getattr(creator, "__module__", "").startswith("envpool") or _takes_width(creator)
+
+
+def _takes_width(creator: Any) -> bool:
+    if isinstance(creator, type):
+        return issubclass(creator, VectorEnv) and _takes(creator, "num_envs", by_keywords=True)
+    return _takes(creator, "num_envs")
+
+
+def _takes(creator: Any, name: str, by_keywords: bool = False) -> bool:
+    with contextlib.suppress(TypeError, ValueError):  # it has no signature
+        parameters = inspect.signature(creator).parameters.values()
+        return any(one.name == name or (by_keywords and one.kind == one.VAR_KEYWORD) for one in parameters)
+    return False
+
+
+def _adapting(found: EnvSpec, options: EnvOptions, more: dict[str, Any]) -> EnvSpec:
     """Makes an ordinary env of one that is not. A PettingZoo game gets the spec's wrappers first."""
 
     def create(**kwargs: Any) -> Any:
-        if make := vector_maker(options, found, **kwargs):
-            return OneCopy(make)
-        env, zoo = found.entry_point(**kwargs), sys.modules.get("pettingzoo")  # type: ignore[misc, operator]
+        kwargs |= more
+        env, zoo = _create(found, kwargs, 1, 0), sys.modules.get("pettingzoo")
+        if isinstance(env, VectorEnv) or is_envpool(env):
+            return OneCopy(env, partial(_create, found, kwargs, 1), options)
         if not (zoo and isinstance(env, zoo.ParallelEnv | zoo.AECEnv)):
             return env
         from lab.env.duel import Duel
@@ -108,7 +135,7 @@ def _adapting(found: EnvSpec, options: EnvOptions) -> EnvSpec:
             )
         for index, wrapper in enumerate(options.wrappers):
             env = _wrap(env, wrapper, f"env.wrappers[{index}]")
-        return Team(env) if isinstance(env, zoo.ParallelEnv) else Duel(env)
+        return (Team if isinstance(env, zoo.ParallelEnv) else Duel)(env, options.action_mask)
 
     return EnvSpec(found.id, create) if found.entry_point is None or isinstance(found.entry_point, partial) else found
 

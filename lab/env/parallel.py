@@ -13,12 +13,13 @@ import numpy as np
 import torch
 
 from lab.env.base import Copies, Fault, Step
+from lab.env.carried import GlobalDraws
 from lab.env.components import ShippedComponents
 from lab.env.gym_copies import NOBODY, GymCopies, Marker
-from lab.ops.streams import derive_seed, seed_global_generators
 from lab.processes import end_child, process_context, start_child
-from lab.spaces.spaces import Spaces
+from lab.spaces.spaces import Columns, Spaces
 from lab.spec.env_options import EnvOptions
+from lab.state import State
 
 WORTHWHILE_SECONDS = 600e-6
 """A vector step that is quicker than this loses more to messages between processes than it gains."""
@@ -27,13 +28,22 @@ WORTHWHILE_SECONDS = 600e-6
 class Helpers:
     """Processes that hold envs for this one. Training and every evaluation use the same ones."""
 
-    def __init__(self, count: int, imports: Sequence[str], seed: int = 0) -> None:
+    def __init__(self, count: int, imports: Sequence[str]) -> None:
         self.members: list[tuple[Any, Connection, Any]] = []  # the process, its pipe, and the copy that it is in
         self.slots = itertools.count()
-        for index in range(count):
+        for _ in range(count):
             busy = process_context().RawValue("i", NOBODY)
-            child = start_child(_serve, busy, ShippedComponents(imports), derive_seed(seed, index))
+            child = start_child(_serve, busy, ShippedComponents(imports))
             self.members.append((*child, busy))
+
+    def draws(self) -> tuple[str, ...]:
+        """The global generators that any of them has drawn from since the last call."""
+        drawn: tuple[str, ...] = ()
+        for _, pipe, _ in self.members:
+            with contextlib.suppress(EOFError, OSError):  # the next step notices a dead helper
+                pipe.send((None, None))
+                drawn += pipe.recv()
+        return drawn
 
     def close(self) -> None:
         for process, pipe, _ in self.members:
@@ -60,8 +70,8 @@ class ParallelCopies(Copies):
             with contextlib.suppress(OSError):
                 pipe.send((self.slot, partial(GymCopies, options, spaces, share.stop - share.start, cut_at=cut_at)))
 
-    def reset(self, seeds: Sequence[int]) -> np.ndarray:
-        return np.concatenate(self._ask("reset", seeds))
+    def reset(self, seeds: Sequence[int], statistics: Sequence[State]) -> np.ndarray:
+        return np.concatenate(self._ask("reset", seeds, statistics))
 
     def step(self, actions: np.ndarray) -> Step:
         steps: list[Step] = self._ask("step", actions)
@@ -69,12 +79,19 @@ class ParallelCopies(Copies):
             None if shares[0] is None else np.concatenate(shares)
             for shares in zip(*(x[:7] for x in steps), strict=True)
         )
-        keys = dict.fromkeys(key for step in steps for key in step.info or ())
-        info = {
-            key: np.concatenate([(x.info or {}).get(key, np.full(len(x.reward), np.nan)) for x in steps])
-            for key in keys
-        }
-        return Step(*fields, info=info)  # type: ignore[arg-type, misc]
+
+        def joined(parts: list[Any]) -> Columns:
+            absent = [np.full(len(step.reward), np.nan) for step in steps]
+            return {
+                key: np.concatenate([own.get(key, blank) for own, blank in zip(parts, absent, strict=True)])
+                for key in dict.fromkeys(itertools.chain(*parts))
+            }
+
+        return Step._make([*fields, joined([x.info for x in steps]), joined([x.columns for x in steps]), None])
+
+    def statistics(self, copy: int) -> State:
+        wanted = np.arange(len(self.live)) == copy
+        return next(states[0] for states in self._ask("statistics", wanted) if states)
 
     def save(self) -> list[Any]:
         return [copy for share in self._ask("save") for copy in share]
@@ -124,24 +141,28 @@ class ParallelCopies(Copies):
 
 def _answer(copies: GymCopies, method: str, arguments: list[Any], *standing: Any) -> tuple[Any, list[Fault]]:
     (copies.live[:], copies.frame, copies.evaluations), copies.faults = standing, []
+    if method == "statistics":
+        return [copies.statistics(copy) for copy in np.flatnonzero(arguments[0]).tolist()], []
     result = getattr(copies, method)(*arguments)
     return (result, arguments[1]) if method == "load" else result, copies.faults
 
 
-def _serve(pipe: Connection, busy: Any, components: ShippedComponents, seed: int) -> None:
+def _serve(pipe: Connection, busy: Any, components: ShippedComponents) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _carry_on)
     torch.set_num_threads(1)
     components.install()
-    seed_global_generators(seed)  # or an env that draws from them unnoticed would repeat those of other processes
     held: dict[int, GymCopies] = {}
+    draws = GlobalDraws()
     with contextlib.suppress(EOFError, OSError):
         while message := pipe.recv():
             slot, request = message
-            if slot not in held:
+            if slot is None:
+                pipe.send(draws.take())
+            elif slot not in held:
                 held[slot] = request(lambda index: setattr(busy, "value", index))
-                continue
-            pipe.send(_answer(held.pop(slot) if request[0] == "close" else held[slot], *request))
+            else:
+                pipe.send(_answer(held.pop(slot) if request[0] == "close" else held[slot], *request))
 
 
 def _carry_on(*_: object) -> None:

@@ -1,26 +1,41 @@
 """PettingZoo's parallel envs. Each agent that may ever play has a seat, and one policy acts for all."""
 
-from collections.abc import Iterable, Sequence
+import inspect
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
 from statistics import fmean
 from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
+import torch
 
 from lab.env import boundary
 from lab.env.base import Step
+from lab.env.boundary import EnvFault
 from lab.env.copy import Copy
 from lab.env.gym_copies import GymCopies
+from lab.env.layers import owner_of
 from lab.errors import SpecError
-from lab.spaces.masks import KEYS, mask_in
+from lab.memory.base import Transition
+from lab.ops.streams import Streams
+from lab.spaces.actions import Actions
+from lab.spaces.masks import KEYS, mask_flags, mask_in
+from lab.spaces.spaces import Columns
+from lab.state import Stateful
 
 
 class Game(gym.Env[Any, Any]):
     """A PettingZoo env with the spaces of one agent. Each episode is seeded, so that it can be replayed."""
 
-    def __init__(self, game: Any) -> None:
-        self.adapted, self.names = game, list(game.possible_agents)
+    def __init__(self, game: Any, masked: bool) -> None:
+        if not hasattr(game, "possible_agents"):
+            game.reset(seed=0)
+        self.adapted, self.names, self.masked = (
+            game,
+            list(getattr(game, "possible_agents", None) or game.agents),
+            masked,
+        )
         self.observation_space, self.action_space = (
             game.observation_space(self.names[0]),
             game.action_space(self.names[0]),
@@ -33,23 +48,50 @@ class Game(gym.Env[Any, Any]):
                         f"env.name: the agents share one policy, but the {kind} of {name!r} is {own}, and that of "
                         f"{self.names[0]!r} is {getattr(self, kind)}. Add a wrapper that pads them to env.wrappers."
                     )
+        self.actions = Actions.of(self.action_space)
+        owners = ((owner_of(game, key), key) for key in KEYS[::-1] if masked)
+        self.masks = next(((own, key) for own, key in owners if callable(getattr(own, key, None))), None)
 
     def begin(self, seed: int | None) -> Any:
         super().reset(seed=seed)
         return self.adapted.reset(seed=int(self.np_random.integers(2**31)))
 
+    def with_mask(self, name: Any, info: dict[str, Any]) -> dict[str, Any]:
+        """Adds what `action_masks` gives: that takes the agent, or gives all agents' masks, or the mover's."""
+        if not self.masks or mask_in(info) is not None:
+            return info
+        method = getattr(*self.masks)
+        mask = method(name) if inspect.signature(method).parameters else method()
+        if isinstance(mask, Mapping) and mask.keys() & set(self.names):
+            mask = mask.get(name)
+        elif isinstance(mask, np.ndarray | list) and len(mask) and np.shape(mask[0]) == (self.actions.size,):
+            mask = mask[(self.names if len(mask) == len(self.names) else self.adapted.agents).index(name)]
+        return info | {KEYS[0]: mask}
+
     def random_action(self, observation: Any, info: dict[str, Any]) -> Any:
         mask = mask_in(observation if isinstance(observation, dict) and observation.keys() & set(KEYS) else info)
-        if mask is not None and isinstance(self.action_space, gym.spaces.Discrete):
-            return int(self.action_space.start + self.np_random.choice(np.flatnonzero(mask)))
-        self.action_space.seed(int(self.np_random.integers(2**31)))
-        return self.action_space.sample()
+        if mask is None or not (self.masked or self.actions.kind == "Discrete"):
+            self.action_space.seed(int(self.np_random.integers(2**31)))
+            return self.action_space.sample()
+        flags = mask_flags(self.actions, mask)
+        if self.actions.kind == "Discrete":  # many times quicker
+            return int(self.actions.low[0] + self.np_random.choice(np.flatnonzero(flags if flags.any() else ~flags)))
+        return random_action(self.actions, flags, Streams([int(self.np_random.integers(2**31))], block=0))
 
     def render(self) -> Any:
         return self.adapted.render()
 
     def close(self) -> None:
         self.adapted.close()
+
+
+def random_action(actions: Actions, flags: np.ndarray | None, random: Streams) -> Any:
+    """One that the mask allows, as the env takes it."""
+    outputs = torch.zeros(1, 1, actions.size)
+    if flags is not None:
+        outputs[0, 0, torch.from_numpy(flags == 0)] = -torch.inf
+    (action,) = actions.each(actions.to_env(actions.uniform(outputs, random).numpy()[0]))
+    return actions.nested(action)
 
 
 class Seats(NamedTuple):
@@ -60,6 +102,8 @@ class Seats(NamedTuple):
     truncated: np.ndarray
     acted: np.ndarray
     staying: np.ndarray
+    playing: np.ndarray
+    """Whether it acts at the next step."""
 
 
 class Team(Game):
@@ -74,31 +118,37 @@ class Team(Game):
         observations, infos = self.begin(seed)
         first = self.adapted.agents[0]
         self.seen = dict.fromkeys(self.names, (observations[first], infos.get(first, {})))
+        self.done: set[Any] = set()  # some envs keep these among their agents
         return self._see(observations, infos)
 
     def step(self, action: Sequence[Any]) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        acted = self._flags(self.adapted.agents)
-        actions = {name: own for name, own, acts in zip(self.names, action, acted, strict=True) if acts}
+        acted, present = self.playing, set(self.adapted.agents)
+        actions = {name: own for name, own in zip(self.names, action, strict=True) if name in present}
         observations, rewards, terminations, truncations, infos = self.adapted.step(actions)
         reward = np.array([boundary.as_reward(rewards.get(name, 0.0)) for name in self.names])
-        over, cut = (
-            self._flags(name for name in flags if flags[name]) & acted for flags in (terminations, truncations)
-        )
-        staying = acted & self._flags(self.adapted.agents) & ~over & ~cut
+        over, cut = ({name for name in flags if flags[name]} for flags in (terminations, truncations))
+        self.done = (self.done - terminations.keys()) & present | over | cut
         seen, info = self._see(observations, infos)
-        info["seats"], ended = Seats(reward, over | ~(staying | cut), cut, acted, staying), not self.adapted.agents
-        return seen, float(reward.mean()), ended and not cut.any(), ended and bool(cut.any()), info
+        staying, truncated, ended = acted & self.playing, self._flags(cut) & acted, not self.playing.any()
+        terminated = (self._flags(over) & acted) | ~(staying | truncated)
+        info |= {"seats": Seats(reward, terminated, truncated, acted, staying, self.playing), "told": infos}
+        return seen, float(reward.mean()), ended and not truncated.any(), ended and bool(truncated.any()), info
 
     def _flags(self, names: Iterable[Any]) -> np.ndarray:
         chosen = set(names)
         return np.array([name in chosen for name in self.names])
 
     def _see(self, observations: dict[Any, Any], infos: dict[Any, Any]) -> tuple[list[Any], dict[str, Any]]:
-        self.seen |= {name: (observations[name], infos.get(name, {})) for name in self.names if name in observations}
+        for name in set(self.adapted.agents).difference(self.names):
+            raise EnvFault("step", f"the agent {name!r} has no seat. List all that may ever play in possible_agents.")
+        self.playing = self._flags(self.adapted.agents) & ~self._flags(self.done)
+        for name, plays in zip(self.names, self.playing, strict=True):
+            if name in observations:
+                own = infos.get(name, {})
+                self.seen[name] = observations[name], self.with_mask(name, own) if plays else own
         info = _mean([infos[name] for name in self.names if infos.get(name)] or [{}])
-        return [self.seen[name][0] for name in self.names], info | {
-            "infos": [self.seen[name][1] for name in self.names]
-        }
+        seen, told = zip(*(self.seen[name] for name in self.names), strict=True)
+        return list(seen), info | {"infos": list(told)}
 
 
 def _mean(values: list[Any]) -> Any:
@@ -114,17 +164,24 @@ def _mean(values: list[Any]) -> Any:
 class FirstSeat(gym.Wrapper[Any, Any, Any, Any]):
     """A team as an ordinary env, to be checked as one. The other agents play at random."""
 
-    has_gaps = False
+    has_gaps = pays_late = False
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         self.seen, self.info = self.env.reset(seed=seed)
-        return self.seen[0], self.info | self.info["infos"][0]
+        return self.seen[0], self._first_info()
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         others = map(self.env.get_wrapper_attr("random_action"), self.seen[1:], self.info["infos"][1:])
         self.seen, reward, terminated, truncated, self.info = self.env.step([action, *others])
-        self.has_gaps |= not self.info["seats"].acted.all()
-        return self.seen[0], reward, terminated, truncated, self.info | self.info["infos"][0]
+        seats = self.info["seats"]
+        self.has_gaps |= not seats.acted.all()
+        self.pays_late |= bool(seats.reward[~seats.acted].any())
+        return self.seen[0], reward, terminated, truncated, self._first_info()
+
+    def _first_info(self) -> dict[str, Any]:
+        """With the keys that only other agents have, but never their masks."""
+        others = {key: value for own in self.info["infos"] for key, value in own.items() if key not in KEYS}
+        return {key: value for key, value in self.info.items() if key not in KEYS} | others | self.info["infos"][0]
 
 
 class TeamCopy(Copy):
@@ -151,7 +208,7 @@ class TeamCopies(GymCopies):
     def step(self, actions: np.ndarray) -> Step:
         count, agents = len(self.live), self.spaces.agents
         step = super().step(actions.reshape(count, agents, *actions.shape[1:]))
-        still = Seats(np.zeros(agents), *np.zeros((2, agents), np.bool_), *np.ones((2, agents), np.bool_))
+        still = Seats(np.zeros(agents), *np.zeros((2, agents), np.bool_), *np.ones((3, agents), np.bool_))
         rows = (self.copies[index].seats if live else still for index, live in enumerate(self.live))  # type: ignore[attr-defined]
         seats, ended = Seats(*map(np.concatenate, zip(*rows, strict=True))), step.restarted.repeat(agents)
         return step._replace(
@@ -160,6 +217,45 @@ class TeamCopies(GymCopies):
             truncated=seats.truncated | (ended & seats.staying),
             restarted=ended | ~seats.staying,
             obs=step.obs.copy(),
-            idle=~seats.acted,
+            columns={"idle": ~seats.acted, "away": ~(seats.playing | ended)},
             ended=step.restarted,
         )
+
+    def _read_info(self, info: dict[str, Any], seat: int, values: Columns) -> None:
+        for place, name in enumerate(vars(self.copies[seat].env.unwrapped)["names"], seat * self.spaces.agents):
+            super()._read_info(info["told"].get(name) or {}, place, values)
+
+
+class LatePay(Stateful):
+    """Credits what an agent is paid after it has left to its last move.
+
+    Once a session has seen such pay, that move is held back until the game ends or the agent returns. It then takes
+    the place of the seat's idle step, as an episode of one step. The move before it bootstraps from it.
+    """
+
+    stored = "seen held moves"
+
+    def __init__(self, sessions: int) -> None:
+        self.seen, self.held = np.zeros((2, sessions, 1), np.bool_)
+        self.moves: Any = ()
+
+    def credited(self, step: Transition[np.ndarray], columns: Columns) -> Transition[np.ndarray]:
+        """Changes the column `idle` to match."""
+        idle, away = columns["idle"], columns["away"]
+        self.seen |= (idle & (step.reward != 0)).any(1, keepdims=True)
+        if not self.seen.any():
+            return step
+        leaving, due, moves = self.seen & ~idle & away, self.held & ~away, Transition(*self.moves or step)
+        moves = moves._replace(reward=moves.reward + self.held * step.reward)
+        self.moves, self.held = _either(leaving, step, moves), (self.held & away) | leaving
+        columns |= {"idle": (idle & ~due) | leaving, "held": self.held}
+        step = step._replace(terminated=step.terminated | leaving, truncated=step.truncated & ~leaving)
+        return _either(due, moves, step)._replace(first=step.first | leaving)
+
+    def forget(self, seats: np.ndarray) -> None:
+        self.held = self.held & ~seats
+
+
+def _either(flags: np.ndarray, first: Transition[np.ndarray], second: Transition[np.ndarray]) -> Transition[np.ndarray]:
+    pairs = zip(first, second, strict=True)
+    return Transition(*(np.where(flags.reshape(flags.shape + (1,) * (a.ndim - 2)), a, b) for a, b in pairs))

@@ -7,26 +7,36 @@ import gymnasium as gym
 import numpy as np
 
 from lab.env.boundary import EnvFault, as_reward
+from lab.env.info import folded, logged_part
+from lab.spec.env_options import EnvOptions
 
 Outcome = tuple[Any, Any, bool, bool, dict[str, Any]]
 Kind = TypeVar("Kind")
 
 
 class FrameSkip(gym.Wrapper[Any, Any, Any, Any]):
-    """Repeats each action, and sums the rewards."""
+    """Repeats each action, and sums up the rewards and the logged keys of `info`."""
 
-    def __init__(self, env: gym.Env[Any, Any], skip: int) -> None:
+    def __init__(self, env: gym.Env[Any, Any], options: EnvOptions) -> None:
         super().__init__(env)
-        self.skip = skip
+        self.options = options
 
     def step(self, action: Any) -> Outcome:
         total: Any = 0.0
-        for _ in range(self.skip):
+        infos = []
+        for _ in range(self.options.frame_skip):
             observation, reward, terminated, truncated, info = self.env.step(action)
             total = total + np.asarray(reward, float)[()]  # a wrapper may yet weigh a vector of rewards
+            infos.append(logged_part(info, self.options) if isinstance(info, dict) else {})
             if terminated or truncated:
                 break
-        return observation, total, terminated, truncated, info
+        return (
+            observation,
+            total,
+            terminated,
+            truncated,
+            (info or {}) | folded(infos, self.options) if any(infos) else info,
+        )
 
 
 class OwnReturn(gym.Wrapper[Any, Any, Any, Any]):

@@ -21,7 +21,7 @@ from lab.experiment.on_ray import OnRay, Roster
 from lab.experiment.trial import Trial
 from lab.search.dispatch import Routine, Running
 from lab.search.population import parents, perturbed, take_over
-from lab.search.pruning import WINDOW, Pruner, judged_log, standing
+from lab.search.pruning import Pruner
 from lab.search.sampling import Sampler, quiet_optuna
 from lab.spec.search_options import ASHA, PBT
 from lab.spec.search_space import SearchSpace
@@ -96,7 +96,7 @@ class Exploration:
         specs, labels = {}, {}
         for draw in draws:
             result = TrialResult(self.path, number := self.numbers[draw])
-            labels[number] = self.labels | {"searched": self.sampler.ask(draw, result.searched)}
+            labels[number] = self.labels | {"searched": self.sampler.ask(draw, result.record.get("searched"))}
             labels[number] |= pydash.pick(result.record, "schedule")
             if is_settled(result.record):
                 self.results[number] = result
@@ -123,7 +123,7 @@ class Exploration:
         for index, rung in enumerate(self.pruner.rungs if self.pruner else ()):
             assert self.pruner
             standings: dict[int, float] = {}
-            yield from self._reach(entry, rung, self.pruner.kind, rung * (1 - WINDOW), standings)
+            yield from self._reach(entry, rung, standings)
             yield lambda: not entry.before or entry.before.rungs_judged > entry.rungs_judged
             if not self.ray.out_of_time:
                 self._prune(entry, rung, standings, self.pruner)
@@ -141,23 +141,18 @@ class Exploration:
             if number in weak or entry.roster.trials[number].record.failures:
                 entry.roster.trials[number].stop("pruned")
 
-    def _reach(self, entry: Queued, frame: int, kind: str, start: float, standings: dict[int, float]) -> Routine:
+    def _reach(self, entry: Queued, frame: int, standings: dict[int, float]) -> Routine:
         """Trains it up to `frame`, unless it has been there, and adds how its trials then stood to `standings`."""
         roster, key = entry.roster, str(frame)
-        stop = frame + max((spec.step_frames for spec in roster.specs.values()), default=self.spec.step_frames)
-        results = [TrialResult(self.path, number) for number in entry.numbers]
-        going_on = [one for one in results if one.number in roster.specs and not is_settled(one.record)]
-        if any(key not in one.record.get("standings", {}) for one in going_on):
+        records = {number: TrialResult(self.path, number).record for number in entry.numbers}
+        going_on = [record for number, record in records.items() if number in roster.specs and not is_settled(record)]
+        if any(key not in record.get("standings", {}) for record in going_on):
             yield from self.ray.advance(roster, frame)
             for trial in roster.open:
-                value = standing(TrialResult(self.path, trial.number), kind, start, stop)
-                trial.record.data.setdefault("standings", {}).setdefault(key, value)
-                trial.record.write()
-            results = [TrialResult(self.path, number) for number in entry.numbers]
-        for result in results:
-            unrecorded = "pack" not in result.record and result.frames >= frame  # as format 1 left them
-            value = standing(result, kind, start, stop) if unrecorded else result.record.get("standings", {}).get(key)
-            standings |= {} if value is None else {result.number: value}
+                trial.record_standing(frame)
+                records[trial.number] = trial.record.data
+        found = {number: record.get("standings", {}).get(key) for number, record in records.items()}
+        standings |= {number: value for number, value in found.items() if value is not None}
 
     def _finish(self, entry: Queued) -> Routine:
         yield from self.ray.advance(entry.roster)
@@ -169,15 +164,14 @@ class Exploration:
 
     def _evolve(self, entries: list[Queued], options: PBT) -> Routine:
         interval = options.every(self.spec.session_frames)
-        kind, sessions = judged_log(self.spec, interval), range(self.meta.max_session)
+        sessions = range(self.meta.max_session)
         for roster in (entry.roster for entry in entries):  # checkpoints are handed on group by group
             roster.groups = evenly(sessions, min(len(sessions), max(1, int(roster.reservation.cpu))))
             self.ray.open(roster)
         trials = {number: trial for entry in entries for number, trial in entry.roster.trials.items()}
         for frame in range(interval, self.spec.session_frames - self.spec.step_frames + 1, interval):
             standings: dict[int, float] = {}
-            start = frame - interval / 2
-            yield from self.ray.dispatcher.together(self._reach(one, frame, kind, start, standings) for one in entries)
+            yield from self.ray.dispatcher.together(self._reach(one, frame, standings) for one in entries)
             if self.ray.out_of_time:
                 break
             for weak, strong in parents(standings, options, self.meta.seed, frame).items():
@@ -189,13 +183,14 @@ class Exploration:
 
     def _take_after(self, weak: Trial, strong: TrialResult, frame: int, options: PBT) -> None:
         """The record is written last, so that after a kill all of this is done again."""
-        values = perturbed(self.space, strong.searched, options, f"{self.meta.seed} {frame} {weak.number}")
+        searched = strong.record["searched"]
+        values = perturbed(self.space, searched, options, f"{self.meta.seed} {frame} {weak.number}")
         try:
-            before, after = (self.space.applied(self.spec, one).to_dict() for one in (strong.searched, values))
+            before, after = (self.space.applied(self.spec, one).to_dict() for one in (searched, values))
             changed = {path: pydash.get(after, path) for path in differences(before, after)}
         except SpecError:
-            values, changed = strong.searched, {}
-        schedule = strong.record.get("schedule") or [{"frame": 0, "values": strong.searched}]
+            values, changed = searched, {}
+        schedule = strong.record.get("schedule") or [{"frame": 0, "values": searched}]
         labels = {"searched": values, "schedule": [*schedule, {"frame": frame, "values": changed | values}]}
         take_over(weak.folder, strong.path, len(strong.record["groups"]))
         weak.use(self.space.applied(self.spec, recipe(labels)))
@@ -213,7 +208,7 @@ class Exploration:
 def discard_checkpoints(trials: list[TrialResult], keep: int) -> None:
     kept = {trial.number for rivals in standings_by_task(trials).values() for trial in rivals[:keep] if trial.scored}
     for trial in trials:
-        if trial.number not in kept and is_settled(trial.record):
+        if trial.number not in kept and is_settled(trial.record) and trial.status != "failed":
             shutil.rmtree(trial.path / "checkpoint", ignore_errors=True)
 
 

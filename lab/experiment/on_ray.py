@@ -31,7 +31,7 @@ from lab.train.events import Callback, Event, Hear, Regrouped, Reply
 from lab.train.fresh_report import FreshReport
 from lab.train.plan import with_added
 
-PLANNED = ("groups", "threads", "device", "compiled")
+PLANNED = ("groups", "threads", "device", "compiled", "ends")
 
 
 @dataclass

@@ -24,11 +24,11 @@ from lab.processes import end_child, how_it_ended, torch_threads
 from lab.spec.spec import Spec
 from lab.store.checkpoints import Checkpoints, checkpoint_frames, latest_group
 from lab.store.migrations import upgrade_checkpoint
-from lab.store.trial_record import Failure, SessionState
+from lab.store.trial_record import DIED, Failure, SessionState, earlier_ends
 from lab.train.checks import check
 from lab.train.earlier_work import spaces_to_go_on_with
 from lab.train.evaluation import spare_steps
-from lab.train.events import Event, Hear, Planned, RandomReturn, Regrouped, Reply
+from lab.train.events import Event, Hear, Note, Planned, RandomReturn, Regrouped, Reply
 from lab.train.hogwild import SharedModel, share_model
 from lab.train.job import Gauge, Job
 from lab.train.plan import trial_cores
@@ -36,6 +36,8 @@ from lab.train.watched import DirectChannel, Watched
 
 log = logging.getLogger("lab")
 POLL_SECONDS = 0.1
+MOST_DEATHS = 3
+"""Of the workers that go on from one checkpoint. Two at the same frame are enough."""
 
 
 class Pack:
@@ -55,6 +57,7 @@ class Pack:
         only_group: int | None = None,
     ) -> None:
         self.specs, self.diagnose, planned = specs, diagnose, planned or {}
+        self.ends = earlier_ends(planned)
         first, spec = next(iter(specs.items()))
         self.spec, folder = spec, earlier and earlier / f"t{first}"
         if only_group is not None:  # the others run on other machines
@@ -101,6 +104,7 @@ class Pack:
             diagnose=self.diagnose,
             baseline_steps=spare_steps(self.spec)[1] if baseline else 0,
             model=self._shared_model(folder := run / f"t{next(iter(self.specs))}"),
+            ends=self.ends,
         )
         begun = [group for group in self.groups if closing and Checkpoints(folder, group).paths()]
         self.waiting = [
@@ -124,7 +128,7 @@ class Pack:
         agent = Agent(self.spec, self.spaces, [self.spec.session_seed(0)])
         latest = latest_group(folder)
         if latest is not None and (saved := Checkpoints(folder, latest).load(log.warning)):
-            upgrade_checkpoint(saved, self.spec)
+            upgrade_checkpoint(saved, self.spec, self.spaces)
             agent.nets.load_state_dict(saved["group"]["agent"]["nets"])
         elif self.spec.meta.init_from:
             from lab.train.warm_start import load_initial_weights
@@ -203,9 +207,11 @@ class Pack:
             match event:
                 case SessionState(session, status, frame, trial=trial):
                     self.frames[session] = frame
-                    if status == "interrupted":
+                    if status == "running":
+                        worker.began = frame
+                    elif status == "interrupted":
                         worker.left.add((trial, session))
-                    elif status != "running":
+                    else:
                         self.ended.setdefault((trial, session), event)
                 case RandomReturn():
                     job.baseline_steps = 0
@@ -219,17 +225,24 @@ class Pack:
         return reply
 
     def _bury(self, worker: Watched) -> None:
-        """Fails the sessions that a worker's end has cost, and starts the others again."""
+        """A worker that has died goes on from its checkpoint. Only if it dies again is that put down to its work."""
         end_child(worker.process, 10)
         worker.pipe.close()
         self.workers.remove(worker)
+        if not (running := self._running(worker)):
+            return
         job, frame, row = worker.job, worker.gauge.frame, worker.gauge.busy_row
-        message = f"the worker process {how_it_ended(worker.process)}"
-        if row != NOBODY and job.rows[row] in self._running(worker):
-            trial, session = job.rows[row]
-            failure = Failure(f"{message} inside this session's {self.spec.env.name}", field="process")
-            self._pass_on(worker, [SessionState(session, "failed", frame, None, failure, trial)])
-            if trials := list(dict.fromkeys(trial for trial, _ in self._running(worker))):
-                self._pass_on(worker, [Regrouped([trials])])
-        elif self._running(worker):
-            self._pass_on(worker, after_mishap(job, Failure(message, field="process"), frame))
+        message, earlier = f"the worker process {how_it_ended(worker.process)}", job.deaths
+        again = [died for began, died in earlier if began == worker.began]
+        job.deaths = [*earlier, (worker.began, frame)]
+        if frame not in again and len(again) + 1 < MOST_DEATHS:
+            events: list[Event] = [Note(f"{job.title}: {message} at frame {frame:,}, and goes on from its checkpoint.")]
+        elif row != NOBODY and job.rows[row] in running:
+            (trial, session), job.deaths = job.rows[row], []
+            failure = Failure(f"{message} inside this session's {self.spec.env.name}", field=DIED)
+            events = [SessionState(session, "failed", frame, None, failure, trial)]
+        else:
+            events = after_mishap(job, Failure(message, field=DIED), frame)
+        self._pass_on(worker, events)
+        if trials := list(dict.fromkeys(trial for trial, _ in self._running(worker))):
+            self._pass_on(worker, [Regrouped([trials])])

@@ -15,13 +15,15 @@ from lab.errors import Interrupted, RunError, SpecError, blaming, describe
 from lab.experiment.pack import Pack
 from lab.experiment.trial import Trial, deliver
 from lab.memory.datasets import fingerprint
+from lab.secrecy import expanded
 from lab.spec.derived import derived_paths
+from lab.spec.meta_options import LabelOptions
 from lab.spec.search_space import parse_search
 from lab.spec.spec import Spec
 from lab.spec.study import study_cells
 from lab.store.files import given_folder, new_folder
 from lab.store.records import read_record, write_spec
-from lab.store.run_folder import RunFolder, read_run_record, trial_records
+from lab.store.run_folder import RunFolder, read_run_record, trial_records, write_labels
 from lab.store.trial_record import Failure, is_settled
 from lab.store.user_code import keep_code
 from lab.train.checks import check
@@ -31,7 +33,7 @@ from lab.train.events import Callback
 from lab.train.fresh_report import FreshReport
 from lab.train.interruption import catching_signals
 from lab.train.plan import Plan
-from lab.train.resuming import check_study, resumed_spec
+from lab.train.resuming import LABELS, check_study, resumed_spec
 
 log = logging.getLogger("lab")
 MODES = ("dev", "train", "search", "study")
@@ -62,15 +64,16 @@ class Request:
 def start_run(
     spec: Spec,
     mode: str,
-    data_dir: Path,
+    data_dir: str | os.PathLike[str] | None,
     callback: Callback | None = None,
     ray_address: str | None = None,
-    run_dir: Path | None = None,
+    run_dir: str | os.PathLike[str] | None = None,
 ) -> Path:
     """Everything that can be checked is checked before the folder is made. A `run_dir` that holds this run resumes."""
     if mode not in MODES:
         raise SpecError(f"mode: should be one of {', '.join(MODES)} (it is {mode!r}).")
     spec = _shortened(spec) if mode == "dev" else spec
+    run_dir = None if run_dir is None else Path(data_dir or "").expanduser() / Path(run_dir).expanduser()
     if run_dir and os.path.isfile(run_dir / "run.json"):  # noqa: PTH113 (never raises)
         if (held := read_run_record(run_dir)["mode"]) != mode:
             raise SpecError(f"{run_dir}: holds a run in {held} mode, not {mode}. Choose another --run-dir.")
@@ -78,7 +81,7 @@ def start_run(
     with logging_to_stderr(), ExitStack() as stack:
         work = _prepare(Request(spec, mode, callback, ray_address, stack))
         entries = _demos_entry(work) | ({} if work.derived is None else {"derived": work.derived})
-        path = given_folder(run_dir) if run_dir else new_folder(data_dir, spec.name)
+        path = given_folder(run_dir) if run_dir else new_folder(Path(data_dir or "data").expanduser(), spec.name)
         folder = RunFolder.create(spec, mode, path, work.specs, **entries)
         with folder.writing():
             return _carry_out(folder, work)
@@ -94,8 +97,14 @@ def resume_run(
     folder = RunFolder(path)
     with logging_to_stderr(), folder.writing(), ExitStack() as stack:
         (spec, changed), mode = resumed_spec(folder, overrides or {}, wanted), folder.record["mode"]
-        if mode != "study" and folder.record["status"] == "done" and not (changed or folder.record["errors"]):
-            if mode == "search":
+        relabelled = bool(changed) and all(path.startswith(LABELS) for path in changed)
+        if relabelled:  # no training needs to go on for that
+            write_labels(folder.path, spec.meta.model_dump(mode="json", include=set(LabelOptions.model_fields)))
+        over = folder.record["status"] == "done" and (relabelled or not (changed or folder.record["errors"]))
+        if over and (mode != "study" or relabelled):
+            if relabelled:
+                log.info("Its labels have been changed.")
+            elif mode == "search":
                 log.info("This search is done. To draw more trials, resume it with -s meta.max_trial=...")
             else:
                 log.info("This run is done. To go on, resume it with -s env.max_frame=... or -s meta.max_session=...")
@@ -113,7 +122,9 @@ def resume_run(
 
 def _demos_entry(work: Work, earlier: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """For run.json. At a resume the data may have moved, and a study may have more, but none may have changed."""
-    now = {source: fingerprint(source) for source in {spec.demos for spec in work.specs} if source}
+    now = {
+        source: fingerprint(expanded(source, "agent.demos")) for source in {spec.demos for spec in work.specs} if source
+    }
     before = now if earlier is None else earlier.get("demos", {})
     more_cells = earlier and earlier["mode"] == "study" and before.items() <= now.items()
     if set(now.values()) != set(before.values()) and not more_cells:

@@ -1,4 +1,4 @@
-"""A search from start to end: draw and train trials, train the best again, name the winner.
+"""A search from start to end: draw and train trials, hold a run-off of the best, and score the winner afresh.
 
 It begins from whatever trials the run folder holds, so a new search and a resumed one take the same path.
 """
@@ -8,7 +8,7 @@ import logging
 
 import pydash
 
-from lab.analysis.ranking import no_single_winner, standings, standings_by_task
+from lab.analysis.ranking import is_flattered, no_single_winner, standings, standings_by_task
 from lab.analysis.tasks import sets_task
 from lab.analysis.trial import TrialResult, read_trials
 from lab.experiment.exploration import Exploration, discard_checkpoints
@@ -17,12 +17,12 @@ from lab.ops.streams import derive_seed
 from lab.search.dispatch import Routine
 from lab.spec.search_space import SearchSpace
 from lab.spec.spec import Spec
-from lab.store.records import write_json
-from lab.store.trial_record import is_settled, recipe
+from lab.store.records import read_record, write_json
+from lab.store.trial_record import has_died, is_settled, recipe
 
 log = logging.getLogger("lab")
-FRESH_SEEDS = 2**32
-"""No session has this number, so the seed derived from it belongs to none of the search."""
+FRESH_SEEDS, FINAL_SEEDS, LATER_SEEDS = range(2**32, 2**32 + 3)
+"""For the run-off, the winner and best_spec.json. No session has these numbers, so their seeds are new."""
 
 
 def worth_retraining(trials: list[TrialResult], count: int) -> list[TrialResult]:
@@ -56,14 +56,16 @@ class Search:
         trials = read_trials(self.path)
         ranked = [trial for trial in standings(trials) if trial.scored]
         if ranked:
-            write_json(self.path / "best_spec.json", ranked[0].spec)
+            best = read_record(ranked[0].path / "spec.json")
+            best["meta"]["seed"] = derive_seed(self.meta.seed, LATER_SEEDS)
+            write_json(self.path / "best_spec.json", best)
         if caveat := no_single_winner(trials):
             log.warning("%s", caveat)
         discard_checkpoints(trials, self.meta.search_keep)
         if trials and all(trial.status == "failed" for trial in trials):
             log.error("All %d trials failed, so there is no winner.", len(trials))
             return "failed"
-        settled = {trial.number for trial in trials if is_settled(trial.record)}
+        settled = {trial.number for trial in trials if is_settled(trial.record) or has_died(trial.record)}
         return "done" if settled >= {*self.numbers, *(trial.number for trial in trials)} else "stopped"
 
     def _routine(self) -> Routine:
@@ -71,22 +73,26 @@ class Search:
         results = self.exploration.results
         if len(results) < self.space.trials and self.ray.out_of_time:
             log.info("The time budget ended the search after %d of %d trials.", len(results), self.space.trials)
-        yield from self._retrain()
+        drawn = [TrialResult(self.path, trial.number) for trial in read_trials(self.path) if is_settled(trial.record)]
+        yield from self._retrain(worth_retraining(drawn, self.meta.search_retrain), final=False)
+        # The best score of a run-off is as lucky as the best of any other draw.
+        tasks = standings_by_task(read_trials(self.path)).values()
+        yield from self._retrain([own[0] for own in tasks if own[0].runoff and is_flattered(own)], final=True)
 
-    def _retrain(self) -> Routine:
-        """Every leader gets the same fresh seeds, so that their scores can be compared."""
+    def _retrain(self, leaders: list[TrialResult], final: bool) -> Routine:
+        """They all get the same fresh seeds, so that their scores can be compared."""
         trials = read_trials(self.path)
-        drawn = [TrialResult(self.path, trial.number) for trial in trials if is_settled(trial.record)]
-        begun = {trial.retrain_of: trial for trial in trials if trial.retrain_of is not None}
+        begun = {
+            trial.retrain_of: trial for trial in trials if trial.retrain_of is not None and trial.is_final == final
+        }
         unused = itertools.count(max([*self.numbers, *(trial.number for trial in trials)]) + 1)
         originals = {trial.number: original for original, trial in begun.items() if not is_settled(trial.record)}
-        leaders = worth_retraining(drawn, self.meta.search_retrain)
         originals |= {next(unused): leader.number for leader in leaders if leader.number not in begun}
         labels = {
             number: pydash.pick(TrialResult(self.path, original).record, "searched", "schedule")
-            | {"retrain_of": original}
+            | {"retrain_of": original, "final": final}
             for number, original in originals.items()
         }
-        seed = {"meta.seed": derive_seed(self.meta.seed, FRESH_SEEDS)}
+        seed = {"meta.seed": derive_seed(self.meta.seed, FINAL_SEEDS if final else FRESH_SEEDS)}
         specs = {number: self.space.applied(self.spec, recipe(own) | seed) for number, own in labels.items()}
         yield from self.ray.train(specs, labels)

@@ -1,11 +1,14 @@
 """Trains one group of sessions, and writes their checkpoints and policies."""
 
 import contextlib
+import itertools
+import math
 import signal
 import threading
 import time
 import traceback
 from contextlib import closing
+from dataclasses import replace
 from multiprocessing.connection import Connection
 from typing import Any, Protocol
 
@@ -13,7 +16,8 @@ import numpy as np
 import torch
 from threadpoolctl import threadpool_limits
 
-from lab.env.carried import GLOBAL_GENERATORS, OwnGlobals
+from lab.env.boundary import LATE_MASK
+from lab.env.carried import GLOBAL_GENERATORS, GlobalDraws, OwnGlobals
 from lab.env.gym_copies import NOBODY
 from lab.env.parallel import Helpers
 from lab.errors import describe, describe_with_place
@@ -21,6 +25,7 @@ from lab.ops.schedules import crossed
 from lab.ops.streams import Purpose, derive_seed
 from lab.processes import keep_freed_memory, quieten_stdout, torch_threads
 from lab.row_values import RowsDiffer
+from lab.spaces.spaces import Spaces
 from lab.spec.resolve import resolve
 from lab.spec.spec import Spec
 from lab.state import State
@@ -55,6 +60,13 @@ class _Abandoned(BaseException):
     """Episodes outside training are not worth making an interruption wait."""
 
 
+class _Discovery(Exception):
+    """The env has shown what its first steps did not. The group goes back, and does as if it had known."""
+
+    def __init__(self, spaces: Spaces) -> None:
+        self.spaces = spaces
+
+
 def run_worker(pipe: Connection, job: Job, gauge: Gauge) -> None:
     """The whole of a worker process."""
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -82,9 +94,10 @@ def work(line: Channel, job: Job, gauge: Gauge) -> None:
             specs = {trial: resolve(spec) for trial, spec in job.specs.items()}
             first, session = job.rows[0]
             seed = derive_seed(specs[first].session_seed(session), Purpose.GLOBAL)
-            helpers = Helpers(job.plan.env_processes - 1, specs[first].meta.imports, seed)
+            helpers = Helpers(job.plan.env_processes - 1, specs[first].meta.imports)
             with OwnGlobals(GLOBAL_GENERATORS, seed), torch.no_grad(), np.errstate(all="ignore"), closing(helpers):
-                Worker(job, specs, line, gauge, helpers).run()
+                while spaces := Worker(job, specs, line, gauge, helpers).run():
+                    job = replace(job, spaces=spaces)
         except (Exception, SystemExit) as error:
             with contextlib.suppress(OSError):  # the pack has gone
                 events = after_mishap(job, Failure(describe_with_place(error)), gauge.frame)
@@ -104,16 +117,16 @@ class Worker:
         self.job, self.spec, self.line, self.gauge = job, next(iter(specs.values())), line, gauge
         self.folders = {trial: job.run / f"t{trial}" for trial in specs}
         self.checkpoints = {trial: Checkpoints(folder, job.group) for trial, folder in self.folders.items()}
-        self.policy_files = {trial: PolicyFiles(self.folders[trial], job.specs[trial], job.spaces) for trial in specs}
         self.unwritten: set[int] = set()  # rows whose policy files are out of date
         self.saved_frame, self.save_after = 0, time.monotonic() + CHECKPOINT_SECONDS
         self.told_to_stop, self.filming = job.closing, self.spec.meta.eval.video
         self.splits_for_sure = len(specs) == 1
         device = devices.claim(job.plan.device, job.group)
-        frame, self.saved = self._load(device)
+        frame, self.saved, self.spaces = self._load(device)
+        self.policy_files = {trial: PolicyFiles(self.folders[trial], job.specs[trial], self.spaces) for trial in specs}
         self.group = SessionGroup(
             specs,
-            job.spaces,
+            self.spaces,
             job.plan.groups[job.group],
             device=device,
             mark=lambda row: setattr(gauge, "busy_row", row),
@@ -121,27 +134,36 @@ class Worker:
             helpers=helpers if helpers.members else None,
             compiled=job.plan.compiled,
             frame=frame,
+            ends=job.ends,
         )
+        self.helpers, self.draws = helpers, GlobalDraws()
 
-    def run(self) -> None:
-        group = self.group
-        with closing(group.envs):
-            self._start()
-            if self.job.diagnose:
-                from lab.train.diagnostics import diagnosing
+    def run(self) -> Spaces | None:
+        """Returns the spaces to begin again with, if the env has turned out to need others."""
+        try:
+            with closing(self.group.envs):
+                self._start()
+                if self.job.diagnose:
+                    from lab.train.diagnostics import diagnosing
 
-                with diagnosing(group, lambda text: self._tell(text, "info")):
+                    with diagnosing(self.group, lambda text: self._tell(text, "info")):
+                        self._train()
+                else:
                     self._train()
-            else:
-                self._train()
-            self._close()
+                self._close()
+        except _Discovery as discovery:
+            return discovery.spaces
+        self._hand_on()
+        return None
+
+    def _hand_on(self) -> None:
         going_on = self._going_on()
         some_ended = len(going_on) < len(self.folders)
         if self.job.group == 0 and some_ended and not self.gauge.interrupt and (steps := self.job.baseline_steps):
             level: Level = "debug" if self.job.one_of_many else "info"
             self._tell(f"Scoring a random policy, in at most {steps:,} steps (meta.random_baseline).", level)
             with contextlib.suppress(_Abandoned):
-                if (value := random_return(self.spec, self.job.spaces, steps, self._pulse)) is not None:
+                if (value := random_return(self.spec, self.spaces, steps, self._pulse)) is not None:
                     self._send(RandomReturn(value))
         if going_on and some_ended:
             self._send(Regrouped([going_on]))
@@ -154,37 +176,40 @@ class Worker:
         if self.gauge.interrupt:
             raise _Abandoned
 
-    def _load(self, device: torch.device) -> tuple[int, list[State]]:
-        """The frame to go on from, and each trial's state there."""
+    def _load(self, device: torch.device) -> tuple[int, list[State], Spaces]:
+        """The frame to go on from, each trial's state there, and the spaces that those are laid out for."""
         rewind_to_common_frame(list(self.checkpoints.values()))
-        states = []
+        states, spaces, drawn = [], [], self.job.spaces.global_generators
         for checkpoints in self.checkpoints.values():
-            if saved := upgrade_checkpoint(checkpoints.load(self._tell, str(device)), self.spec):
+            if saved := upgrade_checkpoint(checkpoints.load(self._tell, str(device)), self.spec, self.job.spaces):
                 if saved.get("device", "cpu") != device.type == "cuda":  # nothing says which belong on the host
                     saved["group"]["agent"] = moved_to(saved["group"]["agent"], device)
                 states.append(saved["group"])
+                spaces.append(Spaces.from_dict(saved["spaces"]))
+                drawn += spaces[-1].global_generators
         frames = set(map(frame_of, states))
-        if len(frames) > 1 or 0 < len(states) < len(self.checkpoints):
-            raise RowsDiffer("their checkpoints are of different frames")
-        return max(frames, default=0), states
+        if len(frames) > 1 or 0 < len(states) < len(self.checkpoints) or len({x.observations for x in spaces}) > 1:
+            raise RowsDiffer("their checkpoints are of different frames or layouts")
+        return max(frames, default=0), states, [*spaces, self.job.spaces][0].drawing_from(drawn)
 
     def _start(self) -> None:
         job, group, meta = self.job, self.group, self.spec.meta
-        saved, self.saved = group.joined(self.saved) if self.saved else None, []
+        saved, self.saved, statistics = group.joined(self.saved) if self.saved else None, [], []
         if meta.init_from and not saved:
             from lab.train.warm_start import load_initial_weights
 
-            load_initial_weights(group.agent, [session for _, session in job.rows])
-        group.start(saved, job.failed)
+            statistics = load_initial_weights(group.agent, [session for _, session in job.rows])
+        group.start(saved, job.failed, statistics)
+        self.saved_frame = self.gauge.frame = group.frame
+        self._look_for_discoveries()
         if job.model:
             join_model(group.agent, job.model, str(meta.distributed))
-        self.saved_frame = self.gauge.frame = group.frame
         self.unwritten = {row for row, session in enumerate(group.sessions) if session.status == "stopped"}
         level: Level = "debug" if job.one_of_many else "info"
         notes = [Note(f"{job.title} goes on from frame {group.frame:,}.", level)] if saved else []
         if group.envs.inexact:
             notes.append(Note(INEXACT.format(env=self.spec.env.name)))
-        started = (Started(session.trial, session.number, session.reported) for session in group.sessions)
+        started = (Started(one.trial, one.number, one.reported, one.status == "failed") for one in group.sessions)
         self._send(*started, *notes, *group.states())
 
     def _train(self) -> None:
@@ -203,6 +228,14 @@ class Worker:
             due = group.step() or self.told_to_stop or group.frame >= self.job.until
             gauge.frame = group.frame
 
+    def _look_for_discoveries(self) -> None:
+        """Before anything counts. Until an env first draws from a generator, it cannot matter whose that is."""
+        if (spaces := self.spaces.drawing_from(self.draws.take() + self.helpers.draws())) != self.spaces:
+            raise _Discovery(spaces)
+        masked = any(LATE_MASK in (session.failure or ()) for session in self.group.sessions)
+        if masked and not (self.saved_frame or spaces.gives_mask) and spaces.actions.choices:
+            raise _Discovery(spaces.masked())
+
     def _try_splitting(self) -> None:
         """A user's state that mixes the rows is found as soon as it has been trained, before it shows in a log."""
         if not self.splits_for_sure:
@@ -215,14 +248,17 @@ class Worker:
             self._checkpoint()  # without the closing rows, so that a longer run can go on from here
         if group.finished or (self.told_to_stop and not self.gauge.interrupt):
             self._report("done" if group.finished else "stopped")
+        if math.isfinite(self.job.until) and not (self.gauge.interrupt or self.told_to_stop):
+            self._report(rung=self.job.until)
         if any(session.running for session in group.sessions):
             self._send(*group.states("interrupted"))
 
-    def _report(self, closing: Status | None = None) -> None:
+    def _report(self, closing: Status | None = None, rung: float | None = None) -> None:
         events: list[Event] = []
         with contextlib.suppress(_Abandoned):  # the evaluation is then still due at the resume
-            for event in self.group.report(closing):
+            for event in itertools.chain(self.group.standings(rung) if rung else (), self.group.report(closing)):
                 events.append(event)
+        self._look_for_discoveries()
         ended = {(event.trial, event.session) for event in events if isinstance(event, SessionState)}
         if ended or closing:
             self._save_policies([row for row, place in enumerate(self.job.rows) if place in ended])
@@ -235,8 +271,7 @@ class Worker:
     def _film(self, trial: int, number: int) -> None:
         from lab.policy.playback import record_evaluation
 
-        row = self.job.rows.index((trial, number))
-        policy = {"frame": self.group.frame, "return": None, **self.group.agent.weights(row)}
+        policy = self.group.policy(self.job.rows.index((trial, number)))
         try:
             record_evaluation(self.policy_files[trial].content(number, policy), self.folders[trial] / f"s{number}")
         except Exception as error:
@@ -244,6 +279,7 @@ class Worker:
             self._send(Note(f"meta.eval.video: recording failed, so there will be no more videos: {describe(error)}"))
 
     def _checkpoint(self) -> None:
+        self._look_for_discoveries()
         # A trial with no session left keeps its earlier checkpoint as the newest, so a resume tries them all again.
         if not (sound := {session.trial for session in self.group.sessions if session.status != "failed"}):
             return
@@ -253,7 +289,8 @@ class Worker:
                 raise OSError("the rows that it counts on are not on the disk")
             for trial, state in group.trial_states():
                 if trial in sound:
-                    self.checkpoints[trial].save(group.frame, {"device": group.device.type, "group": state})
+                    content = {"device": group.device.type, "spaces": self.spaces.to_dict(), "group": state}
+                    self.checkpoints[trial].save(group.frame, content)
         except OSError as error:
             text = f"The checkpoint at frame {group.frame} could not be written ({error}). Earlier ones are intact."
             self._send(Note(text, level="error"))

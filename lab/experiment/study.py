@@ -27,7 +27,7 @@ from lab.search.sampling import Sampler
 from lab.spaces.spaces import Spaces
 from lab.spec.spec import Spec
 from lab.spec.study import Cell, study_options
-from lab.store.trial_record import is_settled, recipe
+from lab.store.trial_record import has_died, is_settled, recipe
 from lab.train.checks import check
 from lab.train.resuming import cell_goes_on
 
@@ -82,7 +82,7 @@ class Study:
         trials = read_trials(self.path)
         if all(TrialResult(self.path, entry["trial"]).status == "failed" for entry in self.entries):
             return "failed"
-        return "done" if all(is_settled(trial.record) for trial in trials) else "stopped"
+        return "done" if all(is_settled(trial.record) or has_died(trial.record) for trial in trials) else "stopped"
 
     def _routine(self) -> Routine:
         untuned = [

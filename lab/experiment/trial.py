@@ -6,9 +6,11 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from lab.errors import describe
+from lab.secrecy import scrubbed
 from lab.spec.spec import Spec
 from lab.store.log_writer import Table
 from lab.store.logs import Report
@@ -24,6 +26,7 @@ from lab.train.events import (
     RandomReturn,
     Refused,
     Reply,
+    Standing,
     Started,
 )
 
@@ -50,6 +53,8 @@ class Trial:
         self.tables = {kind: Table(self.folder, kind) for kind in ("train", "eval")}
         self.record.write()
         self.heard: dict[tuple[int, str], int] = {}
+        self.standings: dict[int, float] = {}
+        """By session, since the last rung."""
         self.stop_reason: str | None = None
         self.error: Exception | None = None
         self.is_open, self.write_failed = True, False
@@ -64,6 +69,14 @@ class Trial:
     def stop(self, reason: str) -> None:
         """Asks that each session end with a final evaluation and policy."""
         self.stop_reason = self.stop_reason or reason
+
+    def record_standing(self, rung: int) -> None:
+        """The mean of its sessions', higher being better. None unless each has one, so that it is then not judged."""
+        scores, self.standings = self.standings.values(), {}
+        whole = len(scores) == len(self.record.data["sessions"]) and not self.record.failures
+        value = self.spec.meta.score.sign * fmean(sorted(scores)) if whole else None
+        self.record.data.setdefault("standings", {}).setdefault(str(rung), value)
+        self.record.write()
 
     def close(self) -> None:
         self.is_open = False
@@ -99,7 +112,7 @@ class Trial:
     def _rewind(self, started: list[Started]) -> None:
         for kind, table in self.tables.items() if started else ():
             table.keep_until(ends := {event.session: event.reported[kind] for event in started})
-            if lacking := table.lacks(ends):
+            if lacking := table.lacks({event.session: ends[event.session] for event in started if not event.failed}):
                 log.warning("%s has lost rows of session(s) %s, which stay missing.", table.path, lacking)
 
     def _note(self, event: Event) -> None:
@@ -114,8 +127,10 @@ class Trial:
                 self.record.update(event)
             case RandomReturn(value):
                 self.record.data["random_return"] = value
-            case Refused(reason):
-                self.record.fail(Failure(reason))
+            case Standing(session=session, score=score):
+                self.standings[session] = score
+            case Refused(reason, field):
+                self.record.fail(Failure(reason, field=field))
             case Note(text, "error"):
                 self.record.add_error(Failure(text))
 
@@ -143,9 +158,9 @@ def deliver(trials: Mapping[int, Trial], numbers: Sequence[int], events: Sequenc
     shares: dict[int, list[Event]] = defaultdict(list)
     for event in events:
         if isinstance(event, Note) and event.level != "error":
-            getattr(log, event.level)("%s", event.text)
+            getattr(log, event.level)("%s", scrubbed(event.text, [one.spec.to_dict() for one in trials.values()]))
             continue
-        for number in [event.trial] if isinstance(event, Report | SessionState | Started) else numbers:
+        for number in [event.trial] if isinstance(event, Report | SessionState | Started | Standing) else numbers:
             shares[number].append(event)
     written = [trials[number].hear(share) for number, share in shares.items() if trials[number].is_open]
     return Reply(any(trials[number].stop_reason for number in numbers), all(written))

@@ -11,7 +11,7 @@ from torch import Tensor
 from lab import options as base_options
 from lab.memory.rewards import Array, RewardScale
 from lab.ops.streams import Streams
-from lab.spaces.spaces import Spaces
+from lab.spaces.spaces import Columns, Spaces
 from lab.state import Stateful
 
 MemoryKind = Literal["rollout", "episodes", "replay", "sequences"]
@@ -82,8 +82,8 @@ class Memory(Stateful):
     kind: ClassVar[MemoryKind] = "replay"
     scales_rewards: ClassVar[bool] = False
     """Whether it applies `setup.reward_scale` to what it gives. For a replay that does not, the lab scales samples."""
-    shapes_rewards: ClassVar[bool] = False
-    """Whether `add` takes the env's own rewards, and leaves `setup.shape_reward` until they are read."""
+    relabels: ClassVar[bool] = False
+    """Whether it changes goals. `add` then takes the env's own rewards, and leaves `setup.shape_reward` for later."""
     skips_idle: ClassVar[bool] = False
 
     def __init__(self, options: Any, setup: MemorySetup) -> None:
@@ -92,8 +92,8 @@ class Memory(Stateful):
     def add(self, transition: Transition[np.ndarray]) -> None:
         raise NotImplementedError
 
-    def note_idle(self, idle: np.ndarray) -> None:
-        """Comes before `add`, with the seats `[S, E]` for which that step means nothing."""
+    def note(self, columns: Columns) -> None:
+        """Comes before `add`, with that step's columns `[S, E, ...]`. `idle` flags the seats it meant nothing for."""
 
     def sample(self, random: Streams) -> Sample:
         raise NotImplementedError

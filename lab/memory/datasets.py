@@ -136,7 +136,7 @@ def _steps(arrays: Arrays, spaces: Spaces, rewarded: bool) -> Transition[np.ndar
         layout = spaces.observations
         nested = _nested({leaf.path: read(f"{prefix}observations", *leaf.path) for leaf in layout.leaves})
         masks = read(f"{prefix}action_masks") if f"{prefix}action_masks" in arrays and layout.mask_size else None
-        layout.write_all(nested, masks, blank := layout.blank(count))
+        spaces.write(nested, masks, blank := layout.blank(count))
         return blank
 
     parts = spaces.actions.parts or [((), spaces.actions)]

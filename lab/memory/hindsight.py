@@ -19,7 +19,7 @@ class HindsightOptions(ReplayOptions):
     goals: PerRow[NonNegative] = 4.0
     """k, the samples with a new goal for each that keeps its own."""
     success_reward: Real | None = None
-    """For an env without `compute_terminated` that ends on success: the `compute_reward` above which it does."""
+    """The `compute_reward` above which an episode ends. Null: as `compute_terminated` says, or else as is seen."""
 
 
 @register
@@ -27,31 +27,42 @@ class HindsightReplay(Replay):
     """Replays steps as if their goal had been one that was achieved, with reward and termination worked out again."""
 
     Options = HindsightOptions
-    skips_idle, shapes_rewards = False, True
-    stored = by_row = "starts"
+    skips_idle, relabels = False, True
+    stored = by_row = "starts best_going_on best_ending"
     options: HindsightOptions
 
     def __init__(self, options: HindsightOptions, setup: MemorySetup) -> None:
         super().__init__(options, setup)
-        self.task = Goals(setup, options.success_reward)
+        self.task = Goals(setup)
         self.ring.add_column("start", np.int64)  # the time of the episode's first step
         self.ring.add_column("stop", np.int64)  # and the time after its last; 0 until it has ended
         # What the goal does not explain, such as a crash and its cost, holds for any other goal too.
         self.ring.add_column("other_reward", np.float32)
         self.ring.add_column("other_end", np.bool_)
+        for name, shape, dtype in setup.spaces.goal_columns:
+            self.ring.add_column(name, dtype, *shape)
+        self.gain, self.given = setup.spaces.goal_gain, bool(setup.spaces.goal_columns)
         self.starts = np.zeros((setup.sessions, setup.envs), np.int64)
+        # The highest `compute_reward` of the steps that did not terminate, and of those that did.
+        self.best_going_on, self.best_ending = np.full((2, setup.sessions, 1), -np.inf)
 
     def add(self, transition: Transition[np.ndarray]) -> None:
-        ring = self.ring
+        ring, task, now = self.ring, self.task, self.ring.step_rows(self.ring.time)
         for session, env in np.argwhere(transition.first).tolist():
             times = np.arange(max(self.starts[session, env], ring.oldest), ring.time)
             ring.columns["stop"][ring.locate(times, env)[session]] = self.starts[session, env] = ring.time
-        achieved, desired = self.task.achieved(transition.next_obs), self.task.desired(transition.obs)
-        reward, reached = self.task.outcome(achieved, desired)
-        self.task.doubt(desired, reward, transition.reward)
-        values = (self.starts, 0, transition.reward - reward, transition.terminated & ~reached)
+        if self.given:
+            outcome = ring.columns["explained"][now], ring.columns["reached"][now]
+        else:
+            goals = (task.achieved(transition.next_obs), task.desired(transition.obs))
+            achieved, desired = (task.as_given(own.reshape(ring.lanes, -1)) for own in goals)
+            outcome = task.outcome(achieved, desired, {})
+        explained, reached = (values.reshape(self.starts.shape) for values in outcome)
+        for best, steps in ((self.best_going_on, ~transition.terminated), (self.best_ending, transition.terminated)):
+            np.maximum(best, explained.max(1, keepdims=True, initial=-np.inf, where=steps), out=best)
+        values = (self.starts, 0, transition.reward - self.gain * explained, transition.terminated & ~reached)
         for name, column in zip(("start", "stop", "other_reward", "other_end"), values, strict=True):
-            ring.columns[name][ring.step_rows(ring.time)] = np.ravel(column)
+            ring.columns[name][now] = np.ravel(column)
         ring.add(transition)
 
     def sample(self, random: Streams) -> Sample:
@@ -60,21 +71,36 @@ class HindsightReplay(Replay):
         rows, (chance, place) = ring.locate(time, env), np.split(random.fractions(2 * steps.shape[1]), 2, 1)
         stop = np.where(ring.read("stop", rows), ring.read("stop", rows), ring.time)
         starts = {"future": time, "final": stop - 1, "episode": ring.read("start", rows).clip(ring.oldest)}
-        start = starts[self.options.strategy]
-        goal = task.achieved(self._next_frame(ring.locate(start + (place * (stop - start)).astype(np.int64), env)))
-        changed = chance < self.options.goals / (self.options.goals + 1)
+        start, changed = starts[self.options.strategy], chance < self.options.goals / (self.options.goals + 1)
+        sources = ring.locate(start + (place * (stop - start)).astype(np.int64), env)[changed]
+        goal, success = self._achieved(sources), np.broadcast_to(self._success_reward(), changed.shape)[changed]
 
         def outcome(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             reward, over, moved = ring.read("reward", rows), ring.read("terminated", rows), rows[changed]
-            earned, reached = task.outcome(task.achieved(self._next_frame(moved)), goal[changed])
-            reward[changed] = earned + ring.read("other_reward", moved)
-            over[changed] = reached | ring.read("other_end", moved)
+            info = {name[5:]: ring.read(name, moved) for name in ring.layout if name.startswith("info.")}
+            earned, reached = task.outcome(self._achieved(moved), goal, info)
+            other = ring.read("other_reward", moved)
+            other_end = ring.read("other_end", moved) & ((reward[changed] - other) / self.gain <= success)
+            reward[changed], over[changed] = self.gain * earned + other, reached | (earned > success) | other_end
             return self.scaled(reward), over
 
         obs, *middle, next_obs = self.assemble(steps, ring.time, outcome)
         for frames in map(self._frames, (obs, next_obs)):
-            task.desired(frames)[changed] = goal[changed][:, None]
+            task.desired(frames)[changed] = task.achieved(self._next_frame(sources))[:, None]
         return Sample(*map(ring.tensor, (obs, *middle, next_obs)))
+
+    def _success_reward(self) -> float | np.ndarray:
+        """Without `compute_terminated`, success ends an episode if only last steps have been judged so well."""
+        if self.options.success_reward is not None or self.task.terminates:
+            return np.inf if self.options.success_reward is None else self.options.success_reward
+        low, high = np.where(self.best_going_on > -np.inf, self.best_going_on, np.inf), self.best_ending
+        return np.where(high > low, 0.999 * low + 0.001 * np.maximum(high, low), np.inf)
+
+    def _achieved(self, rows: np.ndarray) -> np.ndarray:
+        """As the env itself has them."""
+        if self.given:
+            return self.ring.read("achieved_goal", rows)
+        return self.task.as_given(self.task.achieved(self._next_frame(rows)))
 
     def _next_frame(self, rows: np.ndarray) -> np.ndarray:
         return self.ring.next_obs(rows)[..., -self._frame_size :]
@@ -87,6 +113,3 @@ class HindsightReplay(Replay):
     @cached_property
     def _frame_size(self) -> int:
         return self.setup.spaces.observations.frame_size
-
-    def cautions(self) -> list[str]:
-        return self.task.check()

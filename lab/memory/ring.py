@@ -11,6 +11,7 @@ from lab.compile.arrays import take
 from lab.memory.base import Memory, MemorySetup, Transition
 from lab.ops.streams import to_device
 from lab.regrouping import Part
+from lab.spaces.spaces import Columns
 from lab.state import State, Stateful, capture
 
 
@@ -54,7 +55,7 @@ class Ring(Stateful):
         ring.columns["frame"][: ring.time], ring.columns["final"][ends] = steps.obs, 1 + np.arange(len(ends))
         return ring
 
-    def add_column(self, name: str, dtype: type, *shape: int) -> None:
+    def add_column(self, name: str, dtype: type | str, *shape: int) -> None:
         self.layout[name] = np.dtype((dtype, shape))
 
     @cached_property
@@ -217,8 +218,10 @@ class RingMemory(Memory):
     def add(self, transition: Transition[np.ndarray]) -> None:
         self.ring.add(transition)
 
-    def note_idle(self, idle: np.ndarray) -> None:
-        self.ring.columns["idle"][self.ring.step_rows(self.ring.time)] = idle.ravel()
+    def note(self, columns: Columns) -> None:
+        ring = self.ring
+        for name in columns.keys() & ring.layout.keys():
+            ring.columns[name][ring.step_rows(ring.time)] = columns[name].reshape(-1, *ring.layout[name].shape)
 
     @property
     def nbytes(self) -> int:

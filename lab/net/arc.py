@@ -40,7 +40,7 @@ class ArcOptions(Options):
 class TorchArcNet(nn.Sequential, Net):
     """Any sequence of `torch.nn` layers. Lazy layers work out their input size."""
 
-    Options = ArcOptions
+    Options, default_init = ArcOptions, True
 
     def __init__(self, options: ArcOptions, inputs: Inputs) -> None:
         super().__init__()

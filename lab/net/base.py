@@ -58,6 +58,12 @@ class Net(nn.Module):
     Options: ClassVar[type[base_options.Options]] = base_options.Options
     dueling: ClassVar[bool] = False
     """Whether Q heads on this body are split into a value and advantages."""
+    default_init: ClassVar[bool] = False
+    """Whether an algorithm's default `init_fn` may replace the weights that it is built with."""
+
+
+def takes_default_init(body: type) -> bool:
+    return bool(getattr(body, "default_init", False))  # a body need not be a Net
 
 
 class Broadcast(nn.Module):

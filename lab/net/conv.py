@@ -104,7 +104,7 @@ class ConvOptions(NormOptions):
 class ConvNet(nn.Sequential, Net):
     """Convolutions on each image, then linear layers on their features and the rest of the observation."""
 
-    Options = ConvOptions
+    Options, default_init = ConvOptions, True
 
     def __init__(self, options: ConvOptions, inputs: Inputs) -> None:
         encoder = ImageEncoder(inputs, options.conv_hid_layers, options.hid_layers_activation, options.batch_norm)

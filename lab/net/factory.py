@@ -12,7 +12,7 @@ from torch import nn
 
 from lab import registry
 from lab.errors import SpecError, describe_with_place
-from lab.net.base import Net
+from lab.net.base import Net, takes_default_init
 from lab.net.heads import Head, HeadName, named_head
 from lab.net.model import Model
 from lab.net.network import Network, with_action
@@ -101,7 +101,10 @@ class NetFactory(Stateful):
         try:
             if body:
                 kind, cls = registry.find("net", keys.pop("type", self.net.name))
-                choice = Choice(kind, cls, options_of(cls).model_validate(keys), self.net.added)
+                spared = {} if cls is self.net.cls or takes_default_init(cls) else {"init_fn": None}
+                choice = Choice(
+                    kind, cls, options_of(cls).model_validate(keys), self.net.added.model_copy(update=spared)
+                )
             rule = None if optimizer is None else TypeAdapter(OptimizerSpec).validate_python(optimizer)
         except ValueError as error:
             cause = error.errors()[0]["msg"] if isinstance(error, ValidationError) else error

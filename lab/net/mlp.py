@@ -66,7 +66,7 @@ class MLPOptions(NormOptions):
 class MLPNet(nn.Sequential, Net):
     """Linear layers on the flattened observation."""
 
-    Options = MLPOptions
+    Options, default_init = MLPOptions, True
 
     def __init__(self, options: MLPOptions, inputs: Inputs) -> None:
         norm = BatchRenorm1d if options.batch_renorm else nn.BatchNorm1d if options.batch_norm else None

@@ -62,6 +62,8 @@ class Model(nn.Module):
             for module in (*self.body.modules(), self.output):
                 if isinstance(module, nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d | RecurrentCell):
                     for name, values in module.named_parameters(recurse=False):
+                        if not values.requires_grad:  # frozen weights were put there on purpose
+                            continue
                         if name.startswith("bias"):
                             values.zero_()
                         elif isinstance(module, RecurrentCell):

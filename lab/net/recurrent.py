@@ -131,7 +131,7 @@ class Recurrence(_Cells):
 class RecurrentNet(nn.Sequential, Net):
     """An encoder for each step, then a GRU, LSTM or RNN: over a window of observations, or over the whole episode."""
 
-    Options = RecurrentOptions
+    Options, default_init = RecurrentOptions, True
 
     def __init__(self, options: RecurrentOptions, inputs: Inputs) -> None:
         encoder: list[nn.Module] = []

@@ -209,13 +209,16 @@ class _EachRow:
     def __call__(self, x: Tensor) -> Tensor:
         stack, outputs = self.stack, []
         calls = stack.calls[:, int(stack.training)].add_(1).tolist() if self.random else []
+        generator = torch.cuda.default_generators[x.get_device()] if x.is_cuda else torch.default_generator
+        before = generator.get_state() if self.random else None
         for row, (module, rows) in enumerate(zip(self.modules, x.unbind(), strict=True)):
             if self.random:
-                generator = torch.cuda.default_generators[x.get_device()] if x.is_cuda else torch.default_generator
                 generator.manual_seed(stack.seeds[row] + 2 * calls[row] + stack.training)
             # cuDNN would move a recurrent module's weights out of the stack, and has no gradient in evaluation mode.
             with cudnn.flags(enabled=False) if self.recurrent and x.is_cuda else contextlib.nullcontext():
                 outputs.append(module(rows))
+        if before is not None:  # a change would be taken for an env's draw
+            generator.set_state(before)
         for part, name, home in self.buffers:
             if (current := getattr(part, name)) is not home:  # the module assigned a new tensor
                 setattr(part, name, home.copy_(current.detach()))

@@ -1,7 +1,6 @@
 """Random numbers that belong to one session each."""
 
 import math
-import random
 from collections.abc import Callable, Sequence
 from enum import IntEnum
 
@@ -29,6 +28,8 @@ class Purpose(IntEnum):
     GLOBAL = 6
     COLLECTOR = 7
     RIVAL = 8
+    GOAL = 9
+    RUNG = 10
 
 
 def derive_seed(*path: int) -> int:
@@ -39,12 +40,6 @@ def derive_seed(*path: int) -> int:
 def env_seed(*path: int) -> int:
     """It fits a signed 32-bit integer, as older generators and C libraries need."""
     return derive_seed(*path) % 2**31
-
-
-def seed_global_generators(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    torch.default_generator.manual_seed(seed)
 
 
 class Streams(Stateful):

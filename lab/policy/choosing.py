@@ -11,6 +11,7 @@ from pydash import get
 from lab.errors import SpecError, SpecWarning
 from lab.policy.policy import Policy
 from lab.policy.saved import SavedPolicy
+from lab.secrecy import unmasked
 from lab.store.files import numbered_folders
 from lab.store.policy_files import no_policy, read_policy_file
 from lab.store.records import read_record
@@ -94,7 +95,8 @@ def read_policy(file: Path) -> SavedPolicy:
     content = read_policy_file(file)
     try:
         saved = SavedPolicy.from_content(content, str(file))
-        return replace(saved, spec=saved_spec(run_of(file) or file.parent, saved.spec))
+        spec = unmasked(saved.spec, read_record(file.absolute().parent.parent / "spec.json") if run_of(file) else {})
+        return replace(saved, spec=saved_spec(run_of(file) or file.parent, spec))
     except (LookupError, TypeError):
         raise no_policy(file) from None
 

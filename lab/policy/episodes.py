@@ -15,8 +15,8 @@ from lab.env.carried import GLOBAL_GENERATORS, OwnGlobals
 from lab.env.make import form_of
 from lab.errors import RunError, SpecError, describe_with_place
 from lab.ops.streams import Purpose, env_seed
-from lab.policy.greedy import greedy_episodes
 from lab.policy.saved import SavedPolicy
+from lab.policy.scoring import greedy_episodes, most_steps
 from lab.spaces.actions import Actions
 from lab.spaces.observations import Observations
 from lab.spaces.spaces import Spaces
@@ -38,7 +38,7 @@ class PlayedEpisode:
     score: float = 0.0
     length: int = 0
     cut: bool = False
-    """Whether it reached `meta.eval.max_t` without the env ending it."""
+    """Whether it was ended here, and not by the env."""
     info: dict[str, float] = field(default_factory=dict)
 
 
@@ -91,12 +91,15 @@ def play(
     saved: SavedPolicy, envs: list[Env], count: int, watch: Callable[[], None] = lambda: None
 ) -> Iterator[PlayedEpisode]:
     """Greedy episodes, each from a seed of its own that training never used. `watch` is called at every new state."""
-    agent, meta = saved.build_agent(maskable=False), saved.spec["meta"]
+    agent = saved.build_agent(maskable=False)
+    seed = agent.spec.session_seed(saved.session)  # sessions that shared their episodes would seem to agree
     if not all(values.isfinite().all() for net in saved.weights["nets"][0] for values in net.values()):
         raise RunError(f"{saved.source}: its weights are not finite, so training had diverged. Try another policy.")
-    rounds = [_Rounds(env, meta["seed"], range(row, count, len(envs)), watch) for row, env in enumerate(envs)]
-    spaces, makers = replace(saved.spaces, global_generators=GLOBAL_GENERATORS), iter(rounds)
-    batch = EnvBatch(agent.spec.env, spaces, 1, len(envs), cut_at=meta["eval"]["max_t"], make=lambda: next(makers))
+    rounds = [_Rounds(env, seed, range(row, count, len(envs)), watch) for row, env in enumerate(envs)]
+    # Its envs have their statistics already, and nothing is learned from them.
+    spaces = replace(saved.spaces, global_generators=GLOBAL_GENERATORS, observation_wrappers=(), goal_columns=())
+    makers, cut_at = iter(rounds), most_steps(agent.spec, saved.endless)
+    batch = EnvBatch(agent.spec.env, spaces, 1, len(envs), cut_at=cut_at, make=lambda: next(makers))
 
     def require_no_fault() -> None:
         for fault in batch.take_faults().values():
@@ -107,7 +110,7 @@ def play(
             )
 
     with torch.no_grad():
-        for ended in greedy_episodes(agent, batch, [meta["seed"]], count, [True], require_no_fault):
+        for ended in greedy_episodes(agent, batch, [seed], count, [True], require_no_fault):
             require_no_fault()
             yield replace(rounds[ended.env].finished, score=ended.score, info=ended.info)
     require_no_fault()

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import json
 import logging
 import warnings
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from lab.errors import RunError, SpecError, describe
 from lab.extras import require_extra
 from lab.policy.saved import SavedPolicy
 from lab.policy.standalone import Standalone
+from lab.secrecy import masked
 from lab.store.records import FORMAT_VERSION
 
 FORMATS = ("pt2", "onnx")
@@ -108,7 +110,8 @@ def _describe(saved: SavedPolicy, policy: Standalone) -> dict[str, Any]:
         "frame": saved.frame,
         "inputs": inputs,
         "outputs": outputs,
-        "env": saved.spec["env"],
+        "env": masked(saved.spec["env"]),
+        "wrapper_statistics": json.loads(json.dumps(saved.statistics, default=lambda values: values.tolist())),
     }
 
 

@@ -14,7 +14,7 @@ from lab.ops.streams import Purpose, Streams, derive_seed
 from lab.policy.saved import SavedPolicy
 from lab.policy.standalone import Standalone
 from lab.spaces.leaves import Leaf
-from lab.spaces.masks import flat_mask
+from lab.spaces.masks import mask_flags
 from lab.spec.env_options import is_atari
 
 _ALE_GREY = np.array([0.2989, 0.587, 0.114])
@@ -110,9 +110,8 @@ class Policy:
             raise ValueError(f"{leaves[0].label} has shape {arrays[0].shape}, which is an empty batch.")
         tensors = []
         for leaf, values in pairs:
-            values = np.array(
-                leaf.conform(values, batch), np.int64 if leaf.kind == "one_hot" else np.float32, order="C"
-            )
+            dtype = np.int64 if leaf.kind == "one_hot" else np.float64 if leaf.origin else np.float32
+            values = np.array(leaf.conform(values, batch), dtype, order="C")
             if not np.isfinite(values).all():
                 raise ValueError(f"{leaf.label} is not finite.")
             tensors.append(torch.from_numpy(values.reshape(-1, *leaf.env_shape)))
@@ -126,15 +125,7 @@ class Policy:
         return values
 
     def _mask(self, mask: Any, batch: tuple[int, ...]) -> Tensor:
-        size = self._module.layout.mask_size
-        if not size:
-            raise ValueError(f"action_mask cannot apply to {self._module.actions.kind} actions.")
-        if not batch:
-            return torch.from_numpy(flat_mask(mask, size)[None] != 0)
-        if isinstance(mask, dict) or (isinstance(mask, tuple) and any(map(np.ndim, mask))):  # one for each part
-            parts = [mask[key] for key in sorted(mask)] if isinstance(mask, dict) else mask
-            mask = np.concatenate([np.reshape(part, (*batch, -1)) for part in parts if part is not None], -1)
-        flags = np.asarray(mask) != 0
-        if flags.size != size * batch[0]:
-            raise ValueError(f"action_mask has shape {flags.shape}, but should have shape {(*batch, size)}.")
-        return torch.from_numpy(flags.reshape(-1, size))
+        actions = self._module.actions
+        if not self._module.layout.mask_size:
+            raise ValueError(f"action_mask cannot apply to {actions.kind} actions.")
+        return torch.from_numpy(mask_flags(actions, mask, batch) != 0).view(-1, actions.size)

@@ -15,7 +15,7 @@ from lab.errors import SpecError
 from lab.memory.datasets import flattened
 from lab.policy.episodes import Env, PlayedEpisode, open_env, play
 from lab.policy.saved import SavedPolicy
-from lab.spaces.masks import flat_mask, mask_in
+from lab.spaces.masks import mask_flags, mask_in
 from lab.store.files import write_atomic
 
 
@@ -29,9 +29,9 @@ class _Taped(NamedTuple):
 
 
 class _Taping(gym.Wrapper[Any, Any, Any, Any]):
-    def __init__(self, env: Env, mask_size: int) -> None:
+    def __init__(self, env: Env, saved: SavedPolicy) -> None:
         super().__init__(env)
-        self.mask_size = mask_size
+        self.saved = saved
         self.tapes: list[list[_Taped]] = []
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
@@ -46,9 +46,10 @@ class _Taping(gym.Wrapper[Any, Any, Any, Any]):
         self.tapes[-1].append(_Taped(copy.deepcopy(observation), self._mask(info), taken, *outcome))
         return result
 
-    def _mask(self, info: dict[str, Any]) -> np.ndarray:
-        mask = mask_in(info) if self.mask_size else None
-        return np.ones(self.mask_size, np.int8) if mask is None else flat_mask(mask, self.mask_size).astype(np.int8)
+    def _mask(self, info: dict[str, Any]) -> np.ndarray | None:
+        return (
+            (mask_flags(self.saved.spaces.actions, mask_in(info)) != 0).astype(np.int8) if self.saved.masked else None
+        )
 
 
 class DatasetRecorder:
@@ -57,7 +58,7 @@ class DatasetRecorder:
     def __init__(self, saved: SavedPolicy) -> None:
         if saved.spaces.form in ("team", "duel"):
             raise SpecError(f"{saved.source}: record needs an env of one agent, and this one has several.")
-        self.saved, self.env = saved, _Taping(open_env(saved), saved.spaces.observations.mask_size * saved.masked)
+        self.saved, self.env = saved, _Taping(open_env(saved), saved)
         self.seeds: list[int] = []
 
     def play(self, count: int) -> Iterator[PlayedEpisode]:
@@ -114,5 +115,5 @@ class DatasetRecorder:
                 "rewards": np.array(rewards[1:]),
                 "terminations": np.array(terminations[1:]),
                 "truncations": (np.arange(1, len(tape)) == len(tape) - 1) & (not terminations[-1]),
-                "infos": {"action_mask": np.stack(masks)} if self.env.mask_size else {},
+                "infos": {"action_mask": np.stack(masks)} if self.saved.masked else {},
             }

@@ -11,12 +11,15 @@ import gymnasium as gym
 from lab import registry
 from lab.agent import Agent
 from lab.env.make import make_env
+from lab.env.statistics import Statistics
 from lab.errors import SpecError, blaming, describe
 from lab.processes import torch_threads
+from lab.secrecy import VARIABLE
 from lab.spaces.spaces import Spaces
 from lab.spec.env_options import EnvOptions
 from lab.spec.imports import run_imports
 from lab.spec.resolve import resolve
+from lab.state import State, restore
 
 _COMPONENTS: tuple[tuple[registry.Kind, str, str], ...] = (
     ("algorithm", "algorithm", "name"),
@@ -37,12 +40,17 @@ class SavedPolicy:
     weights: dict[str, Any]
     source: str
     """Where it came from, for messages."""
+    statistics: State
+    """Those of the env's wrappers."""
+    endless: bool
+    """Whether its episodes have been seen not to end."""
 
     @classmethod
     def from_content(cls, content: dict[str, Any], source: str) -> "SavedPolicy":
         weights = {key: content[key] for key in ("nets", "normalizer")}
         spaces = Spaces.from_dict(content["spaces"])
-        return cls(content["spec"], spaces, content["session"], content["frame"], content["return"], weights, source)
+        origin = content["spec"], spaces, content["session"], content["frame"], content["return"]
+        return cls(*origin, weights, source, restore(None, content["wrappers"]), content["endless"])
 
     @property
     def masked(self) -> bool:
@@ -54,6 +62,8 @@ class SavedPolicy:
         self._import_agent_parts()
         spec = copy.deepcopy({key: value for key, value in self.spec.items() if key not in ("search", "study")})
         spec["meta"] |= {"imports": [], "trackers": [], "init_from": None}
+        if "demos" in spec["agent"]:  # never read, but they may be named by a variable that is not set here
+            spec["agent"]["demos"] = VARIABLE.sub("unset", spec["agent"]["demos"])
         return spec
 
     def build_agent(self, maskable: bool = True) -> Agent:
@@ -79,9 +89,11 @@ class SavedPolicy:
         failures = [failure for entry in self.spec["meta"]["imports"] if (failure := _import_failure(entry))]
         with blaming(self.source):
             try:
-                return make_env(EnvOptions.model_validate(self.spec["env"]), render_mode)
+                env = make_env(options := EnvOptions.model_validate(self.spec["env"]), render_mode)
             except SpecError as error:
                 raise (failures[0] if failures else error) from None
+        Statistics(env, options, self.spaces).load(self.statistics, frozen=True)
+        return env
 
     def _import_agent_parts(self) -> None:
         """Runs imports only while a part is unknown, and passes over those that fail: they may be the env's."""

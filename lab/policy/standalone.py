@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 from lab.agent import Agent
 from lab.net.actor import after_past
+from lab.spaces.leaves import nested
+from lab.spaces.masks import mask_flags
 
 
 class Standalone(nn.Module):
@@ -43,10 +45,8 @@ class Standalone(nn.Module):
         frames = torch.cat([leaf.encode(values) for leaf, values in zip(self.layout.leaves, leaves, strict=True)], 1)
         first = hidden = None
         if mask is None and (path := self.layout.mask_path):
-            parts = [
-                (leaf.path, x) for leaf, x in zip(self.layout.leaves, leaves, strict=True) if leaf.path[:1] == path
-            ]
-            mask = torch.cat([values.flatten(1) for _, values in sorted(parts, key=lambda part: part[0])], 1) != 0
+            observation = nested([(leaf.path, x) for leaf, x in zip(self.layout.leaves, leaves, strict=True)])
+            mask = mask_flags(self.actions, observation[path[0]], (frames.shape[0],), torch) != 0
         if state is not None:
             first, hidden = state[:, 0] == 0, state[:, 1 + self.past_size :]
             if self.past_size:

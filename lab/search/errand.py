@@ -14,7 +14,7 @@ from typing import Any, Protocol, get_args
 from lab.errors import SpecError, SpecWarning, describe
 from lab.search.mirror import Mirror
 from lab.search.shipping import Shipment
-from lab.store.trial_record import Failure, SessionState
+from lab.store.trial_record import DIED, Failure, SessionState
 from lab.train.events import Checkpointing, Event, Hear, Note, Refused, Reply
 
 log = logging.getLogger("lab")
@@ -108,7 +108,8 @@ class Errand(logging.Handler):
             self.order.carry_out(shipment, scratch, run, self._hear, self.interrupt)
         except BaseException as error:
             log.debug("%s", traceback.format_exc())
-            self._hear(self.order.trials, [Refused(str(error) if isinstance(error, SpecError) else describe(error))])
+            refused = Refused(str(error)) if isinstance(error, SpecError) else Refused(describe(error), DIED)
+            self._hear(self.order.trials, [refused])
         finally:
             log.removeHandler(self)
             self.through.set()

@@ -37,7 +37,8 @@ def take_over(weak: Path, strong: Path, groups: int) -> None:
     one unbroken run which a schedule of values repeats. Only the session's own record stays."""
     for group in range(groups):
         ours, theirs = Checkpoints(weak, group), Checkpoints(strong, group)
-        own, state = (load_tensors(side.paths()[0], "cpu")["group"] for side in (ours, theirs))
-        ours.save(frame_of(state), {"device": "cpu", "group": state | {"sessions": own["sessions"]}})
+        own, saved = (load_tensors(side.paths()[0], "cpu") for side in (ours, theirs))
+        state = saved["group"] | {"sessions": own["group"]["sessions"]}
+        ours.save(frame_of(state), saved | {"device": "cpu", "group": state})
         for earlier in ours.paths()[1:]:  # of the line that has ended
             earlier.unlink()

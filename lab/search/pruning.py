@@ -1,43 +1,18 @@
-"""How a trial stands partway through, and ASHA's verdict on that, among the trials of one task."""
+"""ASHA's rungs, and its verdict at each among the trials of one task."""
 
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
-from statistics import fmean
 
-import numpy as np
 import optuna
 
-from lab.analysis.trial import TrialResult
 from lab.spec.search_options import ASHA
 from lab.spec.spec import Spec
-
-WINDOW = 0.25
-"""A standing is the mean over this share of the frames before a rung."""
-
-
-def judged_log(spec: Spec, period: int) -> str:
-    """Greedy evaluation, if there is one at least every `period` frames, or no other return."""
-    return "eval" if spec.offline or (spec.meta.eval.episodes and spec.meta.eval.frequency <= period) else "train"
-
-
-def standing(trial: TrialResult, kind: str, start: float, stop: float) -> float | None:
-    """The mean of its sessions' merits between these frames, or their latest. None if one has none, or failed."""
-    means = []
-    for session in trial.sessions:
-        frames, returns = (getattr(session, kind)[name] for name in ("frame", "return"))
-        known = ~np.isnan(returns) & (frames < stop)
-        if session.status == "failed" or not known.any():
-            return None
-        recent = returns[known & (frames > start)]
-        means.append(recent.mean() if len(recent) else returns[known][-1])
-    return trial.sign * fmean(means) if means else None
 
 
 class Pruner:
     def __init__(self, spec: Spec, options: ASHA, most_frames: int) -> None:
         grace, factor = options.grace_period or max(1, spec.session_frames // 10), options.reduction_factor
-        self.kind = judged_log(spec, grace)
         self.rungs: list[int] = []
         while (rung := math.ceil(grace * factor ** len(self.rungs))) < most_frames:
             self.rungs.append(rung)

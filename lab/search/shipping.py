@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from lab.env.components import ShippedComponents
+from lab.spec.imports import is_users_file
 from lab.spec.spec import Spec
 from lab.store.files import write_atomic
 
 LARGEST_DATA_FILE = 10 * 2**20
-_INSTALLED = {"site-packages", "dist-packages"}
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ def _modules_below(folders: set[Path]) -> Iterator[Path]:
         if isinstance(file, str) and file.endswith(".py") and name.partition(".")[0] not in ("lab", "__main__"):
             path, top = Path(file), name.partition(".")[0]
             importable = any(path == folder / f"{top}.py" or path.is_relative_to(folder / top) for folder in folders)
-            if importable and path.is_file() and _INSTALLED.isdisjoint(path.parts):
+            if importable and is_users_file(path):
                 yield path
 
 

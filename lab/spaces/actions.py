@@ -15,7 +15,7 @@ from torch.nn import functional as F
 from lab.errors import SpecError
 from lab.ops.distributions import FORBIDDEN, Categorical, Distribution, Mixed, MultiCategorical, Normal, allowed
 from lab.ops.streams import Streams
-from lab.spaces.leaves import Path
+from lab.spaces.leaves import Path, nested
 
 ActionKind = Literal["Discrete", "MultiDiscrete", "MultiBinary", "Box", "Dict or Tuple"]
 HUGE = 1e10
@@ -31,7 +31,7 @@ class Actions:
     """For each flattened dimension, the least value that the env takes."""
     high: tuple[float, ...]
     parts: tuple[tuple[Path, "Actions"], ...] = ()
-    """Of a Dict or a Tuple, which is one flat vector here: the discrete parts, and then the Boxes."""
+    """Of a Dict or a Tuple, which is one flat vector here: the discrete parts in their order, and then the Boxes."""
 
     @classmethod
     def from_dict(cls, saved: dict[str, Any]) -> "Actions":
@@ -177,15 +177,7 @@ class Actions:
 
     def assembled(self, pieces: Sequence[Any]) -> Any:
         """From a value for each of `parts`."""
-
-        def build(entries: list[tuple[Path, Any]]) -> Any:
-            if not entries[0][0]:
-                return entries[0][1]
-            keys = sorted({path[0] for path, _ in entries})
-            built = {key: build([(path[1:], x) for path, x in entries if path[0] == key]) for key in keys}
-            return tuple(built.values()) if isinstance(keys[0], int) else built
-
-        return build([(path, piece) for (path, _), piece in zip(self.parts, pieces, strict=True)])
+        return nested([(path, piece) for (path, _), piece in zip(self.parts, pieces, strict=True)])
 
     def _pieces(self, action: Any) -> Iterator[tuple["Actions", Any]]:
         ends = itertools.accumulate(len(part.low) for _, part in self.parts)
@@ -226,7 +218,7 @@ def _parts(space: Any, path: Path) -> Iterator[tuple[Path, Actions]]:
     if isinstance(space, spaces.Dict | spaces.Tuple):
         if isinstance(space, spaces.Dict) and not all(isinstance(key, str) for key in space):
             raise SpecError("env.name: the keys of a Dict action should be text. For numbered parts, use a Tuple.")
-        for key, part in sorted(space.items()) if isinstance(space, spaces.Dict) else enumerate(space):
+        for key, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
             yield from _parts(part, (*path, key))
     else:
         yield path, Actions.of(space)

@@ -15,6 +15,8 @@ from lab.errors import SpecError
 from lab.spaces.images import convert_image
 
 Path = tuple[str | int, ...]
+FAR = 1024
+"""Beyond this, float32 can no longer tell a ten-thousandth."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,8 @@ class Leaf:
     channels_last: bool = False
     starts: tuple[int, ...] = ()
     counts: tuple[int, ...] = ()
+    origin: tuple[float, ...] = ()
+    """Taken from each value before it is rounded to float32, so that small changes of a large reading survive."""
 
     @cached_property
     def size(self) -> int:
@@ -86,6 +90,16 @@ class Leaf:
             values = values.astype(np.uint8)
         return values
 
+    def centred_on(self, readings: Sequence[np.ndarray]) -> "Leaf":
+        """With an origin for those of its values that are large, and more precise than float32."""
+        if self.kind != "floats" or np.can_cast(self.env_dtype, np.float32):
+            return self
+        middle = np.nan_to_num(np.median(readings, 0).ravel(), posinf=0, neginf=0)
+        return replace(self, origin=tuple((middle * far).tolist())) if (far := np.abs(middle) > FAR).any() else self
+
+    def shifted(self, values: np.ndarray) -> np.ndarray:
+        return values - np.reshape(self.origin, self.env_shape) if self.origin else values
+
     def encode(self, values: Tensor) -> Tensor:
         """[N, *env_shape] to [N, size] floats."""
         if self.kind == "one_hot":
@@ -95,6 +109,8 @@ class Leaf:
             columns = values.reshape(-1, len(self.counts)).split(1, 1)
             ranges = (torch.arange(start, start + n) for start, n in zip(self.starts, self.counts, strict=True))
             return torch.cat([column == options for column, options in zip(columns, ranges, strict=True)], 1).float()
+        if self.origin:
+            values = values.double() - torch.tensor(self.origin, dtype=torch.float64).view(self.env_shape)
         values, stacked = values.float(), len(self.env_shape) == 4 and len(self.shape) == 3
         if stacked:
             values = values.flatten(0, 1)
@@ -115,6 +131,7 @@ class Leaf:
                 out[offset + int(item) - start] = 1
                 offset += count
         elif self.kind == "floats":
+            values = self.shifted(values)
             out[:] = (np.moveaxis(values, -1, -3) if self.channels_last else values).ravel()
         else:
             out[:] = self.encode(torch.from_numpy(np.array(values, np.float32, order="C")[None]))[0].numpy()
@@ -122,6 +139,15 @@ class Leaf:
     @cached_property
     def _ranges(self) -> tuple[tuple[int, ...], list[int]]:
         return self.starts, [start + count for start, count in zip(self.starts, self.counts, strict=True)]
+
+
+def nested(entries: Sequence[tuple[Path, Any]]) -> Any:
+    """The dicts and tuples that have these values at these paths."""
+    if not entries[0][0]:
+        return entries[0][1]
+    keys = list(dict.fromkeys(path[0] for path, _ in entries))
+    built = {key: nested([(path[1:], x) for path, x in entries if path[0] == key]) for key in keys}
+    return tuple(built[key] for key in range(len(keys))) if set(keys) == set(range(len(keys))) else built
 
 
 def leaves_of(space: Any, resize: Sequence[int] | None, grey: bool, convolutional: bool) -> list[Leaf]:

@@ -1,59 +1,93 @@
-"""Action masks: where envs put them, and the forms that can be obeyed."""
+"""Action masks: where envs put them, and how each of their forms becomes a flag for each choice."""
 
-from collections.abc import Sequence
+import itertools
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from lab.spaces.actions import Actions
 from lab.spaces.leaves import Leaf, Path
 
 KEYS = ("action_mask", "action_masks")
+Parts = Sequence[tuple[Path, Actions]]
 
 
-def given_mask(leaves: Sequence[Leaf], observation: Any, info: dict[str, Any]) -> tuple[Path, Any]:
-    """The mask in the observation, with its path there; or else the one in `info`, or None."""
-    for key in KEYS:
-        if any(leaf.path[:1] == (key,) for leaf in leaves):
-            return (key,), observation[key]
-    return (), mask_in(info)
+def mask_path(leaves: Sequence[Leaf]) -> Path:
+    """Where the observation has its mask, if it has one."""
+    return next(((key,) for key in KEYS if any(leaf.path[:1] == (key,) for leaf in leaves)), ())
 
 
-def mask_in(info: dict[str, Any]) -> Any:
+def mask_in(info: Mapping[str, Any]) -> Any:
     mask = info.get(KEYS[0])
     return info.get(KEYS[1]) if mask is None else mask
 
 
-def flat_mask(mask: Any, size: int) -> np.ndarray:
-    """One value for each choice, which is 0 if that is forbidden. Raises ValueError for any other form."""
+def mask_flags(actions: Actions, mask: Any, batch: tuple[int, ...] = (), library: Any = np) -> Any:
+    """`[*batch, choices]`, with 0 for a forbidden choice. Raises ValueError if the mask cannot be obeyed.
+
+    It is flat, in the order of the action's parts, or nested as the action is. `library` is torch in an export.
+    """
+    if not actions.choices:
+        raise ValueError("the action mask cannot apply to continuous actions. Set env.action_mask to false.")
     try:
-        parts = _parts(mask) if isinstance(mask, dict | tuple | list) else [mask]
-        flags = np.concatenate([np.ravel(part) for part in parts]) if len(parts) != 1 else np.ravel(parts[0])
-    except ValueError:
-        flags = np.array(None)
-    if flags.dtype.kind not in "biuf":
-        problem = "does not hold numbers"
-    elif flags.size != size:
-        problem = f"has {flags.size} value(s)"
-    elif flags.dtype.kind != "b" and not flags.min() >= 0:
-        problem = "holds values below 0"
-    elif size > 2 and flags[-1] == size - 1 and (flags == np.arange(size)).all():
-        problem = "lists the actions by number"
-    else:
-        return flags
-    raise ValueError(
-        f"the action mask {problem}. Give a flag for each of the {size} choices, or set env.action_mask to false."
-    )
+        return _flags(mask, actions.parts or [((), actions)], batch, library)
+    except ValueError as error:
+        raise ValueError(
+            f"the action mask {error}. Give a flag for each of the {actions.size} choices, "
+            "or set env.action_mask to false."
+        ) from None
 
 
-def joined_masks(masks: Any) -> np.ndarray:
-    """`[N, choices]` from a batch, which may have an array for each part."""
-    parts = _parts(masks) if isinstance(masks, dict | tuple) else [masks]
-    return np.concatenate([np.reshape(part, (len(part), -1)) for part in parts], 1)
+def _flags(mask: Any, parts: Parts, batch: tuple[int, ...], library: Any) -> Any:
+    discrete = [part for _, part in parts if part.choices]
+    if mask is None:
+        return library.ones((*batch, sum(part.size for part in discrete)))
+    if batch and isinstance(mask, np.ndarray) and mask.dtype == object:  # a vector env's batch of tuples
+        return np.stack([_flags(own, parts, (), np) for own in mask])
+    keys = list(dict.fromkeys(path[0] for path, _ in parts if path))
+    if isinstance(mask, tuple | list) and set(keys) == set(range(len(mask))) and all(map(_is_nested, mask)):
+        mask = dict(enumerate(mask))
+    if not isinstance(mask, Mapping):
+        return _from_flat(_joined(mask, batch, library), discrete, batch, library)
+    for key in (key for key in mask if key not in keys and not str(key).startswith("_")):
+        raise ValueError(f"has the key {key!r}, which is no part of the action")
+    inner = {key: [(path[1:], part) for path, part in parts if path[0] == key and part.choices] for key in keys}
+    return library.concatenate([_flags(mask.get(key), own, batch, library) for key, own in inner.items() if own], -1)
 
 
-def _parts(mask: Any) -> list[Any]:
-    """One for each dimension, or each part of the action in order. A continuous part has None, or is left out."""
-    if isinstance(mask, dict):
-        mask = [mask[key] for key in sorted(mask)]
-    nested = isinstance(mask, tuple | list)
-    return [part for item in mask if item is not None for part in _parts(item)] if nested else [mask]
+def _is_nested(mask: Any) -> bool:
+    return not np.isscalar(mask)
+
+
+def _joined(mask: Any, batch: tuple[int, ...], library: Any) -> Any:
+    """A tuple has an entry for each dimension or part, with None for a continuous one. In a batch, a list has rows."""
+    if isinstance(mask, tuple if batch else tuple | list) and any(map(_is_nested, mask)):
+        return library.concatenate([_joined(own, batch, library) for own in mask if own is not None], -1)
+    values = mask if hasattr(mask, "astype") else library.asarray(mask)  # a compiled array env's stays as it is
+    if tuple(values.shape[: len(batch)]) != batch:
+        raise ValueError(f"has shape {tuple(values.shape)}, for a batch of {batch[0]}")
+    return values.reshape(*batch, math.prod(values.shape[len(batch) :]))
+
+
+def _from_flat(values: Any, parts: Sequence[Actions], batch: tuple[int, ...], library: Any) -> Any:
+    """Gymnasium masks a bit of a MultiBinary by one number: 0 and 1 fix the bit at that, and 2 leaves it free."""
+    given, known = values.shape[-1], isinstance(values, np.ndarray)
+    if known and values.dtype.kind not in "biuf":
+        raise ValueError("does not hold numbers")
+    if known and values.dtype.kind != "b" and not values.min(initial=0) >= 0:
+        raise ValueError("holds values below 0")
+    if given == sum(part.size for part in parts):
+        if known and given > 2 and values.flat[-1] == given - 1 and (values == np.arange(given)).all():
+            raise ValueError("lists the actions by number")
+        return values
+    sizes = [len(part.choices) if part.kind == "MultiBinary" else part.size for part in parts]
+    if given != sum(sizes) or (known and values.dtype.kind == "b"):  # True could mean "must be 1" or "may be"
+        raise ValueError(f"has {given} value(s)")
+    pieces = []
+    for part, size, end in zip(parts, sizes, itertools.accumulate(sizes), strict=True):
+        piece = values[..., end - size : end]
+        flags = library.stack([piece != 1, piece != 0], -1) if part.kind == "MultiBinary" else piece != 0
+        pieces.append(flags.reshape(*batch, part.size))
+    return library.concatenate(pieces, -1)

@@ -15,7 +15,6 @@ from gymnasium import spaces
 
 from lab.errors import SpecError
 from lab.spaces.leaves import Leaf, Path, leaves_of
-from lab.spaces.masks import flat_mask, joined_masks, mask_in
 
 
 @dataclass(frozen=True)
@@ -69,8 +68,8 @@ class Observations:
         """A view of the features and mask of some frames."""
         return frames[..., self.pixel_count :].view(np.float32) if self.pixel_count else frames
 
-    def write(self, observation: Any, info: dict[str, Any], frame: np.ndarray) -> None:
-        """Raises ValueError if the observation or the mask does not fit."""
+    def write(self, observation: Any, frame: np.ndarray) -> None:
+        """All but the mask. Raises ValueError if the observation does not fit."""
         if type(observation) is np.ndarray and observation.shape == self._plain_shape and observation.dtype.kind == "f":
             frame[:] = observation
             return
@@ -81,11 +80,8 @@ class Observations:
             else:
                 out, floats = floats[: leaf.size], floats[leaf.size :]
             leaf.write(observation, out)
-        if self.mask_size:
-            mask = observation[self.mask_path[0]] if self.mask_path else mask_in(info)
-            floats[:] = 1 if mask is None else flat_mask(mask, self.mask_size)
 
-    def write_all(self, observations: Any, masks: Any, frames: np.ndarray) -> None:
+    def write_all(self, observations: Any, frames: np.ndarray) -> None:
         """`write` for a batch, as a vector env lays it out."""
         if getattr(observations, "shape", ())[1:] == self._plain_shape:
             frames[:] = observations
@@ -98,10 +94,7 @@ class Observations:
                 out, floats = floats[:, : leaf.size], floats[:, leaf.size :]
             values = leaf.conform(leaf.pick(observations), frames.shape[:1])
             as_it_is = leaf.kind != "one_hot" and leaf.shape == leaf.env_shape and not leaf.channels_last
-            out[:] = values.reshape(out.shape) if as_it_is else leaf.encode(torch.tensor(values)).numpy()
-        if self.mask_size:
-            masks = observations[self.mask_path[0]] if self.mask_path else masks
-            floats[:] = 1 if masks is None else joined_masks(masks)
+            out[:] = leaf.shifted(values).reshape(out.shape) if as_it_is else leaf.encode(torch.tensor(values)).numpy()
 
     def blank(self, count: int) -> np.ndarray:
         return np.zeros((count, self.frame_size), self.dtype)
@@ -109,5 +102,5 @@ class Observations:
     @cached_property
     def _plain_shape(self) -> tuple[int, ...] | None:
         """The shape of an observation that is a frame as it stands."""
-        plain = [(leaf.path, leaf.kind, len(leaf.env_shape)) for leaf in self.leaves] == [((), "floats", 1)]
+        plain = [(x.path, x.kind, len(x.env_shape), x.origin) for x in self.leaves] == [((), "floats", 1, ())]
         return (self.frame_size,) if plain and not self.mask_size else None

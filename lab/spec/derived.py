@@ -12,7 +12,7 @@ from lab.spec.load import spec_from_dict
 from lab.spec.resolve import AGENT_KEYS
 from lab.spec.spec import Spec
 
-_META = ("meta.log_frequency", "meta.eval.frequency", "meta.distributed")
+_META = ("meta.log_frequency", "meta.eval.frequency", "meta.eval.max_t", "meta.distributed")
 _SELECTORS = {f"agent.{part}.{selector}" for part, selector in AGENT_KEYS.items()}
 
 

@@ -23,6 +23,20 @@ def is_atari(name: object) -> bool:
     return isinstance(name, str) and bool(re.match(r"(ale_py:)?(ALE/|\w+NoFrameskip-v\d)", name))
 
 
+def is_ale_vector(name: object) -> bool:
+    return isinstance(name, str) and bool(re.fullmatch(r"ale_py[\w.]*:AtariVectorEnv", name))
+
+
+def _by_dotted_path(curriculum: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """`-s env.curriculum.config.slope=...` nests what a spec writes as "config.slope"."""
+    flat: dict[str, Any] = {}
+    for key, value in curriculum.items():
+        nests = isinstance(value, dict) and value and not value.keys() & Schedule.model_fields.keys()
+        for path, own in _by_dotted_path(value, f"{prefix}{key}.").items() if nests else [(f"{prefix}{key}", value)]:
+            flat[path] = flat[path] | own if isinstance(flat.get(path), dict) and isinstance(own, dict) else own
+    return flat
+
+
 class WrapperOptions(Options):
     """A wrapper around each env. A bare name will do."""
 
@@ -98,7 +112,7 @@ class EnvOptions(Options):
     ] = {}
     """Keys of `info`, each with how an episode's values are summed up. Each becomes the column `info.<key>`."""
     curriculum: dict[str, CurriculumSchedule] = {}
-    """Attributes of the env or a wrapper, each with a schedule. Training envs get its value before each reset."""
+    """Attributes of the env or a wrapper, or dotted paths into them, each with a schedule. It is set at each reset."""
     self_play: SelfPlayOptions = SelfPlayOptions()
     """For a turn-based game of two."""
 
@@ -106,6 +120,12 @@ class EnvOptions(Options):
     def names(self) -> list[str]:
         """Of the env and its wrappers."""
         return [self.name, *(wrapper.name for wrapper in self.wrappers)]
+
+    @property
+    def time_limit(self) -> int | None:
+        """That which the spec sets, in either way."""
+        limit = self.max_t or self.kwargs.get("max_episode_steps")
+        return limit if isinstance(limit, int) and limit > 0 else None
 
     @property
     def is_bare(self) -> bool:
@@ -127,6 +147,11 @@ class EnvOptions(Options):
             return given
         if is_atari(given.get("name")):
             given = _ATARI_DEFAULTS | given
+        kwargs = given.get("kwargs", {})
+        if is_ale_vector(given.get("name")) and isinstance(kwargs, dict) and "reward_clipping" not in kwargs:
+            given = {"reward_scale": "sign"} | given | {"kwargs": kwargs | {"reward_clipping": False}}  # true scores
+        if isinstance(given.get("curriculum"), dict):
+            given = given | {"curriculum": _by_dotted_path(given["curriculum"])}
         if given.get("from_pixels"):
             given = _PIXEL_DEFAULTS | given
         given = {"grayscale": bool(given.get("image_downsize"))} | given

@@ -5,6 +5,7 @@ import contextlib
 import hashlib
 import importlib
 import importlib.util
+import re
 import sys
 import sysconfig
 from collections.abc import Iterable
@@ -22,16 +23,33 @@ def locate_imports(entries: Iterable[str], class_names: Iterable[object], folder
 
     A module that lies beside the spec counts as a file, also where only a `module:Class` name mentions it.
     """
-    located = []
+    located, run = [], next((at for at in (folder, folder.parent) if _is_file(at / "run.json")), None)
     for entry in entries:
         beside = folder / (entry if entry.endswith(".py") else f"{entry}.py")
         located.append(str(beside.resolve()) if entry.endswith(".py") or _is_file(beside) else entry)
+    located = stand_ins(run, located) if run else located
     for name in class_names:
         if isinstance(name, str) and ":" in name:
             beside = folder / f"{name.partition(':')[0]}.py"
             if _is_file(beside) and all(Path(entry).name != beside.name for entry in located):
                 located.append(str(beside.resolve()))
     return list(dict.fromkeys(located))
+
+
+def stand_ins(run: Path, imports: list[str]) -> list[str]:
+    """`imports`, with the run's copy in place of each file that has gone, as on another machine."""
+
+    def present(entry: str) -> str:
+        path, folder = Path(entry), run.absolute() / "imports"
+        copies = (folder / folder_apart(path.parent) / path.name, folder / path.name)
+        return entry if _is_file(path) else next((str(copy) for copy in copies if _is_file(copy)), entry)
+
+    return [present(entry) if entry.endswith(".py") else entry for entry in imports]
+
+
+def folder_apart(folder: Path) -> str:
+    """Where the copy of a file goes whose name another folder's has taken."""
+    return hashlib.sha256(bytes(folder)).hexdigest()[:8]
 
 
 def run_imports(entries: Iterable[str]) -> None:
@@ -91,8 +109,20 @@ def files_behind(file: Path, root: Path) -> list[Path]:
 def is_users_file(path: Path) -> bool:
     """Source that is neither installed, nor Python's, nor the lab's."""
     foreign = (Path(__file__).resolve().parents[1], Path(sysconfig.get_path("stdlib")).resolve())
-    installed = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
-    return path.suffix == ".py" and _is_file(path) and not installed and not any(map(path.is_relative_to, foreign))
+    if path.suffix != ".py" or not _is_file(path) or any(map(path.is_relative_to, foreign)):
+        return False
+    installed = any(part.name in _installed_in(part.parent) for part in (path, *path.parents))
+    return not installed and {"site-packages", "dist-packages"}.isdisjoint(path.parts)
+
+
+@cache
+def _installed_in(folder: Path) -> frozenset[str]:
+    """The packages and modules that an installer has put there, as `pip install --target` does in any folder."""
+    names: set[str] = set()
+    with contextlib.suppress(OSError):
+        for record in folder.glob("*.dist-info/RECORD"):
+            names.update(re.findall(r"(?m)^[^/,]+", record.read_text(errors="replace")))
+    return frozenset(names - {".."})
 
 
 @cache

@@ -28,13 +28,13 @@ class EvalOptions(Options):
     frequency: PositiveCount = 10_000
     """Frames between evaluations; there is always one at the end. By default a tenth of the run."""
     episodes: Annotated[Count, Field(le=MAX_EPISODES)] = 10
-    """Episodes for each session. 0 turns evaluation off."""
+    """Episodes for each session. 0 turns evaluation off, but for a last one where training returns would mislead."""
     final_episodes: Annotated[int, *count_up_to(MAX_EPISODES)] | None = None
     """Episodes in the last evaluation, which gives the score. Null: `episodes`."""
     num_envs: Annotated[int, *count_up_to(4096)] = 10
     """The most envs that a session plays at once. Each plays a fixed share of the episodes."""
-    max_t: PositiveCount = 30_000
-    """Cut an evaluation episode at this many steps, in case the env never ends it."""
+    max_t: PositiveCount | None = None
+    """Cut an evaluation episode at this many steps. Null: only an episode that never seems to end is cut."""
     video: bool = False
     """Record an episode of each session at each evaluation."""
     env: dict[str, Any] = {}
@@ -79,6 +79,8 @@ class RunOptions(Options):
     """Sessions (seeds) in a trial."""
     seed: Count = 0
     """Every session's seed derives from this."""
+    defaults: Annotated[Literal["1.1", "1.2"], BeforeValidator(str)] = "1.2"
+    """The release whose defaults fill in the keys that are left out. A stored run keeps those that it began with."""
     log_frequency: PositiveCount = 1000
     """Frames between rows of train.csv. By default a hundredth of the run."""
     eval: EvalOptions = EvalOptions()
@@ -88,7 +90,7 @@ class RunOptions(Options):
     checkpoint_frequency: PositiveCount | None = None
     """Frames between checkpoints. Null: about once a minute, or less often if that would cost over 3% of the time."""
     stop_at_return: Real | None = None
-    """End a session once the mean return of its last 100 episodes reaches this."""
+    """End a session once its last 100 training episodes, and then 100 greedy ones, reach this mean return."""
     random_baseline: bool = True
     """After training, score a random policy for the graphs and metrics, in at most a tenth of the trial's frames."""
     init_from: str | None = None

@@ -33,7 +33,11 @@ def for_rows(rows: Sequence[Spec], made: list[RowNumber]) -> Spec:
         if not (first := choices[0]):
             return None
         options = first.options if part.endswith("net") else merged([one.options for one in choices], made)
-        return replace(first, options=options, added=merged([one.added for one in choices], made))
+        return replace(
+            first,
+            options=replace(first, options=options).with_secrets(),
+            added=merged([one.added for one in choices], made),
+        )
 
     parts = {part: choice(part) for part in ("algorithm", "net", "critic_net", "memory")}
     return replace(rows[0], **parts, env=merged([spec.env for spec in rows], made))

@@ -31,7 +31,10 @@ def plain(value: Any) -> Any:
         if characters > MAX_TEXT:
             raise SpecError(f"holds more than {MAX_TEXT:,} characters, counting each use of an alias. Split it up.")
         if type(item).__module__ == "numpy" and getattr(item, "size", math.inf) <= MAX_VALUES:
-            item = item.tolist()
+            is_array = _is_argument(path) and item.ndim and item.dtype.kind in "biuf"
+            item = {"$array": item.tolist(), "dtype": item.dtype.name} if is_array else item.tolist()
+        elif isinstance(item, tuple) and _is_argument(path):
+            item = {"$tuple": list(item)}  # an env gets what the caller gave
         if isinstance(item, Mapping):
             return {_key(key, path): copy(inner, (*path, str(key))) for key, inner in item.items()}
         if isinstance(item, list | tuple):
@@ -39,6 +42,12 @@ def plain(value: Any) -> Any:
         return _scalar(item, path)
 
     return copy(value, ())
+
+
+def _is_argument(path: tuple[str, ...]) -> bool:
+    """Of an env or a wrapper, and neither spelled out already nor a search's list of values."""
+    keys = ".".join(path).split(".")
+    return "kwargs" in keys[:-1] and "$array" not in keys and keys[-1] != "$tuple" and "__" not in keys[-1]
 
 
 def walk(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:

@@ -1,6 +1,9 @@
-"""Keeps the meaning of specs that release 1.0 saved, which lack the keys that have been added since."""
+"""Keeps the meaning of specs that earlier releases saved, which lack the keys that have been added since."""
 
 from typing import Any
+
+from lab.options import Options
+from lab.spec.env_options import EnvOptions, is_ale_vector
 
 _RECURRENT_KEYS = (
     *("type", "cell_type", "conv_hid_layers", "fc_hid_layers", "rnn_hidden_size", "rnn_num_layers", "seq_len"),
@@ -8,11 +11,23 @@ _RECURRENT_KEYS = (
 )
 
 
-def complete_released(agent: dict[str, Any]) -> None:
+def defaults_of_1_1(defaults: dict[str, dict[str, Any]], options: type[Options]) -> dict[str, dict[str, Any]]:
+    """An algorithm's `defaults` as they were. `_choose` reads `any_init`: `init_fn` then applied to users' nets too."""
+    fitted = {key: value for key, value in (("v_min", -10), ("v_max", 10)) if key in options.model_fields}
+    support = {key: value for key, value in fitted.items() if options.model_fields[key].default is None}
+    return defaults | {
+        "algorithm": support | defaults.get("algorithm", {}),
+        "net": defaults.get("net", {}) | {"any_init": True},
+    }
+
+
+def complete_released(agent: dict[str, Any], env: Any = None) -> None:
     """RecurrentNet had no `batch_renorm`, so stored weights fit only nets without it, CrossQ's critics included.
 
-    A saved block is known by having all of its other keys written out.
+    ALE's vector env clipped its rewards. A saved block is known by having all of its other keys written out.
     """
+    if isinstance(env, dict) and is_ale_vector(env.get("name")) and env.keys() >= EnvOptions.model_fields.keys():
+        env["kwargs"].setdefault("reward_clipping", True)
     for key in ("net", "critic_net"):
         block, algorithm = agent.get(key), agent.get("algorithm")
         if isinstance(block, dict) and "batch_renorm" not in block and block.keys() >= set(_RECURRENT_KEYS):

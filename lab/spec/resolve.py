@@ -11,15 +11,17 @@ from pydantic import ValidationError
 from lab import registry
 from lab.algorithm.off_policy import OffPolicy
 from lab.errors import SpecError, blaming, suggest
+from lab.net.base import takes_default_init
 from lab.net.options import CriticOptions, SharedBodyOptions, TrainingOptions
 from lab.options import Options, over_default
 from lab.registry import Choice, options_of
+from lab.secrecy import VARIABLE, is_secret
 from lab.spec.env_options import EnvOptions
 from lab.spec.imports import locate_imports, run_imports
 from lab.spec.messages import explain, hint, shown, with_home
 from lab.spec.meta_options import MetaOptions
 from lab.spec.plain import walk
-from lab.spec.released import complete_released
+from lab.spec.released import complete_released, defaults_of_1_1
 from lab.spec.spec import Spec
 from lab.spec.study_options import StudyOptions, complete_from_study
 
@@ -27,6 +29,7 @@ Model = TypeVar("Model", bound=Options)
 SPEC_KEYS = ("name", "agent", "env", "meta", "search", "study")
 AGENT_KEYS = {"algorithm": "name", "memory": "name", "net": "type", "critic_net": "type"}
 """Each part, and the key that names its class."""
+_READ_LATE = r"\b(kwargs|wrappers|trackers|demos|notes)(\b|__)"
 CRITIC_INHERITS = ("optim_spec", "lr_scheduler_spec", "clip_grad_val")
 
 
@@ -42,10 +45,11 @@ def _resolve(raw: Any, folder: Path, source: str) -> Spec:
     if not isinstance(name, str) or not name.strip():
         raise SpecError("name: should be some text.")
     _locate_other_demos(raw, folder)
+    _check_environment_variables(raw)
     study = raw.get("study")
     named = complete_from_study(raw, validate(StudyOptions, study, "study"), folder) if study else []
     agent = _block(raw.get("agent"), "agent", (*AGENT_KEYS, "demos"))
-    complete_released(agent)
+    complete_released(agent, raw.get("env"))
     env = validate(EnvOptions, _block(raw.get("env"), "env"), "env")
 
     written_meta = _block(raw.get("meta"), "meta")
@@ -62,7 +66,10 @@ def _resolve(raw: Any, folder: Path, source: str) -> Spec:
         MetaOptions, algorithm_class.defaults(env.num_envs, env.max_frame).get("meta", {}) | written_meta, "meta"
     )
     frames = -(-env.max_frame // (meta.max_session if meta.distributed else 1))
-    defaults = algorithm_class.defaults(env.num_envs, frames)
+    defaults, written_eval = algorithm_class.defaults(env.num_envs, frames), written_meta.get("eval") or {}
+    evaluation: dict[str, Any] = {"frequency": max(1, frames // 10)}
+    if meta.defaults == "1.1":
+        defaults, evaluation["max_t"] = defaults_of_1_1(defaults, options_of(algorithm_class)), 30_000
 
     algorithm = _choose("algorithm", given, defaults.get("algorithm", {}), "agent.algorithm", "name", Options)
     net, critic_net = _nets(agent, algorithm, defaults.get("net", {}), defaults.get("critic_net", {}))
@@ -75,8 +82,7 @@ def _resolve(raw: Any, folder: Path, source: str) -> Spec:
     filled: dict[str, Any] = {"imports": imports}
     if "log_frequency" not in written_meta:
         filled["log_frequency"] = max(1, frames // 100)
-    if "frequency" not in (written_meta.get("eval") or {}):
-        filled["eval"] = meta.eval.model_copy(update={"frequency": max(1, frames // 10)})
+    filled["eval"] = meta.eval.model_copy(update={key: x for key, x in evaluation.items() if key not in written_eval})
     if meta.init_from:
         filled["init_from"] = str(
             (folder / meta.init_from if _exists(folder / meta.init_from) else Path(meta.init_from)).absolute()
@@ -104,6 +110,16 @@ def _resolve(raw: Any, folder: Path, source: str) -> Spec:
             "on them and set meta.init_from."
         )
     return spec
+
+
+def _check_environment_variables(raw: dict[str, Any]) -> None:
+    """Elsewhere a value has to be stored, or the run could not say what it did."""
+    for path, value in walk(raw):
+        if isinstance(value, str) and VARIABLE.search(value) and not (re.search(_READ_LATE, path) or is_secret(path)):
+            raise SpecError(
+                f"{path}: an environment variable is never stored, so it can stand only in the kwargs of an env or a "
+                "wrapper, in agent.demos, in a tracker's options, and for a secret. Give this value with -s."
+            )
 
 
 def _locate_other_demos(raw: dict[str, Any], folder: Path) -> None:
@@ -181,6 +197,8 @@ def _choose(
     own = options_of(cls)
     known = (*own.model_fields, *added.model_fields)
     values = {field: value for field, value in defaults.items() if field in known}
+    if kind == "net" and not (takes_default_init(cls) or defaults.get("any_init")):
+        values.pop("init_fn", None)
     values |= {field: over_default(value, values.get(field)) for field, value in given.items() if field != key}
     for field in (field for field in values if field not in known):
         where = f"{path}.{field}"

@@ -99,6 +99,6 @@ class SearchOptions(Options):
     search_time_budget: Positive | None = None
     """Seconds after which running trials stop and no more are drawn. Re-training comes on top."""
     search_retrain: Count = 3
-    """How many of the best trials are trained again on fresh seeds. 0 turns that off."""
+    """How many of the best trials have a run-off on fresh seeds. Its winner is scored on others. 0 turns that off."""
     search_keep: Count = 3
     """How many of the best trials keep their checkpoints. Every trial keeps its policies."""

@@ -62,13 +62,19 @@ class Spec:
         return bool(self.algorithm.cls.is_offline(self.algorithm.options))
 
     @property
+    def relabels(self) -> bool:
+        """Whether its memory gives steps other goals."""
+        return bool(self.memory and self.memory.cls.relabels)
+
+    @property
     def step_frames(self) -> int:
         """How far the clock moves at a time."""
         return (self.offline and self.memory and self.memory.get("batch_size")) or self.env.num_envs
 
     @property
     def eval_env(self) -> EnvOptions:
-        return EnvOptions.model_validate(self.env.for_evaluation(self.meta.eval.env))
+        """The task that it is scored on."""
+        return EnvOptions.model_validate(self.env.for_evaluation(self.meta.eval.env if self.meta.eval.episodes else {}))
 
     @property
     def convolutional(self) -> bool:

@@ -11,6 +11,7 @@ import pydash
 from lab.errors import SpecError, SpecWarning, blaming, suggest
 from lab.spec.derived import as_written
 from lab.spec.load import spec_from_dict
+from lab.spec.meta_options import LabelOptions
 from lab.spec.resolve import validate
 from lab.spec.search_options import MAX_TRIALS, PBT, SearchOptions
 from lab.spec.search_space import SearchSpace, parse_search
@@ -18,7 +19,7 @@ from lab.spec.spec import Spec
 from lab.spec.study_options import StudyOptions
 
 MAX_CELLS = 2000
-_COMMON = (*SearchOptions.model_fields, "seed", "max_session", "imports", "tags", "notes", "reference_scores")
+_COMMON = (*SearchOptions.model_fields, "seed", "max_session", "imports", "defaults", *LabelOptions.model_fields)
 
 
 @dataclass(frozen=True)

@@ -10,31 +10,52 @@ from lab.algorithm.policy_value import PolicyValue
 from lab.algorithm.ppo import PPO
 from lab.algorithm.sil import SelfImitation
 from lab.memory.prioritized import PrioritizedReplay, SumTree
+from lab.spaces.spaces import Spaces
 from lab.spec.spec import Spec
 from lab.state import State
 
 ARRAY = "__array__"
 
 
-def upgrade_checkpoint(state: State | None, spec: Spec) -> State | None:
-    """`state` as `Checkpoints.load` gives it, changed in place. Its file stays as it is."""
+def upgrade_checkpoint(state: State | None, spec: Spec, spaces: Spaces) -> State | None:
+    """`state` as `Checkpoints.load` gives it, changed in place. Its file stays as it is. `spaces` are its policies'."""
     if state and state["format_version"] == 1:
         _agent_to_format_2(state["group"]["agent"], spec)
         for session in state["group"]["sessions"]:
             session["unlogged_env_return"] = math.nan if session["unlogged"][0] else 0.0
-            for policy in session["policies"].values():
-                upgrade_weights(policy)
         envs = state["group"]["envs"]
         if envs["copies"] and not any(isinstance(copy[0], list) for copy in envs["copies"] if copy):  # no array env
             envs["copies"] = [copy and (*copy, {}) for copy in envs["copies"]]
         state["format_version"] = 2
+    if state and state["format_version"] == 2:
+        _group_to_format_3(state["group"], spaces)
+        state |= {"spaces": spaces.to_dict(), "format_version": 3}
     return state
 
 
-def upgrade_weights(policy: dict[str, Any]) -> None:
-    """Format 1 had no names for heads."""
+def upgrade_policy(policy: dict[str, Any]) -> None:
+    """Format 1 had no names for heads, and format 2 no statistics of wrappers."""
     for state in (state for net in policy["nets"] for state in net if "heads.log_std" in state):
         state["heads.policy.log_std"] = state.pop("heads.log_std")
+    policy.setdefault("wrappers", {})
+    policy.setdefault("endless", False)
+
+
+def _group_to_format_3(group: State, spaces: Spaces) -> None:
+    for session in group["sessions"]:
+        (count, returns, lengths), beneath = session["unlogged"], session.pop("unlogged_env_return")
+        sums = {"return": returns, "length": lengths, "env_return": beneath} if count else {}
+        session["unlogged"] = {name: [total, count] for name, total in sums.items() if math.isfinite(total)}
+        session["unlogged"] |= session.pop("unlogged_info", {})
+        for policy in session["policies"].values():
+            upgrade_policy(policy)
+    envs = group["envs"]
+    for values in envs.get("info", {}).values():  # they were each copy's, and are now each seat's
+        values[ARRAY] = values[ARRAY].unsqueeze(1).repeat(1, spaces.agents, 1)
+    # A vector env's copies had four parts like any other's, but a flag in second place.
+    envs["copies"] = [(*copy, {}) if copy and isinstance(copy[1], bool) else copy for copy in envs["copies"]]
+    if overlap := group.get("overlap"):
+        overlap["steps"] = [(*step[:-1], {} if step[-1] is None else {"idle": step[-1]}) for step in overlap["steps"]]
 
 
 def _agent_to_format_2(agent: State, spec: Spec) -> None:

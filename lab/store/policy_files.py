@@ -5,9 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from lab.errors import SpecError
+from lab.secrecy import masked
 from lab.spaces.spaces import Spaces
+from lab.state import capture
 from lab.store.checkpoints import load_tensors, save_tensors
-from lab.store.migrations import upgrade_weights
+from lab.store.migrations import upgrade_policy
 from lab.store.records import require_format
 
 
@@ -18,7 +20,9 @@ class PolicyFiles:
     spaces: Spaces
 
     def content(self, session: int, policy: dict[str, Any]) -> dict[str, Any]:
-        return {"spec": self.spec, "spaces": self.spaces.to_dict(), "session": session, **policy}
+        """A policy is made to be shared, so its spec has no secrets."""
+        own = policy | {"wrappers": capture(policy["wrappers"])}
+        return {"spec": masked(self.spec), "spaces": self.spaces.to_dict(), "session": session, **own}
 
     def save(self, session: int, policies: dict[str, dict[str, Any]]) -> None:
         """Until a session has both policies, the one stands in for the other."""
@@ -37,7 +41,7 @@ def read_policy_file(file: Path) -> dict[str, Any]:
         raise no_policy(file) from None
     require_format(content, file)
     try:
-        upgrade_weights(content)
+        upgrade_policy(content)
     except (LookupError, TypeError):
         raise no_policy(file) from None
     return content

@@ -8,7 +8,7 @@ from typing import Any
 from lab.errors import SpecError
 from lab.store.files import write_atomic
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _SHAPES: dict[str, Any] = {
     "run.json": {"name": str, "mode": str, "status": str, "errors": [{"message": str}]},
     "trial.json": {"trial": int, "status": str, "sessions": [{"session": int, "status": str, "frame": int}]},
@@ -39,6 +39,8 @@ def read_record(path: Path) -> dict[str, Any]:
         require_format(record, path)
     if problem := _misshapen(record, _SHAPES[path.name], ""):
         raise SpecError(f"{path}: {problem}. Restore the file from a copy.")
+    if path.name == "spec.json":
+        record["meta"].setdefault("defaults", "1.1")  # formats 1 and 2 did not say
     return record
 
 

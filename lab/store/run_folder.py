@@ -14,10 +14,11 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from lab.errors import SpecError
+from lab.spec.imports import stand_ins
 from lab.spec.spec import Spec
 from lab.store.files import numbered_folders
 from lab.store.records import FORMAT_VERSION, read_record, write_json, write_spec
-from lab.store.user_code import keep_code, stand_ins
+from lab.store.user_code import keep_code
 
 log = logging.getLogger("lab")
 _PACKAGES = ("lockstep-lab", "torch", "numpy", "gymnasium", "ray", "mujoco", "ale-py", "Box2D")
@@ -40,6 +41,13 @@ def saved_spec(path: Path, spec: dict[str, Any] | None = None) -> dict[str, Any]
 def trial_records(run: Path) -> dict[Path, dict[str, Any]]:
     """By folder, in order. One is empty if its trial has yet to write it."""
     return {folder: read_record(folder / "trial.json") for folder in numbered_folders(run, "t").values()}
+
+
+def write_labels(run: Path, labels: dict[str, Any]) -> None:
+    """Sets these keys of `meta` in the run's spec and in each trial's."""
+    for folder in (run, *numbered_folders(run, "t").values()):
+        if spec := read_record(folder / "spec.json"):
+            write_spec(folder, spec | {"meta": spec["meta"] | labels})
 
 
 class _LogFile(logging.FileHandler):

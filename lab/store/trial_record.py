@@ -1,16 +1,18 @@
 """trial.json: how a trial is run, and how far each of its sessions has come."""
 
 import logging
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from lab.secrecy import scrubbed
 from lab.spec.spec import Spec
 from lab.store.records import FORMAT_VERSION, read_record, write_json
 
 log = logging.getLogger("lab")
 Status = Literal["running", "done", "stopped", "failed", "interrupted"]
-LOST_WORKER = "ray_worker"
-"""The `field` of an error that says nothing about the trial's values, so that a resume tries it again."""
+LOST_WORKER, DIED = "ray_worker", "process"
+"""The `field` of errors that may say nothing about the trial's values, so that a resume tries it again."""
 
 
 class Failure(NamedTuple):
@@ -31,8 +33,20 @@ class SessionState(NamedTuple):
 def is_settled(record: dict[str, Any]) -> bool:
     """Whether a resume leaves the trial as it is."""
     if record.get("status") == "failed":
-        return all(error.get("field") != LOST_WORKER for error in record["errors"])
+        return not has_died(record) and all(error.get("field") != LOST_WORKER for error in record["errors"])
     return record.get("status") in ("done", "stopped") and record.get("stop_reason") != "time_budget"
+
+
+def has_died(record: dict[str, Any]) -> bool:
+    """Whether all its sessions failed, and only because their processes died."""
+    statuses = {session["status"] for session in record.get("sessions", ())}
+    return statuses == {"failed"} and {error.get("field") for error in record["errors"]} == {DIED}
+
+
+def earlier_ends(record: Mapping[str, Any]) -> list[int]:
+    """The frames at which the trial has been done, before it was made longer."""
+    done = (session["frame"] for session in record.get("sessions", ()) if session["status"] == "done")
+    return sorted({*record.get("ends", ()), *done})
 
 
 def recipe(labels: dict[str, Any]) -> dict[str, Any]:
@@ -44,12 +58,13 @@ def recipe(labels: dict[str, Any]) -> dict[str, Any]:
 class TrialRecord:
     def __init__(self, folder: Path, trial: int, spec: Spec | None, labels: dict[str, Any]) -> None:
         """A folder that has a record keeps its sessions' progress. Values that make no spec have no sessions."""
-        self.path = folder / "trial.json"
+        self.path, self.spec = folder / "trial.json", spec.to_dict() if spec else labels
         self.failures: list[SessionState] = []
         fresh = {"format_version": FORMAT_VERSION, "trial": trial, "searched": {}, "retrain_of": None, "pack": [trial]}
         fresh |= {"shared_model": bool(spec and spec.meta.distributed), "random_return": None}
         self.data: dict[str, Any] = fresh | read_record(self.path) | labels
         self.data |= {"format_version": FORMAT_VERSION, "status": "running", "stop_reason": None, "errors": []}
+        self.data["ends"] = earlier_ends(self.data)
         sessions: Any = self.data.setdefault("sessions", [])
         grows = bool(spec and 0 < len(sessions) < spec.meta.max_session)
         for session in sessions:
@@ -82,7 +97,7 @@ class TrialRecord:
                 self.add_error(state.failure, state.session, state.frame)
 
     def add_error(self, failure: Failure, session: int | None = None, frame: int | None = None) -> None:
-        trial = self.data["trial"]
+        trial, failure = self.data["trial"], failure._replace(message=scrubbed(failure.message, self.spec))
         self.data["errors"].append({"trial": trial, "session": session, "frame": frame, **failure._asdict()})
         where = f"Trial {trial}" if session is None else f"Trial {trial}, session {session} failed at frame {frame}"
         log.error("%s: %s", where, failure.message)

@@ -13,7 +13,7 @@ from typing import Any
 import gymnasium as gym
 
 from lab import registry
-from lab.spec.imports import files_behind, is_users_file
+from lab.spec.imports import files_behind, folder_apart, is_users_file
 from lab.spec.spec import Spec
 from lab.store.files import write_atomic
 
@@ -44,17 +44,6 @@ def changed_files(run: Path, imports: list[str]) -> list[Path]:
     """Those of the imported files that are not as the run's copies are. Runs nothing."""
     copies = {path: run / "imports" / name for path, name in _names(_imported(imports)).items()}
     return [path for path, copy in copies.items() if copy.is_file() and not _same(copy.read_bytes(), path.read_bytes())]
-
-
-def stand_ins(run: Path, imports: list[str]) -> list[str]:
-    """`imports`, with the run's copy in place of each file that has gone, as on another machine."""
-
-    def present(entry: str) -> str:
-        path, folder = Path(entry), run.absolute() / "imports"
-        copies = (folder / _apart(path.parent) / path.name, folder / path.name)
-        return entry if path.is_file() else next((str(copy) for copy in copies if copy.is_file()), entry)
-
-    return [present(entry) if entry.endswith(".py") else entry for entry in imports]
 
 
 def _sources(specs: Sequence[Spec]) -> dict[str, Sources]:
@@ -99,13 +88,8 @@ def _names(roots: dict[Path, Path], first: list[Path] | None = None) -> dict[Pat
     names: dict[Path, str] = {}
     for file in dict.fromkeys([*(first or ()), *roots]):
         name = file.relative_to(roots[file]).as_posix()
-        names[file] = f"{_apart(roots[file])}/{name}" if name in names.values() else name
+        names[file] = f"{folder_apart(roots[file])}/{name}" if name in names.values() else name
     return names
-
-
-def _apart(folder: Path) -> str:
-    """Where a file goes whose name another folder's has taken."""
-    return hashlib.sha256(bytes(folder)).hexdigest()[:8]
 
 
 def _methods(cls: type) -> bytes:

@@ -67,7 +67,7 @@ def _train(spec: Spec, compiled: bool, numbers: Sequence[int], scales: Sequence[
                 agent.learn_offline()
                 continue
             transition = envs.step(agent.act(envs.obs, envs.first))
-            agent.observe(transition._replace(reward=transition.reward * np.array(scales)[:, None]), envs.idle)
+            agent.observe(transition._replace(reward=transition.reward * np.array(scales)[:, None]), envs.columns)
         if fault := envs.take_faults().get(row):
             raise AssertionError(f"{spec.algorithm.name}: a session that was left alone failed: {fault.message}")
         return start, weights()

@@ -10,7 +10,8 @@ import numpy as np
 from gymnasium.spaces import Discrete
 
 from lab.env.make import make_env
-from lab.spaces.masks import flat_mask, mask_in
+from lab.spaces.actions import Actions
+from lab.spaces.masks import mask_flags, mask_in
 from lab.spec.spec import Spec
 from lab.testing.tasks import BOX_ACTIONS
 
@@ -30,7 +31,7 @@ def with_demos(spec: Spec, seed: int = 0) -> Iterator[Spec]:
         for _ in range(STEPS):
             action, best = env.action_space.sample(), getattr(getattr(env.unwrapped, "state", None), "best", None)
             if isinstance(env.action_space, Discrete) and (mask := mask_in(info)) is not None:
-                action = env.action_space.sample((flat_mask(mask, int(env.action_space.n)) > 0).astype(np.int8))
+                action = env.action_space.sample((mask_flags(Actions.of(env.action_space), mask) > 0).astype(np.int8))
             if best is not None and random.random() < SKILL:
                 action = np.full_like(action, BOX_ACTIONS[best] if np.ndim(action) else best)
             after, reward, terminated, truncated, info = env.step(action)

@@ -85,8 +85,8 @@ def quick_spec(agent: AgentBlock, env: Mapping[str, Any]) -> Spec:
 
 @contextmanager
 def started(spec: Spec, numbers: Sequence[int], compiled: bool = True) -> Iterator[SessionGroup]:
-    """A group ready to step, on one thread as in a run. torch's generator, which dropout reseeds, is put back."""
-    with torch.no_grad(), torch.random.fork_rng(devices=[]), np.errstate(all="ignore"), ExitStack() as stack:
+    """A group ready to step, on one thread as in a run."""
+    with torch.no_grad(), np.errstate(all="ignore"), ExitStack() as stack:
         stack.enter_context(torch_threads(1))
         group = SessionGroup(spec, spaces_of(spec), numbers)
         stack.callback(group.envs.close)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from lab.errors import SpecError, describe
 from lab.registry import Choice
+from lab.secrecy import masked, scrubbed
 from lab.spec.spec import Spec
 from lab.store.files import folder_stem
 from lab.store.logs import Report
@@ -70,7 +71,7 @@ class _Courier:
         tracker = None
         with self._guard():
             self.folder.mkdir(parents=True, exist_ok=True)
-            tracker = self.choice.cls(self.choice.options, self.spec.to_dict(), self.folder)
+            tracker = self.choice.cls(self.choice.with_secrets(), masked(self.spec.to_dict()), self.folder)
         self.started.set()
         if tracker is None:
             return
@@ -107,7 +108,12 @@ class _Courier:
     def _drop(self, reason: str) -> None:
         if not self.dropped:
             self.dropped = True
-            log.warning("Trial %d goes on without its %s tracker: %s", self.trial, self.choice.name, reason)
+            log.warning(
+                "Trial %d goes on without its %s tracker: %s",
+                self.trial,
+                self.choice.name,
+                scrubbed(reason, self.spec.to_dict()),
+            )
 
 
 def _status(folder: Path) -> str:

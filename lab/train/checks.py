@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Literal
 
-from lab.agent import CANNOT_SKIP, Agent
+from lab.agent import CANNOT_SKIP, CANNOT_WAIT, Agent
 from lab.env.inspection import Findings, inspect_env
 from lab.env.make import load_env_code
 from lab.errors import SpecError, SpecWarning, blaming
@@ -13,7 +13,8 @@ from lab.ops.streams import Purpose, env_seed
 from lab.processes import apart, torch_threads
 from lab.spaces.spaces import Spaces
 from lab.spec.env_options import EnvOptions
-from lab.spec.packing import check_value_schedule
+from lab.spec.packing import at_frame, check_value_schedule
+from lab.spec.search_options import PBT
 from lab.spec.spec import Spec
 from lab.train import resources
 from lab.train.evaluation import spare_steps
@@ -41,9 +42,11 @@ def check(
         _require_within_limits(spec)
         check_value_schedule(spec)
         for tracker in spec.trackers:
-            tracker.cls.check(tracker.options)
+            tracker.cls.check(tracker.with_secrets())
         findings = _inspect(spec, depth, here)
         spaces = findings.spaces
+        for doubt in () if resuming else findings.doubts:
+            raise SpecError(doubt)
         try:
             agent = Agent(spec, spaces, [0])
         except MemoryError as error:
@@ -55,12 +58,17 @@ def check(
             check_initial_weights(agent)
         if findings.has_gaps and not agent.algorithm.skips_idle:
             raise SpecError(f"agent.algorithm.name: {CANNOT_SKIP}")
+        if findings.pays_late and agent.algorithm.memory and agent.algorithm.memory.kind == "episodes":
+            raise SpecError(f"agent.memory.name: {CANNOT_WAIT}")
         if spaces.form == "duel":
             check_self_play(agent)
         if spec.meta.overlap:
             check_overlap(agent)
         _warn_if_too_short(spec, agent)
         if not resuming:
+            for fault in agent.algorithm.faults():
+                raise SpecError(fault)
+            _require_steady_rewards(spec, agent)
             warn_of_idle_settings(agent)
             _hint_at_convolutions(spec, agent)
         return spaces, make_plan(spec, agent, findings, trial_cores(spec, cores), trials)
@@ -82,11 +90,23 @@ def _check_data(spec: Spec, agent: Agent) -> None:
         raise SpecError(f"{key}: needs training envs, and offline learning steps none. Remove it.")
     if spec.offline and not spec.meta.eval.episodes:
         raise SpecError("meta.eval.episodes: offline learning has no other score than evaluation. Raise it from 0.")
-    if agent.algorithm.memory and agent.algorithm.memory.shapes_rewards and spec.env.frame_skip > 1:
+    if agent.algorithm.memory and agent.algorithm.memory.relabels and spec.env.frame_skip > 1:
         raise SpecError("env.frame_skip: a sum of rewards cannot be worked out again for another goal. Remove it.")
     for memory in agent.memories:
         for note in memory.cautions():
             warnings.warn(f"{spec.source}: {note}", SpecWarning, stacklevel=1)
+
+
+def _require_steady_rewards(spec: Spec, agent: Agent) -> None:
+    evolving = str(spec.search) * isinstance(spec.meta.search_scheduler, PBT)
+    scheduled = any(
+        at_frame(spec, one.frame).env.reward_scale != spec.env.reward_scale for one in spec.meta.value_schedule
+    )
+    if (scheduled or "reward_scale" in evolving) and any(one.kind in ("replay", "sequences") for one in agent.memories):
+        raise SpecError(
+            f"{'meta.value_schedule' if scheduled else 'search'}: env.reward_scale cannot change during a run, since "
+            "the replay holds rewards in the earlier units. Keep it fixed."
+        )
 
 
 def _require_within_limits(spec: Spec) -> None:
@@ -106,12 +126,13 @@ def _require_within_limits(spec: Spec) -> None:
 
 
 def _inspect(spec: Spec, depth: str, here: bool) -> Findings:
-    def findings_of(env: EnvOptions, keys: list[str]) -> Findings:
+    def findings_of(env: EnvOptions, keys: list[str], goals: bool = False) -> Findings:
         load_env_code(env.name)
         inspect = partial(
             inspect_env,
             env,
             convolutional=spec.convolutional,
+            goals=goals,
             seed=env_seed(spec.session_seed(0), Purpose.TRAINING_ENV, 0),
             steps=0 if depth == "reset" else spare_steps(spec)[0],
             thorough=depth == "episode",
@@ -124,18 +145,18 @@ def _inspect(spec: Spec, depth: str, here: bool) -> Findings:
 
     score, apart_in_evaluation = spec.meta.score.name, spec.meta.eval.env and spec.meta.eval.episodes
     keys = [*spec.env.log_info, *[score.removeprefix("info.")] * score.startswith("info.")]
-    findings = findings_of(spec.env, list(spec.env.log_info) if apart_in_evaluation else keys)
+    findings = findings_of(spec.env, list(spec.env.log_info) if apart_in_evaluation else keys, spec.relabels)
     if apart_in_evaluation:
         with blaming("meta.eval"):
-            ours, theirs = findings.spaces, findings_of(spec.eval_env, keys).spaces
-        if replace(theirs, global_generators=ours.global_generators, idles=ours.idles, adapts=ours.adapts) != ours:
+            evaluated = findings_of(spec.eval_env, keys)
+        ours, theirs = findings.spaces, evaluated.spaces
+        if not ours.fits(theirs):
             raise SpecError(
                 "meta.eval.env: gives an env whose observations, masks, actions or agents are not those of the "
                 "training env. One policy has to fit both."
             )
-        findings.spaces = replace(
-            ours, global_generators=tuple(sorted({*ours.global_generators, *theirs.global_generators}))
-        )
+        findings.doubts += [f"meta.eval: {doubt}" for doubt in evaluated.doubts]
+        findings.spaces = replace(ours, flags=(*ours.flags, *theirs.flags)).drawing_from(theirs.global_generators)
     return findings
 
 

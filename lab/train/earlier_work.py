@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from lab.store.checkpoints import Checkpoints, require_known_format
 from lab.store.files import numbered_folders
 from lab.store.logs import COLUMNS, read_log
 from lab.store.policy_files import read_policy_file
-from lab.store.records import is_finished
+from lab.store.records import FORMAT_VERSION, is_finished
 
 log = logging.getLogger("lab")
 
@@ -45,7 +46,8 @@ def spaces_to_go_on_with(folder: Path, found: Spaces, env: str) -> Spaces:
     for session in numbered_folders(folder, "s").values() if folder.is_dir() else ():
         stored = None
         with contextlib.suppress(Exception):  # a damaged policy is written again from the checkpoint
-            stored = Spaces.from_dict(read_policy_file(session / "last.pt")["spaces"])
+            content = read_policy_file(session / "last.pt")
+            stored, newest = Spaces.from_dict(content["spaces"]), content["format_version"] == FORMAT_VERSION
         if stored is None:
             continue
         if not stored.of_same_env(found):
@@ -55,7 +57,10 @@ def spaces_to_go_on_with(folder: Path, found: Spaces, env: str) -> Spaces:
             )
         if found.observations.mask_size and not stored.observations.mask_size:
             log.warning("%s gives an action mask that this run began without, so it goes on without.", env)
-        return stored
+            stored = replace(stored, gives_mask=True)
+        # Earlier formats did not record these, and they change no layout.
+        known = {name: getattr(found, name) for name in ("flags", "observation_wrappers", "fixed_width")}
+        return stored if newest else replace(stored, **known)
     return found
 
 

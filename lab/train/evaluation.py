@@ -2,17 +2,20 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from lab.agent import Agent
 from lab.env.base import Fault
-from lab.env.batch import EnvBatch, Episode
+from lab.env.batch import EnvBatch
 from lab.ops.streams import Streams
-from lab.policy.greedy import Pulse, greedy_episodes
+from lab.policy.scoring import LONGEST, Pulse, Totals, add_to, greedy_episodes, means, most_steps
 from lab.spaces.spaces import Spaces
 from lab.spec.spec import Spec
+from lab.state import State
+from lab.train.session_record import Session
 
 RANDOM_EPISODES = 100
 INSPECTION_STEPS = 8
@@ -20,23 +23,37 @@ MakeEnvs = Callable[[int, int], EnvBatch]
 """From the envs for each session, and the steps at which to cut an episode that has not ended."""
 
 
+class Scores(NamedTuple):
+    """By row."""
+
+    means: dict[int, dict[str, float]]
+    faults: dict[int, Fault]
+
+
 def evaluate(
-    agent: Agent, make_envs: MakeEnvs, seeds: Sequence[int], episodes: int, live: Sequence[bool], pulse: Pulse
-) -> tuple[list[list[Episode]], dict[int, Fault]]:
-    """Each live session's greedy episodes, on new envs seeded from `seeds`, and the faults of those that failed."""
-    options = agent.spec.meta.eval
-    played: list[list[Episode]] = [[] for _ in seeds]
-    with contextlib.closing(make_envs(min(episodes, options.num_envs), options.max_t)) as envs:
-        for episode in greedy_episodes(agent, envs, seeds, episodes, live, pulse):
-            played[episode.session].append(episode)
-        return played, envs.take_faults()
-
-
-def mean_columns(episodes: Sequence[Episode]) -> dict[str, float]:
-    """Each over the episodes that have it."""
-    rows = [episode.columns for episode in episodes]
-    names = dict.fromkeys(name for row in rows for name in row)
-    return {name: float(np.mean([row[name] for row in rows if name in row])) for name in names}
+    agent: Agent,
+    make_envs: MakeEnvs,
+    sessions: dict[int, Session],
+    seeds: Sequence[int],
+    statistics: Sequence[State],
+    episodes: int,
+    pulse: Pulse,
+) -> Scores:
+    """Plays the `sessions`, which are by row, on new envs. One whose episode turns out endless plays again."""
+    spec, scores = agent.spec, Scores({}, {})
+    for endless in (False, True):
+        totals: dict[int, Totals] = {row: {} for row, session in sessions.items() if session.endless == endless}
+        if not totals:
+            continue
+        live, cut_at = [row in totals for row in range(len(seeds))], most_steps(spec, endless)
+        with contextlib.closing(make_envs(min(episodes, spec.meta.eval.num_envs), cut_at)) as envs:
+            for episode in greedy_episodes(agent, envs, seeds, episodes, live, pulse, statistics):
+                add_to(totals[episode.session], episode.columns)
+                if episode.length == cut_at == LONGEST and not spec.meta.eval.max_t:
+                    sessions[episode.session].endless, envs.live[episode.session] = True, False
+            scores.faults.update(envs.take_faults())
+        scores.means.update({row: means(own) for row, own in totals.items()})
+    return Scores({row: own for row, own in scores.means.items() if row not in scores.faults}, scores.faults)
 
 
 def spare_steps(spec: Spec) -> tuple[int, int]:

@@ -23,7 +23,8 @@ class Started(NamedTuple):
     trial: int
     session: int
     reported: dict[str, int]
-    """The frame of its last row of each kind."""
+    """The frame of its last row of each kind; for one that has failed, the frame at which it did."""
+    failed: bool = False
 
 
 class Regrouped(NamedTuple):
@@ -36,6 +37,7 @@ class Refused(NamedTuple):
     """The pack cannot run at all."""
 
     reason: str
+    field: str | None = None
 
 
 class Note(NamedTuple):
@@ -50,6 +52,14 @@ class RandomReturn(NamedTuple):
     value: float
 
 
+class Standing(NamedTuple):
+    """A session's score at a rung, or in a round of a population."""
+
+    trial: int
+    session: int
+    score: float
+
+
 class Checkpointing(NamedTuple):
     """All rows so far must be on disk before the reply, since the checkpoint will count on them."""
 
@@ -62,6 +72,6 @@ class Reply(NamedTuple):
     """False while a full disk keeps rows waiting in memory."""
 
 
-Event = Report | SessionState | Planned | Started | Regrouped | Refused | Note | RandomReturn | Checkpointing
+Event = Report | SessionState | Planned | Started | Regrouped | Refused | Note | RandomReturn | Standing | Checkpointing
 Hear = Callable[[Sequence[int], Sequence[Event]], Reply]
 """Takes the numbers of a batch's trials, and its events. One that names no trial concerns them all."""

@@ -2,20 +2,20 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from pydash import get, pick
 
 from lab.agent import CPU, Agent
 from lab.env.base import Fault
-from lab.env.batch import EnvBatch, Episode
+from lab.env.batch import EnvBatch
 from lab.env.parallel import Helpers
 from lab.ops.schedules import crossed
 from lab.ops.streams import Purpose, derive_seed, env_seed
-from lab.policy.greedy import Pulse
+from lab.policy.scoring import ENDLESS, LONGEST, Pulse, means
 from lab.regrouping import Part, regrouped
 from lab.spaces.spaces import Spaces
 from lab.spec.env_options import EnvOptions
@@ -24,43 +24,20 @@ from lab.spec.spec import Spec
 from lab.state import State, Stateful
 from lab.store.logs import Report
 from lab.store.trial_record import Failure, SessionState, Status
-from lab.train.evaluation import evaluate, mean_columns
-from lab.train.events import Event
+from lab.train.evaluation import evaluate
+from lab.train.events import Event, Note, Standing
 from lab.train.overlap import Overlap
 from lab.train.rivals import Rivals
+from lab.train.session_record import Session
 
-RECENT = 100
-
-
-class Session(Stateful):
-    """One seed's record."""
-
-    stored = (
-        "status frame failure episodes recent unlogged unlogged_env_return unlogged_info evaluation reported policies"
-    )
-
-    def __init__(self, trial: int, number: int) -> None:
-        self.trial, self.number = trial, number
-        self.status: Status = "running"
-        self.frame = 0
-        self.failure: tuple[Any, ...] | None = None
-        self.episodes = 0
-        self.recent: list[float] = []  # the returns of the last 100 episodes
-        self.unlogged = [0, 0.0, 0]  # the count, returns and lengths of the episodes since the last row
-        self.unlogged_env_return = 0.0
-        self.unlogged_info: dict[str, list[float]] = {}
-        self.evaluation: dict[str, float] | None = None
-        self.reported = {"train": 0, "eval": 0}  # the frame of the last row of each kind
-        self.policies: dict[str, dict[str, Any]] = {}  # best and last: weights, frame and return
-
-    @property
-    def running(self) -> bool:
-        return self.status == "running"
-
-    def state(self) -> SessionState:
-        best = self.policies.get("best", {}).get("return")
-        failure = Failure(*self.failure) if self.failure else None
-        return SessionState(self.number, self.status, self.frame, best, failure, self.trial)
+USUAL_EPISODES, GOAL_EPISODES = 10, 100
+"""For a verdict where the spec has no evaluations; and to confirm `meta.stop_at_return`."""
+UNFINISHED_SHARE = 0.25
+CUT = (
+    "{env}: an evaluation episode did not end in {longest:,} steps, so its episodes are cut at {cut:,}. Set env.max_t "
+    "to the length that you mean, or meta.eval.max_t to cut only evaluations."
+)
+UNSCORED = "Trial {trial}, session {session} has no score, since none of its last evaluation's episodes had {name}."
 
 
 class SessionGroup(Stateful):
@@ -81,15 +58,19 @@ class SessionGroup(Stateful):
         helpers: Helpers | None = None,
         compiled: bool = False,
         frame: int = 0,
+        ends: Collection[int] = (),
     ) -> None:
-        """`specs` is by trial, if there are several. `frame` is that of the state which it will start from."""
+        """`specs` is by trial, if there are several. `frame` is that of the state which it will start from.
+
+        `ends` has the frames at which the run ended before it was made longer. Their last evaluations stay.
+        """
         self.specs = {0: specs} if isinstance(specs, Spec) else specs
         self.spec, self.spaces, self.numbers = next(iter(self.specs.values())), spaces, numbers
         self.sessions = [Session(trial, number) for trial in self.specs for number in numbers]
         self.seeds = [self.specs[session.trial].session_seed(session.number) for session in self.sessions]
         self.device, self.compiled, self.offline = device, compiled, self.spec.offline
         self._build_agent(frame - self.spec.step_frames)
-        self.mark, self.pulse, self.helpers = mark, pulse, helpers
+        self.mark, self.pulse, self.helpers, self.ends = mark, pulse, helpers, ends
         self.envs = self._make_envs(
             self.spec.env.model_copy(update={"max_frame": self.spec.session_frames}),
             self.spec.env.num_envs,
@@ -97,7 +78,9 @@ class SessionGroup(Stateful):
             vectorised=not spaces.idles or self.agent.algorithm.skips_idle,
             rival=self.rivals and (lambda *position: self.rivals(*position)),  # they are built anew with the agent
         )
-        self.changed: list[int] = []  # rows whose session has failed or reached its goal, and is yet to be reported
+        self.changed: list[
+            int
+        ] = []  # rows whose session has failed or may have reached its goal, and is yet to be reported
         self.elapsed, self.began, self.due = 0.0, time.perf_counter(), 0
 
     def _build_agent(self, frame: int) -> None:
@@ -126,8 +109,10 @@ class SessionGroup(Stateful):
     def finished(self) -> bool:
         return self.frame >= self.spec.session_frames or not any(session.running for session in self.sessions)
 
-    def start(self, saved: State | None = None, failed: Sequence[SessionState] = ()) -> None:
-        """From the beginning, or from `state_dict`. The `failed` sessions are left as they ended."""
+    def start(
+        self, saved: State | None = None, failed: Sequence[SessionState] = (), statistics: Sequence[State] = ()
+    ) -> None:
+        """From `state_dict`, or afresh with these `statistics` for the wrappers. `failed` sessions stay so."""
         if saved:
             shapes = [values.shape for values in self.agent.nets.tensors()]
             self.load_state_dict({name: value for name, value in saved.items() if name != "envs"})
@@ -148,7 +133,9 @@ class SessionGroup(Stateful):
             if self.rivals:
                 self.rivals.keep_up(0)
             envs = range(self.spec.env.num_envs)
-            self.envs.reset([env_seed(seed, Purpose.TRAINING_ENV, env) for seed in self.seeds for env in envs])
+            self.envs.reset(
+                [env_seed(seed, Purpose.TRAINING_ENV, env) for seed in self.seeds for env in envs], statistics
+            )
         self._fail(self.envs.take_faults())
         self.began = time.perf_counter() - self.elapsed
 
@@ -166,7 +153,7 @@ class SessionGroup(Stateful):
         elif self.overlap:
             self.overlap.step(envs)
         else:
-            agent.observe(envs.step(agent.act(envs.obs, envs.first)), envs.idle)
+            agent.observe(envs.step(agent.act(envs.obs, envs.first)), envs.columns)
         if envs.copies.faults:
             self._fail(envs.take_faults())
         if envs.ended:
@@ -178,33 +165,50 @@ class SessionGroup(Stateful):
         meta, frame = self.spec.meta, self.frame
         if self.overlap:
             self.overlap.finish() if closing else self.overlap.wait()
+        self._confirm_goals()
         final = {
             row for row, session in enumerate(self.sessions) if session.running and (closing or row in self.changed)
         }
+        ending = set(range(len(self.sessions))) if frame in self.ends else final
 
-        def rows_due(kind: str, interval: int) -> list[int]:
+        def rows_due(kind: str, interval: int, last: set[int]) -> list[int]:
             return [
                 row
                 for row, session in enumerate(self.sessions)
-                if session.running and crossed(1 if row in final else interval, session.reported[kind], frame)
+                if session.running and crossed(1 if row in last else interval, session.reported[kind], frame)
             ]
 
-        yield from self._log(rows_due("train", meta.log_frequency))
+        yield from self._log(rows_due("train", meta.log_frequency, final))
+        rows = rows_due("eval", meta.eval.frequency, ending)
         if meta.eval.episodes:
-            rows = rows_due("eval", meta.eval.frequency)
-            yield from self._evaluate([row for row in rows if row not in final], meta.eval.episodes)
-            yield from self._evaluate(
-                [row for row in rows if row in final], meta.eval.final_episodes or meta.eval.episodes
-            )
+            yield from self._evaluate([row for row in rows if row not in ending], meta.eval.episodes)
+            last = meta.eval.final_episodes or meta.eval.episodes
+            yield from self._evaluate([row for row in rows if row in ending], last)
+        else:
+            yield from self._evaluate([row for row in rows if row in ending and self._misleads(row)], USUAL_EPISODES)
         for row in sorted(final.union(self.changed)):
             if (session := self.sessions[row]).running:
                 self.keep(row, "last")
                 session.status = "stopped" if row in self.changed else closing or "done"
                 session.frame, self.envs.live[row] = frame, False
+                if session.evaluation and meta.score.name not in session.evaluation:
+                    yield Note(UNSCORED.format(trial=session.trial, session=session.number, name=meta.score.name))
             yield session.state()
         self.changed = []
         intervals = [meta.log_frequency, *([meta.eval.frequency] if meta.eval.episodes else [])]
-        self.due = min(self.spec.session_frames, *((frame // interval + 1) * interval for interval in intervals))
+        coming = [(frame // interval + 1) * interval for interval in intervals]
+        self.due = min(self.spec.session_frames, *coming, *(end for end in self.ends if end > frame))
+
+    def standings(self, rung: float) -> Iterator[Standing]:
+        """The scores of the sessions that have ended, and of those at `rung` that have learned for half of the way."""
+        algorithm, name = self.agent.algorithm, self.spec.meta.score.name
+        arrived = max(rung, 2 * algorithm.first_update_frame) <= self.frame < rung + self.spec.step_frames
+        learned = algorithm.opt_steps > 0 if algorithm.steppers() else [True] * len(self.sessions)
+        rows = [row for row, session in enumerate(self.sessions) if session.running and arrived and learned[row]]
+        scores = self._play(rows, self.spec.meta.eval.episodes or USUAL_EPISODES, Purpose.RUNG)
+        for row, session in enumerate(self.sessions):
+            if name in (values := session.evaluation or {} if session.status == "stopped" else scores.get(row, {})):
+                yield Standing(session.trial, session.number, values[name])
 
     def states(self, running_as: Status = "running") -> list[SessionState]:
         return [
@@ -214,7 +218,16 @@ class SessionGroup(Stateful):
 
     def keep(self, row: int, which: str, score: float | None = None) -> None:
         """Sets a session's best or last policy to its present one."""
-        self.sessions[row].policies[which] = {"frame": self.frame, "return": score, **self.agent.weights(row)}
+        session = self.sessions[row]
+        session.policies[which] = policy = self.policy(row) | {"return": score}
+        if not self.spec.meta.eval.episodes and session.reported["eval"] < self.frame and which == "last":
+            # Nothing sound could pick an earlier one.
+            session.policies["best"] = policy | {"return": session.recent_return}
+
+    def policy(self, row: int) -> dict[str, Any]:
+        """A session's present one, as a policy file has it."""
+        acting = {"wrappers": self.envs.statistics(row), "endless": self.sessions[row].endless}
+        return {"frame": self.frame, "return": None, **self.agent.weights(row), **acting}
 
     def state_dict(self) -> State:
         if self.overlap:
@@ -248,18 +261,28 @@ class SessionGroup(Stateful):
 
     def _count_episodes(self) -> None:
         goal = self.spec.meta.stop_at_return
-        for row, _, score, length, env_return, info in self.envs.ended:
-            session = self.sessions[row]
-            session.episodes += 1
-            session.unlogged = [session.unlogged[0] + 1, session.unlogged[1] + score, session.unlogged[2] + length]
-            session.unlogged_env_return += env_return
-            for name, value in info.items():
-                total, count = session.unlogged_info.get(name, (0, 0))
-                session.unlogged_info[name] = [total + value, count + 1]
-            session.recent = [*session.recent[1 - RECENT :], score]
-            if goal is not None and len(session.recent) == RECENT and sum(session.recent) / RECENT >= goal:
+        for episode in self.envs.ended:
+            (session := self.sessions[row := episode.session]).count(episode)
+            if goal is not None and row not in self.changed and session.may_have_reached(goal, self.frame):
                 self.changed.append(row)
         self.envs.ended.clear()
+
+    def _confirm_goals(self) -> None:
+        """A session that falls short trains on for several times as long as that took, before it is tried again."""
+        hopeful, meta = [row for row in self.changed if self.sessions[row].running], self.spec.meta
+        for row, values in self._play(hopeful, GOAL_EPISODES, Purpose.GOAL).items():
+            if values["return"] < cast(float, meta.stop_at_return):
+                wait = min(round(4 * GOAL_EPISODES * values["length"]), meta.eval.frequency)
+                self.sessions[row].next_goal_check = self.frame + wait
+                self.changed.remove(row)
+
+    def _misleads(self, row: int) -> bool:
+        """Whether training's returns cannot stand for a score: of another task, picked, or of the short episodes."""
+        if self.spaces.adapts or self.spec.meta.stop_at_return is not None:
+            return True
+        ages, episodes = self.envs.ages[row], self.sessions[row].episodes
+        unfinished, ended = ages.sum(), self.frame - ages.sum()
+        return bool(episodes and unfinished > UNFINISHED_SHARE * self.frame and ages.max() > ended / episodes)
 
     def _log(self, rows: list[int]) -> Iterator[Report]:
         if not rows:
@@ -276,42 +299,38 @@ class SessionGroup(Stateful):
                 )
                 continue
             values = {"opt_step": int(algorithm.opt_steps[row]), "wall_t": wall_t, "episodes": session.episodes}
-            (count, returns, lengths), session.unlogged = session.unlogged, [0, 0.0, 0]
-            env_returns, session.unlogged_env_return = session.unlogged_env_return, 0.0
-            if count:
-                info, session.unlogged_info = {name: x / n for name, (x, n) in session.unlogged_info.items()}, {}
-                values |= Episode(row, 0, returns / count, lengths / count, env_returns / count, info).columns  # type: ignore[arg-type]
-                if not self.spec.meta.eval.episodes:
-                    self._consider(row, sum(session.recent) / len(session.recent))
-            yield self._row(session, "train", values | learned | courses)
+            played, session.unlogged = means(session.unlogged), {}
+            yield self._row(session, "train", values | played | learned | courses)
 
-    def _evaluate(self, rows: list[int], episodes: int) -> Iterator[Report]:
-        if not (rows := [row for row in rows if self.sessions[row].running]):
-            return
-        seeds = [derive_seed(seed, self.frame) for seed in self.seeds]
-        live, values = [row in rows for row in range(len(seeds))], {row: dict[str, float]() for row in rows}
-        for rival in (None, *[self.rivals] * bool(self.rivals)):
-            make = partial(self._make_envs, self.spec.eval_env, rival=rival)
-            played, faults = evaluate(self.agent, make, seeds, episodes, live, self.pulse)
-            self._fail(faults, "evaluation env")
-            for row in (row for row in rows if self.sessions[row].running):
-                means = mean_columns(played[row])
-                values[row] |= {"return_vs_earlier": means["return"]} if rival else means
-        for row in rows:
-            if (session := self.sessions[row]).running:
-                session.evaluation = values[row]
-                if self.spec.meta.score.name in values[row]:
-                    self._consider(row, values[row][self.spec.meta.score.name])
-                yield self._row(session, "eval", values[row])
+    def _evaluate(self, rows: list[int], episodes: int) -> Iterator[Event]:
+        knew = any(session.endless for session in self.sessions)
+        scores, name = self._play(rows, episodes), self.spec.meta.score.name
+        against = self._play(list(scores), episodes, rival=self.rivals) if self.rivals else scores
+        if not knew and any(session.endless for session in self.sessions):
+            yield Note(CUT.format(env=self.spec.eval_env.name, longest=LONGEST, cut=ENDLESS))
+        for row in sorted(against):
+            session = self.sessions[row]
+            session.evaluation = scores[row] | ({"return_vs_earlier": against[row]["return"]} if self.rivals else {})
+            best, sign = session.policies.get("best"), self.spec.meta.score.sign
+            unrivalled = best is None or not self.spec.meta.eval.episodes
+            if name in scores[row] and (unrivalled or sign * scores[row][name] >= sign * best["return"]):  # type: ignore[index]
+                self.keep(row, "best", scores[row][name])
+            yield self._row(session, "eval", session.evaluation)
         self._share_evaluations()
+
+    def _play(self, rows: list[int], episodes: int, *purpose: int, rival: Any = None) -> dict[int, dict[str, float]]:
+        """The mean of each column, for those of the rows that are running, and do not fail here."""
+        if not (sessions := {row: self.sessions[row] for row in rows if self.sessions[row].running}):
+            return {}
+        seeds = [derive_seed(seed, self.frame, *purpose) for seed in self.seeds]
+        statistics = [self.envs.statistics(row) if row in sessions else {} for row in range(len(seeds))]
+        make = partial(self._make_envs, self.spec.eval_env, rival=rival)
+        scores = evaluate(self.agent, make, sessions, seeds, statistics, episodes, self.pulse)
+        self._fail(scores.faults, "evaluation env")
+        return scores.means
 
     def _share_evaluations(self) -> None:
         self.envs.copies.evaluations = [one.evaluation for one in self.sessions for _ in range(self.envs.width)]
-
-    def _consider(self, row: int, score: float) -> None:
-        best, sign = self.sessions[row].policies.get("best"), self.spec.meta.score.sign
-        if best is None or sign * score >= sign * best["return"]:
-            self.keep(row, "best", score)
 
     def _row(self, session: Session, kind: Any, values: dict[str, float]) -> Report:
         session.reported[kind] = self.frame

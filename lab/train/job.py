@@ -44,6 +44,10 @@ class Job:
     diagnose: bool
     baseline_steps: int
     model: SharedModel | None
+    ends: list[int]
+    """The frames at which its trials ended before they were made longer."""
+    deaths: list[tuple[int, int]] = field(default_factory=list)
+    """For each earlier worker of this group that died, the frame that it began at, and the one that it died at."""
     failed: list[SessionState] = field(default_factory=list)
     """Sessions that failed under an earlier worker of this group."""
 

@@ -21,7 +21,7 @@ from lab.ops.streams import Purpose, Streams, derive_seed, to_device
 from lab.state import Stateful
 
 Steps = list[tuple[Any, ...]]
-"""Each is a transition's fields, the net's outputs that chose its action, and any idle seats."""
+"""Each is a transition's fields, the net's outputs that chose its action, and its columns."""
 
 
 def _acts_in_its_own_way(agent: Agent) -> bool:
@@ -73,7 +73,7 @@ class Overlap(Stateful):
         if len(self.steps) == self.length:
             self.learning, self.steps = self.thread.submit(self._learn, self.steps), []
         action, outputs = self.collector.act_and_tell(envs.obs, envs.first)
-        self.steps.append((*envs.step(action), outputs, envs.idle))
+        self.steps.append((*envs.step(action), outputs, envs.columns))
         self.collector.algorithm.advance(envs.width)
         if len(self.steps) == self.length:
             self.wait()

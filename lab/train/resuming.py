@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from lab.errors import SpecError
-from lab.spec.derived import derived_paths
+from lab.secrecy import is_secret
+from lab.spec.derived import as_written, derived_paths
 from lab.spec.load import spec_from_dict
 from lab.spec.search_options import PBT
 from lab.spec.spec import Spec
@@ -19,18 +20,21 @@ LABELS = ("meta.tags", "meta.notes", "meta.reference_scores")
 CHANGEABLE = (
     *("env.max_frame", "meta.log_frequency", "meta.checkpoint_frequency", "meta.eval", "meta.trackers"),
     *("meta.stop_at_return", "meta.search_time_budget", "meta.search_resources", "agent.net.gpu"),
-    *("meta.imports", "agent.demos", "meta.random_baseline", *LABELS),
+    *("meta.imports", "agent.demos", "meta.random_baseline", "meta.cores", *LABELS),
 )
 """Nothing in a checkpoint depends on these."""
 
 
-def resumed_spec(folder: RunFolder, overrides: Mapping[str, Any], wanted: Spec | None = None) -> tuple[Spec, bool]:
-    """The run's spec with `overrides` applied, and whether that differs from what it has trained with.
+def resumed_spec(folder: RunFolder, overrides: Mapping[str, Any], wanted: Spec | None = None) -> tuple[Spec, list[str]]:
+    """The run's spec with `overrides` applied, and the paths at which that differs from what it has trained with.
 
     `wanted` is a spec that was given with `--run-dir`. Only a study's may differ, as `check_study` allows.
     """
     source, saved, mode = str(folder.path / "spec.json"), saved_spec(folder.path), folder.record["mode"]
     before = spec_from_dict(saved if mode in ("search", "study") else _trained_with(folder.path, saved), source=source)
+    if wanted and wanted.meta.defaults != before.meta.defaults:  # the lab has been upgraded since the run began
+        raw = as_written(wanted, derived_paths(wanted)) | ({"study": wanted.study} if wanted.study else {})
+        wanted = spec_from_dict(raw, {"meta.defaults": before.meta.defaults}, source=wanted.source)
     after = wanted or spec_from_dict(saved, overrides, source=source)
     changes = list(differences(before.to_dict(), after.to_dict()))
     if wanted and mode != "study" and (others := [path for path in changes if not path.startswith(LABELS)]):
@@ -43,7 +47,7 @@ def resumed_spec(folder: RunFolder, overrides: Mapping[str, Any], wanted: Spec |
         folder.record["derived"] = derived_paths(wanted) if wanted and mode == "study" else kept
     if mode != "study":
         _check_changes(before.to_dict(), after, source, trial_records(folder.path), searching=mode == "search")
-    return after, bool(changes)
+    return after, changes
 
 
 def check_study(folder: RunFolder, cells: Sequence[Cell]) -> list[Path]:
@@ -90,9 +94,11 @@ def _check_changes(
     allowed = [key.replace("env.max_frame", "meta.max_trial") if searching else key for key in CHANGEABLE]
     allowed += ["meta.max_session"] * ((adds_seeds or not searching) and not after.meta.distributed)
     for path in changes:
-        if path.startswith("meta.eval.env"):
-            raise SpecError(f"{source}: {path}: cannot change, since the scores would mix two envs. Use the eval mode.")
-        if not any(f"{path}.".startswith(f"{key}.") for key in allowed):
+        if path.startswith(("meta.eval.env", "meta.eval.max_t")):
+            raise SpecError(
+                f"{source}: {path}: cannot change, since the scores would mix two tasks. Use the eval mode."
+            )
+        if not is_secret(path) and not any(f"{path}.".startswith(f"{key}.") for key in allowed):
             raise SpecError(
                 f"{source}: {path}: cannot change when a run resumes; only {', '.join(allowed)} can. "
                 + ("Start a new search." if searching else "To start a new run from its weights, set meta.init_from.")

@@ -1,32 +1,37 @@
 """Starts a run's sessions from the weights of another's."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
+from pydash import get, has
 from torch import Tensor
 
 from lab.agent import Agent
 from lab.errors import SpecError, SpecWarning, blaming
 from lab.policy.choosing import find_trial, read_policy, sound_sessions
 from lab.policy.saved import SavedPolicy
+from lab.spaces.spaces import Spaces
+from lab.state import State
 
 KEY = "meta.init_from"
-_UNSEEN_KEYS = {
-    "net": ("hid_layers_activation", "out_layer_activation", "normalize"),
-    "env": ("clip_obs",),
-}
-"""They change what a net computes, but not the shapes of its weights."""
+_UNSEEN_KEYS = (
+    *("agent.net.hid_layers_activation", "agent.net.out_layer_activation", "agent.net.normalize"),
+    "env.clip_obs",
+)
 Copies = Sequence[dict[str, Tensor]]
 
 
-def load_initial_weights(agent: Agent, sessions: Sequence[int]) -> None:
-    """Gives each row of `agent`, which trains that one of `sessions`, its weights and normaliser."""
+def load_initial_weights(agent: Agent, sessions: Sequence[int]) -> list[State]:
+    """Gives each row of `agent`, which trains that one of `sessions`, its weights. Returns its wrappers' statistics."""
     with blaming(KEY):
-        files = _source_files(agent)
+        files, statistics = _source_files(agent), []
         for row, session in enumerate(sessions):
-            _load(agent, row, read_policy(files[session % len(files)]))
+            _load(agent, row, saved := read_policy(files[session % len(files)]))
+            statistics.append(saved.statistics)
+    return statistics
 
 
 def check_initial_weights(agent: Agent) -> None:
@@ -64,11 +69,20 @@ def _load(agent: Agent, row: int, saved: SavedPolicy) -> list[str]:
             )
         else:
             notes.append(f"{_trained(saved.spec)} has no {net.name} that fits this one, so that starts afresh.")
+    for change in _unseen_changes(saved, agent):
+        raise SpecError(f"the weights of {saved.source} would act differently. They were trained with {change}.")
+    normalizer = saved.weights["normalizer"]
     try:
-        agent.load_weights(row, weights | {"normalizer": saved.weights["normalizer"]})
-    except ValueError as error:
+        mean = normalizer["mean"] + _origin(saved.spaces) - _origin(agent.spaces) if agent.observer.moments else None
+        agent.load_weights(row, weights | {"normalizer": normalizer | ({} if mean is None else {"mean": mean.float()})})
+    except (ValueError, RuntimeError) as error:
         raise SpecError(f"the normaliser in {saved.source} does not fit: {error}.") from None
-    return notes + _unseen_changes(saved.spec, agent.spec.to_dict())
+    return notes
+
+
+def _origin(spaces: Spaces) -> Tensor:
+    leaves = [leaf for leaf in spaces.observations.leaves if leaf.kind != "pixels"]
+    return torch.tensor([x for leaf in leaves for x in leaf.origin or [0.0] * leaf.size], dtype=torch.float64)
 
 
 def _misfit(offered: Copies, wanted: Copies) -> str | None:
@@ -81,14 +95,21 @@ def _misfit(offered: Copies, wanted: Copies) -> str | None:
     return None
 
 
-def _unseen_changes(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
-    blocks = {"net": (before["agent"]["net"], after["agent"]["net"]), "env": (before["env"], after["env"])}
-    return [
-        f"the weights were trained with {block}.{key} {old.get(key)!r}, and will act differently with {new.get(key)!r}."
-        for block, (old, new) in blocks.items()
-        for key in _UNSEEN_KEYS[block]
-        if old.get(key) != new.get(key)
-    ]
+def _unseen_changes(saved: SavedPolicy, agent: Agent) -> Iterator[str]:
+    """Those that change what a net's inputs or outputs mean, but not the shapes of its weights."""
+    before, after = saved.spec, agent.spec.to_dict()
+    for path in _UNSEEN_KEYS:
+        if has(before, path) and has(after, path) and get(before, path) != get(after, path):
+            yield f"{path} {get(before, path)!r}, which is {get(after, path)!r} here. Set that key as it was"
+    old, new = (side.actions for side in (saved.spaces, agent.spaces))
+    if (old.low, old.high) != (new.low, new.high):
+        bounds = f"{list(old.low)!s:.60} to {list(old.high)!s:.60}"
+        yield f"actions from {bounds}, and this env's have other bounds. Add RescaleAction to env.wrappers"
+    parts = [[path for path, _ in side.parts] for side in (old, new)]
+    leaves = [[leaf.path for leaf in side.observations.leaves] for side in (saved.spaces, agent.spaces)]
+    for noun, (theirs, ours) in (("action", parts), ("observation", leaves)):
+        if theirs != ours and set(theirs) == set(ours):
+            yield f"the parts of its {noun} in the order {theirs}, which is not this env's. Give its space that order"
 
 
 def _trained(spec: dict[str, Any]) -> str:

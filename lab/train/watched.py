@@ -25,6 +25,8 @@ class Watched:
     place: tuple[int, ...] = ()
     """Where it was last seen, and since when."""
     since: float = field(default_factory=time.monotonic)
+    began: int = 0
+    """The frame that it went on from."""
     asked: float | None = None
     left: set[tuple[int, int]] = field(default_factory=set)
     """The rows that it has checkpointed for another worker to go on with."""

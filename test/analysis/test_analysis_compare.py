@@ -1,7 +1,7 @@
 import pytest
 from synthetic_runs import HOSTILE, add_trial, compare, edit, hostile_search, train_run, write_run
 
-from lab.analysis import sections, statistics
+from lab.analysis import contrasts, sections
 from lab.analysis.entrants import enter
 from lab.analysis.lineup import Lineup
 from lab.analysis.methods import methods
@@ -53,7 +53,7 @@ def test_different_budgets_and_unfinished_runs(tmp_path):
     empty = write_run(tmp_path / "c", name="empty", status="running")
     report, summary = compare(tmp_path, short, train_run(tmp_path / "b", name="long"), empty)
     assert summary.frames.tolist() == [40_000, 100_000, 0]
-    assert "without failed sessions: short, empty." in report.text
+    assert "score is the latest there is: short, empty." in report.text
     train = load_run(tmp_path / "b").train
     at_budget = float(report.table("Score")[0]["Training return at 40,000"])
     assert at_budget == pytest.approx(train[train.frame == 40_000]["return"].mean(), rel=1e-3)
@@ -162,12 +162,12 @@ def test_all_that_is_pooled_or_left_out_is_named(tmp_path):
         write_run(tmp_path / "e", name="e"),
     )
     assert summary.variant.tolist() == ["PPO", "a", "PPO", "e"]
-    assert [row["Seeds"] for row in report.table("Variant")] == ["5", "2"]
+    assert [row["Seeds"] for row in report.table("Variant")] == ["3", "2"]
     for text in [
         f"earlier comparisons: {earlier}.",
         f"counted once: {tmp_path}/a/../a.",
         "verdicts and aggregates: e.",
-        "left out of the scores: d (1 of 3).",
+        "would flatter it: d (1 of 3).",
         "PPO = a + b + d.",
         "count once: b (2 seeds).",
         "kept apart: c.",
@@ -184,11 +184,11 @@ def test_an_unknown_baseline_is_not_taken_as_zero(tmp_path):
 
 def test_verdicts_grow_in_proportion_to_the_runs(monkeypatch):
     verdicts = []
-    monkeypatch.setattr(sections, "verdict", lambda *sides: verdicts.append(statistics.verdict(*sides)) or "")
-    statistics._shuffled_sums.cache_clear()
-    sections.add_pairwise(Page(""), {str(run): {"": [run + seed / 4 for seed in range(4)]} for run in range(100)})
+    monkeypatch.setattr(sections, "_chance_cell", lambda ours, theirs, verdict: verdicts.append(verdict) or "")
+    contrasts._shuffled_sums.cache_clear()
+    sections.add_pairwise(Page(""), {str(run): {"": [run + seed / 400 for seed in range(4)]} for run in range(100)})
     assert (verdicts.count("better"), verdicts.count("worse")) == (45, 945)
-    assert statistics._shuffled_sums.cache_info().misses == 1
+    assert contrasts._shuffled_sums.cache_info().misses == 1
 
 
 @pytest.mark.slow

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from lab.analysis import statistics
-from lab.analysis.statistics import iqm, mean_band, mean_interval, probability_of_improvement, verdict
+from lab.analysis.contrasts import Significance
+from lab.analysis.statistics import iqm, mean_band, mean_interval, probability_of_improvement
 
 
 def test_interval_of_a_mean_is_students():
@@ -73,4 +74,4 @@ def test_a_clean_sweep_by_few_seeds_is_no_certainty():
     ],
 )
 def test_verdict(ours, theirs, expected):
-    assert verdict(ours, theirs) == expected
+    assert Significance([dict(enumerate(ours)), dict(enumerate(theirs))]).verdict(0, 1) == expected

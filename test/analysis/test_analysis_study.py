@@ -1,5 +1,6 @@
 """The table, the aggregates and the figures of a study or a comparison."""
 
+import itertools
 import re
 import shutil
 import subprocess
@@ -38,12 +39,22 @@ def test_point_estimates_are_those_of_rliable():
 
 def test_marks_come_from_welchs_test_with_holms_correction():
     best, near, far = [10, 11, 12, 13], [7.5, 8.5, 10, 10.5], [1, 2, 3, 4]
-    raw = [stats.ttest_ind(best, other, equal_var=False).pvalue for other in (near, far)]
+    raw = stats.ttest_ind(best, near, equal_var=False).pvalue
     found = against_best([near, best, far, [], [5]])
     assert [one.mark for one in found] == ["tied", "best", "worse", "", "tied"]
-    assert [found[0].p, found[2].p] == pytest.approx([4 * raw[0], 6 * raw[1]])
-    assert against_best([near, best])[0].mark == "worse"
-    assert [one.mark for one in against_best([[500] * 3, [500] * 3, [9] * 3])] == ["best", "best", "worse"]
+    assert [found[0].p, found[2].p] == pytest.approx([4 * raw, 2 / 70], rel=0.01)  # a sweep of 4 is no surer
+    assert against_best([[7.5, 8.5, 9, 9.5], best])[0].mark == "worse"
+    assert [one.mark for one in against_best([[500] * 4, [500] * 4, [9] * 4])] == ["best", "best", "worse"]
+    assert [one.mark for one in against_best([[1, 1], [0, 0]])] == ["best", "tied"]
+
+
+@pytest.mark.parametrize("seeds", [2, 3, 4, 5, 8])
+def test_equal_learners_that_solve_or_fail_are_rarely_told_apart(seeds):
+    outcomes = itertools.product(range(seeds + 1), repeat=2)
+    marks = {pair: against_best([[1.0] * k + [0.0] * (seeds - k) for k in pair]) for pair in outcomes}
+    marked = [pair for pair, both in marks.items() if any(one.mark == "worse" for one in both)]
+    assert sum(stats.binom.pmf(pair, seeds, 0.5).prod() for pair in marked) <= 0.05
+    assert ((0, seeds) in marked) == (seeds >= 4)
 
 
 def test_equal_variants_are_rarely_told_apart_and_the_seeds_asked_for_settle_a_real_difference():
@@ -89,8 +100,8 @@ def test_a_failed_cell_or_seed_is_shown_as_such(tmp_path):
         shutil.rmtree(run / f"t{number}")
         add_trial(run, number, [1, 2, 3, 4, 5], statuses=statuses, variant="", env="")
     write_report(run, graphs=False)
-    first, second, _, caption = (run / "table.md").read_text().splitlines()[2:]
-    assert "†" in first and "first on mine, 1 of 5 seeds failed" in caption
+    first, second, *_ = (run / "table.md").read_text().splitlines()[2:]
+    assert first.endswith("| 1 of 5 seeds failed | n/a |")  # the survivors' mean would flatter it
     assert second.startswith("| second | failed |") and second.endswith("| n/a |")
 
 

@@ -32,7 +32,7 @@ LAYERS = [
     {"ops"},
     {"registry", "rows", "regrouping"},
     {"row_values"},
-    {"options", "state", "extras"},
+    {"options", "state", "extras", "secrecy"},
     {"errors"},
 ]
 RANK = {name: rank for rank, names in enumerate(LAYERS) for name in names}
@@ -56,7 +56,7 @@ def test_imports_point_one_way():
     edges = {(part_of(path), target) for path in (ROOT / "lab").rglob("*.py") for target in imports_within_lab(path)}
     assert ("algorithm", "net") in edges
     assert [(source, target) for source, target in edges if source != target and RANK[target] <= RANK[source]] == []
-    assert {target for source, target in edges if source == "analysis"} <= {"analysis", "errors", "store"}
+    assert {target for source, target in edges if source == "analysis"} <= {"analysis", "errors", "secrecy", "store"}
 
 
 @pytest.mark.slow

@@ -160,7 +160,7 @@ def test_a_fault_while_playing_gives_status_1(mode, command):
 def test_an_observation_that_does_not_fit_is_never_reshaped(space, observation, message):
     layout = Observations.of(space)
     with pytest.raises(ValueError, match=message):
-        layout.write(observation, {}, np.zeros(layout.frame_size, layout.dtype))
+        layout.write(observation, np.zeros(layout.frame_size, layout.dtype))
 
 
 @pytest.mark.parametrize(
@@ -198,13 +198,14 @@ def test_sessions_stepped_by_helpers_differ_and_repeat(tmp_path, monkeypatch):
         ([0, 2], False, "has 2 value"),
         ([0, 1, 2], False, "lists the actions by number"),
         ([0, -1e9, 0], False, "values below 0"),
-        ([1, 1, 0], True, "its actions are a Box"),
+        ([1, 1, 0], True, "the action mask cannot apply to continuous actions"),
     ],
 )
-def test_a_mask_that_cannot_be_obeyed_draws_a_warning(mask, box, problem):
-    with pytest.warns(lab.SpecWarning, match=f"env.action_mask: .* cannot be obeyed, since .*{problem}"):
-        spaces, _ = check(resolve(raw_spec("PPO", quirky("OddMask", mask=mask, box=box) | {"max_frame": 2000})))
-    assert spaces.observations.mask_size == 0
+def test_a_mask_that_cannot_be_obeyed_is_refused_unless_it_is_turned_off(mask, box, problem):
+    env = quirky("OddMask", mask=mask, box=box) | {"max_frame": 2000}
+    with pytest.raises(lab.SpecError, match=f"env.action_mask: .* cannot be obeyed, since .*{problem}"):
+        check(resolve(raw_spec("PPO", env)))
+    assert check(resolve(raw_spec("PPO", env | {"action_mask": False})))[0].observations.mask_size == 0
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int32, np.int64])
@@ -281,7 +282,7 @@ def test_any_grid_or_stack_of_frames_goes_to_a_convnet(space, env, parts):
     group = advance(start(hasty("PPO"), sampler(space, **env), net={"type": "ConvNet", "fc_hid_layers": [4]}), 8)
     layout, observation = group.spaces.observations, space.sample()
     assert layout.parts == parts and group.agent.algorithm.opt_steps.all()
-    layout.write(observation, {}, frame := np.zeros(layout.frame_size, layout.dtype))
+    layout.write(observation, frame := np.zeros(layout.frame_size, layout.dtype))
     exported = torch.cat([leaf.encode(torch.tensor(leaf.pick(observation))[None]) for leaf in layout.leaves], 1)
     assert exported[0].tolist() == frame.tolist()
     if space.shape == (2, 9, 8, 3):

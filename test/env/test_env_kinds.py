@@ -105,7 +105,7 @@ def test_an_id_with_only_a_vector_entry_point_trains_and_starts_new_episodes_at_
 def test_agents_that_come_and_go_share_a_policy(algorithm):
     group = started(algorithm, env_of("Relay") | {"log_info": {"alive": "sum", "own.b": "sum"}})
     row = reports(finish(group), "eval")[-1].values
-    assert row == {"return": 2.5, "length": 4, "info.alive": 4, "info.own.b": 3} and group.frame == 3000
+    assert row == {"return": 2.5, "length": 4, "info.alive": 3, "info.own.b": 2} and group.frame == 3000
     np.testing.assert_allclose(values_of(group, [0, 1], [1, 2], [0, 3]), [[1, 1.5, 1.75]] * 2, atol=0.15)
 
 

@@ -76,7 +76,8 @@ def test_the_score_picks_the_best_policy(mode, best):
 
 def test_the_lowest_score_leads_a_comparison(tmp_path):
     runs = [
-        train_run(tmp_path / name, scores, name=name) for name, scores in (("dear", [90, 91, 92]), ("cheap", [1, 2, 3]))
+        train_run(tmp_path / name, scores, name=name)
+        for name, scores in (("dear", [90, 91, 92, 93]), ("cheap", [1, 2, 3, 4]))
     ]
     for file in tmp_path.rglob("spec.json"):
         edit(file, {"meta.score": {"name": "return", "mode": "min"}})

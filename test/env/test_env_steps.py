@@ -8,7 +8,7 @@ from group_kit import advance, assert_close, counter, finish, hasty, reports, st
 
 from lab import SpecError
 from lab.env.batch import EnvBatch
-from lab.train.evaluation import evaluate
+from lab.policy.scoring import greedy_episodes
 
 
 def learned_from(group, steps):
@@ -180,15 +180,13 @@ def test_evaluation_does_not_favour_short_episodes():
     lengths = iter([1, 10])
 
     class Uneven(EnvBatch):
-        def reset(self, seeds):
-            super().reset(seeds)
+        def reset(self, *args):
+            super().reset(*args)
             for copy in self.copies.copies.values():
                 copy.env.unwrapped.length = next(lengths)
 
     group = start("DQN", counter(), 1, meta={"eval": {"num_envs": 2}})
-    [played], _ = evaluate(
-        group.agent, lambda width, _: Uneven(group.spec.env, group.spaces, 1, width), [0], 4, [True], lambda: None
-    )
+    played = greedy_episodes(group.agent, Uneven(group.spec.env, group.spaces, 1, 2), [0], 4, [True], lambda: None)
     assert sorted(episode.length for episode in played) == [1, 1, 10, 10]
 
 

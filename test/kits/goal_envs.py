@@ -69,3 +69,59 @@ class BitFlip(gym.Env):
 
     def compute_reward(self, achieved, desired, info):
         return -(achieved != desired).any(-1).astype(float)
+
+
+class Tenth(gym.RewardWrapper):
+    def reward(self, reward):
+        return reward / 10
+
+
+class Dial(gym.Env):
+    """Turns up or down among 5 places, which are Discrete."""
+
+    observation_space, action_space = Dict(achieved_goal=Discrete(5), desired_goal=Discrete(5)), Discrete(2)
+
+    def __init__(self, bits=None):
+        self.shown = int
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place, self.goal = self.np_random.integers(5, size=2)
+        return self.look(), {}
+
+    def step(self, action):
+        self.place, info = (self.place + 2 * action - 1) % 5, {"effort": action / 4}
+        return self.look(), float(self.compute_reward(*self.look().values(), info)), False, False, info
+
+    def look(self):
+        return {"achieved_goal": self.shown(self.place), "desired_goal": self.shown(self.goal)}
+
+    def compute_reward(self, achieved, desired, info):
+        return -float(achieved != desired)
+
+
+class Ruler(Dial):
+    """Its places are 100 apart, and a goal is reached within 50."""
+
+    observation_space = Dict(achieved_goal=Box(0, 400, (1,)), desired_goal=Box(0, 400, (1,)))
+
+    def __init__(self, bits=None):
+        self.shown = lambda place: np.float32([100 * place])
+
+    def compute_reward(self, achieved, desired, info):
+        return -(np.abs(achieved - desired).max(-1) > 50).astype(float)
+
+
+class Effort(Ruler):
+    def compute_reward(self, achieved, desired, info):
+        return super().compute_reward(achieved, desired, info) - info["effort"]
+
+
+class UnitGoals(gym.ObservationWrapper):
+    def observation(self, observation):
+        return {key: value / 400 for key, value in observation.items()}
+
+
+class HalfAGoal(gym.ObservationWrapper):
+    def observation(self, observation):
+        return observation | {"desired_goal": observation["desired_goal"] / 2}

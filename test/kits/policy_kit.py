@@ -178,7 +178,7 @@ def training_trace(agent, width=7, steps=10):
     for _ in range(steps):
         frames = np.zeros((1, width, layout.frame_size), layout.dtype)
         for state, frame in zip(states, frames[0], strict=True):
-            layout.write(*state, frame)
+            agent.spaces.write(state[0], state[1].get("action_mask"), frame)
         actions = agent.spaces.actions.to_env(agent.algorithm.greedy(actor.outputs(frames, first[None]))[0].numpy())
         trace.append(
             ([state[0] for state in states], [state[1].get("action_mask") for state in states], first, actions)

@@ -14,6 +14,7 @@ from lab.train.checks import check
 from lab.train.group import SessionGroup
 
 LINE = {"name": "goal_envs:Line", "num_envs": 2}
+BITS = {"name": "goal_envs:BitFlip", "kwargs": {"bits": 2}, "max_t": 3, "num_envs": 4}
 
 
 def sampled(steps, env=None, **options):
@@ -56,7 +57,6 @@ def test_a_sum_of_scaled_rewards_stops_where_the_new_goal_is_reached_and_a_stack
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:.*rewards differ")  # the isolation check scales some
 @pytest.mark.parametrize("algorithm", ["DQN", "TQC"])
 def test_sessions_stay_apart_and_resume_exactly(algorithm):
     env, memory = LINE | {"kwargs": {"continuous": algorithm == "TQC"}}, {"name": "HindsightReplay", "max_size": 14}
@@ -79,7 +79,7 @@ def test_bit_flipping_is_learned_though_chance_almost_never_finds_the_goal():
         events = finish(start(algorithm, env, 1, meta, memory=memory, net=net))
         return reports(events, "eval")[-1].values["info.is_success"]
 
-    assert success({"name": "HindsightReplay", "success_reward": -0.5}) > 0.9
+    assert success("HindsightReplay") > 0.9
 
 
 @pytest.mark.parametrize(
@@ -95,20 +95,47 @@ def test_an_env_that_cannot_judge_goals_is_refused(env, message):
         check(resolve(raw_spec("DQN", env, memory="HindsightReplay")), here=True)
 
 
+@pytest.mark.parametrize("bound", [{"min_reward": -np.e / 9}, {"max_reward": -0.5}])
+def test_a_wrapper_that_clips_rewards_is_followed(bound):
+    """Either leaves two levels of reward, which a relabelled step must have too."""
+    env = BITS | {"wrappers": [{"name": "ClipReward", "kwargs": bound}]}
+    assert_close(
+        replayed(env).reward.round(decimals=6).unique(), [bound.get("min_reward", -1), bound.get("max_reward", 0)]
+    )
+
+
+def replayed(env, steps=60):
+    spec = resolve(raw_spec("DQN", env, memory={"name": "HindsightReplay", "batch_size": 2000}))
+    group = SessionGroup(spec, check(spec, here=True)[0], [0])
+    group.start(None)
+    algorithm = advance(group, steps).agent.algorithm
+    return algorithm.memory.sample(algorithm.random)
+
+
+def test_success_is_seen_to_end_episodes_without_compute_terminated():
+    batch = replayed(BITS)
+    assert torch.equal(batch.reward == 0, batch.discount == 0) and 0.2 < (batch.reward == 0).float().mean() < 0.8
+
+
 @pytest.mark.parametrize(
-    ("env", "message"),
+    ("name", "wrapper", "rewards"),
     [
-        ("goal_envs:BitFlip", "success_reward: the env has no compute_terminated"),
-        (LINE | {"wrappers": [{"name": "ClipReward", "kwargs": {"min_reward": -np.e / 9}}]}, "rewards differ from its"),
+        ("BitFlip", "Tenth", [-0.1, 0]),
+        ("Dial", None, [-1, 0]),
+        ("Ruler", "UnitGoals", [-1, 0]),
+        ("Effort", None, [-1.25, -1, -0.25, 0]),
     ],
+    ids=["scaled rewards", "Discrete goals", "scaled goals", "a reward that reads info"],
 )
-def test_what_may_be_relabelled_wrongly_draws_a_warning(env, message):
-    with pytest.warns(lab.SpecWarning, match=message):
-        check(resolve(raw_spec("DQN", env, memory="HindsightReplay")), here=True)
+def test_a_relabelled_step_is_paid_as_the_wrapped_env_would_pay_it(name, wrapper, rewards):
+    wrappers = [f"goal_envs:{wrapper}"] if wrapper else []
+    batch = replayed(BITS | {"name": f"goal_envs:{name}", "wrappers": wrappers})
+    assert_close(batch.reward.round(decimals=6).unique(), rewards)
+    achieved, desired = batch.next_obs.chunk(2, -1)
+    assert torch.equal((achieved == desired).all(-1), batch.reward > -0.05 if name != "Effort" else batch.reward > -1)
 
 
-def test_a_wrapper_that_pays_more_for_success_draws_a_warning_when_it_first_does():
-    bonus = {"name": "ClipReward", "kwargs": {"max_reward": -0.5}}
-    env = {"name": "goal_envs:BitFlip", "kwargs": {"bits": 2}, "wrappers": [bonus], "max_t": 3}
-    with pytest.warns(UserWarning, match="rewards differ from its compute_reward"):
-        advance(start("DQN", env, memory="HindsightReplay"), 30)
+@pytest.mark.parametrize("wrapper", ["NormalizeReward", "goal_envs:HalfAGoal"])
+def test_a_wrapper_that_hindsight_cannot_follow_is_refused(wrapper):
+    with pytest.raises(lab.SpecError, match=r"HindsightReplay: .*(in proportion|two goals differently)"):
+        replayed(BITS | {"name": "goal_envs:Ruler", "wrappers": [wrapper]})

@@ -85,7 +85,7 @@ def test_a_released_replay_goes_on_from_the_values_that_it_had():
     spec, saved = resolve(read_json(folder / "spec.json")), Checkpoints(folder / "t0", 0).load(pytest.fail)
     stored = saved["group"]["agent"]["algorithm"]["memory"]["ring"]["columns"]["reward"]["__array__"].clone()
     agent = SessionGroup(spec, spaces_of(spec), [0]).agent
-    agent.load_state_dict(upgrade_checkpoint(saved, spec)["group"]["agent"])
+    agent.load_state_dict(upgrade_checkpoint(saved, spec, agent.spaces)["group"]["agent"])
     assert_close(agent.algorithm.memory.ring.scaled_rewards(np.arange(len(stored))[None])[0], stored)
 
 
@@ -93,7 +93,8 @@ def test_a_users_memory_from_a_released_checkpoint_is_not_scaled_twice():
     group, _ = normalising("DQN", memory="RecentReplay")
     stored = copy.deepcopy(group.state_dict())
     stored["agent"]["actor"]["frames"] = {"__array__": torch.zeros(2, 1, 1, 1)}
-    state = upgrade_checkpoint({"format_version": 1, "group": stored}, group.spec)
+    stored["sessions"], stored["envs"] = [], {"copies": []}
+    state = upgrade_checkpoint({"format_version": 1, "group": stored}, group.spec, group.spaces)
     group.agent.load_state_dict(state["group"]["agent"])
     algorithm = group.agent.algorithm
     assert_rewards(algorithm.memory.sample(algorithm.random), np.stack([REWARDS] * 2))

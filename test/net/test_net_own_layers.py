@@ -72,7 +72,7 @@ def test_such_a_net_acts_with_the_common_weights_of_workers():
 
 def stored(agent, path, spec=None):
     content = {"spec": spec or agent.spec.to_dict(), "spaces": agent.spaces.to_dict(), "session": 0, "frame": 0}
-    save_tensors(path, content := content | {"return": None} | agent.weights(0))
+    save_tensors(path, content := content | {"return": None, "wrappers": {}, "endless": False} | agent.weights(0))
     return SavedPolicy.from_content(content, str(path))
 
 
@@ -138,10 +138,9 @@ def test_renormalising_a_window_keeps_sessions_apart_and_pools_its_steps():
     ],
 )
 def test_crossq_without_normalisation_is_told_how_to_add_it(nets, block, fix):
-    (text,) = complaints(
-        raw_spec("CrossQ", {"name": "Pendulum-v1", "frame_op": "stack" if "OwnGRU" in str(nets) else None}, **nets)
-    )
-    assert f"agent.{block}: CrossQ's critics have no batch normalisation" in text and fix in text
+    env = {"name": "Pendulum-v1", "frame_op": "stack" if "OwnGRU" in str(nets) else None}
+    with pytest.raises(lab.SpecError, match=f"agent.{block}: CrossQ's critics have no batch normalisation.*{fix}"):
+        check(resolve(raw_spec("CrossQ", env, **nets)))
 
 
 @pytest.mark.parametrize("block", ["net", "critic_net"])
@@ -151,7 +150,9 @@ def test_a_released_recurrent_crossq_keeps_the_nets_that_it_trained(block, tmp_p
     agent = start("CrossQ", "Pendulum-v1", **{block: WINDOW} | {"critic_net": WINDOW | {"batch_renorm": False}}).agent
     assert renormalised(stored(agent, tmp_path / "policy.pt", saved).build_agent()) == [False, False]
     assert resolve(resolve(saved).to_dict()) == resolve(saved)
-    assert "batch_renorm: true" in complaints(saved)[0]
+    with pytest.raises(lab.SpecError, match="batch_renorm: true"):
+        check(resolve(saved))
+    assert check(resolve(saved), resuming=True)[0] == agent.spaces
 
 
 def test_a_released_recurrent_spec_still_takes_another_net():

@@ -18,7 +18,7 @@ from lab.search.board import Board
 from lab.search.packs import Packer
 from lab.search.placement import Node, Placement
 from lab.search.population import parents, perturbed
-from lab.search.pruning import Pruner, standing
+from lab.search.pruning import Pruner
 from lab.search.sampling import Sampler, random_values
 from lab.spec.load import spec_from_dict
 from lab.spec.search_options import PBT
@@ -109,14 +109,6 @@ def test_a_request_that_this_machine_can_never_meet_is_refused_at_once(request_,
 def pruner():
     spec = spec_from_dict(RAW, {"meta.search_scheduler": {"grace_period": 100}})
     return Pruner(spec, spec.meta.search_scheduler, 900)
-
-
-def test_a_standing_is_the_mean_over_sessions_of_their_recent_returns_or_their_latest(tmp_path):
-    write_json(tmp_path / "t0/spec.json", spec_from_dict(RAW).to_dict())
-    rows = "0,70,1,1\n0,80,10,1\n0,100,20,1\n0,110,999,1\n1,50,5,1\n1,60,45,1\n"
-    (tmp_path / "t0/eval.csv").write_text(f"session,frame,return,length\n{rows}")
-    assert standing(TrialResult(tmp_path, 0), "eval", 75, 104) == 30
-    assert standing(TrialResult(tmp_path, 0), "eval", 0, 60) is None
 
 
 def test_a_pack_is_judged_as_a_whole_against_its_own_task_and_rung():

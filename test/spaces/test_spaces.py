@@ -32,7 +32,7 @@ def seen(space, *observations, net=None, **env):
     layout = agent.spaces.observations
     frames = np.zeros((len(observations), layout.frame_size), layout.dtype)
     for observation, frame in zip(observations, frames, strict=True):
-        layout.write(observation, {}, frame)
+        layout.write(observation, frame)
     return agent.observer(torch.from_numpy(frames).view(1, 1, -1))[0][0, 0]
 
 

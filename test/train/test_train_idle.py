@@ -116,7 +116,7 @@ def test_final_episodes_sets_the_size_of_the_last_evaluation():
     with mock.patch.object(group, "evaluate", wraps=group.evaluate) as evaluate:
         events = finish(start("Random", counter() | {"max_frame": 6}, meta=meta))
     assert len(reports(events, "eval")) == 2
-    assert [call.args[3] for call in evaluate.call_args_list] == [2, 5]
+    assert [call.args[5] for call in evaluate.call_args_list] == [2, 5]
 
 
 def tracker(name, folder, **options):

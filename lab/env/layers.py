@@ -1,0 +1,29 @@
+"""The objects that an env is made of, whatever its kind: wrappers, a vector env or a game, and the envs inside."""
+
+from typing import Any
+
+import gymnasium as gym
+
+
+def stacks(env: Any) -> list[list[Any]]:
+    """From the outside in. There is one stack, unless a vector env holds several envs in this process."""
+    own = vars(env)
+    inner = [own[name] for name in ("adapted", "env", "aec_env") if hasattr(own.get(name), "step")][:1]
+    if not inner and isinstance(env, gym.vector.VectorEnv) and isinstance(own.get("envs"), list | tuple):
+        inner = own["envs"]
+    return [[env, *stack] for part in inner if hasattr(part, "__dict__") for stack in stacks(part)] or [[env]]
+
+
+def parts(env: Any) -> list[Any]:
+    """Each object of all stacks, once."""
+    return list({id(part): part for stack in stacks(env) for part in stack}.values())
+
+
+def has(part: Any, name: str) -> bool:
+    """Itself, and not by passing the question on to what it wraps."""
+    return name in vars(part) or hasattr(type(part), name)
+
+
+def owner_of(env: Any, name: str) -> Any:
+    """The outermost part that has this attribute, or None."""
+    return next((part for part in parts(env) if has(part, name)), None)
