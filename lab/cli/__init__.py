@@ -1,6 +1,8 @@
 """The command line: arguments in, exit status out. It imports nothing heavy, so `--help` is quick."""
 
 import argparse
+import codecs
+import io
 import multiprocessing
 import os
 import re
@@ -41,6 +43,9 @@ Exit status: 0 done, 1 failed, 2 bad spec or usage, 130 interrupted and resumabl
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    codecs.register_error("lab.escape", _escaped)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Python already escapes on stderr
+        sys.stdout.reconfigure(errors="lab.escape")
     parser = _parser()
     arguments = parser.parse_intermixed_args(argv)
     if not arguments.words:
@@ -123,6 +128,14 @@ def _command() -> str:
     if script.endswith("__main__.py"):
         return "python -m lab"
     return f"python {shlex.quote(script)}" if script.endswith(".py") else "run-lab"
+
+
+def _escaped(error: UnicodeError) -> tuple[str | bytes, int]:
+    """For text that the console cannot encode. The raw bytes of a file's name pass, so that a printed path opens."""
+    try:
+        return codecs.lookup_error("surrogateescape")(error)
+    except UnicodeError:
+        return codecs.backslashreplace_errors(error)
 
 
 def _positive(text: str) -> int:
