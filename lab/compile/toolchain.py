@@ -53,15 +53,20 @@ def _built(folder: Path, compiler: str, target: str) -> Kernels:
     facts = (command, version, _processor(), platform.libc_ver(), [path.read_bytes() for path in SOURCES])
     stem = f"kernels-{_digest(repr(facts).encode())}"
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder / f"{stem}.lock"):  # all of a cluster's workers want it at the same time
-            # The name ends in a checksum, since damaged machine code could give wrong numbers.
-            sound = [path for path in folder.glob(f"{stem}-*.so") if path.stem.endswith(_digest(path.read_bytes()))]
-            library = ctypes.CDLL(str(sound[0] if sound else _build(command, folder / stem)))
+        if not (path := _kept(folder, stem)):  # only building writes, so a full cache may be read-only
+            folder.mkdir(parents=True, exist_ok=True)
+            with FileLock(folder / f"{stem}.lock"):  # all of a cluster's workers want it at the same time
+                path = _kept(folder, stem) or _build(command, folder / stem)
+        library = ctypes.CDLL(str(path))
     except OSError as error:
         raise NoKernels(f"the kernels cannot be kept in {folder} (XDG_CACHE_HOME can move it): {error}") from None
     library.run.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int)
     return library.run
+
+
+def _kept(folder: Path, stem: str) -> Path | None:
+    """The name ends in a checksum, since damaged machine code could give wrong numbers."""
+    return next((path for path in folder.glob(f"{stem}-*.so") if path.stem.endswith(_digest(path.read_bytes()))), None)
 
 
 def _build(command: list[str], partial: Path) -> Path:

@@ -2,7 +2,12 @@
 
 import contextlib
 import gc
+import os
+import shutil
+import subprocess
+import sys
 import weakref
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -45,6 +50,29 @@ def test_kernels_are_kept_for_one_processor_and_built_again_if_damaged(tmp_path,
     assert [count(), count()] == [2, 2]
     monkeypatch.setattr(toolchain, "_processor", lambda: "flags: fpu")
     assert count() == 3
+
+
+def test_a_read_only_cache_that_holds_the_kernels_is_used(tmp_path):
+    # Root writes to any folder, unless it gives up the capability to.
+    unprivileged = ["setpriv", "--bounding-set=-dac_override", "--inh-caps=-dac_override"] * (os.geteuid() == 0)
+    if unprivileged and not shutil.which("setpriv"):
+        pytest.skip("root needs setpriv to be kept from writing")
+    toolchain.kernels()
+    folder = shutil.copytree(
+        toolchain.cache_folder(), tmp_path / "lockstep-lab", ignore=shutil.ignore_patterns("*.lock")
+    )
+    folder.chmod(0o555)
+    script = (
+        "import os; from lab.compile.toolchain import *; print(os.access(cache_folder(), os.W_OK), kernels().__name__)"
+    )
+    result = subprocess.run(
+        [*unprivileged, sys.executable, "-c", script],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"XDG_CACHE_HOME": str(tmp_path)},
+        capture_output=True,
+        text=True,
+    )
+    assert result.stdout.split() == ["False", "run"], result.stderr
 
 
 @pytest.fixture
