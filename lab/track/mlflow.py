@@ -3,7 +3,9 @@
 import logging
 import os
 import re
+import sqlite3
 import time
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -18,6 +20,7 @@ from lab.store.logs import Report
 from lab.track.base import Tracker, final_labels, final_score, flat_spec, metrics, run_id
 
 _STATUSES = {"done": "FINISHED", "stopped": "FINISHED", "interrupted": "KILLED", "failed": "FAILED"}
+_STORE, _ARTIFACTS = "mlflow.db", "mlflow-artifacts"
 
 
 class MLflowOptions(Options):
@@ -54,17 +57,22 @@ class MLflow(Tracker):
         self.entities, data = mlflow.entities, folder.parent.parent
         self.unsent: list[Any] = []
         with FileLock(data / ".mlflow.lock"):  # the trials of a search would each create the store and the experiment
-            self.client = mlflow.MlflowClient(options.tracking_uri or f"sqlite:///{quote(str(data / 'mlflow.db'))}")
+            self.client = mlflow.MlflowClient(options.tracking_uri or sqlite_uri(data / _STORE))
+            if not options.tracking_uri:
+                _follow_move(data)
             run = self._run(self._experiment(data))
         self.run_id = run.info.run_id
         values = {_key(path): str(value)[:6000] for path, value in flat_spec(spec).items()}
-        known = run.data.params
-        # A parameter can never change, so what a resume changed becomes a tag.
+        known, tags = run.data.params, run.data.tags
+        # A parameter can never change, so what a resume changed becomes a tag, which then follows every change.
+        changed = {key: value for key, value in values.items() if tags.get(key, known.get(key, value)) != value}
         self.client.log_batch(
             self.run_id,
             params=[self.entities.Param(key, value) for key, value in values.items() if key not in known],
-            tags=[self.entities.RunTag(key, value) for key, value in values.items() if known.get(key, value) != value],
+            tags=[self.entities.RunTag(key, value) for key, value in changed.items()],
         )
+        if "stop_reason" in tags:  # the trial is going on again
+            self.client.delete_tag(self.run_id, "stop_reason")
 
     def log(self, report: Report) -> None:
         self._add(metrics(report), report.frame)
@@ -91,8 +99,13 @@ class MLflow(Tracker):
     def _experiment(self, data: Path) -> str:
         name = self.options.experiment or self.spec["name"]
         if found := self.client.get_experiment_by_name(name):
-            return str(found.experiment_id)
-        artifacts = None if self.options.tracking_uri else (data / "mlflow-artifacts").as_uri()
+            if found.lifecycle_stage == "active":
+                return str(found.experiment_id)
+            # A deleted experiment takes no runs, yet keeps its name, and only an active one can be renamed.
+            self.client.restore_experiment(found.experiment_id)
+            self.client.rename_experiment(found.experiment_id, f"{name} (deleted {found.experiment_id})")
+            self.client.delete_experiment(found.experiment_id)
+        artifacts = None if self.options.tracking_uri else (data / _ARTIFACTS).as_uri()
         return str(self.client.create_experiment(name, artifacts))
 
     def _run(self, experiment: str) -> Any:
@@ -107,6 +120,28 @@ class MLflow(Tracker):
     def _add(self, values: dict[str, float], frame: int) -> None:
         now = int(time.time() * 1000)
         self.unsent += [self.entities.Metric(_key(name), value, now, frame) for name, value in values.items()]
+
+
+def sqlite_uri(path: Path) -> str:
+    """SQLAlchemy decodes %20 and the like only from 2.1 on, so the path is left for SQLite itself to decode."""
+    from sqlalchemy.engine import URL
+
+    # With a slash in it, MLflow would take this for a relative path, and make its folders.
+    file = f"file:{quote(path.as_posix(), safe='')}"
+    return URL.create("sqlite", database=file, query={"uri": "true"}).render_as_string()
+
+
+def _follow_move(data: Path) -> None:
+    """The store holds its artifacts' absolute paths, and MLflow has no call that changes them when the folder moves."""
+    from mlflow.tracking._tracking_service import utils
+
+    new = (data / _ARTIFACTS).as_uri()
+    with closing(sqlite3.connect(data / _STORE, timeout=60)) as store, store:
+        places = "SELECT DISTINCT artifact_location FROM experiments WHERE artifact_location LIKE ?"
+        for old in {place for (place,) in store.execute(places, [f"file:%/{_ARTIFACTS}"])} - {new}:
+            for table, column in (("experiments", "artifact_location"), ("runs", "artifact_uri")):
+                store.execute(f"UPDATE {table} SET {column} = replace({column}, ?, ?)", [old, new])
+            getattr(utils, "_artifact_repos_cache", {}).clear()  # where this process last saw each run's artifacts
 
 
 def _key(name: str) -> str:

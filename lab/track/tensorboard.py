@@ -39,8 +39,9 @@ class TensorBoard(Tracker):
         self.writers: list[Any] = []
         for session in range(spec["meta"]["max_session"]):
             writer: Any = SummaryWriter(str(root / f"s{session}"))
-            # `add_hparams` would put these in a run of their own, away from the curves.
-            for summary in hparams(values | {"session": session}, {"eval/return": 0, "train/return": 0}):
+            # `add_hparams` would put these in a run of their own, away from the curves. The first, which lists the
+            # columns, is left out: TensorBoard would take one run's list for all runs, and without any it joins theirs.
+            for summary in hparams(values | {"session": session}, {})[1:]:
                 writer.file_writer.add_summary(summary)
             writer.add_text("spec", textwrap.indent(json.dumps(values, indent=2), "    "))
             self.writers.append(writer)

@@ -1,10 +1,10 @@
 import importlib.util
 import json
 import os
+import shutil
 import sys
 import threading
 from collections import defaultdict
-from urllib.parse import quote
 
 import pytest
 import torch
@@ -13,6 +13,7 @@ from policy_kit import spec_for
 import lab
 from lab.spec.resolve import resolve
 from lab.track import delivery, tracking
+from lab.track.mlflow import sqlite_uri
 
 pytestmark = pytest.mark.slow
 
@@ -77,6 +78,13 @@ def tracked(tmp_path_factory):
         sys.modules["wandb"].teardown()
 
 
+def mlflow_client(data):
+    from mlflow import MlflowClient
+
+    assert (data / "mlflow.db").stat().st_size
+    return MlflowClient(sqlite_uri(data / "mlflow.db"))
+
+
 def curve(run, kind, column, session):
     table = getattr(run, kind).query(f"session == {session}").dropna(subset=column)
     assert len(table) >= 3
@@ -106,12 +114,27 @@ def test_tensorboard_reads_the_curves_and_the_spec_back(tracked):
         assert start.hparams["agent.algorithm.time_horizon"].number_value == 32
 
 
-def test_mlflow_holds_one_run_with_curves_spec_score_and_best_policy(tracked, tmp_path):
-    import mlflow
+def test_tensorboard_shows_the_columns_of_unlike_runs_side_by_side(tmp_path):
+    pytest.importorskip("tensorboard")
+    from tensorboard.backend.event_processing import data_provider, plugin_event_multiplexer
+    from tensorboard.plugins.base_plugin import TBContext
+    from tensorboard.plugins.hparams.hparams_plugin import HParamsPlugin
+    from werkzeug.test import Client
 
-    store = tracked.path.parent / "mlflow.db"
-    assert store.stat().st_size
-    client = mlflow.MlflowClient(f"sqlite:///{quote(str(store))}")
+    for name in ("PPO", "DQN"):
+        spec = resolve(spec_for({"name": name}, None, "CartPole-v1", {"max_session": 1, "trackers": ["TensorBoard"]}))
+        with tracking(spec, tmp_path / name / "t0", 0) as track:
+            track(lab.Report(0, 0, 1, "eval", {"return": 7.0}))
+    events = plugin_event_multiplexer.EventMultiplexer().AddRunsFromDirectory(str(tmp_path)).Reload()
+    plugin = HParamsPlugin(TBContext(data_provider=data_provider.MultiplexerDataProvider(events, str(tmp_path))))
+    shown = Client(plugin.get_plugin_apps()["/experiment"]).post(json={}).json
+    columns = {column["name"] for column in shown["hparamInfos"]}
+    assert {"agent.algorithm.time_horizon", "agent.algorithm.training_start_step"} <= columns
+    assert [metric["name"]["tag"] for metric in shown["metricInfos"]] == ["eval/return"]
+
+
+def test_mlflow_holds_one_run_with_curves_spec_score_and_best_policy(tracked, tmp_path):
+    client = mlflow_client(tracked.path.parent)
     (run,) = client.search_runs([client.get_experiment_by_name("kit").experiment_id])
     assert (run.info.status, run.info.run_name) == ("FINISHED", f"{tracked.path.name}/t0")
     assert (run.data.params["agent.algorithm.name"], run.data.tags["env.max_frame"]) == ("PPO", "192")
@@ -130,16 +153,64 @@ def test_mlflow_refuses_a_folder_as_its_store_before_training(uri):
         lab.load_spec("demo", overrides={"meta.trackers": [{"name": "MLflow", "tracking_uri": uri}]})
 
 
-def test_mlflow_tags_a_trial_with_why_it_stopped(tmp_path, monkeypatch):
-    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
-    mlflow = pytest.importorskip("mlflow")
-    spec = lab.load_spec(
-        "demo", overrides={"meta.trackers": ["MLflow"], "meta.max_session": 1, "meta.eval.episodes": 0}
-    )
-    lab.run(spec, data_dir=tmp_path, callback=lambda report: False)
-    client = mlflow.MlflowClient(f"sqlite:///{quote(str(tmp_path / 'mlflow.db'))}")
+@pytest.fixture(scope="module")
+def stopped(tmp_path_factory):
+    """A run that a callback stopped, in a data folder of its own with an MLflow store."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+        pytest.importorskip("mlflow")
+        spec = lab.load_spec(
+            "demo", overrides={"meta.trackers": ["MLflow"], "meta.max_session": 1, "meta.eval.episodes": 0}
+        )
+        yield lab.run(spec, data_dir=tmp_path_factory.mktemp("stopped") / "My Data", callback=lambda report: False).path
+
+
+def copied(run, data):
+    return shutil.copytree(run.parent, data) / run.name
+
+
+def track_again(run, **overrides):
+    """Starts and ends the trial's tracker as a resume does. Returns the store's client, and the trial's run there."""
+    spec = lab.load_spec("demo", overrides={"meta.trackers": ["MLflow"]} | overrides)
+    with tracking(resolve(spec), run / "t0", 0):
+        pass
+    client = mlflow_client(run.parent)
+    (found,) = client.search_runs([client.get_experiment_by_name("demo").experiment_id])
+    return client, found
+
+
+def test_mlflow_tags_a_trial_with_why_it_stopped(stopped):
+    client = mlflow_client(stopped.parent)
     (run,) = client.search_runs([client.get_experiment_by_name("demo").experiment_id])
     assert run.data.tags["stop_reason"] == "callback"
+    assert [path.name for path in stopped.parent.parent.iterdir()] == ["My Data"]
+
+
+def test_mlflow_tags_follow_each_resume(stopped, tmp_path):
+    run = copied(stopped, tmp_path / "data")
+    record = json.loads((run / "t0/trial.json").read_text())
+    (run / "t0/trial.json").write_text(json.dumps(record | {"status": "done", "stop_reason": None}))
+    first = track_again(run)[1].data.params["env.max_frame"]
+    tags = [track_again(run, **{"env.max_frame": frames})[1].data.tags for frames in (3200, int(first))]
+    assert [each["env.max_frame"] for each in tags] == ["3200", first] and "stop_reason" not in tags[0]
+
+
+def test_mlflow_artifacts_follow_a_data_folder_that_moved(stopped, tmp_path):
+    run = copied(stopped, tmp_path / "moved 100%")
+    shutil.rmtree(artifacts := run.parent / "mlflow-artifacts")
+    client, found = track_again(run)
+    assert [path.name for path in artifacts.rglob("*.pt")] == ["best.pt"]
+    assert [file.path for file in client.list_artifacts(found.info.run_id)] == ["best.pt"]
+    assert client.create_run(found.info.experiment_id).info.artifact_uri.startswith(artifacts.as_uri())
+
+
+def test_mlflow_logs_to_a_new_experiment_in_place_of_a_deleted_one(stopped, tmp_path):
+    run = copied(stopped, tmp_path / "data")
+    client, old = track_again(run)
+    client.delete_experiment(old.info.experiment_id)
+    new = track_again(run)[1]
+    assert (new.info.status, new.data.params["env.name"]) == ("FINISHED", "CartPole-v1")
+    assert client.get_run(old.info.run_id).info.lifecycle_stage == "deleted"
 
 
 def wandb_records(file):
