@@ -12,6 +12,7 @@ import threading
 import warnings
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 from lab.cli.modes import dispatch
 from lab.cli.usage import check_usage
@@ -130,7 +131,7 @@ def _command() -> str:
     return f"python {shlex.quote(script)}" if script.endswith(".py") else "run-lab"
 
 
-def _escaped(error: UnicodeError) -> tuple[str | bytes, int]:
+def _escaped(error: Any) -> tuple[str | bytes, int]:
     """For text that the console cannot encode. The raw bytes of a file's name pass, so that a printed path opens."""
     try:
         return codecs.lookup_error("surrogateescape")(error)

@@ -1,5 +1,6 @@
 """Demonstrations, as a replay that all sessions read and none writes."""
 
+from contextlib import closing
 from dataclasses import replace
 from functools import cached_property
 
@@ -25,7 +26,12 @@ class Demonstrations(Replay):
 
     @cached_property
     def steps(self) -> Transition[np.ndarray]:
-        return read_dataset(self.source, self.setup.spaces, self.rewarded)
+        stacked = self.setup.history + self.length > 1
+        return read_dataset(self.source, self.setup.spaces, self.rewarded, stacked, self._time_limit)
+
+    def _time_limit(self) -> int | None:
+        with closing(self.setup.make_env()) as env:
+            return env.spec and env.spec.max_episode_steps
 
     def sample(self, random: Streams) -> Sample:
         if not self.ring.time:
@@ -48,9 +54,8 @@ class Demonstrations(Replay):
         return self.scaled(self.ring.read("reward", rows)), self.ring.read("terminated", rows)
 
     def cautions(self) -> list[str]:
-        unmarked = self.setup.history + self.length > 1 and self.steps.first.sum() == 1
-        text = "agent.demos: marks no episode's end, so it is read as one episode. Add terminations and truncations."
-        return [text] if self.steps and unmarked else []
+        text = "agent.memory.n_step: has little effect on agent.demos, most of whose rows do not lead to the next row."
+        return [text] if self.steps.truncated.mean() > 0.5 and self.options.n_step > 1 else []
 
     @property
     def nbytes(self) -> int:

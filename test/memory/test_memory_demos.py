@@ -83,7 +83,7 @@ def test_actions_come_in_the_agents_units_and_observations_are_normalised_by_the
         ({"actions": np.zeros((5, 2))}, r"an action has shape \(2,\)"),
         ({"rewards": np.zeros(4)}, r"rewards has shape \(4,\), and should have a row for each of 5 actions"),
         ({"rewards": np.full(5, np.nan)}, "rewards should hold finite numbers"),
-        ({"next_observations": None}, "no array 'next_observations'"),
+        ({"terminals": None}, "no array 'terminations'"),
         ({"actions": None}, "no array 'actions'"),
         ({"rewards": np.array([{}] * 5)}, "cannot be read .*allow_pickle"),
     ],
@@ -165,6 +165,20 @@ def test_each_session_draws_its_own_samples_in_any_company(saved):
 def test_cloning_finds_an_episodes_end_from_the_next_observations(saved):
     steps = start("BC", counter(), demos=saved()).agent.memories[0].steps
     assert steps.first.tolist() == [True, False, False, True, False]
+
+
+def test_dones_at_the_envs_time_limit_are_not_terminations(saved):
+    demos = saved({"obs": np.arange(5.0), "acts": [0] * 5, "rews": [1] * 5, "dones": [0, 0, 1, 0, 1]})
+    steps = start({"name": "DQN", "demo_share": 1}, counter() | {"max_t": 3}, demos=demos).agent.algorithm._demos.steps
+    assert steps.obs.ravel().tolist() == [0, 1, 3, 4] and steps.terminated.tolist() == [False, False, False, True]
+
+
+def test_steps_in_no_order_cannot_be_stacked_or_summed(saved):
+    demos = saved({name: values[::-1] for name, values in STEPS.items()})
+    with pytest.warns(lab.SpecWarning, match="n_step: has little effect"):
+        check(resolve(raw_spec("DQN", counter(), demos=demos, memory={"n_step": 3})), here=True)
+    with pytest.raises(lab.SpecError, match="needs whole episodes"):
+        check(resolve(raw_spec("BC", counter() | {"frame_op": "concat", "frame_op_len": 2}, demos=demos)), here=True)
 
 
 def test_an_action_that_its_mask_forbids_is_refused(saved):
