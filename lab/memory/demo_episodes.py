@@ -144,7 +144,7 @@ class Episodes:
         for key in keys:
             self.last[:-1] |= np.diff(key[order]) != 0
         if step is not None and len(gaps := np.diff(step[order].astype(float))) and (usual := np.median(gaps)) > 0:
-            self.last[:-1] |= (gaps <= 0) | (gaps > 1.5 * usual)
+            self.last[:-1] |= (gaps <= 0) | ((gaps > 1) & (usual == 1))  # a restart, or rows that are missing
         if starts is not None:
             self.last[:-1] |= starts[order][1:] != 0
         self.marks_cuts |= episode is not None or starts is not None or bool(self.last[:-1].any())
@@ -155,7 +155,8 @@ class Episodes:
             splits = self.fields.get("indices")  # imitation's, which calls the time limit terminal too
             if splits is not None and splits.shape == (extra - 1,) and splits.dtype.kind in "iu":
                 self.last |= np.isin(self.rows + 1, splits)
-                self.flags |= {"dones": self.flags["terminations"], "terminations": None}
+                if "terminal" in self.fields.names:
+                    self.flags |= {"dones": self.flags["terminations"], "terminations": None}
             ends, self.seen = self.last | (flagged := self._flagged()), self.rows.copy()
             if extra == ends.sum():
                 self.seen += np.cumsum(ends) - ends
@@ -182,8 +183,8 @@ class Episodes:
             )
 
     def _remove_padding(self, actions: np.ndarray) -> None:
-        rows = self.rows.reshape(self.shape)
-        seen = np.arange(math.prod(self.seen_shape)).reshape(self.seen_shape)
+        rows: np.ndarray = self.rows.reshape(self.shape)
+        seen: np.ndarray = np.arange(math.prod(self.seen_shape)).reshape(self.seen_shape)
         self.last = (self.rows + 1) % rows.shape[-1] == 0
         flagged = self._flagged() & all(x is None or x.ndim > 1 for x in self.flags.values())
 
