@@ -26,7 +26,7 @@ lint: $(INSTALLED)
 install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml setup.py constraints.txt
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'
+	@$(PYTHON) -c 'import sys; sys.exit(None if (3, 11) <= sys.version_info < (3, 15) else "Python 3.11 to 3.14 is needed: make PYTHON=python3.11")'
 	test -d $(VENV) || $(PYTHON) -m venv $(VENV)
 	@echo "Installing. On Linux, torch comes with several GB of CUDA libraries, unless $(VENV) already has its CPU build."
 	$(BIN)/python -m pip install $(PIP_FLAGS) --no-compile -c constraints.txt -e ".[test,lint$(if $(EXTRAS),$(comma)$(EXTRAS))]"
