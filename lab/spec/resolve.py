@@ -138,7 +138,8 @@ def _demos(source: Any, folder: Path) -> str | None:
         return None
     if not isinstance(source, str) or not source.strip():
         raise SpecError(
-            f"agent.demos: should be a Minari dataset's id or path, or an .npz file (it is {shown(source)})."
+            f"agent.demos: should be a Minari dataset's id or path, or an .npz, HDF5, CSV or Parquet file "
+            f"(it is {shown(source)})."
         )
     paths = (base / os.path.expanduser(source) for base in (folder, Path()))  # noqa: PTH111 (never raises)
     return next((str(path.absolute()) for path in paths if _exists(path)), source)

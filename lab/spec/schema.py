@@ -88,7 +88,10 @@ def spec_schema() -> Schema:
     definitions["net"] = component("net", "type", [cls.NetOptions for cls in algorithms if cls.NetOptions], "MLPNet")
     definitions["critic_net"] = component("net", "type", [TrainingOptions])
     parts: dict[str, registry.Kind] = {"algorithm": "algorithm", "memory": "memory", "net": "net", "critic_net": "net"}
-    demos = {"type": ["string", "null"], "description": "A Minari dataset's id or path, or an .npz file."}
+    demos = {
+        "type": ["string", "null"],
+        "description": "A Minari dataset's id or path, or an .npz, HDF5, CSV or Parquet file.",
+    }
     env = define("env", EnvOptions)
     del definitions["env"]["required"]  # a study may name it
     definitions["spec"] = {

@@ -79,7 +79,7 @@ def _check_data(spec: Spec, agent: Agent) -> None:
     if spec.offline and not spec.demos:
         raise SpecError(
             f"agent.demos: is required, since this {spec.algorithm.name} learns offline. Name a Minari dataset or an "
-            ".npz file. The record mode makes one."
+            ".npz, HDF5, CSV or Parquet file. The record mode makes one."
         )
     online = {
         "meta.overlap": spec.meta.overlap,

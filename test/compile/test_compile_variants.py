@@ -94,7 +94,7 @@ FROZEN = {
     "set later": (lambda self, q: getattr(self, "later", 0), "later|attribute"),
     "slots": (lambda self, q: self.slotted.value, "value"),
     "resized": (lambda self, q: torch.sum(q.detach(), 2, out=torch.empty(0)), "resizes"),
-    "print": (lambda self, q: print() or 1, "print"),
+    "print": (lambda self, q: print() or 1, "print|write"),
     "later branch": (lambda self, q: 1 if self.outside < 2 else 5, "outside"),
 }
 
