@@ -24,12 +24,12 @@ from lab.env.goals import GOALS, with_goal_facts
 from lab.env.info import UNASKED, numbers_in, value_in
 from lab.env.make import form_of, make_env, takes_width
 from lab.env.statistics import watch_wrappers
-from lab.env.team import FirstSeat, random_action
+from lab.env.team import FirstSeat
 from lab.env.vector import DECLARE, OneCopy, lane
 from lab.errors import RunError, SpecError, describe_with_place, suggest
 from lab.ops.streams import Streams
 from lab.spaces.actions import Actions
-from lab.spaces.masks import mask_flags, mask_in, mask_path
+from lab.spaces.masks import mask_flags, mask_in, mask_path, random_action
 from lab.spaces.observations import Observations
 from lab.spaces.spaces import Spaces
 from lab.spec.env_options import EnvOptions, SelfPlayOptions
@@ -209,7 +209,7 @@ class _Tryout:
         if isinstance(self.env, FirstSeat):
             findings.has_gaps, findings.pays_late = self.env.has_gaps, self.env.pays_late
         if isinstance(core := self.env.unwrapped, OneCopy):
-            self._try_vector(core, bool(masked))
+            self._try_vector(core)
         return findings
 
     def _see(self, observation: Any, info: dict[str, Any], thorough: bool) -> None:
@@ -235,16 +235,12 @@ class _Tryout:
         self.flags.update(key for key in given if key in UNASKED or np.asarray(value_in(info, key)).dtype == bool)
         self.seen_keys.update(map(str, info))
 
-    def _try_vector(self, core: OneCopy, masked: bool) -> None:
+    def _try_vector(self, core: OneCopy) -> None:
         name, width, findings = self.options.name, core.adapted.num_envs, self.findings
         mode = core.lanes.mode or self._reset_mode(core)
         fixed = None if takes_width(self.options) else width
         findings.spaces = replace(findings.spaces, idles=mode in (None, AutoresetMode.NEXT_STEP), fixed_width=fixed)
-        if width > 1 and masked:
-            findings.doubts.append(
-                f"env.name: {name} has masks, so it is evaluated one copy wide. Let it take num_envs."
-            )
-        elif fixed not in (None, self.options.num_envs):
+        if fixed not in (None, self.options.num_envs):
             self._note("env.num_envs", f"has {width} copies, of which only one is used. Set this key to {width}.")
         inner = core.adapted.unwrapped
         if isinstance(inner, AsyncVectorEnv) and any(inner.call("has_wrapper_attr", "obs_rms")):

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
-import torch
 
 from lab.env import boundary
 from lab.env.base import Step
@@ -18,9 +17,8 @@ from lab.env.gym_copies import GymCopies
 from lab.env.layers import owner_of
 from lab.errors import SpecError
 from lab.memory.base import Transition
-from lab.ops.streams import Streams
 from lab.spaces.actions import Actions
-from lab.spaces.masks import KEYS, mask_flags, mask_in
+from lab.spaces.masks import KEYS, allowed_action, mask_in
 from lab.spaces.spaces import Columns
 from lab.state import Stateful
 
@@ -73,25 +71,13 @@ class Game(gym.Env[Any, Any]):
         if mask is None or not (self.masked or self.actions.kind == "Discrete"):
             self.action_space.seed(int(self.np_random.integers(2**31)))
             return self.action_space.sample()
-        flags = mask_flags(self.actions, mask)
-        if self.actions.kind == "Discrete":  # many times quicker
-            return int(self.actions.low[0] + self.np_random.choice(np.flatnonzero(flags if flags.any() else ~flags)))
-        return random_action(self.actions, flags, Streams([int(self.np_random.integers(2**31))], block=0))
+        return allowed_action(self.actions, mask, self.np_random)
 
     def render(self) -> Any:
         return self.adapted.render()
 
     def close(self) -> None:
         self.adapted.close()
-
-
-def random_action(actions: Actions, flags: np.ndarray | None, random: Streams) -> Any:
-    """One that the mask allows, as the env takes it."""
-    outputs = torch.zeros(1, 1, actions.size)
-    if flags is not None:
-        outputs[0, 0, torch.from_numpy(flags == 0)] = -torch.inf
-    (action,) = actions.each(actions.to_env(actions.uniform(outputs, random).numpy()[0]))
-    return actions.nested(action)
 
 
 class Seats(NamedTuple):

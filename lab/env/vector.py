@@ -11,7 +11,8 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 from lab.env.boundary import EnvFault
 from lab.env.layers import has, owner_of, stacks
 from lab.errors import SpecError
-from lab.spaces.masks import KEYS, mask_in
+from lab.spaces.actions import Actions
+from lab.spaces.masks import KEYS, allowed_action, mask_in
 from lab.spaces.spaces import Spaces
 from lab.spec.env_options import EnvOptions
 
@@ -53,6 +54,7 @@ class Lanes:
         self.envs, self.masks = envs, _mask_source(envs) if options.action_mask else None
         # ALE's metadata is shared between its instances, so its attribute comes first.
         mode = vars(envs.unwrapped).get("autoreset_mode") or envs.metadata.get("autoreset_mode")
+        self.latest: tuple[Any, dict[str, Any]] = None, {}  # the observations, and their info
         self.mode = AutoresetMode(mode) if mode else AutoresetMode.NEXT_STEP if is_envpool(envs) else None
 
     def assume(self, spaces: Spaces) -> None:
@@ -62,11 +64,13 @@ class Lanes:
     def reset(self, seed: int | None, which: np.ndarray | None = None) -> tuple[Any, dict[str, Any]]:
         how: dict[str, Any] = {"seed": seed} if which is None else {"options": {"reset_mask": which.copy()}}
         observation, info = self.envs.reset(**{} if is_envpool(self.envs) else how)
-        return observation, self._completed(info)
+        self.latest = observation, self._completed(info)
+        return self.latest
 
     def step(self, actions: Any) -> VectorStep:
         observation, reward, terminated, truncated, info = self.envs.step(actions)
         info, endings = self._completed(info), {}
+        self.latest = observation, info
         key = next((key for key in LAST_OBSERVATION if key in info), None)
         if self.mode == AutoresetMode.SAME_STEP or (key and not self.mode):
             for index in np.flatnonzero(np.logical_or(terminated, truncated)).tolist():
@@ -132,8 +136,15 @@ class OneCopy(gym.Env[Any, Any]):
         return self.seen, step.reward[0], step.terminated[0], step.truncated[0], info
 
     def batch_of(self, action: Any) -> Any:
-        empty: Any = create_empty_array(self.action_space, self.adapted.num_envs)
-        return concatenate(self.action_space, [action] * self.adapted.num_envs, empty)
+        actions = [action, *(self._mimicked(action, index) for index in range(1, self.adapted.num_envs))]
+        empty: Any = create_empty_array(self.action_space, len(actions))
+        return concatenate(self.action_space, actions, empty)
+
+    def _mimicked(self, action: Any, index: int) -> Any:
+        """Another copy may forbid it."""
+        given = (mask_in(lane(own, index)) for own in self.lanes.latest if isinstance(own, Mapping))
+        mask = next((own for own in given if own is not None and self.options.action_mask), None)
+        return action if mask is None else allowed_action(Actions.of(self.action_space), mask, self.np_random)
 
     def render(self) -> Any:
         return None if (frames := self.adapted.render()) is None else frames[0]

@@ -6,7 +6,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
+from lab.ops.streams import Streams
 from lab.spaces.actions import Actions
 from lab.spaces.leaves import Leaf, Path
 
@@ -38,6 +40,22 @@ def mask_flags(actions: Actions, mask: Any, batch: tuple[int, ...] = (), library
             f"the action mask {error}. Give a flag for each of the {actions.size} choices, "
             "or set env.action_mask to false."
         ) from None
+
+
+def allowed_action(actions: Actions, mask: Any, random: np.random.Generator) -> Any:
+    """One at random, as the env takes it."""
+    flags = mask_flags(actions, mask)
+    if actions.kind == "Discrete":  # many times quicker
+        return int(actions.low[0] + random.choice(np.flatnonzero(flags if flags.any() else flags == 0)))
+    return random_action(actions, flags, Streams([int(random.integers(2**31))], block=0))
+
+
+def random_action(actions: Actions, flags: np.ndarray | None, random: Streams) -> Any:
+    outputs = torch.zeros(1, 1, actions.size)
+    if flags is not None:
+        outputs[0, 0, torch.from_numpy(flags == 0)] = -torch.inf
+    (action,) = actions.each(actions.to_env(actions.uniform(outputs, random).numpy()[0]))
+    return actions.nested(action)
 
 
 def _flags(mask: Any, parts: Parts, batch: tuple[int, ...], library: Any) -> Any:
