@@ -28,6 +28,7 @@ from lab.env.team import FirstSeat
 from lab.env.vector import DECLARE, OneCopy, lane
 from lab.errors import RunError, SpecError, describe_with_place, suggest
 from lab.ops.streams import Streams
+from lab.secrecy import scrubbed
 from lab.spaces.actions import Actions
 from lab.spaces.masks import mask_flags, mask_in, mask_path, random_action
 from lab.spaces.observations import Observations
@@ -128,10 +129,12 @@ def _refusing(options: EnvOptions) -> Iterator[None]:
         if isinstance(cause, SystemExit):
             raise RunError(f"env.name: {options.name} ended the program: {describe_with_place(cause)}") from None
         if isinstance(error, EnvFault):
-            raise SpecError(f"env.{'log_info' if error.field == 'info' else 'name'}: {options.name}: {error}") from None
-        key = "env.kwargs" if options.kwargs and isinstance(error, TypeError) else "env.name"
-        problem = describe_with_place(error) + arguments.hint_for(arguments.decoded(options.kwargs, "env.kwargs"))
-        raise SpecError(f"{key}: {options.name} could not be made: {problem}") from error
+            key, problem = "env.log_info" if error.field == "info" else "env.name", f": {error}"
+        else:
+            key = "env.kwargs" if options.kwargs and isinstance(error, TypeError) else "env.name"
+            hint = arguments.hint_for(arguments.decoded(options.kwargs, "env.kwargs"))
+            problem = f" could not be made: {describe_with_place(error)}{hint}"
+        raise SpecError(scrubbed(f"{key}: {options.name}{problem}", options.model_dump())) from error
 
 
 class _Tryout:

@@ -37,7 +37,7 @@ from lab.train.watched import DirectChannel, Watched
 log = logging.getLogger("lab")
 POLL_SECONDS = 0.1
 MOST_DEATHS = 3
-"""Of the workers that go on from one checkpoint. Two at the same frame are enough."""
+"""Of the workers that go on from one checkpoint. Two at the same frame are enough, and so are any two crashes."""
 
 
 class Pack:
@@ -233,9 +233,11 @@ class Pack:
             return
         job, frame, row = worker.job, worker.gauge.frame, worker.gauge.busy_row
         message, earlier = f"the worker process {how_it_ended(worker.process)}", job.deaths
-        again = [died for began, died in earlier if began == worker.began]
-        job.deaths = [*earlier, (worker.began, frame)]
-        if frame not in again and len(again) + 1 < MOST_DEATHS:
+        killed = worker.process.exitcode in (-signal.SIGKILL, -signal.SIGTERM)
+        again = [died for began, died, _ in earlier if began == worker.began]
+        crashed_again = not (killed or all(was_killed for *_, was_killed in earlier))
+        job.deaths = [*earlier, (worker.began, frame, killed)]
+        if frame not in again and len(again) + 1 < MOST_DEATHS and not crashed_again:
             events: list[Event] = [Note(f"{job.title}: {message} at frame {frame:,}, and goes on from its checkpoint.")]
         elif row != NOBODY and job.rows[row] in running:
             (trial, session), job.deaths = job.rows[row], []

@@ -46,8 +46,8 @@ class Job:
     model: SharedModel | None
     ends: list[int]
     """The frames at which its trials ended before they were made longer."""
-    deaths: list[tuple[int, int]] = field(default_factory=list)
-    """For each earlier worker of this group that died, the frame that it began at, and the one that it died at."""
+    deaths: list[tuple[int, int, bool]] = field(default_factory=list)
+    """For each earlier worker of this group that died: its first frame, its last, and whether it was killed."""
     failed: list[SessionState] = field(default_factory=list)
     """Sessions that failed under an earlier worker of this group."""
 

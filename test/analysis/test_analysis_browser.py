@@ -6,7 +6,7 @@ import shutil
 import subprocess
 
 import pytest
-from synthetic_runs import hostile_search, search_run, train_run
+from synthetic_runs import HOSTILE, hostile_search, search_run, train_run
 
 from lab.analysis.compare import write_comparison
 from lab.analysis.lineup import Lineup
@@ -45,6 +45,7 @@ def browse(report, tmp_path, then=""):
 
 def comparison(folder):
     runs = [train_run(folder / "a"), train_run(folder / "b", algorithm="DQN"), hostile_search(folder / "c")]
+    runs += [train_run(folder / name, algorithm=name, env=HOSTILE) for name in ("PPO", "DQN")]  # for an aggregate
     return write_comparison(Lineup(runs), folder, graphs=False)
 
 

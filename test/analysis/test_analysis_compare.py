@@ -198,7 +198,7 @@ def test_names_stay_text(tmp_path):
     assert summary.run[0].startswith("'=")
     assert report.tags.count("script") == 3
     assert not {"img", "a"} & set(report.tags)
-    assert "not all run on the same tasks" in report.text
+    assert "lack a score on some task" in report.text
 
 
 def test_the_command_labels_dev_runs_skips_earlier_comparisons_and_prints_scores(tmp_path, capsys):

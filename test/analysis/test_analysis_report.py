@@ -126,7 +126,7 @@ def test_report_of_200_trials(large_search):
     rows = report.table("Rank")
     assert len(rows) == 200
     assert [int(row["Trial"]) for row in rows if row["Rank"]] == ranking
-    assert [bool(row["Fresh seeds"]) for row in rows[:4]] == [True, True, True, False]
+    assert [bool(row["Run-off"]) for row in rows[:4]] == [True, True, True, False]
     assert list(report.table(f"vs Trial {ranking[0]}")[0])[1:] == [f"vs Trial {number}" for number in ranking[:3]]
 
     pruned, failed = (sum(row["Status"] == status for row in rows) for status in ("pruned", "failed"))

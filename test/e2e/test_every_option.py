@@ -71,6 +71,7 @@ ELSEWHERE = {
     "meta.init_from": "test_a_run_starts_from_the_last_weights_of_anothers_sessions",
     "meta.imports": "test_a_moved_run_opens_in_a_new_process_with_only_the_code_that_it_needs",
     "meta.trackers": "test_a_tracker_gets_each_row_once_across_a_resume",
+    "meta.defaults": "test_a_stored_spec_keeps_the_defaults_that_it_began_with",
     "meta.overlap": "test_each_round_is_collected_by_the_policy_before_the_last_and_the_ratio_knows",
     "env.log_info": "test_values_from_info_reach_both_logs",
     "env.curriculum": "test_a_curriculum_is_set_before_each_reset_and_evaluation_plays_its_end_unless_told_otherwise",

@@ -51,6 +51,8 @@ def test_training_goes_on_as_it_would_have(stored, name, monkeypatch):
     moved = {"agent.demos": str(STORE / "demos.npz")} if "agent.demos" in RUNS[name][1] else {}
     run = lab.resume(path, expected["resume"] | moved)
     assert (run.status, run.errors) == ("done", [])
+    if name == "interrupted_team":  # the release summed the mean over those present, 7, for agents that pay 3 and 7
+        assert expected["train"].pop("info.cost").eq(7).all() and run.train["info.cost"].iloc[-1] == 5
     assert_same_rows(run.train, expected["train"])
 
 

@@ -115,5 +115,5 @@ def test_a_run_reports_its_metrics_and_its_test_split_and_eval_scores_every_sess
         assert main([str(run.path), "eval", "--session", "all", "--episodes", "2", *words]) == 0
         assert f"mean return {mean}, 95% interval [{mean}, {mean}], over 2 session(s)" in capsys.readouterr().out
     assert json.loads((run.path / "eval" / "t0_s1_best.json").read_text())["episodes"][0]["info.count"] == 6
-    with pytest.raises(lab.SpecError, match="would mix two envs"):
+    with pytest.raises(lab.SpecError, match="would mix two tasks"):
         lab.resume(run.path, {"meta.eval.env.kwargs.pay": 3})

@@ -113,7 +113,7 @@ def test_an_atari_episode_is_a_whole_game_whose_lives_end_it_for_the_learner(nam
     ring = group.agent.algorithm.memory.ring
     steps = ring.transitions(ring.latest_rows(group.frame))
     assert (steps.terminated.sum(), steps.first.sum(), steps.obs.dtype) == (5, 1, torch.uint8)
-    assert group.sessions[0].unlogged[2] == group.frame
+    assert group.sessions[0].unlogged["length"][0] == group.frame
 
 
 def test_atari_fires_on_reset():

@@ -42,7 +42,7 @@ FAULTS = {
     "evaluation reset": (cue("raise_error", 1, call="reset", evaluation_at=200), 200, 1, "reset", "evaluation env 1"),
     "last evaluation NaN": (cue("nan_reward", 2, evaluation_at=240), 240, 1, "reward", "evaluation env 1: the reward"),
     "loss diverges": (cue("huge_reward", 5), None, None, "q_loss", "training diverged: q_loss is"),
-    "process exits": (cue("exit_process", 45), 88, None, "process", f"exited with status 9 {IN_ENV}"),
+    "process exits": (cue("exit_process", 45), None, None, "process", f"exited with status 9 {IN_ENV}"),
     "exit at the start": (cue("exit_process", 1, call="reset"), 0, None, "process", f"status 9 {IN_ENV}"),
     "exit in evaluation": (cue("exit_process", 2, evaluation_at=100), 100, None, "process", f"status 9 {IN_ENV}"),
     "sys.exit": (cue("call_exit", 45), 90, 1, "step", "step raised SystemExit: 3 (troubled_env.py"),
@@ -69,15 +69,23 @@ def test_a_fault_fails_one_session_and_changes_nothing_for_the_others(fault, tmp
 
 
 @pytest.mark.parametrize("do", ["raise_error", "exit_process"])
-def test_a_failed_session_keeps_its_cause_and_its_rows_across_a_resume(do, tmp_path, cues, sound):
+def test_a_failed_session_keeps_its_cause_and_its_rows_across_a_resume(do, tmp_path, cues, sound, capsys):
     give(cues, cue(do, 45))
     before = lab.run(troubled_spec(cues), data_dir=tmp_path, callback=stop_at(160))
     failed = results(before.path, [1])
     give(cues)
     after = lab.resume(before.path)
     assert (after.errors, statuses(after.path)) == (before.errors, ["done", "failed", "done"])
-    assert results(after.path, [1]) == failed
+    assert results(after.path, [1]) == failed and "lost rows" not in capsys.readouterr().err
     assert results(after.path, [0, 2]) == results(sound, [0, 2])
+
+
+def test_a_kill_inside_an_env_is_no_verdict_on_its_session(tmp_path, cues, sound, capsys):
+    give(cues, cue("be_killed_once", 45))
+    run = lab.run(troubled_spec(cues), data_dir=tmp_path)
+    assert (run.status, run.errors) == ("done", []) and results(run.path) == results(sound)
+    said = capsys.readouterr().err
+    assert "killed by SIGKILL at frame 88, and goes on" in said and "lost" not in said
 
 
 def test_a_failure_just_before_an_interruption_keeps_its_cause(tmp_path, cues):
@@ -97,16 +105,16 @@ def test_when_every_session_failed_a_resume_tries_them_again(tmp_path, cues, sou
     assert results(run.path) == results(sound)
 
 
-def test_a_killed_worker_costs_its_own_sessions_until_a_resume(tmp_path, cues, monkeypatch):
+def test_a_worker_that_is_killed_in_every_checkpoint_costs_its_own_sessions_until_a_resume(tmp_path, cues, monkeypatch):
     monkeypatch.setattr(plan, "SPLIT_FRAMES", 0)
     monkeypatch.setattr(plan.resources, "usable_cores", lambda: 2)
     spec = troubled_spec(cues, {"meta.cores": 2})
     sound = lab.run(spec, data_dir=tmp_path).path
-    give(cues, cue("die_in_next_write", 45))
+    give(cues, cue("die_in_next_write", 29))
     run = lab.run(spec, data_dir=tmp_path)
     assert statuses(run.path) == ["done", "failed", "failed"]
     assert {(error["frame"], error["message"]) for error in run.errors} == {
-        (120, "the worker process was killed by SIGKILL")
+        (60, "the worker process was killed by SIGKILL")
     }
     assert results(run.path, [0]) == results(sound, [0])
     give(cues)

@@ -61,7 +61,10 @@ def test_an_extended_run_equals_one_that_was_longer_from_the_start(tmp_path, unb
     short = lab.run(SPEC | {"env": SPEC["env"] | {"max_frame": 130}}, data_dir=tmp_path)
     longer = lab.resume(short.path, {"env.max_frame": 240})
     assert longer.spec["env"]["max_frame"] == 240
-    assert results(longer.path) == results(unbroken)
+    assert results(longer.path, ended_at=130) == results(unbroken, ended_at=130)
+    for session, rows in longer.eval.groupby("session"):
+        assert list(rows.frame) == [100, 130, 200, 240]
+        assert results(longer.path)[session, "best"][1] == rows["return"].max()
 
 
 def test_a_finished_run_is_left_as_it_is(unbroken, capsys):

@@ -42,6 +42,7 @@ def small_spec(algorithm="DQN", env=None, changes=None):
         "env": {"name": env, "num_envs": 2, "max_frame": 240, "max_t": 25},
         "meta": {"max_session": 2, "log_frequency": 40, "eval": {"frequency": 100, "episodes": 2}},
     }
+    spec["meta"]["compile"] = True  # as a run of any real length is
     for path, value in (changes or {}).items():
         pydash.set_(spec, path, value)
     resolved = resolve(spec).to_dict()["agent"]
@@ -84,16 +85,20 @@ def plain(value):
     return [plain(item) for item in value] if isinstance(value, list | tuple) else value
 
 
-def results(run, sessions=None):
-    """Every row without its clock, and every policy, of these sessions."""
+def results(run, sessions=None, ended_at=None):
+    """Every row without its clock, and every policy, of these sessions.
+
+    For a run that was extended, the evaluation that it `ended_at` is left out, and the best policy that it may pick.
+    """
     trial, found = Path(run) / "t0", {}
     numbers = range(len(trial_record(run)["sessions"])) if sessions is None else sessions
     for kind in ("train", "eval"):
         rows = csv.DictReader((trial / f"{kind}.csv").read_text().splitlines())
         found[kind] = [row | {"wall_t": None} for row in rows if int(row["session"]) in numbers]
     assert found["train"]
+    found["eval"] = [row for row in found["eval"] if int(row["frame"]) != ended_at]
     for number in numbers:
-        for which in ("best", "last"):
+        for which in ("last",) if ended_at else ("best", "last"):
             policy = torch.load(trial / f"s{number}" / f"{which}.pt", weights_only=True)
             found[number, which] = plain([policy[key] for key in ("frame", "return", "nets", "normalizer")])
     return found

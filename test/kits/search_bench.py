@@ -71,7 +71,7 @@ def dial_spec(folder, search=None, *, frames=42, kwargs=None, gpu="auto", **meta
             "kwargs": {"notes": str(folder / "notes"), **(kwargs or {})},
         },
         "meta": {"max_session": 2, "log_frequency": 10, "eval": {"episodes": 1, "frequency": 20}, "search_retrain": 0}
-        | meta,
+        | {"compile": True, **meta},
         **({"search": search} if search else {}),
     }
     (folder / "spec.json").write_text(json.dumps({"dial": spec}))

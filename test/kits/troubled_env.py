@@ -49,6 +49,10 @@ class Troubled(CartPoleEnv):
     def exit_process(self):
         os._exit(9)
 
+    def be_killed_once(self):
+        self.file.unlink()
+        os.kill(os.getpid(), signal.SIGKILL)
+
     def call_exit(self):
         sys.exit(3)
 

@@ -209,11 +209,12 @@ def test_a_run_starts_from_the_last_weights_of_anothers_sessions(trained, run, t
 
 def test_another_algorithm_takes_the_actor_and_says_so(trained):
     file = trained.path / "t0/s1/last.pt"
-    spec = resolve(cartpole("SAC", meta={"init_from": str(file)}, net={"hid_layers": [64, 64]}))
-    with pytest.warns(lab.SpecWarning) as caught:
+    net, meta = {"hid_layers": [64, 64]}, {"init_from": str(file)}
+    with pytest.raises(lab.SpecError, match=r"would act differently.*hid_layers_activation 'tanh'"):
+        check(resolve(cartpole("SAC", meta=meta, net=net)))
+    spec = resolve(cartpole("SAC", meta=meta, net=net | {"hid_layers_activation": "tanh"}))
+    with pytest.warns(lab.SpecWarning, match="no critic that fits"):
         check(spec)
-    texts = " ".join(str(warning.message) for warning in caught)
-    assert "no critic that fits" in texts and "hid_layers_activation 'tanh'" in texts
     agent = Agent(spec, spaces_of(spec), [0, 1])
     fresh = agent.weights(1)["nets"]
     load_initial_weights(agent, [4, 5])

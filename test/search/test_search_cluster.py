@@ -128,7 +128,7 @@ def test_trials_are_spread_over_the_gpus_and_a_search_in_which_all_fail_says_so(
 
 
 def test_the_time_budget_ends_a_search_on_the_callers_own_connection(nodes, run_there, tmp_path):
-    meta = {"search_time_budget": 1, "search_retrain": 3, "search_resources": {"cpu": 2}, "compile": False}
+    meta = {"search_time_budget": 1, "search_retrain": 3, "search_resources": {"cpu": 2}}
     meta |= {"log_frequency": 10**8, "eval": {"episodes": 1, "frequency": 10**8}}  # it does not wait for a report
     dial_spec(tmp_path, {"env.kwargs.level__grid_search": [4, 5]}, frames=10**9, max_session=1, **meta)
     script = (

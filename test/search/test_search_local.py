@@ -79,9 +79,19 @@ def test_only_each_tasks_leader_keeps_its_checkpoint_and_its_normaliser_used_its
     assert discounted.flatten()[0].item() == pytest.approx(-10 * (1 + gamma))  # two steps into an episode
 
 
-def test_best_spec_trains_as_it_is_and_repeats_the_winner(search, monkeypatch):
+def test_best_spec_trains_the_winner_on_seeds_that_chose_nothing(search, monkeypatch):
     monkeypatch.chdir(search.folder)
-    again = lab.run(lab.load_spec(search.run.path / "best_spec.json"), "train", search.folder / "again")
+    best, winner = (lab.load_spec(search.run.path / name) for name in ("best_spec.json", "t2/spec.json"))
+    assert best["agent"] == winner["agent"] and best["env"] == winner["env"]
+    again = lab.run(best, "train", search.folder / "again")
+    seeds, new = (json.loads((run.path / "run.json").read_text())["seeds"] for run in (search.run, again))
+    assert not set(new["t0"]) & {seed for own in seeds.values() for seed in own}
+    assert again.summary.score[0] == pytest.approx(-100)
+
+
+def test_a_trials_own_spec_repeats_it(search, monkeypatch):
+    monkeypatch.chdir(search.folder)
+    again = lab.run(lab.load_spec(search.run.path / "t2/spec.json"), "train", search.folder / "again")
     columns = [name for name in again.train if name not in ("wall_t", "trial")]
     winner = search.run.train.query("trial == 2").reset_index()
     assert again.train[columns].to_numpy() == pytest.approx(winner[columns].to_numpy(), nan_ok=True, rel=1e-4)

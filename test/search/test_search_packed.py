@@ -23,7 +23,7 @@ def spec_of(**meta):
         "agent": {"algorithm": algorithm, "net": {"hid_layers": [8]}},
         "env": {"name": "CartPole-v1", "num_envs": 4, "max_frame": 1200},
         "meta": {"max_session": 2, "log_frequency": 100, "eval": {"episodes": 0}, "random_baseline": False}
-        | {"checkpoint_frequency": 400, "search_retrain": 1, "compile": False, **meta},
+        | {"checkpoint_frequency": 400, "search_retrain": 1, **meta},
         "search": {f"{LR}__loguniform": [1e-4, 5e-2], "agent.algorithm.gamma__uniform": [0.8, 0.99]},
     }
 
@@ -93,7 +93,8 @@ def test_a_population_survives_a_kill_and_its_best_spec_replays_the_winner(tmp_p
     assert_same_results(broken, whole)
 
     winner = int(whole.summary.retrain_of[4])
-    assert lab.load_spec(whole.path / "best_spec.json") == json.loads((whole.path / f"t{winner}/spec.json").read_text())
+    best = lab.load_spec(whole.path / "best_spec.json", overrides={"meta.seed": 0})
+    assert best == json.loads((whole.path / f"t{winner}/spec.json").read_text())
     assert record(whole.path, 4).get("schedule") == records[winner].get("schedule")
     heir = max(records, key=lambda own: len(own.get("schedule", ())))["trial"]
     replay = lab.run(lab.load_spec(whole.path / f"t{heir}/spec.json"), "train", tmp_path / "replay")

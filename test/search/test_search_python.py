@@ -76,10 +76,10 @@ def search(tmp_path_factory):
     return SimpleNamespace(run=run, heard=heard, seen=seen, before=before, after=after)
 
 
-def test_asha_prunes_the_weak_trial_at_its_first_rung_with_a_score_and_policies(search):
+def test_asha_prunes_the_weak_trial_at_the_first_rung_after_it_has_learned(search):
     summary = search.run.summary
     assert list(summary["stop_reason"].fillna("")) == ["", "pruned", "", "callback"]
-    assert list(summary["frames"]) == [100, 20, 100, 50]
+    assert list(summary["frames"]) == [100, 80, 100, 50]  # its first update is at frame 32
     assert list(summary["score"]) == LEVELS
     assert (search.run.path / "t1" / "s1" / "last.pt").exists()
 

@@ -5,6 +5,7 @@ from spec_samples import ours, q_learning, saved, upgraded, v4, v5
 from lab import registry
 from lab.errors import SpecError, SpecWarning
 from lab.spec.load import load_spec, spec_from_dict, with_values
+from lab.spec.resolve import resolve
 from lab.spec.search_space import parse_search
 
 A, M, N, C = "agent.algorithm", "agent.memory", "agent.net", "agent.critic_net"
@@ -196,3 +197,10 @@ def test_search_paths_follow_their_keys():
     trial = with_values(spec, space.grid_point(0))
     assert (space.trials, trial.net.added.optim_spec.lr, trial.env.normalize_obs) == (2, 0.3, True)
     assert f"search.{N}.critic_optim_spec" in warned
+
+
+def test_a_stored_spec_keeps_the_defaults_that_it_began_with():
+    raw = {"agent": {"algorithm": {"name": "Rainbow"}}, "env": {"name": "CartPole-v1"}}
+    now, then = (resolve(raw | {"meta": meta}) for meta in ({}, {"defaults": "1.1"}))
+    assert (now.algorithm.options.v_max, now.meta.eval.max_t) == (None, None)
+    assert (then.algorithm.options.v_max, then.meta.eval.max_t) == (10, 30_000)

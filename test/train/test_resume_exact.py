@@ -1,4 +1,4 @@
-"""Sessions that pass through checkpoint files end, bit for bit, where unbroken ones do. See also test_compiled.py."""
+"""Sessions that pass through checkpoint files end, bit for bit, where unbroken ones do."""
 
 import contextlib
 from collections import deque
@@ -34,7 +34,7 @@ def as_in_a_worker():
 
 
 def new_group(spec, saved=None, **settings):
-    group = SessionGroup(spec, spaces_of(spec), range(spec.meta.max_session), **settings)
+    group = SessionGroup(spec, spaces_of(spec), range(spec.meta.max_session), compiled=True, **settings)
     group.start(saved)
     return group
 

@@ -68,7 +68,9 @@ def test_a_run_stops_resumes_and_is_extended_exactly(tmp_path):
     whole = lab.run(spec, data_dir=tmp_path)
     spec["env"]["max_frame"] = 160
     broken = lab.resume(lab.run(spec, data_dir=tmp_path, callback=stop_at(80)).path)
-    assert results(lab.resume(broken.path, {"env.max_frame": 320}).path) == results(whole.path)
+    assert results(lab.resume(broken.path, {"env.max_frame": 320}).path, ended_at=160) == results(
+        whole.path, ended_at=160
+    )
 
 
 def test_an_algorithm_without_a_ratio_is_refused(tmp_path):
