@@ -27,3 +27,11 @@ def pytest_collection_modifyitems(items):
         "test_analysis_browser",
     )
     items.sort(key=lambda item: item.path.stem not in long_files)
+
+
+@pytest.fixture
+def shared_ray():
+    from ray_guard import guarded
+
+    with guarded():
+        yield

@@ -4,11 +4,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from gymnasium.wrappers import TimeLimit
 
 from lab.env.base import Step
 from lab.env.boundary import EnvFault
 from lab.env.copy import Copy
 from lab.env.gym_copies import GymCopies
+from lab.env.layers import parts
 from lab.env.team import Game
 from lab.errors import SpecError
 from lab.spaces.masks import KEYS, mask_in
@@ -83,7 +85,11 @@ class Duel(Game):
 
 class DuelCopy(Copy):
     def step(self, action: Any, frame: np.ndarray) -> tuple[float, bool, bool, dict[str, Any]]:
-        """A time limit waits for the rival's move, so that the last observation is the learner's own."""
+        """A time limit counts the learner's moves, and waits for the reply, so that the last observation is its own."""
+        if self.rival_to_move:
+            self.steps -= 1
+            for limit in (part for part in parts(self.env) if isinstance(part, TimeLimit)):
+                vars(limit)["_elapsed_steps"] -= 1
         reward, terminated, truncated, info = super().step(action, frame)
         return reward, terminated, truncated and not self.rival_to_move, info
 

@@ -73,6 +73,14 @@ class Ring(Stateful):
         written = min(self.rows, self.setup.max_frame * self.setup.sessions * self.setup.spaces.agents)
         return written * sum(dtype.itemsize for dtype in self.layout.values())
 
+    def grow(self, capacity: int) -> None:
+        """It keeps all that it holds."""
+        self.rows, self.capacity = self.rows + (capacity - self.capacity) * self.lanes, capacity
+        for name, values in self.columns.items():
+            steps = values.reshape(-1, self.lanes, *values.shape[1:])
+            self.columns[name] = _relaid(steps, self.time, self.rows // self.lanes).reshape(-1, *values.shape[1:])
+        vars(self).pop("by_step", None)
+
     def step_rows(self, time: int) -> slice:
         start = time * self.lanes % self.rows
         return slice(start, start + self.lanes)
@@ -88,7 +96,7 @@ class Ring(Stateful):
     def add(self, transition: Transition[np.ndarray]) -> None:
         frame, action, reward, terminated, truncated, first, finals = self.by_step
         now = self.time % len(frame)
-        if self.time >= len(frame) and np.count_nonzero(final := finals[now]):
+        if np.count_nonzero(final := finals[now]):
             self.free_finals += final[final > 0].tolist()
             final[:] = 0
         if self.time and np.count_nonzero(transition.first):
@@ -182,20 +190,27 @@ class Ring(Stateful):
 
     def state_dict(self) -> State:
         filled = (self.time + 1) * self.lanes
-        return super().state_dict() | {
-            "columns": {name: capture(values[:filled]) for name, values in self.columns.items()}
-        }
+        columns = {name: capture(values[:filled]) for name, values in self.columns.items()}
+        return super().state_dict() | {"columns": columns, "capacity": self.capacity}
 
     def load_state_dict(self, state: State) -> None:
-        super().load_state_dict({name: value for name, value in state.items() if name != "columns"})
+        if state.get("capacity", 0) > self.capacity:
+            self.grow(state["capacity"])
+        super().load_state_dict({name: value for name, value in state.items() if name not in ("columns", "capacity")})
         for name, saved in state["columns"].items():
             values = saved["__array__"].numpy()
             self.columns[name][: len(values)] = values
 
     def regroup(self, parts: Sequence[Part]) -> State:
+        capacity = max(part.state.get("capacity", self.capacity) for part in parts)
+
         def steps(part: Part, name: str) -> Tensor:
             values: Tensor = part.state["columns"][name]["__array__"]
-            return values.unflatten(0, (-1, part.sessions, self.setup.envs))[:, part.rows]
+            values, time = values.unflatten(0, (-1, part.sessions, self.setup.envs))[:, part.rows], part.state["time"]
+            if part.state.get("capacity", self.capacity) == capacity:
+                return values
+            places = self.rows // self.lanes + capacity - self.capacity
+            return torch.from_numpy(_relaid(values.numpy(), time, places)[: time + 1])
 
         finals, places = [parts[0].state["finals"]["__array__"][:1]], []
         for part in parts:
@@ -208,7 +223,18 @@ class Ring(Stateful):
             "columns": {name: {"__array__": torch.cat(values, 1).flatten(0, 2)} for name, values in columns.items()},
             "finals": {"__array__": torch.cat(finals)},
             "free_finals": [],
+            "capacity": capacity,
         }
+
+
+def _relaid(steps: np.ndarray, time: int, places: int) -> np.ndarray:
+    """A ring's steps up to `time`, at their places in a longer one."""
+    times, longer = (
+        np.arange(max(0, time + 1 - len(steps)), time + 1),
+        np.zeros((places, *steps.shape[1:]), steps.dtype),
+    )
+    longer[times % places] = steps[times % len(steps)]
+    return longer
 
 
 class RingMemory(Memory):

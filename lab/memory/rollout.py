@@ -11,6 +11,8 @@ from lab.memory.ring import Ring, RingMemory
 from lab.options import Fraction, Options, PositiveCount
 from lab.registry import register
 
+FIRST_SIZE = 100_000
+
 
 class Rollout(NamedTuple):
     """A round's experience: `steps` `[S, sequences * T, ...]` holds sequences of equal length, one after another."""
@@ -67,8 +69,8 @@ class OnPolicyBatchReplay(OnPolicyMemory):
 
 
 class EpisodeOptions(Options):
-    max_size: PositiveCount = 100_000
-    """The most transitions held for a session. A round that needs more loses its earliest steps."""
+    max_size: PositiveCount | None = None
+    """The most transitions held for a session; a round that needs more loses its earliest. Null: all that it needs."""
 
 
 @register
@@ -83,12 +85,16 @@ class OnPolicyReplay(OnPolicyMemory):
 
     def __init__(self, options: EpisodeOptions, setup: MemorySetup) -> None:
         super().__init__(options, setup)
-        self.ring = Ring(-(-options.max_size // setup.envs), setup)
+        self.ring, self.grows = Ring(-(-(options.max_size or FIRST_SIZE) // setup.envs), setup), not options.max_size
         self.starts = np.zeros((setup.sessions, setup.envs), np.int64)
         self.episodes: list[list[tuple[int, int, int]]] = [[] for _ in range(setup.sessions)]  # env, start, stop
 
     def add(self, transition: Transition[np.ndarray]) -> None:
         self.starts[transition.first] = self.ring.time
+        if self.grows and self.ring.time >= self.ring.capacity:
+            waiting = (start for episodes in self.episodes for _, start, _ in episodes)
+            if min(self.starts.min(), min(waiting, default=self.ring.time)) <= self.ring.oldest:
+                self.ring.grow(2 * self.ring.capacity)
         self.ring.add(transition)
         ended = transition.terminated | transition.truncated
         if self.setup.spaces.idles:

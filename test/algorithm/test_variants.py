@@ -89,7 +89,7 @@ def test_a_heads_own_parameters_are_trained_for_each_session():
 def test_own_parts_resume_exactly_and_export(algorithm, tmp_path, monkeypatch):
     monkeypatch.setattr("lab.analysis.report.write_report", lambda path: None)
     imports = [variant_kit.__file__, str(EXAMPLES / "rnd_ppo.py")]
-    meta = {"imports": imports, "max_session": 2, "log_frequency": 20, "eval": {"episodes": 0}}
+    meta = {"imports": imports, "max_session": 2, "log_frequency": 20, "eval": {"episodes": 0}, "compile": True}
     spec = raw_spec(hasty(algorithm), {"name": OWN[algorithm], "max_frame": 120}, meta, net=SMALL)
     whole = lab.run(spec, data_dir=tmp_path)
     stopped = lab.run(spec, data_dir=tmp_path, callback=lambda report: report.frame < 60)
@@ -101,6 +101,20 @@ def test_own_parts_resume_exactly_and_export(algorithm, tmp_path, monkeypatch):
     [file] = stopped.path.rglob("*.pt2")
     exported = torch.export.load(file).module()(torch.from_numpy(obs))
     np.testing.assert_allclose(exported.detach(), [policy.act(each) for each in obs], atol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("algorithm", OWN)
+def test_own_parts_go_through_a_packed_search_as_they_train_alone(algorithm, tmp_path, monkeypatch, shared_ray):
+    monkeypatch.setattr("lab.analysis.report.write_report", lambda path: None)
+    meta = {"imports": [variant_kit.__file__, str(EXAMPLES / "rnd_ppo.py")], "max_session": 2, "compile": True}
+    meta |= {"log_frequency": 40, "search_pack": 2, "search_retrain": 0, "eval": {"episodes": 1, "max_t": 10}}
+    spec = raw_spec(hasty(algorithm), {"name": OWN[algorithm], "max_frame": 80}, meta, net=SMALL)
+    run = lab.run(spec | {"search": {"agent.net.optim_spec.lr__grid_search": [1e-3, 1e-2]}}, "search", tmp_path)
+    alone = lab.run(lab.load_spec(run.path / "t1/spec.json"), data_dir=tmp_path).train
+    slow, fast = (rows.drop(columns=["wall_t", "trial"]).to_numpy() for _, rows in run.train.groupby("trial"))
+    np.testing.assert_allclose(fast, alone.drop(columns=["wall_t", "trial"]), rtol=1e-2, atol=1e-4)
+    assert (run.status, run.errors) == ("done", []) and not np.allclose(slow, fast, equal_nan=True)
 
 
 def test_a_head_for_each_action_must_lead_with_the_actions():

@@ -123,7 +123,7 @@ def test_self_play_finds_the_winning_moves(algorithm):
 
 def test_a_game_that_is_cut_short_ends_on_the_learners_own_turn():
     ring = advance(
-        started("DQN", env_of("Nim") | {"max_t": 3, "self_play": {"random_share": 0}}), 30
+        started("DQN", env_of("Nim") | {"max_t": 2, "self_play": {"random_share": 0}}), 30
     ).agent.algorithm.memory.ring
     steps = ring.transitions(ring.latest_rows(29))
     taken = (steps.obs[..., 2:10].argmax(-1) - steps.next_obs[..., 2:10].argmax(-1) - steps.action - 1)[

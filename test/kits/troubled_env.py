@@ -50,7 +50,7 @@ class Troubled(CartPoleEnv):
         os._exit(9)
 
     def be_killed_once(self):
-        self.file.unlink()
+        self.file.unlink(missing_ok=True)
         os.kill(os.getpid(), signal.SIGKILL)
 
     def call_exit(self):

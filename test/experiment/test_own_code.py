@@ -1,0 +1,52 @@
+"""Which code counts as the user's, and running it again from a run's copy."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import lab
+
+pytestmark = pytest.mark.slow
+ROOT = Path(__file__).parents[2]
+META = {"max_session": 1, "eval": {"episodes": 1}, "random_baseline": False}
+
+
+def trained(folder, spec):
+    """In a process of its own, which has imported nothing yet."""
+    code = "import lab, sys; print(lab.run(lab.load_spec(sys.argv[1])).path)"
+    done = subprocess.run([sys.executable, "-c", code, spec], cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return lab.load_run(folder / done.stdout.splitlines()[-1])
+
+
+def project(folder):
+    folder.mkdir()
+    shutil.copy(ROOT / "examples/corridor.py", folder)
+    spec = {"agent": {"algorithm": "Random"}, "env": {"name": "Corridor", "max_frame": 200}}
+    (folder / "spec.json").write_text(json.dumps(spec | {"meta": META | {"imports": ["corridor.py"]}}))
+    return folder
+
+
+def test_a_copied_run_trains_again_without_the_original_code(tmp_path):
+    first = trained(mine := project(tmp_path / "mine"), "spec.json")
+    before, copied = first.train["return"], shutil.copytree(first.path, tmp_path / "theirs")
+    shutil.rmtree(mine)
+    assert trained(tmp_path, copied / "spec.json").train["return"].equals(before) and before.notna().any()
+
+
+def test_packages_that_were_installed_beside_the_spec_are_not_its_code(tmp_path):
+    mine = project(tmp_path / "mine")
+    for name, text in {
+        "bought/__init__.py": "",
+        "bought-1.dist-info/RECORD": "bought/__init__.py,,",
+        "made.py": "",
+    }.items():
+        (mine / name).parent.mkdir(exist_ok=True)
+        (mine / name).write_text(text)
+    (mine / "corridor.py").write_text((mine / "corridor.py").read_text() + "\nimport bought, made\n")
+    copies = (trained(mine, "spec.json").path / "imports").rglob("*.py")
+    assert {file.name for file in copies} == {"corridor.py", "made.py"}
