@@ -49,7 +49,7 @@ def _resolve(raw: Any, folder: Path, source: str) -> Spec:
     study = raw.get("study")
     named = complete_from_study(raw, validate(StudyOptions, study, "study"), folder) if study else []
     agent = _block(raw.get("agent"), "agent", (*AGENT_KEYS, "demos"))
-    complete_released(agent, raw.get("env"))
+    complete_released(agent, raw.get("env"), _block(raw.get("meta"), "meta").get("defaults") == "1.1")
     env = validate(EnvOptions, _block(raw.get("env"), "env"), "env")
 
     written_meta = _block(raw.get("meta"), "meta")
@@ -69,7 +69,7 @@ def _resolve(raw: Any, folder: Path, source: str) -> Spec:
     defaults, written_eval = algorithm_class.defaults(env.num_envs, frames), written_meta.get("eval") or {}
     evaluation: dict[str, Any] = {"frequency": max(1, frames // 10)}
     if meta.defaults == "1.1":
-        defaults, evaluation["max_t"] = defaults_of_1_1(defaults, options_of(algorithm_class)), 30_000
+        defaults, evaluation["max_t"] = defaults_of_1_1(defaults), 30_000
 
     algorithm = _choose("algorithm", given, defaults.get("algorithm", {}), "agent.algorithm", "name", Options)
     net, critic_net = _nets(agent, algorithm, defaults.get("net", {}), defaults.get("critic_net", {}))
@@ -198,6 +198,8 @@ def _choose(
     own = options_of(cls)
     known = (*own.model_fields, *added.model_fields)
     values = {field: value for field, value in defaults.items() if field in known}
+    nulls = [field for field, declared in own.model_fields.items() if declared.default is None]
+    values = {field: x for field, x in defaults.get("in_place_of_null", {}).items() if field in nulls} | values
     if kind == "net" and not (takes_default_init(cls) or defaults.get("any_init")):
         values.pop("init_fn", None)
     values |= {field: over_default(value, values.get(field)) for field, value in given.items() if field != key}

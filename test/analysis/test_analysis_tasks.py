@@ -1,5 +1,6 @@
 """No verdict, ranking or winner across tasks."""
 
+import pandas as pd
 import pytest
 from rich.console import Console
 from synthetic_runs import Report, add_trial, compare, edit, train_run, with_bonus, write_run
@@ -128,3 +129,40 @@ def test_a_search_over_wrappers_goes_by_the_return_beneath_them(tmp_path):
     assert loaded.eval["return"].iloc[-1] == 505
     assert find_trial(run).name == "t0"
     assert "env_return" in printed(run)
+
+
+def test_runs_on_unlike_splits_get_no_aggregate(tmp_path):
+    runs = train_run(tmp_path / "a", [1, 2, 3, 4], name="a"), train_run(tmp_path / "b", algorithm="DQN", name="b")
+    for run, split in zip(runs, ("easy", "hard"), strict=True):
+        edit(run / "t0/spec.json", {"meta.eval.env": {"kwargs": {"split": split}}})
+    report, _ = compare(tmp_path, *runs)
+    assert "no aggregate: a, b." in report.text and "aggregate" not in report.charts
+
+
+def test_samples_and_frames_never_share_an_axis(tmp_path):
+    online, offline = pair(tmp_path)
+    edit(offline / "t0/spec.json", {"agent.algorithm": {"name": "BC"}, "agent.demos": "shown.npz"})
+    for file in offline.glob("t0/train.csv"):
+        pd.read_csv(file).assign(episodes=0, **{"return": None}).to_csv(file, index=False)
+    panels = compare(tmp_path, online, offline)[0].charts["evaluation"]
+    shown = [
+        (panel["layout"]["xaxis"]["title"]["text"], {x["meta"] for x in panel["data"]} & {"a", "b"}) for panel in panels
+    ]
+    assert shown == [("Frames", {"a"}), ("Samples trained on", {"b"})]
+
+
+def test_a_variant_is_never_shown_as_better_for_having_failed(tmp_path):
+    sound = train_run(tmp_path / "a", [100, 110, 120, 130], name="sound")
+    fragile = train_run(tmp_path / "b", trial={"statuses": ["done", "failed"] * 2}, algorithm="DQN", name="fragile")
+    report, summary = compare(tmp_path, sound, fragile)
+    assert "| fragile | 2 of 4 seeds failed |" in (tmp_path / "out/table.md").read_text()
+    assert [row["Variant"] for row in report.table("Variant")] == ["sound"] and summary.score.isna().tolist() == [0, 1]
+    ends = {trace["meta"]: max(trace["x"]) for trace in report.charts["evaluation"][0]["data"]}
+    assert (ends["sound"], ends["fragile"]) == (100_000, 50_000)  # its curve has all four, as far as they all got
+
+
+def test_a_run_of_an_earlier_release_plays_the_same_task(tmp_path):
+    runs = pair(tmp_path)
+    for run, meta in zip(runs, ({"eval.max_t": 30_000}, {"eval.max_t": None, "defaults": "1.2"}), strict=True):
+        edit(run / "t0/spec.json", {f"meta.{key}": value for key, value in meta.items()})
+    assert len(Lineup(runs).tasks) == 1

@@ -263,3 +263,11 @@ def test_a_run_at_its_goal_is_not_trained_again_and_keeps_that_goal(at_goal):
     assert (heard, results(at_goal.path)) == ([], before)
     with pytest.raises(lab.SpecError, match="stop_at_return: cannot change once a session has stopped"):
         lab.resume(at_goal.path, {"meta.stop_at_return": 100})
+
+
+def test_labels_change_without_a_checkpoint_and_cores_change_at_a_resume(tmp_path, unbroken):
+    stopped = lab.run(SPEC, data_dir=tmp_path, callback=stop_at(120))
+    assert results(lab.resume(stopped.path, {"meta.cores": 1}).path) == results(unbroken)
+    shutil.rmtree(stopped.path / "t0/checkpoint")
+    assert lab.resume(stopped.path, {"meta.tags": ["kept"]}).spec["meta"]["tags"] == ["kept"]
+    assert results(stopped.path) == results(unbroken)

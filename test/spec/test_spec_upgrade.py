@@ -204,3 +204,7 @@ def test_a_stored_spec_keeps_the_defaults_that_it_began_with():
     now, then = (resolve(raw | {"meta": meta}) for meta in ({}, {"defaults": "1.1"}))
     assert (now.algorithm.options.v_max, now.meta.eval.max_t) == (None, None)
     assert (then.algorithm.options.v_max, then.meta.eval.max_t) == (10, 30_000)
+    raw = {"agent": {"algorithm": "Reinforce"}, "env": {"name": "ale_py.vector_env:AtariVectorEnv"}}
+    now, then = (resolve(pydash.clone_deep(raw) | {"meta": meta}) for meta in ({}, {"defaults": "1.1"}))
+    assert (now.memory.options.max_size, now.env.kwargs) == (None, {"reward_clipping": False})
+    assert (then.memory.options.max_size, then.env.kwargs) == (100_000, {"reward_clipping": True})
