@@ -104,11 +104,8 @@ class Rainbow(DQN):
         logits = pick(self.actor(batch.obs), batch.action)
         divergence = self.q_loss(logits, target)
         self.descend(loss := batch.weighted(divergence), self.actor)
-        return {
-            "q_loss": loss,
-            "q": self.q_values(logits.detach().unsqueeze(2))[..., 0],
-            "td_error": divergence.detach().abs(),
-        }
+        q = self.q_values(logits.detach().unsqueeze(2))[..., 0]
+        return {"q_loss": loss, "q": q, "td_error": divergence.detach().abs()}
 
     def q_target(self, batch: Sample) -> Tensor:
         """The distribution of r + γ z under the best next action, projected onto the atoms."""
@@ -117,15 +114,25 @@ class Rainbow(DQN):
         next_logits = self.target(batch.next_obs)
         best = self.greedy(self.actor(batch.next_obs) if self.options.double else next_logits)
         chances = pick(next_logits, best).softmax(-1)
-        support = self.low + (self.high - self.low) * self.places
-        returns = batch.reward.unsqueeze(-1) + batch.discount.unsqueeze(-1) * support
+        self.widen(batch, chances)
+        returns = self.returns(batch)
         self.log(beyond_atoms=(chances * ((returns < self.low) | (returns > self.high))).sum(-1))
-        # An open end moves out by what the projection would otherwise take from the batch's mean.
-        if self.options.v_min is None:
-            self.low.sub_((chances * (self.low - returns).relu()).sum(-1, keepdim=True).mean(1, keepdim=True))
-        if self.options.v_max is None:
-            self.high.add_((chances * (returns - self.high).relu()).sum(-1, keepdim=True).mean(1, keepdim=True))
         return project_onto(self.places, (returns - self.low) / (self.high - self.low), chances)
+
+    def returns(self, batch: Sample) -> Tensor:
+        """r + γ z for each atom."""
+        support = self.low + (self.high - self.low) * self.places
+        return batch.reward.unsqueeze(-1) + batch.discount.unsqueeze(-1) * support
+
+    def widen(self, batch: Sample, chances: Tensor) -> None:
+        """An open end takes in the value of going on for ever at the batch's rate, then what would still be cut off."""
+        goes_on = (batch.discount > 0) & (batch.discount < 1)
+        paid, decayed = ((x * goes_on).sum(1).view(-1, 1, 1) for x in (batch.reward, 1 - batch.discount))
+        for end, sign, given in ((self.low, -1, self.options.v_min), (self.high, 1, self.options.v_max)):
+            if given is None:
+                end.add_(sign * (sign * (paid / (decayed + SLIVER) - end)).relu())
+                cut_off = chances * (sign * (self.returns(batch) - end)).relu()
+                end.add_(sign * cut_off.sum(-1, keepdim=True).mean(1, keepdim=True))
 
     def q_loss(self, q: Tensor, target: Tensor) -> Tensor:
         """KL(target ‖ prediction), where `q` holds logits."""

@@ -11,7 +11,7 @@ from lab.agent import Agent
 from lab.env.base import Fault
 from lab.env.batch import EnvBatch
 from lab.ops.streams import Streams
-from lab.policy.scoring import LONGEST, Pulse, Totals, add_to, greedy_episodes, means, most_steps
+from lab.policy.scoring import ENDLESS, LONGEST, Pulse, Totals, add_to, greedy_episodes, means, most_steps
 from lab.spaces.spaces import Spaces
 from lab.spec.spec import Spec
 from lab.state import State
@@ -19,6 +19,13 @@ from lab.train.session_record import Session
 
 RANDOM_EPISODES = 100
 INSPECTION_STEPS = 8
+USUAL_EPISODES, GOAL_EPISODES = 10, 100
+"""For a verdict where the spec has no evaluations; and to confirm `meta.stop_at_return`."""
+UNFINISHED_SHARE = 0.25
+CUT = (
+    f"{{env}}: an evaluation episode did not end in {LONGEST:,} steps, so its episodes are cut at {ENDLESS:,}. "
+    "Set env.max_t to the length that you mean, or meta.eval.max_t to cut only evaluations."
+)
 MakeEnvs = Callable[[int, int], EnvBatch]
 """From the envs for each session, and the steps at which to cut an episode that has not ended."""
 
@@ -54,6 +61,16 @@ def evaluate(
             scores.faults.update(envs.take_faults())
         scores.means.update({row: means(own) for row, own in totals.items()})
     return Scores({row: own for row, own in scores.means.items() if row not in scores.faults}, scores.faults)
+
+
+def training_misleads(spec: Spec, spaces: Spaces, ages: np.ndarray, episodes: int, frame: int) -> bool:
+    """Whether a session's returns cannot stand for a score: of another task, picked, or of the short episodes.
+
+    `ages` are the lengths of its episodes that have not ended.
+    """
+    if spaces.adapts or spec.meta.stop_at_return is not None:
+        return True
+    return bool(episodes and ages.sum() > UNFINISHED_SHARE * frame and ages.max() > (frame - ages.sum()) / episodes)
 
 
 def spare_steps(spec: Spec) -> tuple[int, int]:

@@ -15,7 +15,7 @@ from lab.env.batch import EnvBatch
 from lab.env.parallel import Helpers
 from lab.ops.schedules import crossed
 from lab.ops.streams import Purpose, derive_seed, env_seed
-from lab.policy.scoring import ENDLESS, LONGEST, Pulse, means
+from lab.policy.scoring import Pulse, means
 from lab.regrouping import Part, regrouped
 from lab.spaces.spaces import Spaces
 from lab.spec.env_options import EnvOptions
@@ -24,19 +24,12 @@ from lab.spec.spec import Spec
 from lab.state import State, Stateful
 from lab.store.logs import Report
 from lab.store.trial_record import Failure, SessionState, Status
-from lab.train.evaluation import evaluate
+from lab.train.evaluation import CUT, GOAL_EPISODES, USUAL_EPISODES, evaluate, training_misleads
 from lab.train.events import Event, Note, Standing
 from lab.train.overlap import Overlap
 from lab.train.rivals import Rivals
 from lab.train.session_record import Session
 
-USUAL_EPISODES, GOAL_EPISODES = 10, 100
-"""For a verdict where the spec has no evaluations; and to confirm `meta.stop_at_return`."""
-UNFINISHED_SHARE = 0.25
-CUT = (
-    "{env}: an evaluation episode did not end in {longest:,} steps, so its episodes are cut at {cut:,}. Set env.max_t "
-    "to the length that you mean, or meta.eval.max_t to cut only evaluations."
-)
 UNSCORED = "Trial {trial}, session {session} has no score, since none of its last evaluation's episodes had {name}."
 
 
@@ -78,9 +71,7 @@ class SessionGroup(Stateful):
             vectorised=not spaces.idles or self.agent.algorithm.skips_idle,
             rival=self.rivals and (lambda *position: self.rivals(*position)),  # they are built anew with the agent
         )
-        self.changed: list[
-            int
-        ] = []  # rows whose session has failed or may have reached its goal, and is yet to be reported
+        self.changed: list[int] = []  # rows that have failed or may have reached the goal, and are yet to be reported
         self.elapsed, self.began, self.due = 0.0, time.perf_counter(), 0
 
     def _build_agent(self, frame: int) -> None:
@@ -178,6 +169,9 @@ class SessionGroup(Stateful):
                 if session.running and crossed(1 if row in last else interval, session.reported[kind], frame)
             ]
 
+        def misleads(row: int) -> bool:
+            return training_misleads(self.spec, self.spaces, self.envs.ages[row], self.sessions[row].episodes, frame)
+
         yield from self._log(rows_due("train", meta.log_frequency, final))
         rows = rows_due("eval", meta.eval.frequency, ending)
         if meta.eval.episodes:
@@ -185,7 +179,7 @@ class SessionGroup(Stateful):
             last = meta.eval.final_episodes or meta.eval.episodes
             yield from self._evaluate([row for row in rows if row in ending], last)
         else:
-            yield from self._evaluate([row for row in rows if row in ending and self._misleads(row)], USUAL_EPISODES)
+            yield from self._evaluate([row for row in rows if row in ending and misleads(row)], USUAL_EPISODES)
         for row in sorted(final.union(self.changed)):
             if (session := self.sessions[row]).running:
                 self.keep(row, "last")
@@ -276,14 +270,6 @@ class SessionGroup(Stateful):
                 self.sessions[row].next_goal_check = self.frame + wait
                 self.changed.remove(row)
 
-    def _misleads(self, row: int) -> bool:
-        """Whether training's returns cannot stand for a score: of another task, picked, or of the short episodes."""
-        if self.spaces.adapts or self.spec.meta.stop_at_return is not None:
-            return True
-        ages, episodes = self.envs.ages[row], self.sessions[row].episodes
-        unfinished, ended = ages.sum(), self.frame - ages.sum()
-        return bool(episodes and unfinished > UNFINISHED_SHARE * self.frame and ages.max() > ended / episodes)
-
     def _log(self, rows: list[int]) -> Iterator[Report]:
         if not rows:
             return
@@ -307,7 +293,7 @@ class SessionGroup(Stateful):
         scores, name = self._play(rows, episodes), self.spec.meta.score.name
         against = self._play(list(scores), episodes, rival=self.rivals) if self.rivals else scores
         if not knew and any(session.endless for session in self.sessions):
-            yield Note(CUT.format(env=self.spec.eval_env.name, longest=LONGEST, cut=ENDLESS))
+            yield Note(CUT.format(env=self.spec.eval_env.name))
         for row in sorted(against):
             session = self.sessions[row]
             session.evaluation = scores[row] | ({"return_vs_earlier": against[row]["return"]} if self.rivals else {})
