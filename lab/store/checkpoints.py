@@ -1,6 +1,7 @@
 """Checkpoint files: written whole or not at all, verified on reading, and never unpickled."""
 
 import contextlib
+import errno
 import re
 import zipfile
 from collections.abc import Callable, Sequence
@@ -14,6 +15,12 @@ from lab.store.files import replacing
 from lab.store.records import FORMAT_VERSION, require_format
 
 KEPT = 2
+_MALFORMED = re.compile(r"PytorchStreamReader failed(?!.*(?:read|seek|open|allocation) failed)|inline_container")
+"""How torch's reader refuses an archive, unless the disk or the memory let it down."""
+
+
+class Damaged(Exception):
+    """A file was read without trouble, and its bytes are not those that were written."""
 
 
 def save_tensors(path: Path, content: dict[str, Any]) -> None:
@@ -25,11 +32,17 @@ def save_tensors(path: Path, content: dict[str, Any]) -> None:
 
 
 def load_tensors(path: Path, device: str = "cpu") -> dict[str, Any]:
-    """Runs no code: the file is read as tensors and plain values. What was on a GPU goes to `device`."""
-    with zipfile.ZipFile(path) as archive:  # torch.load does not verify the checksums
-        if damaged := archive.testzip():
-            raise ValueError(f"{damaged} fails its checksum")
-    return _read(path, device)
+    """Runs no code: the file is read as tensors and plain values. What was on a GPU goes to `device`.
+
+    Only `Damaged` is the file's own fault. Any other error, as of a disk or a GPU, says nothing about it.
+    """
+    _verify(path)
+    try:
+        return _read(path, device)
+    except RuntimeError as error:
+        if _MALFORMED.search(str(error)):  # in a header, which no checksum covers
+            raise Damaged(describe(error)) from None
+        raise
 
 
 class Checkpoints:
@@ -45,7 +58,7 @@ class Checkpoints:
     def sound_frame(self) -> int | None:
         """That of the newest checkpoint that can be read. Changes nothing."""
         for path in self.paths():
-            with contextlib.suppress(Exception):
+            with contextlib.suppress(Damaged):
                 load_tensors(path)
                 return int(path.stem.partition("-")[2])
         return None
@@ -62,11 +75,9 @@ class Checkpoints:
         for path in self.paths():
             try:
                 state = load_tensors(path, device)
-            except (PermissionError, MemoryError, torch.OutOfMemoryError):  # no fault of the file's
-                raise
-            except Exception as error:
+            except Damaged as error:
                 fallback = "the one before" if len(self.paths()) > 1 else "the first frame"
-                warn(f"The checkpoint {path} is damaged ({describe(error)}). Going back to {fallback}.")
+                warn(f"The checkpoint {path} is damaged ({error}). Going back to {fallback}.")
                 path.replace(path.with_suffix(".damaged"))
                 continue
             require_format(state, path)
@@ -113,8 +124,32 @@ def moved_to(state: Any, device: torch.device) -> Any:
 
 def _files(folder: Path) -> dict[tuple[int, int], Path]:
     """By group and frame. Any other file, such as a copy that a syncing program made, is left alone."""
-    names = (re.fullmatch(r"g([0-9]+)-([0-9]{15})\.pt", path.name) for path in folder.glob("g*.pt"))
+    try:
+        paths = list(folder.iterdir())  # glob would take a folder that cannot be read for an empty one
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    names = (re.fullmatch(r"g([0-9]+)-([0-9]{15})\.pt", path.name) for path in paths)
     return {(int(name[1]), int(name[2])): folder / name[0] for name in names if name}
+
+
+def _verify(path: Path) -> None:
+    """torch.load does not check the checksums."""
+    with path.open("rb") as file:
+        try:
+            with zipfile.ZipFile(file) as archive:
+                # An entry whose flags call it a folder would give torch no bytes.
+                folders = (entry.filename for entry in archive.infolist() if entry.external_attr & 0x10)
+                failing = archive.testzip() or next(folders, None)
+        except MemoryError:
+            raise
+        except Exception as error:
+            # zipfile reports some failed reads as a bad file. A bad offset in the file makes a seek invalid.
+            for cause in (error, error.__context__):
+                if isinstance(cause, OSError) and cause.errno not in (None, errno.EINVAL):
+                    raise cause from None
+            raise Damaged(describe(error)) from None
+    if failing:
+        raise Damaged(f"{failing} fails its checksum")
 
 
 def _read(path: Path, device: str = "cpu") -> dict[str, Any]:
