@@ -128,7 +128,7 @@ def _device(spec: Spec, agent: Agent) -> str:
     obstacle = "workers of one model share it in main memory" if spec.meta.distributed else None
     if devices.wants_gpu(spec, agent) and not (obstacle := devices.gpu_obstacle()):
         return "cuda"
-    if obstacle and spec.net and (spec.net.added.gpu is True or "torch" in obstacle):
+    if obstacle and spec.net and (spec.net.added.gpu is True or (not spec.meta.distributed and devices.has_idle_gpu())):
         warnings.warn(f"{spec.source}: agent.net.gpu: {obstacle}, so this runs on the CPU.", SpecWarning, stacklevel=1)
     return "cpu"
 

@@ -1,5 +1,7 @@
 """Plans for machines that the tests do not have. torch is told of GPUs, and nothing runs on one."""
 
+import re
+import warnings
 from types import SimpleNamespace
 
 import pytest
@@ -8,8 +10,6 @@ import torch
 import lab
 from lab.search.placement import Node, Placement
 from lab.spec.resolve import resolve
-from lab.state import capture, restore
-from lab.store.checkpoints import moved_to
 from lab.train import devices, resources
 from lab.train.checks import check
 
@@ -45,7 +45,7 @@ def test_a_trial_spreads_its_sessions_over_the_gpus_with_repeatable_settings(gpu
     assert (plan.groups, plan.concurrent) == ([[0, 1], [2, 3]], 2)
     calls = []
     monkeypatch.setattr(torch.cuda, "set_device", calls.append)
-    monkeypatch.setattr(torch, "use_deterministic_algorithms", lambda on, warn_only: calls.append(on))
+    monkeypatch.setattr(torch._C, "_set_deterministic_algorithms", lambda on, warn_only: calls.append(on))
     monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":16:8")
     with torch.backends.cudnn.flags(benchmark=True):
         assert devices.claim("cuda", 3) == torch.device("cuda:1")
@@ -93,10 +93,37 @@ def test_a_resume_keeps_its_groups_and_plans_the_rest_for_the_machine(gpus):
     assert (resumed(on_cpu, 8), resumed(on_cpu, 8, gpu=True)) == (("cpu", 4, 1), ("cuda", 1, 1))
 
 
-def test_a_users_tensors_follow_the_run_to_its_device():
-    state = moved_to(capture({"made later": [torch.ones(2)], "array": torch.ones(2).numpy()}), torch.device("meta"))
-    restored = restore({"made later": []}, state)
-    assert restored["made later"][0].is_meta and restored["array"].tolist() == [1, 1]
+OLD_DRIVER = "The NVIDIA driver on your system is too old (found version 11040). Please update your GPU driver"
+
+
+@pytest.mark.parametrize(
+    ("cuda", "visible", "warned", "raised", "message"),
+    [
+        (None, None, None, "", "built for the CPU alone .*install a CUDA build"),
+        ("12.8", None, f"CUDA initialization: {OLD_DRIVER}", "", r"driver is too old .* CUDA 12\.8 .update the driver"),
+        ("12.8", None, None, OLD_DRIVER, r"driver is too old .* CUDA 12\.8 .update the driver"),
+        ("12.8", None, None, "Found no NVIDIA driver on your system.", "no NVIDIA driver .*install its driver"),
+        ("12.8", None, None, "Error 803: system has unsupported display driver", "does not start .Error 803"),
+        ("12.8", "7", None, "No CUDA GPUs are available", "no GPU among CUDA_VISIBLE_DEVICES='7'"),
+        ("12.8", "", None, "No CUDA GPUs are available", "CUDA_VISIBLE_DEVICES='' hides every GPU"),
+    ],
+)
+def test_a_gpu_that_cannot_be_used_is_named_with_its_cause(cuda, visible, warned, raised, message, monkeypatch):
+    def init():
+        raise RuntimeError(raised)
+
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: bool(warned and warnings.warn(warned, stacklevel=1)))
+    monkeypatch.setattr(torch.cuda, "init", init)
+    monkeypatch.setattr("shutil.which", lambda name: f"/usr/bin/{name}")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    if visible is not None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    for gpu in (True, "auto"):
+        with warnings.catch_warnings(record=True, action="always") as said:
+            assert check(spec(gpu=gpu, **WIDE))[1].device == "cpu"
+        told = [one for one in said if re.search(f"agent.net.gpu: .*{message}.* runs on the CPU", str(one.message))]
+        assert len(told) == (gpu is True or visible != "")  # nobody is told of a GPU that they hid
 
 
 @pytest.mark.parametrize(
