@@ -1,6 +1,8 @@
 """A function on a GPU, with one launch for all its kernels."""
 
-from collections.abc import Callable, Sequence
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -20,7 +22,8 @@ class CudaGraph:
             # torch.cuda.graph leaves its stream current if the capture fails to begin or to end. This block does not.
             with torch.cuda.stream(side):
                 program(self.inputs)  # kernels load at their first call, which cannot be recorded
-                with torch.cuda.graph(self.graph, stream=side, capture_error_mode="thread_local"):  # for meta.overlap
+                capture = torch.cuda.graph(self.graph, stream=side, capture_error_mode="thread_local")  # meta.overlap
+                with _no_garbage(), capture:
                     self.outputs = program(self.inputs)
         finally:
             main.wait_stream(side)
@@ -30,3 +33,16 @@ class CudaGraph:
             fixed.copy_(values)
         self.graph.replay()
         return [values.clone() for values in self.outputs]
+
+
+@contextmanager
+def _no_garbage() -> Iterator[None]:
+    """Freeing an old graph during a capture breaks that capture, and torch does not collect first."""
+    enabled = gc.isenabled()
+    gc.collect()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
