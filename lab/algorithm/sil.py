@@ -46,6 +46,11 @@ class SelfImitation(PolicyValue):
     def skips_idle(self) -> bool:
         return False
 
+    @property
+    def updates_per_frame(self) -> float:
+        imitations = self.options.training_iter * self.options.training_batch_iter
+        return super().updates_per_frame + imitations / (self.horizon * self.setup.envs)
+
     def observe(self, transition: Transition[np.ndarray]) -> bool:
         self.replay.add(transition)
         scale = self.setup.reward_scale

@@ -1,4 +1,4 @@
-"""The mode that validates and builds specs, without training or writing."""
+"""The mode that validates and builds specs, and rehearses their updates. It writes nothing."""
 
 import sys
 import warnings
@@ -15,6 +15,7 @@ from lab.spec.search_space import parse_search
 from lab.spec.spec import Spec
 from lab.spec.study import study_cells
 from lab.train.checks import check
+from lab.train.rehearsal import rehearse
 
 
 def check_mode(targets: list[str], arguments: Namespace) -> bool:
@@ -44,13 +45,16 @@ def check_mode(targets: list[str], arguments: Namespace) -> bool:
 def _verdict(spec: Spec) -> str:
     if spec.study:
         from lab.experiment.study import check_cells
+        from lab.search.placement import env_key
 
-        check_cells(cells := study_cells(spec, derived_paths(spec)), "episode")
+        spaces = check_cells(cells := study_cells(spec, derived_paths(spec)), "episode")
+        for cell in cells:
+            rehearse(cell.spec, spaces[env_key(cell.spec)])
         tuning = sum(cell.space.trials for cell in cells if cell.space)
         return f"{spec.name}: ok. A study of {len(cells)} cell(s) of {spec.meta.max_session} session(s)" + (
             f", after {tuning:,} trials of tuning." if tuning else "."
         )
-    check(spec, depth="episode")
+    rehearse(spec, check(spec, depth="episode")[0])
     sessions = spec.meta.max_session
     verdict = (
         f"{spec.name}: ok. {spec.algorithm.name} on {spec.env.name}, "

@@ -8,23 +8,22 @@ from pathlib import Path
 
 import torch
 
-from lab.agent import Agent
+from lab.spaces.spaces import Spaces
 from lab.spec.spec import Spec
 
 GPU_PARAMETERS, GPU_TRIAL_PARAMETERS = 50_000, 1_000_000
 """Below both, in one session and in all, launching a kernel costs more than the CPU's arithmetic."""
 PROCESS_BYTES = 1.5e9
-"""What a process takes of a GPU beside its nets: the CUDA context, the libraries' workspaces and a batch."""
+"""What a process takes of a GPU beside its tensors: the CUDA context, its kernels and the libraries' workspaces."""
 _HIDING = ("", "-1")
 
 
-def wants_gpu(spec: Spec, agent: Agent) -> bool:
+def wants_gpu(spec: Spec, spaces: Spaces, parameters: int) -> bool:
     wanted = spec.net and spec.net.added.gpu
     if wanted != "auto" or spec.meta.distributed:
         return bool(wanted) and not spec.meta.distributed
-    parameters = agent.nets.parameter_count
     large = parameters >= GPU_PARAMETERS or parameters * spec.meta.max_session >= GPU_TRIAL_PARAMETERS
-    return large or agent.spaces.observations.pixel_count > 0
+    return large or spaces.observations.pixel_count > 0
 
 
 def gpu_obstacle() -> str | None:
@@ -81,9 +80,14 @@ def gpu_memory() -> int | None:
     return min((torch.cuda.get_device_properties(index).total_memory for index in range(usable_gpus())), default=None)
 
 
-def gpu_bytes(spec: Spec, agent: Agent, trials: float = 1) -> float:
-    """Roughly what a pack needs. Its memories stay on the host."""
-    return PROCESS_BYTES + 2 * trials * spec.meta.max_session * sum(values.nbytes for values in agent.nets.tensors())
+def ran_out_of_memory(error: BaseException | None) -> bool:
+    """Whether that is the cause of `error`. Only torch's own allocator for GPUs has a class for it."""
+    if error is None:
+        return False
+    said = isinstance(error, RuntimeError) and re.search(
+        "out of memory|ALLOC_FAILED|can't allocate|bad_alloc", str(error)
+    )
+    return bool(said) or isinstance(error, MemoryError | torch.OutOfMemoryError) or ran_out_of_memory(error.__cause__)
 
 
 def claim(kind: str, group: int) -> torch.device:

@@ -12,9 +12,11 @@ from lab.compile.toolchain import NoKernels, kernels
 from lab.env import parallel
 from lab.env.array import find_array_env
 from lab.env.inspection import Findings
-from lab.errors import SpecError, SpecWarning
+from lab.errors import SpecWarning
+from lab.spaces.spaces import Spaces
 from lab.spec.spec import Spec
 from lab.train import devices, resources
+from lab.train.footprint import measure, require_an_end, require_room
 
 MEMORY_SHARE = 0.85
 SPLIT_FRAMES, SPLIT_UPDATES = 20_000, 1_000
@@ -80,15 +82,19 @@ def trial_cores(spec: Spec, offered: int | None = None) -> int:
 
 def make_plan(spec: Spec, agent: Agent, findings: Findings, cores: int, trials: int = 1) -> Plan:
     """For a pack of this many `trials`, each group has its sessions of them all."""
-    sessions, device = spec.meta.max_session, _device(spec, agent)
+    sessions, (device, caution) = spec.meta.max_session, find_room(spec, agent.spaces)
+    if caution:
+        warnings.warn(f"{spec.source}: agent.net.gpu: {caution}, so this runs on the CPU.", SpecWarning, stacklevel=1)
     cores = max(1, cores // (1 + spec.meta.overlap))
     parameters = agent.nets.parameter_count
-    fitting = max(1, _sessions_that_fit(spec, agent) // trials)
+    fitting, in_a_process = (
+        max(1, count // trials) for count in _sessions_that_fit(spec, agent.spaces, device, trials)
+    )
     large, worthwhile = parameters >= LARGE_PARAMETERS, worth_splitting(spec, agent, trials)
     concurrent = min(cores, sessions, fitting) if worthwhile and device == "cpu" else 1
     if device == "cuda":
         concurrent = min(cores, sessions, fitting, devices.usable_gpus())
-    count = max(concurrent, math.ceil(sessions / (fitting // concurrent)))
+    count = max(concurrent, math.ceil(sessions / min(in_a_process, fitting // concurrent)))
     if spec.meta.distributed:
         count = concurrent = sessions
     groups = evenly(range(sessions), count)
@@ -112,25 +118,49 @@ def _all_overhead(spec: Spec, agent: Agent, parameters: int) -> bool:
     return bool(batched and sessions * parameters * rows < SPLIT_WORK)
 
 
-def _sessions_that_fit(spec: Spec, agent: Agent) -> int:
-    needed, usable = max(1, agent.nbytes), resources.usable_memory() * MEMORY_SHARE
-    together = spec.meta.max_session if spec.meta.distributed else 1
-    if needed * together > usable:
-        who = "the workers need" if together > 1 else "one session needs"
-        raise SpecError(
-            f"agent.memory: {who} {needed * together / 1e9:.1f} GB, "
-            f"and this machine can give {usable / 1e9:.1f} GB. Lower agent.memory.max_size, or the size of a rollout."
-        )
-    return int(usable // needed)
+def find_room(spec: Spec, spaces: Spaces) -> tuple[str, str | None]:
+    """The device, and why it is not a GPU if that is worth a warning. Raises SpecError unless one session fits.
+
+    It builds nothing large, so it can come before an agent is built.
+    """
+    require_an_end(spec, spaces)
+    device, caution = _device(spec, spaces)
+    together, here = spec.meta.max_session if spec.meta.distributed else 1, "this machine can give"
+    who, memory = "the workers need" if together > 1 else "one session needs", resources.usable_memory() * MEMORY_SHARE
+    require_room(spec, spaces, lambda one: together * one.in_main_memory(device), memory, who, here)
+    room = resources.reservable(measure(spec, spaces).address_space(device))
+    where = "a process here can reserve (see ulimit -v)"
+    require_room(spec, spaces, lambda one: one.address_space(device), room, "one session reserves", where)
+    return device, caution
 
 
-def _device(spec: Spec, agent: Agent) -> str:
-    obstacle = "workers of one model share it in main memory" if spec.meta.distributed else None
-    if devices.wants_gpu(spec, agent) and not (obstacle := devices.gpu_obstacle()):
-        return "cuda"
-    if obstacle and spec.net and (spec.net.added.gpu is True or (not spec.meta.distributed and devices.has_idle_gpu())):
-        warnings.warn(f"{spec.source}: agent.net.gpu: {obstacle}, so this runs on the CPU.", SpecWarning, stacklevel=1)
-    return "cpu"
+def gpu_room(memory: float) -> float:
+    """What a process that has a GPU of this size to itself can use for tensors."""
+    return max(0, memory * MEMORY_SHARE - devices.PROCESS_BYTES)
+
+
+def _sessions_that_fit(spec: Spec, spaces: Spaces, device: str, trials: int) -> tuple[int, int]:
+    """On the machine, and in one process."""
+    footprint = measure(spec, spaces)
+    each = footprint.address_space(device)
+    in_a_process = resources.reservable(each * (spec.meta.max_session * trials + 1)) // each
+    if device == "cuda":
+        in_a_process = min(in_a_process, gpu_room(devices.gpu_memory() or 0) // footprint.on_gpu)
+    return int(resources.usable_memory() * MEMORY_SHARE // footprint.in_main_memory(device)), int(in_a_process)
+
+
+def _device(spec: Spec, spaces: Spaces) -> tuple[str, str | None]:
+    footprint, asked = measure(spec, spaces), bool(spec.net and spec.net.added.gpu is True)
+    if not devices.wants_gpu(spec, spaces, footprint.parameters):
+        return "cpu", "workers of one model share it in main memory" if asked else None
+    if obstacle := devices.gpu_obstacle():
+        return "cpu", obstacle if asked or devices.has_idle_gpu() else None
+    room = gpu_room(devices.gpu_memory() or 0)
+    if asked:
+        require_room(spec, spaces, lambda one: one.on_gpu, room, "one session needs", "the GPU can give")
+    if footprint.on_gpu > room:
+        return "cpu", f"one session needs {footprint.on_gpu / 1e9:.1f} GB, and the GPU can give {room / 1e9:.1f} GB"
+    return "cuda", None
 
 
 def _compiles(spec: Spec, agent: Agent, threads: int, device: str) -> bool:

@@ -3,9 +3,11 @@
 import contextlib
 import math
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
 import psutil
 
 _CGROUP, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
@@ -25,6 +27,41 @@ def usable_memory() -> int:
     names = ("memory.max", "memory.high", "memory.limit_in_bytes")
     limits = [limit for folder in _cgroups("memory") for limit in _numbers(folder, *names)]
     return int(min([psutil.virtual_memory().total, *limits]))
+
+
+def address_space() -> int:
+    """The bytes that this process has reserved, used or not."""
+    return int(psutil.Process().memory_info().vms)
+
+
+def reservable(most: float) -> float:
+    """How many bytes more, up to `most`, the system would let it reserve, under `ulimit -v` for one."""
+    low, high = 0.0, min(most, sys.maxsize // 2)
+    size = high
+    while high - low > high // 100:
+        try:
+            np.empty(int(size), np.uint8)
+            low = size
+        except MemoryError:
+            high = size
+        size = (low + high) / 2
+    return low
+
+
+@contextlib.contextmanager
+def allowing(more: float) -> Iterator[None]:
+    """On Linux, an allocation fails once it would take this process more than `more` bytes further."""
+    if more == math.inf:
+        yield
+        return
+    process = psutil.Process()
+    soft, hard = process.rlimit(psutil.RLIMIT_AS)
+    limit = address_space() + int(more)
+    process.rlimit(psutil.RLIMIT_AS, (limit if soft == psutil.RLIM_INFINITY else min(limit, soft), hard))
+    try:
+        yield
+    finally:
+        process.rlimit(psutil.RLIMIT_AS, (soft, hard))
 
 
 def _cgroups(controller: str) -> Iterator[Path]:

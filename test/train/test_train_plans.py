@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import lab
+from lab.env.inspection import spaces_of
 from lab.search.placement import Node, Placement
 from lab.spec.resolve import resolve
 from lab.train import devices, resources
@@ -72,8 +73,8 @@ def test_a_gpu_that_torch_has_no_kernels_for_gives_way_to_the_cpu(gpus, capabili
 
 
 def test_trials_share_a_gpu_only_as_far_as_its_memory_goes_and_small_nets_use_every_node(gpus):
-    gpus(1)
-    nodes = [Node(32, 1, 1e12), Node(16, 0, 1e12)]
+    gpus(1, memory=80e9)  # the head's own, which says nothing of the workers'
+    nodes = [Node(32, 1, 1e12, 8e9), Node(16, 0, 1e12)]
     wide, small = (Placement(one, {"": check(one)[0]}, nodes).reserve(100) for one in (spec(**WIDE), spec()))
     assert (wide.concurrent, wide.gpu, small.concurrent, small.gpu) == (4, 0.25, 48, 0)
 
@@ -150,3 +151,40 @@ def test_the_limits_of_the_processs_own_cgroup_count(membership, files, tmp_path
     monkeypatch.setattr(resources, "_CGROUP", tmp_path)
     monkeypatch.setattr(resources, "_MEMBERSHIP", tmp_path / "own")
     assert (resources.usable_cores(), resources.usable_memory()) == (1, 3000)
+
+
+def batchy(rows, gpu=True, **meta):
+    """A session's update holds three layers of 8 kB for each row of its batch."""
+    agent = {"algorithm": "DQN", "memory": {"batch_size": rows}, "net": {"hid_layers": [2048], "gpu": gpu}}
+    return resolve({"agent": agent, "env": {"name": "CartPole-v1"}, "meta": {"compile": False} | meta})
+
+
+def test_train_plans_a_gpus_memory_by_the_batch(gpus):
+    gpus(1, memory=4e9)  # which leaves 1.9 GB for tensors
+    small, large = (check(batchy(rows))[1] for rows in (64, 2**14))
+    assert (small.groups, large.groups, large.concurrent) == ([[0, 1, 2, 3]], [[0, 1], [2, 3]], 1)
+    with pytest.raises(lab.SpecError, match=r"agent.memory.batch_size: one session needs 2\.\d GB, and the GPU can"):
+        check(batchy(2**16))
+    with pytest.warns(lab.SpecWarning, match="the GPU can give 1.9 GB, so this runs on the CPU"):
+        assert check(batchy(2**16, "auto", max_session=64))[1].device == "cpu"
+
+
+def test_a_search_plans_a_gpus_memory_by_the_batch():
+    def planned(rows, nodes):
+        one = batchy(rows, search_pack=16)
+        placement = Placement(one, {"": spaces_of(one)}, nodes)
+        return placement.pack_size, placement.reserve(100)[1:3]
+
+    nodes = [Node(32, 1, 1e12, 16e9)]
+    assert (planned(64, nodes), planned(2**15, nodes)) == ((16, (0.1111, 9)), (2, (0.5, 2)))
+    with pytest.raises(lab.SpecError, match=r"batch_size: one session needs .* the smallest GPU can give 1\.9 GB"):
+        planned(2**17, [*nodes, Node(8, 1, 1e12, 4e9)])
+
+
+def test_packs_are_kept_off_nodes_that_are_too_small_for_a_session():
+    one, head, worker = batchy(2**15, gpu=False), Node(4, 0, 4e8), Node(2, 0, 64e9)
+    reservation = Placement(one, {"": spaces_of(one)}, [head, worker]).reserve(100)
+    assert (reservation.concurrent, reservation.slots([head]), reservation.slots([worker] * 3)) == (2, 0, 6)
+    assert 4e8 < reservation.bundle["memory"] < 1e9
+    with pytest.raises(lab.SpecError, match=r"batch_size: one session needs 0\.\d GB, and .* 2 nodes has is 0\.4 GB"):
+        Placement(one, {"": spaces_of(one)}, [head, head])

@@ -1,0 +1,237 @@
+"""What one session needs, measured on an update with made-up observations.
+
+A small update is simply made. One that outgrows a budget is made on torch's `meta` device, which allocates nothing,
+but takes seconds to load.
+"""
+
+import contextlib
+import gc
+import itertools
+import math
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from lab import processes
+from lab.agent import CPU, Agent
+from lab.compile.recording import found_in
+from lab.errors import RunError, SpecError
+from lab.memory.base import Transition
+from lab.spaces.spaces import Spaces
+from lab.spec.packing import pack_key
+from lab.spec.spec import Spec
+from lab.train import devices, resources
+from lab.train.rehearsal import MOST_CALLS, Rehearsal, hastened, offstage
+from lab.train.sizes import resized, sizes_of, smaller_specs
+
+META = torch.device("meta")
+BUDGET_BYTES, META_BUDGET_BYTES = 2**28, 2**32
+"""What a measurement may really allocate. On `meta`, batches are still drawn in NumPy."""
+ROLLOUT_STEPS, ROLLOUT_BYTES, EPISODE_STEPS, MOST_SUSPECTS = 32, 2**26, 256, 6
+MOST_UPDATES, MOST_UPDATES_PER_FRAME = 10**9, 1000
+"""A run with more than both would not end, and not for its number of frames."""
+GPU_SLACK = 1.25
+"""For the blocks that torch's allocator keeps. It is reasoned, and has not been measured on a GPU."""
+_known: dict[Any, "Footprint"] = {}
+
+
+@dataclass
+class Footprint:
+    """Sizes are in bytes. If an update fails, they are those that were reached by then."""
+
+    memories: float = 0
+    """The most that they will hold."""
+    reserved: float = 0
+    """The address space that they take at once, however little of it a short run fills."""
+    nets: float = 0
+    """With their targets and optimisers."""
+    update: float = 0
+    """The most that a round holds beside the nets."""
+    parameters: int = 0
+    updates_per_frame: float = 0
+
+    def in_main_memory(self, device: str) -> float:
+        """With a copy of the nets, as a checkpoint takes."""
+        return max(1, self.memories + 2 * self.nets + (self.update if device == "cpu" else 0))
+
+    def address_space(self, device: str) -> float:
+        return self.in_main_memory(device) + max(0, self.reserved - self.memories)
+
+    @property
+    def on_gpu(self) -> float:
+        return max(1, 2 * self.nets + GPU_SLACK * self.update)
+
+
+def measure(spec: Spec, spaces: Spaces) -> Footprint:
+    """It never raises. Whatever is wrong with a spec is for others to tell."""
+    if (key := (pack_key(spec), repr(spaces))) not in _known:
+        _known[key] = Footprint()
+        with contextlib.suppress(RunError):  # it crashed
+            _known[key] = processes.apart(lambda: _measure(spec, spaces), f"agent.algorithm: {spec.algorithm.name}")
+    return _known[key]
+
+
+def require_room(
+    spec: Spec, spaces: Spaces, needed: Callable[[Footprint], float], room: float, who: str, where: str
+) -> None:
+    """Raises SpecError, with the key to lower, unless the bytes that are `needed` fit into `room`."""
+    if (size := needed(measure(spec, spaces))) > room:
+        path = _culprit(spec, spaces, needed, room)
+        raise SpecError(f"{path}: {who} {size / 1e9:,.1f} GB, and {where} {room / 1e9:,.1f} GB. {_advice(path)}")
+
+
+def require_an_end(spec: Spec, spaces: Spaces) -> None:
+    """Raises SpecError, with the key to lower, if the run would make too many updates ever to end."""
+    most = max(MOST_UPDATES_PER_FRAME, MOST_UPDATES / spec.session_frames)
+    if (rate := measure(spec, spaces).updates_per_frame) > most:
+        path = _culprit(spec, spaces, lambda footprint: footprint.updates_per_frame, most)
+        total = (
+            f"{rate * spec.session_frames:,.0f} updates"
+            if rate < math.inf
+            else f"rounds of over {MOST_CALLS:,} updates"
+        )
+        raise SpecError(f"{path}: a session would make {total}, so the run could not finish. {_advice(path)}")
+
+
+def _culprit(spec: Spec, spaces: Spaces, cost: Callable[[Footprint], float], most: float) -> str:
+    """The size whose lowering helps the most."""
+    path, least = "agent", 0.9 * cost(measure(spec, spaces))
+    for suspect, smaller in itertools.islice(smaller_specs(spec), MOST_SUSPECTS):
+        if (footprint := measure(smaller, spaces)).nets and cost(footprint) < least:
+            path, least = suspect, cost(footprint)
+            if least <= most:
+                break
+    return path
+
+
+def _advice(path: str) -> str:
+    return "Lower the size of its nets, its memory or its rounds." if path == "agent" else "Lower it."
+
+
+def _measure(spec: Spec, spaces: Spaces) -> Footprint:
+    # Only a process of its own can be held to a budget.
+    forked = processes.process_context().get_start_method() == "fork"
+    for device, budget in (*[(CPU, BUDGET_BYTES)] * forked, (META, META_BUDGET_BYTES if forked else math.inf)):
+        footprint = Footprint()
+        try:
+            with offstage(), _Tally(device) as tally, device if device == META else contextlib.nullcontext():
+                _measure_storage(spec, spaces, device, budget, footprint)
+                _measure_round(spec, spaces, tally, budget, footprint)
+        except (Exception, SystemExit) as error:
+            if not devices.ran_out_of_memory(error):
+                break
+        else:
+            break
+        gc.collect()
+    return footprint
+
+
+def _measure_storage(spec: Spec, spaces: Spaces, device: torch.device, budget: float, footprint: Footprint) -> None:
+    torch.ones(1, device=device).add_(1)  # whatever this imports is no part of the agent
+    before = resources.address_space()
+    try:
+        with resources.allowing(budget if device == CPU else math.inf):
+            agent = Agent(spec, spaces, [0], device)
+        footprint.nets = sum(values.nbytes for values in agent.nets.tensors())
+        footprint.parameters = agent.nets.parameter_count
+        footprint.memories = sum(memory.nbytes for memory in agent.memories)
+        footprint.updates_per_frame = agent.algorithm.updates_per_frame
+        for memory in () if spec.offline else agent.memories:  # zeroed pages cost nothing until they are written to
+            memory.add(_made_up_step(agent))
+    except MemoryError as error:
+        if device == CPU and not footprint.nets:
+            raise
+        refused: Any = error  # NumPy's says what it asked for
+        footprint.reserved = math.prod(refused.shape) * refused.dtype.itemsize + resources.address_space() - before
+    else:
+        footprint.reserved = resources.address_space() - before
+
+
+def _measure_round(spec: Spec, spaces: Spaces, tally: "_Tally", budget: float, footprint: Footprint) -> None:
+    if not spec.net:
+        return
+    kind, scale = spec.memory and spec.memory.cls.kind, 1.0
+    short = hastened(spec, 1024 if kind == "sequences" else ROLLOUT_STEPS)
+    if kind == "rollout":
+        short, scale = _widened(spec, short, spaces)
+    with resources.allowing(budget):
+        agent = Agent(short, spaces, [0], tally.device)
+    rehearsal, step, times = Rehearsal(agent), _made_up_step(agent), itertools.count()
+    tally.restart(agent.nets.tensors())
+
+    def observe() -> None:
+        time, flags = next(times) % EPISODE_STEPS, step.first
+        agent.observe(step._replace(first=flags & (time == 0), truncated=flags & (time == EPISODE_STEPS - 1)))
+
+    try:
+        with resources.allowing(budget + sum(memory.nbytes for memory in agent.memories)):
+            agent.act(step.obs, step.first)
+            if not rehearsal.play_round(agent.learn_offline if spec.offline else observe):
+                rehearsal.skip_ahead()
+                rehearsal.play_round(observe)
+    finally:
+        update = max(0, tally.peak - footprint.nets)
+        footprint.update = update + (scale - 1) * max(0, update - footprint.nets)  # gradients do not grow with a batch
+        footprint.updates_per_frame += math.inf if rehearsal.endless else 0
+
+
+def _widened(spec: Spec, short: Spec, spaces: Spaces) -> tuple[Spec, float]:
+    """More envs make up for the steps that `short` lacks. A large rollout is scaled down, by the factor returned."""
+    keys, layout = ("num_step_returns", "time_horizon", "training_frequency"), spaces.observations
+    steps, fewer = (next(filter(None, map(one.algorithm.get, keys)), 1) for one in (spec, short))
+    wanted, frame_bytes = spec.env.num_envs * steps / fewer, layout.blank(1).nbytes + 16
+    envs = math.ceil(min(wanted, ROLLOUT_BYTES / (fewer * frame_bytes * spaces.agents)))
+    scale, batch = max(1, wanted / envs), "agent.algorithm.minibatch_size"
+    return resized(short, {"env.num_envs": envs, batch: math.ceil(sizes_of(spec).get(batch, 1) / scale)}), scale
+
+
+def _made_up_step(agent: Agent) -> Transition[np.ndarray]:
+    layout, actions, shape = agent.spaces.observations, agent.spaces.actions, (1, agent.algorithm.setup.envs)
+    frames, no = layout.blank(shape[1]).reshape(*shape, -1), np.zeros(shape, np.bool_)
+    layout.floats(frames)[:] = 1  # so that a mask allows everything
+    return Transition(frames, np.zeros((*shape, *actions.shape), actions.dtype), np.ones(shape), no, no, frames, ~no)
+
+
+class _Tally(TorchDispatchMode):
+    """Counts the bytes of the live tensors on a device. Where code asks `meta` for values, it gets zeros."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self.device, self.peak = device, 0
+        self.sizes: dict[int, int] = {}
+        self.live = 0
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or torch imports it
+
+    def restart(self, tensors: Any) -> None:
+        self.sizes, self.live, self.peak = {}, 0, 0
+        self._note(list(tensors))
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, aten = kwargs or {}, torch.ops.aten
+        if operation is aten._local_scalar_dense.default and args[0].is_meta:
+            return torch.zeros((), dtype=args[0].dtype, device=CPU).item()
+        if operation is aten._to_copy.default and args[0].is_meta and kwargs.get("device") == CPU:
+            return torch.zeros(args[0].shape, dtype=kwargs.get("dtype") or args[0].dtype, device=CPU)
+        result = operation(*args, **kwargs)
+        self._note((args, result))
+        return result
+
+    def _note(self, values: Any) -> None:
+        for storage in (one.untyped_storage() for one in found_in(values, Tensor) if one.device == self.device):
+            if id(storage) not in self.sizes:
+                self.sizes[id(storage)] = storage.nbytes()
+                self.live += storage.nbytes()
+                weakref.finalize(storage, self._forget, id(storage))
+        self.peak = max(self.peak, self.live)
+
+    def _forget(self, key: int) -> None:
+        self.live -= self.sizes.pop(key, 0)
