@@ -4,6 +4,7 @@ import logging
 import math
 import time
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
@@ -29,7 +30,7 @@ REDRAW_SECONDS = 0.5
 class _Row:
     searched: str
     goal: int = 1
-    status: str = "running"
+    status: str = "waiting"
     score: float = math.nan
     frames: dict[int, int] = field(default_factory=dict)
     returns: dict[int, float] = field(default_factory=dict)
@@ -47,6 +48,8 @@ class Board:
     def __init__(self, title: str) -> None:
         self.title, self.total = title, 0
         self.rows: dict[int, _Row] = {}
+        self.starting = True
+        """Until Ray has given some trial a worker."""
         self.console = Console(stderr=True)
         self.live = Live(console=self.console, auto_refresh=False, transient=True, redirect_stdout=False)
         self.began = self.drawn = self.logged = time.monotonic()
@@ -69,7 +72,13 @@ class Board:
         described = _described(labels)
         self.rows[number] = _Row(described, spec.session_frames * spec.meta.max_session)
 
+    def at_work(self, numbers: Iterable[int]) -> None:
+        self.starting = False
+        for row in (self.rows[number] for number in numbers):
+            row.status = "running" if row.status == "waiting" else row.status
+
     def hear(self, report: Report) -> None:
+        self.at_work([report.trial])
         row = self.rows[report.trial]
         row.frames[report.session] = report.frame
         if report.kind == "train" and "return" in report.values:
@@ -97,7 +106,7 @@ class Board:
         table = Table(title=Text(self._heading()), title_justify="left", box=box.SIMPLE_HEAD, show_edge=False)
         for heading in ("trial", "status", "frames", "return", "score", "searched"):
             table.add_column(heading, justify="left" if heading in ("status", "searched") else "right")
-        ended = [(number, row) for number, row in self.rows.items() if row.status != "running"]
+        ended = [(number, row) for number, row in self.rows.items() if row.status not in ("waiting", "running")]
         ended.sort(key=lambda item: math.inf if math.isnan(item[1].score) else -self.sign * item[1].score)
         for number, row in [*self._running(), *ended][: max(1, self.console.height - 5)]:
             cells = (str(number), row.status, row.share, row.recent_return, _number(row.score), row.searched)
@@ -110,7 +119,9 @@ class Board:
     def _heading(self) -> str:
         counts = Counter(row.status for row in self.rows.values()) + Counter(waiting=self.total - len(self.rows))
         tally = ", ".join(f"{count} {status}" for status, count in counts.items())
-        return f"{self.title}: {tally} after {duration(time.monotonic() - self.began)}"
+        return (
+            f"{self.title}: {'starting Ray, ' * self.starting}{tally} after {duration(time.monotonic() - self.began)}"
+        )
 
     def _log(self, line: str) -> None:
         log.log(logging.DEBUG if self.console.is_terminal else logging.INFO, "%s", line)

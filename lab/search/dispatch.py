@@ -55,6 +55,9 @@ class Dispatcher:
         self.began: float | None = None
         """When the first turn had its worker."""
         self.complain_at = time.monotonic() + PATIENCE_SECONDS
+        self.planned_for = ray.up
+        self.queued: list[Reservation] = []
+        """Those that found no room when the routines were last asked."""
         ray.send(cloudpickle.dumps(shipment))
 
     def spawn(self, routine: Routine) -> Running:
@@ -67,17 +70,22 @@ class Dispatcher:
         yield lambda: all(running.done for running in spawned)
 
     def has_room(self, reservation: Reservation) -> bool:
-        return len(self.turns) < reservation.concurrent
+        """The room grows in step with the cluster."""
+        before, now = (reservation.slots(nodes) or 1 for nodes in (self.planned_for, self.ray.up))
+        if len(self.turns) < reservation.concurrent * max(before, now) // before:
+            return True
+        self.queued.append(reservation)
+        return False
 
     def submit(self, turn: Turn) -> None:
         self.turns[number := next(self.numbers)] = turn
-        self.ray.send((number, {"cpu": turn.reservation.cpu, "gpu": turn.reservation.gpu}, pickle.dumps(turn.order)))
+        self.ray.send((number, turn.reservation.bundle, pickle.dumps(turn.order)))
 
     def run(self, routine: Routine, chores: Iterable[Callable[[], None]]) -> None:
         """Until every routine has ended, or the run is interrupted and every worker has checkpointed."""
         self.spawn(routine)
         while True:
-            while not self.interrupt.is_set() and (running := next((r for r in self.routines if r.ready()), None)):
+            while not self.interrupt.is_set() and (running := self._next_ready()):
                 if (ready := next(running.routine, None)) is None:
                     running.done = True
                     self.routines.remove(running)
@@ -86,18 +94,23 @@ class Dispatcher:
             at_work = any(turn.has_worker for turn in self.turns.values())
             if not self.routines or (self.interrupt.is_set() and not at_work):
                 return
+            self.ray.ask_for(self.queued)
             if message := self.ray.receive(POLL_SECONDS):
                 self._hear(*message)
             self._complain_if_starved(at_work)
             for chore in chores:
                 chore()
 
+    def _next_ready(self) -> Running | None:
+        self.queued = []
+        return next((running for running in self.routines if running.ready()), None)
+
     def _hear(self, kind: str, number: int, detail: str | None) -> None:
         if kind == "error":
             if not self.interrupt.is_set():
                 raise RunError(f"Ray failed ({detail}). Resume the run.")
             self.turns.clear()
-        if kind == "nodes" or not (turn := self.turns.get(number)):
+        if not (turn := self.turns.get(number)):
             return
         if kind == "lost":
             turn.has_worker = False
@@ -116,7 +129,7 @@ class Dispatcher:
             self.turns.pop(number).over = True
 
     def _complain_if_starved(self, at_work: bool) -> None:
-        if at_work or not self.turns:
+        if at_work or not (self.turns and self.ray.started):
             self.complain_at = time.monotonic() + PATIENCE_SECONDS
         elif time.monotonic() > self.complain_at:
             self.complain_at += 10 * PATIENCE_SECONDS

@@ -1,30 +1,36 @@
 """How large a pack may be, and what each reserves, given the machines there are."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
 from lab.agent import Agent
 from lab.errors import SpecError
 from lab.processes import torch_threads
 from lab.spaces.spaces import Spaces
+from lab.spec.packing import pack_key
 from lab.spec.search_options import MAX_TRIALS
 from lab.spec.spec import Spec
 from lab.train import devices
-from lab.train.plan import LARGE_PARAMETERS, MEMORY_SHARE, evenly, worth_splitting
+from lab.train.footprint import measure, require_an_end, require_room
+from lab.train.plan import LARGE_PARAMETERS, MEMORY_SHARE, evenly, gpu_room, worth_splitting
 
 PRECISION = 10_000
 """Ray counts resources in ten-thousandths."""
 PACK_ROWS, LARGE_PACK_ROWS = 128, 16
 """Beyond this many rows, with small nets and with large ones, a batch gains nothing more."""
 UNKNOWN_GPU_BYTES = 16e9
-"""Ray does not tell a GPU's memory. This is assumed where the driver has no GPU of its own to go by."""
+"""For a node that declares GPUs to Ray, and could not say how large they are."""
+GROWTH = 2
+"""On a cluster that can grow, work is divided for this many times its present size, so that more nodes have a use."""
 
 
 class Node(NamedTuple):
     cpus: float
     gpus: float
     memory: float
+    gpu_memory: float | None = None
+    """Of its smallest GPU."""
 
 
 class Reservation(NamedTuple):
@@ -32,69 +38,112 @@ class Reservation(NamedTuple):
     gpu: float
     concurrent: int
     """How many packs run at once."""
+    memory: float = 0
+    """Set only to keep a pack off nodes that are too small. An autoscaler may not know its node types' memory."""
+
+    @property
+    def bundle(self) -> dict[str, float]:
+        """As Ray takes it."""
+        amounts = {"CPU": self.cpu, "GPU": self.gpu, "memory": math.ceil(self.memory)}
+        return {name: amount for name, amount in amounts.items() if amount}
+
+    def slots(self, nodes: list[Node]) -> int:
+        return _slots([node for node in nodes if node.memory >= self.memory], self.cpu, self.gpu)
 
 
 def env_key(spec: Spec) -> str:
     return spec.env.model_dump_json() + spec.eval_env.model_dump_json()
 
 
+def least_reservation(spec: Spec, spaces: Spaces) -> Reservation:
+    """What some node must have for one session to run as the spec asks."""
+    asked, insists = spec.meta.search_resources, spec.net and spec.net.added.gpu is True and not spec.meta.distributed
+    gpu = int(bool(insists)) if asked.gpu is None else asked.gpu
+    return Reservation(asked.cpu or 1, gpu, 1, measure(spec, spaces).in_main_memory("cuda" if gpu else "cpu"))
+
+
 class Placement:
     """Making one refuses a request that no node can meet, since Ray would wait for it for ever."""
 
-    def __init__(self, spec: Spec, spaces: Mapping[str, Spaces], nodes: list[Node]) -> None:
+    def __init__(self, spec: Spec, spaces: Mapping[str, Spaces], nodes: list[Node], grows: bool = False) -> None:
         """`spaces` has those of each env that has been tried, by `env_key`. The first stand in for any other's."""
-        self.asked, self.nodes, self.most_cores = spec.meta.search_resources, nodes, spec.meta.cores or math.inf
-        with torch_threads(1):
-            self.spaces, self.agent = spaces, Agent(spec, spaces.get(env_key(spec)) or next(iter(spaces.values())), [0])
-        self.may_use_gpu = devices.wants_gpu(spec, self.agent)
-        self.trial_bytes = max(1, self.agent.nbytes) * spec.meta.max_session
-        self.gpu_room = ((self.may_use_gpu and devices.gpu_memory()) or UNKNOWN_GPU_BYTES) * MEMORY_SHARE
-        cpu, gpu = self.asked.cpu or 1, self.asked.gpu or 0
+        self.spaces, self.cluster, self.grows, self.alike = spaces, nodes, grows, dict[Hashable, Placement]()
+        self.asked, self.most_cores = spec.meta.search_resources, spec.meta.cores or math.inf
+        own = spaces.get(env_key(spec)) or next(iter(spaces.values()))
+        self.footprint = footprint = measure(spec, own)
+        require_an_end(spec, own)
         where = "this machine has" if len(nodes) == 1 else f"the most that one of the {len(nodes)} nodes has is"
+        nodes = self._meeting_the_request(nodes, where)
+        gpus = [node.gpu_memory or UNKNOWN_GPU_BYTES for node in nodes if node.gpus >= 1]
+        self.gpu_memory = min(gpus, default=UNKNOWN_GPU_BYTES)  # Ray may put a pack on any of them
+        self.uses_gpu = bool(gpus) and self.asked.gpu != 0 and devices.wants_gpu(spec, own, footprint.parameters)
+        if self.uses_gpu and spec.net and spec.net.added.gpu is True:
+            room = gpu_room(self.gpu_memory)
+            require_room(spec, own, lambda one: one.on_gpu, room, "one session needs", "the smallest GPU can give")
+        self.uses_gpu &= footprint.on_gpu <= gpu_room(self.gpu_memory)
+        device, nodes = ("cuda", [node for node in nodes if node.gpus >= 1]) if self.uses_gpu else ("cpu", nodes)
+        most = max(node.memory for node in nodes)
+        require_room(spec, own, lambda one: one.in_main_memory(device), most, "one session needs", where)
+        session_bytes = footprint.in_main_memory(device)
+        self.nodes = [node for node in nodes if node.memory >= session_bytes]
+        self.least_memory = session_bytes if self.nodes != nodes else 0
+        self.trial_bytes = session_bytes * spec.meta.max_session
+        with torch_threads(1):
+            self.agent = Agent(spec, own, [0])
+        self.slots = self.reserve(MAX_TRIALS).concurrent * (GROWTH if grows else 1)
+        """How many packs to plan for."""
+
+    def _meeting_the_request(self, nodes: list[Node], where: str) -> list[Node]:
+        cpu, gpu = self.asked.cpu or 1, self.asked.gpu or 0
         if cpu > (cpus := max(node.cpus for node in nodes)):
             raise SpecError(
-                f"meta.search_resources.cpu: a trial asks for {cpu:g} CPU(s), and {where} {cpus:g}. "
-                + ("Lower it." if cpus else "Add a node with CPUs to the cluster.")
+                f"meta.search_resources.cpu: a trial asks for {cpu:g} CPU(s), and {where} {cpus:g}. Lower it."
             )
         if gpu > (gpus := max(node.gpus for node in nodes if node.cpus >= cpu)):
             raise SpecError(
                 f"meta.search_resources.gpu: a trial asks for {gpu:g} GPU(s), and {where} {gpus:g}"
                 f"{f' beside {cpu:g} CPU(s)' if len(nodes) > 1 else ''}. Lower it."
             )
-        self.slots = self.reserve(MAX_TRIALS).concurrent
-        """How many packs can run at once."""
+        return [node for node in nodes if node.cpus >= cpu and node.gpus >= gpu]
 
     def like(self, spec: Spec) -> "Placement":
-        try:
-            return Placement(spec, self.spaces, self.nodes)
-        except (SpecError, MemoryError):  # as on another env's spaces; its worker will judge it
-            return self
+        if (key := pack_key(spec)) not in self.alike:
+            try:
+                self.alike[key] = Placement(spec, self.spaces, self.cluster, self.grows)
+            except (SpecError, MemoryError):  # as on another env's spaces; its worker will judge it
+                self.alike[key] = self
+        return self.alike[key]
 
     @property
     def pack_size(self) -> int:
         """The most trials in a batch: as many as pay, or are asked for, and fit beside the other packs."""
-        agent, spec = self.agent, self.agent.spec
-        sessions, nets = spec.meta.max_session, agent.nets
-        large = nets.parameter_count >= LARGE_PARAMETERS
+        spec, nets = self.agent.spec, self.agent.nets
+        sessions, large = spec.meta.max_session, nets.parameter_count >= LARGE_PARAMETERS
         paying = (LARGE_PACK_ROWS if large else PACK_ROWS) // sessions if nets.batched else 1
-        room = min(node.memory * MEMORY_SHARE / max(1, node.cpus) for node in self.nodes if node.cpus)
-        fitting = int(room // (2 * max(1, agent.nbytes) * sessions))  # putting a pack together takes a second copy
+        room = min(node.memory * MEMORY_SHARE / max(1, node.cpus) for node in self.nodes)
+        fitting = room // (2 * self.trial_bytes)  # putting a pack together takes a second copy
+        if self.uses_gpu:
+            room = gpu_room(self.gpu_memory * min(1, self.asked.gpu or 1))
+            fitting = min(fitting, room // (sessions * self.footprint.on_gpu))
         asked = paying if spec.meta.search_pack == "auto" else spec.meta.search_pack
-        return 1 if spec.meta.distributed else max(1, min(asked, fitting))
+        return 1 if spec.meta.distributed else max(1, min(asked, int(fitting)))
 
     def groups(self, spec: Spec) -> list[list[int]]:
         """One trial's sessions, shared out over all the GPUs, or else over all the cores."""
-        gpus = int(sum(node.gpus for node in self.nodes)) if self.may_use_gpu and self.asked.gpu is None else 0
-        workers = min(gpus or self.slots, self.most_cores, spec.meta.max_session)
-        return evenly(range(spec.meta.max_session), int(workers) if gpus or worth_splitting(spec, self.agent) else 1)
+        sessions, gpus = spec.meta.max_session, int(sum(node.gpus for node in self.nodes))
+        gpus *= (self.uses_gpu and self.asked.gpu is None) * (GROWTH if self.grows else 1)
+        workers = min(gpus or self.slots, self.most_cores) if gpus or worth_splitting(spec, self.agent) else 1
+        fitting = min(node.memory for node in self.nodes) * MEMORY_SHARE * sessions // self.trial_bytes
+        if self.uses_gpu:
+            fitting = min(fitting, gpu_room(self.gpu_memory) // self.footprint.on_gpu)
+        return evenly(range(sessions), int(min(sessions, max(workers, math.ceil(sessions / max(1, fitting))))))
 
     def reserve(self, packs: int, size: float = 1) -> Reservation:
         """Runs as many `packs` of `size` trials at once as fit, and shares out whatever the spec leaves open."""
-        most_sharers = max(1, int(self.gpu_room // devices.gpu_bytes(self.agent.spec, self.agent, size)))
-        cpu, gpu = self.asked.cpu or 1, self.asked.gpu or 0
-        with_gpus = [node for node in self.nodes if node.gpus >= 1 and node.cpus >= cpu]
-        spread = self.asked.gpu is None and self.may_use_gpu and bool(with_gpus)
-        nodes = with_gpus if spread else self.nodes
+        on_gpu = devices.PROCESS_BYTES + size * self.agent.spec.meta.max_session * self.footprint.on_gpu
+        most_sharers = max(1, int(self.gpu_memory * MEMORY_SHARE // on_gpu))
+        cpu, gpu, nodes = self.asked.cpu or 1, self.asked.gpu or 0, self.nodes
+        spread = self.uses_gpu and self.asked.gpu is None
         least = PRECISION // most_sharers / PRECISION if spread else gpu  # of a GPU, for its memory to suffice
         in_memory = sum(
             min(_slots([node], cpu, least), max(1, int(node.memory * MEMORY_SHARE // (self.trial_bytes * size))))
@@ -107,7 +156,7 @@ class Placement:
         if self.asked.cpu is None:
             most = int(min(self.most_cores, max(node.cpus for node in nodes)))
             cpu = next(cores for cores in range(most, 0, -1) if _slots(nodes, cores, gpu) >= concurrent)
-        return Reservation(cpu, gpu, concurrent)
+        return Reservation(cpu, gpu, concurrent, self.least_memory)
 
 
 def _slots(nodes: list[Node], cpu: float, gpu: float) -> int:

@@ -11,17 +11,21 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import psutil
 
-from lab.errors import SpecError, describe
-from lab.search.placement import Node
+from lab.errors import RunError, SpecError, describe
+from lab.search.placement import Node, Reservation
 from lab.train import devices, resources
 
 log = logging.getLogger("lab")
-CONNECT_SECONDS, JOIN_SECONDS = 10, 120
+CONNECT_SECONDS, CLOSE_SECONDS, NODE_SECONDS = 10, 10, 1800
+ONE_CORE, MOST_DEMANDS = Reservation(1, 0, 1), 64
+START_SECONDS = (120, 600)
+"""How long each try at starting or joining Ray may take."""
 _SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
@@ -39,7 +43,7 @@ _LONGEST_TEMP_PATH = 28
 
 
 def this_machine() -> Node:
-    return Node(resources.usable_cores(), devices.usable_gpus(), resources.usable_memory())
+    return Node(resources.usable_cores(), devices.usable_gpus(), resources.usable_memory(), devices.gpu_memory())
 
 
 def cluster_address(asked: str | None) -> str | None:
@@ -54,9 +58,93 @@ def cluster_address(asked: str | None) -> str | None:
 class RayProcess:
     """Without an `address`, it starts a private Ray. Making one does not wait for that. Close it."""
 
-    def __init__(self, address: str | None) -> None:
-        self.address = address
-        settings, options = _for_cluster(address) if address else _for_private_ray()
+    def __init__(self, address: str | None, measures_gpus: bool = False) -> None:
+        self.address, self.measures_gpus = address, measures_gpus
+        self.started, self.tries = False, 0
+        self.early: list[Any] = []
+        """What was sent before Ray had started, for a second try."""
+        self.up: list[Node] = []
+        """Those of a cluster that are up now."""
+        self.grows = False
+        """Whether an autoscaler seems to look after that cluster."""
+        self.demand: list[dict[str, float]] = []
+        self._start()
+
+    def nodes(self, least: Reservation = ONE_CORE) -> list[Node]:
+        """The cluster's nodes. If it can grow, and none has room for `least`, that is once it has added one."""
+        while not self.started:
+            self.receive(1)
+        until = time.monotonic() + NODE_SECONDS
+        while self.grows and not least.slots(self.up):
+            wanted = least if (anywhere := least._replace(memory=0)).slots(self.up) else anywhere
+            if self.demand != [wanted.bundle]:
+                log.warning("Waiting for the cluster to add a node with %s. Ctrl-C gives up.", wanted.bundle)
+                self.ask_for([wanted])
+            if (message := self.receive(1)) and message[0] == "error":
+                raise _unreachable(self.address, message[2])
+            if time.monotonic() > until:
+                raise SpecError(
+                    f"--ray-address: the cluster has not added such a node in {NODE_SECONDS // 60} minutes. "
+                    "See `ray status` for the cause, or ask for less in meta.search_resources or agent.net.gpu."
+                )
+        self.ask_for([])
+        return self.up
+
+    def ask_for(self, more: list[Reservation]) -> None:
+        """Shows a cluster's autoscaler what else could be used."""
+        if self.address and self.demand != (demand := [one.bundle for one in more[:MOST_DEMANDS]]):
+            self.demand = demand
+            self.send(demand)
+
+    def send(self, message: Any) -> None:
+        self.early += [message] * (not self.started)
+        self.outbox.put(message)
+
+    def receive(self, seconds: float) -> tuple[str, int, Any] | None:
+        """News of the turns. Raises SpecError or RunError if Ray cannot be joined or started."""
+        try:
+            kind, number, detail = self.inbox.get(timeout=seconds)
+        except queue.Empty:
+            if not self.started and time.monotonic() > self.deadline:
+                self._try_again(f"no answer in {START_SECONDS[self.tries - 1]} seconds")
+            return None
+        if kind == "nodes":
+            self.started, self.up = True, [Node(*node) for node in detail["nodes"]]
+            self.grows |= detail["grows"]
+        elif self.started:
+            return kind, number, detail
+        else:
+            self._try_again(detail)
+        return None
+
+    def close(self) -> None:
+        self.outbox.put(None)
+        with self.scratch:
+            try:
+                self.process.wait(CLOSE_SECONDS)
+            except subprocess.TimeoutExpired:  # it is too stuck to clear up
+                with contextlib.suppress(psutil.Error):
+                    for process in psutil.Process(self.process.pid).children(recursive=True):
+                        process.kill()
+                self.process.kill()
+                self.process.wait()
+
+    def _try_again(self, cause: str) -> None:
+        if cause.startswith("AuthenticationError") and self.address:
+            raise SpecError(
+                f"--ray-address: the cluster at {self.address} needs its token, and this machine has none or another. "
+                "Copy the head node's ~/.ray/auth_token here, or set RAY_AUTH_TOKEN."
+            )
+        if self.tries == len(START_SECONDS):
+            if self.address:
+                raise _unreachable(self.address, cause)
+            raise RunError(f"Ray did not start in two tries ({cause}). run.log has its messages. Resume the run.")
+        log.warning("Ray did not start (%s), so it gets a second try.", cause)
+        self.close()
+        self._start()
+
+    def _start(self) -> None:
+        settings, options = _for_cluster(self.address) if self.address else _for_private_ray()
         short = None if len(tempfile.gettempdir()) <= _LONGEST_TEMP_PATH or os.name != "posix" else "/tmp"
         self.scratch = tempfile.TemporaryDirectory(prefix="lab-", dir=short, ignore_cleanup_errors=True)
         paths = {"PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)}
@@ -67,49 +155,35 @@ class RayProcess:
             start_new_session=True,  # Ctrl-C is for the caller to pass on
             **pipes,
         )
+        self.deadline, self.tries = time.monotonic() + START_SECONDS[self.tries], self.tries + 1
         self.inbox: queue.SimpleQueue[tuple[str, int, Any]] = queue.SimpleQueue()
-        for reader in (self._read_messages, self._read_remarks):
-            threading.Thread(target=reader, daemon=True).start()
-        self.send((address, self.scratch.name, options))
+        self.outbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        for message in ((self.address, self.scratch.name, options, self.measures_gpus), *self.early):
+            self.outbox.put(message)
+        threading.Thread(target=_write_messages, args=(self.process.stdin, self.outbox), daemon=True).start()
+        threading.Thread(target=_read_messages, args=(self.process.stdout, self.inbox), daemon=True).start()
+        threading.Thread(target=_read_remarks, args=(self.process.stderr,), daemon=True).start()
 
-    def nodes(self) -> list[Node]:
-        """Waits until the cluster has been joined."""
-        detail: Any
-        kind, _, detail = self.receive(JOIN_SECONDS) or ("error", 0, "it does not answer")
-        if kind == "nodes":
-            return [Node(total.get("CPU", 0), total.get("GPU", 0), total.get("memory", 0)) for total in detail]
-        if detail.startswith("AuthenticationError"):
-            raise SpecError(
-                f"--ray-address: the cluster at {self.address} needs its token, and this machine has none or another. "
-                "Copy the head node's ~/.ray/auth_token here, or set RAY_AUTH_TOKEN."
-            )
-        raise _unreachable(self.address, detail)
 
-    def send(self, message: Any) -> None:
-        with contextlib.suppress(OSError):  # `receive` says that it has gone
-            pickle.dump(message, self.process.stdin)
-            self.process.stdin.flush()
+def _write_messages(pipe: IO[bytes], outbox: "queue.SimpleQueue[Any]") -> None:
+    """Until None. A full pipe must not hold up the caller, which may have to give this start up."""
+    with contextlib.suppress(OSError), pipe:  # the reader says that it has gone
+        while (message := outbox.get()) is not None:
+            pickle.dump(message, pipe)
+            pipe.flush()
 
-    def receive(self, seconds: float) -> tuple[str, int, Any] | None:
-        with contextlib.suppress(queue.Empty):
-            return self.inbox.get(timeout=seconds)
-        return None
 
-    def close(self) -> None:
-        with self.scratch, contextlib.suppress(OSError):
-            self.process.stdin.close()
-            self.process.wait()
+def _read_messages(pipe: IO[bytes], inbox: "queue.SimpleQueue[Any]") -> None:
+    with pipe, contextlib.suppress(EOFError, OSError, pickle.UnpicklingError):
+        while True:
+            inbox.put(pickle.load(pipe))
+    inbox.put(("error", 0, "its process has ended"))
 
-    def _read_messages(self) -> None:
-        with self.process.stdout, contextlib.suppress(EOFError, OSError, pickle.UnpicklingError):
-            while True:
-                self.inbox.put(pickle.load(self.process.stdout))
-        self.inbox.put(("error", 0, "its process has ended"))
 
-    def _read_remarks(self) -> None:
-        with self.process.stderr:
-            for line in self.process.stderr:
-                log.debug("Ray: %s", line.decode(errors="replace").rstrip())
+def _read_remarks(pipe: IO[bytes]) -> None:
+    with pipe:
+        for line in pipe:
+            log.debug("Ray: %s", line.decode(errors="replace").rstrip())
 
 
 def _for_private_ray() -> tuple[dict[str, str], dict[str, Any]]:

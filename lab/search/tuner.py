@@ -21,6 +21,7 @@ import ray
 from ray import tune
 from ray.tune.search import Searcher
 
+from lab.search.cluster import Watcher
 from lab.search.storage import driver_storage
 from lab.search.trainable import LAST_NEWS, PackWorker
 
@@ -33,17 +34,24 @@ class Caller:
         self.answers, self.scratch = answers, scratch
         self.orders: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self.verdicts: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self.demand: list[dict[str, float]] = []
+        """What the caller could use beyond the nodes that are up."""
+        self.speaking = threading.Lock()
         threading.Thread(target=self._listen, daemon=True).start()
 
     def tell(self, *message: Any) -> None:
-        pickle.dump(message, self.answers)
-        self.answers.flush()
+        with self.speaking:
+            pickle.dump(message, self.answers)
+            self.answers.flush()
 
     def _listen(self) -> None:
         with contextlib.suppress(EOFError, OSError, pickle.UnpicklingError):
             while True:
                 message = pickle.load(sys.stdin.buffer)
-                (self.verdicts if isinstance(message, bool) else self.orders).put(message)
+                if isinstance(message, list):
+                    self.demand = message
+                else:
+                    (self.verdicts if isinstance(message, bool) else self.orders).put(message)
         self.clear_up()
 
     def clear_up(self) -> NoReturn:
@@ -149,16 +157,19 @@ def _connect(address: str | None, scratch: str, options: dict[str, Any]) -> None
 def main() -> None:
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
-    address, scratch, options = pickle.load(sys.stdin.buffer)
+    address, scratch, options, measures_gpus = pickle.load(sys.stdin.buffer)
     caller = Caller(answers, scratch)
     try:
         _connect(address, scratch, options)
-        caller.tell("nodes", 0, [node["Resources"] for node in ray.nodes() if node["Alive"]])
+        if address:
+            Watcher(lambda survey: caller.tell("nodes", 0, survey), lambda: caller.demand, measures_gpus).start()
+        else:
+            caller.tell("nodes", 0, {"nodes": [], "grows": False})
         storage = driver_storage() if address else None
         Steering.turns = Turns(caller, {"shipped": ray.put(caller.orders.get()), "storage": storage})
         steering = Steering()
         tune.Tuner(
-            tune.with_resources(PackWorker, lambda config: config["resources"]),
+            tune.with_resources(PackWorker, lambda config: tune.PlacementGroupFactory([config["resources"]])),
             tune_config=tune.TuneConfig(search_alg=steering, num_samples=-1, reuse_actors=True),
             run_config=tune.RunConfig(
                 storage_path=str(Path(scratch) / "tune"),

@@ -4,7 +4,8 @@ Its tensors lie in main memory and the CPU's kernels do the work, but it keeps C
 mixed, if NumPy is asked for one of its tensors, if a graph's capture waits for the device, and when its memory is
 full. It has no streams, and says nothing of speed.
 
-A device cannot be taken out of torch again, so only child processes install it. See `with_pretend_gpu`.
+A device cannot be taken out of torch again, so only child processes install it. See `with_pretend_gpu`. Where
+PRETEND_GPU_BYTES is set, `sitecustomize.py` installs it in Ray's workers and in spawned ones.
 """
 
 import contextlib
@@ -188,7 +189,7 @@ class Graph:
 
 
 def install():
-    """For good. CUDA_VISIBLE_DEVICES can hide the card, as it does a real one."""
+    """For good. CUDA_VISIBLE_DEVICES can hide the card, as it does a real one. Unlike CUDA, it lets workers fork."""
     global card
     _setup_privateuseone_for_python_backend("pretend")
     card = Card()
@@ -225,6 +226,7 @@ def _stand_in_for_cuda():
         graph=Graph.capturing,
     )
     devices.claim = claim
+    processes.process_context = lambda: torch.multiprocessing.get_context("fork")
     # Files name its tensors as they do a real GPU's.
     torch.serialization.register_package(
         0,
@@ -244,14 +246,13 @@ def _mend_what_the_device_lacks():
 
 
 def with_pretend_gpu(test):
-    """Runs a test in a forked process that has the card. Its workers are forked too, which CUDA would not allow."""
+    """Runs a test in a forked process that has the card."""
 
     @functools.wraps(test)
     def forked(*args, **kwargs):
         def attempt():
             gc.freeze()  # or each collection would copy all of the parent's memory
             install()
-            processes.process_context = lambda: torch.multiprocessing.get_context("fork")
             try:
                 test(*args, **kwargs)
             except BaseException:

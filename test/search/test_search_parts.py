@@ -63,8 +63,8 @@ def test_cores_and_gpus_are_shared_out(nodes, trials, overrides, expected):
 
 def test_no_more_trials_run_at_once_than_fit_in_memory():
     size = placement([Node(8, 0, PLENTY)]).trial_bytes
-    assert placement([Node(8, 0, 3 * size)]).reserve(20) == (4, 0, 2)
-    assert placement([Node(8, 0, 10 * size)]).reserve(20, 4) == (4, 0, 2)
+    assert placement([Node(8, 0, 3 * size)]).reserve(20) == (4, 0, 2, 0)
+    assert placement([Node(8, 0, 10 * size)]).reserve(20, 4) == (4, 0, 2, 0)
 
 
 @pytest.mark.parametrize(
@@ -84,7 +84,8 @@ def test_packs_are_as_large_as_pays_and_fits_and_stay_at_a_resume(widths, meta, 
         for k, width in enumerate(widths)
     }
     folder = RunFolder.create(specs[0], "search", tmp_path)
-    assert Packer(folder, placement([Node(2, 0, memory)])).packs(specs, specs, len(specs)) == expected
+    narrow = placement([Node(2, 0, memory)], **{"agent.net.hid_layers": [8]})
+    assert Packer(folder, narrow).packs(specs, specs, len(specs)) == expected
     assert Packer(RunFolder(folder.path), placement([Node(64, 0, PLENTY)])).packs(specs, specs, 99) == expected
 
 
@@ -93,7 +94,7 @@ def test_one_trials_sessions_go_to_every_gpu_or_every_core_of_a_cluster():
     for gpu, expected in ((True, [2, 3, 3]), (False, [2, 2, 2, 2])):
         place = placement(nodes, **{"meta.max_session": 8, "agent.net.gpu": gpu})
         assert list(map(len, groups := place.groups(place.agent.spec))) == expected
-        assert place.reserve(len(groups)) == (1, int(gpu), len(groups))
+        assert place.reserve(len(groups)) == (1, int(gpu), len(groups), 0)
 
 
 @pytest.mark.parametrize(("request_", "message"), [({"cpu": 5}, "5 CPU.* has 2"), ({"gpu": 0.5}, "0.5 GPU.* has 0")])
