@@ -166,7 +166,7 @@ def test_train_plans_a_gpus_memory_by_the_batch(gpus):
     with pytest.raises(lab.SpecError, match=r"agent.memory.batch_size: one session needs 2\.\d GB, and the GPU can"):
         check(batchy(2**16))
     with pytest.warns(lab.SpecWarning, match="the GPU can give 1.9 GB, so this runs on the CPU"):
-        assert check(batchy(2**16, "auto", max_session=64))[1].device == "cpu"
+        assert check(batchy(2**16, "auto", max_session=128))[1].device == "cpu"
 
 
 def test_a_search_plans_a_gpus_memory_by_the_batch():

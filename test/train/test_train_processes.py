@@ -10,12 +10,14 @@ from group_kit import advance, assert_close, hasty, raw_spec, start, weights
 
 import lab
 from lab.algorithm.actor_critic import A3C
+from lab.env.inspection import spaces_of
 from lab.experiment.pack import Pack
 from lab.experiment.trial import Trial, deliver
 from lab.ops.streams import derive_seed
 from lab.processes import process_context
 from lab.spec.resolve import resolve
 from lab.train import checks, plan, resources
+from lab.train.footprint import measure
 from lab.train.hogwild import join_model, share_model
 
 SMALL = {"hid_layers": [8]}
@@ -79,7 +81,7 @@ def test_a_seed_repeats_exactly_and_sessions_in_turns_learn_the_same(monkeypatch
     other = last_policies(raw | {"meta": meta | {"seed": 1}}, tmp_path / "other")
     assert len(torch.cat([first, other]).unique(dim=0)) == 4
 
-    needed = start(hasty("DQN"), raw["env"], 1, net=SMALL).agent.nbytes
+    needed = measure(spec := resolve(raw), spaces_of(spec)).in_main_memory("cpu")
     monkeypatch.setattr(resources, "usable_memory", lambda: 1.5 * needed)
     assert Pack({0: resolve(raw)}).plan.groups == [[0], [1]]
     assert_close(last_policies(raw, tmp_path / "in turns"), first)
