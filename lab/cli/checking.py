@@ -7,6 +7,7 @@ from typing import Any
 
 from lab.cli.targets import spec_target
 from lab.errors import SpecError, SpecWarning
+from lab.spaces.spaces import Spaces
 from lab.spec.assignments import parse_assignments
 from lab.spec.derived import derived_paths
 from lab.spec.files import SpecFile
@@ -42,19 +43,22 @@ def check_mode(targets: list[str], arguments: Namespace) -> bool:
     return True
 
 
+def _check_thoroughly(spec: Spec) -> Spaces:
+    spaces, _ = check(spec, depth="episode")
+    rehearse(spec, spaces)
+    return spaces
+
+
 def _verdict(spec: Spec) -> str:
     if spec.study:
         from lab.experiment.study import check_cells
-        from lab.search.placement import env_key
 
-        spaces = check_cells(cells := study_cells(spec, derived_paths(spec)), "episode")
-        for cell in cells:
-            rehearse(cell.spec, spaces[env_key(cell.spec)])
+        check_cells(cells := study_cells(spec, derived_paths(spec)), _check_thoroughly)
         tuning = sum(cell.space.trials for cell in cells if cell.space)
         return f"{spec.name}: ok. A study of {len(cells)} cell(s) of {spec.meta.max_session} session(s)" + (
             f", after {tuning:,} trials of tuning." if tuning else "."
         )
-    rehearse(spec, check(spec, depth="episode")[0])
+    _check_thoroughly(spec)
     sessions = spec.meta.max_session
     verdict = (
         f"{spec.name}: ok. {spec.algorithm.name} on {spec.env.name}, "

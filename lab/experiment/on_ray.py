@@ -15,6 +15,7 @@ from typing import Any
 from pydash import group_by
 
 from lab.experiment.pack import Pack
+from lab.experiment.session import GPU_FULL
 from lab.experiment.trial import Trial, deliver
 from lab.search.board import Board
 from lab.search.dispatch import Dispatcher, Routine, Turn
@@ -22,12 +23,13 @@ from lab.search.packs import Packer
 from lab.search.placement import Placement, Reservation
 from lab.search.shipping import Shipment
 from lab.spec.load import spec_from_dict
+from lab.spec.search_options import MAX_TRIALS
 from lab.spec.spec import Spec
 from lab.store.checkpoints import checkpoint_frames
 from lab.store.records import read_record
 from lab.store.run_folder import RunFolder
 from lab.store.trial_record import LOST_WORKER, Failure, SessionState, TrialRecord
-from lab.train.events import Callback, Event, Hear, Regrouped, Reply
+from lab.train.events import Callback, Event, Hear, Note, Refused, Regrouped, Reply
 from lab.train.fresh_report import FreshReport
 from lab.train.plan import with_added
 
@@ -49,6 +51,7 @@ class Stretch:
     failed: list[SessionState]
     done: set[int]
     awaits_reports: bool
+    fixed: bool
 
     @property
     def trials(self) -> list[int]:
@@ -62,7 +65,15 @@ class Stretch:
             for number, raw in zip(self.specs, shipment.install(list(self.specs.values()), scratch), strict=True)
         }
         cores = max(1, int(self.reservation.cpu))
-        pack = Pack(specs, cores=cores, earlier=run, planned=self.planned, only_group=self.only_group)
+        pack = Pack(
+            specs,
+            cores=cores,
+            earlier=run,
+            planned=self.planned,
+            only_group=self.only_group,
+            shares_gpu=0 < self.reservation.gpu < 1,
+            fixed=self.fixed,
+        )
         pack.run(
             run,
             hear,
@@ -190,6 +201,10 @@ class OnRay:
         def late() -> bool:
             return roster.budgeted and self.out_of_time
 
+        shared_out = 0 < roster.reservation.gpu < 1 and self.placement.asked.gpu is None and not roster.spread
+        if roster.specs and shared_out:  # a search may have drawn larger sizes than those that it was planned for
+            own = self.placement.like(next(iter(roster.specs.values())))
+            roster.reservation = roster.reservation.with_gpu(own.reserve(MAX_TRIALS, len(roster.specs)).gpu)
         while roster.open or (roster.specs and not roster.trials):
             yield lambda: self.dispatcher.has_room(roster.reservation) or (late() and not roster.trials)
             if late():
@@ -233,9 +248,15 @@ class OnRay:
             failed=[state for trial in trials for state in trial.record.failures],
             done=set.intersection(*(trial.record.done for trial in trials)),
             awaits_reports=bool(self.callback),
+            fixed=bool(roster.groups),
         )
 
         def hear(numbers: Sequence[int], events: Sequence[Event]) -> Reply:
+            self.board.at_work(numbers)
+            if events and isinstance(last := events[-1], Refused) and last.field == GPU_FULL:
+                roster.reservation, turn.stopped = order.reservation.with_gpu(2 * order.reservation.gpu), True
+                text = f"ran out of GPU memory, and go on with {roster.reservation.gpu:.0%} of a GPU"
+                events = [*events[:-1], Note(f"Trial(s) {', '.join(map(str, numbers))} {text}.")]
             reply = deliver(by_number, numbers, events)
             for trial in trials if Regrouped in map(type, events) and len(record["groups"]) == 1 else ():
                 if not trial.record.unfinished and not trial.error:  # it has left the batch, for a resume too
@@ -246,7 +267,8 @@ class OnRay:
             asked = any(trial.stop_reason for trial in trials if trial.is_open)
             return not closing and (asked or (roster.budgeted and self.out_of_time))
 
-        return Turn(order, roster.reservation, hear, should_stop)
+        turn = Turn(order, roster.reservation, hear, should_stop)
+        return turn
 
     def _close(self, trial: Trial) -> None:
         if self.trials.pop(trial.number, None):

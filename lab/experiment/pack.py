@@ -19,8 +19,9 @@ from typing import Any
 from lab.agent import Agent
 from lab.env.components import ShippedComponents
 from lab.env.gym_copies import NOBODY
-from lab.experiment.session import after_mishap, run_worker, work
+from lab.experiment.session import GPU_FULL, after_mishap, run_worker, work
 from lab.processes import end_child, how_it_ended, torch_threads
+from lab.row_values import RowsDiffer
 from lab.spec.spec import Spec
 from lab.store.checkpoints import Checkpoints, checkpoint_frames, latest_group
 from lab.store.migrations import upgrade_checkpoint
@@ -28,7 +29,8 @@ from lab.store.trial_record import DIED, Failure, SessionState, earlier_ends
 from lab.train.checks import check
 from lab.train.earlier_work import spaces_to_go_on_with
 from lab.train.evaluation import spare_steps
-from lab.train.events import Event, Hear, Note, Planned, RandomReturn, Regrouped, Reply
+from lab.train.events import Event, Hear, Note, Planned, RandomReturn, Refused, Regrouped, Reply
+from lab.train.halving import halved
 from lab.train.hogwild import SharedModel, share_model
 from lab.train.job import Gauge, Job
 from lab.train.plan import trial_cores
@@ -44,6 +46,8 @@ class Pack:
     """Making one checks the spec and writes nothing. `run` continues from whatever checkpoints the trials have.
 
     `earlier` is the run folder, if they may have any, and `planned` what has been settled of the plan.
+    Out of GPU memory, one that `shares_gpu` ends with that refusal. Any other halves its batch of trials, and then its
+    group of sessions, unless the groups are `fixed`.
     """
 
     def __init__(
@@ -55,7 +59,10 @@ class Pack:
         earlier: Path | None = None,
         planned: Mapping[str, Any] | None = None,
         only_group: int | None = None,
+        shares_gpu: bool = False,
+        fixed: bool = False,
     ) -> None:
+        self.shares_gpu, self.fixed = shares_gpu, fixed or diagnose
         self.specs, self.diagnose, planned = specs, diagnose, planned or {}
         self.ends = earlier_ends(planned)
         first, spec = next(iter(specs.items()))
@@ -110,8 +117,7 @@ class Pack:
         self.waiting = [
             replace(job, group=group) for group in begun or self.groups if not done >= set(self.plan.groups[group])
         ]
-        placed = {"visible_devices": os.environ.get("CUDA_VISIBLE_DEVICES")}
-        hear(list(self.specs), [Planned(asdict(self.plan) | placed)])
+        self._tell_plan()
         try:
             if self.diagnose:
                 self._work_here(*self.waiting)
@@ -120,6 +126,10 @@ class Pack:
         finally:
             for worker in self.workers:
                 end_child(worker.process)
+
+    def _tell_plan(self) -> None:
+        placed = {"visible_devices": os.environ.get("CUDA_VISIBLE_DEVICES")}
+        self.hear(list(self.specs), [Planned(asdict(self.plan) | placed)])
 
     @torch_threads(1)
     def _shared_model(self, folder: Path) -> SharedModel | None:
@@ -139,8 +149,8 @@ class Pack:
     def _supervise(self) -> None:
         while True:
             held = self.interrupt.is_set() or self.stopping
-            while self.waiting and len(self.workers) < self.plan.concurrent and not held:
-                job = self.waiting.pop(0)
+            while not held and (job := self._next_job()):
+                job.plan = self.plan
                 job.failed = [state for row in job.rows if (state := self.ended.get(row)) and state.failure]
                 self.workers.append(Watched.started(run_worker, job))
             if not self.workers:
@@ -158,6 +168,13 @@ class Pack:
                 )
                 if not alive:
                     self._bury(worker)
+
+    def _next_job(self) -> Job | None:
+        """A group's number tells its GPU, so it waits for that one."""
+        places = self.plan.concurrent
+        taken = {worker.job.group % places for worker in self.workers if self.plan.device == "cuda"}
+        free = (index for index, job in enumerate(self.waiting) if job.group % places not in taken)
+        return None if len(self.workers) >= places or (index := next(free, None)) is None else self.waiting.pop(index)
 
     def _work_here(self, job: Job) -> None:
         worker, done = Watched(job, Gauge(0, NOBODY)), threading.Event()
@@ -203,6 +220,8 @@ class Pack:
 
     def _pass_on(self, worker: Watched, events: Sequence[Event]) -> Reply:
         job = worker.job
+        if events and isinstance(last := events[-1], Refused) and last.field == GPU_FULL:
+            events = [*events[:-1], *self._make_room(worker, last)]
         for event in events:
             match event:
                 case SessionState(session, status, frame, trial=trial):
@@ -223,6 +242,25 @@ class Pack:
         if self.interrupt.is_set():
             worker.gauge.interrupt = True
         return reply
+
+    def _make_room(self, worker: Watched, refusal: Refused) -> list[Event]:
+        """Tries the work again with fewer sessions on the GPU."""
+        job, sessions = worker.job, self.plan.groups[worker.job.group]
+        if self.shares_gpu:
+            worker.left.update(job.rows)
+            self.stopping = True
+            return [refusal]
+        alone = all(other is worker or other.job.group != job.group for other in self.workers)
+        if len(job.specs) == 1 and len(sessions) > 1 and alone and not self.fixed:
+            with contextlib.suppress(RowsDiffer):
+                self.plan = halved(self.plan, job.group, self.specs, self.spaces, job.run)
+                self._tell_plan()
+                due = [job, *(other for other in self.waiting if other.group == job.group)]
+                self.waiting += [replace(other, group=len(self.plan.groups) - 1) for other in due]
+                text = f"{job.title}: ran out of GPU memory, so its {len(sessions)} sessions go on in two groups."
+                return [Note(text), Regrouped([list(job.specs)])]
+        text = f"{refusal.reason}. Free the GPU and resume, or lower the size of a batch or of the nets."
+        return after_mishap(job, Failure(text, field=DIED), worker.gauge.frame)
 
     def _bury(self, worker: Watched) -> None:
         """A worker that has died goes on from its checkpoint. Only if it dies again is that put down to its work."""

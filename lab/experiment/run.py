@@ -16,6 +16,7 @@ from lab.experiment.pack import Pack
 from lab.experiment.trial import Trial, deliver
 from lab.memory.datasets import fingerprint
 from lab.secrecy import expanded
+from lab.spaces.spaces import Spaces
 from lab.spec.derived import derived_paths
 from lab.spec.meta_options import LabelOptions
 from lab.spec.search_space import parse_search
@@ -26,7 +27,7 @@ from lab.store.records import read_record, write_spec
 from lab.store.run_folder import RunFolder, read_run_record, trial_records, write_labels
 from lab.store.trial_record import Failure, is_settled
 from lab.store.user_code import keep_code
-from lab.train.checks import check
+from lab.train.checks import check, check_for_cluster
 from lab.train.console import logging_to_stderr, showing_progress
 from lab.train.earlier_work import require_nothing_lost
 from lab.train.events import Callback
@@ -165,7 +166,7 @@ def _prepare_on_ray(request: Request) -> Work:
     from lab.experiment.search import Search
     from lab.experiment.study import Study, check_cells
     from lab.search.dispatch import Dispatcher
-    from lab.search.placement import Placement, env_key
+    from lab.search.placement import Placement, env_key, least_reservation, may_use_gpu
     from lab.search.ray_process import RayProcess, cluster_address, this_machine
     from lab.search.sampling import Sampler
     from lab.search.shipping import Shipment
@@ -181,12 +182,21 @@ def _prepare_on_ray(request: Request) -> Work:
     for trial in check_study(earlier, cells) if earlier and cells else ():
         require_nothing_lost(trial, read_record(trial / "trial.json"))
     specs = [cell.spec for cell in cells] or [spec]
-    spaces = check_cells(cells) if cells else {env_key(spec): check(spec, resuming=bool(earlier) and not space)[0]}
     address = cluster_address(request.ray_address)
-    ray = request.stack.enter_context(closing(RayProcess(address))) if address else None
-    nodes = ray.nodes() if ray else [this_machine()]
+
+    def checked(one: Spec) -> Spaces:
+        resuming = bool(earlier) and not (space or cells)
+        return check_for_cluster(one, resuming) if address else check(one, resuming=resuming)[0]
+
+    spaces = check_cells(cells, checked) if cells else {env_key(spec): checked(spec)}
+    ray, nodes = None, [] if address else [this_machine()]
+    if address:
+        needs = [(one, spaces[env_key(one)]) for one in specs]
+        ray = request.stack.enter_context(closing(RayProcess(address, any(may_use_gpu(*need) for need in needs))))
+        for need in needs:
+            nodes = ray.nodes(least_reservation(*need))
     with blaming(spec.source):
-        placement = Placement(specs[0], spaces, nodes)
+        placement = Placement(specs[0], spaces, nodes, bool(ray and ray.grows))
         if space:
             Sampler(space, spec).check()
 

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import math
+import os
 import signal
 import threading
 import time
@@ -33,16 +34,19 @@ from lab.store.checkpoints import Checkpoints, moved_to, rewind_to_common_frame
 from lab.store.logs import Report
 from lab.store.migrations import upgrade_checkpoint
 from lab.store.policy_files import PolicyFiles
-from lab.store.trial_record import Failure, SessionState, Status
+from lab.store.trial_record import DIED, Failure, SessionState, Status
 from lab.train import devices
 from lab.train.evaluation import random_return
-from lab.train.events import Checkpointing, Event, Level, Note, RandomReturn, Regrouped, Reply, Started
+from lab.train.events import Checkpointing, Event, Level, Note, RandomReturn, Refused, Regrouped, Reply, Started
 from lab.train.group import SessionGroup, frame_of
+from lab.train.halving import some_sessions
 from lab.train.hogwild import join_model
 from lab.train.job import Gauge, Job
 
 CHECKPOINT_SECONDS = 60.0
 CHECKPOINT_SHARE = 0.03
+GPU_FULL = "gpu_memory"
+"""The `field` of a refusal that less on the GPU may mend."""
 INEXACT = (
     "{env} did not repeat its episode from the same actions, so a new one starts. "
     "The run goes on, but not exactly as an unbroken one would."
@@ -100,8 +104,16 @@ def work(line: Channel, job: Job, gauge: Gauge) -> None:
                     job = replace(job, spaces=spaces)
         except (Exception, SystemExit) as error:
             with contextlib.suppress(OSError):  # the pack has gone
-                events = after_mishap(job, Failure(describe_with_place(error)), gauge.frame)
-                line.send([Note(traceback.format_exc(), level="debug"), *events])
+                line.send([Note(traceback.format_exc(), level="debug"), *_after_error(job, error, gauge.frame)])
+
+
+def _after_error(job: Job, error: BaseException, frame: int) -> list[Event]:
+    message = describe_with_place(error)
+    if job.plan.device == "cuda" and devices.ran_out_of_memory(error) and not isinstance(error, MemoryError):
+        return [Refused(message, GPU_FULL)]
+    # Neither says anything of the trial's values, so it keeps its checkpoints, and a resume tries it again.
+    loading = not frame and any(os.path.isdir(job.run / f"t{trial}" / "checkpoint") for trial in job.specs)  # noqa: PTH112
+    return after_mishap(job, Failure(message, field=DIED if loading or "CUDA error" in message else None), frame)
 
 
 def after_mishap(job: Job, failure: Failure, frame: int) -> list[Event]:
@@ -121,7 +133,7 @@ class Worker:
         self.saved_frame, self.save_after = 0, time.monotonic() + CHECKPOINT_SECONDS
         self.told_to_stop, self.filming = job.closing, self.spec.meta.eval.video
         self.splits_for_sure = len(specs) == 1
-        device = devices.claim(job.plan.device, job.group)
+        device = devices.claim(job.plan.device, job.group % job.plan.concurrent)
         frame, self.saved, self.spaces = self._load(device)
         self.policy_files = {trial: PolicyFiles(self.folders[trial], job.specs[trial], self.spaces) for trial in specs}
         self.group = SessionGroup(
@@ -182,9 +194,10 @@ class Worker:
         states, spaces, drawn = [], [], self.job.spaces.global_generators
         for checkpoints in self.checkpoints.values():
             if saved := upgrade_checkpoint(checkpoints.load(self._tell, str(device)), self.spec, self.job.spaces):
-                if saved.get("device", "cpu") != device.type == "cuda":  # nothing says which belong on the host
+                if saved.get("device", "cpu") != device.type != "cpu":  # nothing says which belong on the host
                     saved["group"]["agent"] = moved_to(saved["group"]["agent"], device)
-                states.append(saved["group"])
+                own = slice(0, len(self.job.plan.groups[self.job.group]))  # it may have been halved since
+                states.append(some_sessions(saved, self.spec, own))
                 spaces.append(Spaces.from_dict(saved["spaces"]))
                 drawn += spaces[-1].global_generators
         frames = set(map(frame_of, states))

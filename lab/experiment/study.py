@@ -5,10 +5,10 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from statistics import fmean
-from typing import Any, Literal
+from typing import Any
 
 import pydash
 
@@ -28,11 +28,10 @@ from lab.spaces.spaces import Spaces
 from lab.spec.spec import Spec
 from lab.spec.study import Cell, study_options
 from lab.store.trial_record import has_died, is_settled, recipe
-from lab.train.checks import check
 from lab.train.resuming import cell_goes_on
 
 
-def check_cells(cells: Sequence[Cell], depth: Literal["reset", "steps", "episode"] = "steps") -> dict[str, Spaces]:
+def check_cells(cells: Sequence[Cell], check: Callable[[Spec], Spaces]) -> dict[str, Spaces]:
     """Raises SpecError unless each can run, and the variants on an env play one task. Returns the envs' spaces."""
     spaces, firsts = {}, {cell.env: cell for cell in reversed(cells)}
     for cell in cells:
@@ -45,7 +44,7 @@ def check_cells(cells: Sequence[Cell], depth: Literal["reset", "steps", "episode
                 )
             if cell.space:
                 Sampler(cell.space, cell.spec).check()
-        spaces[env_key(cell.spec)], _ = check(cell.spec, depth=depth)
+        spaces[env_key(cell.spec)] = check(cell.spec)
     return spaces
 
 

@@ -47,12 +47,20 @@ class Reservation(NamedTuple):
         amounts = {"CPU": self.cpu, "GPU": self.gpu, "memory": math.ceil(self.memory)}
         return {name: amount for name, amount in amounts.items() if amount}
 
+    def with_gpu(self, share: float) -> "Reservation":
+        """With at least that share of one GPU. Ray then runs fewer at once."""
+        return self._replace(gpu=max(self.gpu, 1 if share > 0.5 else share))
+
     def slots(self, nodes: list[Node]) -> int:
         return _slots([node for node in nodes if node.memory >= self.memory], self.cpu, self.gpu)
 
 
 def env_key(spec: Spec) -> str:
     return spec.env.model_dump_json() + spec.eval_env.model_dump_json()
+
+
+def may_use_gpu(spec: Spec, spaces: Spaces) -> bool:
+    return spec.meta.search_resources.gpu != 0 and devices.wants_gpu(spec, spaces, measure(spec, spaces).parameters)
 
 
 def least_reservation(spec: Spec, spaces: Spaces) -> Reservation:
@@ -76,7 +84,7 @@ class Placement:
         nodes = self._meeting_the_request(nodes, where)
         gpus = [node.gpu_memory or UNKNOWN_GPU_BYTES for node in nodes if node.gpus >= 1]
         self.gpu_memory = min(gpus, default=UNKNOWN_GPU_BYTES)  # Ray may put a pack on any of them
-        self.uses_gpu = bool(gpus) and self.asked.gpu != 0 and devices.wants_gpu(spec, own, footprint.parameters)
+        self.uses_gpu = bool(gpus) and may_use_gpu(spec, own)
         if self.uses_gpu and spec.net and spec.net.added.gpu is True:
             room = gpu_room(self.gpu_memory)
             require_room(spec, own, lambda one: one.on_gpu, room, "one session needs", "the smallest GPU can give")

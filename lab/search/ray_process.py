@@ -23,7 +23,7 @@ from lab.train import devices, resources
 
 log = logging.getLogger("lab")
 CONNECT_SECONDS, CLOSE_SECONDS, NODE_SECONDS = 10, 10, 1800
-ONE_CORE, MOST_DEMANDS = Reservation(1, 0, 1), 64
+MOST_DEMANDS = 64
 START_SECONDS = (120, 600)
 """How long each try at starting or joining Ray may take."""
 _SETTINGS = {
@@ -70,7 +70,7 @@ class RayProcess:
         self.demand: list[dict[str, float]] = []
         self._start()
 
-    def nodes(self, least: Reservation = ONE_CORE) -> list[Node]:
+    def nodes(self, least: Reservation) -> list[Node]:
         """The cluster's nodes. If it can grow, and none has room for `least`, that is once it has added one."""
         while not self.started:
             self.receive(1)

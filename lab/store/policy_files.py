@@ -1,14 +1,15 @@
 """A session's best.pt and last.pt."""
 
+import pickle
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lab.errors import SpecError
+from lab.errors import SpecError, describe
 from lab.secrecy import masked
 from lab.spaces.spaces import Spaces
 from lab.state import capture
-from lab.store.checkpoints import load_tensors, save_tensors
+from lab.store.checkpoints import Damaged, load_tensors, save_tensors
 from lab.store.migrations import upgrade_policy
 from lab.store.records import require_format
 
@@ -35,10 +36,10 @@ def read_policy_file(file: Path) -> dict[str, Any]:
     """Its content, in the current format."""
     try:
         content = load_tensors(file)
-    except (FileNotFoundError, PermissionError) as error:
-        raise SpecError(f"{file}: cannot be read ({error.strerror}).") from None
-    except Exception:
+    except (Damaged, IsADirectoryError, pickle.UnpicklingError, TypeError, ValueError):  # or it holds something else
         raise no_policy(file) from None
+    except Exception as error:  # no fault of the file's
+        raise SpecError(f"{file}: cannot be read ({getattr(error, 'strerror', None) or describe(error)}).") from None
     require_format(content, file)
     try:
         upgrade_policy(content)

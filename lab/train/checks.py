@@ -1,6 +1,7 @@
 """Finds out whether a spec can run, before anything is trained or written."""
 
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Literal
@@ -18,9 +19,10 @@ from lab.spec.search_options import PBT
 from lab.spec.spec import Spec
 from lab.train import resources
 from lab.train.evaluation import spare_steps
+from lab.train.footprint import require_room
 from lab.train.idle import warn_of_idle_settings
 from lab.train.overlap import check_overlap
-from lab.train.plan import Plan, make_plan, trial_cores
+from lab.train.plan import Plan, find_room, make_plan, trial_cores
 from lab.train.rivals import check_self_play
 
 MAX_WORKERS, MAX_ENVS = 64, 2**20
@@ -39,39 +41,57 @@ def check(
     `depth` is how far the env is tried. That happens in a process of its own, unless `here`.
     """
     with blaming(spec.source), torch_threads(1):
-        _require_within_limits(spec)
-        check_value_schedule(spec)
-        for tracker in spec.trackers:
-            tracker.cls.check(tracker.with_secrets())
-        findings = _inspect(spec, depth, here)
-        spaces = findings.spaces
-        for doubt in () if resuming else findings.doubts:
-            raise SpecError(doubt)
-        try:
-            agent = Agent(spec, spaces, [0])
-        except MemoryError as error:
-            raise SpecError(f"agent.memory.max_size: is more than this machine can hold ({error}). Lower it.") from None
-        _check_data(spec, agent)
-        if spec.meta.init_from and not resuming:  # a checkpoint takes its place, so it may have gone by then
-            from lab.train.warm_start import check_initial_weights
+        agent, findings = _examine(spec, resuming, depth, here, find_room)
+        return findings.spaces, make_plan(spec, agent, findings, trial_cores(spec, cores), trials)
 
-            check_initial_weights(agent)
-        if findings.has_gaps and not agent.algorithm.skips_idle:
-            raise SpecError(f"agent.algorithm.name: {CANNOT_SKIP}")
-        if findings.pays_late and agent.algorithm.memory and agent.algorithm.memory.kind == "episodes":
-            raise SpecError(f"agent.memory.name: {CANNOT_WAIT}")
-        if spaces.form == "duel":
-            check_self_play(agent)
-        if spec.meta.overlap:
-            check_overlap(agent)
-        _warn_if_too_short(spec, agent)
-        if not resuming:
-            for fault in agent.algorithm.faults():
-                raise SpecError(fault)
-            _require_steady_rewards(spec, agent)
-            warn_of_idle_settings(agent)
-            _hint_at_convolutions(spec, agent)
-        return spaces, make_plan(spec, agent, findings, trial_cores(spec, cores), trials)
+
+def check_for_cluster(spec: Spec, resuming: bool = False) -> Spaces:
+    """Like `check`, but this machine has only to hold the nets, since others will train them."""
+
+    def require_fit(spec: Spec, spaces: Spaces) -> None:
+        require_room(spec, spaces, lambda one: one.nets, resources.usable_memory(), "the nets need", "this machine has")
+
+    with blaming(spec.source), torch_threads(1):
+        return _examine(spec, resuming, "steps", False, require_fit)[1].spaces
+
+
+def _examine(
+    spec: Spec, resuming: bool, depth: str, here: bool, require_fit: Callable[[Spec, Spaces], object]
+) -> tuple[Agent, Findings]:
+    _require_within_limits(spec)
+    check_value_schedule(spec)
+    for tracker in spec.trackers:
+        tracker.cls.check(tracker.with_secrets())
+    findings = _inspect(spec, depth, here)
+    spaces = findings.spaces
+    for doubt in () if resuming else findings.doubts:
+        raise SpecError(doubt)
+    require_fit(spec, spaces)  # before anything large is built
+    try:
+        agent = Agent(spec, spaces, [0])
+    except MemoryError as error:
+        raise SpecError(f"agent.memory.max_size: is more than this machine can hold ({error}). Lower it.") from None
+    _check_data(spec, agent)
+    if spec.meta.init_from and not resuming:  # a checkpoint takes its place, so it may have gone by then
+        from lab.train.warm_start import check_initial_weights
+
+        check_initial_weights(agent)
+    if findings.has_gaps and not agent.algorithm.skips_idle:
+        raise SpecError(f"agent.algorithm.name: {CANNOT_SKIP}")
+    if findings.pays_late and agent.algorithm.memory and agent.algorithm.memory.kind == "episodes":
+        raise SpecError(f"agent.memory.name: {CANNOT_WAIT}")
+    if spaces.form == "duel":
+        check_self_play(agent)
+    if spec.meta.overlap:
+        check_overlap(agent)
+    _warn_if_too_short(spec, agent)
+    if not resuming:
+        for fault in agent.algorithm.faults():
+            raise SpecError(fault)
+        _require_steady_rewards(spec, agent)
+        warn_of_idle_settings(agent)
+        _hint_at_convolutions(spec, agent)
+    return agent, findings
 
 
 def _check_data(spec: Spec, agent: Agent) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import itertools
 import math
+import sys
 import time
 import warnings
 from collections import Counter
@@ -111,11 +112,13 @@ def hastened(spec: Spec, wait: int) -> Spec:
 
 @contextlib.contextmanager
 def offstage() -> Iterator[None]:
-    """As in a worker, but the global generators are put back, and nothing is shown."""
+    """As in a worker, but the global generators are put back, and nothing is shown or stopped at."""
     quiet = warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"), contextlib.redirect_stdout(None)
     with contextlib.ExitStack() as stack:
         for context in (*quiet, torch_threads(1), torch.no_grad(), OwnGlobals(GLOBAL_GENERATORS, 0)):
             stack.enter_context(context)
+        stack.callback(setattr, sys, "breakpointhook", sys.breakpointhook)
+        sys.breakpointhook = lambda *_, **__: None
         yield
 
 

@@ -11,9 +11,11 @@ PRETEND_GPU_BYTES is set, `sitecustomize.py` installs it in Ray's workers and in
 import contextlib
 import functools
 import gc
+import math
 import os
 import traceback
 import weakref
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -38,7 +40,7 @@ class Card:
         self.device = torch.device("pretend", 0)
         self.memory = float(os.environ.get("PRETEND_GPU_BYTES", 16e9))
         """What it claims to have."""
-        self.room = float(os.environ.get("PRETEND_GPU_ROOM", "inf"))
+        self.room = math.inf
         """What this process can really take, as when other programs hold the rest."""
         self.used = self.peak = self.waits = self.replays = 0
         self.uploads = []  # the dtype and the size of each
@@ -208,6 +210,9 @@ def _stand_in_for_cuda():
 
     def claim(kind, group):
         device = claim_for_real(kind, group)
+        if (crowd := Path(os.environ.get("PRETEND_GPU_CROWD", ""))).is_file():  # the next to come finds it full
+            crowd.unlink()
+            card.room = 0
         return card.device if device.type == "cuda" else device
 
     stream, claim_for_real = SimpleNamespace(wait_stream=lambda other: None), devices.claim

@@ -44,17 +44,21 @@ def weights(run, trial):
 
 
 @with_pretend_gpu
-def test_a_packed_search_on_the_gpu_matches_the_cpu_after_ray_needed_two_tries(mishaps, tmp_path, monkeypatch):
+def test_a_packed_search_on_the_gpu_matches_the_cpu_after_a_stuck_start_and_a_full_gpu(mishaps, tmp_path, monkeypatch):
     (mishaps / "first.hang").touch()
     monkeypatch.setattr(ray_process, "START_SECONDS", (0.5, 600))
     monkeypatch.setattr(ray_process, "CLOSE_SECONDS", 1)
     monkeypatch.setattr(board, "LINE_SECONDS", 0.2)
+    (crowd := tmp_path / "crowd").touch()
+    monkeypatch.setenv("PRETEND_GPU_CROWD", str(crowd))
+    meta = PPO["meta"] | {"search_pack": 2, "search_retrain": 0, "search_resources": {"gpu": 0.5}}
     search = {"search": {"agent.net.optim_spec.lr__grid_search": RATES}}
-    run = lab.run(PPO | search | {"meta": PPO["meta"] | {"search_pack": 2, "search_retrain": 0}}, "search", tmp_path)
+    run = lab.run(PPO | search | {"meta": meta}, "search", tmp_path)
     assert (run.status, run.errors) == ("done", [])
     log = (run.path / "run.log").read_text()
     before, _, _ = log.partition("(no answer in 0.5 seconds), so it gets a second try")
     assert before != log and "starting Ray, 2 waiting" in before and "running" not in before and "eagerly" not in log
+    assert "Trial(s) 0, 1 ran out of GPU memory, and go on with 100% of a GPU." in log
     for trial, rate in enumerate(RATES):
         assert [record(run.path, trial)[key] for key in ("device", "compiled", "pack")] == ["cuda", True, [0, 1]]
         agent = PPO["agent"] | {"net": {"gpu": False, "optim_spec": {"lr": rate}}}
@@ -90,9 +94,9 @@ def test_a_cluster_grows_from_a_bare_head_and_is_planned_by_its_workers(growing_
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
     monkeypatch.delitem(sys.modules, "dial_parts", raising=False)
-    monkeypatch.setattr("lab.train.resources.usable_memory", lambda: 1000)  # the head's
+    monkeypatch.setattr("lab.train.resources.usable_memory", lambda: 2000)  # the head's
     block = {"agent.algorithm.gamma__grid_search": [0.5, 0.9]}
-    dial_spec(tmp_path, block, frames=300, kwargs={"level": 3, "slow_from": 1}, gpu=True, max_session=1)
+    spec = dial_spec(tmp_path, block, frames=300, kwargs={"level": 3, "slow_from": 1}, gpu=True, max_session=1)
     (slow := tmp_path / "notes" / "slow").touch()
     heard, nodes, survey = set(), [], ray_process.RayProcess.nodes
 
@@ -102,9 +106,7 @@ def test_a_cluster_grows_from_a_bare_head_and_is_planned_by_its_workers(growing_
             slow.unlink(missing_ok=True)
 
     monkeypatch.setattr(ray_process.RayProcess, "nodes", lambda *given: nodes.extend(survey(*given)) or nodes)
-    run = lab.run(
-        lab.load_spec("spec.json"), "search", "data", ray_address=growing_cluster, callback=hurry_once_both_run
-    )
+    run = lab.run(spec, "search", "data", ray_address=growing_cluster, callback=hurry_once_both_run)
     assert (run.status, run.errors) == ("done", []) and list(run.summary["score"]) == pytest.approx([3, 3])
     assert sorted((node.cpus, node.gpus, node.gpu_memory) for node in nodes) == [(0, 0, None), (1, 1, 8e9)]
     assert [record(run.path, trial)["device"] for trial in range(2)] == ["cuda", "cuda"]

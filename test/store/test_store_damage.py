@@ -7,7 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from lab.errors import SpecError
 from lab.store.checkpoints import Checkpoints, Damaged, checkpoint_frames, load_tensors
+from lab.store.policy_files import read_policy_file
 
 
 @pytest.fixture
@@ -81,9 +83,20 @@ def test_any_changed_byte_is_damage_or_changes_nothing(checkpoints):
     path = checkpoints.paths()[0]
     sound, damaged = path.read_bytes(), 0
     for place in range(len(sound)):
-        path.write_bytes(sound[:place] + bytes([sound[place] ^ 0xFF]) + sound[place + 1 :])
+        with path.open("r+b") as file:
+            file.write(sound[:place] + bytes([sound[place] ^ 0xFF]) + sound[place + 1 :])
         try:
             assert load_tensors(path)["weights"].tolist() == [0, 2, 4, 6]
         except Damaged:
             damaged += 1
     assert damaged > len(sound) / 2
+
+
+@pytest.mark.parametrize("error", [OSError(errno.EIO, "Input/output error"), RuntimeError("CUDA error: unknown")])
+def test_a_policy_file_that_cannot_be_read_is_not_called_damaged(checkpoints, error, monkeypatch):
+    def fail(*_, **__):
+        raise error
+
+    monkeypatch.setattr(torch, "load", fail)
+    with pytest.raises(SpecError, match=r"cannot be read \((Input/output error|RuntimeError: CUDA error: unknown)\)"):
+        read_policy_file(checkpoints.paths()[0])

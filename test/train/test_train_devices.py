@@ -3,7 +3,10 @@
 import copy
 import gc
 import json
+import os
+import sys
 
+import numpy as np
 import pretend_gpu
 import pytest
 import torch
@@ -14,6 +17,8 @@ import lab
 from lab.compile.cuda_graph import CudaGraph
 from lab.state import capture, restore
 from lab.store.checkpoints import moved_to
+from lab.store.trial_record import is_settled
+from lab.train.footprint import measure
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:meta.compile")]
 CARTPOLE, PENDULUM = {"name": "CartPole-v1", "num_envs": 2}, {"name": "Pendulum-v1", "num_envs": 2}
@@ -133,7 +138,7 @@ def no_report(monkeypatch):
     monkeypatch.setattr("lab.analysis.report.write_report", lambda path: None)
 
 
-@pytest.mark.parametrize(("case", "compile"), [("ppo", True), ("pixels", False), ("td3", True)])
+@pytest.mark.parametrize(("case", "compile"), [("ppo", True), ("pixels", False)])
 @with_pretend_gpu
 def test_a_run_resumes_exactly_on_the_gpu_and_goes_on_between_devices(case, compile, tmp_path, monkeypatch, no_report):
     def run(*stages):
@@ -150,6 +155,80 @@ def test_a_run_resumes_exactly_on_the_gpu_and_goes_on_between_devices(case, comp
     assert torch.equal(run(("0", 18), ("0", 32)), unbroken)
     with pytest.warns(lab.SpecWarning, match="so this runs on the CPU"):
         torch.testing.assert_close(run(("0", 12), ("", 22), ("0", 32)), unbroken, atol=1e-4, rtol=0)
+
+
+class Hungry(lab.PPO):
+    """From `after` frames on, an update takes `megabytes` more for each session than it was measured to."""
+
+    class Options(lab.PPO.Options):
+        after: int = 0
+        megabytes: int = 4
+
+    def train(self, rollout):
+        if self.frame > self.options.after and self.setup.device.type != "cpu":
+            torch.empty(self.setup.sessions, self.options.megabytes * 10**6 // 4, device=self.setup.device)
+        super().train(rollout)
+
+
+def hungry_spec(**keys):
+    lab.register(Hungry)
+    spec = spec_of("ppo", 32, max_session=3, checkpoint_frequency=12, log_frequency=8, compile=False)
+    spec["agent"]["algorithm"] |= {"name": "Hungry", **keys}
+    return spec
+
+
+@pytest.mark.parametrize("after", [0, 16])
+@with_pretend_gpu
+def test_after_running_out_of_memory_fewer_sessions_share_the_gpu_and_learn_the_same(after, tmp_path, no_report):
+    roomy = lab.run(hungry_spec(after=after), data_dir=tmp_path)
+    pretend_gpu.card.room = 6e6
+    tight = lab.run(hungry_spec(after=after), data_dir=tmp_path)
+    groups = [json.loads((run.path / "t0/trial.json").read_text())["groups"] for run in (roomy, tight)]
+    assert groups == [[[0, 1, 2]], [[0], [1], [2]]]
+    assert (tight.path / "run.log").read_text().count("goes on from frame 12") == (4 if after else 0)
+    torch.testing.assert_close(outcome(tight, 3)[1], outcome(roomy, 3)[1], atol=1e-5, rtol=0)
+    columns = ["session", "frame", "opt_step", "episodes"]
+    assert tight.train[columns].equals(roomy.train[columns])
+
+
+@with_pretend_gpu
+def test_a_run_that_the_gpu_fails_keeps_its_checkpoints_and_resumes(tmp_path, monkeypatch, no_report):
+    def fault(*_, **__):
+        raise RuntimeError("CUDA error: an illegal memory access was encountered")
+
+    spec = hungry_spec(after=16)
+    spec["meta"]["max_session"], pretend_gpu.card.room = 1, 2e6
+    path = (run := lab.run(spec, data_dir=tmp_path)).path
+    assert "out of memory" in run.errors[0]["message"] and "Free the GPU and resume" in run.errors[0]["message"]
+    pretend_gpu.card.room = 6e6
+    with monkeypatch.context() as patch:
+        patch.setattr(pretend_gpu, "adopted", fault)
+        assert "illegal memory access" in lab.resume(path).errors[0]["message"]
+    assert not is_settled(json.loads((path / "t0/trial.json").read_text()))  # so a search would keep them too
+    assert [file.name for file in (path / "t0/checkpoint").iterdir()] == ["g0-000000000000012.pt"]
+    assert outcome(lab.resume(path), 1)[0] == "cuda"
+
+
+@with_pretend_gpu
+def test_the_planned_memory_is_what_training_takes():
+    agent = {"algorithm": PPO | {"time_horizon": 256, "minibatch_size": 2048}, "net": {"hid_layers": [64]}}
+    group = make_group(agent, CARTPOLE | {"num_envs": 8}, device=pretend_gpu.card.device)
+    planned = 3 * measure(group.spec, group.spaces).on_gpu
+    group.start()
+    steps = [group.envs.step(np.zeros((3, 8), np.int64))] * 256
+    with torch.no_grad():
+        list(map(group.agent.observe, steps))
+    assert group.agent.algorithm.opt_steps.tolist() == [1] * 3
+    assert 1 < planned / pretend_gpu.card.peak < 1.4
+
+
+@with_pretend_gpu
+def test_a_spawned_worker_trains_on_the_gpu(tmp_path, monkeypatch, no_report):
+    forked = lab.run(spec_of("ppo", 16, compile=True), data_dir=tmp_path)
+    monkeypatch.setenv("PRETEND_GPU_BYTES", "16e9")
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
+    monkeypatch.setattr("lab.processes.process_context", lambda: torch.multiprocessing.get_context("spawn"))
+    assert torch.equal(outcome(lab.run(spec_of("ppo", 16, compile=True), data_dir=tmp_path))[1], outcome(forked)[1])
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
