@@ -144,11 +144,11 @@ def _measure_storage(spec: Spec, spaces: Spaces, device: torch.device, budget: f
         footprint.updates_per_frame = agent.algorithm.updates_per_frame
         for memory in () if spec.offline else agent.memories:  # zeroed pages cost nothing until they are written to
             memory.add(_made_up_step(agent))
-    except MemoryError as error:
+    except MemoryError:
         if device == CPU and not footprint.nets:
             raise
-        refused: Any = error  # NumPy's says what it asked for
-        footprint.reserved = math.prod(refused.shape) * refused.dtype.itemsize + resources.address_space() - before
+        # It is more than there was room for, even if the array that was refused is only one of several.
+        footprint.reserved = 1.02 * resources.reservable(math.inf) + resources.address_space() - before
     else:
         footprint.reserved = resources.address_space() - before
 

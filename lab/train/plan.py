@@ -130,7 +130,7 @@ def find_room(spec: Spec, spaces: Spaces) -> tuple[str, str | None]:
     require_room(spec, spaces, lambda one: together * one.in_main_memory(device), memory, who, here)
     room = resources.reservable(measure(spec, spaces).address_space(device))
     where = "a process here can reserve (see ulimit -v)"
-    require_room(spec, spaces, lambda one: one.address_space(device), room, "one session reserves", where)
+    require_room(spec, spaces, lambda one: one.address_space(device), room, "one session reserves at least", where)
     return device, caution
 
 

@@ -124,7 +124,7 @@ class Looping(lab.DQN):
         ({"name": "PPO", "training_epoch": 1e8}, {}, r"training_epoch: .*10,?000"),
         ("DQN", {"memory": {"batch_size": 2**20}, "net": {"hid_layers": [8192]}}, r"batch_size: one session needs"),
         ("PPO", {"net": {"type": "RecurrentNet", "rnn_hidden_size": 65_536}}, r"rnn_hidden_size: one session needs"),
-        ("DQN", {"memory": {"max_size": 1e9}}, r"memory\.max_size: one session reserves .* GB.*ulimit -v"),
+        ("DQN", {"memory": {"max_size": 3e8}}, r"memory\.max_size: one session reserves .* GB.*ulimit -v"),
     ],
 )
 def test_a_size_that_cannot_work_is_refused_without_allocating_it(algorithm, agent, message, tmp_path, monkeypatch):
