@@ -141,11 +141,6 @@ class Agent(Stateful):
         cast(OffPolicy, self.algorithm).learn_offline()
 
     @property
-    def nbytes(self) -> int:
-        """Roughly the most memory that it will need."""
-        return sum(part.nbytes for part in self.memories) + 2 * sum(values.nbytes for values in self.nets.tensors())
-
-    @property
     def memories(self) -> list[Memory]:
         return [part for part in vars(self.algorithm).values() if isinstance(part, Memory)]
 

@@ -1,6 +1,7 @@
 import pytest
 import torch
 from hypothesis import settings
+from ray_guard import guarded
 
 torch.set_num_threads(1)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -29,9 +30,25 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.stem not in long_files)
 
 
-@pytest.fixture
-def shared_ray():
-    from ray_guard import guarded
+@pytest.fixture(scope="module")
+def modules_ray():
+    started = []
+    yield started
+    for process in started:
+        type(process).close(process)
 
+
+@pytest.fixture
+def shared_ray(modules_ray, monkeypatch):
+    """The searches of a file take turns on one private Ray, and so on workers that have started already."""
+    from lab.search import ray_process
+
+    def shared(address, start=ray_process.RayProcess):
+        if not modules_ray:
+            modules_ray.append(start(address))
+            modules_ray[0].close = lambda: None
+        return modules_ray[0]
+
+    monkeypatch.setattr(ray_process, "RayProcess", shared)
     with guarded():
         yield

@@ -192,7 +192,8 @@ def _for_private_ray() -> tuple[dict[str, str], dict[str, Any]]:
         "RAY_worker_niceness": os.environ.get("RAY_worker_niceness", "0"),  # noqa: SIM112  # or any busy program starves them
     }
     machine = this_machine()
-    return settings | _ON_LOOPBACK, {"num_cpus": machine.cpus, "num_gpus": machine.gpus}
+    # Told of no TPU, Ray does not look for one. It would ask cloud metadata services about any that it found.
+    return settings | _ON_LOOPBACK, {"num_cpus": machine.cpus, "num_gpus": machine.gpus, "resources": {"TPU": 0}}
 
 
 def _for_cluster(address: str) -> tuple[dict[str, str], dict[str, Any]]:

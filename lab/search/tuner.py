@@ -78,7 +78,9 @@ class Turns:
     def suggest(self, name: str) -> dict[str, Any] | None:
         if self.caller.orders.empty() and (self.numbers or self.idle_since):
             return None
-        self.numbers[name], resources, order = self.caller.orders.get()
+        while isinstance(message := self.caller.orders.get(), bytes):  # the user's code, for the orders that follow
+            self.common["shipped"] = ray.put(message)
+        self.numbers[name], resources, order = message
         self.pending.add(name)
         return {"order": ray.put(order), "resources": resources, **self.common}
 
@@ -166,7 +168,7 @@ def main() -> None:
         else:
             caller.tell("nodes", 0, {"nodes": [], "grows": False})
         storage = driver_storage() if address else None
-        Steering.turns = Turns(caller, {"shipped": ray.put(caller.orders.get()), "storage": storage})
+        Steering.turns = Turns(caller, {"storage": storage})
         steering = Steering()
         tune.Tuner(
             tune.with_resources(PackWorker, lambda config: tune.PlacementGroupFactory([config["resources"]])),

@@ -57,7 +57,7 @@ def test_training_goes_on_as_it_would_have(stored, name, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ON_RAY)
-def test_an_interrupted_search_or_study_is_completed(stored, name, monkeypatch):
+def test_an_interrupted_search_or_study_is_completed(stored, name, monkeypatch, shared_ray):
     monkeypatch.setattr("lab.analysis.report.write_report", lambda path: None)
     path, expected = stored(name)
     before = lab.load_run(path).summary.set_index("trial").stop_reason.dropna()

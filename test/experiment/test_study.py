@@ -5,7 +5,6 @@ import json
 
 import pandas as pd
 import pytest
-from ray_guard import guarded
 from search_bench import record
 
 import lab
@@ -23,10 +22,8 @@ SMALL = {
 
 
 @pytest.fixture(autouse=True)
-def without_graphs(monkeypatch):
+def without_graphs(monkeypatch, shared_ray):
     monkeypatch.setattr("lab.analysis.report.write_graphs", lambda *_, **__: [])
-    with guarded():
-        yield
 
 
 def assert_alike(ours, theirs):

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from ray_guard import guarded
 from search_bench import descendants, record, start_cli, survivors, wait_for
 
 import lab
@@ -29,10 +28,8 @@ def spec_of(**meta):
 
 
 @pytest.fixture(autouse=True)
-def unreported(monkeypatch):
+def unreported(monkeypatch, shared_ray):
     monkeypatch.setattr("lab.analysis.report.write_report", lambda path: None)
-    with guarded():
-        yield
 
 
 def killed_and_resumed(spec, folder, far_enough):
