@@ -2,16 +2,11 @@
 
 from collections.abc import Iterator
 from itertools import chain
-from typing import Annotated
 
 import numpy as np
 from torch import Tensor
 
 from lab.ops.streams import Streams, to_device
-from lab.options import count_up_to
-
-Epochs = Annotated[int, *count_up_to(10_000)]
-"""The order of all passes is drawn at once."""
 
 
 def passes(steps: int, count: int, size: int, length: int, random: Streams) -> Iterator[Tensor]:

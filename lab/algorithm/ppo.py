@@ -1,14 +1,15 @@
 """Proximal policy optimisation (Schulman et al. 2017)."""
 
 import math
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import torch
+from pydantic import Field
 from torch import Tensor
 
 from lab.algorithm.behaviour import Behaviour
 from lab.algorithm.metrics import Metrics
-from lab.algorithm.minibatches import Epochs, passes
+from lab.algorithm.minibatches import passes
 from lab.algorithm.policy_value import NET_DEFAULTS, VALUE_LOSS_PATHS, Experience, PolicyValue, PolicyValueOptions
 from lab.algorithm.setup import Setup
 from lab.errors import SpecError
@@ -27,7 +28,7 @@ class PPOOptions(PolicyValueOptions):
     """Steps of each env in a round. By default a round has about 1024 frames."""
     minibatch_size: PositiveCount = 128
     """Transitions in an update."""
-    training_epoch: Epochs = 10
+    training_epoch: Annotated[PositiveCount, Field(le=10_000)] = 10  # all passes are shuffled at once
     """Passes over each rollout."""
     clip_eps_spec: PerRow[Schedule] = Schedule(start_val=0.2)
     """How far the probability ratio may move from 1."""

@@ -1,13 +1,13 @@
 """Parallelised Q-network (Gallici et al. 2025)."""
 
 import math
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
+from pydantic import Field
 from torch import Tensor
 
 from lab.algorithm.base import AlgorithmOptions
 from lab.algorithm.dqn import QNetOptions
-from lab.algorithm.minibatches import Epochs
 from lab.algorithm.on_policy import OnPolicy
 from lab.algorithm.setup import Setup
 from lab.memory.rollout import Rollout
@@ -30,7 +30,7 @@ class PQNOptions(AlgorithmOptions):
     """Steps of each env in a round. By default a round has at least 512 frames."""
     minibatch_size: PositiveCount = 128
     """Transitions in an update."""
-    training_epoch: Epochs = 4
+    training_epoch: Annotated[PositiveCount, Field(le=10_000)] = 4  # all passes are shuffled at once
     """Passes over each rollout."""
 
     def frames_for_some_updates(self, envs: int) -> int:

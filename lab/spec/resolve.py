@@ -198,6 +198,7 @@ def _choose(
     own = options_of(cls)
     known = (*own.model_fields, *added.model_fields)
     values = {field: value for field, value in defaults.items() if field in known}
+    values = {key: added.model_fields[key].default for key in own.model_fields if key in added.model_fields} | values
     nulls = [field for field, declared in own.model_fields.items() if declared.default is None]
     values = {field: x for field, x in defaults.get("in_place_of_null", {}).items() if field in nulls} | values
     if kind == "net" and not (takes_default_init(cls) or defaults.get("any_init")):

@@ -72,10 +72,11 @@ def spec_schema() -> Schema:
         for model in added:
             define("shared", model)
             shared = definitions.pop("shared")["properties"] | shared
-        cases = []
+        cases, owned = [], {key for cls in _built_in(kind).values() for key in options_of(cls).model_fields}
+        contested = {key: shared.pop(key) for key in list(shared) if key in owned}  # a component's own form counts
         for name, cls in _built_in(kind).items():
             define("own", options_of(cls))
-            own = definitions.pop("own")["properties"]
+            own = contested | definitions.pop("own")["properties"]
             named = {"properties": {selector: {"const": name}}, "required": [selector] * (name != default)}
             keys = dict.fromkeys([selector, *shared], True) | own
             cases.append({"if": named, "then": {"properties": keys, "additionalProperties": False}})

@@ -125,7 +125,7 @@ class OneLearner(A3C):
         self.initial = self.actor.stack.params.clone()
 
     def observe(self, transition):
-        if self.setup.seeds[0] == derive_seed(0, 0):
+        if self.setup.seeds[0] != derive_seed(0, 1):
             return super().observe(transition)
         give_up = time.monotonic() + 120
         while self.frame == 1 and torch.equal(self.actor.stack.params, self.initial) and time.monotonic() < give_up:

@@ -140,7 +140,7 @@ def test_a_size_that_cannot_work_is_refused_without_allocating_it(algorithm, age
         peaks = (resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
         return 1024 * max(peaks) - before
 
-    assert apart(refusal, "the test") < 5e8
+    assert apart(refusal, "the test") < 3 * BUDGET_BYTES  # building may take one, and the round another
     assert not list(tmp_path.iterdir())
 
 
