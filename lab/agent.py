@@ -34,10 +34,6 @@ CANNOT_SKIP = (
     "this env's agents come and go, and this agent cannot pass over the steps that they are away for. Use PPO or A2C "
     "without recurrence, Reinforce, or an off-policy algorithm with one of the lab's replays."
 )
-CANNOT_WAIT = (
-    "this env pays agents after they have left, and a memory of whole episodes has closed theirs by then. Use PPO or "
-    "A2C with OnPolicyBatchReplay, or an off-policy algorithm."
-)
 
 
 class Agent(Stateful):
@@ -124,8 +120,6 @@ class Agent(Stateful):
         if columns and (memory := self.algorithm.memory):
             if "idle" in columns and not self.algorithm.skips_idle and columns["idle"].any():
                 raise RunError(CANNOT_SKIP)
-            if "held" in columns and memory.kind == "episodes":
-                raise RunError(CANNOT_WAIT)
             memory.note(columns)
         if self.rewards.changes_rewards:
             ended, raw = transition.terminated | transition.truncated, self.algorithm.takes_raw_rewards

@@ -47,7 +47,7 @@ class TrialResult:
         self.record = read_record(self.path / "trial.json")
         self.status: str = self.record.get("status", "running")
         self.stop_reason: str | None = self.record.get("stop_reason")
-        self.searched: dict[str, Any] = masked(self.record.get("searched") or {})
+        self.searched: dict[str, Any] = masked(self.record.get("searched") or {}, apart=True)
         self.retrain_of: int | None = self.record.get("retrain_of")
         self.shared_model: bool = self.record.get("shared_model", False)
         self.unwrapped = varies_wrappers(self.searched)  # whether its returns are taken from beneath the wrappers
@@ -62,11 +62,11 @@ class TrialResult:
     def spec(self) -> dict[str, Any]:
         """Without its secrets."""
         if spec := read_record(self.path / "spec.json"):
-            return dict(masked(spec))
+            return dict(masked(spec, apart=True))
         spec = read_record(self.path.parent / "spec.json")
         for path, value in self.searched.items():  # values that make no valid spec were never written
             set_(spec, path, value)
-        return dict(masked(spec))
+        return dict(masked(spec, apart=True))
 
     @property
     def is_final(self) -> bool:

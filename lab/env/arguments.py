@@ -17,6 +17,8 @@ def decoded(value: Any, path: str) -> Any:
         return [decoded(item, f"{path}[{index}]") for index, item in enumerate(value)]
     if not isinstance(value, dict):
         return expanded(value, path) if isinstance(value, str) else value
+    if value in ({"$float": "inf"}, {"$float": "-inf"}):
+        return float(value["$float"])
     block = {key: decoded(item, f"{path}.{key}") for key, item in value.items()}
     for form, keys in (("$tuple", {"$tuple"}), ("$array", {"$array", "dtype"})):
         if form in block:

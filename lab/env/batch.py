@@ -59,6 +59,7 @@ class EnvBatch(Stateful):
         make: MakeEnv | None = None,
         compiled: bool = False,
         vectorised: bool = False,
+        on_policy: bool = False,
         rival: Rival | None = None,
     ) -> None:
         self.spaces, self.shape, self.width = spaces, (sessions, width * spaces.agents), width
@@ -89,7 +90,7 @@ class EnvBatch(Stateful):
         else:
             self.copies = self.gym_copies()
         self.info = InfoLog(options, spaces, count)
-        self.late_pay = LatePay(sessions) if spaces.form == "team" else None
+        self.late_pay = LatePay(sessions, lingers=on_policy) if spaces.form == "team" else None
         self.columns: Columns = {}
         """Those of the last step, `[S, E, ...]`."""
         self.obs = np.zeros((*self.shape, 0))

@@ -10,7 +10,7 @@ import gymnasium as gym
 from gymnasium.vector import AsyncVectorEnv
 
 from lab.env.layers import has, parts
-from lab.errors import SpecError, suggest
+from lab.errors import SpecError, describe, suggest
 from lab.spec.env_options import EnvOptions
 
 
@@ -42,7 +42,12 @@ def tell(env: gym.Env[Any, Any], options: EnvOptions, progress: Progress) -> Non
             known = [key for part in parts(env) for key in vars(part) if not key.startswith("_")]
             raise SpecError(f"env.curriculum.{path}: neither the env nor a wrapper has it. {suggest(path, known)}")
         for before, put in places:  # a wrapper may keep a copy of its env's
-            put(round(value) if whole and isinstance(before, numbers.Integral) else value)
+            try:
+                put(round(value) if whole and isinstance(before, numbers.Integral) else value)
+            except AttributeError as error:  # as of a frozen dataclass or a named tuple
+                raise SpecError(
+                    f"env.curriculum.{path}: cannot be set ({describe(error)}). Make it writable, or use on_progress."
+                ) from None
     for listener in _listeners(env):
         listener(progress)
 

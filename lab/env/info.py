@@ -34,7 +34,9 @@ def value_in(info: Mapping[str, Any], key: str) -> Any:
     return info[key] if key in info else get(info, key) if "." in key else None
 
 
-def numbers_in(info: Mapping[str, Any], key: str, options: EnvOptions, count: int = 1) -> np.ndarray | None:
+def numbers_in(
+    info: Mapping[str, Any], key: str, options: EnvOptions, count: int = 1, strict: bool = True
+) -> np.ndarray | None:
     """Raises EnvFault if a key that the spec names holds anything else."""
     if (value := value_in(info, key)) is None:
         return None
@@ -43,19 +45,23 @@ def numbers_in(info: Mapping[str, Any], key: str, options: EnvOptions, count: in
             return np.asarray(value, float).reshape(count)
     except (TypeError, ValueError):
         pass
-    if key in options.log_info:
+    if strict and key in options.log_info:
         raise EnvFault("info", f"info[{key!r}] is {value!r:.40}, and env.log_info needs one number.")
     return None
 
 
 def keys_to_read(options: EnvOptions, form: str) -> list[str]:
     keys = logged_keys(options, form)
-    return [*keys, *(key + STEPS for key, how in keys.items() if how == "mean" and options.frame_skip > 1)]
+    skips = options.frame_skip > 1 or bool(options.wrappers)
+    return [*keys, *(key + STEPS for key, how in keys.items() if how == "mean" and skips)]
 
 
-def logged_part(info: Mapping[str, Any], options: EnvOptions) -> dict[str, Any]:
-    """Python's own numbers and flags, which stay as they are when the env uses its `info` again."""
-    given = (key for key in UNASKED | options.log_info if numbers_in(info, key, options) is not None)
+def logged_part(info: Mapping[str, Any], options: EnvOptions, strict: bool = True) -> dict[str, Any]:
+    """Python's own numbers and flags, which stay as they are when the env uses its `info` again.
+
+    Unless it is `strict`, any other value is left out, since a wrapper may yet make a number of it.
+    """
+    given = (key for key in UNASKED | options.log_info if numbers_in(info, key, options, strict=strict) is not None)
     return {key: value for key in given if not math.isnan(value := np.asarray(value_in(info, key)).item())}
 
 

@@ -22,6 +22,7 @@ from lab.env.copy import seed_what_reset_may_not
 from lab.env.curriculum import follows_progress
 from lab.env.goals import GOALS, with_goal_facts
 from lab.env.info import UNASKED, numbers_in, value_in
+from lab.env.layers import owner_of
 from lab.env.make import form_of, make_env, takes_width
 from lab.env.statistics import watch_wrappers
 from lab.env.team import FirstSeat
@@ -30,7 +31,7 @@ from lab.errors import RunError, SpecError, describe_with_place, suggest
 from lab.ops.streams import Streams
 from lab.secrecy import scrubbed
 from lab.spaces.actions import Actions
-from lab.spaces.masks import mask_flags, mask_in, mask_path, random_action
+from lab.spaces.masks import mask_flags, mask_in, mask_path, random_action, require_known_order
 from lab.spaces.observations import Observations
 from lab.spaces.spaces import Spaces
 from lab.spec.env_options import EnvOptions, SelfPlayOptions
@@ -52,8 +53,6 @@ class Findings:
     """Likewise, where the env might be misread. A new run is refused, and a stored one goes on as it began."""
     has_gaps: bool = False
     """Whether an agent was seen to leave early, or to join late."""
-    pays_late: bool = False
-    """Whether one was seen to be paid while it was away."""
 
 
 def spaces_of(spec: Spec) -> Spaces:
@@ -148,7 +147,7 @@ class _Tryout:
         self.began, self.blank = False, self.layout.pixel_count > 0
         self.mask: np.ndarray | None = None
         self.mask_path = mask_path(self.layout.leaves)
-        self.gives_mask, self.mask_problem = env.has_wrapper_attr("action_masks"), ""
+        self.gives_mask, self.mask_problem = owner_of(env, "action_masks") is not None, ""
 
     def play(self, seed: int, steps: int, thorough: bool) -> None:
         seed_what_reset_may_not(self.env, seed)
@@ -210,7 +209,7 @@ class _Tryout:
         layout = Observations(leaves, actions.size, self.mask_path) if masked else Observations(leaves)
         findings.spaces = replace(spaces, observations=layout)
         if isinstance(self.env, FirstSeat):
-            findings.has_gaps, findings.pays_late = self.env.has_gaps, self.env.pays_late
+            findings.has_gaps = self.env.has_gaps
         if isinstance(core := self.env.unwrapped, OneCopy):
             self._try_vector(core)
         return findings
@@ -228,6 +227,8 @@ class _Tryout:
         if mask is not None and self.options.action_mask and not self.mask_problem:
             try:
                 self.mask = mask_flags(self.actions, mask)
+                if not self.began:
+                    require_known_order(self.actions, mask, self.mask)
             except ValueError as error:
                 self.mask_problem = str(error)
 

@@ -17,7 +17,7 @@ from lab import registry
 from lab.env import arguments
 from lab.env.curriculum import Progress, tell
 from lab.env.vector import OneCopy, is_envpool
-from lab.env.wrappers import FrameSkip, MaskInInfo, OwnReturn, Pictures
+from lab.env.wrappers import AllSteps, FrameSkip, MaskInInfo, OwnReturn, Pictures
 from lab.errors import SpecError, describe, describe_with_place, suggest
 from lab.extras import require_extra
 from lab.spec.env_options import EnvOptions, WrapperOptions, is_atari
@@ -66,10 +66,12 @@ def make_env(options: EnvOptions, render_mode: str | None = None, *, told: bool 
     if options.from_pixels:
         env = gym.wrappers.AddRenderObservation(env, render_only=True)
     if wrappers:
-        env = OwnReturn(env)
+        env = beneath = OwnReturn(env, options)
     for index, wrapper in enumerate(wrappers):
         env = _wrap(env, wrapper, f"env.wrappers[{index}]")
-    if options.action_mask and env.has_wrapper_attr("action_masks"):
+    if wrappers and options.log_info:
+        env = AllSteps(env, beneath)
+    if options.action_mask and form_of(env) == "single":
         env = MaskInInfo(env)
     env = gym.wrappers.TimeLimit(env, options.max_t) if options.max_t else env
     if told:
@@ -198,4 +200,6 @@ def _module(name: str, path: str) -> Any:
     try:
         return importlib.import_module(name)
     except ImportError as error:
-        raise SpecError(f"{path}: {describe(error)}. Install it, or put {name}.py beside the spec.") from None
+        raise SpecError(
+            f"{path}: {describe(error)}. Install it, or put {name.replace('.', '/')}.py beside the spec."
+        ) from None

@@ -105,6 +105,7 @@ class Team(Game):
         first = self.adapted.agents[0]
         self.seen = dict.fromkeys(self.names, (observations[first], infos.get(first, {})))
         self.done: set[Any] = set()  # some envs keep these among their agents
+        self.doubtful: set[Any] | None = set()  # those whose flags fell again, until one is seen to play on
         return self._see(observations, infos)
 
     def step(self, action: Sequence[Any]) -> tuple[Any, float, bool, bool, dict[str, Any]]:
@@ -113,12 +114,26 @@ class Team(Game):
         observations, rewards, terminations, truncations, infos = self.adapted.step(actions)
         reward = np.array([boundary.as_reward(rewards.get(name, 0.0)) for name in self.names])
         over, cut = ({name for name in flags if flags[name]} for flags in (terminations, truncations))
-        self.done = (self.done - terminations.keys()) & present | over | cut
+        self._note_endings(over | cut, present, terminations.keys(), rewards)
         seen, info = self._see(observations, infos)
         staying, truncated, ended = acted & self.playing, self._flags(cut) & acted, not self.playing.any()
         terminated = (self._flags(over) & acted) | ~(staying | truncated)
         info |= {"seats": Seats(reward, terminated, truncated, acted, staying, self.playing), "told": infos}
         return seen, float(reward.mean()), ended and not truncated.any(), ended and bool(truncated.any()), info
+
+    def _note_endings(self, ended: set[Any], present: set[Any], told: Iterable[Any], rewards: dict[Any, Any]) -> None:
+        """An agent whose flag falls again has been revived, unless the env only meant to say it once."""
+        before, self.done = self.done, self.done.difference(told) & present | ended
+        if self.doubtful is None or any(name in ended or rewards.get(name) for name in self.doubtful):
+            self.doubtful = None
+            return
+        self.doubtful |= (before - self.done) & present
+        if self.doubtful and self.done | self.doubtful >= set(self.adapted.agents) > self.done:
+            raise EnvFault(
+                "step",
+                f"every agent has been done, but {min(self.doubtful, key=str)!r} is no longer flagged so. Keep "
+                "its flag True, or take it out of agents. To revive it, leave it out of agents for a step.",
+            )
 
     def _flags(self, names: Iterable[Any]) -> np.ndarray:
         chosen = set(names)
@@ -150,7 +165,7 @@ def _mean(values: list[Any]) -> Any:
 class FirstSeat(gym.Wrapper[Any, Any, Any, Any]):
     """A team as an ordinary env, to be checked as one. The other agents play at random."""
 
-    has_gaps = pays_late = False
+    has_gaps = False
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         self.seen, self.info = self.env.reset(seed=seed)
@@ -159,9 +174,7 @@ class FirstSeat(gym.Wrapper[Any, Any, Any, Any]):
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         others = map(self.env.get_wrapper_attr("random_action"), self.seen[1:], self.info["infos"][1:])
         self.seen, reward, terminated, truncated, self.info = self.env.step([action, *others])
-        seats = self.info["seats"]
-        self.has_gaps |= not seats.acted.all()
-        self.pays_late |= bool(seats.reward[~seats.acted].any())
+        self.has_gaps |= not self.info["seats"].acted.all()
         return self.seen[0], reward, terminated, truncated, self._first_info()
 
     def _first_info(self) -> dict[str, Any]:
@@ -213,28 +226,35 @@ class TeamCopies(GymCopies):
 
 
 class LatePay(Stateful):
-    """Credits what an agent is paid after it has left to its last move.
+    """Credits an agent with what it is paid after it has left, once a session has seen such pay.
 
-    Once a session has seen such pay, that move is held back until the game ends or the agent returns. It then takes
-    the place of the seat's idle step, as an episode of one step. The move before it bootstraps from it.
+    If it `lingers`, its episode goes on until the game ends or it returns, with moves that do nothing. That suits a
+    learner of returns. One that bootstraps would have only its last view to go by, so there its last move is held back
+    until then, and takes the place of the seat's idle step as an episode of one step, with all the pay.
     """
 
     stored = "seen held moves"
 
-    def __init__(self, sessions: int) -> None:
+    def __init__(self, sessions: int, lingers: bool) -> None:
         self.seen, self.held = np.zeros((2, sessions, 1), np.bool_)
         self.moves: Any = ()
+        self.lingers = lingers
 
     def credited(self, step: Transition[np.ndarray], columns: Columns) -> Transition[np.ndarray]:
         """Changes the column `idle` to match."""
-        idle, away = columns["idle"], columns["away"]
+        idle, away, held = columns["idle"], columns["away"], self.held
         self.seen |= (idle & (step.reward != 0)).any(1, keepdims=True)
         if not self.seen.any():
             return step
-        leaving, due, moves = self.seen & ~idle & away, self.held & ~away, Transition(*self.moves or step)
-        moves = moves._replace(reward=moves.reward + self.held * step.reward)
-        self.moves, self.held = _either(leaving, step, moves), (self.held & away) | leaving
-        columns |= {"idle": (idle & ~due) | leaving, "held": self.held}
+        leaving, due = self.seen & ~idle & away, held & ~away
+        self.held = (held & away) | leaving
+        if self.lingers:
+            columns["idle"] = idle & ~held
+            ends = {"terminated": step.terminated & ~self.held, "truncated": step.truncated & ~self.held}
+            return step._replace(first=step.first & ~held, **ends)
+        moves = Transition(*self.moves or step)
+        moves = moves._replace(reward=moves.reward + held * step.reward)
+        self.moves, columns["idle"] = _either(leaving, step, moves), (idle & ~due) | leaving
         step = step._replace(terminated=step.terminated | leaving, truncated=step.truncated & ~leaving)
         return _either(due, moves, step)._replace(first=step.first | leaving)
 

@@ -1,5 +1,6 @@
 """Wrappers that the `env` block turns on. None carries anything from one episode to the next."""
 
+import contextlib
 import math
 from typing import Any, TypeVar
 
@@ -8,6 +9,9 @@ import numpy as np
 
 from lab.env.boundary import EnvFault, as_reward
 from lab.env.info import folded, logged_part
+from lab.env.layers import owner_of
+from lab.spaces.actions import Actions
+from lab.spaces.masks import mask_flags
 from lab.spec.env_options import EnvOptions
 
 Outcome = tuple[Any, Any, bool, bool, dict[str, Any]]
@@ -42,10 +46,14 @@ class FrameSkip(gym.Wrapper[Any, Any, Any, Any]):
 class OwnReturn(gym.Wrapper[Any, Any, Any, Any]):
     """Sums the rewards beneath the spec's wrappers, until its owner clears `total`. A vector of them makes it NaN."""
 
-    total = 0.0
+    def __init__(self, env: gym.Env[Any, Any], options: EnvOptions) -> None:
+        super().__init__(env)
+        self.options, self.total, self.infos = options, 0.0, list[dict[str, Any]]()
 
     def step(self, action: Any) -> Outcome:
         observation, reward, terminated, truncated, info = self.env.step(action)
+        if self.options.log_info and isinstance(info, dict):
+            self.infos.append(logged_part(info, self.options, strict=False))
         try:
             self.total += as_reward(reward)
         except EnvFault:
@@ -56,19 +64,57 @@ class OwnReturn(gym.Wrapper[Any, Any, Any, Any]):
 class MaskInInfo(gym.Wrapper[Any, Any, Any, Any]):
     """Puts what `action_masks()` gives, as sb3-contrib's envs have it, where Gymnasium's envs put their masks."""
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        observation, info = self.env.reset(seed=seed, options=options)
-        return observation, self._with_mask(info)
+    source: tuple[Any, str] | None = None
+    is_new = True
 
-    def step(self, action: Any) -> Outcome:
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        result: Any = self.env.reset(seed=seed, options=options)
+        if self.is_new:  # an attribute may not have existed until now
+            self.source, self.is_new = mask_source(self.env), False
+        if self.source and isinstance(result, tuple) and len(result) == 2:
+            return result[0], self._with_mask(result[1])
+        return result
+
+    def step(self, action: Any) -> Any:
+        if not self.source:
+            return self.env.step(action)
         observation, reward, terminated, truncated, info = self.env.step(action)
         return observation, reward, terminated, truncated, info if terminated else self._with_mask(info)
 
     def _with_mask(self, info: Any) -> Any:
-        if not isinstance(info, dict | None):
+        if not (self.source and isinstance(info, dict | None)):
             return info
-        masks = self.env.get_wrapper_attr("action_masks")
+        masks = getattr(*self.source)
         return {"action_mask": masks() if callable(masks) else masks} | (info or {})
+
+
+def mask_source(env: gym.Env[Any, Any]) -> tuple[Any, str] | None:
+    """The part of the env and its member. One named `action_mask` may mean something else, so it has to fit."""
+    if (owner := owner_of(env, "action_masks")) is not None:
+        return owner, "action_masks"
+    with contextlib.suppress(Exception):
+        mask = (owner := owner_of(env, "action_mask")).action_mask
+        mask_flags(Actions.of(env.action_space), mask := mask() if callable(mask) else mask)
+        return None if mask is None else (owner, "action_mask")
+    return None
+
+
+class AllSteps(gym.Wrapper[Any, Any, Any, Any]):
+    """Above the spec's wrappers: where one has taken several steps and passed on the last `info`, sums up them all."""
+
+    def __init__(self, env: gym.Env[Any, Any], beneath: OwnReturn) -> None:
+        super().__init__(env)
+        self.beneath = beneath
+
+    def step(self, action: Any) -> Outcome:
+        steps, options = self.beneath.infos, self.beneath.options
+        steps.clear()
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        if len(steps) > 1 and isinstance(info, dict):
+            given = logged_part(info, options, strict=False)
+            kept = [{key: x for key, x in own.items() if given.get(key) == steps[-1].get(key)} for own in steps]
+            info = info | folded(kept, options)
+        return observation, reward, terminated, truncated, info
 
 
 class Pictures(gym.Wrapper[Any, Any, Any, Any]):

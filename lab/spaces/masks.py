@@ -42,6 +42,20 @@ def mask_flags(actions: Actions, mask: Any, batch: tuple[int, ...] = (), library
         ) from None
 
 
+def require_known_order(actions: Actions, mask: Any, flags: np.ndarray) -> None:
+    """Gymnasium sorts the keys of a plain dict. A flat mask in another order tends to leave some part no choice."""
+    parts = [(path, part) for path, part in actions.parts if part.choices]
+    if isinstance(mask, Mapping) or not any(isinstance(key, str) for path, _ in parts for key in path):
+        return
+    names = [".".join(map(str, path)) for path, _ in parts]
+    for name, own in zip(names, np.split(flags, np.cumsum([part.size for _, part in parts])), strict=False):
+        if flags.any() and not own.any():
+            raise ValueError(
+                f"the action mask allows no {name!r} if it is in the order of the action space, {', '.join(names)}. "
+                "Give it as a dict with those keys."
+            )
+
+
 def allowed_action(actions: Actions, mask: Any, random: np.random.Generator) -> Any:
     """One at random, as the env takes it."""
     flags = mask_flags(actions, mask)

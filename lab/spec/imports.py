@@ -23,11 +23,15 @@ def locate_imports(entries: Iterable[str], class_names: Iterable[object], folder
 
     A module that lies beside the spec counts as a file, also where only a `module:Class` name mentions it.
     """
+    class_names = list(class_names)
     located, run = [], next((at for at in (folder, folder.parent) if _is_file(at / "run.json")), None)
     for entry in entries:
         beside = folder / (entry if entry.endswith(".py") else f"{entry}.py")
         located.append(str(beside.resolve()) if entry.endswith(".py") or _is_file(beside) else entry)
     located = stand_ins(run, located) if run else located
+    for name in (*located, *class_names):
+        if isinstance(name, str) and (top := re.match(r"\w+(?=\.(?!py$)|:|$)", name)) and (folder / top[0]).is_dir():
+            _fall_back_on(folder, [top[0]])
     for name in class_names:
         if isinstance(name, str) and ":" in name:
             beside = folder / f"{name.partition(':')[0]}.py"
@@ -44,7 +48,16 @@ def stand_ins(run: Path, imports: list[str]) -> list[str]:
         copies = (folder / folder_apart(path.parent) / path.name, folder / path.name)
         return entry if _is_file(path) else next((str(copy) for copy in copies if _is_file(copy)), entry)
 
+    copied = {path.relative_to(run / "imports").parts[0].removesuffix(".py") for path in run.glob("imports/**/*.py")}
+    _fall_back_on(run / "imports", copied - {Path(entry).stem for entry in imports if entry.endswith(".py")})
     return [present(entry) if entry.endswith(".py") else entry for entry in imports]
+
+
+def _fall_back_on(folder: Path, modules: Iterable[str]) -> None:
+    """For packages and modules that are imported by name, if Python would not find one of them elsewhere."""
+    lacking = (name for name in modules if name.isidentifier() and name not in sys.modules)
+    if any(not importlib.util.find_spec(name) for name in lacking):
+        sys.path.append(str(folder.absolute()))
 
 
 def folder_apart(folder: Path) -> str:

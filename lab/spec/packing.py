@@ -62,5 +62,6 @@ def check_value_schedule(spec: Spec) -> None:
             if pack_key(changed) != pack_key(spec) or any(path.startswith("meta") for path in change.values):
                 raise SpecError(
                     f"one of {', '.join(change.values)} changes a shape, the timing, or a user's plain option. Only "
-                    "keys that can differ within a pack, such as learning rates and gamma, can change in a run."
+                    "keys that can differ within a pack, such as learning rates and gamma, can change in a run. "
+                    "One that is null has to be given a number from the start."
                 )

@@ -30,7 +30,11 @@ def plain(value: Any) -> Any:
             raise SpecError(TOO_MANY)
         if characters > MAX_TEXT:
             raise SpecError(f"holds more than {MAX_TEXT:,} characters, counting each use of an alias. Split it up.")
-        if type(item).__module__ == "numpy" and getattr(item, "size", math.inf) <= MAX_VALUES:
+        if type(item).__module__ == "numpy" and hasattr(item, "size"):
+            if item.size > MAX_VALUES:
+                raise SpecError(
+                    f"{_dotted(path)}: has over {MAX_VALUES:,} values. Save it in a file, and pass its path."
+                )
             is_array = _is_argument(path) and item.ndim and item.dtype.kind in "biuf"
             item = {"$array": item.tolist(), "dtype": item.dtype.name} if is_array else item.tolist()
         elif isinstance(item, tuple) and _is_argument(path):
@@ -74,6 +78,8 @@ def _scalar(item: Any, path: tuple[str, ...]) -> Any:
         return text
     if isinstance(item, numbers.Real):
         number = int(item) if isinstance(item, numbers.Integral) else float(item)
+        if isinstance(number, float) and math.isinf(number) and "kwargs" in ".".join(path).split(".")[:-1]:
+            return {"$float": str(number)}  # JSON has no infinity, which envs often take as a bound
         if not abs(number) <= sys.float_info.max:
             raise SpecError(f"{_dotted(path)}: should be a finite number.")
         return number

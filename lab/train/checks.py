@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Literal
 
-from lab.agent import CANNOT_SKIP, CANNOT_WAIT, Agent
+from lab.agent import CANNOT_SKIP, Agent
 from lab.env.inspection import Findings, inspect_env
 from lab.env.make import load_env_code
 from lab.errors import SpecError, SpecWarning, blaming
@@ -78,8 +78,6 @@ def _examine(
         check_initial_weights(agent)
     if findings.has_gaps and not agent.algorithm.skips_idle:
         raise SpecError(f"agent.algorithm.name: {CANNOT_SKIP}")
-    if findings.pays_late and agent.algorithm.memory and agent.algorithm.memory.kind == "episodes":
-        raise SpecError(f"agent.memory.name: {CANNOT_WAIT}")
     if spaces.form == "duel":
         check_self_play(agent)
     if spec.meta.overlap:

@@ -69,6 +69,7 @@ class SessionGroup(Stateful):
             self.spec.env.num_envs,
             compiled=compiled and device.type == "cpu",
             vectorised=not spaces.idles or self.agent.algorithm.skips_idle,
+            on_policy=bool(self.spec.memory and self.spec.memory.cls.kind in ("rollout", "episodes")),
             rival=self.rivals and (lambda *position: self.rivals(*position)),  # they are built anew with the agent
         )
         self.changed: list[int] = []  # rows that have failed or may have reached the goal, and are yet to be reported

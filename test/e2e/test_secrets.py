@@ -5,9 +5,12 @@ import json
 import numpy as np
 import pytest
 from group_kit import hasty, raw_spec
+from synthetic_runs import edit, train_run
 
 import lab
+from lab.analysis.lineup import Lineup
 from lab.cli import main
+from lab.secrecy import masked, unmasked
 
 pytestmark = pytest.mark.slow
 pytest.importorskip("pettingzoo")
@@ -39,7 +42,7 @@ def test_a_value_from_the_environment_is_never_stored(tmp_path, monkeypatch):
     with pytest.raises(lab.SpecError, match=r"env\.kwargs.*PLANT_KEY"):
         lab.run(spec, data_dir=tmp_path)
     monkeypatch.setenv("PLANT_KEY", SECRET)
-    spec["env"]["kwargs"]["weights"] = np.ones(2, np.float32)  # the env checks that it stays an array
+    spec["env"]["kwargs"]["weights"] = np.float32([1, np.inf])  # the env checks that it stays an array
     run = lab.run(spec, data_dir=tmp_path, run_dir="mine")
     assert run.path == tmp_path / "mine" and run.summary.score[0] == 1 and not holders(tmp_path)
     assert lab.load_policy(run.path).make_env().reset()[0] == 0
@@ -49,3 +52,26 @@ def test_an_error_that_quotes_a_secret_is_masked(tmp_path):
     with pytest.raises(lab.SpecError, match="was refused") as caught:
         lab.run(spec_of("a-wrong-password"), data_dir=tmp_path)
     assert "a-wrong-password" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "is_hidden"),
+    [
+        *((key, "x7Gk29Qa", True) for key in ("openai_key", "pwd", "db_pass", "tokens", "X-Api-Key", "hf_token")),
+        ("password", 98765432101, True),
+        ("dsn", "host=db password=letmein", True),
+        ("url", "postgres://me:letmein@db/plant", True),
+        *((key, "position", False) for key in ("sort_key", "secret_word", "compass")),
+        ("password_length", 8, False),
+    ],
+)
+def test_what_is_taken_for_a_secret(key, value, is_hidden):
+    assert (masked({key: value}) != {key: value}) == is_hidden
+    assert unmasked(masked({key: value}), {key: value}) == {key: value}
+
+
+@pytest.mark.parametrize(("key", "tasks"), [("api_key", 1), ("secret_word", 2), ("player_token", 2), ("secret", 2)])
+def test_masking_never_pools_runs_that_may_have_played_different_tasks(key, tasks, tmp_path):
+    for word in ("cat", "elephant"):
+        edit(train_run(tmp_path / word) / "t0/spec.json", {f"env.kwargs.{key}": word})
+    assert len(Lineup([tmp_path / "cat", tmp_path / "elephant"]).tasks) == tasks

@@ -56,6 +56,37 @@ def test_pay_after_an_agent_has_left_is_learned():
     assert last_rows(group)[1]["return"] == 2.5
 
 
+@pytest.mark.parametrize("algorithm", [{"name": "PPO", "time_horizon": 16}, "Reinforce"], ids=str)
+def test_pay_after_an_agent_has_left_reaches_its_earlier_moves(algorithm):
+    assert last_rows(started(algorithm, env_of("Legacy", 2400)))[1]["return"] == 2.5
+
+
+@pytest.mark.parametrize("member", ["action_masks", "action_mask"])
+def test_a_mask_that_exists_only_after_a_reset_is_obeyed(member):
+    assert [
+        row["return"] for row in last_rows(started("Random", env_of("MaskFromReset", 200, {"member": member})))
+    ] == [1, 1]
+
+
+def test_a_step_that_a_wrapper_hides_counts_in_a_metric():
+    wrappers = [{"name": "MaxAndSkipObservation", "kwargs": {"skip": 4}}]
+    env = env_of("Steps", 240, {"length": 12}, wrappers=wrappers, log_info={"cost": "sum"})
+    assert [(row["length"], row["info.cost"]) for row in last_rows(started("Random", env))] == [(3, 12)] * 2
+
+
+@pytest.mark.parametrize(
+    ("env", "message"),
+    [
+        (env_of("Unsorted"), "allows no 'verb' if it is in the order of the action space, item, verb"),
+        (env_of("SaysItOnce"), "'a' is no longer flagged so"),
+        (env_of("Frozen", curriculum={"config.slope": 1}), "env.curriculum.config.slope: cannot be set"),
+    ],
+)
+def test_what_would_have_to_be_guessed_is_refused(env, message):
+    with pytest.raises(lab.SpecError, match=message):
+        started("PPO", env)
+
+
 def test_a_player_goes_on_when_the_other_is_done():
     assert [row["return"] for row in last_rows(started("PPO", env_of("Uneven")))] == [6, 6]
 

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from synthetic_runs import edit
 
 import lab
 
@@ -50,3 +51,13 @@ def test_packages_that_were_installed_beside_the_spec_are_not_its_code(tmp_path)
     (mine / "corridor.py").write_text((mine / "corridor.py").read_text() + "\nimport bought, made\n")
     copies = (trained(mine, "spec.json").path / "imports").rglob("*.py")
     assert {file.name for file in copies} == {"corridor.py", "made.py"}
+
+
+def test_an_env_in_a_package_is_found_beside_the_spec_and_in_a_copied_run(tmp_path):
+    mine = project(tmp_path / "mine")
+    (mine / "plant").mkdir()
+    (mine / "corridor.py").rename(mine / "plant/corridor.py")
+    edit(mine / "spec.json", {"env.name": "plant.corridor:Corridor", "meta.imports": []})
+    first = trained(tmp_path, mine / "spec.json")
+    shutil.rmtree(mine)
+    assert trained(tmp_path, first.path / "spec.json").train["return"].equals(first.train["return"])

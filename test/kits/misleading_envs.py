@@ -1,5 +1,7 @@
 """Envs with known answers, on which a careless measure or boundary gives another."""
 
+import dataclasses
+
 import gymnasium as gym
 import numpy as np
 import torch
@@ -118,6 +120,30 @@ class Orders(Steps):
         return action["bits"][2]
 
 
+class Unsorted(Steps):
+    """Gymnasium puts item first, and the mask has verb first."""
+
+    action_space = Dict({"verb": Discrete(2), "item": Discrete(3)})
+
+    def action_masks(self):
+        return [1, 0, 1, 0, 0]
+
+
+class MaskFromReset(Steps):
+    """Only the action that its bit names is allowed."""
+
+    def look(self):
+        setattr(self, self.member, np.arange(2) == self.bit)
+        return NOTHING
+
+    def pay(self, action):
+        return action == self.bit
+
+
+class Frozen(Steps):
+    config = dataclasses.make_dataclass("Config", ["slope"], frozen=True)(0.0)
+
+
 class Lever(Steps):
     def __init__(self, bound=1):
         super().__init__()
@@ -127,7 +153,7 @@ class Lever(Steps):
 class Keyed(Steps):
     def __init__(self, api_key, weights=None):
         assert api_key.endswith("-hunter2"), f"{api_key} was refused"
-        assert weights is None or (weights.dtype, weights.shape) == (np.float32, (2,))
+        assert weights is None or (weights.dtype, *weights) == (np.float32, 1, np.inf)
         super().__init__()
 
 
@@ -152,6 +178,26 @@ class Bequest(ParallelEnv):
         self.agents = [name for name, done in over.items() if not done]
         rewards = {"b": 0.0} | ({"a": 5.0 * self.move} if self.t == 3 else {})
         return dict.fromkeys(over, NOTHING), rewards, over, dict.fromkeys(over, False), {name: {} for name in over}
+
+
+class Legacy(Bequest):
+    """Agent a moves twice, and sees nothing of its first move, which alone is paid for when the game ends."""
+
+    def step(self, actions):
+        self.t, self.move = self.t + 1, self.move if self.t else actions["a"]
+        over = {name: self.t == (2 if name == "a" else 6) for name in self.agents}
+        self.agents = [name for name, done in over.items() if not done]
+        rewards = {"b": 0.0} | ({"a": 5.0 * self.move} if self.t == 6 else {})
+        return dict.fromkeys(over, NOTHING), rewards, over, dict.fromkeys(over, False), {name: {} for name in over}
+
+
+class SaysItOnce(Bequest):
+    """Both stay among the agents, and are flagged only at the step at which they finish."""
+
+    def step(self, actions):
+        self.t += 1
+        over = {"a": self.t == 1, "b": self.t == 3}
+        return dict.fromkeys(over, NOTHING), dict.fromkeys(over, 0), over, dict.fromkeys(over, False), {}
 
 
 class Uneven(AECEnv):

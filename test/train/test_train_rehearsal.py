@@ -16,6 +16,7 @@ from lab.processes import apart, process_context
 from lab.spec.resolve import resolve
 from lab.train import footprint, resources
 from lab.train.checks import check
+from lab.train.footprint import BUDGET_BYTES
 from lab.train.rehearsal import rehearse
 
 LONG = {"name": "CartPole-v1", "max_frame": 1e7}
