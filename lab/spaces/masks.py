@@ -33,6 +33,9 @@ def mask_flags(actions: Actions, mask: Any, batch: tuple[int, ...] = (), library
     """
     if not actions.choices:
         raise ValueError("the action mask cannot apply to continuous actions. Set env.action_mask to false.")
+    usual = type(mask) is np.ndarray and not (batch or actions.reals) and mask.shape == (actions.size,)
+    if usual and mask.itemsize == 1 and max(mask.tobytes()) <= 1:  # nothing to check, at each step of each env
+        return mask
     try:
         return _flags(mask, actions.parts or [((), actions)], batch, library)
     except ValueError as error:
