@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import math
 import multiprocessing
 import os
@@ -123,6 +124,7 @@ def torch_threads(count: int) -> Iterator[None]:
 
 def _live(parent: int, target: Callable[..., None], *arguments: Any) -> None:
     """A child's whole life. It does not wait for threads or processes that an env has left running."""
+    gc.freeze()  # the parent's garbage may own threads that this process lacks, as ALE's vector env does
     _exit_with_parent(parent)
     target(*arguments)
     for child in multiprocessing.active_children():

@@ -67,7 +67,7 @@ def watch_wrappers(env: Any) -> set[str]:
         def watched(*arguments: Any, **keywords: Any) -> Any:
             result = call(*arguments, **keywords)
             observation = result[0] if method == "step" and isinstance(result, tuple) else result
-            seen[id(outer), method] = own = copy.deepcopy(observation)
+            seen[id(outer), method] = own = _snapshot(observation)
             adapts = "adapted" in vars(outer) or (isinstance(outer, gym.vector.VectorEnv) and "envs" in vars(outer))
             if not (adapts or _same(own, seen.get((id(inner), method), own))):
                 changing.add(type(outer).__name__)
@@ -82,6 +82,13 @@ def watch_wrappers(env: Any) -> set[str]:
             if callable(getattr(type(outer), method, None)):
                 watch(outer, inner, method)
     return changing
+
+
+def _snapshot(value: Any) -> Any:
+    """With arrays for tensors, which cannot be compared as they are."""
+    if isinstance(value, dict | tuple):
+        return {key: _snapshot(part) for key, part in (value.items() if isinstance(value, dict) else enumerate(value))}
+    return copy.deepcopy(value.numpy(force=True) if isinstance(value, Tensor) else value)
 
 
 def _same(first: Any, second: Any) -> bool:

@@ -65,12 +65,11 @@ class MaskInInfo(gym.Wrapper[Any, Any, Any, Any]):
     """Puts what `action_masks()` gives, as sb3-contrib's envs have it, where Gymnasium's envs put their masks."""
 
     source: tuple[Any, str] | None = None
-    is_new = True
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         result: Any = self.env.reset(seed=seed, options=options)
-        if self.is_new:  # an attribute may not have existed until now
-            self.source, self.is_new = mask_source(self.env), False
+        if "source" not in vars(self):  # an attribute may not have existed until now
+            self.source = mask_source(self.env)
         if self.source and isinstance(result, tuple) and len(result) == 2:
             return result[0], self._with_mask(result[1])
         return result

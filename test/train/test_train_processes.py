@@ -1,5 +1,7 @@
 """Memory planning, repeatability, and workers of one model."""
 
+import gc
+import os
 import threading
 import time
 from functools import partial
@@ -14,7 +16,7 @@ from lab.env.inspection import spaces_of
 from lab.experiment.pack import Pack
 from lab.experiment.trial import Trial, deliver
 from lab.ops.streams import derive_seed
-from lab.processes import process_context
+from lab.processes import apart, process_context
 from lab.spec.resolve import resolve
 from lab.train import checks, plan, resources
 from lab.train.footprint import measure
@@ -140,3 +142,19 @@ def test_a3c_workers_split_the_budget_and_end_with_each_others_learning(tmp_path
     assert [torch.load(path)["frame"] for path in tmp_path.glob("t0/s*/last.pt")] == [32, 32]
     initial = start("A3C", sessions=[1], net=SMALL).agent.weights(0)["nets"][0][0]
     assert 0 < (idler - torch.cat([values.flatten() for values in initial.values()])).abs().max() < 0.05
+
+
+def test_a_child_never_frees_its_parents_garbage(tmp_path):
+    class Owner:
+        def __del__(self):
+            (tmp_path / str(os.getpid())).touch()
+
+    gc.disable()
+    try:
+        cycle = Owner()
+        cycle.itself, cycle = cycle, None
+        apart(gc.collect, "the test")
+    finally:
+        gc.enable()
+    gc.collect()
+    assert [file.name for file in tmp_path.iterdir()] == [str(os.getpid())]
