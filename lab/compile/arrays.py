@@ -36,8 +36,8 @@ class Disguised(NDArrayOperatorsMixin):
         name = _FUNCTIONS[_FUNCTIONS.index(function.__name__)]
         if name in ("where", "clip"):
             values = args[name == "where" :]
-            kind = np.result_type(*(getattr(x, "dtype", x) for x in values))
-            args = (*args[: name == "where"], *(_tensor(x, kind) for x in values))
+            kind = np.result_type(*(getattr(x, "dtype", x) for x in values if x is not None))
+            args = (*args[: name == "where"], *(None if x is None else _tensor(x, kind) for x in values))
         args = mapped(mapped(args, np.ndarray, torch.tensor), Disguised, lambda x: x.tensor)
         return Disguised(getattr(torch, name)(*args, **kwargs))
 
@@ -48,7 +48,9 @@ class Disguised(NDArrayOperatorsMixin):
         if isinstance(index, Disguised) and index.shape == self.shape and np.isscalar(value):
             self.tensor.masked_fill_(index.tensor, value)  # type: ignore[arg-type]
         elif all(isinstance(part, int | slice) or part is ... for part in (index if type(index) is tuple else [index])):
-            self.tensor[index].copy_(_tensor(value, self.dtype))
+            source = _tensor(value, self.dtype)
+            overlaps = source.untyped_storage() is self.tensor.untyped_storage()  # NumPy reads it all before it writes
+            self.tensor[index].copy_(source.clone() if overlaps else source)
         else:
             _refuse()
 

@@ -89,7 +89,7 @@ class Recorder(TorchDispatchMode):
             operation = aten.clone.default
         kwargs, tags = kwargs or {}, operation.tags
         if operation.is_view or operation is aten._unsafe_view.default or torch.Tag.inplace_view in tags:
-            return operation(*args, **kwargs)
+            return self._viewed(operation, args, kwargs)
         if torch.Tag.nondeterministic_seeded in tags:
             raise Untraceable("it draws from torch's generator, and not from self.random")
         if torch.Tag.data_dependent_output in tags:
@@ -102,6 +102,16 @@ class Recorder(TorchDispatchMode):
         several = result if isinstance(result, list | tuple) else (result,)
         results = tuple(self._view(one, made=True) if isinstance(one, Tensor) else None for one in several)
         self.recording.calls.append(Call(operation, arguments, keywords, results))
+        return result
+
+    def _viewed(self, operation: Any, args: Any, kwargs: Any) -> Any:
+        """In inference mode, `reshape`, `to` and their like arrive whole. They claim to be views, and may copy."""
+        result, sources = operation(*args, **kwargs), {id(one.untyped_storage()) for one in found_in(args, Tensor)}
+        if all(id(one.untyped_storage()) in sources for one in found_in(result, Tensor)):
+            return result
+        with self:
+            if (result := operation.decompose(*args, **kwargs)) is NotImplemented:
+                raise Untraceable(f"it copies a tensor where a view was expected ({operation.__name__})")
         return result
 
     def _view(self, values: Tensor, made: bool = False) -> View:

@@ -5,6 +5,7 @@ import ctypes
 import hashlib
 import os
 import platform
+import re
 import subprocess
 import sys
 from collections.abc import Callable
@@ -17,7 +18,7 @@ from filelock import FileLock
 SOURCES = [Path(__file__).with_name(name) for name in ("kernels.cpp", "vectors.h", "product.h")]
 FLAGS = (
     *("-std=c++17", "-O2", "-shared", "-fPIC"),
-    *("-fopenmp-simd", "-fno-math-errno", "-ffp-contract=fast", "-fno-strict-aliasing"),
+    *("-fopenmp-simd", "-fno-fast-math", "-fno-math-errno", "-ffp-contract=fast", "-fno-strict-aliasing"),
 )
 Kernels = Callable[[int, int, int], int]
 """`run` of kernels.cpp."""
@@ -40,7 +41,9 @@ def kernels() -> Kernels:
     """Raises NoKernels. `CXX` names the compiler, and `CXXFLAGS` the processor, if it is not to be this one."""
     this_processor = "-mcpu=native" if platform.machine() in ("arm64", "aarch64") else "-march=native"
     compiler = os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
-    return _built(cache_folder(), compiler, os.environ.get("CXXFLAGS", this_processor))
+    # People export CXXFLAGS for other builds, with flags that would change the maths.
+    target = re.findall(r"(?<!\S)-m(?!fpmath|recip|daz|pc\d|llvm|low-precision)\S+", os.environ.get("CXXFLAGS", ""))
+    return _built(cache_folder(), compiler, " ".join(target) or this_processor)
 
 
 @cache

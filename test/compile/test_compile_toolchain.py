@@ -114,3 +114,11 @@ def test_a_failed_capture_leaves_the_stream_as_it_was(cuda, step):
     with pytest.raises(RuntimeError, match="while capturing"):
         CudaGraph(lambda tensors: tensors, [torch.zeros(2)])
     assert cuda.current is cuda.main
+
+
+def test_flags_that_were_exported_for_other_builds_leave_the_maths_alone(monkeypatch):
+    monkeypatch.setattr(toolchain, "_built", lambda folder, compiler, target: target)
+    monkeypatch.setenv("CXXFLAGS", "-O3 -ffast-math -march=x86-64-v3 -mrecip -mno-avx512f -funsafe-math-optimizations")
+    assert toolchain.kernels() == "-march=x86-64-v3 -mno-avx512f"
+    monkeypatch.setenv("CXXFLAGS", "-O3 -ffast-math")
+    assert toolchain.kernels().endswith("=native")

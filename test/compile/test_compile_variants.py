@@ -13,6 +13,7 @@ import variant_kit  # noqa: F401
 from group_kit import advance, hasty, start, weights
 
 import lab
+from lab.compile.arrays import compiled_on
 
 SETTINGS = {"scale": 1.0}
 CALLS = 0
@@ -156,3 +157,37 @@ def test_a_variant_may_change_what_its_parents_update_reads():
     torch.testing.assert_close(
         weights(compiled), weights(trained("Changing", "CartPole-v1", False, change)), atol=1e-4, rtol=0
     )
+
+
+@lab.register
+class InferringDQN(lab.DQN):
+    def q_target(self, batch):
+        with torch.inference_mode():
+            target = super().q_target(batch).double().float().t().contiguous().t()
+        return target.clone()
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error:meta.compile")
+def test_a_copy_in_inference_mode_is_not_taken_for_a_view():
+    compiled, eager = (trained("InferringDQN", "CartPole-v1", flag) for flag in (True, False))
+    torch.testing.assert_close(weights(compiled), weights(eager), atol=1e-4, rtol=0)
+
+
+def clip_on_one_side(_, state):
+    state[:, 0] += 1
+    state[:, 1] = (np.clip(state[:, 0], 0, None) >= 3) + 2.0 * (np.clip(state[:, 0], None, 9) > 4)
+
+
+def delay_line(_, state):
+    state[:, 2::2] = state[:, :-2:2]
+    state[:, 0] += 1
+
+
+@pytest.mark.parametrize("function", [clip_on_one_side, delay_line])
+def test_numpys_meaning_holds_after_the_first_step_too(function):
+    ours, theirs = (np.zeros((3, 8), order="F") for _ in range(2))  # as array envs lay theirs out
+    run = compiled_on(None, function, [ours])
+    for _ in range(6):
+        function(None, theirs)
+        assert run() and ours.tolist() == theirs.tolist()
