@@ -25,5 +25,6 @@ def has(part: Any, name: str) -> bool:
 
 
 def owner_of(env: Any, name: str) -> Any:
-    """The outermost part that has this attribute, or None."""
-    return next((part for part in parts(env) if has(part, name)), None)
+    """The outermost part that has this attribute, or else one that forwards it from elsewhere, or None."""
+    found = parts(env)
+    return next((part for holds in (has, hasattr) for part in found if holds(part, name)), None)

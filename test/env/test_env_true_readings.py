@@ -68,6 +68,10 @@ def test_a_mask_that_exists_only_after_a_reset_is_obeyed(member):
     ] == [1, 1]
 
 
+def test_a_mask_that_an_env_forwards_is_obeyed():
+    assert [row["return"] for row in last_rows(started("Random", env_of("Forwarding")))] == [1, 1]
+
+
 def test_a_step_that_a_wrapper_hides_counts_in_a_metric():
     wrappers = [{"name": "MaxAndSkipObservation", "kwargs": {"skip": 4}}]
     env = env_of("Steps", 240, {"length": 12}, wrappers=wrappers, log_info={"cost": "sum"})

@@ -40,7 +40,7 @@ class Task(gym.Env):
     def step(self, action):
         assert action != self.forbidden  # in any copy, whether or not its steps are logged
         self.t += 1
-        info = {"cost": 1, "wrong": 0, "lucky": self.lucky}
+        info = {"cost": 1, "wrong": int(action == self.forbidden), "lucky": self.lucky}
         info |= {"slope": self.slope, "wind": self.config.wind} | ({"is_success": True} if self.lucky else {})
         seen, info = self._look(info)
         return seen, 10.0 if self.t == 1 else 1.0, False, self.t == 3, info

@@ -140,6 +140,17 @@ class MaskFromReset(Steps):
         return action == self.bit
 
 
+class Forwarding(MaskFromReset):
+    """Has `action_masks` only through `__getattr__`, as a thin cover over a simulator does."""
+
+    member = "held"
+
+    def __getattr__(self, name):
+        if name != "action_masks":
+            raise AttributeError(name)
+        return lambda: self.held
+
+
 class Frozen(Steps):
     config = dataclasses.make_dataclass("Config", ["slope"], frozen=True)(0.0)
 

@@ -188,7 +188,7 @@ def test_state_of_the_users_own_comes_back(algorithm, env, changes, tmp_path, ca
     spec = small_spec(algorithm, env, QUIRKY | changes | {"meta.log_frequency": 22})
     broken = lab.run(spec, data_dir=tmp_path, callback=stop_at(120)).path
     assert results(lab.resume(broken).path) == results(lab.run(spec, data_dir=tmp_path).path)
-    assert "afresh" not in capsys.readouterr().err
+    assert "warning" not in capsys.readouterr().err
 
 
 def test_state_that_cannot_come_back_draws_a_warning_even_if_only_rewards_show_it(tmp_path, capsys):
