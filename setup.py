@@ -10,6 +10,6 @@ setup(
         "lab": ["py.typed"],
         "lab.shipped_specs": ["*.json"],
         "lab.compile": ["*.cpp", "*.h"],
-        "lab.analysis": ["*.css", "*.js", "*.html"],
+        "lab.report": ["*.css", "*.js", "*.html"],
     },
 )

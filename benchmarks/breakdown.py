@@ -17,8 +17,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from benchmarks.pages import fill_section, markdown_table
 from benchmarks.speed import TARGETS, WORKLOADS
 from lab.compile import toolchain
+from lab.core.processes import keep_freed_memory
 from lab.env.inspection import spaces_of
-from lab.processes import keep_freed_memory
 from lab.spec.resolve import resolve
 from lab.train.group import SessionGroup
 

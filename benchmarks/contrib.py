@@ -101,7 +101,7 @@ def theirs(case: Case, seed: int) -> list[float]:
 
 
 def write_table(results: dict[str, Any]) -> None:
-    from lab.analysis.statistics import mean_interval
+    from lab.results.statistics import mean_interval
 
     def cell(scores: np.ndarray) -> str:
         mean, low, high = mean_interval(scores.tolist())

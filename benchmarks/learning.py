@@ -139,7 +139,7 @@ def train(row: Row, seed: int, data_dir: str) -> dict[str, Any]:
 
 
 def write_table(results: dict[str, Any]) -> None:
-    from lab.analysis.statistics import mean_interval
+    from lab.results.statistics import mean_interval
 
     lines = []
     for row in (row for row in ROWS if row.spec in results):
@@ -170,7 +170,7 @@ def draw_graphs(results: dict[str, Any]) -> None:
     from matplotlib import colormaps
     from matplotlib.figure import Figure
 
-    from lab.analysis.statistics import mean_interval
+    from lab.results.statistics import mean_interval
 
     names = [row.spec for row in ROWS if row.spec in results]
     envs = list(dict.fromkeys(results[name]["env"] for name in names))

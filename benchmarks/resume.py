@@ -46,7 +46,7 @@ WAYS = {
     "SIGTERM": (os.kill, signal.SIGTERM),
     "SIGINT": (os.killpg, signal.SIGINT),
 }
-PRELOADED = ("lab.cli.training", "lab.analysis.report", "torch.fx.experimental.symbolic_shapes")
+PRELOADED = ("lab.cli.training", "lab.report.report", "torch.fx.experimental.symbolic_shapes")
 """Each command is a fork of this process, so that it does not spend its time importing these."""
 
 

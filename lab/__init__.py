@@ -41,13 +41,12 @@ if TYPE_CHECKING:
     from lab.algorithm.on_policy import OnPolicy
     from lab.algorithm.policy_value import Experience
     from lab.algorithm.setup import Setup
-    from lab.analysis.comparison import Comparison, compare
-    from lab.analysis.inventory import list_runs
-    from lab.analysis.run import Run, load_run
     from lab.api import load_policy, load_spec, resume, run
+    from lab.core.errors import Interrupted, RunError, SpecError, SpecWarning
+    from lab.core.options import Count, Fraction, NonNegative, Options, PerRow, Positive, PositiveCount, Real, idle_if
+    from lab.core.registry import register
     from lab.env.array import ArrayEnv
     from lab.env.curriculum import Progress
-    from lab.errors import Interrupted, RunError, SpecError, SpecWarning
     from lab.memory.base import Memory, MemorySetup, Sample, Transition
     from lab.memory.rollout import Rollout
     from lab.net.base import Inputs, Net
@@ -57,9 +56,10 @@ if TYPE_CHECKING:
     from lab.net.torch_optimizer import OptimizerSpec
     from lab.ops.schedules import Schedule
     from lab.ops.streams import Streams
-    from lab.options import Count, Fraction, NonNegative, Options, PerRow, Positive, PositiveCount, Real, idle_if
     from lab.policy.policy import Policy
-    from lab.registry import register
+    from lab.report.comparison import Comparison, compare
+    from lab.report.run import Run, load_run
+    from lab.results.inventory import list_runs
     from lab.store.logs import Report
     from lab.track.base import Tracker
 
@@ -73,13 +73,13 @@ _HOMES = {
     "lab.algorithm.off_policy": "OffPolicy",
     "lab.algorithm.on_policy": "OnPolicy",
     "lab.algorithm.policy_value": "Experience",
-    "lab.analysis.comparison": "Comparison compare",
-    "lab.analysis.inventory": "list_runs",
-    "lab.analysis.run": "Run load_run",
+    "lab.report.comparison": "Comparison compare",
+    "lab.results.inventory": "list_runs",
+    "lab.report.run": "Run load_run",
     "lab.api": "load_policy load_spec resume run",
     "lab.env.array": "ArrayEnv",
     "lab.env.curriculum": "Progress",
-    "lab.errors": "Interrupted RunError SpecError SpecWarning",
+    "lab.core.errors": "Interrupted RunError SpecError SpecWarning",
     "lab.store.logs": "Report",
     "lab.track.base": "Tracker",
     "lab.memory.base": "Memory MemorySetup Sample Transition",
@@ -91,8 +91,8 @@ _HOMES = {
     "lab.net.torch_optimizer": "OptimizerSpec",
     "lab.ops.schedules": "Schedule",
     "lab.ops.streams": "Streams",
-    "lab.options": "Count Fraction NonNegative Options PerRow Positive PositiveCount Real idle_if",
-    "lab.registry": "register",
+    "lab.core.options": "Count Fraction NonNegative Options PerRow Positive PositiveCount Real idle_if",
+    "lab.core.registry": "register",
     "torch": "Tensor",
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names.split()}

@@ -12,8 +12,11 @@ from lab.algorithm.base import Algorithm, discount_of
 from lab.algorithm.off_policy import OffPolicy
 from lab.algorithm.setup import Setup
 from lab.compile.compiler import Compiler
+from lab.core.errors import RunError, SpecError
+from lab.core.row_values import RowNumber
+from lab.core.secrecy import expanded
+from lab.core.state import Stateful
 from lab.env.make import make_env
-from lab.errors import RunError, SpecError
 from lab.memory.base import Memory, Transition
 from lab.memory.replay import Replay
 from lab.memory.rewards import RewardShaper
@@ -22,12 +25,9 @@ from lab.net.factory import NetFactory, is_dueling
 from lab.net.observer import Observer
 from lab.net.stepper import TorchStepper
 from lab.ops.streams import to_device
-from lab.row_values import RowNumber
-from lab.secrecy import expanded
 from lab.spaces.spaces import Columns, Spaces
 from lab.spec.packing import for_rows
 from lab.spec.spec import Spec
-from lab.state import Stateful
 
 CPU = torch.device("cpu")
 CANNOT_SKIP = (

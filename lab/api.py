@@ -12,8 +12,8 @@ from lab.spec.study import study_cells
 from lab.train.events import Callback
 
 if TYPE_CHECKING:
-    from lab.analysis.run import Run
     from lab.policy.policy import Policy
+    from lab.report.run import Run
 
 AnyPath = str | PathLike[str]
 
@@ -76,6 +76,6 @@ def load_policy(
 
 
 def _opened(path: Path) -> "Run":
-    from lab.analysis.run import load_run
+    from lab.report.run import load_run
 
     return load_run(path)

@@ -11,6 +11,8 @@ from lab.algorithm.behaviour import Behaviour
 from lab.algorithm.metrics import Metrics
 from lab.algorithm.policy_value import NET_DEFAULTS
 from lab.algorithm.setup import Setup
+from lab.core.options import Count, Fraction, NonNegative, PerRow, Positive, PositiveCount, idle_if
+from lab.core.registry import register
 from lab.memory.base import Transition
 from lab.memory.rollout import Rollout
 from lab.memory.sequence import SequenceReplay
@@ -19,8 +21,6 @@ from lab.ops.distributions import Categorical, pick
 from lab.ops.losses import trust_region_step
 from lab.ops.returns import retrace
 from lab.ops.schedules import Schedule
-from lab.options import Count, Fraction, NonNegative, PerRow, Positive, PositiveCount, idle_if
-from lab.registry import register
 
 
 class ACEROptions(RowDiscount, AlgorithmOptions):

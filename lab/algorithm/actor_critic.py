@@ -9,12 +9,12 @@ from lab.algorithm.metrics import Metrics
 from lab.algorithm.on_policy import OnPolicyOptions
 from lab.algorithm.policy_value import NET_DEFAULTS, VALUE_LOSS_PATHS, Experience, PolicyValue, PolicyValueOptions
 from lab.algorithm.setup import Setup
-from lab.errors import SpecError
+from lab.core.errors import SpecError
+from lab.core.options import Fraction, NonNegative, Options, PerRow, PositiveCount, idle_if, key_error
+from lab.core.registry import register
 from lab.memory.rollout import Rollout
 from lab.ops.distributions import Distribution
 from lab.ops.losses import standardize
-from lab.options import Fraction, NonNegative, Options, PerRow, PositiveCount, idle_if, key_error
-from lab.registry import register
 
 
 class ActorCriticOptions(PolicyValueOptions, OnPolicyOptions):

@@ -8,11 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lab import options as base_options
 from lab.algorithm.descent import Learner, descend
 from lab.algorithm.metrics import MetricLog, Metrics
 from lab.algorithm.setup import Setup
 from lab.compile.compiler import Compiler
+from lab.core import options as base_options
+from lab.core.options import Fraction, PerRow
+from lab.core.row_values import Column, RowBlocks, RowNumber, RowsDiffer, column, evaluated
+from lab.core.rows import has_rows
+from lab.core.state import State, Stateful, declared
 from lab.memory.base import Memory, MemoryKind, MemorySetup, Sample, Transition
 from lab.memory.rewards import RewardScale
 from lab.net import options as net_options
@@ -21,11 +25,7 @@ from lab.net.recurrent import RecurrentNet
 from lab.net.stepper import Stepper, TorchStepper
 from lab.ops.schedules import Schedule
 from lab.ops.streams import Purpose, Streams, derive_seed, to_device
-from lab.options import Fraction, PerRow
-from lab.row_values import Column, RowBlocks, RowNumber, RowsDiffer, column, evaluated
-from lab.rows import has_rows
 from lab.spaces.actions import ActionKind
-from lab.state import State, Stateful, declared
 
 
 class AlgorithmOptions(base_options.Options):

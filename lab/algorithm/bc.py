@@ -7,12 +7,12 @@ from torch import Tensor
 from lab.algorithm.off_policy import OffPolicy
 from lab.algorithm.ppo import PPO
 from lab.algorithm.setup import Setup
+from lab.core.options import Options, PerRow, idle_if
+from lab.core.registry import register
 from lab.memory.base import Sample
 from lab.net.options import NetOptions, PolicyHeadOptions
 from lab.ops.distributions import Distribution
 from lab.ops.schedules import Schedule
-from lab.options import Options, PerRow, idle_if
-from lab.registry import register
 
 
 class BCOptions(Options):

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from lab.core.state import Stateful
 from lab.memory.rollout import Rollout
-from lab.state import Stateful
 
 
 class Behaviour(Stateful):

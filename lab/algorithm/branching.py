@@ -11,7 +11,7 @@ from lab.algorithm.dqn import DQN, DoubleDQN, DQNOptions, VanillaDQN
 from lab.algorithm.metrics import Metrics
 from lab.algorithm.sac import SoftActorCritic
 from lab.algorithm.setup import Setup
-from lab.errors import SpecError
+from lab.core.errors import SpecError
 from lab.memory.base import Sample
 from lab.ops.distributions import Categorical, allowed, pick
 from lab.ops.streams import Streams

@@ -9,9 +9,9 @@ from torch import Tensor
 from lab.algorithm.discrete_sac import DiscreteSAC
 from lab.algorithm.sac import SoftActorCritic
 from lab.algorithm.temperature import SoftNetOptions
+from lab.core.registry import register
 from lab.memory.base import Sample
 from lab.net.network import Network
-from lab.registry import register
 
 
 @register

@@ -8,12 +8,12 @@ from torch import Tensor
 from lab.algorithm.metrics import Metrics
 from lab.algorithm.off_policy import DelayedActorOptions, OffPolicyActorCritic
 from lab.algorithm.setup import Setup
+from lab.core.options import Fraction, Options, PerRow, idle_if
+from lab.core.registry import register
 from lab.memory.base import Sample
 from lab.net.options import CriticOptions, NetOptions, TargetOptions
 from lab.ops.schedules import Schedule
 from lab.ops.streams import Streams
-from lab.options import Fraction, Options, PerRow, idle_if
-from lab.registry import register
 
 
 class DDPGOptions(DelayedActorOptions):

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from lab.algorithm.sac import SACOptions, SoftActorCritic
 from lab.algorithm.setup import Setup
+from lab.core.row_values import in_use
 from lab.memory.base import Sample
 from lab.ops.distributions import Categorical, allowed, pick
-from lab.row_values import in_use
 from lab.spaces.actions import ActionKind
 
 

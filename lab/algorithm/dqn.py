@@ -10,13 +10,13 @@ from lab.algorithm.exploration import ExplorationOptions, exploration_defaults, 
 from lab.algorithm.metrics import Metrics
 from lab.algorithm.off_policy import OffPolicy, OffPolicyOptions, TargetNetOptions
 from lab.algorithm.setup import Setup
+from lab.core.options import Options, PositiveCount
+from lab.core.registry import register
 from lab.memory.base import Sample
 from lab.net.network import Network
 from lab.net.options import NetOptions, RegressionOptions, TargetOptions
 from lab.ops.distributions import pick
 from lab.ops.streams import Streams
-from lab.options import Options, PositiveCount
-from lab.registry import register
 from lab.spaces.actions import ActionKind
 
 

@@ -5,10 +5,10 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from lab.core.options import Options, PerRow
 from lab.ops.distributions import allowed, epsilon_greedy
 from lab.ops.schedules import Schedule
 from lab.ops.streams import Streams
-from lab.options import Options, PerRow
 
 LONGEST_REPEAT = 10_000
 

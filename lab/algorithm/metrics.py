@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from lab.regrouping import Part
-from lab.state import State, Stateful
+from lab.core.regrouping import Part
+from lab.core.state import State, Stateful
 
 Metrics = dict[str, Tensor]
 """What `update` returns: tensors that lead with the session axis. Each is logged as its mean."""

@@ -7,13 +7,13 @@ import numpy as np
 from lab.algorithm.base import Algorithm, AlgorithmOptions, RowDiscount
 from lab.algorithm.metrics import Metrics
 from lab.algorithm.setup import Setup
-from lab.errors import SpecError
+from lab.core.errors import SpecError
+from lab.core.options import Count, Fraction, Options, PositiveCount, idle_if
 from lab.memory.base import Memory, MemoryKind, Sample, Transition
 from lab.memory.demos import Demonstrations
 from lab.memory.replay import Replay, ReplayOptions
 from lab.net.options import NetOptions, RegressionOptions, TargetOptions
 from lab.ops.schedules import crossed
-from lab.options import Count, Fraction, Options, PositiveCount, idle_if
 
 _ONLINE_KEYS = "training_start_step training_frequency training_iter training_batch_iter explore_var_spec action_noise"
 _ONLINE_PATHS = (

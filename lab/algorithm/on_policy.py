@@ -11,11 +11,11 @@ from torch import Tensor
 from lab.algorithm.base import Algorithm, AlgorithmOptions
 from lab.algorithm.metrics import Metrics
 from lab.algorithm.minibatches import passes, taken
+from lab.core.options import Options, PositiveCount, idle_if
+from lab.core.rows import narrowed, sparing_others
 from lab.memory.base import MemoryKind, Transition
 from lab.memory.rollout import OnPolicyMemory, Rollout
 from lab.ops.streams import Purpose, Streams, derive_seed
-from lab.options import Options, PositiveCount, idle_if
-from lab.rows import narrowed, sparing_others
 
 
 class OnPolicyOptions(AlgorithmOptions):

@@ -11,13 +11,13 @@ from lab.algorithm.minibatches import taken
 from lab.algorithm.on_policy import OnPolicy
 from lab.algorithm.setup import Setup
 from lab.algorithm.stochastic import StateDependentOptions, Stochastic
+from lab.core.options import Fraction, NonNegative, PerRow
 from lab.memory.rollout import OnPolicyBatchReplay, Rollout
 from lab.net.options import SharedBodyOptions
 from lab.ops.distributions import Distribution
 from lab.ops.returns import gae
 from lab.ops.schedules import Schedule
 from lab.ops.streams import Streams, to_device
-from lab.options import Fraction, NonNegative, PerRow
 
 NET_DEFAULTS: dict[str, Any] = {
     "hid_layers_activation": "tanh",

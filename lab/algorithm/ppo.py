@@ -12,13 +12,13 @@ from lab.algorithm.metrics import Metrics
 from lab.algorithm.minibatches import passes
 from lab.algorithm.policy_value import NET_DEFAULTS, VALUE_LOSS_PATHS, Experience, PolicyValue, PolicyValueOptions
 from lab.algorithm.setup import Setup
-from lab.errors import SpecError
+from lab.core.errors import SpecError
+from lab.core.options import Fraction, Options, PerRow, Positive, PositiveCount, idle_if
+from lab.core.registry import register
 from lab.memory.rollout import Rollout
 from lab.ops.distributions import Distribution
 from lab.ops.losses import clipped_surrogate, clipped_value_loss, standardize, symlog
 from lab.ops.schedules import Schedule
-from lab.options import Fraction, Options, PerRow, Positive, PositiveCount, idle_if
-from lab.registry import register
 
 
 class PPOOptions(PolicyValueOptions):

@@ -10,13 +10,13 @@ from lab.algorithm.base import AlgorithmOptions
 from lab.algorithm.dqn import QNetOptions
 from lab.algorithm.on_policy import OnPolicy
 from lab.algorithm.setup import Setup
+from lab.core.options import Fraction, Options, PerRow, PositiveCount
+from lab.core.registry import register
 from lab.memory.rollout import Rollout
 from lab.ops.distributions import epsilon_greedy, pick
 from lab.ops.returns import lambda_return
 from lab.ops.schedules import Schedule
 from lab.ops.streams import Streams
-from lab.options import Fraction, Options, PerRow, PositiveCount
-from lab.registry import register
 
 
 class PQNOptions(AlgorithmOptions):

@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 
 from lab.algorithm.dqn import DQN, DQNOptions
+from lab.core.options import NonNegative, Options, PositiveCount, idle_if
+from lab.core.registry import register
 from lab.memory.base import Sample
 from lab.net.heads import Head
 from lab.net.network import Network
 from lab.ops.distributions import pick
 from lab.ops.losses import quantile_huber_loss
 from lab.ops.streams import Streams
-from lab.options import NonNegative, Options, PositiveCount, idle_if
-from lab.registry import register
 
 
 class QRDQNOptions(DQNOptions):

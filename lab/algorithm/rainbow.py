@@ -8,14 +8,14 @@ from torch import Tensor
 
 from lab.algorithm.dqn import DQN, DQNOptions
 from lab.algorithm.setup import Setup
+from lab.core.options import Options, Positive, PositiveCount, Real, idle_if
+from lab.core.registry import register
 from lab.memory.base import Sample
 from lab.net.heads import Head
 from lab.net.network import Network
 from lab.ops.distributions import allowed, pick
 from lab.ops.returns import project_onto
 from lab.ops.streams import Streams
-from lab.options import Options, Positive, PositiveCount, Real, idle_if
-from lab.registry import register
 
 SLIVER = 1e-6
 

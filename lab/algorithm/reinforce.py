@@ -10,13 +10,13 @@ from lab.algorithm.metrics import Metrics
 from lab.algorithm.on_policy import OnPolicy, OnPolicyOptions
 from lab.algorithm.setup import Setup
 from lab.algorithm.stochastic import Stochastic
+from lab.core.options import NonNegative, PerRow, PositiveCount
+from lab.core.registry import register
 from lab.memory.rollout import Rollout
 from lab.net.options import NetOptions, PolicyHeadOptions
 from lab.ops.distributions import Distribution
 from lab.ops.returns import discounted_sum
 from lab.ops.schedules import Schedule
-from lab.options import NonNegative, PerRow, PositiveCount
-from lab.registry import register
 
 
 class ReinforceOptions(RowDiscount, OnPolicyOptions):

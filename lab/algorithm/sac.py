@@ -11,6 +11,8 @@ from lab.algorithm.off_policy import DelayedActorOptions, OffPolicyActorCritic
 from lab.algorithm.setup import Setup
 from lab.algorithm.stochastic import StateDependentOptions, Stochastic
 from lab.algorithm.temperature import SoftNetOptions, Temperature, TemperatureOptions
+from lab.core.options import Count, NonNegative, Options, PerRow, PositiveCount, idle_if, key_error
+from lab.core.registry import register
 from lab.memory.base import Sample
 from lab.net.heads import Head, HeadName
 from lab.net.network import Network
@@ -18,8 +20,6 @@ from lab.net.options import TargetOptions
 from lab.ops.distributions import Distribution, SquashedNormal
 from lab.ops.losses import symlog
 from lab.ops.schedules import crossed
-from lab.options import Count, NonNegative, Options, PerRow, PositiveCount, idle_if, key_error
-from lab.registry import register
 from lab.spaces.actions import ActionKind
 
 

@@ -11,12 +11,12 @@ from lab.algorithm.exploration import ExplorationOptions, exploration_defaults, 
 from lab.algorithm.metrics import Metrics
 from lab.algorithm.on_policy import OnPolicy, OnPolicyOptions
 from lab.algorithm.setup import Setup
+from lab.core.registry import register
 from lab.memory.base import Transition
 from lab.memory.rollout import Rollout
 from lab.ops.distributions import pick
 from lab.ops.returns import td_target
 from lab.ops.streams import Streams
-from lab.registry import register
 
 
 class SARSAOptions(RowDiscount, ExplorationOptions, OnPolicyOptions):

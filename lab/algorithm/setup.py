@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from lab import options as base_options
+from lab.core import options as base_options
+from lab.core.options import per_row_keys
+from lab.core.registry import Choice
+from lab.core.row_values import RowNumber, plain
 from lab.memory.rewards import RewardScale
 from lab.net import options as net_options
 from lab.net.factory import NetFactory
-from lab.options import per_row_keys
-from lab.registry import Choice
-from lab.row_values import RowNumber, plain
 from lab.spaces.spaces import Spaces
 
 

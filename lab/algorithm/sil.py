@@ -9,12 +9,12 @@ from lab.algorithm.metrics import Metrics
 from lab.algorithm.policy_value import PolicyValue, PolicyValueOptions
 from lab.algorithm.ppo import PPO, PPOOptions
 from lab.algorithm.setup import Setup
+from lab.core.options import NonNegative, PerRow, PositiveCount
+from lab.core.registry import register
 from lab.memory.base import Sample, Transition
 from lab.memory.replay import BatchOptions
 from lab.memory.returns import ReturnReplay
 from lab.memory.rollout import Rollout
-from lab.options import NonNegative, PerRow, PositiveCount
-from lab.registry import register
 
 
 class ImitationOptions(PolicyValueOptions):

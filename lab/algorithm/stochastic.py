@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from lab.algorithm.base import Algorithm
-from lab.errors import SpecError
+from lab.core.errors import SpecError
+from lab.core.options import Options, PositiveCount, idle_if
 from lab.net.heads import Head, HeadName, StateDependentHead
 from lab.net.network import Network
 from lab.ops.distributions import Distribution
 from lab.ops.streams import Streams
-from lab.options import Options, PositiveCount, idle_if
 
 
 class StateDependentOptions(Options):

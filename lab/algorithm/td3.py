@@ -5,8 +5,8 @@ from typing import ClassVar
 from torch import Tensor
 
 from lab.algorithm.ddpg import DDPG, DDPGOptions
-from lab.options import NonNegative, Options, PerRow, PositiveCount, idle_if
-from lab.registry import register
+from lab.core.options import NonNegative, Options, PerRow, PositiveCount, idle_if
+from lab.core.registry import register
 
 
 class TD3Options(DDPGOptions):

@@ -5,9 +5,9 @@ from typing import ClassVar
 from torch import Tensor
 
 from lab.algorithm.td3 import TD3, TD3Options
+from lab.core.options import Fraction, NonNegative, Options, PerRow
+from lab.core.registry import register
 from lab.memory.base import Sample
-from lab.options import Fraction, NonNegative, Options, PerRow
-from lab.registry import register
 
 
 class TD3BCOptions(TD3Options):

@@ -9,10 +9,21 @@ from pydantic import model_validator
 from torch import Tensor
 
 from lab.algorithm.setup import Setup
+from lab.core.options import (
+    Count,
+    Fraction,
+    NonNegative,
+    Options,
+    PerRow,
+    Positive,
+    PositiveCount,
+    Real,
+    idle_if,
+    key_error,
+)
+from lab.core.state import Stateful
 from lab.net.options import CriticOptions, NetOptions, PolicyHeadOptions
 from lab.net.stepper import new_stepper
-from lab.options import Count, Fraction, NonNegative, Options, PerRow, Positive, PositiveCount, Real, idle_if, key_error
-from lab.state import Stateful
 
 AUTO_RATIO = 0.6
 

@@ -6,11 +6,11 @@ from pydantic import model_validator
 from torch import Tensor
 
 from lab.algorithm.sac import SACOptions, SoftActorCritic
+from lab.core.options import Count, Options, PositiveCount, idle_if
+from lab.core.registry import register
 from lab.memory.base import Sample
 from lab.net.heads import Head
 from lab.ops.losses import quantile_huber_loss
-from lab.options import Count, Options, PositiveCount, idle_if
-from lab.registry import register
 
 
 class TQCOptions(SACOptions):

@@ -3,12 +3,12 @@
 import numpy as np
 from torch import Tensor
 
-from lab import options as base_options
 from lab.algorithm.base import Algorithm
 from lab.algorithm.setup import Setup
+from lab.core import options as base_options
+from lab.core.registry import register
 from lab.memory.base import Transition
 from lab.ops.streams import Streams
-from lab.registry import register
 
 
 @register

@@ -16,7 +16,7 @@ from typing import Any
 
 from lab.cli.modes import dispatch
 from lab.cli.usage import check_usage
-from lab.errors import RunError, SpecError, SpecWarning, describe_with_place
+from lab.core.errors import RunError, SpecError, SpecWarning, describe_with_place
 
 DONE, FAILED, BAD_USAGE, INTERRUPTED = 0, 1, 2, 130
 

@@ -6,7 +6,7 @@ from argparse import Namespace
 from typing import Any
 
 from lab.cli.targets import spec_target
-from lab.errors import SpecError, SpecWarning
+from lab.core.errors import SpecError, SpecWarning
 from lab.spaces.spaces import Spaces
 from lab.spec.assignments import parse_assignments
 from lab.spec.derived import derived_paths

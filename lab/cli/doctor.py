@@ -14,7 +14,7 @@ import torch
 
 import lab
 from lab.compile.toolchain import cache_folder, kernels
-from lab.errors import SpecError, describe
+from lab.core.errors import SpecError, describe
 from lab.train import devices, resources
 
 SHORT, TIMED, TOLERANCE = 256, 20_480, 1e-3

@@ -2,10 +2,10 @@
 
 from argparse import Namespace
 
-from lab.analysis.inventory import list_runs
-from lab.analysis.wording import brief, counted, number
 from lab.cli.modes import data_dir
-from lab.errors import SpecError
+from lab.core.errors import SpecError
+from lab.results.inventory import list_runs
+from lab.results.wording import brief, counted, number
 from lab.spec.assignments import parse_assignments
 
 

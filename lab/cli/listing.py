@@ -4,7 +4,7 @@ import shutil
 import textwrap
 from argparse import Namespace
 
-from lab.errors import SpecError, suggest
+from lab.core.errors import SpecError, suggest
 from lab.spec.catalog import DEFAULTS_NOTE, Entry, catalog
 from lab.spec.files import shipped_specs
 from lab.spec.load import load_spec

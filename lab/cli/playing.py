@@ -13,12 +13,13 @@ from typing import Any
 from rich.console import Console
 from rich.progress import track
 
-from lab.analysis.statistics import mean_interval
 from lab.cli.modes import data_dir
 from lab.cli.targets import is_run, run_folder
+from lab.core.errors import SpecError
+from lab.core.extras import require_extra
+from lab.core.processes import torch_threads
+from lab.core.secrecy import masked
 from lab.env.make import has_display
-from lab.errors import SpecError
-from lab.extras import require_extra
 from lab.policy import export
 from lab.policy.choosing import find_policy, find_trial, read_for_use, run_of, runs_with_policies, sound_sessions
 from lab.policy.episodes import PlayedEpisode, score, with_overrides
@@ -26,8 +27,7 @@ from lab.policy.playback import Playback
 from lab.policy.recording import DatasetRecorder
 from lab.policy.saved import SavedPolicy
 from lab.policy.scoring import by_column
-from lab.processes import torch_threads
-from lab.secrecy import masked
+from lab.results.statistics import mean_interval
 from lab.spec.assignments import parse_assignments
 from lab.spec.load import load_specs
 from lab.store.files import write_atomic

@@ -9,7 +9,7 @@ from pathlib import Path
 from lab.cli.modes import data_dir, dispatch
 from lab.cli.targets import spec_target
 from lab.cli.usage import check_usage
-from lab.errors import SpecError, blaming
+from lab.core.errors import SpecError, blaming
 from lab.spec.assignments import parse_assignments
 from lab.spec.load import load_spec, load_specs
 from lab.spec.read import read_file

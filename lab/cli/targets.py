@@ -5,7 +5,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from lab.cli.modes import data_dir
-from lab.errors import SpecError
+from lab.core.errors import SpecError
 
 
 def spec_target(targets: list[str], mode: str) -> tuple[str, str | None]:

@@ -4,8 +4,8 @@ from argparse import Namespace
 from pathlib import Path
 
 from lab.cli.targets import run_target, spec_target
+from lab.core.errors import SpecError
 from lab.env.make import has_display
-from lab.errors import SpecError
 from lab.experiment.run import resume_run, start_run
 from lab.spec.assignments import parse_assignments
 from lab.spec.load import load_specs
@@ -50,8 +50,8 @@ def _start(mode: str, targets: list[str], arguments: Namespace) -> bool:
 
 
 def _conclude(path: Path) -> bool:
-    from lab.analysis.run import load_run
-    from lab.analysis.table import results_table, show
+    from lab.report.run import load_run
+    from lab.report.table import results_table, show
 
     run = load_run(path)
     show(results_table(run))

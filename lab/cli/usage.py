@@ -3,7 +3,7 @@
 import argparse
 import os
 
-from lab.errors import SpecError, suggest
+from lab.core.errors import SpecError, suggest
 
 _WRITING = ("set", "data_dir")
 _PICKING = ("trial", "session", "which")

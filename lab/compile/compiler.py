@@ -15,9 +15,9 @@ from lab.compile.cuda_graph import CudaGraph
 from lab.compile.frozen import Value, Watch
 from lab.compile.program import Program
 from lab.compile.recording import Recorder, Recording, mapped
-from lab.errors import Untraceable, describe
+from lab.core.errors import Untraceable, describe
+from lab.core.state import Stateful
 from lab.ops.streams import Streams, to_device
-from lab.state import Stateful
 
 Results = dict[str, Tensor]
 Method = Callable[..., Results]

@@ -14,7 +14,7 @@ import torch
 from pydantic import BaseModel
 from torch import Tensor
 
-from lab.state import generator_state, is_generator
+from lab.core.state import generator_state, is_generator
 
 _LIBRARIES = frozenset(("lab", "torch", "numpy", "pydantic", "typing_extensions", *sys.stdlib_module_names))
 _EFFECTS = ("print", "open", "write", "breakpoint")

@@ -17,7 +17,7 @@ from lab.compile.lowering import lowered
 from lab.compile.recording import Call, Recording, found_in, mapped
 from lab.compile.toolchain import holding_python, kernels
 from lab.compile.views import Buffer, View
-from lab.errors import Untraceable
+from lab.core.errors import Untraceable
 
 BRIEF = 100_000
 """Operations that take about as long as a switch between threads."""

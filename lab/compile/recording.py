@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lab.compile.views import Buffer, View
-from lab.errors import Untraceable
+from lab.core.errors import Untraceable
 
 aten = torch.ops.aten
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from lab.errors import SpecError, describe
-from lab.secrecy import expanded
+from lab.core.errors import SpecError, describe
+from lab.core.secrecy import expanded
 
 HINT = 'Where it needs a tuple or an array in place of a list, write {"$tuple": [...]} or {"$array": [...]}.'
 

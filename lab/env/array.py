@@ -7,14 +7,14 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from lab import registry
 from lab.compile.arrays import compiled_on
+from lab.core import registry
+from lab.core.state import State
 from lab.env.arguments import decoded
 from lab.env.base import Copies, Step
 from lab.env.info import logged_keys
 from lab.spaces.spaces import Spaces
 from lab.spec.env_options import EnvOptions
-from lab.state import State
 
 
 class ArrayEnv:

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lab.core.state import State
 from lab.spaces.spaces import Columns
-from lab.state import State
 
 
 class Step(NamedTuple):

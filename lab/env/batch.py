@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lab.core.state import State, Stateful, capture, restore
 from lab.env.array import ArrayCopies, find_array_env
 from lab.env.base import Copies, Fault
 from lab.env.copy import MakeEnv
@@ -19,7 +20,6 @@ from lab.env.vector_copies import VectorCopies
 from lab.memory.base import Transition
 from lab.spaces.spaces import Columns, Spaces
 from lab.spec.env_options import EnvOptions
-from lab.state import State, Stateful, capture, restore
 
 FEW = 64
 

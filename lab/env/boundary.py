@@ -9,7 +9,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from lab.errors import describe_with_place
+from lab.core.errors import describe_with_place
 from lab.spaces.spaces import Spaces
 
 LATE_MASK = "action_mask"

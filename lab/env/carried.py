@@ -10,7 +10,7 @@ import gymnasium as gym
 import numpy as np
 import torch
 
-from lab.state import State, capture, generator_state, has_state_dict, is_generator, restore, set_generator_state
+from lab.core.state import State, capture, generator_state, has_state_dict, is_generator, restore, set_generator_state
 
 GLOBAL_GENERATORS = ("python", "numpy", "torch")
 _DEPTH = 3

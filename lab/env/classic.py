@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from lab.core.registry import register
 from lab.env.array import ArrayEnv
-from lab.registry import register
 
 Randoms = Sequence[np.random.Generator]
 Outcome = tuple[np.ndarray, np.ndarray]

@@ -11,7 +11,7 @@ import cloudpickle
 import gymnasium as gym
 from gymnasium.envs.registration import load_env_creator
 
-from lab import registry
+from lab.core import registry
 from lab.spec.imports import run_imports
 
 

@@ -7,6 +7,8 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from lab.core.errors import describe_with_place
+from lab.core.state import State
 from lab.env import boundary
 from lab.env.boundary import EnvFault
 from lab.env.carried import Carried, OwnGlobals
@@ -15,11 +17,9 @@ from lab.env.goals import GoalTap
 from lab.env.statistics import Statistics
 from lab.env.vector import OneCopy
 from lab.env.wrappers import OwnReturn, find_wrapper
-from lab.errors import describe_with_place
 from lab.spaces.masks import mask_in
 from lab.spaces.spaces import Spaces
 from lab.spec.env_options import EnvOptions, is_atari
-from lab.state import State
 
 MakeEnv = Callable[[], gym.Env[Any, Any]]
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 from gymnasium.vector import AsyncVectorEnv
 
+from lab.core.errors import SpecError, describe, suggest
 from lab.env.layers import has, parts
-from lab.errors import SpecError, describe, suggest
 from lab.spec.env_options import EnvOptions
 
 

@@ -6,15 +6,15 @@ from typing import Any
 import numpy as np
 from gymnasium.wrappers import TimeLimit
 
+from lab.core.errors import SpecError
+from lab.core.state import State
 from lab.env.base import Step
 from lab.env.boundary import EnvFault
 from lab.env.copy import Copy
 from lab.env.gym_copies import GymCopies
 from lab.env.layers import parts
 from lab.env.team import Game
-from lab.errors import SpecError
 from lab.spaces.masks import KEYS, mask_in
-from lab.state import State
 
 MOST_MOVES = 10_000
 Rival = Callable[[np.ndarray, int, int], np.ndarray]

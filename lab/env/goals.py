@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 
+from lab.core.errors import SpecError, describe_with_place
 from lab.env import boundary
 from lab.env.boundary import EnvFault
 from lab.env.carried import GLOBAL_GENERATORS, OwnGlobals
 from lab.env.layers import has, parts
-from lab.errors import SpecError, describe_with_place
 from lab.spaces.spaces import Columns, Spaces
 
 KEY = "agent.memory.name: HindsightReplay"

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from lab.core.state import State
 from lab.env.base import Copies, Fault, Step
 from lab.env.boundary import EnvFault
 from lab.env.copy import Copy, MakeEnv
@@ -16,7 +17,6 @@ from lab.env.info import keys_to_read, numbers_in
 from lab.env.make import make_env
 from lab.spaces.spaces import Columns, Spaces
 from lab.spec.env_options import EnvOptions
-from lab.state import State
 
 NOBODY = -1
 Marker = Callable[[int], None]

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from pydash import get
 
+from lab.core.state import Stateful
 from lab.env.boundary import EnvFault
 from lab.spaces.spaces import Columns, Spaces
 from lab.spec.env_options import EnvOptions
-from lab.state import Stateful
 
 UNASKED = {"is_success": "last"}
 _COMBINED: dict[str, Any] = {

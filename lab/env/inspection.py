@@ -14,6 +14,8 @@ import numpy as np
 from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode
 
+from lab.core.errors import RunError, SpecError, describe_with_place, suggest
+from lab.core.secrecy import scrubbed
 from lab.env import arguments, boundary
 from lab.env.array import find_array_env, first_step
 from lab.env.boundary import EnvFault
@@ -27,9 +29,7 @@ from lab.env.make import form_of, make_env, takes_width
 from lab.env.statistics import watch_wrappers
 from lab.env.team import FirstSeat
 from lab.env.vector import DECLARE, OneCopy, lane
-from lab.errors import RunError, SpecError, describe_with_place, suggest
 from lab.ops.streams import Streams
-from lab.secrecy import scrubbed
 from lab.spaces.actions import Actions
 from lab.spaces.masks import mask_flags, mask_in, mask_path, random_action, require_known_order
 from lab.spaces.observations import Observations

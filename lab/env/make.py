@@ -13,13 +13,13 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.vector import VectorEnv
 
-from lab import registry
+from lab.core import registry
+from lab.core.errors import SpecError, describe, describe_with_place, suggest
+from lab.core.extras import require_extra
 from lab.env import arguments
 from lab.env.curriculum import Progress, tell
 from lab.env.vector import OneCopy, is_envpool
 from lab.env.wrappers import AllSteps, FrameSkip, MaskInInfo, OwnReturn, Pictures
-from lab.errors import SpecError, describe, describe_with_place, suggest
-from lab.extras import require_extra
 from lab.spec.env_options import EnvOptions, WrapperOptions, is_atari
 
 _EXTRAS = {"gymnasium.envs.box2d": ("box2d", "Box2D"), "gymnasium.envs.mujoco": ("mujoco", "mujoco")}

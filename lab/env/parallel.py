@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from lab.core.processes import end_child, process_context, start_child
+from lab.core.state import State
 from lab.env.base import Copies, Fault, Step
 from lab.env.carried import GlobalDraws
 from lab.env.components import ShippedComponents
 from lab.env.gym_copies import NOBODY, GymCopies, Marker
-from lab.processes import end_child, process_context, start_child
 from lab.spaces.spaces import Columns, Spaces
 from lab.spec.env_options import EnvOptions
-from lab.state import State
 
 WORTHWHILE_SECONDS = 600e-6
 """A vector step that is quicker than this loses more to messages between processes than it gains."""

@@ -12,10 +12,10 @@ import gymnasium as gym
 import numpy as np
 from torch import Tensor
 
+from lab.core.state import State, capture, has_state_dict, restore
 from lab.env.layers import has, stacks
 from lab.spaces.spaces import Spaces
 from lab.spec.env_options import EnvOptions
-from lab.state import State, capture, has_state_dict, restore
 
 _DEPTH = 3
 

@@ -9,18 +9,18 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 
+from lab.core.errors import SpecError
+from lab.core.state import Stateful
 from lab.env import boundary
 from lab.env.base import Step
 from lab.env.boundary import EnvFault
 from lab.env.copy import Copy
 from lab.env.gym_copies import GymCopies
 from lab.env.layers import owner_of
-from lab.errors import SpecError
 from lab.memory.base import Transition
 from lab.spaces.actions import Actions
 from lab.spaces.masks import KEYS, allowed_action, mask_in
 from lab.spaces.spaces import Columns
-from lab.state import Stateful
 
 
 class Game(gym.Env[Any, Any]):

@@ -8,9 +8,9 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import concatenate, create_empty_array
 
+from lab.core.errors import SpecError
 from lab.env.boundary import EnvFault
 from lab.env.layers import has, owner_of, stacks
-from lab.errors import SpecError
 from lab.spaces.actions import Actions
 from lab.spaces.masks import KEYS, allowed_action, mask_in
 from lab.spaces.spaces import Spaces

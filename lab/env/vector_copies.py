@@ -9,6 +9,8 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 from pydash import get
 
+from lab.core.errors import describe_with_place
+from lab.core.state import State, capture, has_state_dict, restore
 from lab.env import boundary
 from lab.env.base import Copies, Fault, Step
 from lab.env.boundary import EnvFault
@@ -17,11 +19,9 @@ from lab.env.info import logged_keys, numbers_in
 from lab.env.make import make_vector
 from lab.env.statistics import Statistics
 from lab.env.vector import Lanes, lane, require_idle
-from lab.errors import describe_with_place
 from lab.spaces.masks import KEYS, mask_in
 from lab.spaces.spaces import Columns, Spaces
 from lab.spec.env_options import EnvOptions
-from lab.state import State, capture, has_state_dict, restore
 
 
 class _Vector(NamedTuple):

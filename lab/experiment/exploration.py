@@ -13,12 +13,12 @@ from typing import Any
 
 import pydash
 
-from lab.analysis.ranking import standings_by_task
-from lab.analysis.tasks import task_key
-from lab.analysis.trial import TrialResult
-from lab.errors import SpecError
+from lab.core.errors import SpecError
 from lab.experiment.on_ray import OnRay, Roster
 from lab.experiment.trial import Trial
+from lab.results.ranking import standings_by_task
+from lab.results.tasks import task_key
+from lab.results.trial import TrialResult
 from lab.search.dispatch import Routine, Running
 from lab.search.population import parents, perturbed, take_over
 from lab.search.pruning import Pruner

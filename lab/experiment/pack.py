@@ -17,11 +17,11 @@ from pathlib import Path
 from typing import Any
 
 from lab.agent import Agent
+from lab.core.processes import end_child, how_it_ended, torch_threads
+from lab.core.row_values import RowsDiffer
 from lab.env.components import ShippedComponents
 from lab.env.gym_copies import NOBODY
 from lab.experiment.session import GPU_FULL, after_mishap, run_worker, work
-from lab.processes import end_child, how_it_ended, torch_threads
-from lab.row_values import RowsDiffer
 from lab.spec.spec import Spec
 from lab.store.checkpoints import Checkpoints, checkpoint_frames, latest_group
 from lab.store.migrations import upgrade_checkpoint

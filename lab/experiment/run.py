@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from lab.algorithm.base import AlgorithmOptions
-from lab.errors import Interrupted, RunError, SpecError, blaming, describe
+from lab.core.errors import Interrupted, RunError, SpecError, blaming, describe
+from lab.core.secrecy import expanded
 from lab.experiment.pack import Pack
 from lab.experiment.trial import Trial, deliver
 from lab.memory.datasets import fingerprint
-from lab.secrecy import expanded
 from lab.spaces.spaces import Spaces
 from lab.spec.derived import derived_paths
 from lab.spec.meta_options import LabelOptions
@@ -227,7 +227,7 @@ def _carry_out(folder: RunFolder, work: Work | None) -> Path:
         with catching_signals() as interrupt:
             if work:
                 _record_outcome(folder, work, interrupt)
-            from lab.analysis.report import write_report
+            from lab.report.report import write_report
 
             write_report(folder.path)
     except KeyboardInterrupt:

@@ -8,12 +8,12 @@ import logging
 
 import pydash
 
-from lab.analysis.ranking import is_flattered, no_single_winner, standings, standings_by_task
-from lab.analysis.tasks import sets_task
-from lab.analysis.trial import TrialResult, read_trials
 from lab.experiment.exploration import Exploration, discard_checkpoints
 from lab.experiment.on_ray import OnRay
 from lab.ops.streams import derive_seed
+from lab.results.ranking import is_flattered, no_single_winner, standings, standings_by_task
+from lab.results.tasks import sets_task
+from lab.results.trial import TrialResult, read_trials
 from lab.search.dispatch import Routine
 from lab.spec.search_space import SearchSpace
 from lab.spec.spec import Spec

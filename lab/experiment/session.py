@@ -17,19 +17,19 @@ import numpy as np
 import torch
 from threadpoolctl import threadpool_limits
 
+from lab.core.errors import describe, describe_with_place
+from lab.core.processes import keep_freed_memory, quieten_stdout, torch_threads
+from lab.core.row_values import RowsDiffer
+from lab.core.state import State
 from lab.env.boundary import LATE_MASK
 from lab.env.carried import GLOBAL_GENERATORS, GlobalDraws, OwnGlobals
 from lab.env.gym_copies import NOBODY
 from lab.env.parallel import Helpers
-from lab.errors import describe, describe_with_place
 from lab.ops.schedules import crossed
 from lab.ops.streams import Purpose, derive_seed
-from lab.processes import keep_freed_memory, quieten_stdout, torch_threads
-from lab.row_values import RowsDiffer
 from lab.spaces.spaces import Spaces
 from lab.spec.resolve import resolve
 from lab.spec.spec import Spec
-from lab.state import State
 from lab.store.checkpoints import Checkpoints, moved_to, rewind_to_common_frame
 from lab.store.logs import Report
 from lab.store.migrations import upgrade_checkpoint

@@ -12,15 +12,15 @@ from typing import Any
 
 import pydash
 
-from lab.analysis.ranking import standings
-from lab.analysis.settings import differing
-from lab.analysis.tasks import sets_task, task_settings
-from lab.analysis.trial import TrialResult, read_trials
-from lab.errors import SpecError, blaming
+from lab.core.errors import SpecError, blaming
 from lab.experiment.exploration import Exploration, discard_checkpoints
 from lab.experiment.on_ray import OnRay
 from lab.experiment.search import FRESH_SEEDS
 from lab.ops.streams import derive_seed
+from lab.results.ranking import standings
+from lab.results.settings import differing
+from lab.results.tasks import sets_task, task_settings
+from lab.results.trial import TrialResult, read_trials
 from lab.search.dispatch import Routine
 from lab.search.placement import env_key
 from lab.search.sampling import Sampler

@@ -9,8 +9,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from lab.errors import describe
-from lab.secrecy import scrubbed
+from lab.core.errors import describe
+from lab.core.secrecy import scrubbed
 from lab.spec.spec import Spec
 from lab.store.log_writer import Table
 from lab.store.logs import Report

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lab import options as base_options
+from lab.core import options as base_options
+from lab.core.state import Stateful
 from lab.memory.rewards import Array, RewardScale
 from lab.ops.streams import Streams
 from lab.spaces.spaces import Columns, Spaces
-from lab.state import Stateful
 
 MemoryKind = Literal["rollout", "episodes", "replay", "sequences"]
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from lab.errors import SpecError, blaming, describe
-from lab.extras import require_extra
+from lab.core.errors import SpecError, blaming, describe
+from lab.core.extras import require_extra
 from lab.memory.base import Transition
 from lab.memory.demo_episodes import TimeLimit
 from lab.memory.demo_fields import Fields

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from lab.errors import SpecError
+from lab.core.errors import SpecError
 from lab.memory.demo_fields import Fields
 from lab.spaces.spaces import Spaces
 

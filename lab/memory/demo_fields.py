@@ -9,7 +9,7 @@ from functools import cache
 
 import numpy as np
 
-from lab.errors import SpecError
+from lab.core.errors import SpecError
 from lab.spaces.leaves import Path
 
 NAMES = {

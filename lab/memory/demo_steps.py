@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from lab.errors import SpecError
+from lab.core.errors import SpecError
 from lab.memory.base import Transition
 from lab.memory.demo_episodes import NONE, Episodes, TimeLimit
 from lab.memory.demo_fields import Fields

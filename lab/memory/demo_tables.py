@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from charset_normalizer import from_bytes
 
-from lab.errors import SpecError
+from lab.core.errors import SpecError
 from lab.memory.demo_fields import Fields, field_of
 
 _ENCODINGS = ["utf_8", "cp1252", "utf_16", "utf_16_le", "utf_16_be", "utf_32"]

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from lab.errors import SpecError
+from lab.core.errors import SpecError
 from lab.memory.base import MemorySetup
 from lab.spaces.spaces import Columns
 

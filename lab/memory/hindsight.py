@@ -5,12 +5,12 @@ from typing import Literal
 
 import numpy as np
 
+from lab.core.options import NonNegative, PerRow, Real
+from lab.core.registry import register
 from lab.memory.base import MemorySetup, Sample, Transition
 from lab.memory.goals import Goals
 from lab.memory.replay import Replay, ReplayOptions
 from lab.ops.streams import Streams
-from lab.options import NonNegative, PerRow, Real
-from lab.registry import register
 
 
 class HindsightOptions(ReplayOptions):

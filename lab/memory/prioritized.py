@@ -3,14 +3,14 @@
 import numpy as np
 from torch import Tensor
 
+from lab.core.options import Fraction, NonNegative, PerRow, idle_if
+from lab.core.registry import register
+from lab.core.row_values import evaluated
+from lab.core.state import State, Stateful, capture
 from lab.memory.base import MemorySetup, Sample
 from lab.memory.replay import Replay, ReplayOptions
 from lab.ops.schedules import Schedule
 from lab.ops.streams import Streams
-from lab.options import Fraction, NonNegative, PerRow, idle_if
-from lab.registry import register
-from lab.row_values import evaluated
-from lab.state import State, Stateful, capture
 
 
 class SumTree(Stateful):

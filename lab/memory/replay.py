@@ -7,12 +7,12 @@ import numpy as np
 from pydantic import Field
 
 from lab.compile.arrays import compiled_like
-from lab.errors import SpecError
+from lab.core.errors import SpecError
+from lab.core.options import Count, Options, PositiveCount, count_up_to
+from lab.core.registry import register
 from lab.memory.base import MemorySetup, Sample
 from lab.memory.ring import Ring, RingMemory
 from lab.ops.streams import Streams
-from lab.options import Count, Options, PositiveCount, count_up_to
-from lab.registry import register
 
 MOST_DRAWS = 1000
 

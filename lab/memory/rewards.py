@@ -6,10 +6,10 @@ from typing import TypeVar
 import numpy as np
 from torch import Tensor
 
+from lab.core.row_values import Column
+from lab.core.state import Stateful
 from lab.ops.moments import RunningMoments
 from lab.ops.streams import to_device
-from lab.row_values import Column
-from lab.state import Stateful
 
 Array = TypeVar("Array", np.ndarray, Tensor)
 

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from lab.compile.arrays import take
+from lab.core.regrouping import Part
+from lab.core.state import State, Stateful, capture
 from lab.memory.base import Memory, MemorySetup, Transition
 from lab.ops.streams import to_device
-from lab.regrouping import Part
 from lab.spaces.spaces import Columns
-from lab.state import State, Stateful, capture
 
 
 class Ring(Stateful):

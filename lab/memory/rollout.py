@@ -6,10 +6,10 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 from torch import Tensor
 
+from lab.core.options import Fraction, Options, PositiveCount
+from lab.core.registry import register
 from lab.memory.base import MemoryKind, MemorySetup, Transition
 from lab.memory.ring import Ring, RingMemory
-from lab.options import Fraction, Options, PositiveCount
-from lab.registry import register
 
 FIRST_SIZE = 100_000
 

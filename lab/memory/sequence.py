@@ -5,13 +5,13 @@ from typing import Annotated, ClassVar
 import numpy as np
 from torch import Tensor
 
-from lab.errors import SpecError
+from lab.core.errors import SpecError
+from lab.core.options import Options, PositiveCount, count_up_to
+from lab.core.registry import register
 from lab.memory.base import MemoryKind, MemorySetup
 from lab.memory.ring import Ring, RingMemory
 from lab.memory.rollout import Rollout
 from lab.ops.streams import Streams
-from lab.options import Options, PositiveCount, count_up_to
-from lab.registry import register
 
 
 class SequenceOptions(Options):

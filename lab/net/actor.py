@@ -4,9 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lab.core.state import Stateful
 from lab.net.network import Network
 from lab.ops.streams import to_device
-from lab.state import Stateful
 
 
 class Actor(Stateful):

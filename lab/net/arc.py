@@ -6,11 +6,11 @@ import torch
 from pydantic import BeforeValidator, Field
 from torch import Tensor, nn
 
-from lab.errors import SpecError, describe
+from lab.core.errors import SpecError, describe
+from lab.core.options import Options, match_name
+from lab.core.registry import register
 from lab.net.base import Activation, Inputs, Net
 from lab.net.renorm import BatchRenorm1d
-from lab.options import Options, match_name
-from lab.registry import register
 
 _RENORM = "LazyBatchRenorm1d"
 _LAYERS = {name: cls for name, cls in vars(nn).items() if isinstance(cls, type) and issubclass(cls, nn.Module)}

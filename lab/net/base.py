@@ -7,8 +7,8 @@ from typing import Annotated, ClassVar
 from pydantic import BeforeValidator
 from torch import Tensor, nn
 
-from lab import options as base_options
-from lab.options import match_name
+from lab.core import options as base_options
+from lab.core.options import match_name
 
 ACTIVATIONS: dict[str, type[nn.Module]] = {
     cls.__name__.lower(): cls

@@ -8,13 +8,13 @@ import torch
 from pydantic import AfterValidator, Field
 from torch import Tensor, nn
 
-from lab.errors import SpecError
+from lab.core.errors import SpecError
+from lab.core.options import Count
+from lab.core.registry import register
 from lab.net import patches
 from lab.net.base import ACTIVATIONS, Inputs, Net
 from lab.net.mlp import NormOptions, Widths, dense_layers
 from lab.net.renorm import BatchRenorm1d
-from lab.options import Count
-from lab.registry import register
 
 
 def _complete_row(row: list[int]) -> list[int]:

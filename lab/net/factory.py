@@ -10,8 +10,10 @@ import torch
 from pydantic import TypeAdapter, ValidationError
 from torch import nn
 
-from lab import registry
-from lab.errors import SpecError, describe_with_place
+from lab.core import registry
+from lab.core.errors import SpecError, describe_with_place
+from lab.core.registry import Choice, options_of
+from lab.core.state import State, Stateful, restore
 from lab.net.base import Net, takes_default_init
 from lab.net.heads import Head, HeadName, named_head
 from lab.net.model import Model
@@ -24,9 +26,7 @@ from lab.net.stack import Stack
 from lab.net.stepper import new_stepper
 from lab.net.torch_optimizer import OptimizerSpec
 from lab.ops.streams import Purpose, derive_seed
-from lab.registry import Choice, options_of
 from lab.spaces.actions import Actions
-from lab.state import State, Stateful, restore
 
 NetChoice = Choice[TrainingOptions]
 

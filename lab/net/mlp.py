@@ -7,11 +7,11 @@ from typing import Annotated, Self
 from pydantic import Field, model_validator
 from torch import nn
 
-from lab.errors import SpecError
+from lab.core.errors import SpecError
+from lab.core.options import Options, count_up_to, key_error
+from lab.core.registry import register
 from lab.net.base import ACTIVATIONS, Activation, Inputs, Net
 from lab.net.renorm import BatchRenorm1d
-from lab.options import Options, count_up_to, key_error
-from lab.registry import register
 
 MAX_WEIGHTS = 500_000_000
 Width = Annotated[int, *count_up_to(65_536)]

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lab.core.state import Stateful
 from lab.net.base import Inputs
 from lab.ops.moments import RunningMoments
 from lab.spaces.observations import Observations
-from lab.state import Stateful
 
 
 class Observer(Stateful):

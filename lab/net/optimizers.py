@@ -11,8 +11,8 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from lab.options import Fraction, NonNegative, Options, PerRow, Positive, PositiveCount, Real, idle_if
-from lab.row_values import in_use
+from lab.core.options import Fraction, NonNegative, Options, PerRow, Positive, PositiveCount, Real, idle_if
+from lab.core.row_values import in_use
 
 Decay = Annotated[Real, Field(ge=0, lt=1)]
 Moments = dict[str, Tensor]

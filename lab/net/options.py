@@ -4,12 +4,12 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, model_validator
 
+from lab.core.options import Fraction, Options, PerRow, Positive, PositiveCount, Real, idle_if, key_error, match_name
 from lab.net.base import Activation
 from lab.net.optimizers import Adam
 from lab.net.torch_optimizer import OptimizerSpec
 from lab.ops.losses import LossSpec, MSELoss
 from lab.ops.schedules import RateSchedulerSpec
-from lab.options import Fraction, Options, PerRow, Positive, PositiveCount, Real, idle_if, key_error, match_name
 
 INITIALISERS = ("orthogonal_", "xavier_uniform_", "xavier_normal_", "kaiming_uniform_", "kaiming_normal_")
 Initialiser = Annotated[str, BeforeValidator(lambda name: match_name(f"{str(name).rstrip('_')}_", INITIALISERS))]

@@ -7,12 +7,12 @@ import torch
 from pydantic import BeforeValidator, model_validator
 from torch import Tensor, nn
 
+from lab.core.options import count_up_to, key_error, match_name
+from lab.core.registry import register
 from lab.net.base import Broadcast, Inputs, Net
 from lab.net.conv import ConvRows, ImageEncoder
 from lab.net.mlp import LayerOptions, Width, Widths, dense_layers
 from lab.net.renorm import BatchRenorm1d
-from lab.options import count_up_to, key_error, match_name
-from lab.registry import register
 
 _GATES = {"GRU": 3, "LSTM": 4, "RNN": 1}
 

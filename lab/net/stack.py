@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from torch.backends import cudnn
 from torch.nn import functional as F
 
+from lab.core.state import Stateful
 from lab.net import patches
 from lab.net.base import ACTIVATIONS, Broadcast
 from lab.net.conv import ImageEncoder
 from lab.net.dense import Dense
 from lab.net.heads import Head, HeadReader
 from lab.net.model import Model
-from lab.state import Stateful
 
 Layer = Callable[..., Any]
 _DETERMINISTIC = ("lab.net", "torch.nn.modules.container", "torch.nn.modules.conv", "torch.nn.modules.batchnorm")

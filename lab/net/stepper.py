@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lab.core.row_values import Column, column, evaluated
+from lab.core.state import State, Stateful, capture, restore
 from lab.net.optimizers import Optimizer
 from lab.net.torch_optimizer import TorchOptimizer
 from lab.ops.schedules import RateScheduler
-from lab.row_values import Column, column, evaluated
-from lab.state import State, Stateful, capture, restore
 
 Shapes = Sequence[tuple[int, ...]]
 

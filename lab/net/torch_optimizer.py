@@ -8,9 +8,9 @@ import torch
 from pydantic import BeforeValidator, ConfigDict, SerializeAsAny, model_validator
 from torch import Tensor
 
-from lab.errors import describe, suggest
+from lab.core.errors import describe, suggest
+from lab.core.options import NonNegative, key_error, match_name, one_of
 from lab.net.optimizers import OPTIMIZERS, Optimizer
-from lab.options import NonNegative, key_error, match_name, one_of
 
 TORCH_OPTIMIZERS: dict[str, Any] = {
     name: cls

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from lab.options import NonNegative, Options, Positive, one_of
+from lab.core.options import NonNegative, Options, Positive, one_of
 
 
 def clipped_surrogate(ratio: Tensor, advantage: Tensor, clip: Tensor | float) -> Tensor:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from lab.state import Stateful
+from lab.core.state import Stateful
 
 
 class RunningMoments(Stateful):

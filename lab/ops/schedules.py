@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, model_validator
 
-from lab.options import (
+from lab.core.options import (
     Count,
     Fraction,
     NonNegative,

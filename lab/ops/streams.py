@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lab.errors import Untraceable
-from lab.state import Stateful
+from lab.core.errors import Untraceable
+from lab.core.state import Stateful
 
 BLOCK = 4096
 Source = Callable[[str, tuple[int, ...]], Tensor]

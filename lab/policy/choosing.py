@@ -8,10 +8,10 @@ from pathlib import Path
 
 from pydash import get
 
-from lab.errors import SpecError, SpecWarning
+from lab.core.errors import SpecError, SpecWarning
+from lab.core.secrecy import unmasked
 from lab.policy.policy import Policy
 from lab.policy.saved import SavedPolicy
-from lab.secrecy import unmasked
 from lab.store.files import numbered_folders
 from lab.store.policy_files import no_policy, read_policy_file
 from lab.store.records import read_record
@@ -121,8 +121,8 @@ def runs_with_policies(data_dir: Path, names: set[str]) -> list[Path]:
 
 
 def _best_trial(run: Path) -> int:
-    from lab.analysis.ranking import no_single_winner, standings
-    from lab.analysis.trial import read_trials
+    from lab.results.ranking import no_single_winner, standings
+    from lab.results.trial import read_trials
 
     trials = read_trials(run)
     if (best := next((trial for trial in standings(trials) if trial.scored), None)) is None:

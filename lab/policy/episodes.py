@@ -9,11 +9,11 @@ from typing import Any
 import gymnasium as gym
 import torch
 
+from lab.core.errors import RunError, SpecError, describe_with_place
 from lab.env import boundary
 from lab.env.batch import EnvBatch
 from lab.env.carried import GLOBAL_GENERATORS, OwnGlobals
 from lab.env.make import form_of
-from lab.errors import RunError, SpecError, describe_with_place
 from lab.ops.streams import Purpose, env_seed
 from lab.policy.saved import SavedPolicy
 from lab.policy.scoring import greedy_episodes, most_steps

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lab.errors import RunError, SpecError, describe
-from lab.extras import require_extra
+from lab.core.errors import RunError, SpecError, describe
+from lab.core.extras import require_extra
+from lab.core.secrecy import masked
 from lab.policy.saved import SavedPolicy
 from lab.policy.standalone import Standalone
-from lab.secrecy import masked
 from lab.store.records import FORMAT_VERSION
 
 FORMATS = ("pt2", "onnx")

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from lab.errors import SpecError, describe
+from lab.core.errors import SpecError, describe
 from lab.policy.choosing import find_policy, read_policy
 from lab.policy.episodes import Env, PlayedEpisode, open_env, play, with_overrides
 from lab.policy.saved import SavedPolicy

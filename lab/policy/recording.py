@@ -11,7 +11,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector.utils import concatenate, create_empty_array
 
-from lab.errors import SpecError
+from lab.core.errors import SpecError
 from lab.memory.datasets import flattened
 from lab.policy.episodes import Env, PlayedEpisode, open_env, play
 from lab.policy.saved import SavedPolicy

@@ -8,18 +8,18 @@ from typing import Any
 
 import gymnasium as gym
 
-from lab import registry
 from lab.agent import Agent
+from lab.core import registry
+from lab.core.errors import SpecError, blaming, describe
+from lab.core.processes import torch_threads
+from lab.core.secrecy import VARIABLE
+from lab.core.state import State, restore
 from lab.env.make import make_env
 from lab.env.statistics import Statistics
-from lab.errors import SpecError, blaming, describe
-from lab.processes import torch_threads
-from lab.secrecy import VARIABLE
 from lab.spaces.spaces import Spaces
 from lab.spec.env_options import EnvOptions
 from lab.spec.imports import run_imports
 from lab.spec.resolve import resolve
-from lab.state import State, restore
 
 _COMPONENTS: tuple[tuple[registry.Kind, str, str], ...] = (
     ("algorithm", "algorithm", "name"),

@@ -11,11 +11,11 @@ import numpy as np
 
 from lab.agent import Agent
 from lab.algorithm.base import Algorithm
+from lab.core.state import State
 from lab.env.batch import EnvBatch, Episode
 from lab.env.info import UNASKED
 from lab.ops.streams import Purpose, Streams, derive_seed, env_seed
 from lab.spec.spec import Spec
-from lab.state import State
 
 LONGEST, ENDLESS = 150_000, 30_000
 """An episode that no limit ends gets the first number of steps. Once one has needed more, they get the second."""

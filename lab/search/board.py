@@ -16,8 +16,8 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from lab.analysis.trial import TrialResult
-from lab.analysis.wording import brief, duration, short_paths
+from lab.results.trial import TrialResult
+from lab.results.wording import brief, duration, short_paths
 from lab.spec.spec import Spec
 from lab.store.logs import Report
 from lab.train.console import LINE_SECONDS

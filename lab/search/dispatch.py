@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 import cloudpickle
 
-from lab.errors import RunError
+from lab.core.errors import RunError
 from lab.search.errand import Order, read_news
 from lab.search.placement import Reservation
 from lab.search.ray_process import RayProcess

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Protocol, get_args
 
-from lab.errors import SpecError, SpecWarning, describe
+from lab.core.errors import SpecError, SpecWarning, describe
 from lab.search.mirror import Mirror
 from lab.search.shipping import Shipment
 from lab.store.trial_record import DIED, Failure, SessionState

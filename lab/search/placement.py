@@ -5,8 +5,8 @@ from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
 from lab.agent import Agent
-from lab.errors import SpecError
-from lab.processes import torch_threads
+from lab.core.errors import SpecError
+from lab.core.processes import torch_threads
 from lab.spaces.spaces import Spaces
 from lab.spec.packing import pack_key
 from lab.spec.search_options import MAX_TRIALS

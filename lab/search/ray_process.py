@@ -17,7 +17,7 @@ from typing import IO, Any
 
 import psutil
 
-from lab.errors import RunError, SpecError, describe
+from lab.core.errors import RunError, SpecError, describe
 from lab.search.placement import Node, Reservation
 from lab.train import devices, resources
 

@@ -12,10 +12,10 @@ import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution
 from optuna.trial import TrialState
 
-from lab.analysis.tasks import sets_task
-from lab.analysis.trial import TrialResult
-from lab.errors import SpecError, describe
+from lab.core.errors import SpecError, describe
 from lab.ops.streams import derive_seed
+from lab.results.tasks import sets_task
+from lab.results.trial import TrialResult
 from lab.spec.search_options import sampler_class
 from lab.spec.search_space import Choices, SearchSpace
 from lab.spec.spec import Spec

@@ -12,7 +12,7 @@ from gymnasium import spaces
 from torch import Tensor
 from torch.nn import functional as F
 
-from lab.errors import SpecError
+from lab.core.errors import SpecError
 from lab.ops.distributions import FORBIDDEN, Categorical, Distribution, Mixed, MultiCategorical, Normal, allowed
 from lab.ops.streams import Streams
 from lab.spaces.leaves import Path, nested

@@ -11,7 +11,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from lab.errors import SpecError
+from lab.core.errors import SpecError
 from lab.spaces.images import convert_image
 
 Path = tuple[str | int, ...]

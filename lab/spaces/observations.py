@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from lab.errors import SpecError
+from lab.core.errors import SpecError
 from lab.spaces.leaves import Leaf, Path, leaves_of
 
 

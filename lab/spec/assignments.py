@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from lab.errors import SpecError, blaming
+from lab.core.errors import SpecError, blaming
 from lab.spec.read import parse
 
 

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 from pydantic.fields import FieldInfo
 
-from lab import registry
 from lab.algorithm.temperature import EntropyAnneal
+from lab.core import registry
+from lab.core.options import Options, per_row_keys
+from lab.core.registry import options_of
 from lab.net.optimizers import OPTIMIZERS
 from lab.net.torch_optimizer import TorchOptimizer
 from lab.ops.losses import LOSSES
 from lab.ops.schedules import RATE_SCHEDULERS, Schedule
-from lab.options import Options, per_row_keys
-from lab.registry import options_of
 from lab.spec.env_options import EnvOptions, SelfPlayOptions, WrapperOptions
 from lab.spec.meta_options import EvalOptions, MetaOptions, ScoreOptions, ValueChange
 from lab.spec.schema import model_schema

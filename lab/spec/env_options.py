@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from lab.core.options import Fraction, Options, PerRow, Positive, PositiveCount, Real, count_up_to, key_error
 from lab.ops.schedules import Schedule
-from lab.options import Fraction, Options, PerRow, Positive, PositiveCount, Real, count_up_to, key_error
 
 Side = Annotated[int, *count_up_to(4096)]
 _PIXEL_DEFAULTS = {"image_downsize": [84, 84]}

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lab.errors import SpecError, suggest
+from lab.core.errors import SpecError, suggest
 from lab.spec.read import SUFFIXES, read_file
 
 _PACKAGE = Path(__file__).resolve().parents[1]

@@ -11,9 +11,9 @@ from typing import Any
 
 import pydash
 
-from lab.errors import SpecError, SpecWarning
+from lab.core.errors import SpecError, SpecWarning
+from lab.core.options import Options
 from lab.ops.schedules import Schedule
-from lab.options import Options
 from lab.spec.resolve import resolve
 from lab.spec.spec import Spec
 

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
-from lab.errors import RunError, SpecError, describe_with_place
+from lab.core.errors import RunError, SpecError, describe_with_place
 
 _as_imported: dict[Path, dict[Path, bytes]] = {}
 """For each imported file, its content and that of the files behind it, when it ran."""

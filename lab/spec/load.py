@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from lab.errors import SpecError, SpecWarning, blaming, suggest
+from lab.core.errors import SpecError, SpecWarning, blaming, suggest
 from lab.spec.files import SpecFile
 from lab.spec.idle import chosen, idle_in_blocks, warn_of
 from lab.spec.overrides import apply_overrides

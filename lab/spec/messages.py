@@ -6,9 +6,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from lab import registry
+from lab.core import registry
+from lab.core.options import Options
 from lab.net.optimizers import Adam
-from lab.options import Options
 from lab.spec.env_options import EnvOptions
 from lab.spec.meta_options import MetaOptions
 

@@ -4,8 +4,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from lab.errors import suggest
-from lab.options import Count, Options, PositiveCount, Real, count_up_to, key_error
+from lab.core.errors import suggest
+from lab.core.options import Count, Options, PositiveCount, Real, count_up_to, key_error
 from lab.spec.search_options import SearchOptions
 
 MAX_SESSIONS, MAX_EPISODES = 1024, 1_000_000

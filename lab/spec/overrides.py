@@ -8,7 +8,7 @@ from typing import Any
 
 import pydash
 
-from lab.errors import SpecError
+from lab.core.errors import SpecError
 from lab.net.optimizers import OPTIMIZERS
 from lab.ops.losses import LOSSES
 from lab.ops.schedules import RATE_SCHEDULERS

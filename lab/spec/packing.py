@@ -4,9 +4,9 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from lab.errors import SpecError, blaming
-from lab.registry import Choice, is_built_in
-from lab.row_values import RowNumber, fixed_part, merged
+from lab.core.errors import SpecError, blaming
+from lab.core.registry import Choice, is_built_in
+from lab.core.row_values import RowNumber, fixed_part, merged
 from lab.spec.load import with_values
 from lab.spec.spec import Spec
 

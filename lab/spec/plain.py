@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from lab.errors import SpecError
+from lab.core.errors import SpecError
 
 MAX_DEPTH = 64
 MAX_VALUES = 50_000

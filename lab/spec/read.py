@@ -10,7 +10,7 @@ from typing import Any
 
 from charset_normalizer import from_bytes
 
-from lab.errors import SpecError, SpecWarning, blaming
+from lab.core.errors import SpecError, SpecWarning, blaming
 from lab.spec.plain import TOO_DEEP, plain, walk
 
 MAX_BYTES = 1_000_000

@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from lab.errors import SpecError
+from lab.core.errors import SpecError
 from lab.spec.plain import MAX_DEPTH, MAX_VALUES, TOO_DEEP, TOO_MANY
 from lab.spec.read import Block, syntax_error
 

@@ -8,14 +8,14 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from lab import registry
 from lab.algorithm.off_policy import OffPolicy
-from lab.errors import SpecError, blaming, suggest
+from lab.core import registry
+from lab.core.errors import SpecError, blaming, suggest
+from lab.core.options import Options, over_default
+from lab.core.registry import Choice, options_of
+from lab.core.secrecy import VARIABLE, is_secret
 from lab.net.base import takes_default_init
 from lab.net.options import CriticOptions, SharedBodyOptions, TrainingOptions
-from lab.options import Options, over_default
-from lab.registry import Choice, options_of
-from lab.secrecy import VARIABLE, is_secret
 from lab.spec.env_options import EnvOptions
 from lab.spec.imports import locate_imports, run_imports
 from lab.spec.messages import explain, hint, shown, with_home

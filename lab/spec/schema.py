@@ -4,15 +4,15 @@ from typing import Any
 
 from pydantic.json_schema import GenerateJsonSchema
 
-from lab import registry
+from lab.core import registry
+from lab.core.options import Options
+from lab.core.registry import options_of
 from lab.net.base import ACTIVATIONS
 from lab.net.optimizers import OPTIMIZERS, Optimizer
 from lab.net.options import INITIALISERS, TrainingOptions
 from lab.net.torch_optimizer import TORCH_OPTIMIZERS, TorchOptimizer
 from lab.ops.losses import Loss
 from lab.ops.schedules import RateScheduler, Schedule
-from lab.options import Options
-from lab.registry import options_of
 from lab.spec.env_options import EnvOptions, WrapperOptions
 from lab.spec.meta_options import MetaOptions
 from lab.spec.plain import walk

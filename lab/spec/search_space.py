@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from statistics import NormalDist
 from typing import Any
 
-from lab.errors import SpecError, blaming, suggest
+from lab.core.errors import SpecError, blaming, suggest
 from lab.spec.derived import derived_paths, with_derived
 from lab.spec.idle import Reasons, idle_in_blocks, warn_of
 from lab.spec.load import with_values

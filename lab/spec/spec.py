@@ -4,9 +4,9 @@ import copy
 from dataclasses import dataclass, field
 from typing import Any
 
+from lab.core.registry import Choice
 from lab.net.options import NetOptions, TrainingOptions
 from lab.ops.streams import derive_seed
-from lab.registry import Choice
 from lab.spec.env_options import EnvOptions
 from lab.spec.meta_options import MetaOptions
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import pydash
 
-from lab.errors import SpecError, SpecWarning, blaming, suggest
+from lab.core.errors import SpecError, SpecWarning, blaming, suggest
 from lab.spec.derived import as_written
 from lab.spec.load import spec_from_dict
 from lab.spec.meta_options import LabelOptions

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator
 
-from lab.options import Options, count_up_to, key_error
+from lab.core.options import Options, count_up_to, key_error
 from lab.spec.meta_options import MAX_SESSIONS
 from lab.spec.plain import walk
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from lab.errors import SpecError
+from lab.core.errors import SpecError
 from lab.spec.plain import MAX_TEXT, walk
 
 _VARIABLE = re.compile(r"\$\{(\w+)\}")

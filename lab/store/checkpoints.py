@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from lab.errors import describe
+from lab.core.errors import describe
 from lab.store.files import replacing
 from lab.store.records import FORMAT_VERSION, require_format
 

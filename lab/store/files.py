@@ -9,7 +9,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import IO
 
-from lab.errors import SpecError
+from lab.core.errors import SpecError
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from lab.errors import SpecError
+from lab.core.errors import SpecError
 from lab.store.records import is_finished, read_record
 
 if TYPE_CHECKING:

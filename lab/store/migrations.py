@@ -9,10 +9,10 @@ from lab.algorithm.acer import ACER
 from lab.algorithm.policy_value import PolicyValue
 from lab.algorithm.ppo import PPO
 from lab.algorithm.sil import SelfImitation
+from lab.core.state import State
 from lab.memory.prioritized import PrioritizedReplay, SumTree
 from lab.spaces.spaces import Spaces
 from lab.spec.spec import Spec
-from lab.state import State
 
 ARRAY = "__array__"
 

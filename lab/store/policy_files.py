@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lab.errors import SpecError, describe
-from lab.secrecy import masked
+from lab.core.errors import SpecError, describe
+from lab.core.secrecy import masked
+from lab.core.state import capture
 from lab.spaces.spaces import Spaces
-from lab.state import capture
 from lab.store.checkpoints import Damaged, load_tensors, save_tensors
 from lab.store.migrations import upgrade_policy
 from lab.store.records import require_format

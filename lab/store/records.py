@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from lab.errors import SpecError
+from lab.core.errors import SpecError
 from lab.store.files import write_atomic
 
 FORMAT_VERSION = 3

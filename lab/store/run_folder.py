@@ -13,7 +13,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from lab.errors import SpecError
+from lab.core.errors import SpecError
 from lab.spec.imports import stand_ins
 from lab.spec.spec import Spec
 from lab.store.files import numbered_folders

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from lab.secrecy import scrubbed
+from lab.core.secrecy import scrubbed
 from lab.spec.spec import Spec
 from lab.store.records import FORMAT_VERSION, read_record, write_json
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import gymnasium as gym
 
-from lab import registry
+from lab.core import registry
 from lab.spec.imports import files_behind, folder_apart, is_users_file
 from lab.spec.spec import Spec
 from lab.store.files import write_atomic

@@ -8,7 +8,7 @@ import torch
 
 from lab.agent import Agent
 from lab.algorithm.base import discount_of
-from lab.errors import SpecError, suggest
+from lab.core.errors import SpecError, suggest
 from lab.ops.streams import Purpose, env_seed
 from lab.spec.spec import Spec
 from lab.testing.shown import with_demos

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from pydash import pick
 
+from lab.core.errors import SpecError
+from lab.core.processes import torch_threads
 from lab.env.inspection import spaces_of
-from lab.errors import SpecError
-from lab.processes import torch_threads
 from lab.spec.resolve import AGENT_KEYS, resolve
 from lab.spec.spec import Spec
 from lab.train.group import SessionGroup

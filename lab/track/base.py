@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 
 from pydash import omit
 
-from lab import options as base_options
-from lab.analysis.settings import flatten
+from lab.core import options as base_options
+from lab.results.settings import flatten
 from lab.store.files import write_atomic
 from lab.store.logs import Report
 from lab.store.records import read_record
@@ -59,7 +59,7 @@ def metrics(report: Report) -> dict[str, float]:
 
 def final_score(folder: Path) -> dict[str, float]:
     """The trial's score and its interval, as in summary.csv, as far as they are defined."""
-    from lab.analysis.trial import TrialResult
+    from lab.results.trial import TrialResult
 
     estimate = TrialResult(folder.parent, int(folder.name[1:])).score
     named = zip(("score", "score_low", "score_high"), estimate, strict=True)

@@ -7,9 +7,9 @@ import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from lab.errors import SpecError, describe
-from lab.registry import Choice
-from lab.secrecy import masked, scrubbed
+from lab.core.errors import SpecError, describe
+from lab.core.registry import Choice
+from lab.core.secrecy import masked, scrubbed
 from lab.spec.spec import Spec
 from lab.store.files import folder_stem
 from lab.store.logs import Report

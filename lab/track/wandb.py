@@ -5,9 +5,9 @@ import re
 from pathlib import Path
 from typing import Any, Literal
 
-from lab.extras import require_extra
-from lab.options import Options
-from lab.registry import register
+from lab.core.extras import require_extra
+from lab.core.options import Options
+from lab.core.registry import register
 from lab.store.logs import Report
 from lab.track.base import Tracker, final_labels, final_score, flat_spec, metrics, run_id
 

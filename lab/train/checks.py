@@ -7,11 +7,11 @@ from functools import partial
 from typing import Literal
 
 from lab.agent import CANNOT_SKIP, Agent
+from lab.core.errors import SpecError, SpecWarning, blaming
+from lab.core.processes import apart, torch_threads
 from lab.env.inspection import Findings, inspect_env
 from lab.env.make import load_env_code
-from lab.errors import SpecError, SpecWarning, blaming
 from lab.ops.streams import Purpose, env_seed
-from lab.processes import apart, torch_threads
 from lab.spaces.spaces import Spaces
 from lab.spec.env_options import EnvOptions
 from lab.spec.packing import at_frame, check_value_schedule

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from lab.errors import SpecError
+from lab.core.errors import SpecError
 from lab.spaces.spaces import Spaces
 from lab.store.checkpoints import Checkpoints, require_known_format
 from lab.store.files import numbered_folders

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 
 from lab.agent import Agent
+from lab.core.state import State
 from lab.env.base import Fault
 from lab.env.batch import EnvBatch
 from lab.ops.streams import Streams
 from lab.policy.scoring import ENDLESS, LONGEST, Pulse, Totals, add_to, greedy_episodes, means, most_steps
 from lab.spaces.spaces import Spaces
 from lab.spec.spec import Spec
-from lab.state import State
 from lab.train.session_record import Session
 
 RANDOM_EPISODES = 100

@@ -18,10 +18,10 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lab import processes
 from lab.agent import CPU, Agent
 from lab.compile.recording import found_in
-from lab.errors import RunError, SpecError
+from lab.core import processes
+from lab.core.errors import RunError, SpecError
 from lab.memory.base import Transition
 from lab.spaces.spaces import Spaces
 from lab.spec.packing import pack_key

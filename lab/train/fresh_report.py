@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 from time import monotonic
 
-from lab.errors import describe
+from lab.core.errors import describe
 from lab.store.files import numbered_folders
 
 log = logging.getLogger("lab")
@@ -22,7 +22,7 @@ class FreshReport:
             return
         if not self.cost and waited < SECONDS_FOR_EACH_TRIAL * len(numbered_folders(self.run, "t")):
             return  # a guess, until it has been timed
-        from lab.analysis.report import write_report  # the end of the run would import this anyway
+        from lab.report.report import write_report  # the end of the run would import this anyway
 
         began = monotonic()
         try:

@@ -10,18 +10,18 @@ import torch
 from pydash import get, pick
 
 from lab.agent import CPU, Agent
+from lab.core.regrouping import Part, regrouped
+from lab.core.state import State, Stateful
 from lab.env.base import Fault
 from lab.env.batch import EnvBatch
 from lab.env.parallel import Helpers
 from lab.ops.schedules import crossed
 from lab.ops.streams import Purpose, derive_seed, env_seed
 from lab.policy.scoring import Pulse, means
-from lab.regrouping import Part, regrouped
 from lab.spaces.spaces import Spaces
 from lab.spec.env_options import EnvOptions
 from lab.spec.packing import at_frame
 from lab.spec.spec import Spec
-from lab.state import State, Stateful
 from lab.store.logs import Report
 from lab.store.trial_record import Failure, SessionState, Status
 from lab.train.evaluation import CUT, GOAL_EPISODES, USUAL_EPISODES, evaluate, training_misleads

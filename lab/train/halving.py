@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from lab.processes import torch_threads
-from lab.regrouping import Part, regrouped
+from lab.core.processes import torch_threads
+from lab.core.regrouping import Part, regrouped
+from lab.core.state import State
 from lab.spaces.spaces import Spaces
 from lab.spec.spec import Spec
-from lab.state import State
 from lab.store.checkpoints import Checkpoints
 from lab.store.migrations import upgrade_checkpoint
 from lab.train.group import SessionGroup, frame_of

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from lab import registry
 from lab.agent import Agent
+from lab.core import registry
+from lab.core.errors import SpecWarning
 from lab.env.array import find_array_env
-from lab.errors import SpecWarning
 from lab.net.base import ACTIVATIONS
 from lab.net.heads import GaussianHead, StateDependentHead
 from lab.net.renorm import BatchRenorm1d

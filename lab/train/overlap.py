@@ -14,11 +14,11 @@ import torch
 from lab.agent import Agent
 from lab.algorithm.behaviour import Behaviour
 from lab.algorithm.off_policy import OffPolicy
+from lab.core.errors import SpecError
+from lab.core.state import Stateful
 from lab.env.batch import EnvBatch
-from lab.errors import SpecError
 from lab.memory.base import Transition
 from lab.ops.streams import Purpose, Streams, derive_seed, to_device
-from lab.state import Stateful
 
 Steps = list[tuple[Any, ...]]
 """Each is a transition's fields, the net's outputs that chose its action, and its columns."""

@@ -9,10 +9,10 @@ from typing import Any
 
 from lab.agent import Agent
 from lab.compile.toolchain import NoKernels, kernels
+from lab.core.errors import SpecWarning
 from lab.env import parallel
 from lab.env.array import find_array_env
 from lab.env.inspection import Findings
-from lab.errors import SpecWarning
 from lab.spaces.spaces import Spaces
 from lab.spec.spec import Spec
 from lab.train import devices, resources

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from lab.errors import SpecError
-from lab.secrecy import is_secret
+from lab.core.errors import SpecError
+from lab.core.secrecy import is_secret
 from lab.spec.derived import as_written, derived_paths
 from lab.spec.load import spec_from_dict
 from lab.spec.search_options import PBT

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from lab.agent import Agent
-from lab.errors import SpecError
+from lab.core.errors import SpecError
+from lab.core.state import Stateful
 from lab.net.network import Network
 from lab.ops.streams import Purpose, Streams, derive_seed, to_device
-from lab.state import Stateful
 
 
 def check_self_play(agent: Agent) -> None:

@@ -3,9 +3,9 @@
 from statistics import fmean
 from typing import Any
 
+from lab.core.state import Stateful
 from lab.env.batch import Episode
 from lab.policy.scoring import Totals, add_to
-from lab.state import Stateful
 from lab.store.trial_record import Failure, SessionState, Status
 
 RECENT = 100

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydash import flatten_deep
 
-from lab.options import Options
+from lab.core.options import Options
 from lab.spec.spec import Spec
 
 BLOCKS = ("algorithm", "memory", "net", "critic_net")

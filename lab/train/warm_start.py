@@ -10,11 +10,11 @@ from pydash import get, has
 from torch import Tensor
 
 from lab.agent import Agent
-from lab.errors import SpecError, SpecWarning, blaming
+from lab.core.errors import SpecError, SpecWarning, blaming
+from lab.core.state import State
 from lab.policy.choosing import find_trial, read_policy, sound_sessions
 from lab.policy.saved import SavedPolicy
 from lab.spaces.spaces import Spaces
-from lab.state import State
 
 KEY = "meta.init_from"
 _UNSEEN_KEYS = (

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from lab import processes
+from lab.core import processes
 from lab.env.gym_copies import NOBODY
 from lab.train.events import Event, Reply
 from lab.train.job import Gauge, Job

@@ -87,7 +87,7 @@ def test_a_heads_own_parameters_are_trained_for_each_session():
 @pytest.mark.slow
 @pytest.mark.parametrize("algorithm", OWN)
 def test_own_parts_resume_exactly_and_export(algorithm, tmp_path, monkeypatch):
-    monkeypatch.setattr("lab.analysis.report.write_report", lambda path: None)
+    monkeypatch.setattr("lab.report.report.write_report", lambda path: None)
     imports = [variant_kit.__file__, str(EXAMPLES / "rnd_ppo.py")]
     meta = {"imports": imports, "max_session": 2, "log_frequency": 20, "eval": {"episodes": 0}, "compile": True}
     spec = raw_spec(hasty(algorithm), {"name": OWN[algorithm], "max_frame": 120}, meta, net=SMALL)
@@ -106,7 +106,7 @@ def test_own_parts_resume_exactly_and_export(algorithm, tmp_path, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("algorithm", OWN)
 def test_own_parts_go_through_a_packed_search_as_they_train_alone(algorithm, tmp_path, monkeypatch, shared_ray):
-    monkeypatch.setattr("lab.analysis.report.write_report", lambda path: None)
+    monkeypatch.setattr("lab.report.report.write_report", lambda path: None)
     meta = {"imports": [variant_kit.__file__, str(EXAMPLES / "rnd_ppo.py")], "max_session": 2, "compile": True}
     meta |= {"log_frequency": 40, "search_pack": 2, "search_retrain": 0, "eval": {"episodes": 1, "max_t": 10}}
     spec = raw_spec(hasty(algorithm), {"name": OWN[algorithm], "max_frame": 80}, meta, net=SMALL)

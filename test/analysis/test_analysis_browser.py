@@ -8,9 +8,9 @@ import subprocess
 import pytest
 from synthetic_runs import HOSTILE, hostile_search, search_run, train_run
 
-from lab.analysis.compare import write_comparison
-from lab.analysis.lineup import Lineup
-from lab.analysis.report import write_report
+from lab.report.compare import write_comparison
+from lab.report.report import write_report
+from lab.results.lineup import Lineup
 
 BROWSER = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(BROWSER is None, reason="Chromium is not on PATH")]

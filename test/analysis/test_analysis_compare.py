@@ -1,13 +1,14 @@
 import pytest
 from synthetic_runs import HOSTILE, add_trial, compare, edit, hostile_search, train_run, write_run
 
-from lab.analysis import contrasts, sections
-from lab.analysis.entrants import enter
-from lab.analysis.lineup import Lineup
-from lab.analysis.methods import methods
-from lab.analysis.page import Page
-from lab.analysis.run import load_run
 from lab.cli import main
+from lab.report import sections
+from lab.report.methods import methods
+from lab.report.page import Page
+from lab.report.run import load_run
+from lab.results import contrasts
+from lab.results.entrants import enter
+from lab.results.lineup import Lineup
 
 
 def pooled(*runs):

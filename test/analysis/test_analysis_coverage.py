@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy.special import ndtr
 
-from lab.analysis import statistics
+from lab.results import statistics
 
 DRAWS = 2000
 TASKS = {  # each task's sessions, mean and spread

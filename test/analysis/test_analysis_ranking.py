@@ -3,8 +3,8 @@ import math
 from rich.console import Console
 from synthetic_runs import add_trial, hostile_search, ranked_trials, search_run, train_run, write_run
 
-from lab.analysis.run import load_run
-from lab.analysis.table import results_table
+from lab.report.run import load_run
+from lab.report.table import results_table
 
 
 def search_of(tmp_path, *trials):

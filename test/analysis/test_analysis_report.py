@@ -16,11 +16,11 @@ from synthetic_runs import (
     write_trial,
 )
 
-from lab.analysis.curves import MAX_POINTS, trial_curve
-from lab.analysis.parameters import importance, searched_scale
-from lab.analysis.report import GRAPHED_TRIALS, write_report
-from lab.analysis.run import load_run
-from lab.analysis.trial import read_trials, searched_paths
+from lab.report.parameters import importance, searched_scale
+from lab.report.report import GRAPHED_TRIALS, write_report
+from lab.report.run import load_run
+from lab.results.curves import MAX_POINTS, trial_curve
+from lab.results.trial import read_trials, searched_paths
 
 pytestmark = pytest.mark.slow
 

@@ -3,9 +3,9 @@ import math
 import numpy as np
 import pytest
 
-from lab.analysis import statistics
-from lab.analysis.contrasts import Significance
-from lab.analysis.statistics import iqm, mean_band, mean_interval, probability_of_improvement
+from lab.results import statistics
+from lab.results.contrasts import Significance
+from lab.results.statistics import iqm, mean_band, mean_interval, probability_of_improvement
 
 
 def test_interval_of_a_mean_is_students():

@@ -12,14 +12,14 @@ from scipy import stats
 from synthetic_runs import HOSTILE, Report, add_trial, compare, edit, study_run, train_run, write_run
 
 import lab
-from lab.analysis import statistics
-from lab.analysis.contrasts import against_best
-from lab.analysis.labels import shortened, traits
-from lab.analysis.lineup import Lineup
-from lab.analysis.paper_tables import latex_text
-from lab.analysis.reference_scores import known_scores
-from lab.analysis.report import write_report
 from lab.cli import main
+from lab.report.paper_tables import latex_text
+from lab.report.report import write_report
+from lab.results import statistics
+from lab.results.contrasts import against_best
+from lab.results.labels import shortened, traits
+from lab.results.lineup import Lineup
+from lab.results.reference_scores import known_scores
 
 ENVS = {"CartPole-v1": "CartPole-v1", "mine": "Mine-v0"}
 AWKWARD = ["a_b & 5% #1 {x} ~^\\ $", "[γ=λ|Δ] <é> --ż 学 *", HOSTILE.replace("\x1b", "")]
@@ -139,7 +139,7 @@ def test_labels_keep_the_part_that_differs():
 
 
 def test_an_array_jobs_runs_pool_and_a_searchs_trials_enter_alone(tmp_path, monkeypatch):
-    monkeypatch.setattr("lab.analysis.compare.write_graphs", lambda *_, **__: None)
+    monkeypatch.setattr("lab.report.compare.write_graphs", lambda *_, **__: None)
     jobs = [train_run(tmp_path / f"job{k}", [score], {"first_seed": k}, seed=k) for k, score in enumerate([1, 2, 6])]
     search = write_run(tmp_path / "search", mode="search", name="tune")
     for number in range(3):

@@ -7,11 +7,11 @@ import sys
 import pytest
 from synthetic_runs import HOSTILE, TRAIN_HEADER, add_trial, hostile_search, train_run, write_run, write_trial
 
-from lab.analysis.metrics import session_metrics
-from lab.analysis.run import load_run
-from lab.analysis.summary import write_summary
-from lab.analysis.trial import read_trials
-from lab.errors import SpecError
+from lab.core.errors import SpecError
+from lab.report.run import load_run
+from lab.results.metrics import session_metrics
+from lab.results.summary import write_summary
+from lab.results.trial import read_trials
 
 WORKED_RETURNS = [[30, 70, 60, 120], [40, 50, 100, 100]]
 
@@ -155,10 +155,13 @@ def test_damaged_table_is_named(tmp_path, text):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("modules", "unwanted"),
-    [("run, ranking, table", {"plotly", "matplotlib"}), ("report, compare", {"matplotlib.pyplot"})],
+    [
+        ("lab.report.run, lab.results.ranking, lab.report.table", {"plotly", "matplotlib"}),
+        ("lab.report.report, lab.report.compare", {"matplotlib.pyplot"}),
+    ],
 )
 def test_analysis_loads_only_the_libraries_it_uses(modules, unwanted):
-    code = f"import sys; from lab.analysis import {modules}; print(*sys.modules)"
+    code = f"import sys; import {modules}; print(*sys.modules)"
     loaded = set(
         subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     )

@@ -5,13 +5,13 @@ import pytest
 from rich.console import Console
 from synthetic_runs import Report, add_trial, compare, edit, train_run, with_bonus, write_run
 
-from lab.analysis.lineup import Lineup
-from lab.analysis.report import write_report
-from lab.analysis.run import load_run
-from lab.analysis.table import results_table
-from lab.analysis.tasks import TASK_KEYS
-from lab.errors import SpecWarning
+from lab.core.errors import SpecWarning
 from lab.policy.choosing import find_trial
+from lab.report.report import write_report
+from lab.report.run import load_run
+from lab.report.table import results_table
+from lab.results.lineup import Lineup
+from lab.results.tasks import TASK_KEYS
 from lab.spec.env_options import EnvOptions
 
 LEARNERS_KEYS = {"max_frame", "num_envs", "image_downsize", "grayscale", "frame_op", "frame_op_len", "reward_scale"}

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from spec_samples import ours, saved, v4, v5
 
-import lab.extras
+import lab.core.extras
 from lab.cli import main, slm_forms
 
 
@@ -38,9 +38,9 @@ def test_a_bad_spec_gets_one_line_and_writes_nothing(tmp_path, capsys, assignmen
 
 
 def test_a_missing_extra_names_its_install_command(tmp_path, capsys, monkeypatch):
-    find = lab.extras.importlib.util.find_spec
+    find = lab.core.extras.importlib.util.find_spec
     monkeypatch.setattr(
-        lab.extras.importlib.util, "find_spec", lambda name, *a: None if name == "Box2D" else find(name, *a)
+        lab.core.extras.importlib.util, "find_spec", lambda name, *a: None if name == "Box2D" else find(name, *a)
     )
     assert main([saved(tmp_path, ours({"env.name": "LunarLander-v3"})), "check"]) == 2
     err = capsys.readouterr().err

@@ -105,7 +105,7 @@ def copies_of(dynamics, compiled, name="Pendulum-v1"):
     "name", ["CartPole-v1", "Pendulum-v1", "Acrobot-v1", "MountainCar-v0", "MountainCarContinuous-v0"]
 )
 def test_array_envs_compile_to_the_same_steps(name):
-    pair = [copies_of(lab.registry.components("array_env")[name](), compiled, name) for compiled in (True, False)]
+    pair = [copies_of(lab.core.registry.components("array_env")[name](), compiled, name) for compiled in (True, False)]
     random, continuous = np.random.default_rng(0), name in ("Pendulum-v1", "MountainCarContinuous-v0")
     for step in range(70):
         action = random.uniform(-1, 1, (5, 1)).astype(np.float32) if continuous else random.integers(2, size=5)
@@ -184,7 +184,7 @@ def test_doctor_tries_each_path_and_fails_if_one_does(capsys, monkeypatch):
     from lab.cli import doctor, main
 
     monkeypatch.setattr(doctor, "TIMED", 5120)
-    monkeypatch.setattr("lab.analysis.report.write_report", lambda path: None)
+    monkeypatch.setattr("lab.report.report.write_report", lambda path: None)
     monkeypatch.setattr(doctor.Doctor, "search", lambda *_: 1 / 0)  # the tests of packs start Ray
     assert main(["doctor"]) == 1
     lines = capsys.readouterr().out.splitlines()[3:]

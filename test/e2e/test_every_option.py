@@ -18,13 +18,13 @@ import torch
 from group_kit import BOX, hasty, sampler, shown, weights
 from gymnasium.spaces import Box, Discrete
 
-from lab import registry
+from lab.core import registry
+from lab.core.errors import SpecError, SpecWarning
+from lab.core.options import Options
 from lab.env.inspection import spaces_of
-from lab.errors import SpecError, SpecWarning
 from lab.net.optimizers import OPTIMIZERS
 from lab.ops.losses import LOSSES
 from lab.ops.schedules import RATE_SCHEDULERS, Schedule
-from lab.options import Options
 from lab.spec.idle import chosen, idle_in_blocks, warn_of
 from lab.spec.meta_options import MetaOptions
 from lab.spec.resolve import resolve

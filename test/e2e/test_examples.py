@@ -83,14 +83,14 @@ def test_own_parts_can_be_searched_and_opening_the_results_runs_no_code(tmp_path
 NOTEBOOK = """
 import json, pathlib, sys
 import torch.multiprocessing
-import lab, lab.processes
+import lab, lab.core.processes
 
 examples = pathlib.Path("examples")
 for cell in ("corridor", "step_cost", "residual_net", "recent_replay", "soft_q", "soft_q"):  # one is run again
     exec((examples / f"{cell}.py").read_text())
 spec = json.loads(sys.argv[1])
 for method in ("fork", "spawn"):
-    lab.processes.process_context = lambda: torch.multiprocessing.get_context(method)
+    lab.core.processes.process_context = lambda: torch.multiprocessing.get_context(method)
     run = lab.run(spec, data_dir=sys.argv[2])
     print(SoftQ.__module__, run.status, run.errors, run.train.q_loss.max(), lab.load_policy(run.path).act([0.5]))
 """

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-from lab.errors import SpecError
-from lab.extras import OLDEST, require_extra
+from lab.core.errors import SpecError
+from lab.core.extras import OLDEST, require_extra
 
 ROOT = Path(__file__).parents[2]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]

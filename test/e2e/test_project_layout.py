@@ -2,6 +2,7 @@ import ast
 import subprocess
 import sys
 from collections import Counter
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -19,44 +20,60 @@ LAYERS = [
     {"train"},
     {"track"},
     {"policy"},
-    {"analysis"},
+    {"report"},
+    {"results"},
     {"store"},
     {"agent"},
     {"env"},
-    {"processes"},
     {"spec"},
     {"algorithm"},
     {"net", "memory"},
     {"compile"},
     {"spaces"},
     {"ops"},
-    {"registry", "rows", "regrouping"},
-    {"row_values"},
-    {"options", "state", "extras", "secrecy"},
-    {"errors"},
+    {"core"},
 ]
 RANK = {name: rank for rank, names in enumerate(LAYERS) for name in names}
 
 
+def module_of(path):
+    return ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+
+
+MODULES = {module_of(path): path for path in (ROOT / "lab").rglob("*.py")}
+
+
 def imports_within_lab(path):
+    """Those inside functions and those for type checkers count too."""
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.ImportFrom):
             assert node.level == 0, f"{path} has a relative import"
-            names = [f"lab.{alias.name}" for alias in node.names] if node.module == "lab" else [node.module]
+            parts = (f"{node.module}.{alias.name}" for alias in node.names)
+            names = [name if name in MODULES else node.module for name in parts]
         else:
             names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-        yield from (name.split(".")[1] for name in names if name.startswith("lab."))
+        yield from (name for name in names if name.startswith("lab."))
 
 
-def part_of(path):
-    return path.relative_to(ROOT / "lab").parts[0].removesuffix(".py")
+IMPORTS = {name: set(imports_within_lab(path)) - {name} for name, path in MODULES.items()}
+
+
+def package_of(module):
+    return [*module.split("."), "__init__"][1]
 
 
 def test_imports_point_one_way():
-    edges = {(part_of(path), target) for path in (ROOT / "lab").rglob("*.py") for target in imports_within_lab(path)}
+    edges = {(package_of(source), package_of(target)) for source in IMPORTS for target in IMPORTS[source]}
     assert ("algorithm", "net") in edges
     assert [(source, target) for source, target in edges if source != target and RANK[target] <= RANK[source]] == []
-    assert {target for source, target in edges if source == "analysis"} <= {"analysis", "errors", "secrecy", "store"}
+    readers = {"report", "results"}
+    assert {target for source, target in edges if source in readers} <= {*readers, "core", "store"}
+
+
+@pytest.mark.parametrize("package", sorted(RANK))
+def test_no_modules_import_each_other_in_a_circle(package):
+    within = {name: targets for name, targets in IMPORTS.items() if package_of(name) == package}
+    assert set(TopologicalSorter(within).static_order()) >= within.keys() != set()
 
 
 @pytest.mark.slow

@@ -5,7 +5,7 @@ import pytest
 from group_kit import shown
 
 import lab
-from lab import registry
+from lab.core import registry
 
 ROOT = Path(__file__).parents[2]
 SHIPPED = sorted(path.stem for path in (ROOT / "specs").glob("*.json"))
@@ -22,7 +22,7 @@ def load_unless_an_extra_is_missing(*arguments):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("error::lab.errors.SpecWarning")
+@pytest.mark.filterwarnings("error::lab.core.errors.SpecWarning")
 @pytest.mark.parametrize("name", SHIPPED)
 def test_every_shipped_spec_builds_without_a_warning(name):
     written = json.loads((ROOT / "specs" / f"{name}.json").read_text())[name]

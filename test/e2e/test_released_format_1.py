@@ -57,7 +57,7 @@ def test_scores_and_greedy_actions_are_the_same(stored, name):
 
 @pytest.mark.parametrize("name", TRAINED)
 def test_training_goes_on_as_it_would_have(stored, name, capsys, monkeypatch):
-    monkeypatch.setattr("lab.analysis.report.write_report", lambda path: None)
+    monkeypatch.setattr("lab.report.report.write_report", lambda path: None)
     path, expected = stored(name)
     # A bias before batch normalisation has only rounding for a gradient, which Adam scales up to whole steps.
     # In own_parts, the release took one more step at its old temperature before it stretched that schedule.

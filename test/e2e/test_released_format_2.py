@@ -46,7 +46,7 @@ def test_scores_and_greedy_actions_are_the_same(stored, name):
 
 @pytest.mark.parametrize("name", TRAINED)
 def test_training_goes_on_as_it_would_have(stored, name, monkeypatch):
-    monkeypatch.setattr("lab.analysis.report.write_report", lambda path: None)
+    monkeypatch.setattr("lab.report.report.write_report", lambda path: None)
     path, expected = stored(name)
     moved = {"agent.demos": str(STORE / "demos.npz")} if "agent.demos" in RUNS[name][1] else {}
     run = lab.resume(path, expected["resume"] | moved)
@@ -58,7 +58,7 @@ def test_training_goes_on_as_it_would_have(stored, name, monkeypatch):
 
 @pytest.mark.parametrize("name", ON_RAY)
 def test_an_interrupted_search_or_study_is_completed(stored, name, monkeypatch, shared_ray):
-    monkeypatch.setattr("lab.analysis.report.write_report", lambda path: None)
+    monkeypatch.setattr("lab.report.report.write_report", lambda path: None)
     path, expected = stored(name)
     before = lab.load_run(path).summary.set_index("trial").stop_reason.dropna()
     run = lab.resume(path)
@@ -108,7 +108,7 @@ EXAMPLES = {
 
 @pytest.mark.parametrize(("file", "name"), [(file, name) for file, names in EXAMPLES.items() for name in names])
 def test_its_examples_run_unchanged(file, name, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("lab.analysis.report.write_report", lambda path: None)
+    monkeypatch.setattr("lab.report.report.write_report", lambda path: None)
     brief = ["-s", "env.max_frame=2200", "-s", "meta.max_session=2", "-s", "meta.eval.frequency=2200"]
     run = lab.load_run(command(capsys, STORE / "examples" / file, name, "train", *brief, "--data-dir", tmp_path))
     assert all(Path(entry).parent == STORE / "examples" for entry in run.spec["meta"]["imports"])

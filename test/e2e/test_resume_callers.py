@@ -19,8 +19,8 @@ pytestmark = pytest.mark.slow
 QUIRKY = {"meta.imports": [str(ROOT / "test/kits/quirky_envs.py")]}
 PRELUDE = """
 import json, multiprocessing, sys
-import lab, lab.analysis.report
-lab.analysis.report.write_report = lambda path: None
+import lab, lab.report.report
+lab.report.report.write_report = lambda path: None
 spec, folder = json.loads(sys.argv[1]), sys.argv[2]
 def train(_=None):
     return lab.run(spec, data_dir=folder).status
@@ -62,14 +62,14 @@ def test_an_env_may_start_processes_and_leave_threads_running(tmp_path):
 
 def test_ids_that_the_script_registered_reach_spawned_workers(tmp_path):
     code = """
-import gymnasium, lab.processes
+import gymnasium, lab.core.processes
 from gymnasium.envs.classic_control import CartPoleEnv
 class Mine(CartPoleEnv):
     pass
 if __name__ == "__main__":
     gymnasium.register("Theirs-v0", "gymnasium_elsewhere:CartPoleEnv")
     gymnasium.register("Mine-v0", "__main__:Mine")
-    lab.processes.process_context = lambda: multiprocessing.get_context("spawn")
+    lab.core.processes.process_context = lambda: multiprocessing.get_context("spawn")
     for spec["env"]["name"] in ("Theirs-v0", "Mine-v0"):
         print(train())
 """
@@ -106,7 +106,7 @@ def stuck_spec(file, at, changes=None):
 @pytest.mark.parametrize("mode", ["train", "dev"])
 def test_a_step_that_hangs_is_named_and_does_not_outlast_sigterm(mode, tmp_path, monkeypatch, capsys, caplog):
     monkeypatch.setattr("lab.train.watched.STOP_SECONDS", 0.3)
-    monkeypatch.setattr("lab.processes.STALL_SECONDS", 0.3)
+    monkeypatch.setattr("lab.core.processes.STALL_SECONDS", 0.3)
     warn, spec = lab.train.watched.log.warning, stuck_spec(file := tmp_path / "hang", 30)
 
     def terminate_once_named(text, *values):

@@ -8,9 +8,9 @@ from group_kit import hasty, raw_spec
 from synthetic_runs import edit, train_run
 
 import lab
-from lab.analysis.lineup import Lineup
 from lab.cli import main
-from lab.secrecy import masked, unmasked
+from lab.core.secrecy import masked, unmasked
+from lab.results.lineup import Lineup
 
 pytestmark = pytest.mark.slow
 pytest.importorskip("pettingzoo")

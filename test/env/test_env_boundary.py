@@ -29,7 +29,7 @@ def quirky(name, **kwargs):
 
 @pytest.fixture(autouse=True)
 def no_report(monkeypatch):
-    monkeypatch.setattr("lab.analysis.report.write_report", lambda path: None)
+    monkeypatch.setattr("lab.report.report.write_report", lambda path: None)
 
 
 @pytest.fixture

@@ -228,7 +228,7 @@ def test_what_cannot_work_is_refused(algorithm, env, message):
 def test_each_kind_trains_plays_and_exports(kind, tmp_path, monkeypatch, capsys):
     from lab.cli import main
 
-    monkeypatch.setattr("lab.analysis.report.write_report", lambda path: None)
+    monkeypatch.setattr("lab.report.report.write_report", lambda path: None)
     algorithm, env = KINDS[kind]
     run = lab.run(raw_spec(hasty(algorithm), env, {"max_session": 1, "eval": {"episodes": 1}}), data_dir=tmp_path)
     assert (

@@ -8,11 +8,11 @@ from group_kit import advance, finish, hasty, raw_spec, reports
 from synthetic_runs import edit, train_run
 
 import lab
-from lab.analysis.grid import Grid
-from lab.analysis.lineup import Lineup
 from lab.cli import main
 from lab.env.inspection import spaces_of
 from lab.env.parallel import Helpers
+from lab.report.grid import Grid
+from lab.results.lineup import Lineup
 from lab.spec.resolve import resolve
 from lab.train.checks import check
 from lab.train.group import SessionGroup

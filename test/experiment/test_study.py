@@ -8,7 +8,7 @@ import pytest
 from search_bench import record
 
 import lab
-from lab.analysis.report import write_report
+from lab.report.report import write_report
 from lab.train import fresh_report
 
 pytestmark = pytest.mark.slow
@@ -23,7 +23,7 @@ SMALL = {
 
 @pytest.fixture(autouse=True)
 def without_graphs(monkeypatch, shared_ray):
-    monkeypatch.setattr("lab.analysis.report.write_graphs", lambda *_, **__: [])
+    monkeypatch.setattr("lab.report.report.write_graphs", lambda *_, **__: [])
 
 
 def assert_alike(ours, theirs):
@@ -115,6 +115,6 @@ def test_the_report_is_kept_fresh_at_a_small_share_of_the_time(tmp_path, monkeyp
         now[0] += 50
 
     monkeypatch.setattr(fresh_report, "monotonic", lambda: now[0])
-    monkeypatch.setattr("lab.analysis.report.write_report", slowly)
+    monkeypatch.setattr("lab.report.report.write_report", slowly)
     lab.run(SMALL, data_dir=tmp_path, callback=an_age_passes)
     assert ["had not ended" in page for page in pages] == [True, True, True, False] and 3 * 3 / now[0] < 0.02

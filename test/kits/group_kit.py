@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from gymnasium.spaces import Box, Discrete
 
-from lab import registry
+from lab.core import registry
 from lab.env.inspection import spaces_of
 from lab.spec.resolve import resolve
 from lab.testing.shown import with_demos

@@ -23,7 +23,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from lab import processes
+from lab.core import processes
 from lab.train import devices
 
 __name__ = "torch.pretend_gpu"  # so that the compiler takes these kernels for torch's, and not for a user's code

@@ -11,7 +11,7 @@ import torch.fx.experimental.symbolic_shapes  # or else each forked worker impor
 from group_kit import shown
 
 import lab
-from lab import registry
+from lab.core import registry
 from lab.ops.streams import Purpose, derive_seed, env_seed
 from lab.spec.resolve import resolve
 
@@ -124,7 +124,7 @@ def contents(folder):
 def no_report(monkeypatch):
     """Drawing the report, and scoring a random policy for it, take longer than these runs do."""
     monkeypatch.setattr("lab.experiment.session.random_return", lambda *_: None)
-    monkeypatch.setattr("lab.analysis.report.write_report", lambda path: None)
+    monkeypatch.setattr("lab.report.report.write_report", lambda path: None)
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import warnings
 
 import pydash
 
-from lab.errors import SpecWarning
+from lab.core.errors import SpecWarning
 from lab.spec.load import spec_from_dict
 
 

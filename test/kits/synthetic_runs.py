@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 from pydash import set_
 
-from lab.analysis.compare import write_comparison
-from lab.analysis.lineup import Lineup
-from lab.analysis.ranking import standings
-from lab.analysis.trial import read_trials
+from lab.report.compare import write_comparison
+from lab.results.lineup import Lineup
+from lab.results.ranking import standings
+from lab.results.trial import read_trials
 
 TRAIN_HEADER = "session,frame,opt_step,wall_t,episodes,return,length,policy_loss,value_loss,entropy,lr"
 EVAL_HEADER = "session,frame,return,length"

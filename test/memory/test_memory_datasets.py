@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete
 
-from lab.errors import SpecError
+from lab.core.errors import SpecError
 from lab.memory.datasets import read_dataset
 from lab.spaces.actions import Actions
 from lab.spaces.observations import Observations

@@ -8,6 +8,6 @@ def quick():
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("lab.analysis.report.write_report", lambda path: None)
+        patch.setattr("lab.report.report.write_report", lambda path: None)
         yield
     torch.set_num_threads(threads)

@@ -10,9 +10,9 @@ from resume_kit import cue, cues, give, no_report, results, troubled_spec  # noq
 from synthetic_runs import write_run, write_trial
 
 import lab
-from lab.analysis.ranking import standings
-from lab.analysis.trial import read_trials
 from lab.experiment.search import Search
+from lab.results.ranking import standings
+from lab.results.trial import read_trials
 from lab.spec.resolve import resolve
 from lab.spec.search_space import parse_search
 

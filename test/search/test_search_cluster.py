@@ -42,7 +42,7 @@ def nodes():
 def run_there(nodes, tmp_path, monkeypatch):
     monkeypatch.setenv("RAY_AUTH_TOKEN", nodes.token)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("lab.analysis.report.write_report", lambda path: None)
+    monkeypatch.setattr("lab.report.report.write_report", lambda path: None)
     monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
     monkeypatch.delitem(sys.modules, "dial_parts", raising=False)
 

@@ -14,7 +14,7 @@ from ray_guard import guarded
 from search_bench import dial_spec, record
 
 import lab
-from lab.errors import RunError
+from lab.core.errors import RunError
 from lab.search import board, ray_process
 
 pytestmark = pytest.mark.slow
@@ -33,7 +33,7 @@ def mishaps(tmp_path, monkeypatch):
     monkeypatch.setenv("RAY_MISHAPS", str(folder))
     monkeypatch.setenv("PRETEND_GPU_BYTES", "8e9")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setattr("lab.analysis.report.write_report", lambda path: None)
+    monkeypatch.setattr("lab.report.report.write_report", lambda path: None)
     with guarded():
         yield folder
 

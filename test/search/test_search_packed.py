@@ -9,7 +9,7 @@ import pytest
 from search_bench import descendants, record, start_cli, survivors, wait_for
 
 import lab
-from lab.analysis.report import write_report
+from lab.report.report import write_report
 
 pytestmark = pytest.mark.slow
 
@@ -29,7 +29,7 @@ def spec_of(**meta):
 
 @pytest.fixture(autouse=True)
 def unreported(monkeypatch, shared_ray):
-    monkeypatch.setattr("lab.analysis.report.write_report", lambda path: None)
+    monkeypatch.setattr("lab.report.report.write_report", lambda path: None)
 
 
 def killed_and_resumed(spec, folder, far_enough):

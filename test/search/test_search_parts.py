@@ -11,8 +11,8 @@ from ray_guard import WouldSend, check
 from rich.console import Console
 
 import lab
-from lab.analysis.trial import TrialResult
 from lab.experiment.search import worth_retraining
+from lab.results.trial import TrialResult
 from lab.search import mirror
 from lab.search.board import Board
 from lab.search.packs import Packer

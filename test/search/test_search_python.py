@@ -65,7 +65,7 @@ def search(tmp_path_factory):
         },
     }
     gym.register("SearchFlat-v0", entry_point=Flat)
-    importlib.import_module("lab.analysis.report"), gym.make("CartPole-v1")  # their libraries set variables
+    importlib.import_module("lab.report.report"), gym.make("CartPole-v1")  # their libraries set variables
     before = dict(os.environ), signal.getsignal(signal.SIGTERM), os.getcwd()  # noqa: PTH109
     try:
         with guarded():

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 from spec_samples import ours, saved
 
-from lab.errors import SpecError, SpecWarning
+from lab.core.errors import SpecError, SpecWarning
 from lab.spec.load import load_spec, load_specs, spec_from_dict
 from lab.spec.read import read_file
 from lab.store.files import new_folder
 
-pytestmark = pytest.mark.filterwarnings("error::lab.errors.SpecWarning")
+pytestmark = pytest.mark.filterwarnings("error::lab.core.errors.SpecWarning")
 CLEAN = json.dumps({"café": ours({"agent.algorithm.gamma": 0.0003})}, indent=2, ensure_ascii=False)
 YAML = """\
 _env: &env {name: Acrobot-v1, max_frame: 1e3}

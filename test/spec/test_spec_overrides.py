@@ -1,7 +1,7 @@
 import pytest
 from spec_samples import ours, saved, upgraded, v4
 
-from lab.errors import SpecError, SpecWarning
+from lab.core.errors import SpecError, SpecWarning
 from lab.spec.assignments import parse_assignments
 from lab.spec.idle import chosen, idle_in_blocks
 from lab.spec.load import load_spec, load_specs, spec_from_dict, with_values
@@ -87,7 +87,7 @@ def test_paths_reach_into_v4_lists(path):
     assert upgraded(v4(), {path: 5})[0]["env"]["max_frame"] == 5
 
 
-@pytest.mark.filterwarnings("ignore::lab.errors.SpecWarning")
+@pytest.mark.filterwarnings("ignore::lab.core.errors.SpecWarning")
 def test_spec_params_stand_for_their_product(tmp_path):
     raw = v4({"env.name": "${env}", "env.num_envs": "${n}", "spec_params": {"env": ["A-v0", "B-v0"], "n": [1, 2]}})
     path = saved(tmp_path, {"t": raw})

@@ -11,12 +11,12 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from spec_samples import ours, q_learning, upgraded, v4, v5
 
-from lab.errors import SpecError
+from lab.core.errors import SpecError
 from lab.spec.assignments import parse_assignments
 from lab.spec.load import load_specs
 from lab.spec.plain import walk
 
-pytestmark = pytest.mark.filterwarnings("ignore::lab.errors.SpecWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::lab.core.errors.SpecWarning")
 seeded = settings(
     derandomize=True, database=None, deadline=None, max_examples=200, suppress_health_check=list(HealthCheck)
 )

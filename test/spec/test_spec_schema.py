@@ -5,7 +5,7 @@ import jsonschema
 import pytest
 from spec_samples import ours
 
-from lab import registry
+from lab.core import registry
 from lab.spec.files import shipped_specs
 from lab.spec.load import spec_from_dict
 from lab.spec.publish import generated_files

@@ -2,8 +2,8 @@ import pydash
 import pytest
 from spec_samples import ours, q_learning, saved, upgraded, v4, v5
 
-from lab import registry
-from lab.errors import SpecError, SpecWarning
+from lab.core import registry
+from lab.core.errors import SpecError, SpecWarning
 from lab.spec.load import load_spec, spec_from_dict, with_values
 from lab.spec.resolve import resolve
 from lab.spec.search_space import parse_search

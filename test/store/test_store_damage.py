@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from lab.errors import SpecError
+from lab.core.errors import SpecError
 from lab.store.checkpoints import Checkpoints, Damaged, checkpoint_frames, load_tensors
 from lab.store.policy_files import read_policy_file
 

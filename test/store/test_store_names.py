@@ -3,7 +3,7 @@ import json
 from pathlib import Path
 
 import lab
-from lab.state import Stateful
+from lab.core.state import Stateful
 
 
 def declared_names():

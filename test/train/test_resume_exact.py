@@ -10,12 +10,12 @@ from resume_kit import ENV_FILE, built_in, plain, small_spec
 from torch import nn
 
 import lab
-from lab import registry
+from lab.core import registry
+from lab.core.state import Stateful
 from lab.env.array import ArrayCopies
 from lab.env.inspection import spaces_of
 from lab.env.parallel import Helpers
 from lab.spec.resolve import resolve
-from lab.state import Stateful
 from lab.store.checkpoints import Checkpoints
 from lab.store.logs import Report
 from lab.train.group import SessionGroup

@@ -15,7 +15,7 @@ from speed_kit import make_group, parameters, run_steps
 
 import lab
 from lab.compile.cuda_graph import CudaGraph
-from lab.state import capture, restore
+from lab.core.state import capture, restore
 from lab.store.checkpoints import moved_to
 from lab.store.trial_record import is_settled
 from lab.train.footprint import measure
@@ -135,7 +135,7 @@ def outcome(run, sessions=2):
 
 @pytest.fixture
 def no_report(monkeypatch):
-    monkeypatch.setattr("lab.analysis.report.write_report", lambda path: None)
+    monkeypatch.setattr("lab.report.report.write_report", lambda path: None)
 
 
 @pytest.mark.parametrize(("case", "compile"), [("ppo", True), ("pixels", False)])
@@ -227,7 +227,7 @@ def test_a_spawned_worker_trains_on_the_gpu(tmp_path, monkeypatch, no_report):
     forked = lab.run(spec_of("ppo", 16, compile=True), data_dir=tmp_path)
     monkeypatch.setenv("PRETEND_GPU_BYTES", "16e9")
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
-    monkeypatch.setattr("lab.processes.process_context", lambda: torch.multiprocessing.get_context("spawn"))
+    monkeypatch.setattr("lab.core.processes.process_context", lambda: torch.multiprocessing.get_context("spawn"))
     assert torch.equal(outcome(lab.run(spec_of("ppo", 16, compile=True), data_dir=tmp_path))[1], outcome(forked)[1])
 
 

@@ -9,7 +9,7 @@ import torch
 from group_kit import counter, finish, raw_spec, reports, start
 
 import lab
-from lab import registry
+from lab.core import registry
 from lab.spec.load import spec_from_dict
 from lab.train.checks import check
 

@@ -7,12 +7,12 @@ import torch
 from group_kit import LEARNERS, advance, assert_close, hasty, raw_spec, weights
 
 import lab
+from lab.core.options import Options, per_row_keys
+from lab.core.row_values import RowNumber, RowsDiffer
+from lab.core.state import capture, restore
 from lab.env.inspection import spaces_of
-from lab.options import Options, per_row_keys
-from lab.row_values import RowNumber, RowsDiffer
 from lab.spec.load import spec_from_dict, with_values
 from lab.spec.packing import pack_key
-from lab.state import capture, restore
 from lab.train.checks import check
 from lab.train.group import SessionGroup
 

@@ -11,8 +11,8 @@ from group_kit import DISCRETE, LEARNERS, raw_spec
 
 import lab
 from lab.cli import main
+from lab.core.processes import apart, process_context
 from lab.env.inspection import spaces_of
-from lab.processes import apart, process_context
 from lab.spec.resolve import resolve
 from lab.train import footprint, resources
 from lab.train.checks import check
@@ -98,7 +98,7 @@ def test_an_update_is_measured_by_its_batch_whatever_the_rollout_and_the_device(
     assert 3 * layer < real < 6 * layer and update_bytes(64) < 2.5 * layer  # two nets' activations, and a gradient
     monkeypatch.setattr(footprint, "ROLLOUT_BYTES", 2**17)
     assert update_bytes(409_600, time_horizon=409_600) == pytest.approx(100 * real, rel=0.02)
-    monkeypatch.setattr("lab.processes.process_context", lambda: torch.multiprocessing.get_context("spawn"))
+    monkeypatch.setattr("lab.core.processes.process_context", lambda: torch.multiprocessing.get_context("spawn"))
     assert update_bytes(4096) == real  # on meta
 
 

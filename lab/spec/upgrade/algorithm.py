@@ -3,8 +3,8 @@
 from collections.abc import Collection
 from typing import Any
 
-from lab.errors import SpecError, suggest
-from lab.registry import options_of
+from lab.core.errors import SpecError, suggest
+from lab.core.registry import options_of
 from lab.spec.upgrade.components import built_in, fill_defaults, ignore_misplaced
 from lab.spec.upgrade.draft import Draft
 

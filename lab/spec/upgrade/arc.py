@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from lab.errors import SpecError
+from lab.core.errors import SpecError
 from lab.spec.read import read_file
 from lab.spec.upgrade.draft import Draft
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import Any
 
-from lab import registry
+from lab.core import registry
 from lab.spec.upgrade.draft import Draft
 
 

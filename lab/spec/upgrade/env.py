@@ -3,8 +3,8 @@
 import difflib
 import re
 
-from lab import registry
-from lab.errors import SpecError
+from lab.core import registry
+from lab.core.errors import SpecError
 from lab.spec.env_options import EnvOptions, is_atari
 from lab.spec.upgrade.draft import Draft
 

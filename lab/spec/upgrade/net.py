@@ -4,9 +4,9 @@ import copy
 from collections.abc import Collection
 from typing import Any
 
-from lab.errors import SpecError
+from lab.core.errors import SpecError
+from lab.core.registry import options_of
 from lab.net.options import TrainingOptions
-from lab.registry import options_of
 from lab.spec.upgrade.arc import upgrade_arc
 from lab.spec.upgrade.components import built_in, fill_defaults, ignore_misplaced
 from lab.spec.upgrade.draft import Draft

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from lab.errors import SpecError
+from lab.core.errors import SpecError
 from lab.spec.upgrade.draft import Draft
 
 MAX_EXPANSIONS = 10_000

@@ -1,0 +1,1 @@
+"""What every other package builds on: errors, options, the registry, state and child processes."""

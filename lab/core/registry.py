@@ -1,0 +1,135 @@
+"""Finds components by the names that specs use."""
+
+import importlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Generic, Literal, Self, TypeVar, get_args, overload
+
+from lab.core.errors import SpecError
+from lab.core.options import Options, match_name
+from lab.core.secrecy import VARIABLE, expanded
+
+Kind = Literal["algorithm", "net", "memory", "env", "array_env", "wrapper", "tracker"]
+KINDS: tuple[Kind, ...] = get_args(Kind)
+Component = TypeVar("Component", bound=type)
+Added = TypeVar("Added", bound=Options, covariant=True)
+
+# Importing one of these packages registers what the lab ships of that kind.
+_BUILT_IN = {
+    "algorithm": "lab.algorithm",
+    "net": "lab.net",
+    "memory": "lab.memory",
+    "array_env": "lab.env.classic",
+    "tracker": "lab.track",
+}
+_KIND_OF_BASE: dict[str, Kind] = {
+    "lab.algorithm.base.Algorithm": "algorithm",
+    "lab.memory.base.Memory": "memory",
+    "lab.env.array.ArrayEnv": "array_env",
+    "lab.track.base.Tracker": "tracker",
+    "torch.nn.modules.module.Module": "net",
+    "gymnasium.core.Wrapper": "wrapper",
+    "gymnasium.core.Env": "env",
+    "gymnasium.vector.vector_env.VectorEnv": "env",
+    "pettingzoo.utils.env.ParallelEnv": "env",
+    "pettingzoo.utils.env.AECEnv": "env",
+}
+_entries: dict[Kind, dict[str, type]] = {kind: {} for kind in KINDS}
+
+
+@dataclass(frozen=True)
+class Choice(Generic[Added]):
+    """A component that a spec names. Its block holds the component's own keys, and any that the algorithm adds."""
+
+    name: str
+    cls: Any
+    options: Options
+    added: Added
+
+    def get(self, key: str) -> Any:
+        """For the keys that mean the same in any component that has them, such as `seq_len`. None if it has not."""
+        return dict(self.options).get(key)
+
+    def with_options(self, changes: Mapping[str, Any]) -> Self:
+        """Keys that the component lacks are passed over."""
+        known = {key: value for key, value in changes.items() if key in type(self.options).model_fields}
+        return replace(self, options=self.options.model_copy(update=known))
+
+    def with_secrets(self) -> Any:
+        """Its options as the component gets them, with each `${env:NAME}` filled in."""
+
+        def filled(value: Any, key: str) -> Any:
+            if isinstance(value, dict):
+                return {name: filled(item, key) for name, item in value.items()}
+            if isinstance(value, list):
+                return [filled(item, key) for item in value]
+            return expanded(value, f"{self.name}'s {key}") if isinstance(value, str) else value
+
+        changes = {key: filled(value, key) for key, value in self.options if VARIABLE.search(repr(value))}
+        return self.options.model_copy(update=changes) if changes else self.options
+
+    def to_dict(self) -> dict[str, Any]:
+        return self.options.model_dump(mode="json") | self.added.model_dump(mode="json")
+
+
+def options_of(component: type) -> type[Options]:
+    own = getattr(component, "Options", Options)  # any module may be a net
+    if not (isinstance(own, type) and issubclass(own, Options)):
+        raise SpecError(f"meta.imports: {component.__name__}.Options should be a subclass of lab.Options.")
+    return own
+
+
+@overload
+def register(component: Component, /, *names: str) -> Component: ...
+@overload
+def register(component: str, /, *names: str) -> Callable[[Component], Component]: ...
+def register(component: Any, /, *names: str) -> Any:
+    """Makes a class available to specs: `@register`, `@register("Name", "Alias")` or `register(cls, "Name")`.
+
+    Its base class says what it is: an algorithm, net, memory, env, array env, wrapper or tracker.
+    """
+    if isinstance(component, str):
+        return lambda cls: register(cls, component, *names)
+    kind = _kind_of(component)
+    for name in names or [component.__name__]:
+        if not is_built_in(component):
+            for taken, owner in list(components(kind).items()):
+                if taken.lower() == name.lower():
+                    if is_built_in(owner):
+                        raise SpecError(f"The lab's own {kind} is called {taken!r}. Register yours by another name.")
+                    del _entries[kind][taken]  # a notebook cell that runs again replaces its classes
+        _entries[kind][name] = component
+    return component
+
+
+def components(kind: Kind) -> dict[str, Any]:
+    """Every registered name of one kind, aliases included."""
+    if kind in _BUILT_IN:
+        importlib.import_module(_BUILT_IN[kind])
+    return _entries[kind]
+
+
+def find(kind: Kind, name: Any) -> tuple[str, Any]:
+    """The registered spelling of `name`, and its class. Raises ValueError with a suggestion."""
+    known = components(kind)
+    name = match_name(name, known)
+    return name, known[name]
+
+
+def is_built_in(component: type) -> bool:
+    return component.__module__.startswith("lab.")
+
+
+def user_components() -> list[tuple[type, str]]:
+    """What users have registered, as arguments for `register`."""
+    return [(cls, name) for entries in _entries.values() for name, cls in entries.items() if not is_built_in(cls)]
+
+
+def _kind_of(component: Any) -> Kind:
+    for base in getattr(component, "__mro__", ()):
+        if kind := _KIND_OF_BASE.get(f"{base.__module__}.{base.__name__}"):
+            return kind
+    raise SpecError(
+        f"{component!r} cannot be registered. It must be a subclass of lab.Algorithm, lab.Memory, lab.ArrayEnv, "
+        "lab.Tracker, torch.nn.Module, gymnasium.Env or gymnasium.Wrapper."
+    )

@@ -1,0 +1,1 @@
+"""Shows results as pages, figures and tables."""

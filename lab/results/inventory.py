@@ -1,0 +1,114 @@
+"""The runs under a folder, from their small files alone."""
+
+import contextlib
+import csv
+import math
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from filelock import FileLock
+from pydash import get, has
+
+from lab.core.errors import SpecError, suggest
+from lab.store.records import read_record
+
+COLUMNS = ("name", "env", "algorithm", "status", "score", "tags", "size", "mode", "created", "notes", "path")
+DEPTH = 3
+
+
+def list_runs(data_dir: str | os.PathLike[str] = "data", where: Mapping[str, Any] | None = None) -> pd.DataFrame:
+    """A row for each run, oldest first. `where` maps columns or dotted spec paths to a value that they have or hold."""
+    if not (root := Path(data_dir).expanduser()).is_dir():
+        raise SpecError(f"{root}: is not a folder. Give the one that holds your runs, with --data-dir.")
+    runs = [_read(folder) for folder in _run_folders(root, DEPTH)]
+    for key in where or {}:
+        if runs and key not in COLUMNS and not any(has(spec, key) for _, spec in runs):
+            raise SpecError(f"{key}: is neither a column nor a key of any run's spec. {suggest(key, COLUMNS)}")
+    rows = [
+        row | {"env": ", ".join(row["env"]), "algorithm": ", ".join(row["algorithm"]), "size": _size(row["path"])}
+        for row, spec in runs
+        if all(
+            _matches(row[key] if key in row else get(spec, key, ...), wanted) for key, wanted in (where or {}).items()
+        )
+    ]
+    return pd.DataFrame(sorted(rows, key=lambda row: (row["created"], row["path"])), columns=list(COLUMNS))
+
+
+def _run_folders(folder: Path, depth: int) -> Iterator[Path]:
+    with contextlib.suppress(OSError):
+        for path in filter(Path.is_dir, folder.iterdir()):
+            if (path / "run.json").is_file():
+                yield path
+            elif depth > 1:
+                yield from _run_folders(path, depth - 1)
+
+
+def _read(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    row: dict[str, Any] = {"name": folder.name, "env": [], "algorithm": [], "status": "unreadable", "score": math.nan}
+    row |= {"tags": [], "mode": "", "created": "", "notes": "", "path": folder}
+    with contextlib.suppress(SpecError, LookupError, TypeError):
+        record, spec = (read_record(folder / name) for name in ("run.json", "spec.json"))
+        cells = record.get("cells") or [{"env": spec["env"]["name"], "variant": spec["agent"]["algorithm"]["name"]}]
+        row |= {"name": record["name"], "mode": record["mode"], "created": str(record.get("created", ""))}
+        row |= {"tags": spec["meta"].get("tags", []), "notes": spec["meta"].get("notes", "")}
+        row |= {
+            key: list(dict.fromkeys(cell[own] for cell in cells))
+            for key, own in (("env", "env"), ("algorithm", "variant"))
+        }
+        killed = record["status"] == "running" and _is_abandoned(folder / ".lock")
+        score = (
+            math.nan
+            if record["mode"] == "study"
+            else _score(folder / "summary.csv", -1 if get(spec, "meta.score.mode") == "min" else 1)
+        )
+        return row | {"status": "interrupted" if killed else record["status"], "score": score}, spec
+    return row, {}
+
+
+def _is_abandoned(lock: Path) -> bool:
+    with contextlib.suppress(OSError):  # a timeout is one
+        if lock.exists():
+            with FileLock(lock, timeout=0):
+                return True
+    return False
+
+
+def _score(summary: Path, sign: int) -> float:
+    """A search's is its winner's, on fresh seeds if it has that. One over several tasks has none."""
+
+    def value(row: dict[str, str], column: str) -> float:
+        return sign * float(row[column]) if row[column] not in ("", "n/a") else -math.inf
+
+    with contextlib.suppress(OSError, ValueError, LookupError, csv.Error), summary.open(encoding="utf-8-sig") as file:
+        rows = [row for row in csv.DictReader(file) if not row["retrain_of"] and "task" not in row]
+        *_, fresh, score = max(
+            (
+                row.get("winner") == "true",
+                row["status"] == "done" or row["stop_reason"] == "stop_at_return",
+                value(row, "retrain_score"),
+                value(row, "score"),
+            )
+            for row in rows
+            if row["status"] != "failed" or len(rows) == 1
+        )
+        return sign * next(filter(math.isfinite, (fresh, score)), math.nan)
+    return math.nan
+
+
+def _matches(value: Any, wanted: Any) -> bool:
+    if isinstance(value, list) and not isinstance(wanted, list):
+        return any(_matches(item, wanted) for item in value)
+    return bool(value == wanted or (isinstance(value, str | Path) and str(value) == str(wanted)))
+
+
+def _size(folder: str | Path) -> int:
+    total = 0
+    with contextlib.suppress(OSError), os.scandir(folder) as entries:
+        for entry in entries:
+            total += (
+                _size(entry.path) if entry.is_dir(follow_symlinks=False) else entry.stat(follow_symlinks=False).st_size
+            )
+    return total
