@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from lab.spec import load
-from lab.spec.derived import derived_paths
 from lab.spec.imports import forget_edited_files
 from lab.spec.study import study_cells
 from lab.train.events import Callback
@@ -27,7 +26,7 @@ def load_spec(path: AnyPath, name: str | None = None, overrides: Mapping[str, An
 
     forget_edited_files()
     spec = load.load_spec(path, name, overrides)
-    check(study_cells(spec, derived_paths(spec))[0].spec if spec.study else spec, depth="reset")
+    check(study_cells(spec)[0].spec if spec.study else spec, depth="reset")
     return spec.to_dict()
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import codecs
+import importlib
 import io
 import multiprocessing
 import os
@@ -14,12 +15,27 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from lab.cli.modes import dispatch
-from lab.cli.usage import check_usage
-from lab.core.errors import RunError, SpecError, SpecWarning, describe_with_place
+from lab.core.errors import RunError, SpecError, SpecWarning, describe_with_place, suggest
 
 DONE, FAILED, BAD_USAGE, INTERRUPTED = 0, 1, 2, 130
 
+_WRITING = ("set", "data_dir")
+_PICKING = (*_WRITING, "trial", "session", "which")
+MODES = {
+    "dev": ("training", _WRITING),
+    **dict.fromkeys(("train", "search", "study"), ("training", (*_WRITING, "ray_address", "run_dir"))),
+    "resume": ("training", (*_WRITING, "ray_address")),
+    "check": ("checking", _WRITING),
+    **dict.fromkeys(("enjoy", "record"), ("playing", (*_PICKING, "episodes", "format"))),
+    "eval": ("playing", (*_PICKING, "episodes")),
+    "export": ("playing", (*_PICKING, "format")),
+    "report": ("reporting", ("data_dir",)),
+    "compare": ("reporting", _WRITING),
+    "runs": ("inventory", _WRITING),
+    "list": ("listing", ()),
+    "doctor": ("doctor", ()),
+}
+"""Each mode's module, whose `<mode>_mode(targets, arguments)` says whether all went well, and its options."""
 _MODES_HELP = """modes:
   SPEC_FILE [SPEC_NAME] dev      one short session, with diagnostics
   SPEC_FILE [SPEC_NAME] train    one trial of meta.max_session sessions
@@ -56,12 +72,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         warnings.showwarning = partial(_show_warning, set())
         warnings.simplefilter("default", SpecWarning)
         try:
-            *targets, mode = arguments.words
-            check_usage(mode, arguments)
-            return DONE if dispatch(targets, mode, arguments) else FAILED
-        except (SpecError, RunError) as error:
-            print(f"error: {error}", file=sys.stderr)
-            return BAD_USAGE if isinstance(error, SpecError) else FAILED
+            _check_usage(arguments)
+            return DONE if _carry_out(arguments) else FAILED
         except KeyboardInterrupt as interrupt:
             if path := getattr(interrupt, "path", None):
                 print(f"Interrupted. To go on: {_command()} {shlex.quote(str(path))} resume", file=sys.stderr)
@@ -70,9 +82,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         except BrokenPipeError:  # as in `list | head`
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return DONE
-        except OSError as error:
+        except (SpecError, RunError, OSError) as error:
             print(f"error: {error}", file=sys.stderr)
-            return FAILED
+            return BAD_USAGE if isinstance(error, SpecError) else FAILED
         except SystemExit as error:  # its status, perhaps 0, would pass for the lab's
             print(f"error: the program was ended from inside: {describe_with_place(error)}", file=sys.stderr)
             return FAILED
@@ -90,6 +102,34 @@ def run() -> int:
     return status
 
 
+def _check_usage(arguments: argparse.Namespace) -> None:
+    *targets, mode = arguments.words
+    if mode in MODES:
+        for option, value in vars(arguments).items():
+            if value is not None and option not in ("words", *MODES[mode][1]):
+                raise SpecError(f"--{option.replace('_', '-')} has no effect in {mode} mode. Remove it.")
+    elif "@" not in mode and (targets or not os.path.isfile(mode)):  # noqa: PTH113 (never raises) - not SLM Lab's
+        early = next((word for word in targets if word in MODES), None)
+        if early and "=" in mode:
+            raise SpecError(f"{mode}: to set a key, put -s before it.")
+        if early:
+            raise SpecError(f"the mode comes last: put {early!r} after the other arguments.")
+        example = "" if targets else f" To train a spec: {mode} train"
+        raise SpecError(f"unknown mode {mode!r}. {suggest(mode, MODES)}{example}")
+
+
+def _carry_out(arguments: argparse.Namespace) -> bool:
+    *targets, mode = arguments.words
+    if mode in MODES:
+        return bool(getattr(importlib.import_module(f"lab.cli.{MODES[mode][0]}"), f"{mode}_mode")(targets, arguments))
+    from lab.cli.slm_forms import translated
+
+    commands = translated(arguments)
+    for command in commands:
+        _check_usage(command)
+    return all(list(map(_carry_out, commands)))  # a failure stops no other
+
+
 def session(text: str) -> int | str:
     return text if text == "all" else int(text)
 
@@ -104,22 +144,14 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("words", nargs="*", help=argparse.SUPPRESS)
-    add(
-        "-s", "--set", action="append", metavar="PATH=VALUE", help="set a dotted spec path or a ${variable}; repeatable"
-    )
+    add("-s", "--set", action="append", metavar="PATH=VALUE", help="set a spec path or a ${variable}; repeatable")
     add("--data-dir", metavar="DIR", help="where run folders go (default: ./data)")
-    add(
-        "--run-dir",
-        metavar="DIR",
-        help="use this folder (within --data-dir, if given), and resume it if it holds this run",
-    )
+    add("--run-dir", metavar="DIR", help="use this folder (within any --data-dir), and resume it if it holds this run")
     add("--episodes", type=_positive, metavar="N", help="episodes to play in enjoy, eval and record")
     add("--trial", type=int, metavar="N", help="whose policy to use (default: the best trial)")
     add("--session", type=session, metavar="N", help="whose policy to use (default: the best); eval also takes all")
     add("--which", choices=["best", "last"], help="which of a session's policies (default: best)")
-    add(
-        "--format", choices=["gif", "mp4", "pt2", "onnx", "minari", "npz"], help="two each for enjoy, export and record"
-    )
+    add("--format", choices=["gif", "mp4", "pt2", "onnx", "minari", "npz"], help="two each for enjoy, export, record")
     add("--ray-address", metavar="ADDRESS", help="run on an existing Ray cluster")
     return parser
 

@@ -3,15 +3,12 @@
 import sys
 import warnings
 from argparse import Namespace
-from typing import Any
 
 from lab.cli.targets import spec_target
 from lab.core.errors import SpecError, SpecWarning
 from lab.spaces.spaces import Spaces
-from lab.spec.assignments import parse_assignments
-from lab.spec.derived import derived_paths
-from lab.spec.files import SpecFile
-from lab.spec.load import build, choose
+from lab.spec.load import SpecFile, build, choose
+from lab.spec.read import parse_assignments
 from lab.spec.search_space import parse_search
 from lab.spec.spec import Spec
 from lab.spec.study import study_cells
@@ -22,20 +19,19 @@ from lab.train.rehearsal import rehearse
 def check_mode(targets: list[str], arguments: Namespace) -> bool:
     path, name = spec_target(targets, "check")
     file, overrides = SpecFile.open(path), parse_assignments(arguments.set or [])
-    found: list[tuple[str, str, dict[str, Any]]] = []
-    errors: list[SpecError] = []
+    errors, passed = list[SpecError](), 0
     for key in list(file.specs) if name is None else [name]:
         try:
-            found += choose(file, key, overrides)
+            entries = choose(file, key, overrides)
         except SpecError as error:
-            errors.append(error)
-    total = len(found) + len(errors)
-    for entry in found:
-        try:
-            print(_verdict(build(file, *entry, overrides)))
-        except SpecError as error:
-            errors.append(error)
-    if errors and total > 1:
+            errors, entries = [*errors, error], []
+        for entry in entries:
+            try:
+                print(_verdict(build(file, *entry, overrides)))
+                passed += 1
+            except SpecError as error:
+                errors.append(error)
+    if errors and (total := passed + len(errors)) > 1:
         print(*(f"error: {error}" for error in errors), sep="\n", file=sys.stderr)
         raise SpecError(f"{file.source}: {len(errors)} of {total} specs cannot run.")
     if errors:
@@ -53,7 +49,7 @@ def _verdict(spec: Spec) -> str:
     if spec.study:
         from lab.experiment.study import check_cells
 
-        check_cells(cells := study_cells(spec, derived_paths(spec)), _check_thoroughly)
+        check_cells(cells := study_cells(spec), _check_thoroughly)
         tuning = sum(cell.space.trials for cell in cells if cell.space)
         return f"{spec.name}: ok. A study of {len(cells)} cell(s) of {spec.meta.max_session} session(s)" + (
             f", after {tuning:,} trials of tuning." if tuning else "."

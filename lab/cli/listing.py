@@ -5,9 +5,8 @@ import textwrap
 from argparse import Namespace
 
 from lab.core.errors import SpecError, suggest
-from lab.spec.catalog import DEFAULTS_NOTE, Entry, catalog
-from lab.spec.files import shipped_specs
-from lab.spec.load import load_spec
+from lab.spec.load import load_spec, shipped_specs
+from lab.spec.publish import DEFAULTS_NOTE, Entry, catalog
 
 
 def list_mode(targets: list[str], arguments: Namespace) -> bool:

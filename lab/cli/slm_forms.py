@@ -6,13 +6,10 @@ import re
 from argparse import Namespace
 from pathlib import Path
 
-from lab.cli.modes import data_dir, dispatch
-from lab.cli.targets import spec_target
-from lab.cli.usage import check_usage
+from lab.cli.targets import data_dir, is_run, spec_target
 from lab.core.errors import SpecError, blaming
-from lab.spec.assignments import parse_assignments
 from lab.spec.load import load_spec, load_specs
-from lab.spec.read import read_file
+from lab.spec.read import parse_assignments, read_file
 from lab.store.run_folder import read_run_record
 from lab.train.checks import check
 
@@ -23,20 +20,19 @@ _SAVED_NAME = re.compile(
 )
 
 
-def run_slm_form(targets: list[str], mode: str, arguments: Namespace) -> bool:
+def translated(arguments: Namespace) -> list[Namespace]:
+    """The commands of our own that this one stands for."""
+    *targets, mode = arguments.words
     if not targets and os.path.isfile(mode):  # noqa: PTH113 (never raises)
-        return _run_jobs(mode, arguments)
+        return [Namespace(**vars(arguments) | {"words": job}) for job in _checked_jobs(mode, arguments)]
     word, _, saved = mode.partition("@")
     if word not in _MODES or not saved:
         raise SpecError(f"unknown mode {mode!r}. The forms with @ are enjoy@RUN, eval@RUN and train@RUN.")
-    check_usage(_MODES[word], Namespace(**vars(arguments) | {"words": []}))
     run, picks = _find_run(saved, targets, arguments)
-    if word == "train":  # a whole run resumes
-        picks = {}
-    options = vars(arguments) | {key: value for key, value in picks.items() if getattr(arguments, key) is None}
-    # The spec's variables picked the run. Its saved spec has none left.
-    options["set"] = [text for text in arguments.set or [] if "." in text.partition("=")[0]] or None
-    return dispatch([str(run)], _MODES[word], Namespace(**options))
+    # A whole run resumes. The spec's variables picked the run, and its saved spec has none left.
+    picks = {key: value for key, value in picks.items() if getattr(arguments, key) is None and word != "train"}
+    paths = [text for text in arguments.set or [] if "." in text.partition("=")[0]] or None
+    return [Namespace(**vars(arguments) | picks | {"words": [str(run), _MODES[word]], "set": paths})]
 
 
 def _find_run(saved: str, targets: list[str], arguments: Namespace) -> tuple[Path, dict[str, object]]:
@@ -52,7 +48,7 @@ def _find_run(saved: str, targets: list[str], arguments: Namespace) -> tuple[Pat
     beside_spec = [Path(targets[0])] if named and targets else []
     for path in (Path(saved), data_dir(arguments) / saved, *beside_spec):
         for folder in (path, *path.parents[:2]):
-            if os.path.isfile(folder / "run.json") and (named or os.path.exists(path)):  # noqa: PTH110, PTH113
+            if is_run(folder) and (named or os.path.exists(path)):  # noqa: PTH110 (never raises)
                 trial = re.match(r"t(\d+)(/|$)", path.relative_to(folder).as_posix())
                 return folder, {} if folder == path else ({"trial": int(trial[1])} if trial else {}) | picks
     if named and Path(saved).name == saved:
@@ -73,8 +69,7 @@ def _newest(name: str, data: Path) -> Path:
     return max(runs)[1]
 
 
-def _run_jobs(file: str, arguments: Namespace) -> bool:
-    """Checks every job, then runs them in order."""
+def _checked_jobs(file: str, arguments: Namespace) -> list[list[str]]:
     content = read_file(Path(file), file)
     entries = content.items() if isinstance(content, dict) else []
     if not entries or not all(_is_job(modes) for _, modes in entries):
@@ -82,15 +77,12 @@ def _run_jobs(file: str, arguments: Namespace) -> bool:
             f"{file}: add a mode after it, such as train. Alone, it should be a job file: "
             '{"SPEC_FILE": {"SPEC_NAME": "MODE"}}.'
         )
-    jobs = [([_job_spec(spec, file), name], mode) for spec, modes in entries for name, mode in modes.items()]
+    jobs = [[_job_spec(spec, file), name, mode] for spec, modes in entries for name, mode in modes.items()]
     with blaming(file):
-        for (spec, name), mode in jobs:
-            if "@" not in mode:
-                check_usage(mode, Namespace(**vars(arguments) | {"words": []}))
-            if mode in _STARTING_MODES:
-                for loaded in load_specs(spec, name, parse_assignments(arguments.set or [])):
-                    check(loaded, depth="reset")
-    return all([dispatch(targets, mode, arguments) for targets, mode in jobs])  # noqa: C419 (a failure stops no other)
+        for spec, name, _ in (job for job in jobs if job[2] in _STARTING_MODES):
+            for loaded in load_specs(spec, name, parse_assignments(arguments.set or [])):
+                check(loaded, depth="reset")
+    return jobs
 
 
 def _is_job(modes: object) -> bool:

@@ -4,15 +4,16 @@ import os
 from argparse import Namespace
 from pathlib import Path
 
-from lab.cli.modes import data_dir
 from lab.core.errors import SpecError
+
+
+def data_dir(arguments: Namespace) -> Path:
+    return Path(arguments.data_dir or "data").expanduser()
 
 
 def spec_target(targets: list[str], mode: str) -> tuple[str, str | None]:
     if len(targets) not in (1, 2):
-        raise SpecError(
-            f"{mode} takes a spec file, and optionally the name of a spec in it: SPEC_FILE [SPEC_NAME] {mode}"
-        )
+        raise SpecError(f"{mode} takes a spec file, and optionally a spec's name in it: SPEC_FILE [SPEC_NAME] {mode}")
     return targets[0], targets[1] if len(targets) == 2 else None
 
 

@@ -7,25 +7,9 @@ from lab.cli.targets import run_target, spec_target
 from lab.core.errors import SpecError
 from lab.env.make import has_display
 from lab.experiment.run import resume_run, start_run
-from lab.spec.assignments import parse_assignments
 from lab.spec.load import load_specs
+from lab.spec.read import parse_assignments
 from lab.train.console import logging_to_stderr
-
-
-def train_mode(targets: list[str], arguments: Namespace) -> bool:
-    return _start("train", targets, arguments)
-
-
-def search_mode(targets: list[str], arguments: Namespace) -> bool:
-    return _start("search", targets, arguments)
-
-
-def study_mode(targets: list[str], arguments: Namespace) -> bool:
-    return _start("study", targets, arguments)
-
-
-def dev_mode(targets: list[str], arguments: Namespace) -> bool:
-    return _start("dev", targets, arguments)
 
 
 def resume_mode(targets: list[str], arguments: Namespace) -> bool:
@@ -33,8 +17,9 @@ def resume_mode(targets: list[str], arguments: Namespace) -> bool:
     return _conclude(resume_run(run_target(targets, "resume", arguments), overrides, ray_address=arguments.ray_address))
 
 
-def _start(mode: str, targets: list[str], arguments: Namespace) -> bool:
+def _start(targets: list[str], arguments: Namespace) -> bool:
     """A spec with `spec_params` stands for several, which run one after another."""
+    mode = arguments.words[-1]
     results, specs = [], load_specs(*spec_target(targets, mode), parse_assignments(arguments.set or []))
     if arguments.run_dir is not None and (len(specs) > 1 or not arguments.run_dir):
         raise SpecError("--run-dir: takes one folder, for one spec. Give a folder, and name one of spec_params.")
@@ -47,6 +32,9 @@ def _start(mode: str, targets: list[str], arguments: Namespace) -> bool:
                 show_if_possible(path)
         results.append(_conclude(path))
     return all(results)
+
+
+dev_mode = train_mode = search_mode = study_mode = _start
 
 
 def _conclude(path: Path) -> bool:

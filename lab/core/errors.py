@@ -4,6 +4,7 @@ import difflib
 import os
 import sysconfig
 import traceback
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -31,6 +32,11 @@ class Interrupted(KeyboardInterrupt):
     def __init__(self, path: Path) -> None:
         super().__init__(f"resume {path} to go on")
         self.path = path
+
+
+def warn(source: str, text: str) -> None:
+    """A `SpecWarning` about the spec that came from `source`."""
+    warnings.warn(f"{source}: {text}", SpecWarning, stacklevel=2)
 
 
 def suggest(word: object, known: Iterable[str]) -> str:

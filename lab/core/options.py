@@ -72,6 +72,10 @@ def over_default(value: Any, default: Any) -> Any:
     return value
 
 
+def over_defaults(given: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+    return defaults | {key: over_default(value, defaults.get(key)) for key, value in given.items()}
+
+
 def _number(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("should be a number, not true or false")

@@ -17,7 +17,6 @@ from lab.experiment.pack import Pack
 from lab.experiment.trial import Trial, deliver
 from lab.memory.datasets import fingerprint
 from lab.spaces.spaces import Spaces
-from lab.spec.derived import derived_paths
 from lab.spec.meta_options import LabelOptions
 from lab.spec.search_space import parse_search
 from lab.spec.spec import Spec
@@ -174,7 +173,7 @@ def _prepare_on_ray(request: Request) -> Work:
     spec, mode, earlier = request.spec, request.mode, request.earlier
     if mode == "dev":
         raise SpecError("ray_address: a dev run stays on this machine. Remove it, or use train or search.")
-    derived = earlier.record.get("derived", []) if earlier else derived_paths(spec) if mode != "train" else []
+    derived = earlier.record.get("derived", []) if earlier else spec.derived_paths() if mode != "train" else []
     space, cells = (
         parse_search(spec, derived) if mode == "search" else None,
         study_cells(spec, derived) if mode == "study" else [],

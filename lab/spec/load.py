@@ -1,26 +1,61 @@
-"""From a file or a dict to specs: choose, fill in variables, override, upgrade, resolve."""
+"""From a file or a dict to specs: find, choose, fill in variables, override, upgrade, resolve."""
 
+import contextlib
 import os
 import unicodedata
-import warnings
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from lab.core.errors import SpecError, SpecWarning, blaming, suggest
-from lab.spec.files import SpecFile
-from lab.spec.idle import chosen, idle_in_blocks, warn_of
-from lab.spec.overrides import apply_overrides
+import pydash
+
+from lab.core.errors import SpecError, blaming, suggest, warn
+from lab.spec.overrides import set_paths, substitute, swapped_blocks, variables_in
 from lab.spec.plain import plain, walk
-from lab.spec.resolve import SPEC_KEYS, resolve
+from lab.spec.read import SUFFIXES, read_file
+from lab.spec.released import complete_saved
+from lab.spec.resolve import SPEC_KEYS, locate_files, resolve, validated
+from lab.spec.slm.draft import Draft
+from lab.spec.slm.upgrade import expansions, name_suffix, reshape, translate, unlisted
 from lab.spec.spec import Spec
-from lab.spec.upgrade import Draft, upgrade
-from lab.spec.upgrade.shape import expansions, name_suffix, unlisted
-from lab.spec.variables import substitute, variables_in
+from lab.spec.unused import unused_in, warn_of_unused
 
 File = str | os.PathLike[str]
 Overrides = Mapping[str, Any] | None
+_PACKAGE = Path(__file__).resolve().parents[1]
+
+
+@dataclass(frozen=True)
+class SpecFile:
+    specs: dict[str, Any]
+    """Each spec as written, by name."""
+    folder: Path | None
+    source: str
+
+    @classmethod
+    def open(cls, file: File) -> "SpecFile":
+        path, source = _locate(os.fspath(file)), os.fspath(file)
+        return cls.of(read_file(path, source), path.stem, path.absolute().parent, source)
+
+    @classmethod
+    def of(cls, content: Any, default_name: str, folder: Path | None, source: str) -> "SpecFile":
+        """`content` is a map from names to specs, or one bare spec."""
+        if not isinstance(content, dict):
+            raise SpecError(f'{source}: should be a block of keys, such as {{"my_run": {{"agent": ..., "env": ...}}}}.')
+        entries = {key: value for key, value in content.items() if key != "$schema" and not key.startswith("_")}
+        if any(key in entries and not _is_spec(entries[key]) for key in ("agent", "env", "meta")):
+            name = entries.get("name")
+            entries = {name if isinstance(name, str) else default_name: entries}
+        if not entries:
+            raise SpecError(f"{source}: holds no spec. Add one, with a name that does not start with _.")
+        return cls(entries, folder, source)
+
+
+def shipped_specs() -> dict[str, Path]:
+    installed = _PACKAGE / "shipped_specs"
+    folder = installed if installed.is_dir() else _PACKAGE.parent / "specs"
+    return {path.stem: path for path in sorted(folder.glob("*.json"))}
 
 
 def load_specs(file: File, name: str | None = None, overrides: Overrides = None) -> list[Spec]:
@@ -39,10 +74,15 @@ def spec_from_dict(raw: Any, overrides: Overrides = None, *, source: str = "spec
         return _only(SpecFile.of(plain(raw), "run", None, source), None, overrides)
 
 
-def with_values(spec: Spec, values: Mapping[str, Any]) -> Spec:
-    """`spec` with a value set at each dotted path. Defaults that were filled in stay as they are."""
-    with warnings.catch_warnings(action="ignore"):  # they would come again for every trial
-        return spec_from_dict(spec.to_dict(), values, source=spec.source)
+def with_values(spec: Spec, values: Mapping[str, Any], derived: Collection[str] = ()) -> Spec:
+    """`spec` with a value set at each dotted path, and with no warnings, which would come again for every trial.
+
+    Defaults that were filled in stay as they are, but for the `derived` ones, which are worked out afresh.
+    """
+    with blaming(spec.source):
+        paths = _paths(_plain_overrides(values), raw := spec.without(derived), {}, spec.source)
+        _forget_swapped_defaults(raw, paths, spec)
+        return _resolved(Draft(raw), paths, spec.source)
 
 
 def choose(file: SpecFile, name: str | None, overrides: Overrides) -> list[tuple[str, str, dict[str, Any]]]:
@@ -75,17 +115,40 @@ def build(file: SpecFile, key: str, name: str, parameters: dict[str, Any], overr
             draft.raw["name"] = name
         elif isinstance(draft.raw.setdefault("name", name), str):
             draft.raw["name"] += name_suffix(variables)
-        paths = {unlisted(key): value for key, value in given.items() if key not in used and _is_path(key, value)}
-        draft.set_by_user = set(paths)
-        _check_unused([key for key in given if key not in used and unlisted(key) not in paths], file, raw, source)
-        upgrade(draft, lambda: _override(draft.raw, paths, file.folder))
-        spec = resolve(draft.raw, folder=file.folder, source=source)
+        paths = _paths({key: x for key, x in given.items() if key not in used}, raw, file.specs, source)
+        reshape(draft)
+        complete_saved(draft.raw)
+        if swapped_blocks(draft.raw, paths):
+            with contextlib.suppress(SpecError):  # a spec that needs its overrides to be valid was not a saved one
+                if (before := resolve(draft.raw, folder=file.folder)).is_filled_in:
+                    _forget_swapped_defaults(draft.raw, paths, before)
+        spec = _resolved(draft, paths, source)
     for message in draft.messages():
-        warnings.warn(f"{source}: {message}", SpecWarning, stacklevel=1)
+        warn(source, message)
     if draft.version:  # an upgrade has its own account of what a block ignores
         return replace(spec, implied_keys=_key_names(draft.raw) - _key_names([raw, paths]))
-    warn_of(spec, chosen(spec, idle_in_blocks(spec)))
+    warn_of_unused(spec, unused_in(spec.blocks()))
     return spec
+
+
+def _resolved(draft: Draft, paths: dict[str, Any], source: str) -> Spec:
+    draft.set_by_user = set(paths)
+    set_paths(draft.raw, paths)
+    if missing := variables_in(draft.raw):
+        flags = " ".join(f"-s {variable}=VALUE" for variable in missing)
+        variable, path = next(iter(missing.items()))
+        raise SpecError(f"{path}: ${{{variable}}} has no value. Give {flags}.")
+    locate_files(draft.raw, draft.folder)
+    translate(draft)
+    return validated(draft.raw, source)
+
+
+def _forget_swapped_defaults(raw: dict[str, Any], paths: dict[str, Any], spec: Spec) -> None:
+    """A component that is swapped for another takes its defaults with it. `raw` is `spec`, filled in."""
+    blocks = swapped_blocks(raw, paths)
+    common = ["meta.distributed"] if "agent.algorithm" in blocks and spec.is_default("meta.distributed") else []
+    for path in (*spec.default_paths(*blocks), *common):
+        pydash.unset(raw, path)
 
 
 def _key_names(value: Any) -> frozenset[str]:
@@ -112,26 +175,42 @@ def _plain_overrides(overrides: Overrides) -> dict[str, Any]:
     return dict(plain(overrides or {}))
 
 
-def _is_path(key: str, value: Any) -> bool:
-    return "." in key or key in ("name", "search") or (key in SPEC_KEYS and isinstance(value, dict))
+def _paths(given: dict[str, Any], raw: dict[str, Any], specs: dict[str, Any], source: str) -> dict[str, Any]:
+    """The overrides that are paths. A variable of another of the file's `specs` is harmless. Any other word is not."""
+    paths = {}
+    for key, value in given.items():
+        if "." in key or key in ("name", "search") or (key in SPEC_KEYS and isinstance(value, dict)):
+            paths[unlisted(key)] = value
+        elif key in variables_in(specs):
+            warn(source, f"has no ${{{key}}}, so its value is not used.")
+        else:
+            known = {path.rpartition(".")[2]: unlisted(path) for path, _ in walk(raw) if "." in path}
+            known |= {"env": "env.name", "max_frame": "env.max_frame", "seed": "meta.seed"}
+            fix = suggest(known.get(key, key), [*variables_in(raw), *known.values()])
+            fix = fix if fix.startswith("Did you mean") else "Give a whole path, such as agent.algorithm.gamma."
+            raise SpecError(f"cannot set {key!r}: it is neither a dotted path nor a ${{variable}} of this spec. {fix}")
+    return paths
 
 
-def _override(raw: dict[str, Any], paths: dict[str, Any], folder: Path | None) -> None:
-    apply_overrides(raw, paths, folder)
-    if missing := variables_in(raw):
-        flags = " ".join(f"-s {variable}=VALUE" for variable in missing)
-        variable, path = next(iter(missing.items()))
-        raise SpecError(f"{path}: ${{{variable}}} has no value. Give {flags}.")
+def _is_spec(value: Any) -> bool:
+    return isinstance(value, dict) and "agent" in value
 
 
-def _check_unused(keys: list[str], file: SpecFile, raw: dict[str, Any], source: str) -> None:
-    """A variable of another spec in the file is harmless. Any other word is a mistake."""
-    for key in keys:
-        if key in variables_in(file.specs):
-            warnings.warn(f"{source}: has no ${{{key}}}, so its value is not used.", SpecWarning, stacklevel=1)
-            continue
-        paths = {"env": "env.name", "max_frame": "env.max_frame", "seed": "meta.seed"}
-        paths = {path.rpartition(".")[2]: unlisted(path) for path, _ in walk(raw) if "." in path} | paths
-        hint = f"Did you mean {paths[key]!r}?" if key in paths else suggest(key, [*variables_in(raw), *paths.values()])
-        hint = hint if hint.startswith("Did you mean") else "Give a whole path, such as agent.algorithm.gamma."
-        raise SpecError(f"cannot set {key!r}: it is neither a dotted path nor a ${{variable}} of this spec. {hint}")
+def _locate(file: str) -> Path:
+    # The os.path functions answer False for an impossible name, where Path's raise.
+    path = Path(os.path.expanduser(file) if "\0" not in file else file)  # noqa: PTH111
+    is_folder = os.path.isdir(path)  # noqa: PTH112
+    if os.path.exists(path) and not is_folder:  # noqa: PTH110
+        return path
+    shipped = shipped_specs()
+    if (name := file.removeprefix("specs/").removesuffix(".json")) in shipped:
+        return shipped[name]
+    if is_folder:
+        saved = f" To use that run's spec, give {path / 'spec.json'}." if (path / "spec.json").is_file() else ""
+        raise SpecError(f"{file}: is a folder, not a spec file.{saved}")
+    beside = []
+    if os.path.isdir(path.parent):  # noqa: PTH112
+        beside = [str(other) for other in path.parent.glob("*") if other.suffix in SUFFIXES]
+    hint = suggest(file, [*beside, *shipped])
+    hint = hint if hint.startswith("Did you mean") else "The list mode shows the shipped specs."
+    raise SpecError(f"{file}: there is no such file, and no shipped spec of that name. {hint}")

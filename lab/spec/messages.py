@@ -1,17 +1,19 @@
-"""Puts a validation error into the words of someone who writes JSON."""
+"""Validates a block, and puts what is wrong with it into the words of someone who writes JSON."""
 
 import json
 import re
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
 from lab.core import registry
+from lab.core.errors import SpecError
 from lab.core.options import Options
 from lab.net.optimizers import Adam
 from lab.spec.env_options import EnvOptions
 from lab.spec.meta_options import MetaOptions
 
+Model = TypeVar("Model", bound=Options)
 _REWORDINGS = {
     r"^Value error, |^Input |, unable to .*| or instance of .*|, got a number with .*| after validation.*": "",
     r"^(List|Tuple) should have": "should be a list of",
@@ -32,14 +34,26 @@ _HINTS = {
 }
 
 
-def explain(error: ValidationError, path: str) -> str:
+def validate(model: type[Model], values: dict[str, Any], path: str) -> Model:
+    try:
+        return model.model_validate(values)
+    except ValidationError as error:
+        raise SpecError(_explain(error, path)) from None
+
+
+def unknown_key(path: str, key: str, fix: str) -> SpecError:
+    where = f"{path}.{key}" if path else key
+    return SpecError(f"{where}: {_with_home(key, f'unknown key. {fix}', where)}")
+
+
+def _explain(error: ValidationError, path: str) -> str:
     """The first problem, as `path: what is wrong`. Where a key takes several types, pydantic reports one for each."""
     first = error.errors()[0]
     where = _place(first, path)
     if first["type"] == "missing":
         return f"{where}: is required. Add it."
     if first["type"] == "key":
-        return f"{where}: {with_home(first['ctx']['key'], first['msg'], where)}"
+        return f"{where}: {_with_home(first['ctx']['key'], first['msg'], where)}"
     wanted = [_reworded(problem["msg"]) for problem in error.errors() if _place(problem, path) == where]
     message = ", or ".join(dict.fromkeys([wanted[0], *(text.removeprefix("should be ") for text in wanted[1:])]))
     ending = "" if message.endswith((".", "?")) else f" (it is {shown(first['input'])})."
@@ -56,7 +70,7 @@ def shown(value: Any) -> str:
     return f"{json.dumps(value, ensure_ascii=False, default=str):.80}"
 
 
-def with_home(key: str, message: str, where: str) -> str:
+def _with_home(key: str, message: str, where: str) -> str:
     """For an unknown key that resembles none here, names the block that has it in place of listing the choices."""
     if where == f"agent.algorithm.{key}" and message.startswith("unknown key"):
         owners = [cls.__name__ for cls in registry.components("algorithm").values() if key in cls.Options.model_fields]

@@ -1,15 +1,18 @@
-"""The `meta` block."""
+"""The `meta` and `study` blocks."""
 
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from lab.core.errors import suggest
-from lab.core.options import Count, Options, PositiveCount, Real, count_up_to, key_error
+from lab.core.options import Count, Options, PositiveCount, Real, count_up_to, idle_if, key_error
 from lab.spec.search_options import SearchOptions
 
 MAX_SESSIONS, MAX_EPISODES = 1024, 1_000_000
 EVAL_ENV_KEYS = ("name", "kwargs", "wrappers", "max_t", "frame_skip", "curriculum")
+_DEPTHS = {"agent": 3, "env": 2, "meta": 2}
+"""A block that is written nested changes its keys one by one, down to this depth."""
 
 
 def _tags(value: Any) -> Any:
@@ -47,9 +50,7 @@ class EvalOptions(Options):
         return self
 
     def idle_keys(self) -> dict[str, str]:
-        return dict.fromkeys(
-            [] if self.episodes else ["frequency", "final_episodes", "num_envs", "video"], "episodes is 0"
-        )
+        return idle_if(not self.episodes, "episodes is 0", "frequency", "final_episodes", "num_envs", "video")
 
 
 class ScoreOptions(Options):
@@ -122,3 +123,43 @@ class LabelOptions(Options):
 
 class MetaOptions(LabelOptions, SearchOptions, RunOptions):
     pass
+
+
+def _labelled(value: Any) -> Any:
+    if isinstance(value, list) and all(isinstance(label, str) for label in value):
+        value = dict.fromkeys(value)
+    if not isinstance(value, dict):
+        return value
+    for label, overrides in value.items():
+        if not label.strip() or not label.isprintable():
+            raise ValueError(f"a label should be some text on one line (it is {label!r:.40})")
+        if not isinstance(overrides, dict | None):
+            raise key_error(label, 'should be a block of overrides, such as {"agent.algorithm.gamma": 0.9}, or {}.')
+    return {
+        label: dict(pair for item in (own or {}).items() for pair in _dotted(*item)) for label, own in value.items()
+    }
+
+
+def _dotted(path: str, value: Any, nested: bool = False) -> Iterator[tuple[str, Any]]:
+    depth = _DEPTHS.get(path.partition(".")[0], 0) + path.startswith("meta.eval")
+    if isinstance(value, dict) and (nested or "." not in path) and path.count(".") + 1 < depth:
+        for key, inner in value.items():
+            yield from _dotted(f"{path}.{key}", inner, True)
+    else:
+        yield path, value
+
+
+Labelled = Annotated[dict[str, dict[str, Any]], BeforeValidator(_labelled, dict[str, dict[str, Any]] | list[str])]
+
+
+class StudyOptions(Options):
+    """What the study mode trains: every variant on every env."""
+
+    variants: Labelled = {}
+    """Each label's overrides, by dotted path. `search` gives it a search block of its own."""
+    envs: Labelled = {}
+    """The same for each env. Its label is its `env.name`, unless its overrides set one."""
+    tuning: Literal["each_env", "once"] = "each_env"
+    """With a search block: choose a variant's values for each env, or once for all, by their mean rank."""
+    tuning_sessions: Annotated[int, *count_up_to(MAX_SESSIONS)] | None = None
+    """Sessions in each trial of the tuning. Null: `meta.max_session`, as it was when the study began."""

@@ -1,9 +1,10 @@
-"""Changes a spec by dotted paths."""
+"""Changes a spec as it is written: sets dotted paths, and fills in `${variables}`.
 
-import contextlib
+Variables are filled in after parsing, so a value cannot change the spec's structure.
+"""
+
 import re
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import pydash
@@ -12,23 +13,33 @@ from lab.core.errors import SpecError
 from lab.net.optimizers import OPTIMIZERS
 from lab.ops.losses import LOSSES
 from lab.ops.schedules import RATE_SCHEDULERS
-from lab.spec.plain import MAX_DEPTH
-from lab.spec.resolve import AGENT_KEYS, resolve
+from lab.spec.plain import MAX_DEPTH, MAX_TEXT, walk
+from lab.spec.spec import AGENT_KEYS
 
-_NAMED_MODELS: tuple[Any, ...] = (*OPTIMIZERS, *RATE_SCHEDULERS, *LOSSES)
-_NAMED_BLOCKS = {model.__name__: model for model in _NAMED_MODELS}
+_VARIABLE = re.compile(r"\$\{(\w+)\}")
+_NAMED_BLOCKS: dict[str, Any] = {model.__name__: model for model in (*OPTIMIZERS, *RATE_SCHEDULERS, *LOSSES)}
 
 
-def apply_overrides(raw: dict[str, Any], values: Mapping[str, Any], folder: Path | None) -> None:
-    """Sets each path in `raw`. A map as the value replaces the block at its path."""
+def set_paths(raw: dict[str, Any], values: Mapping[str, Any]) -> None:
+    """A map as the value replaces the block at its path."""
     changes = [(_keys(path), value) for path, value in values.items()]
-    _forget_component_defaults(raw, changes, folder)
     for keys, value in changes:
         if keys[-1] == "name" and len(keys) == 4:
             _forget_block_defaults(_block_at(raw, keys[:-1]), value)
     for keys, value in changes:
         block = _block_at(raw, keys[:-1])
         block[_slot(block, keys)] = value
+
+
+def swapped_blocks(raw: dict[str, Any], values: Mapping[str, Any]) -> list[str]:
+    """The blocks whose defaults belong to a component that `values` swap for another."""
+    swapped = [
+        f"agent.{part}"
+        for part, key in AGENT_KEYS.items()
+        for value in (values[path] for path in (f"agent.{part}", f"agent.{part}.{key}") if path in values)
+        if (value.get(key) if isinstance(value, dict) else value) != pydash.get(raw, ["agent", part, key])
+    ]
+    return [f"agent.{part}" for part in AGENT_KEYS] if "agent.algorithm" in swapped else swapped
 
 
 def _keys(path: str) -> list[str]:
@@ -75,41 +86,30 @@ def _forget_block_defaults(block: Any, name: Any) -> None:
                 del block[key]
 
 
-def _forget_component_defaults(raw: dict[str, Any], changes: list[tuple[list[str], Any]], folder: Path | None) -> None:
-    """In a filled-in spec, a component that is swapped for another takes its defaults with it."""
-    swapped = set()
-    for keys, value in changes:
-        if len(keys) in (2, 3) and keys[0] == "agent" and (selector := AGENT_KEYS.get(keys[1])):
-            chosen = value.get(selector) if isinstance(value, dict) else value
-            if keys[2:] in ([], [selector]) and chosen != pydash.get(raw, ["agent", keys[1], selector]):
-                swapped.add(keys[1])
-    if not swapped or not (defaults := _defaults_if_filled_in(raw, folder)):
-        return
-    for part in AGENT_KEYS if "algorithm" in swapped else swapped:
-        block = raw["agent"].get(part) or {}
-        for key, default in defaults["agent"].get(part, {}).items():
-            if key in block and block[key] == default:
-                del block[key]
-    if "algorithm" in swapped:
-        usual = resolve({"agent": {"algorithm": raw["agent"]["algorithm"]["name"]}, "env": raw["env"]}).to_dict()
-        for path in ("agent.memory.name", "agent.net.type", "meta.distributed"):
-            if pydash.get(raw, path) == pydash.get(usual, path):
-                pydash.unset(raw, path)
+def variables_in(raw: Any) -> dict[str, str]:
+    """Each variable, with a path at which it is used."""
+    return {name: path for path, value in walk(raw) if isinstance(value, str) for name in _VARIABLE.findall(value)}
 
 
-def _defaults_if_filled_in(raw: dict[str, Any], folder: Path | None) -> dict[str, Any] | None:
-    """The spec that the names of `raw`'s components give on their own. None if `raw` was written by hand."""
-    with contextlib.suppress(SpecError):
-        spec = resolve(raw, folder=folder)
-        if spec.to_dict()["agent"] == raw["agent"]:
-            agent = {}
-            for part, selector in AGENT_KEYS.items():
-                if choice := getattr(spec, part):
-                    fields = type(choice.options).model_fields | type(choice.added).model_fields
-                    required = [key for key, field in fields.items() if field.is_required()]
-                    agent[part] = pydash.pick(raw["agent"][part], selector, *required)
-            defaults = resolve(raw | {"agent": agent}, folder=folder).to_dict()
-            for part, block in agent.items():
-                defaults["agent"][part] = pydash.omit(defaults["agent"][part], *block)
-            return defaults
-    return None
+def substitute(raw: Any, values: Mapping[str, Any]) -> Any:
+    """A variable that is a whole value takes its value's type. Inside longer text it becomes text."""
+    longest = max((len(str(value)) for value in values.values()), default=0)
+    if longest * sum(value.count("${") for _, value in walk(raw) if isinstance(value, str)) > MAX_TEXT:
+        raise SpecError(f"its variables would expand to more than {MAX_TEXT:,} characters. Use shorter values.")
+
+    def filled(item: Any) -> Any:
+        if isinstance(item, dict):
+            return {key: filled(inner) for key, inner in item.items()}
+        if isinstance(item, list):
+            return [filled(inner) for inner in item]
+        if not isinstance(item, str):
+            return item
+        if (whole := _VARIABLE.fullmatch(item)) and whole[1] in values:
+            return _whole_if_possible(values[whole[1]])
+        return _VARIABLE.sub(lambda found: str(_whole_if_possible(values.get(found[1], found[0]))), item)
+
+    return filled(raw)
+
+
+def _whole_if_possible(value: Any) -> Any:
+    return int(value) if isinstance(value, float) and value.is_integer() else value

@@ -1,9 +1,11 @@
-"""Turns what a parser or a Python caller gives into plain JSON values, within limits."""
+"""What the parsers share, and the plain JSON values that their results and a Python caller's are turned into."""
 
 import math
 import numbers
 import os
+import re
 import sys
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -14,6 +16,23 @@ MAX_VALUES = 50_000
 MAX_TEXT = 10_000_000
 TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep, or contains itself. Flatten it."
 TOO_MANY = f"holds more than {MAX_VALUES:,} values, counting each use of an alias. Split it up."
+
+
+class Block(dict[Any, Any]):
+    """A parsed block that remembers which keys were written more than once."""
+
+    def __init__(self, pairs: Any = ()) -> None:
+        super().__init__(pairs)
+        self.repeated = [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]
+
+
+def syntax_error(text: str, line: int, column: int, problem: str) -> SpecError:
+    """`line` and `column` count from 1."""
+    written = "".join(text.split("\n")[line - 1 : line])
+    if re.search("[“”‘’]", written):
+        problem += ". Replace the curly quotes with straight ones"
+    excerpt = written[max(0, column - 40) : column + 20].strip()
+    return SpecError(f"line {line}, column {column}: {problem}{f' (near {excerpt!r})' if excerpt else ''}.")
 
 
 def plain(value: Any) -> Any:

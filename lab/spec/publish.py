@@ -1,11 +1,174 @@
-"""Writes the reference page and the JSON Schema: `python -m lab.spec.publish docs`."""
+"""Describes every block of options, for `list` and for the reference page.
+
+`python -m lab.spec.publish docs` writes that page and the JSON Schema.
+"""
 
 import argparse
+import inspect
 import json
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from lab.spec.catalog import DEFAULTS_NOTE, Entry, Option, catalog
-from lab.spec.schema import spec_schema
+from pydantic.fields import FieldInfo
+
+from lab.algorithm.temperature import EntropyAnneal
+from lab.core import registry
+from lab.core.options import Options, per_row_keys
+from lab.core.registry import options_of
+from lab.net.optimizers import OPTIMIZERS
+from lab.net.torch_optimizer import TorchOptimizer
+from lab.ops.losses import LOSSES
+from lab.ops.schedules import RATE_SCHEDULERS, Schedule
+from lab.spec.env_options import EnvOptions, SelfPlayOptions, WrapperOptions
+from lab.spec.meta_options import EvalOptions, MetaOptions, ScoreOptions, StudyOptions, ValueChange
+from lab.spec.schema import model_schema, spec_schema
+from lab.spec.search_options import SCHEDULERS, SearchResources
+
+EXAMPLE_FRAMES = EnvOptions.model_fields["max_frame"].default
+DEFAULTS_NOTE = f"Defaults that depend on the env block are shown for one env and {EXAMPLE_FRAMES:,} frames."
+DEFAULTS_NOTE += ' Trials that differ only in keys marked "Packs" train as one batch.'
+_KINDS: dict[str, registry.Kind] = {
+    "Algorithms (agent.algorithm.name)": "algorithm",
+    "Memories (agent.memory.name)": "memory",
+    "Nets (agent.net.type)": "net",
+    "Trackers (meta.trackers)": "tracker",
+}
+_NAMED_BLOCKS: dict[str, tuple[type[Options], ...]] = {
+    "Optimisers (optim_spec)": (*OPTIMIZERS, TorchOptimizer),
+    "Rate schedulers (lr_scheduler_spec)": RATE_SCHEDULERS,
+    "Losses (loss_spec)": LOSSES,
+    "Search schedulers (meta.search_scheduler)": SCHEDULERS,
+}
+_BLOCKS: dict[str, type[Options]] = {
+    "env": EnvOptions,
+    "env.wrappers": WrapperOptions,
+    "env.self_play": SelfPlayOptions,
+    "meta": MetaOptions,
+    "meta.score": ScoreOptions,
+    "meta.eval": EvalOptions,
+    "meta.value_schedule": ValueChange,
+    "meta.search_resources": SearchResources,
+    "study": StudyOptions,
+    "schedule": Schedule,
+    "entropy_anneal": EntropyAnneal,
+}
+_TYPE_WORDS = {"integer": "whole number", "string": "text", "boolean": "true or false", "object": "block"}
+_MODEL_WORDS = {
+    "Schedule": "schedule",
+    **{model.__name__: "optimiser" for model in _NAMED_BLOCKS["Optimisers (optim_spec)"]},
+    **{model.__name__: "rate scheduler" for model in RATE_SCHEDULERS},
+    **{model.__name__: "loss" for model in LOSSES},
+}
+_BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}
+
+
+class Option(NamedTuple):
+    key: str
+    type: str
+    default: str
+    doc: str
+
+
+@dataclass(frozen=True)
+class Entry:
+    names: list[str]
+    """Its name, then its aliases."""
+    doc: str
+    options: list[Option]
+    facts: list[str] = field(default_factory=list)
+    elsewhere: list[Option] = field(default_factory=list)
+    """The keys that an algorithm adds to `net` and `memory`."""
+
+
+def catalog() -> dict[str, list[Entry]]:
+    """Entries by heading."""
+    found = {heading: list(_components(kind)) for heading, kind in _KINDS.items()}
+    for heading, models in _NAMED_BLOCKS.items():
+        found[heading] = [Entry([_name(model)], _summary(model), _options(model, skip="name")) for model in models]
+    found["Other blocks"] = [Entry([name], _summary(model), _options(model)) for name, model in _BLOCKS.items()]
+    return {heading: entries for heading, entries in found.items() if entries}
+
+
+def _name(model: type[Options]) -> str:
+    name = model.model_fields["name"]
+    return model.__name__ if name.is_required() else str(name.default)
+
+
+def _components(kind: registry.Kind) -> Iterator[Entry]:
+    names: dict[Any, list[str]] = {}
+    for name, cls in registry.components(kind).items():
+        names.setdefault(cls, []).append(name)
+    for cls in sorted(names, key=lambda cls: names[cls][0].lower()):
+        if kind == "algorithm":
+            yield _algorithm(cls, names[cls])
+        else:
+            yield Entry(names[cls], _summary(cls), _options(options_of(cls)))
+
+
+def _algorithm(cls: Any, names: list[str]) -> Entry:
+    defaults = cls.defaults(1, EXAMPLE_FRAMES)
+    elsewhere, remaining = [], []
+    for block, model in (("net", cls.NetOptions or Options), ("memory", cls.MemoryOptions), ("meta", Options)):
+        values = defaults.get(block, {})
+        elsewhere += [option._replace(key=f"{block}.{option.key}") for option in _options(model, values)]
+        remaining += [f"{block}.{key} {_json(value)}" for key, value in values.items() if key not in model.model_fields]
+    memories = [
+        name
+        for name, memory in sorted(registry.components("memory").items())
+        if memory.kind in cls.memory_kinds
+        if name == "Replay" or not cls.is_offline(options_of(cls).model_construct())
+    ]
+    facts = [f"Actions: {', '.join(cls.kinds_of_action())}.", f"Memories: {', '.join(memories) or 'none'}."]
+    if remaining:
+        facts.append(f"Other defaults: {', '.join(remaining)}.")
+    return Entry(names, _summary(cls), _options(options_of(cls), defaults.get("algorithm")), facts, elsewhere)
+
+
+def _options(model: type[Options], defaults: dict[str, Any] | None = None, skip: str = "") -> list[Option]:
+    properties = model_schema(model)["properties"]
+    return [
+        Option(
+            key,
+            _type_text(properties[key]),
+            _json(defaults[key]) if defaults and key in defaults else _default(info),
+            " ".join((info.description or "").split()) + " Packs." * (key in per_row_keys(model)),
+        )
+        for key, info in model.model_fields.items()
+        if key != skip
+    ]
+
+
+def _default(info: FieldInfo) -> str:
+    return "required" if info.is_required() else _json(info.get_default(call_default_factory=True))
+
+
+def _json(value: Any) -> str:
+    if isinstance(value, Schedule) and value.name == "no_decay":
+        value = value.start_val
+    elif isinstance(value, Options):
+        name = {"name": value.name} if hasattr(value, "name") else {}
+        value = name | value.model_dump(mode="json", exclude_defaults=True)
+    return json.dumps(value, default=str)
+
+
+def _type_text(schema: dict[str, Any]) -> str:
+    if "$ref" in schema:
+        return _MODEL_WORDS.get(schema["$ref"].rpartition("/")[2], "block")
+    if "anyOf" in schema:
+        return " or ".join(dict.fromkeys(map(_type_text, schema["anyOf"])))
+    if values := schema.get("enum", [schema["const"]] if "const" in schema else []):
+        return " or ".join(map(json.dumps, values)) if len(values) <= 5 else "name"
+    if schema.get("type") == "array":
+        return f"list of {schema['maxItems']}" if schema.get("minItems", -1) == schema.get("maxItems") else "list"
+    bounds = [f"{sign} {schema[key]:,}" for key, sign in _BOUNDS.items() if abs(schema.get(key, 2**53)) < 2**53]
+    return f"{_TYPE_WORDS.get(schema.get('type', ''), schema.get('type', 'any'))} {', '.join(bounds)}".strip()
+
+
+def _summary(cls: type) -> str:
+    """The first paragraph of its own docstring."""
+    return " ".join(inspect.cleandoc(cls.__dict__.get("__doc__") or "").partition("\n\n")[0].split())
 
 
 def generated_files() -> dict[str, str]:
@@ -14,7 +177,7 @@ def generated_files() -> dict[str, str]:
 
 
 def _reference() -> str:
-    sections = catalog(built_in_only=True)
+    sections = catalog()
     parts = [
         "# Reference",
         "Every key of a [spec](specs.md). `python -m lab.spec.publish docs` writes this page from the options models, "

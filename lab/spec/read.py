@@ -1,17 +1,17 @@
-"""Reads JSON and YAML as people save them."""
+"""Reads JSON and YAML as people save them, and `-s PATH=VALUE`. Nothing here imports torch."""
 
+import contextlib
 import json
 import math
 import re
-import warnings
-from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from charset_normalizer import from_bytes
 
-from lab.core.errors import SpecError, SpecWarning, blaming
-from lab.spec.plain import TOO_DEEP, plain, walk
+from lab.core.errors import SpecError, blaming, warn
+from lab.spec.plain import TOO_DEEP, Block, plain, syntax_error, walk
 
 MAX_BYTES = 1_000_000
 MAX_JSON5_CHARACTERS = 50_000
@@ -27,14 +27,6 @@ _JSON_TOKEN = re.compile(
 _TRAILING_COMMA = re.compile(r""""(?:[^"\\\n]|\\.)*+"?|'(?:[^'\\\n]|\\.)*+'?|[\[{,]\s*+,|(,)(?=\s*+[\]}])""")
 
 
-class Block(dict[Any, Any]):
-    """A parsed block that remembers which keys were written more than once."""
-
-    def __init__(self, pairs: Any = ()) -> None:
-        super().__init__(pairs)
-        self.repeated = [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]
-
-
 def read_file(path: Path, source: str) -> Any:
     with blaming(source):
         text = _decode(_bytes(path), source).replace("\r\n", "\n").replace("\r", "\n")
@@ -48,8 +40,35 @@ def read_file(path: Path, source: str) -> Any:
     repeated = [f"{at}.{key}".lstrip(".") for at, block in walk(parsed) for key in getattr(block, "repeated", ())]
     if repeated:
         listed = ", ".join(repeated[:5]) + (", ..." if len(repeated) > 5 else "")
-        warnings.warn(f"{source}: {listed}: repeated key; the last one counts.", SpecWarning, stacklevel=1)
+        warn(source, f"{listed}: repeated key; the last one counts.")
     return values
+
+
+def parse_assignments(texts: Iterable[str]) -> dict[str, Any]:
+    """`-s` arguments. A value is JSON if it reads as JSON, and text otherwise."""
+    values = {}
+    for text in texts:
+        key, equals, value = (part.strip() for part in text.partition("="))
+        if not key or not equals:
+            raise SpecError(f"-s {text}: should be PATH=VALUE, such as env.max_frame=50000.")
+        with blaming(f"-s {key}"):
+            values[key] = _value(value)
+    return values
+
+
+def _value(text: str) -> Any:
+    if text.startswith(("{", "[", '"')):
+        try:
+            return parse(text)
+        except SpecError as error:
+            if '"' in text:
+                raise
+            raise SpecError(f"""{error} Text needs quotes that outlast the shell: -s 'key=["text"]'.""") from None
+    if re.fullmatch(r"[-+]?[\d_.]{1,100}([eE][-+]?\d{1,2})?", text):
+        for kind in (int, float):
+            with contextlib.suppress(ValueError):
+                return kind(text)
+    return {"true": True, "false": False, "null": None, "None": None, "True": True, "False": False}.get(text, text)
 
 
 def parse(text: str, is_yaml: bool = False) -> Any:
@@ -63,15 +82,6 @@ def parse(text: str, is_yaml: bool = False) -> Any:
         raise SpecError(TOO_DEEP) from None
     except ValueError as error:  # such as a number with thousands of digits
         raise SpecError(f"holds a value that cannot be read ({str(error).partition(';')[0]:.200}).") from None
-
-
-def syntax_error(text: str, line: int, column: int, problem: str) -> SpecError:
-    """`line` and `column` count from 1."""
-    written = "".join(text.split("\n")[line - 1 : line])
-    if re.search("[“”‘’]", written):
-        problem += ". Replace the curly quotes with straight ones"
-    excerpt = written[max(0, column - 40) : column + 20].strip()
-    return SpecError(f"line {line}, column {column}: {problem}{f' (near {excerpt!r})' if excerpt else ''}.")
 
 
 def _bytes(path: Path) -> bytes:
@@ -92,7 +102,7 @@ def _decode(data: bytes, source: str) -> str:
     if read is None or "\0" in (text := str(read)):
         raise SpecError("is not a text file. A spec is JSON or YAML, best saved as UTF-8.")
     if not read.encoding.startswith("utf"):
-        warnings.warn(f"{source}: is not UTF-8, so it was read as Windows-1252.", SpecWarning, stacklevel=1)
+        warn(source, "is not UTF-8, so it was read as Windows-1252.")
     return text.lstrip("\ufeff").rstrip("\x1a")
 
 

@@ -7,8 +7,7 @@ from typing import Any
 import yaml
 
 from lab.core.errors import SpecError
-from lab.spec.plain import MAX_DEPTH, MAX_VALUES, TOO_DEEP, TOO_MANY
-from lab.spec.read import Block, syntax_error
+from lab.spec.plain import MAX_DEPTH, MAX_VALUES, TOO_DEEP, TOO_MANY, Block, syntax_error
 
 _TAG = "tag:yaml.org,2002:"
 _INTEGER = re.compile(r"[-+]?\d+(_\d+)*$")

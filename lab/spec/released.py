@@ -1,40 +1,82 @@
-"""Keeps the meaning of specs that earlier releases saved, which lack the keys that have been added since."""
+"""Keeps the meaning of specs that earlier releases saved: a stored run keeps the settings that it began with.
 
-from typing import Any
+To change a default, add its old value to `EARLIER_DEFAULTS`, under the last release that had it. Do the same for a
+new key whose default changes how a run learns. A saved spec can be trained as a file, so this cannot live in `store`.
+"""
+
+import itertools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import pydash
 
-from lab.spec.env_options import EnvOptions, is_ale_vector
+from lab.spec.env_options import is_ale_vector
 
-_ENV_KEYS = EnvOptions.model_fields.keys()
-_RECURRENT_KEYS = (
+
+class Default(NamedTuple):
+    """What a key that is left out gets in the next release."""
+
+    value: Any
+    offered: Any
+    """By the algorithm's `defaults`, whether the component takes it or not. None if they do not have the key."""
+    spec: dict[str, Any]
+    """As it was written."""
+
+
+def _instead_of_null(earlier: Any) -> Callable[[Default], Any]:
+    return lambda later: earlier if later.value is None else later.value
+
+
+def _clipping_rewards(later: Default) -> Any:
+    return {"reward_clipping": True} if is_ale_vector(pydash.get(later.spec, "env.name")) else later.value
+
+
+EARLIER_DEFAULTS: dict[str, dict[str, Callable[[Default], Any]]] = {
+    "1.1": {
+        "agent.algorithm.v_min": _instead_of_null(-10),
+        "agent.algorithm.v_max": _instead_of_null(10),
+        "agent.memory.max_size": _instead_of_null(100_000),
+        "agent.net.init_fn": lambda later: later.offered or later.value,
+        "agent.critic_net.init_fn": lambda later: later.offered or later.value,
+        "env.kwargs": _clipping_rewards,
+        "meta.eval": lambda later: later.value | {"max_t": 30_000},
+    },
+}
+"""By release, oldest first. Each path names a key of a component, of `env` or of `meta`."""
+
+_SAVED_META = {"max_session", "seed", "log_frequency", "eval", "init_from", "imports", "trackers", "search_keep"}
+_SAVED_RECURRENT = (
     *("type", "cell_type", "conv_hid_layers", "fc_hid_layers", "rnn_hidden_size", "rnn_num_layers", "seq_len"),
     *("bidirectional", "layer_norm", "hid_layers_activation", "init_fn", "out_layer_activation"),
 )
 
 
-def defaults_of_1_1(defaults: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
-    """An algorithm's `defaults` as they were. `_choose` reads two more keys.
+def earlier_defaults(path: str, today: dict[str, Any], offered: dict[str, Any], raw: dict[str, Any]) -> dict[str, Any]:
+    """Those defaults of the block at `path` that the release in `raw`'s `meta.defaults` may have had otherwise."""
+    since = itertools.dropwhile(str(pydash.get(raw, "meta.defaults")).__ne__, EARLIER_DEFAULTS)
+    found: dict[str, Any] = {}
+    for release in reversed(list(since)):
+        for key, value in (today | found).items():
+            if earlier := EARLIER_DEFAULTS[release].get(f"{path}.{key}"):
+                found[key] = earlier(Default(value, offered.get(key), raw))
+    return found
 
-    By `any_init`, `init_fn` applies to users' nets too. `in_place_of_null` has what a default of null was.
+
+def was_saved(raw: dict[str, Any]) -> bool:
+    """By any release. Nobody writes out all of these keys by hand."""
+    return isinstance(meta := raw.get("meta"), dict) and meta.keys() >= _SAVED_META
+
+
+def complete_saved(raw: dict[str, Any]) -> None:
+    """Adds what releases 1.0 and 1.1 did not write down.
+
+    RecurrentNet had no `batch_renorm`, so stored weights fit only nets without it, CrossQ's critics included.
     """
-    return defaults | {
-        "algorithm": defaults.get("algorithm", {}) | {"in_place_of_null": {"v_min": -10, "v_max": 10}},
-        "net": defaults.get("net", {}) | {"any_init": True},
-        "memory": defaults.get("memory", {}) | {"in_place_of_null": {"max_size": 100_000}},
-    }
-
-
-def complete_released(agent: dict[str, Any], env: Any = None, as_in_1_1: bool = False) -> None:
-    """RecurrentNet had no `batch_renorm`, so stored weights fit only nets without it, CrossQ's critics included.
-
-    ALE's vector env clipped its rewards. A saved block is known by having all of its other keys written out.
-    """
-    if isinstance(env, dict) and is_ale_vector(env.get("name")) and (as_in_1_1 or env.keys() >= _ENV_KEYS):
-        pydash.set_(env, "kwargs.reward_clipping", pydash.get(env, "kwargs.reward_clipping", True))
-    for key in ("net", "critic_net"):
-        block, algorithm = agent.get(key), agent.get("algorithm")
-        if isinstance(block, dict) and "batch_renorm" not in block and block.keys() >= set(_RECURRENT_KEYS):
+    if not was_saved(raw):
+        return
+    raw["meta"].setdefault("defaults", "1.1")
+    for block in (pydash.get(raw, f"agent.{part}") for part in ("net", "critic_net")):
+        if isinstance(block, dict) and "batch_renorm" not in block and block.keys() >= set(_SAVED_RECURRENT):
             block["batch_renorm"] = False
-            if isinstance(algorithm, dict) and algorithm.get("name") == "CrossQ" and not agent.get("critic_net"):
-                agent["critic_net"] = {name: block[name] for name in (*_RECURRENT_KEYS, "batch_renorm")}
+            if pydash.get(raw, "agent.algorithm.name") == "CrossQ" and not raw["agent"].get("critic_net"):
+                raw["agent"]["critic_net"] = pydash.pick(block, *_SAVED_RECURRENT, "batch_renorm")

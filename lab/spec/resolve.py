@@ -4,112 +4,193 @@ import copy
 import os
 import re
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-from pydantic import ValidationError
+import pydash
+from pydantic_core import PydanticUndefined
 
 from lab.algorithm.off_policy import OffPolicy
 from lab.core import registry
 from lab.core.errors import SpecError, blaming, suggest
-from lab.core.options import Options, over_default
+from lab.core.options import Options, over_defaults
 from lab.core.registry import Choice, options_of
 from lab.core.secrecy import VARIABLE, is_secret
 from lab.net.base import takes_default_init
 from lab.net.options import CriticOptions, SharedBodyOptions, TrainingOptions
 from lab.spec.env_options import EnvOptions
 from lab.spec.imports import locate_imports, run_imports
-from lab.spec.messages import explain, hint, shown, with_home
-from lab.spec.meta_options import MetaOptions
+from lab.spec.messages import hint, shown, unknown_key, validate
+from lab.spec.meta_options import MetaOptions, StudyOptions
 from lab.spec.plain import walk
-from lab.spec.released import complete_released, defaults_of_1_1
-from lab.spec.spec import Spec
-from lab.spec.study_options import StudyOptions, complete_from_study
+from lab.spec.released import complete_saved, earlier_defaults
+from lab.spec.spec import AGENT_KEYS, Spec
 
-Model = TypeVar("Model", bound=Options)
 SPEC_KEYS = ("name", "agent", "env", "meta", "search", "study")
-AGENT_KEYS = {"algorithm": "name", "memory": "name", "net": "type", "critic_net": "type"}
-"""Each part, and the key that names its class."""
-_READ_LATE = r"\b(kwargs|wrappers|trackers|demos|notes)(\b|__)"
 CRITIC_INHERITS = ("optim_spec", "lr_scheduler_spec", "clip_grad_val")
+_READ_LATE = r"\b(kwargs|wrappers|trackers|demos|notes)(\b|__)"
+_NAMES_A_FILE = r"(.*\.)?(agent\.demos(__\w+)?|meta\.init_from)"
+_MAY_NAME_A_CLASS = r"(meta\.eval\.)?env\.(name|wrappers\.\d+(\.name)?)|study\..*"
 
 
 def resolve(raw: Any, *, folder: Path | None = None, source: str = "spec") -> Spec:
     """`folder` is what relative paths in the spec start from. `raw` is not changed."""
     with blaming(source):
-        return _resolve(copy.deepcopy(raw), folder or Path.cwd(), source)
+        raw = copy.deepcopy(_block(raw, ""))
+        complete_saved(raw)
+        locate_files(raw, folder)
+        return validated(raw, source)
 
 
-def _resolve(raw: Any, folder: Path, source: str) -> Spec:
-    raw = _block(raw, "", SPEC_KEYS)
-    name = raw.get("name", "run")
+def locate_files(raw: dict[str, Any], folder: Path | None) -> None:
+    """Makes the paths in `raw` absolute, so that it works from anywhere, and runs the code that it names."""
+    _check_environment_variables(raw)
+    folder, names = folder or Path.cwd(), []
+    for path, value in walk(raw):
+        if re.fullmatch(_MAY_NAME_A_CLASS, path):
+            names += value if isinstance(value, dict) else [value]  # a study's labels name its envs
+        for key in value if isinstance(value, dict) else ():
+            if re.fullmatch(_NAMES_A_FILE, f"{path}.{key}"):
+                value[key] = _located(value[key], folder)
+    meta = raw["meta"] = _block(raw.get("meta"), "meta")
+    meta["imports"] = locate_imports(validate(MetaOptions, pydash.pick(meta, "imports"), "meta").imports, names, folder)
+    run_imports(meta["imports"])
+
+
+def _located(value: Any, folder: Path) -> Any:
+    """Text that names no file stays as it is, since it may be a Minari dataset's id."""
+    if not isinstance(value, str) or not value.strip():
+        return [_located(one, folder) for one in value] if isinstance(value, list) else value
+    paths = (base / os.path.expanduser(value) for base in (folder, Path()))  # noqa: PTH111 (never raises)
+    return next((str(path.absolute()) for path in paths if os.path.exists(path)), value)  # noqa: PTH110
+
+
+def validated(raw: dict[str, Any], source: str) -> Spec:
+    """`raw` has been through `locate_files`."""
+    name, study = _block(raw, "", SPEC_KEYS).get("name", "run"), raw.get("study")
     if not isinstance(name, str) or not name.strip():
         raise SpecError("name: should be some text.")
-    _locate_other_demos(raw, folder)
-    _check_environment_variables(raw)
-    study = raw.get("study")
-    named = complete_from_study(raw, validate(StudyOptions, study, "study"), folder) if study else []
-    agent = _block(raw.get("agent"), "agent", (*AGENT_KEYS, "demos"))
-    complete_released(agent, raw.get("env"), _block(raw.get("meta"), "meta").get("defaults") == "1.1")
-    env = validate(EnvOptions, _block(raw.get("env"), "env"), "env")
+    agent = raw["agent"] = _block(raw.get("agent"), "agent", (*AGENT_KEYS, "demos"))
+    raw["env"] = _block(raw.get("env"), "env")
+    if study:
+        _complete_from_study(raw, validate(StudyOptions, study, "study"))
+    blocks = _Blocks(raw)
+    (env,) = blocks.options("env", raw["env"], {}, EnvOptions)
+    _, cls = _find("algorithm", blocks.named("algorithm"), "agent.algorithm", "name")
 
-    written_meta = _block(raw.get("meta"), "meta")
-    meta = validate(MetaOptions, written_meta, "meta")
-    envs = (env, validate(EnvOptions, env.for_evaluation(meta.eval.env), "meta.eval.env"))
-    _check_score(meta, envs[1])
-    named = [*envs[0].names, *envs[1].names, *named]
-    imports = locate_imports(meta.imports, named, folder)
-    run_imports(imports)
-
-    given = _named(agent.get("algorithm"), "agent.algorithm", "name")
-    _, algorithm_class = _find("algorithm", given, "agent.algorithm", "name")
-    meta = validate(
-        MetaOptions, algorithm_class.defaults(env.num_envs, env.max_frame).get("meta", {}) | written_meta, "meta"
-    )
+    offered = cls.defaults(env.num_envs, env.max_frame).get("meta", {})
+    meta = validate(MetaOptions, offered | raw["meta"], "meta")
     frames = -(-env.max_frame // (meta.max_session if meta.distributed else 1))
-    defaults, written_eval = algorithm_class.defaults(env.num_envs, frames), written_meta.get("eval") or {}
-    evaluation: dict[str, Any] = {"frequency": max(1, frames // 10)}
-    if meta.defaults == "1.1":
-        defaults, evaluation["max_t"] = defaults_of_1_1(defaults), 30_000
+    paced = {"log_frequency": max(1, frames // 100), "eval": {"frequency": max(1, frames // 10)}}
+    (meta,) = blocks.options("meta", raw["meta"], over_defaults(offered, paced), MetaOptions)
+    _check_score(meta, validate(EnvOptions, env.for_evaluation(meta.eval.env), "meta.eval.env"))
 
-    algorithm = _choose("algorithm", given, defaults.get("algorithm", {}), "agent.algorithm", "name", Options)
-    net, critic_net = _nets(agent, algorithm, defaults.get("net", {}), defaults.get("critic_net", {}))
+    defaults = cls.defaults(env.num_envs, frames)
+    algorithm = blocks.part("algorithm", defaults.get("algorithm", {}), Options)
+    net, critic_net = _nets(blocks, algorithm, defaults.get("net", {}), defaults.get("critic_net", {}))
     trackers = tuple(
-        _choose(
-            "tracker", _named(entry, f"meta.trackers[{index}]", "name"), {}, f"meta.trackers[{index}]", "name", Options
-        )
+        blocks.choice("tracker", f"meta.trackers[{index}]", entry, {}, Options)
         for index, entry in enumerate(meta.trackers)
     )
-    filled: dict[str, Any] = {"imports": imports}
-    if "log_frequency" not in written_meta:
-        filled["log_frequency"] = max(1, frames // 100)
-    filled["eval"] = meta.eval.model_copy(update={key: x for key, x in evaluation.items() if key not in written_eval})
-    if meta.init_from:
-        filled["init_from"] = str(
-            (folder / meta.init_from if _exists(folder / meta.init_from) else Path(meta.init_from)).absolute()
+    memory, demos = _memory(blocks, algorithm, defaults.get("memory", {})), _demos(agent.get("demos"), algorithm)
+    parts = (algorithm, memory, net, critic_net, env, meta, trackers, demos)
+    return Spec(name, *parts, raw.get("search"), study, source, raw, blocks.defaults)
+
+
+class _Blocks:
+    """Validates the blocks of one spec, and notes the defaults that each was given."""
+
+    def __init__(self, raw: dict[str, Any]) -> None:
+        self.raw, self.defaults = raw, dict[str, dict[str, Any]]()
+
+    def options(
+        self, path: str, given: dict[str, Any], offered: dict[str, Any], *models: type[Options], declined: str = ""
+    ) -> list[Any]:
+        """Shares a block's keys out among `models`. Its defaults are those `offered`, but for the key `declined`."""
+        added = {key: field for model in models[1:] for key, field in model.model_fields.items()}
+        fields = models[0].model_fields | added
+        for key in (key for key in given if key not in fields):
+            raise unknown_key(path, key, suggest(key, fields))
+        usual = {key: field.default for key, field in fields.items() if field.default is not PydanticUndefined}
+        shared = {key: usual[key] for key in models[0].model_fields if key in usual and key in added}  # they must agree
+        defaults = shared | {key: value for key, value in offered.items() if key in fields and key != declined}
+        self.defaults[path] = defaults = defaults | earlier_defaults(path, usual | defaults, offered, self.raw)
+        values = over_defaults(given, defaults)
+        return [validate(one, {key: values[key] for key in one.model_fields if key in values}, path) for one in models]
+
+    def choice(
+        self, kind: registry.Kind, path: str, block: Any, offered: dict[str, Any], added: type[Options]
+    ) -> Choice[Any]:
+        key = AGENT_KEYS.get(kind, "name")
+        given = _named(block, path, key)
+        name, cls = _find(kind, {key: offered.get(key)} | given, path, key)
+        declined = "init_fn" * (kind == "net" and not takes_default_init(cls))
+        options = self.options(path, pydash.omit(given, key), offered, options_of(cls), added, declined=declined)
+        if path != "agent.critic_net":  # which would not be there at all without a key
+            self.defaults[path][key] = offered.get(key)
+        return Choice(name, cls, *options)
+
+    def part(self, part: str, offered: dict[str, Any], added: type[Options]) -> Choice[Any]:
+        kind: Any = part.removeprefix("critic_")
+        return self.choice(kind, f"agent.{part}", self.named(part), offered, added)
+
+    def named(self, part: str) -> dict[str, Any]:
+        return _named(self.raw["agent"].get(part), f"agent.{part}", AGENT_KEYS[part])
+
+    def refuse(self, part: str, reason: str) -> None:
+        if self.named(part):
+            raise SpecError(f"agent.{part}: {reason}. Remove this block.")
+
+
+def _memory(blocks: _Blocks, algorithm: Choice, offered: dict[str, Any]) -> Choice | None:
+    if not (kinds := algorithm.cls.memory_kinds):
+        blocks.refuse("memory", f"{algorithm.name} has no memory")
+        return None
+    name, cls = _find("memory", {"name": offered.get("name")} | blocks.named("memory"), "agent.memory", "name")
+    if cls.kind not in kinds:
+        fitting = [other for other, memory in registry.components("memory").items() if memory.kind in kinds]
+        raise SpecError(f"agent.memory.name: {algorithm.name} cannot learn from {name}. Use {' or '.join(fitting)}.")
+    return blocks.part("memory", offered, algorithm.cls.MemoryOptions)
+
+
+def _nets(
+    blocks: _Blocks, algorithm: Choice, offered: dict[str, Any], for_critic: dict[str, Any]
+) -> tuple[Choice | None, Choice | None]:
+    if (keys := algorithm.cls.NetOptions) is None:
+        for part in ("net", "critic_net"):
+            blocks.refuse(part, f"{algorithm.name} has no net")
+        return None, None
+    net = blocks.part("net", {"type": "MLPNet"} | offered, keys)
+    if not issubclass(keys, CriticOptions) or (isinstance(net.added, SharedBodyOptions) and net.added.shared):
+        blocks.refuse("critic_net", f"this {algorithm.name} has no separate critic")
+    if not (critic := blocks.named("critic_net")):
+        return net, None
+    if critic.get("batch_norm"):  # it stands in for the renormalisation that an algorithm may ask for
+        for_critic = for_critic | {"batch_renorm": False}
+    inherited = net.added.model_dump(mode="json", include=set(CRITIC_INHERITS))
+    return net, blocks.part("critic_net", offered | inherited | for_critic | {"type": net.name}, TrainingOptions)
+
+
+def _demos(source: Any, algorithm: Choice) -> str | None:
+    if source is not None and not (isinstance(source, str) and source.strip()):
+        raise SpecError(
+            f"agent.demos: should be a Minari dataset's id or path, or an .npz, HDF5, CSV or Parquet file "
+            f"(it is {shown(source)})."
         )
-    memory = _memory(agent, algorithm, defaults.get("memory", {}))
-    spec = Spec(
-        name,
-        algorithm,
-        memory,
-        net,
-        critic_net,
-        env,
-        meta.model_copy(update=filled),
-        trackers,
-        raw.get("search"),
-        source,
-        study=raw.get("study"),
-        written=raw,
-        net_was_named="type" in _named(agent.get("net"), "agent.net", "type"),
-        demos=_demos(agent.get("demos"), folder),
-    )
-    if spec.demos and not issubclass(algorithm_class, OffPolicy):
+    if source and not issubclass(algorithm.cls, OffPolicy):
         raise SpecError(
             f"agent.demos: {algorithm.name} cannot learn from demonstrations. Use an off-policy algorithm, or train BC "
             "on them and set meta.init_from."
         )
-    return spec
+    return source
+
+
+def _complete_from_study(raw: dict[str, Any], study: StudyOptions) -> None:
+    """A spec may leave its env and its algorithm to its study."""
+    for label, own in list(study.envs.items())[:1]:
+        raw["env"].setdefault("name", own.get("env.name", label))
+    for own in list(study.variants.values())[:1]:
+        if named := own.get("agent.algorithm.name", own.get("agent.algorithm")):
+            raw["agent"].setdefault("algorithm", named.get("name", named) if isinstance(named, dict) else named)
 
 
 def _check_environment_variables(raw: dict[str, Any]) -> None:
@@ -122,29 +203,6 @@ def _check_environment_variables(raw: dict[str, Any]) -> None:
             )
 
 
-def _locate_other_demos(raw: dict[str, Any], folder: Path) -> None:
-    """Those that a search or a study names. Their specs are resolved without the folder."""
-    for _, block in walk([raw.get("search"), raw.get("study")]):
-        for key, value in list(block.items()) if isinstance(block, dict) else ():
-            if re.fullmatch(r"(agent\.)?demos(__\w+)?", str(key)):
-                block[key] = (
-                    [_demos(one, folder) for one in value] if isinstance(value, list) else _demos(value, folder)
-                )
-
-
-def _demos(source: Any, folder: Path) -> str | None:
-    """A path becomes absolute. Anything else may be a Minari dataset's id."""
-    if source is None:
-        return None
-    if not isinstance(source, str) or not source.strip():
-        raise SpecError(
-            f"agent.demos: should be a Minari dataset's id or path, or an .npz, HDF5, CSV or Parquet file "
-            f"(it is {shown(source)})."
-        )
-    paths = (base / os.path.expanduser(source) for base in (folder, Path()))  # noqa: PTH111 (never raises)
-    return next((str(path.absolute()) for path in paths if _exists(path)), source)
-
-
 def _check_score(meta: MetaOptions, env: EnvOptions) -> None:
     name, keys = meta.score.name, (*env.log_info, "is_success", "win", "loss")
     known = ["return", "length", *["env_return"] * bool(env.wrappers), *(f"info.{key}" for key in keys)]
@@ -153,69 +211,6 @@ def _check_score(meta: MetaOptions, env: EnvOptions) -> None:
         raise SpecError(f"meta.score: {name!r} is no column of eval.csv. {fix}")
     if meta.score != type(meta.score)() and not meta.eval.episodes:
         raise SpecError("meta.score: is a column of eval.csv, and meta.eval.episodes is 0. Turn evaluation on.")
-
-
-def _memory(agent: dict[str, Any], algorithm: Choice, defaults: dict[str, Any]) -> Choice | None:
-    given, kinds = _named(agent.get("memory"), "agent.memory", "name"), algorithm.cls.memory_kinds
-    if not kinds:
-        if given:
-            raise SpecError(f"agent.memory: {algorithm.name} has no memory. Remove this block.")
-        return None
-    given = {"name": defaults.get("name")} | given
-    name, cls = _find("memory", given, "agent.memory", "name")
-    if cls.kind not in kinds:
-        fitting = [other for other, memory in registry.components("memory").items() if memory.kind in kinds]
-        raise SpecError(f"agent.memory.name: {algorithm.name} cannot learn from {name}. Use {' or '.join(fitting)}.")
-    return _choose("memory", given, defaults, "agent.memory", "name", algorithm.cls.MemoryOptions)
-
-
-def _nets(
-    agent: dict[str, Any], algorithm: Choice, defaults: dict[str, Any], critic_defaults: dict[str, Any]
-) -> tuple[Choice | None, Choice | None]:
-    keys = algorithm.cls.NetOptions
-    given, critic = (_named(agent.get(key), f"agent.{key}", "type") for key in ("net", "critic_net"))
-    if keys is None:
-        if given or critic:
-            raise SpecError(
-                f"agent.{'net' if given else 'critic_net'}: {algorithm.name} has no net. Remove this block."
-            )
-        return None, None
-    net = _choose("net", {"type": defaults.get("type", "MLPNet")} | given, defaults, "agent.net", "type", keys)
-    if not critic:
-        return net, None
-    if not issubclass(keys, CriticOptions) or (isinstance(net.added, SharedBodyOptions) and net.added.shared):
-        raise SpecError(f"agent.critic_net: this {algorithm.name} has no separate critic. Remove this block.")
-    if critic.get("batch_norm"):  # it stands in for the renormalisation that an algorithm may ask for
-        critic_defaults = critic_defaults | {"batch_renorm": False}
-    inherited = defaults | net.added.model_dump(mode="json", include=set(CRITIC_INHERITS)) | critic_defaults
-    return net, _choose("net", {"type": net.name} | critic, inherited, "agent.critic_net", "type", TrainingOptions)
-
-
-def _choose(
-    kind: registry.Kind, given: dict[str, Any], defaults: dict[str, Any], path: str, key: str, added: type[Model]
-) -> Choice[Model]:
-    name, cls = _find(kind, given, path, key)
-    own = options_of(cls)
-    known = (*own.model_fields, *added.model_fields)
-    values = {field: value for field, value in defaults.items() if field in known}
-    values = {key: added.model_fields[key].default for key in own.model_fields if key in added.model_fields} | values
-    nulls = [field for field, declared in own.model_fields.items() if declared.default is None]
-    values = {field: x for field, x in defaults.get("in_place_of_null", {}).items() if field in nulls} | values
-    if kind == "net" and not (takes_default_init(cls) or defaults.get("any_init")):
-        values.pop("init_fn", None)
-    values |= {field: over_default(value, values.get(field)) for field, value in given.items() if field != key}
-    for field in (field for field in values if field not in known):
-        where = f"{path}.{field}"
-        raise SpecError(f"{where}: {with_home(field, f'unknown key. {suggest(field, known)}', where)}")
-    shares = [{field: values[field] for field in model.model_fields if field in values} for model in (own, added)]
-    return Choice(name, cls, validate(own, shares[0], path), validate(added, shares[1], path))
-
-
-def validate(model: type[Model], values: dict[str, Any], path: str) -> Model:
-    try:
-        return model.model_validate(values)
-    except ValidationError as error:
-        raise SpecError(explain(error, path)) from None
 
 
 def _find(kind: registry.Kind, given: dict[str, Any], path: str, key: str) -> tuple[str, Any]:
@@ -231,21 +226,12 @@ def _named(value: Any, path: str, key: str) -> dict[str, Any]:
     return {key: value} if isinstance(value, str) else _block(value, path)
 
 
-def _block(value: Any, path: str, keys: tuple[str, ...] | None = None) -> dict[str, Any]:
+def _block(value: Any, path: str, keys: tuple[str, ...] = ()) -> dict[str, Any]:
     if value is None:
         return {}
     if not isinstance(value, dict):
         raise SpecError(f"{path or 'the spec'}: should be a block of keys (it is {shown(value)}).{hint(path)}")
-    for key in value:
-        if keys and key not in keys:
-            where = f"{path}.{key}" if path else key
-            fix = f"Did you mean 'agent.{key}'?" if key in (*AGENT_KEYS, "demos") else suggest(key, keys)
-            raise SpecError(f"{where}: {with_home(key, f'unknown key. {fix}', where)}")
+    for key in (key for key in value if keys and key not in keys):
+        fix = f"Did you mean 'agent.{key}'?" if key in (*AGENT_KEYS, "demos") else suggest(key, keys)
+        raise unknown_key(path, key, fix)
     return value
-
-
-def _exists(path: Path) -> bool:
-    try:
-        return path.exists()
-    except (OSError, ValueError):
-        return False

@@ -14,9 +14,8 @@ from lab.net.torch_optimizer import TORCH_OPTIMIZERS, TorchOptimizer
 from lab.ops.losses import Loss
 from lab.ops.schedules import RateScheduler, Schedule
 from lab.spec.env_options import EnvOptions, WrapperOptions
-from lab.spec.meta_options import MetaOptions
+from lab.spec.meta_options import MetaOptions, StudyOptions
 from lab.spec.plain import walk
-from lab.spec.study_options import StudyOptions
 
 Schema = dict[str, Any]
 _BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
@@ -58,7 +57,7 @@ def model_schema(model: type[Options]) -> Schema:
 
 
 def spec_schema() -> Schema:
-    """For the lab's own components. A spec with `meta.imports` may name others."""
+    """For the components that are registered. A spec with `meta.imports` may name others."""
     definitions: Schema = {}
 
     def define(name: str, model: type[Options]) -> Schema:
@@ -72,18 +71,18 @@ def spec_schema() -> Schema:
         for model in added:
             define("shared", model)
             shared = definitions.pop("shared")["properties"] | shared
-        cases, owned = [], {key for cls in _built_in(kind).values() for key in options_of(cls).model_fields}
+        cases, owned = [], {key for cls in _registered(kind).values() for key in options_of(cls).model_fields}
         contested = {key: shared.pop(key) for key in list(shared) if key in owned}  # a component's own form counts
-        for name, cls in _built_in(kind).items():
+        for name, cls in _registered(kind).items():
             define("own", options_of(cls))
             own = contested | definitions.pop("own")["properties"]
             named = {"properties": {selector: {"const": name}}, "required": [selector] * (name != default)}
             keys = dict.fromkeys([selector, *shared], True) | own
             cases.append({"if": named, "then": {"properties": keys, "additionalProperties": False}})
-        name_schema = {"type": "string", "examples": list(_built_in(kind))}
+        name_schema = {"type": "string", "examples": list(_registered(kind))}
         return {"type": ["object", "string"], "properties": {selector: name_schema} | shared, "allOf": cases}
 
-    algorithms = _built_in("algorithm").values()
+    algorithms = _registered("algorithm").values()
     definitions["algorithm"] = component("algorithm", "name", []) | {"required": ["name"]}
     definitions["memory"] = component("memory", "name", [cls.MemoryOptions for cls in algorithms])
     definitions["net"] = component("net", "type", [cls.NetOptions for cls in algorithms if cls.NetOptions], "MLPNet")
@@ -128,8 +127,8 @@ def spec_schema() -> Schema:
     }
 
 
-def _built_in(kind: registry.Kind) -> dict[str, Any]:
-    return {name: cls for name, cls in sorted(registry.components(kind).items()) if registry.is_built_in(cls)}
+def _registered(kind: registry.Kind) -> dict[str, Any]:
+    return dict(sorted(registry.components(kind).items()))
 
 
 def _block(properties: Schema, *required: str) -> Schema:
@@ -137,5 +136,5 @@ def _block(properties: Schema, *required: str) -> Schema:
 
 
 def _known_names(kind: registry.Kind) -> Schema:
-    names, selector = {"enum": list(_built_in(kind))}, "type" if kind == "net" else "name"
+    names, selector = {"enum": list(_registered(kind))}, "type" if kind == "net" else "name"
     return {"if": {"type": "string"}, "then": names, "else": {"properties": {selector: names}}}

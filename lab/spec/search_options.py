@@ -1,6 +1,7 @@
-"""The keys of `meta` that steer a search."""
+"""The keys of `meta` that steer a search, and the outline of the `search` block."""
 
 import re
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -67,6 +68,13 @@ class PBT(Options):
 
 
 SCHEDULERS = (ASHA, PBT)
+
+
+def search_leaves(block: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each dotted path with its suffix, and its arguments."""
+    for key, value in block.items():
+        nests = isinstance(value, dict) and "__" not in str(key)
+        yield from search_leaves(value, f"{prefix}{key}.") if nests else [(f"{prefix}{key}", value)]
 
 
 def sampler_class(name: Any) -> Any:

@@ -3,22 +3,22 @@
 import contextlib
 import json
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from statistics import NormalDist
 from typing import Any
 
-from lab.core.errors import SpecError, blaming, suggest
-from lab.spec.derived import derived_paths, with_derived
-from lab.spec.idle import Reasons, idle_in_blocks, warn_of
+from lab.core.errors import SpecError, blaming, suggest, warn
 from lab.spec.load import with_values
 from lab.spec.packing import pack_key
-from lab.spec.search_options import MAX_TRIALS, PBT, SearchOptions
-from lab.spec.spec import Spec
+from lab.spec.search_options import MAX_TRIALS, PBT, SearchOptions, search_leaves
+from lab.spec.spec import AGENT_KEYS, Spec
+from lab.spec.unused import Reasons, unused_in
 
 _RANGES = ("uniform", "loguniform", "randint", "lograndint", "randn")
 SUFFIXES = ("grid_search", "choice", "normal", *_RANGES, *(f"q{name}" for name in _RANGES))
 _FIXED = tuple(f"meta.{key}" for key in (*SearchOptions.model_fields, "imports", "trackers", "value_schedule"))
+_SELECTORS = {path for part, key in AGENT_KEYS.items() for path in (f"agent.{part}", f"agent.{part}.{key}")}
 _TAIL = 1e-9
 _PARTNERS = 50
 
@@ -96,7 +96,12 @@ class SearchSpace:
     """The keys whose defaults are worked out again for each trial."""
 
     def applied(self, spec: Spec, values: Mapping[str, Any]) -> Spec:
-        return with_derived(spec, self.derived, values)
+        """A trial's spec. An option that `values` reach into keeps the rest of its value."""
+        touched = set(map(_option, values))
+        # Swapping a component takes its defaults with it, and that needs them all in place.
+        kept = ("agent.", "meta.distributed") if _SELECTORS & values.keys() else ()
+        derived = [path for path in self.derived if _option(path) not in touched and not path.startswith(kept)]
+        return with_values(replace(spec, search=None, study=None), values, derived)
 
     @property
     def grid(self) -> list[Choices]:
@@ -118,15 +123,9 @@ class SearchSpace:
 def parse_search(spec: Spec, derived: Sequence[str] | None = None) -> SearchSpace:
     """Raises SpecError unless the block is well formed, and each choice and end of a range gives a valid spec."""
     with blaming(spec.source):
-        if spec.search and not isinstance(spec.search, dict):
-            raise SpecError(f"search: should be a block of keys (it is {spec.search!r:.80}).")
-        dimensions = [_dimension(*leaf) for leaf in _leaves(spec.search or {}, "")]
-        space = SearchSpace(dimensions, spec.meta.max_trial, derived_paths(spec) if derived is None else derived)
-        if not space.dimensions:
-            raise SpecError(
-                'search: there is nothing to search. Add a block such as "search": '
-                '{"agent.algorithm.gamma__uniform": [0.9, 0.999]}, and set meta.max_trial.'
-            )
+        space = SearchSpace(
+            _dimensions(spec), spec.meta.max_trial, spec.derived_paths() if derived is None else derived
+        )
         if space.trials > MAX_TRIALS:
             raise SpecError(
                 f"search: the grid times meta.max_trial makes {space.trials:,} trials, and the limit is "
@@ -136,26 +135,28 @@ def parse_search(spec: Spec, derived: Sequence[str] | None = None) -> SearchSpac
         _check_values(spec, space)
         if isinstance(spec.meta.search_scheduler, PBT):
             _check_population(spec, space, spec.meta.search_scheduler)
-        warn_of(spec, searched_idle(spec, idle_in_blocks), searched=True)
+        warn_of_unused_dimensions(spec, lambda trial: unused_in(trial.blocks()))
         return space
 
 
-def _leaves(block: dict[Any, Any], prefix: str) -> Iterator[tuple[str, str, Any]]:
-    for key, value in block.items():
-        name, separator, suffix = str(key).rpartition("__")
-        if separator:
-            yield prefix + name, suffix, value
-        elif isinstance(value, dict):
-            yield from _leaves(value, f"{prefix}{key}.")
-        else:
-            meant = [
-                f"{suffix.removesuffix(f'_{known}')}__{known}" for known in SUFFIXES if suffix.endswith(f"_{known}")
-            ]
-            fix = f"Did you mean {meant[0]!r}?" if meant else f"Write it as in {suffix}__choice: [...]."
-            raise SpecError(f"search.{prefix}{key}: needs two underscores and a suffix that says how to draw it. {fix}")
+def _dimensions(spec: Spec) -> list[Dimension]:
+    if spec.search and not isinstance(spec.search, dict):
+        raise SpecError(f"search: should be a block of keys (it is {spec.search!r:.80}).")
+    if dimensions := [_dimension(*leaf) for leaf in search_leaves(spec.search or {})]:
+        return dimensions
+    raise SpecError(
+        'search: there is nothing to search. Add a block such as "search": '
+        '{"agent.algorithm.gamma__uniform": [0.9, 0.999]}, and set meta.max_trial.'
+    )
 
 
-def _dimension(path: str, suffix: str, arguments: Any) -> Dimension:
+def _dimension(leaf: str, arguments: Any) -> Dimension:
+    key = leaf.rpartition(".")[2]
+    path, separator, suffix = leaf.rpartition("__")
+    if not separator:
+        meant = [f"{key.removesuffix(f'_{known}')}__{known}" for known in SUFFIXES if key.endswith(f"_{known}")]
+        fix = f"Did you mean {meant[0]!r}?" if meant else f"Write it as in {key}__choice: [...]."
+        raise SpecError(f"search.{leaf}: needs two underscores and a suffix that says how to draw it. {fix}")
     try:
         if suffix not in SUFFIXES:
             raise ValueError(f"unknown suffix {suffix!r}. {suggest(suffix, SUFFIXES)}")
@@ -218,6 +219,12 @@ def _rounded(value: float, step: float | None) -> float:
     return multiple if isinstance(step, int) else float(f"{multiple:.12g}")  # 0.3, not 0.30000000000000004
 
 
+def _option(path: str) -> str:
+    """The key of a component, of `env` or of `meta` that the path lies in."""
+    keys = path.replace("[", ".").split(".")
+    return ".".join(keys[: 3 if keys[0] == "agent" or keys[1:2] == ["eval"] else 2])
+
+
 def _within(path: str, outer: str) -> bool:
     return path == outer or path.startswith((f"{outer}.", f"{outer}["))
 
@@ -267,18 +274,16 @@ def _check_population(spec: Spec, space: SearchSpace, options: PBT) -> None:
             )
 
 
-def searched_idle(spec: Spec, find: Callable[[Spec], Reasons]) -> Reasons:
-    """The searched paths that lie in what `find` calls idle, with every dimension at its first or its last value."""
-    try:
-        leaves = _leaves(spec.search if isinstance(spec.search, dict) else {}, "")
-        dimensions = [_dimension(*leaf) for leaf in leaves]
-    except SpecError:  # for parse_search to refuse
-        return {}
-    idle: Reasons = {}
-    for end in (0, -1):
-        with contextlib.suppress(SpecError):
-            idle |= find(with_values(spec, {one.path: one.examples()[end] for one in dimensions}))
-    return {one.path: why for one in dimensions for path, why in idle.items() if _within(one.path, path)}
+def warn_of_unused_dimensions(spec: Spec, find: Callable[[Spec], Reasons]) -> None:
+    """Of the searched paths in what `find` calls unused, with every dimension at its first or its last value."""
+    with contextlib.suppress(SpecError):  # for parse_search to refuse
+        dimensions, unused = _dimensions(spec), Reasons()
+        for end in (0, -1):
+            with contextlib.suppress(SpecError):
+                unused |= find(with_values(spec, {one.path: one.examples()[end] for one in dimensions}))
+        searched = {one.path: why for one in dimensions for path, why in unused.items() if _within(one.path, path)}
+        for path, why in searched.items():
+            warn(spec.source, f"search.{path}: has no effect where {why}.")
 
 
 def _problem(spec: Spec, space: SearchSpace, values: dict[str, Any]) -> str | None:

@@ -1,14 +1,25 @@
-"""A validated spec."""
+"""A validated spec, which knows which of its values are defaults."""
 
+import contextlib
 import copy
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import pydash
+from pydantic import ValidationError
+
+from lab.core.options import Options, over_defaults
 from lab.core.registry import Choice
 from lab.net.options import NetOptions, TrainingOptions
 from lab.ops.streams import derive_seed
 from lab.spec.env_options import EnvOptions
 from lab.spec.meta_options import MetaOptions
+from lab.spec.released import was_saved
+
+AGENT_KEYS = {"algorithm": "name", "memory": "name", "net": "type", "critic_net": "type"}
+"""Each part, and the key that names its class."""
+_DERIVED_META = ("meta.log_frequency", "meta.eval.frequency", "meta.eval.max_t", "meta.distributed")
 
 
 @dataclass(frozen=True)
@@ -21,36 +32,78 @@ class Spec:
     env: EnvOptions
     meta: MetaOptions
     trackers: tuple[Choice, ...]
+    demos: str | None
     search: Any
     """As written. Only `search` and `check` look inside, so a broken block does not stop `train`."""
+    study: Any
+    """As written, likewise."""
     source: str
     """Where it came from, for messages."""
+    written: dict[str, Any] = field(compare=False, repr=False)
+    """What it was resolved from."""
+    defaults: dict[str, dict[str, Any]] = field(compare=False, repr=False)
+    """By block, what keys that are left out get in place of the defaults of the block's model."""
     implied_keys: frozenset[str] = field(default=frozenset(), compare=False)
     """The names of keys that nobody wrote, but that hold another dialect's defaults."""
-    study: Any = None
-    """As written, likewise."""
-    written: Any = field(default=None, compare=False, repr=False)
-    """What it was resolved from."""
-    net_was_named: bool = field(default=True, compare=False)
-    demos: str | None = None
 
     def session_seed(self, session: int) -> int:
         return derive_seed(self.meta.seed, session)
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON with every default filled in, which resolves to this spec again."""
-        agent: dict[str, Any] = {
-            "algorithm": _block(self.algorithm),
-            "memory": _block(self.memory),
-            "net": _block(self.net, "type"),
-        }
-        if self.critic_net:
-            agent["critic_net"] = _block(self.critic_net, "type")
-        if self.demos:
-            agent["demos"] = self.demos
+        agent: dict[str, Any] = {part: _block(getattr(self, part), key) for part, key in AGENT_KEYS.items()}
+        agent = {key: x for key, x in (agent | {"demos": self.demos}).items() if x or key in ("memory", "net")}
         meta = self.meta.model_dump(mode="json") | {"trackers": [_block(tracker) for tracker in self.trackers]}
         blocks = copy.deepcopy({key: block for key in ("search", "study") if (block := getattr(self, key))})
         return {"name": self.name, "agent": agent, "env": self.env.model_dump(mode="json"), "meta": meta, **blocks}
+
+    def blocks(self) -> Iterator[tuple[str, Options]]:
+        """With their paths. A component has two: its own keys, and those that the algorithm adds."""
+        for part in AGENT_KEYS:
+            if choice := getattr(self, part):
+                yield from ((f"agent.{part}", choice.options), (f"agent.{part}", choice.added))
+        yield from (("env", self.env), ("meta", self.meta))
+
+    def is_default(self, path: str, left_out: str | None = None) -> bool:
+        """Whether `path` would hold the same value if it were left out, or else the block `left_out` that it is in."""
+        for at, block in self.blocks():
+            key, fields = path.removeprefix(f"{at}."), type(block).model_fields
+            if path.startswith(f"{at}.") and key.partition(".")[0] in fields:
+                given = block.model_dump(mode="json")
+                value = pydash.get(given, key)
+                pydash.unset(given, (left_out or path).removeprefix(f"{at}."))
+                with contextlib.suppress(ValidationError):  # a default may follow other keys, so only its model knows
+                    given = over_defaults(given, {name: x for name, x in self.defaults[at].items() if name in fields})
+                    return bool(pydash.get(block.model_validate(given).model_dump(mode="json"), key) == value)
+                return False
+        return pydash.get(self.to_dict(), path) == pydash.get(self.defaults, path.rsplit(".", 1))
+
+    def default_paths(self, *blocks: str) -> list[str]:
+        """The keys of these blocks that hold their defaults."""
+        filled = self.to_dict()
+        return [path for at in blocks for key in pydash.get(filled, at, ()) if self.is_default(path := f"{at}.{key}")]
+
+    @property
+    def is_filled_in(self) -> bool:
+        """Whether it was written with its defaults in place, as a saved spec is."""
+        return was_saved(self.written) or not any(_absent(self.to_dict()["agent"], self.written["agent"], "agent"))
+
+    def derived_paths(self) -> list[str]:
+        """The keys that nobody chose, whose defaults a search or a study works out again for each trial."""
+        filled = pydash.pick(self.to_dict(), "agent", "env")
+        absent = sorted(set(_absent(filled, self.written, "")) - {"agent.algorithm.name"})
+        absent += [path for path in _DERIVED_META if not pydash.has(self.written, path)]
+        if not self.is_filled_in:
+            return absent
+        usual = self.default_paths(*(f"agent.{part}" for part in AGENT_KEYS), "env")
+        return list(dict.fromkeys([*absent, *usual, *filter(self.is_default, _DERIVED_META)]))
+
+    def without(self, paths: Iterable[str]) -> dict[str, Any]:
+        """`to_dict` with these paths left out."""
+        raw = self.to_dict()
+        for path in paths:
+            pydash.unset(raw, path)
+        return raw
 
     @property
     def session_frames(self) -> int:
@@ -83,3 +136,14 @@ class Spec:
 
 def _block(choice: Choice | None, key: str = "name") -> dict[str, Any]:
     return {key: choice.name, **choice.to_dict()} if choice else {}
+
+
+def _absent(filled: dict[str, Any], written: Any, at: str) -> Iterator[str]:
+    """The keys of components and of `env` that `written` lacks, and those of any schedule or optimiser that it has."""
+    written = written if isinstance(written, dict) else {}
+    for key, value in filled.items():
+        is_block = isinstance(value, dict) and at in ("", "agent")
+        if is_block or (key.endswith("_spec") and isinstance(value, dict) and isinstance(written.get(key), dict)):
+            yield from _absent(value, written.get(key), f"{at}.{key}".lstrip("."))
+        elif key not in written:
+            yield f"{at}.{key}"

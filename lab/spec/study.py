@@ -8,15 +8,13 @@ from typing import Any
 
 import pydash
 
-from lab.core.errors import SpecError, SpecWarning, blaming, suggest
-from lab.spec.derived import as_written
+from lab.core.errors import SpecError, blaming, suggest, warn
 from lab.spec.load import spec_from_dict
-from lab.spec.meta_options import LabelOptions
-from lab.spec.resolve import validate
+from lab.spec.messages import validate
+from lab.spec.meta_options import LabelOptions, StudyOptions
 from lab.spec.search_options import MAX_TRIALS, PBT, SearchOptions
 from lab.spec.search_space import SearchSpace, parse_search
 from lab.spec.spec import Spec
-from lab.spec.study_options import StudyOptions
 
 MAX_CELLS = 2000
 _COMMON = (*SearchOptions.model_fields, "seed", "max_session", "imports", "defaults", *LabelOptions.model_fields)
@@ -41,9 +39,12 @@ def study_options(spec: Spec) -> StudyOptions:
         return validate(StudyOptions, spec.study, "study")
 
 
-def study_cells(spec: Spec, derived: Sequence[str]) -> list[Cell]:
+def study_cells(spec: Spec, derived: Sequence[str] | None = None) -> list[Cell]:
     """Env by env. Raises SpecError unless each has a valid spec, and all are given the same chance."""
-    options, base = study_options(spec), as_written(spec, derived)
+    options, base = (
+        study_options(spec),
+        spec.without(["study", *(spec.derived_paths() if derived is None else derived)]),
+    )
     variants, envs = options.variants or {spec.algorithm.name: {}}, options.envs or {spec.env.name: {}}
     with blaming(spec.source):
         if len(variants) * len(envs) > MAX_CELLS:
@@ -86,14 +87,14 @@ def _check_fairness(spec: Spec, options: StudyOptions, cells: Sequence[Cell]) ->
     tuned = [cell for cell in cells if cell.space]
     if not tuned:
         for key in options.model_fields_set & {"tuning", "tuning_sessions"}:
-            warnings.warn(f"{spec.source}: study.{key}: has no effect, since there is no search.", SpecWarning, 1)
+            warn(spec.source, f"study.{key}: has no effect, since there is no search.")
         return
     if spec.meta.search_time_budget:
         raise SpecError("meta.search_time_budget: would give a study's variants unequal tuning. Use meta.max_trial.")
     if sum(cell.space.trials for cell in tuned if cell.space) > MAX_TRIALS:
         raise SpecError(f"meta.max_trial: the study would have over {MAX_TRIALS:,} trials. Lower it.")
-    for rivals in pydash.group_by(tuned, lambda cell: cell.env).values():
-        if len(budgets := {cell.space.trials: cell.variant for cell in rivals if cell.space}) > 1:
+    for on_env in pydash.group_by(tuned, lambda cell: cell.env).values():
+        if len(budgets := {cell.space.trials: cell.variant for cell in on_env if cell.space}) > 1:
             counts = " and ".join(f"{variant} {count}" for count, variant in budgets.items())
             raise SpecError(
                 f"search: the variants would get unequal numbers of trials ({counts}). Give their grids the same "

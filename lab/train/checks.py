@@ -1,13 +1,11 @@
 """Finds out whether a spec can run, before anything is trained or written."""
 
-import warnings
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Literal
 
 from lab.agent import CANNOT_SKIP, Agent
-from lab.core.errors import SpecError, SpecWarning, blaming
+from lab.core.errors import SpecError, blaming, warn
 from lab.core.processes import apart, torch_threads
 from lab.env.inspection import Findings, inspect_env
 from lab.env.make import load_env_code
@@ -20,10 +18,10 @@ from lab.spec.spec import Spec
 from lab.train import resources
 from lab.train.evaluation import spare_steps
 from lab.train.footprint import require_room
-from lab.train.idle import warn_of_idle_settings
 from lab.train.overlap import check_overlap
-from lab.train.plan import Plan, find_room, make_plan, trial_cores
+from lab.train.plan import Plan, find_room, make_plan
 from lab.train.rivals import check_self_play
+from lab.train.unused import warn_of_unused_settings
 
 MAX_WORKERS, MAX_ENVS = 64, 2**20
 
@@ -41,32 +39,33 @@ def check(
     `depth` is how far the env is tried. That happens in a process of its own, unless `here`.
     """
     with blaming(spec.source), torch_threads(1):
-        agent, findings = _examine(spec, resuming, depth, here, find_room)
-        return findings.spaces, make_plan(spec, agent, findings, trial_cores(spec, cores), trials)
+        findings = _check_env(spec, resuming, depth, here)
+        device = find_room(spec, findings.spaces)  # before anything large is built
+        return findings.spaces, make_plan(_check_agent(spec, findings, resuming), findings, device, cores, trials)
 
 
 def check_for_cluster(spec: Spec, resuming: bool = False) -> Spaces:
     """Like `check`, but this machine has only to hold the nets, since others will train them."""
-
-    def require_fit(spec: Spec, spaces: Spaces) -> None:
-        require_room(spec, spaces, lambda one: one.nets, resources.usable_memory(), "the nets need", "this machine has")
-
     with blaming(spec.source), torch_threads(1):
-        return _examine(spec, resuming, "steps", False, require_fit)[1].spaces
+        findings, memory = _check_env(spec, resuming, "steps", False), resources.usable_memory()
+        require_room(spec, findings.spaces, lambda one: one.nets, memory, "the nets need", "this machine has")
+        return _check_agent(spec, findings, resuming).spaces
 
 
-def _examine(
-    spec: Spec, resuming: bool, depth: str, here: bool, require_fit: Callable[[Spec, Spaces], object]
-) -> tuple[Agent, Findings]:
+def _check_env(spec: Spec, resuming: bool, depth: str, here: bool) -> Findings:
+    """And first, all that needs neither an env nor an agent."""
     _require_within_limits(spec)
     check_value_schedule(spec)
     for tracker in spec.trackers:
         tracker.cls.check(tracker.with_secrets())
     findings = _inspect(spec, depth, here)
-    spaces = findings.spaces
     for doubt in () if resuming else findings.doubts:
         raise SpecError(doubt)
-    require_fit(spec, spaces)  # before anything large is built
+    return findings
+
+
+def _check_agent(spec: Spec, findings: Findings, resuming: bool) -> Agent:
+    spaces = findings.spaces
     try:
         agent = Agent(spec, spaces, [0])
     except MemoryError as error:
@@ -82,14 +81,16 @@ def _examine(
         check_self_play(agent)
     if spec.meta.overlap:
         check_overlap(agent)
-    _warn_if_too_short(spec, agent)
+    if spec.session_frames < (needed := agent.algorithm.first_update_frame):
+        text = f"env.max_frame: the first update comes at frame {needed:,}, so this run learns nothing. Raise it."
+        warn(spec.source, text)
     if not resuming:
         for fault in agent.algorithm.faults():
             raise SpecError(fault)
         _require_steady_rewards(spec, agent)
-        warn_of_idle_settings(agent)
+        warn_of_unused_settings(agent)
         _hint_at_convolutions(spec, agent)
-    return agent, findings
+    return agent
 
 
 def _check_data(spec: Spec, agent: Agent) -> None:
@@ -112,7 +113,7 @@ def _check_data(spec: Spec, agent: Agent) -> None:
         raise SpecError("env.frame_skip: a sum of rewards cannot be worked out again for another goal. Remove it.")
     for memory in agent.memories:
         for note in memory.cautions():
-            warnings.warn(f"{spec.source}: {note}", SpecWarning, stacklevel=1)
+            warn(spec.source, note)
 
 
 def _require_steady_rewards(spec: Spec, agent: Agent) -> None:
@@ -158,7 +159,7 @@ def _inspect(spec: Spec, depth: str, here: bool) -> Findings:
         )
         findings = inspect() if here else apart(inspect, f"env.name: {env.name}")
         for note in findings.notes:
-            warnings.warn(f"{spec.source}: {note}", SpecWarning, stacklevel=1)
+            warn(spec.source, note)
         return findings
 
     score, apart_in_evaluation = spec.meta.score.name, spec.meta.eval.env and spec.meta.eval.episodes
@@ -180,15 +181,11 @@ def _inspect(spec: Spec, depth: str, here: bool) -> Findings:
 
 def _hint_at_convolutions(spec: Spec, agent: Agent) -> None:
     images = [leaf for leaf in agent.spaces.observations.leaves if leaf.kind == "pixels" or len(leaf.env_shape) > 2]
-    if images and spec.net and not spec.net_was_named and min(images[0].env_shape[:2]) > 1 and images[0].size >= 100:
+    written = spec.written["agent"].get("net") or {}
+    named = isinstance(written, str) or "type" in written
+    if images and spec.net and not named and min(images[0].env_shape[:2]) > 1 and images[0].size >= 100:
         text = (
             f"agent.net.type: the observation has an image of shape {images[0].env_shape}, which {spec.net.name} "
             f'flattens. "ConvNet" usually learns better. To keep {spec.net.name} without this warning, name it.'
         )
-        warnings.warn(f"{spec.source}: {text}", SpecWarning, stacklevel=1)
-
-
-def _warn_if_too_short(spec: Spec, agent: Agent) -> None:
-    if spec.session_frames < (needed := agent.algorithm.first_update_frame):
-        text = f"env.max_frame: the first update comes at frame {needed:,}, so this run learns nothing. Raise it."
-        warnings.warn(f"{spec.source}: {text}", SpecWarning, stacklevel=1)
+        warn(spec.source, text)

@@ -42,7 +42,7 @@ def gpu_obstacle() -> str | None:
     return None
 
 
-def has_idle_gpu() -> bool:
+def has_unused_gpu() -> bool:
     """Whether a GPU seems to be here that nobody has hidden on purpose, even if torch cannot use it."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") in _HIDING:
         return False

@@ -1,22 +1,21 @@
 """Decides how a trial runs. The same spec on the same machine always gets the same plan."""
 
 import math
-import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from statistics import median
 from typing import Any
 
 from lab.agent import Agent
 from lab.compile.toolchain import NoKernels, kernels
-from lab.core.errors import SpecWarning
+from lab.core.errors import warn
 from lab.env import parallel
 from lab.env.array import find_array_env
 from lab.env.inspection import Findings
 from lab.spaces.spaces import Spaces
 from lab.spec.spec import Spec
 from lab.train import devices, resources
-from lab.train.footprint import measure, require_an_end, require_room
+from lab.train.footprint import Footprint, measure, require_an_end, require_room
 
 MEMORY_SHARE = 0.85
 SPLIT_FRAMES, SPLIT_UPDATES = 20_000, 1_000
@@ -44,26 +43,17 @@ class Plan:
     env_processes: int = 1
     """How many step each group's envs. This changes no result, so it may depend on the clock."""
 
-    def continuing(self, earlier: dict[str, Any], spec: Spec, cores: int) -> "Plan":
+    def continuing(self, earlier: dict[str, Any], spec: Spec, offered: int | None) -> "Plan":
         """For a trial whose checkpoints fix its groups. What changes its rounding stays as it was, where it can."""
         groups, automatic = with_added(earlier["groups"], self.groups), spec.net and spec.net.added.gpu == "auto"
         device = "cpu" if automatic and earlier["device"] == "cpu" else self.device
         fitting = self.concurrent * max(map(len, self.groups)) // max(map(len, groups))
+        cores = trial_cores(spec, offered)
         room = cores if device == "cpu" else self.concurrent
         concurrent = len(groups) if spec.meta.distributed else max(1, min(len(groups), room, fitting))
         threads = earlier["threads"] if device == earlier["device"] else 1 if device != "cpu" else cores // concurrent
         helped = min(self.env_processes, max(1, cores // concurrent))
         return Plan(groups, concurrent, max(1, threads), device, earlier["compiled"] and self.compiled, helped)
-
-
-def _env_processes(spec: Spec, plan: Plan, findings: Findings, cores: int, trials: int) -> int:
-    copies = len(plan.groups[0]) * spec.env.num_envs
-    slow = findings.step_seconds and median(findings.step_seconds) * copies * trials > parallel.WORTHWHILE_SECONDS
-    return (
-        max(1, min(copies, cores // plan.concurrent))
-        if slow and findings.spaces.form == "single" and not find_array_env(spec.env)
-        else 1
-    )
 
 
 def evenly(numbers: Sequence[int], count: int) -> list[list[int]]:
@@ -80,49 +70,36 @@ def trial_cores(spec: Spec, offered: int | None = None) -> int:
     return min(offered or resources.usable_cores(), spec.meta.cores or math.inf)  # type: ignore[return-value]
 
 
-def make_plan(spec: Spec, agent: Agent, findings: Findings, cores: int, trials: int = 1) -> Plan:
+def make_plan(agent: Agent, findings: Findings, device: str, offered: int | None, trials: int) -> Plan:
     """For a pack of this many `trials`, each group has its sessions of them all."""
-    sessions, (device, caution) = spec.meta.max_session, find_room(spec, agent.spaces)
-    if caution:
-        warnings.warn(f"{spec.source}: agent.net.gpu: {caution}, so this runs on the CPU.", SpecWarning, stacklevel=1)
-    cores = max(1, cores // (1 + spec.meta.overlap))
-    parameters = agent.nets.parameter_count
-    fitting, in_a_process = (
-        max(1, count // trials) for count in _sessions_that_fit(spec, agent.spaces, device, trials)
-    )
-    large, worthwhile = parameters >= LARGE_PARAMETERS, worth_splitting(spec, agent, trials)
-    concurrent = min(cores, sessions, fitting) if worthwhile and device == "cpu" else 1
-    if device == "cuda":
-        concurrent = min(cores, sessions, fitting, devices.usable_gpus())
+    spec, parameters = agent.spec, agent.nets.parameter_count
+    sessions, cores = spec.meta.max_session, max(1, trial_cores(spec, offered) // (1 + spec.meta.overlap))
+    fitting, in_a_process = _sessions_that_fit(spec, measure(spec, agent.spaces), device, trials)
+    most = devices.usable_gpus() if device == "cuda" else cores if worth_splitting(spec, agent, trials) else 1
+    concurrent = min(cores, sessions, fitting, most)
     count = max(concurrent, math.ceil(sessions / min(in_a_process, fitting // concurrent)))
     if spec.meta.distributed:
         count = concurrent = sessions
-    groups = evenly(range(sessions), count)
-    threaded = parameters >= THREADED_DENSE_PARAMETERS if agent.nets.batched else large
-    threads = max(1, cores // concurrent) if threaded else 1
-    plan = Plan(groups, concurrent, threads, device, _compiles(spec, agent, threads, device))
-    return replace(plan, env_processes=_env_processes(spec, plan, findings, cores, trials))
+    groups, share = evenly(range(sessions), count), max(1, cores // concurrent)
+    threads = share if parameters >= (THREADED_DENSE_PARAMETERS if agent.nets.batched else LARGE_PARAMETERS) else 1
+    copies = len(groups[0]) * spec.env.num_envs
+    slow = findings.step_seconds and median(findings.step_seconds) * copies * trials > parallel.WORTHWHILE_SECONDS
+    helped = slow and findings.spaces.form == "single" and not find_array_env(spec.env)
+    compiled = _compiles(spec, agent, threads, device)
+    return Plan(groups, concurrent, threads, device, compiled, min(copies, share) if helped else 1)
 
 
 def worth_splitting(spec: Spec, agent: Agent, trials: int = 1) -> bool:
-    parameters = agent.nets.parameter_count
-    frames = trials * spec.meta.max_session * spec.session_frames
+    """Whether the run is long enough, and its envs or its updates have enough work in them to share out."""
+    parameters, rows = agent.nets.parameter_count, trials * spec.meta.max_session
+    frames, batch = rows * spec.session_frames, (spec.memory and spec.memory.get("batch_size")) or math.inf
     long = frames >= SPLIT_FRAMES or frames * agent.algorithm.updates_per_frame >= SPLIT_UPDATES
-    return (parameters >= LARGE_PARAMETERS or long) and not _all_overhead(spec, agent, trials * parameters)
+    all_overhead = find_array_env(spec.env) and agent.nets.batched and rows * parameters * batch < SPLIT_WORK
+    return (parameters >= LARGE_PARAMETERS or long) and not all_overhead
 
 
-def _all_overhead(spec: Spec, agent: Agent, parameters: int) -> bool:
-    """Whether neither the envs nor the updates have enough work in them to share out."""
-    sessions, rows = spec.meta.max_session, (spec.memory and spec.memory.get("batch_size")) or math.inf
-    batched = find_array_env(spec.env) and agent.nets.batched
-    return bool(batched and sessions * parameters * rows < SPLIT_WORK)
-
-
-def find_room(spec: Spec, spaces: Spaces) -> tuple[str, str | None]:
-    """The device, and why it is not a GPU if that is worth a warning. Raises SpecError unless one session fits.
-
-    It builds nothing large, so it can come before an agent is built.
-    """
+def find_room(spec: Spec, spaces: Spaces) -> str:
+    """The device. Raises SpecError unless one session fits. It builds nothing large, so it can come before an agent."""
     require_an_end(spec, spaces)
     device, caution = _device(spec, spaces)
     together, here = spec.meta.max_session if spec.meta.distributed else 1, "this machine can give"
@@ -131,7 +108,9 @@ def find_room(spec: Spec, spaces: Spaces) -> tuple[str, str | None]:
     room = resources.reservable(measure(spec, spaces).address_space(device))
     where = "a process here can reserve (see ulimit -v)"
     require_room(spec, spaces, lambda one: one.address_space(device), room, "one session reserves at least", where)
-    return device, caution
+    if caution:
+        warn(spec.source, f"agent.net.gpu: {caution}, so this runs on the CPU.")
+    return device
 
 
 def gpu_room(memory: float) -> float:
@@ -139,22 +118,23 @@ def gpu_room(memory: float) -> float:
     return max(0, memory * MEMORY_SHARE - devices.PROCESS_BYTES)
 
 
-def _sessions_that_fit(spec: Spec, spaces: Spaces, device: str, trials: int) -> tuple[int, int]:
-    """On the machine, and in one process."""
-    footprint = measure(spec, spaces)
+def _sessions_that_fit(spec: Spec, footprint: Footprint, device: str, trials: int) -> tuple[int, int]:
+    """Of each trial: on the machine, and in one process."""
     each = footprint.address_space(device)
     in_a_process = resources.reservable(each * (spec.meta.max_session * trials + 1)) // each
     if device == "cuda":
         in_a_process = min(in_a_process, gpu_room(devices.gpu_memory() or 0) // footprint.on_gpu)
-    return int(resources.usable_memory() * MEMORY_SHARE // footprint.in_main_memory(device)), int(in_a_process)
+    in_all = resources.usable_memory() * MEMORY_SHARE // footprint.in_main_memory(device)
+    return max(1, int(in_all // trials)), max(1, int(in_a_process // trials))
 
 
 def _device(spec: Spec, spaces: Spaces) -> tuple[str, str | None]:
+    """With why it is not a GPU, if that is worth a warning."""
     footprint, asked = measure(spec, spaces), bool(spec.net and spec.net.added.gpu is True)
     if not devices.wants_gpu(spec, spaces, footprint.parameters):
         return "cpu", "workers of one model share it in main memory" if asked else None
     if obstacle := devices.gpu_obstacle():
-        return "cpu", obstacle if asked or devices.has_idle_gpu() else None
+        return "cpu", obstacle if asked or devices.has_unused_gpu() else None
     room = gpu_room(devices.gpu_memory() or 0)
     if asked:
         require_room(spec, spaces, lambda one: one.on_gpu, room, "one session needs", "the GPU can give")
@@ -176,5 +156,5 @@ def _compiles(spec: Spec, agent: Agent, threads: int, device: str) -> bool:
         except NoKernels as missing:
             obstacle, worth_telling = str(missing), True
     if obstacle and worth_telling:
-        warnings.warn(f"{spec.source}: meta.compile: {obstacle}, so this runs eagerly.", SpecWarning, stacklevel=1)
+        warn(spec.source, f"meta.compile: {obstacle}, so this runs eagerly.")
     return not obstacle

@@ -6,8 +6,8 @@ from typing import Any
 
 from lab.core.errors import SpecError
 from lab.core.secrecy import is_secret
-from lab.spec.derived import as_written, derived_paths
 from lab.spec.load import spec_from_dict
+from lab.spec.resolve import resolve
 from lab.spec.search_options import PBT
 from lab.spec.spec import Spec
 from lab.spec.study import Cell
@@ -33,7 +33,7 @@ def resumed_spec(folder: RunFolder, overrides: Mapping[str, Any], wanted: Spec |
     source, saved, mode = str(folder.path / "spec.json"), saved_spec(folder.path), folder.record["mode"]
     before = spec_from_dict(saved if mode in ("search", "study") else _trained_with(folder.path, saved), source=source)
     if wanted and wanted.meta.defaults != before.meta.defaults:  # the lab has been upgraded since the run began
-        raw = as_written(wanted, derived_paths(wanted)) | ({"study": wanted.study} if wanted.study else {})
+        raw = wanted.without(wanted.derived_paths())
         wanted = spec_from_dict(raw, {"meta.defaults": before.meta.defaults}, source=wanted.source)
     after = wanted or spec_from_dict(saved, overrides, source=source)
     changes = list(differences(before.to_dict(), after.to_dict()))
@@ -44,7 +44,7 @@ def resumed_spec(folder: RunFolder, overrides: Mapping[str, Any], wanted: Spec |
         )
     if "derived" in folder.record:  # a key that is set now follows no other
         kept = [path for path in folder.record["derived"] if path not in changes]
-        folder.record["derived"] = derived_paths(wanted) if wanted and mode == "study" else kept
+        folder.record["derived"] = wanted.derived_paths() if wanted and mode == "study" else kept
     if mode != "study":
         _check_changes(before.to_dict(), after, source, trial_records(folder.path), searching=mode == "search")
     return after, changes
@@ -64,12 +64,11 @@ def check_study(folder: RunFolder, cells: Sequence[Cell]) -> list[Path]:
             record, before = read_record(trial / "trial.json"), read_record(trial / "spec.json")
             scored = number == entry["trial"]
             if before:
-                after = (
-                    cell.space.applied(cell.spec, recipe(record))
-                    if cell.space and record.get("searched")
-                    else cell.spec
-                )
-                before["meta"] |= {} if scored else {"seed": after.meta.seed, "max_session": after.meta.max_session}
+                after = cell.spec
+                if cell.space and record.get("searched"):
+                    after = cell.space.applied(cell.spec, recipe(record))
+                before["meta"] |= after.meta.model_dump(include={"imports", *["seed", "max_session"] * (not scored)})
+                before = resolve(before, source=where).to_dict()  # with the keys that later releases have added
                 _check_changes(before, after, where, {trial: record}, searching=bool(cell.space), adds_seeds=True)
             going_on += [trial] * (cell_goes_on(record, cell.spec) if scored else not is_settled(record))
     return going_on

@@ -5,7 +5,7 @@ import pytest
 from spec_samples import ours, saved, v4, v5
 
 import lab.core.extras
-from lab.cli import main, slm_forms
+from lab.cli import MODES, main
 
 
 @pytest.mark.parametrize(
@@ -115,10 +115,10 @@ def test_a_job_file_is_checked_before_any_job_starts(tmp_path, capsys):
 def test_at_forms_become_our_modes(job, monkeypatch, form, mode, picks):
     spec, data, run = job
     calls = []
-    monkeypatch.setattr(slm_forms, "dispatch", lambda *call: calls.append(call) or True)
+    monkeypatch.setattr(f"lab.cli.{MODES[mode][0]}.{mode}_mode", lambda *call: calls.append(call) or True)
     assert main([spec, "old", form.format(run=run), "--data-dir", data]) == 0
-    ((targets, called, arguments),) = calls
-    assert (targets, called, (arguments.trial, arguments.session, arguments.which)) == ([run], mode, picks)
+    ((targets, arguments),) = calls
+    assert (targets, arguments.words[-1], (arguments.trial, arguments.session, arguments.which)) == ([run], mode, picks)
 
 
 def test_eval_at_scores_the_saved_policy(job, capsys):

@@ -23,5 +23,5 @@ def test_the_listing_is_whole_on_any_console(monkeypatch, encoding):
 
 
 def test_any_mode_escapes_text_and_keeps_the_bytes_of_a_files_name(monkeypatch):
-    monkeypatch.setattr(cli, "dispatch", lambda *_: not print("γ ± 1, in caf\udce9/run"))
+    monkeypatch.setattr(cli, "_carry_out", lambda *_: not print("γ ± 1, in caf\udce9/run"))
     assert printed(monkeypatch, "cp1252", "runs") == b"\\u03b3 \xb1 1, in caf\xe9/run\n"

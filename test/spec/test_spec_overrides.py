@@ -2,9 +2,8 @@ import pytest
 from spec_samples import ours, saved, upgraded, v4
 
 from lab.core.errors import SpecError, SpecWarning
-from lab.spec.assignments import parse_assignments
-from lab.spec.idle import chosen, idle_in_blocks
 from lab.spec.load import load_spec, load_specs, spec_from_dict, with_values
+from lab.spec.read import parse_assignments
 from lab.spec.search_space import parse_search
 
 
@@ -119,8 +118,7 @@ def test_spec_params_stand_for_their_product(tmp_path):
 )
 def test_a_value_that_can_have_no_effect_gets_a_warning(algorithm, others, path, value):
     raw = ours({"agent.algorithm.name": algorithm} | others)
-    spec = spec_from_dict(raw)
-    assert chosen(spec, idle_in_blocks(spec)) == {}
+    assert upgraded(raw)[1] == ""
     with pytest.warns(SpecWarning, match=f"{path}: has no effect, since"):
         spec_from_dict(raw, {path: value})
     with pytest.warns(SpecWarning, match=f"search.{path}: has no effect where"):

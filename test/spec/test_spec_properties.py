@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from spec_samples import ours, q_learning, upgraded, v4, v5
 
 from lab.core.errors import SpecError
-from lab.spec.assignments import parse_assignments
 from lab.spec.load import load_specs
 from lab.spec.plain import walk
+from lab.spec.read import parse_assignments
 
 pytestmark = pytest.mark.filterwarnings("ignore::lab.core.errors.SpecWarning")
 seeded = settings(

@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import jsonschema
@@ -6,9 +8,7 @@ import pytest
 from spec_samples import ours
 
 from lab.core import registry
-from lab.spec.files import shipped_specs
-from lab.spec.load import spec_from_dict
-from lab.spec.publish import generated_files
+from lab.spec.load import shipped_specs, spec_from_dict
 from lab.spec.read import read_file
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -21,8 +21,11 @@ def validator():
     return jsonschema.Draft202012Validator(schema)
 
 
-def test_the_generated_files_are_current():
-    stale = [name for name, text in generated_files().items() if (DOCS / name).read_text(encoding="utf-8") != text]
+def test_the_generated_files_are_current(tmp_path):
+    # In a process of its own, where no other test has registered a class.
+    subprocess.run([sys.executable, "-m", "lab.spec.publish", tmp_path], cwd=DOCS.parent, check=True)
+    names = ("reference.md", "spec.schema.json")
+    stale = [name for name in names if (DOCS / name).read_bytes() != (tmp_path / name).read_bytes()]
     assert not stale, "Run: python -m lab.spec.publish docs"
 
 

@@ -5,7 +5,6 @@ import json
 import pytest
 
 import lab
-from lab.spec.derived import derived_paths
 from lab.spec.load import load_spec, spec_from_dict
 from lab.spec.study import study_cells
 
@@ -23,7 +22,7 @@ def test_a_cell_gets_the_spec_that_one_would_write_for_it_alone(filled_in):
     envs = {"CartPole-v1": {}, "long": {"env.name": "Acrobot-v1", "env.max_frame": 5e5, "env.num_envs": 8, LR: 0.1}}
     spec = spec_from_dict(raw(variants, envs))
     spec = spec_from_dict(spec.to_dict()) if filled_in else spec
-    cells = study_cells(spec, derived_paths(spec))
+    cells = study_cells(spec)
     assert [(cell.variant, cell.env) for cell in cells] == [(v, e) for e in envs for v in variants]
     for cell, algorithm, rate in ((cells[2], "PPO", 0.1), (cells[3], "DQN", 0.5)):
         agent = {"algorithm": {"name": algorithm, "gamma": 0.9}, "net": {"optim_spec": {"lr": rate}}}

@@ -1,6 +1,6 @@
 """A spec on its way from SLM Lab's dialects to ours, with a record of what was changed."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -64,6 +64,10 @@ class Draft:
         for key in list(keys):
             if self.block(path).pop(key, None) is not None:
                 self.ignored.append(f"{path}.{key}".lstrip("."))
+
+    def ignore_misplaced(self, path: str, slm_keys: Collection[str], accepted: Collection[str]) -> None:
+        """SLM Lab lets a block hold other components' keys. A key that it does not know either stays an error."""
+        self.ignore(path, [key for key in self.block(path) if key in slm_keys and key not in accepted])
 
     def disregard(self, path: str, key: str) -> None:
         """Drops a key that works here but not in SLM Lab, unless an override asks for it."""

@@ -1,23 +1,23 @@
 """Settings that another block, the env's spaces or the nets as they were built leave without effect."""
 
-import warnings
 from collections.abc import Iterator
 
 from torch import nn
 
 from lab.agent import Agent
-from lab.core import registry
-from lab.core.errors import SpecWarning
+from lab.core.errors import warn
 from lab.env.array import find_array_env
+from lab.net.arc import ArcOptions
 from lab.net.base import ACTIVATIONS
 from lab.net.heads import GaussianHead, StateDependentHead
+from lab.net.mlp import LayerOptions
 from lab.net.renorm import BatchRenorm1d
 from lab.spec.env_options import is_atari
-from lab.spec.idle import Reasons, chosen, idle_in_blocks, warn_of
-from lab.spec.search_space import searched_idle
+from lab.spec.search_space import warn_of_unused_dimensions
+from lab.spec.unused import Reasons, unused_in, warn_of_unused
 
 Rules = Iterator[tuple[str, object, str]]
-"""Paths with spaces between them, whether they are idle, and why."""
+"""Paths with spaces between them, whether they are unused, and why."""
 _NORMS: dict[str, tuple[type[nn.Module], ...]] = {
     "batch_norm": (nn.BatchNorm1d, nn.BatchNorm2d),
     "batch_renorm": (BatchRenorm1d,),
@@ -25,24 +25,20 @@ _NORMS: dict[str, tuple[type[nn.Module], ...]] = {
 }
 
 
-def warn_of_idle_settings(agent: Agent) -> None:
+def warn_of_unused_settings(agent: Agent) -> None:
     """Loading a spec has already warned of what a block can tell alone."""
-    spec = agent.spec
-    idle = chosen(spec, idle_in_agent(agent))
-    warn_of(spec, {path: why for path, why in idle.items() if path.rpartition(".")[2] not in spec.implied_keys})
+    warn_of_unused(agent.spec, _unused(agent))
     for text in agent.algorithm.cautions():
-        warnings.warn(f"{spec.source}: {text}", SpecWarning, stacklevel=1)
-    if spec.search:
-        warn_of(spec, searched_idle(spec, lambda trial: idle_in_agent(Agent(trial, agent.spaces, [0]))), searched=True)
+        warn(agent.spec.source, text)
+    warn_of_unused_dimensions(agent.spec, lambda trial: _unused(Agent(trial, agent.spaces, [0])))
 
 
-def idle_in_agent(agent: Agent) -> Reasons:
+def _unused(agent: Agent) -> Reasons:
     """Whatever their values."""
     rules = (*_observation_rules(agent), *_env_rules(agent), *_head_rules(agent), *_body_rules(agent))
-    reasons = {path: why for paths, idle, why in rules if idle for path in paths.split()}
-    reasons |= agent.algorithm.idle_settings()
-    known = idle_in_blocks(agent.spec)
-    return {path: why for path, why in reasons.items() if path not in known}
+    reasons = {path: why for paths, unused, why in rules if unused for path in paths.split()}
+    known = unused_in(agent.spec.blocks())
+    return {path: why for path, why in (reasons | agent.algorithm.idle_settings()).items() if path not in known}
 
 
 def _observation_rules(agent: Agent) -> Rules:
@@ -100,7 +96,7 @@ def _head_rules(agent: Agent) -> Rules:
 def _body_rules(agent: Agent) -> Rules:
     spec = agent.spec
     for block, choice in (("net", spec.net), ("critic_net", spec.critic_net)):
-        if not (choice and registry.is_built_in(choice.cls)):  # a user's net may mean anything by these keys
+        if not (choice and isinstance(choice.options, LayerOptions | ArcOptions)):  # which say what these keys mean
             continue
         nets = [
             net

@@ -52,7 +52,7 @@ def checked(raw, overrides=None, **keywords):
         ),
     ],
 )
-def test_an_idle_setting_draws_one_warning_with_its_file_key_and_reason(
+def test_an_unused_setting_draws_one_warning_with_its_file_key_and_reason(
     algorithm, others, path, value, reason, tmp_path
 ):
     (file := tmp_path / "mine.json").write_text(json.dumps(raw_spec(algorithm)))
@@ -89,14 +89,14 @@ def test_a_searched_key_is_named_even_at_its_default():
 
 
 def test_an_slm_spec_is_told_of_what_it_wrote_and_not_of_its_dialects_defaults():
-    def idle(**net):
+    def unused(**net):
         agent = {"algorithm": {"name": "PPO"}, "net": ONE_CONVOLUTION["agent.net"] | net}
         raw = {"agent": [agent], "env": [{"name": "CartPole-v1", "from_pixels": True, "max_frame": 9999}], "body": {}}
         return [
             text.split(": ")[1] for text in checked(raw, {"env.from_pixels": False} | PIXELS) if "no effect" in text
         ]
 
-    assert (idle(), idle(batch_norm=True)) == ([], ["agent.net.batch_norm"])
+    assert (unused(), unused(batch_norm=True)) == ([], ["agent.net.batch_norm"])
 
 
 def test_asking_for_a_gpu_where_there_is_none_draws_a_warning(monkeypatch):

@@ -1,0 +1,311 @@
+"""SLM Lab's `agent` block."""
+
+import contextlib
+import copy
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from pydash import pick
+
+from lab.algorithm.exploration import ExplorationOptions
+from lab.core import registry
+from lab.core.errors import SpecError, suggest
+from lab.core.registry import options_of
+from lab.net.options import TrainingOptions
+from lab.spec.read import read_file
+from lab.spec.slm.draft import Draft
+
+ALGORITHM, MEMORY, NET, CRITIC = "agent.algorithm", "agent.memory", "agent.net", "agent.critic_net"
+_ALGORITHM_KEYS = (
+    *("gamma", "explore_var_spec", "entropy_coef_spec", "center_return", "policy_loss_coef", "val_loss_coef"),
+    *("training_frequency", "training_start_step", "training_iter", "training_batch_iter", "training_epoch"),
+    *("lam", "num_step_returns", "time_horizon", "minibatch_size", "clip_eps_spec", "clip_vloss", "symlog"),
+    *("normalize_v_targets", "normalize_advantages", "sil_policy_loss_coef", "sil_val_loss_coef", "policy_delay"),
+    *("target_entropy", "entropy_anneal", "alpha_lr", "log_alpha_min", "log_alpha_max", "fixed_alpha"),
+    *("alpha_anneal_frames", "entropy_penalty_coef", "spectral_norm"),
+)
+_TRANSLATED = ("action_pdtype", "action_policy", "clip_val_loss", "normalize_state")
+_MEMORY_KEYS = ("batch_size", "max_size", "use_cer", "alpha", "epsilon", "cross_entropy")
+_USUAL_DISTRIBUTIONS = (
+    *("default", "Categorical", "MultiCategorical", "Bernoulli", "GumbelSoftmax", "Normal", "MultivariateNormal"),
+)  # fmt: skip
+_KEYS_OF_EACH_NET = (
+    *("type", "hid_layers", "conv_hid_layers", "fc_hid_layers", "arc", "arc_file", "batch_norm", "layer_norm"),
+    *("cell_type", "rnn_hidden_size", "rnn_num_layers", "bidirectional", "seq_len"),
+    *("hid_layers_activation", "out_layer_activation", "init_fn", "clip_grad_val", "lr_scheduler_spec"),
+)
+_SLM_NETS = ("MLPNet", "DuelingMLPNet", "ConvNet", "DuelingConvNet", "RecurrentNet", "TorchArcNet")
+_OPTIMISERS = ("optim_spec", "actor_optim_spec", "critic_optim_spec")
+_NET_KEYS = (
+    *_KEYS_OF_EACH_NET,
+    *_OPTIMISERS,
+    *("actor_init_std", "critic_init_std", "log_std_init", "shared", "use_same_optim", "loss_spec"),
+    *("update_type", "update_frequency", "polyak_coef", "normalize", "gpu"),
+)
+_NET_DEFAULTS = {
+    **dict.fromkeys(("init_fn", "clip_grad_val", "actor_init_std", "critic_init_std", "log_std_init")),
+    "hid_layers_activation": "relu",
+    "update_type": "replace",
+    "update_frequency": 1,
+}
+
+
+def translate_agent(draft: Draft) -> None:
+    if draft.get(f"{ALGORITHM}.name") == "HydraDQN" and "HydraDQN" not in registry.components("algorithm"):
+        raise SpecError(f"{ALGORITHM}.name: HydraDQN trains on several envs at once, which cannot run here. Use DQN.")
+    if algorithm := _find("algorithm", draft.get(f"{ALGORITHM}.name")):
+        accepted, block = options_of(algorithm).model_fields, draft.block(ALGORITHM)
+        explores = issubclass(options_of(algorithm), ExplorationOptions)
+        own = {key: block.pop(key) for key in _TRANSLATED if key in block and key in accepted and not explores}
+        _algorithm(draft, algorithm, accepted, explores)
+        block |= own
+        if algorithm.memory_kinds:
+            _memory(draft, algorithm)
+        if algorithm.NetOptions:
+            _nets(draft, algorithm)
+
+
+def _find(kind: registry.Kind, name: Any) -> Any:
+    with contextlib.suppress(ValueError):  # for validation to explain
+        return registry.find(kind, name)[1]
+
+
+def _algorithm(draft: Draft, algorithm: Any, accepted: Collection[str], explores: bool) -> None:
+    if algorithm.NetOptions is None:
+        if draft.version:
+            draft.ignore(ALGORITHM, ["action_pdtype", "action_policy"])
+            draft.disregard("agent", "memory")
+            draft.disregard("agent", "net")
+    elif explores:
+        _value_exploration(draft)
+    else:
+        _distribution(draft, *["NormalTanh"] * ("target_entropy" in accepted))
+        if (policy := draft.take(f"{ALGORITHM}.action_policy")) not in (None, "default"):
+            raise SpecError(
+                f"{ALGORITHM}.action_policy: this algorithm learns from its own policy's actions, not from "
+                f"{policy!r:.40}. Remove this key."
+            )
+    block = draft.block(ALGORITHM)
+    if block.get("explore_var_spec", 0) is None:
+        del block["explore_var_spec"]
+    if block.get("entropy_coef_spec", 0) is None and "entropy_coef_spec" in accepted:
+        block["entropy_coef_spec"] = 0.0
+    if block.get("clip_val_loss"):
+        draft.note(f"{ALGORITHM}.clip_val_loss", "has no effect. The key that clips the value loss is clip_vloss.")
+    draft.ignore(ALGORITHM, ["clip_val_loss", "normalize_state"])
+    if draft.version:
+        draft.ignore_misplaced(ALGORITHM, _ALGORITHM_KEYS, accepted)
+        draft.drop_nulls(ALGORITHM, keep="lam")
+        _precedence(draft, accepted)
+        draft.fill(ALGORITHM, pick(_algorithm_defaults(draft, accepted), *accepted))
+
+
+def _value_exploration(draft: Draft) -> None:
+    """SLM Lab explores by a policy and a distribution over Q values. Here the policy alone says it."""
+    block = draft.block(ALGORITHM)
+    distribution = _distribution(draft, "Argmax")
+    policy = block.get("action_policy", "default" if draft.version else None)
+    if policy == "default" and distribution != "Argmax":
+        block |= {"action_policy": "boltzmann", "explore_var_spec": 1.0}
+        draft.note(f"{ALGORITHM}.action_policy", "default draws from softmax(Q), so it runs as boltzmann at 1.")
+    elif policy in ("default", "random"):
+        epsilon = float(policy == "random")
+        block |= {"action_policy": "epsilon_greedy", "explore_var_spec": epsilon}
+        draft.note(f"{ALGORITHM}.action_policy", f"{policy} runs as epsilon_greedy with epsilon {epsilon:g}.")
+    elif policy == "boltzmann" and distribution == "Argmax":
+        draft.note(f"{ALGORITHM}.action_pdtype", "Argmax would stop boltzmann from exploring, so actions are sampled.")
+    elif policy == "epsilon_greedy" and distribution != "Argmax" and draft.version == 4:
+        draft.note(f"{ALGORITHM}.action_pdtype", "epsilon_greedy takes the best action here, where v4 sampled one.")
+
+
+def _distribution(draft: Draft, *also: str) -> Any:
+    """The action space decides the distribution, so the key only has to name a usual one."""
+    name, known = draft.take(f"{ALGORITHM}.action_pdtype") or "default", [*_USUAL_DISTRIBUTIONS, *also]
+    for usual in known:
+        if str(name).lower() == usual.lower():
+            return usual
+    hint = "Use default." if name in ("Argmax", "Beta", "Gumbel", "LogNormal", "NormalTanh") else suggest(name, known)
+    raise SpecError(f"{ALGORITHM}.action_pdtype: this algorithm has no {name!r:.40} policy. {hint}")
+
+
+def _precedence(draft: Draft, accepted: Collection[str]) -> None:
+    """Where two keys contradict each other, SLM Lab lets one win."""
+    block = draft.block(ALGORITHM)
+    if block.get("lam") is not None:
+        draft.disregard(ALGORITHM, "num_step_returns")
+    elif "lam" in block and "num_step_returns" not in accepted:
+        block["lam"] = 1.0  # plain returns
+    if block.get("num_step_returns"):
+        draft.disregard(ALGORITHM, "training_frequency")
+    if block.get("clip_vloss") is True:
+        draft.disregard(ALGORITHM, "normalize_v_targets")
+    centring = f"{ALGORITHM}.center_return"
+    if draft.version == 5 and draft.get(centring) is False and not draft.is_overridden(centring):
+        draft.ignore(ALGORITHM, ["center_return"])
+
+
+def _algorithm_defaults(draft: Draft, accepted: Collection[str]) -> dict[str, Any]:
+    block = draft.block(ALGORITHM)
+    defaults: dict[str, Any] = {"minibatch_size": 4} if "time_horizon" in block else {}
+    if isinstance(start := draft.get(f"{MEMORY}.batch_size"), int | float):
+        soft = draft.version == 5 and "target_entropy" in accepted
+        defaults["training_start_step"] = max(start, 1000) if soft else start
+    if draft.version == 4:
+        with_gae = block.get("lam") is not None
+        defaults |= {"center_return": False, "scale_return": False, "standardize_advantages": with_gae}
+    return defaults
+
+
+def _memory(draft: Draft, algorithm: Any) -> None:
+    block = draft.block(MEMORY)
+    imitates = "batch_size" in algorithm.MemoryOptions.model_fields
+    if not imitates:
+        draft.ignore(MEMORY, ["sil_replay_name"])
+    elif (second := block.pop("sil_replay_name", "Replay")) != "Replay":
+        raise SpecError(
+            f"{MEMORY}.sil_replay_name: self-imitation replays uniformly, not by {second!r:.40}. Use Replay."
+        )
+    if not draft.version:
+        return
+    needs_steps = algorithm.memory_kinds == ("rollout",) or draft.get(f"{ALGORITHM}.num_step_returns")
+    if block.get("name") == "OnPolicyReplay" and needs_steps:
+        block["name"] = "OnPolicyBatchReplay"
+        draft.note(f"{MEMORY}.name", f"this algorithm learns from a fixed number of steps, so it uses {block['name']}.")
+    if memory := _find("memory", block.get("name")):
+        accepted = options_of(memory).model_fields | algorithm.MemoryOptions.model_fields
+        draft.drop_nulls(MEMORY)
+        if "batch_size" not in accepted:
+            draft.disregard(MEMORY, "max_size")
+        draft.ignore_misplaced(MEMORY, _MEMORY_KEYS, accepted)
+        draft.fill(MEMORY, pick({"beta_spec": 0.0}, *accepted))  # SLM Lab has no importance weights
+
+
+def _nets(draft: Draft, algorithm: Any) -> None:
+    usual = draft.get(f"{NET}.type") or "MLPNet"
+    if body := _find("net", usual):
+        _split_actor_and_critic(draft, algorithm, options_of(body).model_fields)
+    for path, added in ((NET, algorithm.NetOptions), (CRITIC, TrainingOptions)):
+        net = draft.block(path)
+        for optimiser in (draft.block(f"{path}.{key}") for key in _OPTIMISERS):
+            if str(optimiser.get("name")).lower() in ("globaladam", "globalrmsprop"):
+                optimiser["name"] = optimiser["name"][len("global") :]  # workers of one model always share its state
+        if isinstance(listed := net.get("out_layer_activation"), list) and listed:
+            if any(other != listed[0] for other in listed):
+                raise SpecError(f"{path}.out_layer_activation: all heads have the same activation here. Give one name.")
+            net["out_layer_activation"] = listed[0]
+        if net and (body := _find("net", net.get("type", usual))):
+            family = next((base.__name__ for base in body.__mro__ if base.__name__ in _SLM_NETS), "")
+            if family == "TorchArcNet":
+                _arc(draft, path)
+            if draft.version:
+                _as_slm_reads_it(draft, path, family, options_of(body).model_fields | added.model_fields)
+
+
+def _split_actor_and_critic(draft: Draft, algorithm: Any, body_keys: Collection[str]) -> None:
+    """`actor_X` and `critic_X` override X for one net. Here the critic's differences go in `critic_net`."""
+    net, accepted = draft.block(NET), algorithm.NetOptions.model_fields
+    if "shared" not in accepted:
+        draft.ignore(NET, ["use_same_optim"])
+    if "critic_optim_spec" not in accepted:
+        return
+    own = [key for key in _KEYS_OF_EACH_NET if {f"actor_{key}", f"critic_{key}"} & net.keys() - set(body_keys)]
+    copies_actor = net.pop("use_same_optim", None) is True
+    if copies_actor or (draft.version and "shared" in accepted and net.get("shared") is True):
+        draft.ignore(NET, [f"critic_{key}" for key in (*own, "loss_spec")])
+        draft.disregard(NET, "critic_optim_spec")
+        if "critic_optim_spec" not in net:
+            draft.unsearchable.append(f"{NET}.critic_optim_spec")
+        own += ["loss_spec", *(["optim_spec"] if copies_actor else [])]
+    else:
+        if own:
+            common = {key: net[key] for key in (*_KEYS_OF_EACH_NET, "optim_spec") if key in net}
+            unset = {} if draft.version else algorithm.defaults(1, 1).get("net", {})
+            # Left out, these would come from `net`, which is about to hold the actor's.
+            common = {key: unset.get(key) for key in ("lr_scheduler_spec", "clip_grad_val") if key in own} | common
+            for key in own:
+                draft.move(f"{NET}.critic_{key}", f"{CRITIC}.{key}")
+            draft.fill(CRITIC, copy.deepcopy(common))
+        draft.ignore(NET, ["actor_loss_spec"])
+        _replace(draft, "critic_loss_spec", "loss_spec")
+    for key in own:
+        _replace(draft, f"actor_{key}", key)
+
+
+def _replace(draft: Draft, old: str, new: str) -> None:
+    if (value := draft.take(f"{NET}.{old}")) is not None:
+        draft.block(NET)[new] = value
+    draft.renamed[f"{NET}.{old}"] = f"{NET}.{new}"
+
+
+def _as_slm_reads_it(draft: Draft, path: str, body: str, accepted: Collection[str]) -> None:
+    """`body` is the one of SLM Lab's nets that this is or inherits from, if any."""
+    net = draft.block(path)
+    draft.drop_nulls(path)
+    if path == CRITIC:  # these hold for both nets here
+        for key in ("gpu", "normalize", "loss_spec"):
+            if key in net and net[key] == draft.get(f"{NET}.{key}"):
+                del net[key]
+    draft.ignore_misplaced(path, _NET_KEYS, [*accepted, "type"])
+    has_norms = body == "MLPNet" and draft.version == 5
+    if body and not has_norms and "Conv" not in body:
+        draft.disregard(path, "batch_norm")
+    if body and (not has_norms or net.get("batch_norm")):
+        draft.disregard(path, "layer_norm")
+    if body == "RecurrentNet":
+        draft.disregard(path, "batch_renorm")
+    if "MLP" in body:
+        draft.disregard(path, "normalize")
+    if net.get("update_type") == "polyak" and draft.version == 5 and net.get("update_frequency") != 1:
+        draft.disregard(path, "update_frequency")
+    if draft.version == 5 and draft.get(f"{path}.lr_scheduler_spec.name") in ("StepLR", "MultiStepLR", "ExponentialLR"):
+        draft.note(f"{path}.lr_scheduler_spec", "counts frames here, where SLM Lab 5 counted training rounds.")
+
+    defaults = _NET_DEFAULTS | {"optim_spec": {}}
+    if body:
+        defaults |= {"batch_norm": body == "ConvNet", "normalize": "MLP" in body}
+    if net.get("update_type") == "polyak":
+        defaults["polyak_coef"] = 0  # which validation refuses, with the reason
+    if draft.version == 4:
+        defaults["gpu"] = False
+    draft.fill(path, pick(defaults, *accepted))
+    draft.fill(f"{path}.optim_spec", {"name": "Adam"})  # with a name, it takes none of the algorithm's own defaults
+    if net.get("seq_len"):
+        draft.disregard("env", "frame_op")
+        if draft.get("env.frame_op") is None:
+            draft.ignore("env", ["frame_op_len"])
+            draft.fill("env", {"frame_op": None})
+
+
+def _arc(draft: Draft, path: str) -> None:
+    """TorchArc's graph, as the list of layers that it runs."""
+    net = draft.block(path)
+    if isinstance(file := net.get("arc_file"), str) and not net.get("arc"):
+        del net["arc_file"]
+        net["arc"] = read_file((draft.folder or Path()) / file, f"{path}.arc_file: {file}")
+    if isinstance(net.get("arc"), dict) and "modules" in net["arc"]:
+        try:
+            net["arc"] = _chain(net["arc"])
+        except (LookupError, TypeError, ValueError, AttributeError):
+            raise SpecError(
+                f"{path}.arc: only a graph that runs its modules one after another can be built. "
+                "Write it as a list of layers, or register an nn.Module."
+            ) from None
+
+
+def _chain(arc: dict[str, Any]) -> list[Any]:
+    """Follows the graph back from its output."""
+    modules, graph = dict(arc["modules"]), arc["graph"]
+    name, layers = graph["output"], list[Any]()
+    while name != graph["input"]:
+        layers[:0] = _layers(modules.pop(name))
+        (name,) = graph["modules"][name]
+    if modules or set(arc) != {"modules", "graph"}:
+        raise ValueError("part of the graph is not on the way to its output")
+    return layers
+
+
+def _layers(module: Any) -> list[Any]:
+    if isinstance(module, dict) and list(module) == ["Sequential"]:
+        return [layer for inner in module["Sequential"] for layer in _layers(inner)]
+    return [module]
