@@ -2,11 +2,11 @@
 
 from argparse import Namespace
 
-from lab.cli.modes import data_dir
+from lab.cli.targets import data_dir
 from lab.core.errors import SpecError
 from lab.results.inventory import list_runs
 from lab.results.wording import brief, counted, number
-from lab.spec.assignments import parse_assignments
+from lab.spec.read import parse_assignments
 
 
 def runs_mode(targets: list[str], arguments: Namespace) -> bool:

@@ -13,8 +13,7 @@ from typing import Any
 from rich.console import Console
 from rich.progress import track
 
-from lab.cli.modes import data_dir
-from lab.cli.targets import is_run, run_folder
+from lab.cli.targets import data_dir, is_run, run_folder
 from lab.core.errors import SpecError
 from lab.core.extras import require_extra
 from lab.core.processes import torch_threads
@@ -28,8 +27,8 @@ from lab.policy.recording import DatasetRecorder
 from lab.policy.saved import SavedPolicy
 from lab.policy.scoring import by_column
 from lab.results.statistics import mean_interval
-from lab.spec.assignments import parse_assignments
 from lab.spec.load import load_specs
+from lab.spec.read import parse_assignments
 from lab.store.files import write_atomic
 from lab.store.records import FORMAT_VERSION, write_json
 from lab.train.console import logging_to_stderr

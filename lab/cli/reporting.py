@@ -4,15 +4,14 @@ import sys
 from argparse import Namespace
 from typing import Any
 
-from lab.cli.modes import data_dir
-from lab.cli.targets import run_folder, run_target
+from lab.cli.targets import data_dir, run_folder, run_target
 from lab.core.errors import SpecError
 from lab.report.comparison import compare
 from lab.report.report import write_report
 from lab.report.run import load_run
 from lab.report.table import comparison_table, results_table, show
 from lab.results.wording import brief, listed
-from lab.spec.assignments import parse_assignments
+from lab.spec.read import parse_assignments
 
 
 def report_mode(targets: list[str], arguments: Namespace) -> bool:

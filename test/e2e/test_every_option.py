@@ -25,11 +25,11 @@ from lab.env.inspection import spaces_of
 from lab.net.optimizers import OPTIMIZERS
 from lab.ops.losses import LOSSES
 from lab.ops.schedules import RATE_SCHEDULERS, Schedule
-from lab.spec.idle import chosen, idle_in_blocks, warn_of
 from lab.spec.meta_options import MetaOptions
 from lab.spec.resolve import resolve
+from lab.spec.unused import unused_in, warn_of_unused
 from lab.train.group import SessionGroup
-from lab.train.idle import warn_of_idle_settings
+from lab.train.unused import warn_of_unused_settings
 
 pytestmark = pytest.mark.slow
 
@@ -212,8 +212,8 @@ def outcome(raw):
             group = SessionGroup(spec, spaces_of(spec), [0])
         except SpecError as error:
             return None, [str(error)]
-        warn_of(spec, chosen(spec, idle_in_blocks(spec)))
-        warn_of_idle_settings(group.agent)
+        warn_of_unused(spec, unused_in(spec.blocks()))
+        warn_of_unused_settings(group.agent)
         group.start()
         while not group.finished:
             group.step()
