@@ -7,7 +7,7 @@ from argparse import Namespace
 from lab.cli.targets import spec_target
 from lab.core.errors import SpecError, SpecWarning
 from lab.spaces.spaces import Spaces
-from lab.spec.load import SpecFile, build, choose
+from lab.spec.load import SpecFile
 from lab.spec.read import parse_assignments
 from lab.spec.search_space import parse_search
 from lab.spec.spec import Spec
@@ -18,16 +18,16 @@ from lab.train.rehearsal import rehearse
 
 def check_mode(targets: list[str], arguments: Namespace) -> bool:
     path, name = spec_target(targets, "check")
-    file, overrides = SpecFile.open(path), parse_assignments(arguments.set or [])
+    file = SpecFile.open(path, parse_assignments(arguments.set or []))
     errors, passed = list[SpecError](), 0
     for key in list(file.specs) if name is None else [name]:
         try:
-            entries = choose(file, key, overrides)
+            entries = file.choose(key)
         except SpecError as error:
             errors, entries = [*errors, error], []
         for entry in entries:
             try:
-                print(_verdict(build(file, *entry, overrides)))
+                print(_verdict(file.build(*entry)))
                 passed += 1
             except SpecError as error:
                 errors.append(error)

@@ -39,13 +39,13 @@ def warn(source: str, text: str) -> None:
     warnings.warn(f"{source}: {text}", SpecWarning, stacklevel=2)
 
 
-def suggest(word: object, known: Iterable[str]) -> str:
-    """The end of a message about an unknown name: the nearest known one, or the choices."""
+def suggest(word: object, known: Iterable[str], otherwise: str = "") -> str:
+    """The end of a message about an unknown name: the nearest known one, or else `otherwise` or the choices."""
     by_case = {name.lower(): name for name in known}
     if close := difflib.get_close_matches(str(word).lower()[:100], by_case, n=1):
         return f"Did you mean {by_case[close[0]]!r}?"
-    if not by_case:
-        return "Remove it."
+    if otherwise or not by_case:
+        return otherwise or "Remove it."
     names = sorted(by_case.values())
     return f"Choose from: {', '.join(names[:30])}{', ...' if len(names) > 30 else '.'}"
 

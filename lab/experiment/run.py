@@ -5,7 +5,6 @@ import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -32,33 +31,13 @@ from lab.train.earlier_work import require_nothing_lost
 from lab.train.events import Callback
 from lab.train.fresh_report import FreshReport
 from lab.train.interruption import catching_signals
-from lab.train.plan import Plan
 from lab.train.resuming import LABELS, check_study, resumed_spec
 
 log = logging.getLogger("lab")
 MODES = ("dev", "train", "search", "study")
 DEV_FRAMES = 3_000
-
-
-@dataclass
-class Work:
-    """All that has been checked, and is ready to run."""
-
-    fill: Callable[[RunFolder, threading.Event], str]
-    """Fills a run folder until it is done or the event is set, and returns the run's status."""
-    specs: Sequence[Spec]
-    derived: Sequence[str] | None = None
-
-
-@dataclass
-class Request:
-    spec: Spec
-    mode: str
-    callback: Callback | None
-    ray_address: str | None
-    stack: ExitStack
-    """Ends what has been started if the work is refused."""
-    earlier: RunFolder | None = None
+Fill = Callable[[RunFolder, threading.Event], str]
+"""Work that has been checked. It fills a run folder until it is done or the event is set, and returns the status."""
 
 
 def start_run(
@@ -79,12 +58,12 @@ def start_run(
             raise SpecError(f"{run_dir}: holds a run in {held} mode, not {mode}. Choose another --run-dir.")
         return resume_run(run_dir, None, callback, ray_address, spec)
     with logging_to_stderr(), ExitStack() as stack:
-        work = _prepare(Request(spec, mode, callback, ray_address, stack))
-        entries = _demos_entry(work) | ({} if work.derived is None else {"derived": work.derived})
+        fill, specs = _prepare(spec, mode, None, callback, ray_address, stack)
+        entries = _demos_entry(specs) | ({"derived": spec.derived_paths} if mode in ("search", "study") else {})
         path = given_folder(run_dir) if run_dir else new_folder(Path(data_dir or "data").expanduser(), spec.name)
-        folder = RunFolder.create(spec, mode, path, work.specs, **entries)
+        folder = RunFolder.create(spec, mode, path, specs, **entries)
         with folder.writing():
-            return _carry_out(folder, work)
+            return _carry_out(folder, fill)
 
 
 def resume_run(
@@ -112,19 +91,17 @@ def resume_run(
         for trial, record in trial_records(folder.path).items() if mode != "study" else ():
             if not (mode == "search" and is_settled(record)):
                 require_nothing_lost(trial, record)
-        work = _prepare(Request(spec, mode, callback, ray_address, stack, folder))
-        folder.record |= _demos_entry(work, folder.record)
-        keep_code(folder.path, work.specs, folder.record)
+        fill, specs = _prepare(spec, mode, folder, callback, ray_address, stack)
+        folder.record |= _demos_entry(specs, folder.record)
+        keep_code(folder.path, specs, folder.record)
         if changed:
             write_spec(folder.path, spec.to_dict())
-        return _carry_out(folder, work)
+        return _carry_out(folder, fill)
 
 
-def _demos_entry(work: Work, earlier: Mapping[str, Any] | None = None) -> dict[str, Any]:
+def _demos_entry(specs: Sequence[Spec], earlier: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """For run.json. At a resume the data may have moved, and a study may have more, but none may have changed."""
-    now = {
-        source: fingerprint(expanded(source, "agent.demos")) for source in {spec.demos for spec in work.specs} if source
-    }
+    now = {source: fingerprint(expanded(source, "agent.demos")) for source in {one.demos for one in specs} if source}
     before = now if earlier is None else earlier.get("demos", {})
     more_cells = earlier and earlier["mode"] == "study" and before.items() <= now.items()
     if set(now.values()) != set(before.values()) and not more_cells:
@@ -135,17 +112,17 @@ def _demos_entry(work: Work, earlier: Mapping[str, Any] | None = None) -> dict[s
     return {"demos": now} if now else {}
 
 
-def _prepare(request: Request) -> Work:
-    spec, mode, earlier = request.spec, request.mode, request.earlier
-    if mode in ("search", "study") or request.ray_address:
-        return _prepare_on_ray(request)
+def _prepare_here(spec: Spec, mode: str, earlier: RunFolder | None, callback: Callback | None) -> Fill:
     planned = read_record(earlier.path / "t0" / "trial.json") if earlier else {}
     pack = Pack({0: spec}, diagnose=mode == "dev", earlier=earlier.path if earlier else None, planned=planned)
 
     def fill(folder: RunFolder, interrupt: threading.Event) -> str:
-        log.info("%s", _headline(spec, pack.plan))
+        plan, sessions = pack.plan, f"{spec.meta.max_session} session(s) of {spec.session_frames:,} frames"
+        place = f"{len(plan.groups)} process(es), on the {'GPU' if plan.device == 'cuda' else 'CPU'}"
+        place += ", compiled" * plan.compiled
+        log.info("%s: %s on %s, %s in %s", spec.name, spec.algorithm.name, spec.env.name, sessions, place)
         with showing_progress(spec.name, pack.frames, spec.session_frames, live=mode != "dev") as show:
-            trial = Trial(folder.path, 0, spec, interrupt, show, request.callback)
+            trial = Trial(folder.path, 0, spec, interrupt, show, callback)
             trial.listeners.append(FreshReport(folder.path))
             with closing(trial):
                 hear, baseline = partial(deliver, {0: trial}), trial.record.data["random_return"] is None
@@ -156,11 +133,20 @@ def _prepare(request: Request) -> Work:
                     raise
         return str(trial.record.data["status"])
 
-    return Work(fill, [spec])
+    return fill
 
 
-def _prepare_on_ray(request: Request) -> Work:
-    """The work of a search or a study, or of `train` on a cluster."""
+def _prepare(
+    spec: Spec,
+    mode: str,
+    earlier: RunFolder | None,
+    callback: Callback | None,
+    ray_address: str | None,
+    stack: ExitStack,
+) -> tuple[Fill, list[Spec]]:
+    """The work, and the specs that it trains. `stack` ends what has been started if the work is refused."""
+    if mode in ("dev", "train") and not ray_address:
+        return _prepare_here(spec, mode, earlier, callback), [spec]
     from lab.experiment.on_ray import OnRay
     from lab.experiment.search import Search
     from lab.experiment.study import Study, check_cells
@@ -170,18 +156,15 @@ def _prepare_on_ray(request: Request) -> Work:
     from lab.search.sampling import Sampler
     from lab.search.shipping import Shipment
 
-    spec, mode, earlier = request.spec, request.mode, request.earlier
     if mode == "dev":
         raise SpecError("ray_address: a dev run stays on this machine. Remove it, or use train or search.")
-    derived = earlier.record.get("derived", []) if earlier else spec.derived_paths() if mode != "train" else []
-    space, cells = (
-        parse_search(spec, derived) if mode == "search" else None,
-        study_cells(spec, derived) if mode == "study" else [],
-    )
+    derived = earlier.record.get("derived", []) if earlier else None
+    space = parse_search(spec, derived) if mode == "search" else None
+    cells = study_cells(spec, derived) if mode == "study" else []
     for trial in check_study(earlier, cells) if earlier and cells else ():
         require_nothing_lost(trial, read_record(trial / "trial.json"))
     specs = [cell.spec for cell in cells] or [spec]
-    address = cluster_address(request.ray_address)
+    address = cluster_address(ray_address)
 
     def checked(one: Spec) -> Spaces:
         resuming = bool(earlier) and not (space or cells)
@@ -191,7 +174,7 @@ def _prepare_on_ray(request: Request) -> Work:
     ray, nodes = None, [] if address else [this_machine()]
     if address:
         needs = [(one, spaces[env_key(one)]) for one in specs]
-        ray = request.stack.enter_context(closing(RayProcess(address, any(may_use_gpu(*need) for need in needs))))
+        ray = stack.enter_context(closing(RayProcess(address, any(may_use_gpu(*need) for need in needs))))
         for need in needs:
             nodes = ray.nodes(least_reservation(*need))
     with blaming(spec.source):
@@ -203,29 +186,21 @@ def _prepare_on_ray(request: Request) -> Work:
         try:
             with closing(ray or RayProcess(None)) as process:
                 dispatcher = Dispatcher(process, Shipment.of(spec, with_files=bool(address)), interrupt)
-                on_ray = OnRay(spec, folder, dispatcher, placement, request.callback)
+                on_ray = OnRay(spec, folder, dispatcher, placement, callback)
                 if cells:
                     return Study(spec, cells, on_ray).run()
                 return Search(spec, space, on_ray).run() if space else on_ray.train_spread(spec)
         finally:
             keep_code(folder.path, specs, folder.record, "while this run trained")  # each new worker reads them afresh
 
-    return Work(fill, specs, derived if mode != "train" else None)
+    return fill, specs
 
 
-def _headline(spec: Spec, plan: Plan) -> str:
-    return (
-        f"{spec.name}: {spec.algorithm.name} on {spec.env.name}, {spec.meta.max_session} session(s) of "
-        f"{spec.session_frames:,} frames in {len(plan.groups)} process(es), "
-        f"on the {'GPU' if plan.device == 'cuda' else 'CPU'}" + (", compiled" if plan.compiled else "")
-    )
-
-
-def _carry_out(folder: RunFolder, work: Work | None) -> Path:
+def _carry_out(folder: RunFolder, fill: Fill | None) -> Path:
     try:
         with catching_signals() as interrupt:
-            if work:
-                _record_outcome(folder, work, interrupt)
+            if fill:
+                _record_outcome(folder, fill, interrupt)
             from lab.report.report import write_report
 
             write_report(folder.path)
@@ -240,11 +215,11 @@ def _carry_out(folder: RunFolder, work: Work | None) -> Path:
     return folder.path
 
 
-def _record_outcome(folder: RunFolder, work: Work, interrupt: threading.Event) -> None:
+def _record_outcome(folder: RunFolder, fill: Fill, interrupt: threading.Event) -> None:
     status = "failed"
     try:
         folder.update("running")
-        status = work.fill(folder, interrupt)
+        status = fill(folder, interrupt)
     except KeyboardInterrupt:
         status = "interrupted"
         raise
@@ -258,11 +233,6 @@ def _shortened(spec: Spec) -> Spec:
     needed = options.frames_for_some_updates(spec.env.num_envs) if isinstance(options, AlgorithmOptions) else 0
     frames = min(spec.env.max_frame, max(DEV_FRAMES, needed))
     evaluation = {"frequency": frames, "episodes": min(spec.meta.eval.episodes, 3), "final_episodes": None}
-    meta = {
-        "max_session": 1,
-        "compile": False,
-        "overlap": False,
-        "log_frequency": max(1, frames // 10),
-        "eval": spec.meta.eval.model_copy(update=evaluation),
-    }
-    return replace(spec, env=spec.env.model_copy(update={"max_frame": frames}), meta=spec.meta.model_copy(update=meta))
+    alone = {"meta.max_session": 1, "meta.compile": False, "meta.overlap": False}
+    paced = {"meta.log_frequency": max(1, frames // 10), "meta.eval": spec.meta.eval.model_copy(update=evaluation)}
+    return spec.adjusted({"env.max_frame": frames} | alone | paced)

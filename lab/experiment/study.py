@@ -6,7 +6,6 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
@@ -53,21 +52,13 @@ class Study:
         self.spec, self.cells, self.ray, self.path = spec, cells, ray, ray.folder.path
         self.options, record = study_options(spec), ray.folder.record
         known = {(entry["variant"], entry["env"]): entry for entry in record.get("cells", [])}
-        unused = itertools.count(
-            max((k for entry in known.values() for k in (entry["trial"], *entry["tuning"])), default=-1) + 1
-        )
-        new = [cell for cell in cells if (cell.variant, cell.env) not in known]
-        for cell in new:
-            known[cell.variant, cell.env] = {
-                "variant": cell.variant,
-                "env": cell.env,
-                "search": cell.spec.search,
-                "trial": next(unused),
-            }
-        for cell in new:
-            known[cell.variant, cell.env]["tuning"] = list(
-                itertools.islice(unused, cell.space.trials if cell.space else 0)
-            )
+        taken = [number for entry in known.values() for number in (entry["trial"], *entry["tuning"])]
+        free = itertools.count(max(taken, default=-1) + 1)
+        new = [(cell, next(free)) for cell in cells if (cell.variant, cell.env) not in known]
+        for cell, number in new:
+            tuning = list(itertools.islice(free, cell.space.trials if cell.space else 0))
+            labels = {"variant": cell.variant, "env": cell.env, "search": cell.spec.search}
+            known[cell.variant, cell.env] = labels | {"trial": number, "tuning": tuning}
         self.entries = [known[cell.variant, cell.env] for cell in cells]
         self.tuning_sessions = record.get("tuning_sessions") or self.options.tuning_sessions or spec.meta.max_session
         ray.folder.note(cells=self.entries, tuning_sessions=self.tuning_sessions)
@@ -89,8 +80,8 @@ class Study:
             for cell, entry in zip(self.cells, self.entries, strict=True)
             if not all(is_settled(TrialResult(self.path, k).record) for k in entry["tuning"])
         ]
-        rivals = sum(len(entry["tuning"]) for _, entry in untuned)
-        yield from self.ray.dispatcher.together(self._tune(cell, entry, rivals) for cell, entry in untuned)
+        in_all = sum(len(entry["tuning"]) for _, entry in untuned)
+        yield from self.ray.dispatcher.together(self._tune(cell, entry, in_all) for cell, entry in untuned)
         specs, labels = {}, {}
         for cell, entry in zip(self.cells, self.entries, strict=True):
             number, own = entry["trial"], pydash.pick(entry, "variant", "env")
@@ -102,30 +93,24 @@ class Study:
                 self.ray.refuse(number, f"every trial that tuned {cell.variant} on {cell.env} failed", own)
             else:
                 tuned = pydash.pick(TrialResult(self.path, chosen).record, "searched", "schedule")
-                specs[number], labels[number] = (
-                    cell.space.applied(cell.spec, recipe(tuned)),
-                    own | tuned | {"retrain_of": chosen},
-                )
+                specs[number] = cell.space.applied(cell.spec, recipe(tuned))
+                labels[number] = own | tuned | {"retrain_of": chosen}
         yield from self.ray.train(specs, labels)
 
-    def _tune(self, cell: Cell, entry: dict[str, Any], rivals: int) -> Routine:
+    def _tune(self, cell: Cell, entry: dict[str, Any], in_all: int) -> Routine:
         """On seeds that no cell is scored on, and that are the same for all."""
         assert cell.space
-        changes = {"seed": derive_seed(self.spec.meta.seed, FRESH_SEEDS), "max_session": self.tuning_sessions}
-        spec = replace(cell.spec, meta=cell.spec.meta.model_copy(update=changes))
+        seed = derive_seed(self.spec.meta.seed, FRESH_SEEDS)
+        spec = cell.spec.adjusted({"meta.seed": seed, "meta.max_session": self.tuning_sessions})
         labels = pydash.pick(entry, "variant", "env") | {"tuning": True}
-        return Exploration(spec, cell.space, self.ray, entry["tuning"], labels, rivals).run()
+        return Exploration(spec, cell.space, self.ray, entry["tuning"], labels, in_all).run()
 
     def _choice(self, entry: dict[str, Any]) -> int | None:
         """The trial whose values the cell is scored with. An env that is added later changes no earlier choice."""
-        peers = (
-            [one for one in self.entries if one["variant"] == entry["variant"]]
-            if self.options.tuning == "once"
-            else [entry]
-        )
+        alike = [one for one in self.entries if one["variant"] == entry["variant"]]
         ranks: dict[int, list[int]] = defaultdict(list)
         scored = False
-        for peer in peers:
+        for peer in alike if self.options.tuning == "once" else [entry]:
             if (chosen := TrialResult(self.path, peer["trial"]).retrain_of) is not None:
                 return int(entry["tuning"][peer["tuning"].index(chosen)])
             ordered = standings([TrialResult(self.path, number) for number in peer["tuning"]])

@@ -2,11 +2,11 @@
 
 import contextlib
 import os
-import unicodedata
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 import pydash
 
@@ -26,30 +26,76 @@ Overrides = Mapping[str, Any] | None
 _PACKAGE = Path(__file__).resolve().parents[1]
 
 
-@dataclass(frozen=True)
 class SpecFile:
-    specs: dict[str, Any]
-    """Each spec as written, by name."""
-    folder: Path | None
-    source: str
+    """A map from names to specs, or one bare spec, with the overrides that apply to each."""
 
-    @classmethod
-    def open(cls, file: File) -> "SpecFile":
-        path, source = _locate(os.fspath(file)), os.fspath(file)
-        return cls.of(read_file(path, source), path.stem, path.absolute().parent, source)
-
-    @classmethod
-    def of(cls, content: Any, default_name: str, folder: Path | None, source: str) -> "SpecFile":
-        """`content` is a map from names to specs, or one bare spec."""
+    def __init__(self, content: Any, default_name: str, folder: Path | None, source: str, overrides: Overrides) -> None:
         if not isinstance(content, dict):
             raise SpecError(f'{source}: should be a block of keys, such as {{"my_run": {{"agent": ..., "env": ...}}}}.')
-        entries = {key: value for key, value in content.items() if key != "$schema" and not key.startswith("_")}
-        if any(key in entries and not _is_spec(entries[key]) for key in ("agent", "env", "meta")):
-            name = entries.get("name")
-            entries = {name if isinstance(name, str) else default_name: entries}
-        if not entries:
+        specs = {key: value for key, value in content.items() if key != "$schema" and not key.startswith("_")}
+        blocks = (specs[key] for key in ("agent", "env", "meta") if key in specs)
+        if not all(isinstance(block, dict) and "agent" in block for block in blocks):  # or they are names of specs
+            specs = {name if isinstance(name := specs.get("name"), str) else default_name: specs}
+        if not specs:
             raise SpecError(f"{source}: holds no spec. Add one, with a name that does not start with _.")
-        return cls(entries, folder, source)
+        with blaming(source):
+            self.specs, self.folder, self.source, self.given = specs, folder, source, _plain_overrides(overrides)
+
+    @classmethod
+    def open(cls, file: File, overrides: Overrides) -> "SpecFile":
+        path, source = _locate(os.fspath(file)), os.fspath(file)
+        return cls(read_file(path, source), path.stem, path.absolute().parent, source, overrides)
+
+    def choose(self, name: str | None) -> list[tuple[str, str, dict[str, Any]]]:
+        """For each spec that `name` stands for: its key in the file, its name, and its values of `spec_params`."""
+        with blaming(self.source):
+            if name is None and len(self.specs) > 1:
+                raise SpecError(f"holds {len(self.specs)} specs, so name one. {suggest('', self.specs)}")
+            name, known = next(iter(self.specs)) if name is None else str(name), list(self.specs)
+            if name not in known:  # an accent can be stored in two ways that look alike
+                name = next((key for key in known if normalize("NFC", key) == normalize("NFC", name)), name)
+            for key in [name] if name in known else [key for key in known if name.startswith(f"{key}_")]:
+                expanded = expansions(key, self.specs[key], self.given)
+                if found := [(key, full, values) for full, values in expanded.items() if name in (key, full)]:
+                    return found
+                known += expanded
+            raise SpecError(f"has no spec called {name!r}. {suggest(name, known)}")
+
+    def only(self, name: str | None) -> Spec:
+        if len(found := self.choose(name)) > 1:
+            names = suggest("", [full for _, full, _ in found])
+            raise SpecError(f"{self.source}: spec_params: stands for {len(found)} specs, so name one. {names}")
+        return self.build(*found[0])
+
+    def build(self, key: str, name: str, parameters: dict[str, Any]) -> Spec:
+        """One of the specs that `choose` found."""
+        source = f"{self.source} ({name})" if len(self.specs) > 1 or parameters else self.source
+        with blaming(source):
+            if not isinstance(raw := self.specs[key], dict):
+                raise SpecError(f"{key}: should be a spec, with the blocks agent and env (it is {raw!r:.60}).")
+            variables = {word: self.given[word] for word in variables_in(raw) if word in self.given}
+            paths = _paths(
+                {word: x for word, x in self.given.items() if word not in variables}, raw, self.specs, source
+            )
+            draft = Draft(plain(substitute(raw, variables | parameters)), self.folder)
+            draft.raw.pop("$schema", None)
+            if parameters:
+                draft.raw["name"] = name
+            elif isinstance(draft.raw.setdefault("name", name), str):
+                draft.raw["name"] += name_suffix(variables)
+            reshape(draft)
+            complete_saved(draft.raw)
+            if swapped_blocks(draft.raw, paths):
+                with contextlib.suppress(SpecError):  # a spec that needs its overrides to be valid was not saved
+                    if (before := resolve(draft.raw, folder=self.folder)).is_filled_in:
+                        _forget_swapped_defaults(draft.raw, paths, before)
+            spec = _resolved(draft, paths, source)
+        for message in draft.messages():
+            warn(source, message)
+        if draft.version:  # an upgrade has its own account of what a block ignores
+            return replace(spec, implied_keys=_key_names(draft.raw) - _key_names([raw, paths]))
+        warn_of_unused(spec, unused_in(spec.blocks()))
+        return spec
 
 
 def shipped_specs() -> dict[str, Path]:
@@ -60,18 +106,18 @@ def shipped_specs() -> dict[str, Path]:
 
 def load_specs(file: File, name: str | None = None, overrides: Overrides = None) -> list[Spec]:
     """The spec called `name`, or the file's only one. There are several only if it has `spec_params`."""
-    opened = SpecFile.open(file)
-    return [build(opened, *found, overrides) for found in choose(opened, name, overrides)]
+    opened = SpecFile.open(file, overrides)
+    return [opened.build(*found) for found in opened.choose(name)]
 
 
 def load_spec(file: File, name: str | None = None, overrides: Overrides = None) -> Spec:
-    return _only(SpecFile.open(file), name, overrides)
+    return SpecFile.open(file, overrides).only(name)
 
 
 def spec_from_dict(raw: Any, overrides: Overrides = None, *, source: str = "spec") -> Spec:
     """`raw` is a bare spec, or a map that holds one. It is not changed."""
     with blaming(source):
-        return _only(SpecFile.of(plain(raw), "run", None, source), None, overrides)
+        return SpecFile(plain(raw), "run", None, source, overrides).only(None)
 
 
 def with_values(spec: Spec, values: Mapping[str, Any], derived: Collection[str] = ()) -> Spec:
@@ -83,52 +129,6 @@ def with_values(spec: Spec, values: Mapping[str, Any], derived: Collection[str] 
         paths = _paths(_plain_overrides(values), raw := spec.without(derived), {}, spec.source)
         _forget_swapped_defaults(raw, paths, spec)
         return _resolved(Draft(raw), paths, spec.source)
-
-
-def choose(file: SpecFile, name: str | None, overrides: Overrides) -> list[tuple[str, str, dict[str, Any]]]:
-    """For each spec that `name` stands for: its key in the file, its name, and its values of `spec_params`."""
-    with blaming(file.source):
-        if name is None and len(file.specs) > 1:
-            raise SpecError(f"holds {len(file.specs)} specs, so name one. {suggest('', file.specs)}")
-        name = next(iter(file.specs)) if name is None else _as_spelled_in(file, name)
-        known = list(file.specs)
-        for key in [name] if name in file.specs else [key for key in file.specs if name.startswith(f"{key}_")]:
-            expanded = expansions(key, file.specs[key], _plain_overrides(overrides))
-            if found := [(key, full, values) for full, values in expanded.items() if name in (key, full)]:
-                return found
-            known += expanded
-        raise SpecError(f"has no spec called {name!r}. {suggest(name, known)}")
-
-
-def build(file: SpecFile, key: str, name: str, parameters: dict[str, Any], overrides: Overrides) -> Spec:
-    """One of the specs that `choose` found."""
-    source = f"{file.source} ({name})" if len(file.specs) > 1 or parameters else file.source
-    with blaming(source):
-        raw, given = file.specs[key], _plain_overrides(overrides)
-        if not isinstance(raw, dict):
-            raise SpecError(f"{key}: should be a spec, with the blocks agent and env (it is {raw!r:.60}).")
-        used = variables_in(raw)
-        variables = {key: value for key, value in given.items() if key in used}
-        draft = Draft(plain(substitute(raw, variables | parameters)), file.folder)
-        draft.raw.pop("$schema", None)
-        if parameters:
-            draft.raw["name"] = name
-        elif isinstance(draft.raw.setdefault("name", name), str):
-            draft.raw["name"] += name_suffix(variables)
-        paths = _paths({key: x for key, x in given.items() if key not in used}, raw, file.specs, source)
-        reshape(draft)
-        complete_saved(draft.raw)
-        if swapped_blocks(draft.raw, paths):
-            with contextlib.suppress(SpecError):  # a spec that needs its overrides to be valid was not a saved one
-                if (before := resolve(draft.raw, folder=file.folder)).is_filled_in:
-                    _forget_swapped_defaults(draft.raw, paths, before)
-        spec = _resolved(draft, paths, source)
-    for message in draft.messages():
-        warn(source, message)
-    if draft.version:  # an upgrade has its own account of what a block ignores
-        return replace(spec, implied_keys=_key_names(draft.raw) - _key_names([raw, paths]))
-    warn_of_unused(spec, unused_in(spec.blocks()))
-    return spec
 
 
 def _resolved(draft: Draft, paths: dict[str, Any], source: str) -> Spec:
@@ -155,20 +155,6 @@ def _key_names(value: Any) -> frozenset[str]:
     return frozenset(path.rpartition(".")[2] for path, _ in walk(value))
 
 
-def _only(file: SpecFile, name: str | None, overrides: Overrides) -> Spec:
-    found = choose(file, name, overrides)
-    if len(found) > 1:
-        names = suggest("", [full for _, full, _ in found])
-        raise SpecError(f"{file.source}: spec_params: stands for {len(found)} specs, so name one. {names}")
-    return build(file, *found[0], overrides)
-
-
-def _as_spelled_in(file: SpecFile, name: str) -> str:
-    """An accent can be stored in two ways that look alike."""
-    alike = {unicodedata.normalize("NFC", key): key for key in file.specs}
-    return name if name in file.specs else alike.get(unicodedata.normalize("NFC", str(name)), str(name))
-
-
 def _plain_overrides(overrides: Overrides) -> dict[str, Any]:
     if not isinstance(overrides, Mapping | None):
         raise SpecError(f'overrides: should be a dict, such as {{"env.max_frame": 50000}} (it is {overrides!r:.60}).')
@@ -186,14 +172,10 @@ def _paths(given: dict[str, Any], raw: dict[str, Any], specs: dict[str, Any], so
         else:
             known = {path.rpartition(".")[2]: unlisted(path) for path, _ in walk(raw) if "." in path}
             known |= {"env": "env.name", "max_frame": "env.max_frame", "seed": "meta.seed"}
-            fix = suggest(known.get(key, key), [*variables_in(raw), *known.values()])
-            fix = fix if fix.startswith("Did you mean") else "Give a whole path, such as agent.algorithm.gamma."
+            words = [*variables_in(raw), *known.values()]
+            fix = suggest(known.get(key, key), words, "Give a whole path, such as agent.algorithm.gamma.")
             raise SpecError(f"cannot set {key!r}: it is neither a dotted path nor a ${{variable}} of this spec. {fix}")
     return paths
-
-
-def _is_spec(value: Any) -> bool:
-    return isinstance(value, dict) and "agent" in value
 
 
 def _locate(file: str) -> Path:
@@ -208,9 +190,7 @@ def _locate(file: str) -> Path:
     if is_folder:
         saved = f" To use that run's spec, give {path / 'spec.json'}." if (path / "spec.json").is_file() else ""
         raise SpecError(f"{file}: is a folder, not a spec file.{saved}")
-    beside = []
-    if os.path.isdir(path.parent):  # noqa: PTH112
-        beside = [str(other) for other in path.parent.glob("*") if other.suffix in SUFFIXES]
-    hint = suggest(file, [*beside, *shipped])
-    hint = hint if hint.startswith("Did you mean") else "The list mode shows the shipped specs."
+    others = path.parent.glob("*") if os.path.isdir(path.parent) else ()  # noqa: PTH112
+    beside = [str(other) for other in others if other.suffix in SUFFIXES]
+    hint = suggest(file, [*beside, *shipped], "The list mode shows the shipped specs.")
     raise SpecError(f"{file}: there is no such file, and no shipped spec of that name. {hint}")

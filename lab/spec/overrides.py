@@ -17,7 +17,8 @@ from lab.spec.plain import MAX_DEPTH, MAX_TEXT, walk
 from lab.spec.spec import AGENT_KEYS
 
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
-_NAMED_BLOCKS: dict[str, Any] = {model.__name__: model for model in (*OPTIMIZERS, *RATE_SCHEDULERS, *LOSSES)}
+_NAMED_MODELS: tuple[Any, ...] = (*OPTIMIZERS, *RATE_SCHEDULERS, *LOSSES)
+_NAMED_BLOCKS = {model.__name__: model for model in _NAMED_MODELS}
 
 
 def set_paths(raw: dict[str, Any], values: Mapping[str, Any]) -> None:

@@ -81,6 +81,13 @@ def walk(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
             yield from walk(inner, f"{path}.{key}" if path else str(key))
 
 
+def search_leaves(block: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Of a `search` block: each dotted path with its suffix, and its arguments."""
+    for key, value in block.items():
+        nests = isinstance(value, dict) and "__" not in str(key)
+        yield from search_leaves(value, f"{prefix}{key}.") if nests else [(f"{prefix}{key}", value)]
+
+
 def _key(key: Any, path: tuple[str, ...]) -> str:
     if not isinstance(key, str):
         raise SpecError(f"{_dotted(path)}: the key {key!r:.40} should be text. Put it in quotes.")

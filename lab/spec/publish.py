@@ -6,8 +6,7 @@
 import argparse
 import inspect
 import json
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,9 +21,16 @@ from lab.net.torch_optimizer import TorchOptimizer
 from lab.ops.losses import LOSSES
 from lab.ops.schedules import RATE_SCHEDULERS, Schedule
 from lab.spec.env_options import EnvOptions, SelfPlayOptions, WrapperOptions
-from lab.spec.meta_options import EvalOptions, MetaOptions, ScoreOptions, StudyOptions, ValueChange
+from lab.spec.meta_options import (
+    SCHEDULERS,
+    EvalOptions,
+    MetaOptions,
+    ScoreOptions,
+    SearchResources,
+    StudyOptions,
+    ValueChange,
+)
 from lab.spec.schema import model_schema, spec_schema
-from lab.spec.search_options import SCHEDULERS, SearchResources
 
 EXAMPLE_FRAMES = EnvOptions.model_fields["max_frame"].default
 DEFAULTS_NOTE = f"Defaults that depend on the env block are shown for one env and {EXAMPLE_FRAMES:,} frames."
@@ -71,14 +77,13 @@ class Option(NamedTuple):
     doc: str
 
 
-@dataclass(frozen=True)
-class Entry:
+class Entry(NamedTuple):
     names: list[str]
     """Its name, then its aliases."""
     doc: str
     options: list[Option]
-    facts: list[str] = field(default_factory=list)
-    elsewhere: list[Option] = field(default_factory=list)
+    facts: Sequence[str] = ()
+    elsewhere: Sequence[Option] = ()
     """The keys that an algorithm adds to `net` and `memory`."""
 
 
@@ -101,10 +106,8 @@ def _components(kind: registry.Kind) -> Iterator[Entry]:
     for name, cls in registry.components(kind).items():
         names.setdefault(cls, []).append(name)
     for cls in sorted(names, key=lambda cls: names[cls][0].lower()):
-        if kind == "algorithm":
-            yield _algorithm(cls, names[cls])
-        else:
-            yield Entry(names[cls], _summary(cls), _options(options_of(cls)))
+        own = names[cls]
+        yield _algorithm(cls, own) if kind == "algorithm" else Entry(own, _summary(cls), _options(options_of(cls)))
 
 
 def _algorithm(cls: Any, names: list[str]) -> Entry:
@@ -171,11 +174,6 @@ def _summary(cls: type) -> str:
     return " ".join(inspect.cleandoc(cls.__dict__.get("__doc__") or "").partition("\n\n")[0].split())
 
 
-def generated_files() -> dict[str, str]:
-    schema = json.dumps(spec_schema(), indent=1, ensure_ascii=False)
-    return {"reference.md": _reference(), "spec.schema.json": f"{schema}\n"}
-
-
 def _reference() -> str:
     sections = catalog()
     parts = [
@@ -184,9 +182,7 @@ def _reference() -> str:
         f"and `run-lab NAME list` prints one entry. {DEFAULTS_NOTE}",
     ]
     for heading, entries in sections.items():
-        parts.append(f"## {heading}")
-        for entry in entries:
-            parts += _entry(entry)
+        parts += [f"## {heading}", *(part for entry in entries for part in _entry(entry))]
     added = {option.key: option for entries in sections.values() for entry in entries for option in entry.elsewhere}
     rows = [f"| `{key}` | {_cell(option.type)} | {_cell(option.doc)} |" for key, option in sorted(added.items())]
     parts += [
@@ -220,6 +216,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     folder = parser.parse_args().folder
-    for name, text in generated_files().items():
+    schema = json.dumps(spec_schema(), indent=1, ensure_ascii=False)
+    for name, text in (("reference.md", _reference()), ("spec.schema.json", f"{schema}\n")):
         (folder / name).write_text(text, encoding="utf-8")
         print(folder / name)

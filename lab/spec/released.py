@@ -4,7 +4,6 @@ To change a default, add its old value to `EARLIER_DEFAULTS`, under the last rel
 new key whose default changes how a run learns. A saved spec can be trained as a file, so this cannot live in `store`.
 """
 
-import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -53,9 +52,8 @@ _SAVED_RECURRENT = (
 
 def earlier_defaults(path: str, today: dict[str, Any], offered: dict[str, Any], raw: dict[str, Any]) -> dict[str, Any]:
     """Those defaults of the block at `path` that the release in `raw`'s `meta.defaults` may have had otherwise."""
-    since = itertools.dropwhile(str(pydash.get(raw, "meta.defaults")).__ne__, EARLIER_DEFAULTS)
-    found: dict[str, Any] = {}
-    for release in reversed(list(since)):
+    wanted, releases, found = str(raw["meta"].get("defaults")), list(EARLIER_DEFAULTS), dict[str, Any]()
+    for release in reversed(releases[releases.index(wanted) :] if wanted in releases else []):
         for key, value in (today | found).items():
             if earlier := EARLIER_DEFAULTS[release].get(f"{path}.{key}"):
                 found[key] = earlier(Default(value, offered.get(key), raw))
@@ -72,9 +70,8 @@ def complete_saved(raw: dict[str, Any]) -> None:
 
     RecurrentNet had no `batch_renorm`, so stored weights fit only nets without it, CrossQ's critics included.
     """
-    if not was_saved(raw):
-        return
-    raw["meta"].setdefault("defaults", "1.1")
+    if was_saved(raw):
+        raw["meta"].setdefault("defaults", "1.1")
     for block in (pydash.get(raw, f"agent.{part}") for part in ("net", "critic_net")):
         if isinstance(block, dict) and "batch_renorm" not in block and block.keys() >= set(_SAVED_RECURRENT):
             block["batch_renorm"] = False

@@ -28,7 +28,7 @@ from lab.spec.spec import AGENT_KEYS, Spec
 SPEC_KEYS = ("name", "agent", "env", "meta", "search", "study")
 CRITIC_INHERITS = ("optim_spec", "lr_scheduler_spec", "clip_grad_val")
 _READ_LATE = r"\b(kwargs|wrappers|trackers|demos|notes)(\b|__)"
-_NAMES_A_FILE = r"(.*\.)?(agent\.demos(__\w+)?|meta\.init_from)"
+_NAMES_A_FILE = r"(search\.|study\..*)?(agent\.demos(__\w+)?|meta\.init_from)"
 _MAY_NAME_A_CLASS = r"(meta\.eval\.)?env\.(name|wrappers\.\d+(\.name)?)|study\..*"
 
 
@@ -44,7 +44,7 @@ def resolve(raw: Any, *, folder: Path | None = None, source: str = "spec") -> Sp
 def locate_files(raw: dict[str, Any], folder: Path | None) -> None:
     """Makes the paths in `raw` absolute, so that it works from anywhere, and runs the code that it names."""
     _check_environment_variables(raw)
-    folder, names = folder or Path.cwd(), []
+    folder, names = folder or Path.cwd(), list[Any]()
     for path, value in walk(raw):
         if re.fullmatch(_MAY_NAME_A_CLASS, path):
             names += value if isinstance(value, dict) else [value]  # a study's labels name its envs

@@ -1,5 +1,6 @@
 """The JSON Schema of a spec file, made from the options models."""
 
+from collections import ChainMap
 from typing import Any
 
 from pydantic.json_schema import GenerateJsonSchema
@@ -16,6 +17,7 @@ from lab.ops.schedules import RateScheduler, Schedule
 from lab.spec.env_options import EnvOptions, WrapperOptions
 from lab.spec.meta_options import MetaOptions, StudyOptions
 from lab.spec.plain import walk
+from lab.spec.spec import AGENT_KEYS
 
 Schema = dict[str, Any]
 _BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
@@ -60,22 +62,17 @@ def spec_schema() -> Schema:
     """For the components that are registered. A spec with `meta.imports` may name others."""
     definitions: Schema = {}
 
-    def define(name: str, model: type[Options]) -> Schema:
-        definitions[name] = model_schema(model)
-        definitions.update(definitions[name].pop("$defs", {}))
-        return {"$ref": f"#/$defs/{name}"}
+    def described(model: type[Options]) -> Schema:
+        definitions.update((schema := model_schema(model)).pop("$defs", {}))
+        return schema
 
     def component(kind: registry.Kind, selector: str, added: list[type[Options]], default: str = "") -> Schema:
         """A name, or a block with the keys of the component that it names and those that algorithms add."""
-        shared: Schema = {}
-        for model in added:
-            define("shared", model)
-            shared = definitions.pop("shared")["properties"] | shared
+        shared = dict(ChainMap(*(described(model)["properties"] for model in added)))
         cases, owned = [], {key for cls in _registered(kind).values() for key in options_of(cls).model_fields}
         contested = {key: shared.pop(key) for key in list(shared) if key in owned}  # a component's own form counts
         for name, cls in _registered(kind).items():
-            define("own", options_of(cls))
-            own = contested | definitions.pop("own")["properties"]
+            own = contested | described(options_of(cls))["properties"]
             named = {"properties": {selector: {"const": name}}, "required": [selector] * (name != default)}
             keys = dict.fromkeys([selector, *shared], True) | own
             cases.append({"if": named, "then": {"properties": keys, "additionalProperties": False}})
@@ -87,34 +84,24 @@ def spec_schema() -> Schema:
     definitions["memory"] = component("memory", "name", [cls.MemoryOptions for cls in algorithms])
     definitions["net"] = component("net", "type", [cls.NetOptions for cls in algorithms if cls.NetOptions], "MLPNet")
     definitions["critic_net"] = component("net", "type", [TrainingOptions])
-    parts: dict[str, registry.Kind] = {"algorithm": "algorithm", "memory": "memory", "net": "net", "critic_net": "net"}
-    demos = {
-        "type": ["string", "null"],
-        "description": "A Minari dataset's id or path, or an .npz, HDF5, CSV or Parquet file.",
-    }
-    env = define("env", EnvOptions)
+    definitions |= {"env": described(EnvOptions), "meta": described(MetaOptions), "study": described(StudyOptions)}
     del definitions["env"]["required"]  # a study may name it
-    definitions["spec"] = {
-        **_block(
-            {
-                "$schema": {"type": "string"},
-                "name": {"type": "string", "description": "The start of the run folder's name."},
-                "agent": _block({part: {"$ref": f"#/$defs/{part}"} for part in parts} | {"demos": demos}, "algorithm"),
-                "env": env,
-                "meta": define("meta", MetaOptions),
-                "study": define("study", StudyOptions),
-                "search": {
-                    "type": "object",
-                    "description": "Spec paths with a suffix, such as `env.num_envs__choice`.",
-                },
-            },
-        ),
+    demos = "A Minari dataset's id or path, or an .npz, HDF5, CSV or Parquet file."
+    agent = _references(*AGENT_KEYS) | {"demos": {"type": ["string", "null"], "description": demos}}
+    blocks = {
+        "$schema": {"type": "string"},
+        "name": {"type": "string", "description": "The start of the run folder's name."},
+        "agent": _block(agent, "algorithm"),
+        **_references("env", "meta", "study"),
+        "search": {"type": "object", "description": "Spec paths with a suffix, such as `env.num_envs__choice`."},
+    }
+    definitions["spec"] = _block(blocks) | {
         "anyOf": [
             {"required": ["agent", "env"], "properties": {"env": {"required": ["name"]}}},
             {"required": ["study"]},
         ],
         "if": {"required": ["meta"], "properties": {"meta": {"required": ["imports"]}}},
-        "else": {"properties": {"agent": {"properties": {part: _known_names(kind) for part, kind in parts.items()}}}},
+        "else": {"properties": {"agent": {"properties": {part: _known_names(part) for part in AGENT_KEYS}}}},
     }
     return {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
@@ -135,6 +122,10 @@ def _block(properties: Schema, *required: str) -> Schema:
     return {"type": "object", "properties": properties, "required": list(required), "additionalProperties": False}
 
 
-def _known_names(kind: registry.Kind) -> Schema:
-    names, selector = {"enum": list(_registered(kind))}, "type" if kind == "net" else "name"
+def _references(*names: str) -> Schema:
+    return {name: {"$ref": f"#/$defs/{name}"} for name in names}
+
+
+def _known_names(part: Any) -> Schema:
+    names, selector = {"enum": list(_registered(part.removeprefix("critic_")))}, AGENT_KEYS[part]
     return {"if": {"type": "string"}, "then": names, "else": {"properties": {selector: names}}}

@@ -1,6 +1,7 @@
 """The `search` block: which spec paths vary, and over what."""
 
 import contextlib
+import itertools
 import json
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -10,8 +11,9 @@ from typing import Any
 
 from lab.core.errors import SpecError, blaming, suggest, warn
 from lab.spec.load import with_values
+from lab.spec.meta_options import MAX_TRIALS, PBT, SearchOptions
 from lab.spec.packing import pack_key
-from lab.spec.search_options import MAX_TRIALS, PBT, SearchOptions, search_leaves
+from lab.spec.plain import search_leaves
 from lab.spec.spec import AGENT_KEYS, Spec
 from lab.spec.unused import Reasons, unused_in
 
@@ -123,15 +125,16 @@ class SearchSpace:
 def parse_search(spec: Spec, derived: Sequence[str] | None = None) -> SearchSpace:
     """Raises SpecError unless the block is well formed, and each choice and end of a range gives a valid spec."""
     with blaming(spec.source):
-        space = SearchSpace(
-            _dimensions(spec), spec.meta.max_trial, spec.derived_paths() if derived is None else derived
-        )
+        derived = spec.derived_paths if derived is None else derived
+        space = SearchSpace(_dimensions(spec), spec.meta.max_trial, derived)
         if space.trials > MAX_TRIALS:
             raise SpecError(
                 f"search: the grid times meta.max_trial makes {space.trials:,} trials, and the limit is "
                 f"{MAX_TRIALS:,}. Use fewer values, or __choice in place of __grid_search."
             )
-        _check_overlaps([dimension.path for dimension in space.dimensions])
+        for other, path in itertools.combinations((one.path for one in space.dimensions), 2):
+            if _within(path, other) or _within(other, path):
+                raise SpecError(f"search.{path}: overlaps search.{other}, so one would overwrite the other. Keep one.")
         _check_values(spec, space)
         if isinstance(spec.meta.search_scheduler, PBT):
             _check_population(spec, space, spec.meta.search_scheduler)
@@ -205,11 +208,10 @@ def _numeric(path: str, suffix: str, arguments: Any) -> Range | NormalDraw:
 
 def _number(item: Any) -> float:
     """NaN for what is not a number. Text counts, since YAML reads 1e-3 as text."""
-    try:
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
         number = math.nan if isinstance(item, bool) else float(item)
-    except (TypeError, ValueError, OverflowError):
-        return math.nan
-    return int(number) if number.is_integer() else number
+        return int(number) if number.is_integer() else number
+    return math.nan
 
 
 def _rounded(value: float, step: float | None) -> float:
@@ -227,13 +229,6 @@ def _option(path: str) -> str:
 
 def _within(path: str, outer: str) -> bool:
     return path == outer or path.startswith((f"{outer}.", f"{outer}["))
-
-
-def _check_overlaps(paths: list[str]) -> None:
-    for index, path in enumerate(paths):
-        for other in paths[:index]:
-            if _within(path, other) or _within(other, path):
-                raise SpecError(f"search.{path}: overlaps search.{other}, so one would overwrite the other. Keep one.")
 
 
 def _check_values(spec: Spec, space: SearchSpace) -> None:

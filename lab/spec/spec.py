@@ -2,9 +2,10 @@
 
 import contextlib
 import copy
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Self
 
 import pydash
 from pydantic import ValidationError
@@ -64,6 +65,19 @@ class Spec:
                 yield from ((f"agent.{part}", choice.options), (f"agent.{part}", choice.added))
         yield from (("env", self.env), ("meta", self.meta))
 
+    def adjusted(self, values: Mapping[str, Any]) -> Self:
+        """With these keys of its blocks replaced, unchecked, so that no default follows. It need not have them all."""
+
+        def changed(at: str, block: Any) -> Any:
+            return block.model_copy(update={key: values[path] for key, _ in block if (path := f"{at}.{key}") in values})
+
+        parts: dict[str, Any] = {"env": changed("env", self.env), "meta": changed("meta", self.meta)}
+        for part in AGENT_KEYS:
+            if one := getattr(self, part):
+                options, added = (changed(f"agent.{part}", block) for block in (one.options, one.added))
+                parts[part] = replace(one, options=options, added=added)
+        return replace(self, **parts)
+
     def is_default(self, path: str, left_out: str | None = None) -> bool:
         """Whether `path` would hold the same value if it were left out, or else the block `left_out` that it is in."""
         for at, block in self.blocks():
@@ -76,7 +90,9 @@ class Spec:
                     given = over_defaults(given, {name: x for name, x in self.defaults[at].items() if name in fields})
                     return bool(pydash.get(block.model_validate(given).model_dump(mode="json"), key) == value)
                 return False
-        return pydash.get(self.to_dict(), path) == pydash.get(self.defaults, path.rsplit(".", 1))
+        # What is left names a component or a whole block, or is not in this spec.
+        at, _, key = path.rpartition(".")
+        return bool(pydash.get(self.to_dict(), path) == self.defaults.get(at, {}).get(key))
 
     def default_paths(self, *blocks: str) -> list[str]:
         """The keys of these blocks that hold their defaults."""
@@ -88,6 +104,7 @@ class Spec:
         """Whether it was written with its defaults in place, as a saved spec is."""
         return was_saved(self.written) or not any(_absent(self.to_dict()["agent"], self.written["agent"], "agent"))
 
+    @cached_property
     def derived_paths(self) -> list[str]:
         """The keys that nobody chose, whose defaults a search or a study works out again for each trial."""
         filled = pydash.pick(self.to_dict(), "agent", "env")

@@ -1,5 +1,6 @@
 """The `study` block: variants by envs, each pair of which is a cell with a spec of its own."""
 
+import itertools
 import re
 import warnings
 from collections.abc import Mapping, Sequence
@@ -11,8 +12,7 @@ import pydash
 from lab.core.errors import SpecError, blaming, suggest, warn
 from lab.spec.load import spec_from_dict
 from lab.spec.messages import validate
-from lab.spec.meta_options import LabelOptions, StudyOptions
-from lab.spec.search_options import MAX_TRIALS, PBT, SearchOptions
+from lab.spec.meta_options import MAX_TRIALS, PBT, LabelOptions, SearchOptions, StudyOptions
 from lab.spec.search_space import SearchSpace, parse_search
 from lab.spec.spec import Spec
 
@@ -41,35 +41,26 @@ def study_options(spec: Spec) -> StudyOptions:
 
 def study_cells(spec: Spec, derived: Sequence[str] | None = None) -> list[Cell]:
     """Env by env. Raises SpecError unless each has a valid spec, and all are given the same chance."""
-    options, base = (
-        study_options(spec),
-        spec.without(["study", *(spec.derived_paths() if derived is None else derived)]),
-    )
+    derived = spec.derived_paths if derived is None else derived
+    options, base = study_options(spec), spec.without(["study", *derived])
     variants, envs = options.variants or {spec.algorithm.name: {}}, options.envs or {spec.env.name: {}}
     with blaming(spec.source):
-        if len(variants) * len(envs) > MAX_CELLS:
-            raise SpecError(
-                f"study: has {len(variants) * len(envs):,} cells, and the limit is {MAX_CELLS:,}. Split it."
-            )
+        if (count := len(variants) * len(envs)) > MAX_CELLS:
+            raise SpecError(f"study: has {count:,} cells, and the limit is {MAX_CELLS:,}. Split it.")
         for kind, labelled in (("variants", variants), ("envs", envs)):
             for label, overrides in labelled.items():
                 _check_paths(f"study.{kind}.{label}", overrides)
         for label in spec.meta.reference_scores:
             if label not in (names := [*envs, *(str(own.get("env.name", name)) for name, own in envs.items())]):
                 raise SpecError(f"meta.reference_scores.{label}: is no env of the study. {suggest(label, names)}")
-    cells = []
-    for env, of_env in envs.items():
-        for variant, of_variant in variants.items():
-            overrides = {"env.name": env} | of_env | of_variant
+        cells = []
+        for (env, of_env), (variant, of_variant) in itertools.product(envs.items(), variants.items()):
             # A whole block comes before the keys in it, whichever of the two sets them.
-            ordered = dict(sorted(overrides.items(), key=lambda item: item[0].count(".")))
+            values = dict(sorted(({"env.name": env} | of_env | of_variant).items(), key=lambda x: x[0].count(".")))
             with warnings.catch_warnings():  # a variant may well switch off what the others use
-                warnings.filterwarnings(
-                    "ignore", f".*: (?!{'|'.join(map(re.escape, ordered))})\\S+: has no effect, since"
-                )
-                own = spec_from_dict(base, ordered, source=f"{spec.source}: study ({variant} on {env})")
+                warnings.filterwarnings("ignore", f".*: (?!{'|'.join(map(re.escape, values))})\\S+: has no effect,")
+                own = spec_from_dict(base, values, source=f"{spec.source}: study ({variant} on {env})")
             cells.append(Cell(variant, env, own, parse_search(own) if own.search else None))
-    with blaming(spec.source):
         _check_fairness(spec, options, cells)
     return cells
 

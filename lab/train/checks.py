@@ -12,8 +12,8 @@ from lab.env.make import load_env_code
 from lab.ops.streams import Purpose, env_seed
 from lab.spaces.spaces import Spaces
 from lab.spec.env_options import EnvOptions
+from lab.spec.meta_options import PBT
 from lab.spec.packing import at_frame, check_value_schedule
-from lab.spec.search_options import PBT
 from lab.spec.spec import Spec
 from lab.train import resources
 from lab.train.evaluation import spare_steps

@@ -9,12 +9,13 @@ import gc
 import itertools
 import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+from pydash import flatten_deep
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -28,7 +29,6 @@ from lab.spec.packing import pack_key
 from lab.spec.spec import Spec
 from lab.train import devices, resources
 from lab.train.rehearsal import MOST_CALLS, Rehearsal, hastened, offstage
-from lab.train.sizes import resized, sizes_of, smaller_specs
 
 META = torch.device("meta")
 BUDGET_BYTES, META_BUDGET_BYTES = 2**28, 2**32
@@ -91,23 +91,40 @@ def require_an_end(spec: Spec, spaces: Spaces) -> None:
     most = max(MOST_UPDATES_PER_FRAME, MOST_UPDATES / spec.session_frames)
     if (rate := measure(spec, spaces).updates_per_frame) > most:
         path = _culprit(spec, spaces, lambda footprint: footprint.updates_per_frame, most)
-        total = (
-            f"{rate * spec.session_frames:,.0f} updates"
-            if rate < math.inf
-            else f"rounds of over {MOST_CALLS:,} updates"
-        )
-        raise SpecError(f"{path}: a session would make {total}, so the run could not finish. {_advice(path)}")
+        total = f"{rate * spec.session_frames:,.0f}" if rate < math.inf else f"rounds of over {MOST_CALLS:,}"
+        raise SpecError(f"{path}: a session would make {total} updates, so the run could not finish. {_advice(path)}")
 
 
 def _culprit(spec: Spec, spaces: Spaces, cost: Callable[[Footprint], float], most: float) -> str:
     """The size whose lowering helps the most."""
     path, least = "agent", 0.9 * cost(measure(spec, spaces))
-    for suspect, smaller in itertools.islice(smaller_specs(spec), MOST_SUSPECTS):
+    for suspect, smaller in itertools.islice(_smaller_specs(spec), MOST_SUSPECTS):
         if (footprint := measure(smaller, spaces)).nets and cost(footprint) < least:
             path, least = suspect, cost(footprint)
             if least <= most:
                 break
     return path
+
+
+def _smaller_specs(spec: Spec) -> Iterator[tuple[str, Spec]]:
+    """For each size, its path and the spec with that one lowered. Those furthest above their defaults come first."""
+
+    def total(value: Any) -> int:
+        """0 for what is neither a whole number nor a list of them."""
+        items = flatten_deep([value])
+        return max(1, sum(items)) if set(map(type, items)) == {int} else 0
+
+    sizes = [
+        (total(value) / max(1, total(usual)), total(value), f"{at}.{key}", value, usual)
+        for at, block in spec.blocks()
+        for key, value, usual in ((key, value, type(block).model_fields[key].default) for key, value in block)
+        if total(value) and (at.startswith("agent") or key in ("num_envs", "frame_op_len"))
+    ]
+    for excess, _, path, value, usual in sorted(sizes, key=lambda size: size[:2], reverse=True):
+        if total(usual) and usual and excess > 1:
+            yield path, spec.adjusted({path: usual})
+        elif isinstance(value, int) and value > 1:
+            yield path, spec.adjusted({path: min(value // 2, 64)})
 
 
 def _advice(path: str) -> str:
@@ -123,11 +140,10 @@ def _measure(spec: Spec, spaces: Spaces) -> Footprint:
             with offstage(), _Tally(device) as tally, device if device == META else contextlib.nullcontext():
                 _measure_storage(spec, spaces, device, budget, footprint)
                 _measure_round(spec, spaces, tally, budget, footprint)
+            break
         except (Exception, SystemExit) as error:
             if not devices.ran_out_of_memory(error):
                 break
-        else:
-            break
         gc.collect()
     return footprint
 
@@ -187,12 +203,14 @@ def _widened(spec: Spec, short: Spec, spaces: Spaces) -> tuple[Spec, float]:
     steps, fewer = (next(filter(None, map(one.algorithm.get, keys)), 1) for one in (spec, short))
     wanted, frame_bytes = spec.env.num_envs * steps / fewer, layout.blank(1).nbytes + 16
     envs = math.ceil(min(wanted, ROLLOUT_BYTES / (fewer * frame_bytes * spaces.agents)))
-    scale, batch = max(1, wanted / envs), "agent.algorithm.minibatch_size"
-    return resized(short, {"env.num_envs": envs, batch: math.ceil(sizes_of(spec).get(batch, 1) / scale)}), scale
+    scale, batch = max(1, wanted / envs), spec.algorithm.get("minibatch_size")
+    rows = math.ceil(batch / scale) if isinstance(batch, int) else batch
+    return short.adjusted({"env.num_envs": envs, "agent.algorithm.minibatch_size": rows}), scale
 
 
 def _made_up_step(agent: Agent) -> Transition[np.ndarray]:
-    layout, actions, shape = agent.spaces.observations, agent.spaces.actions, (1, agent.algorithm.setup.envs)
+    layout, actions = agent.spaces.observations, agent.spaces.actions
+    shape = (1, agent.spec.env.num_envs * agent.spaces.agents)
     frames, no = layout.blank(shape[1]).reshape(*shape, -1), np.zeros(shape, np.bool_)
     layout.floats(frames)[:] = 1  # so that a mask allows everything
     return Transition(frames, np.zeros((*shape, *actions.shape), actions.dtype), np.ones(shape), no, no, frames, ~no)

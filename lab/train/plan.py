@@ -66,7 +66,7 @@ def with_added(groups: list[list[int]], planned: list[list[int]]) -> list[list[i
     return [*groups, *evenly(added, min(len(added), len(planned)))]
 
 
-def trial_cores(spec: Spec, offered: int | None = None) -> int:
+def trial_cores(spec: Spec, offered: int | None) -> int:
     return min(offered or resources.usable_cores(), spec.meta.cores or math.inf)  # type: ignore[return-value]
 
 

@@ -8,21 +8,19 @@ import sys
 import time
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
 from lab.agent import Agent
-from lab.core.errors import RunError, SpecError, SpecWarning, blaming, describe_with_place
+from lab.core.errors import RunError, SpecError, blaming, describe_with_place, warn
 from lab.core.processes import apart, torch_threads
 from lab.env.carried import GLOBAL_GENERATORS, OwnGlobals
 from lab.spaces.spaces import Spaces
 from lab.spec.spec import Spec
 from lab.train.group import SessionGroup
-from lab.train.sizes import capped
 
 REAL_STEPS, MOST_STEPS, MOST_CALLS = 32, 4096, 2**20
 PATIENCE_SECONDS = 10.0
@@ -107,7 +105,12 @@ def hastened(spec: Spec, wait: int) -> Spec:
     limits |= {f"agent.algorithm.{key}": 1 for key in _LOOPS}
     limits["agent.memory.max_size"] = MOST_STEPS * spec.env.num_envs
     alone = {"overlap": False, "distributed": False, "value_schedule": [], "stop_at_return": None}
-    return replace(capped(spec, limits), meta=spec.meta.model_copy(update=alone))
+    return _capped(spec, limits).adjusted({f"meta.{key}": value for key, value in alone.items()})
+
+
+def _capped(spec: Spec, limits: Mapping[str, int]) -> Spec:
+    values = ((f"{at}.{key}", value) for at, block in spec.blocks() for key, value in block if type(value) is int)
+    return spec.adjusted({path: min(value, limits[path]) for path, value in values if path in limits})
 
 
 @contextlib.contextmanager
@@ -125,7 +128,7 @@ def offstage() -> Iterator[None]:
 def rehearse(spec: Spec, spaces: Spaces) -> None:
     """Makes real updates on the env's own steps, early and late in the run. Raises SpecError if one fails."""
     subject = f"agent.algorithm: {spec.algorithm.name}"
-    short = hastened(capped(spec, {"env.num_envs": 4, "agent.memory.batch_size": 1024}), 1024)
+    short = hastened(_capped(spec, {"env.num_envs": 4, "agent.memory.batch_size": 1024}), 1024)
 
     def play() -> int:
         try:
@@ -139,8 +142,7 @@ def rehearse(spec: Spec, spaces: Spaces) -> None:
     with blaming(spec.source):
         learned = not spec.net or apart(play, subject)
     if not learned:
-        text = f"{subject} made no update in a short trial, so its losses were not checked."
-        warnings.warn(f"{spec.source}: {text}", SpecWarning, stacklevel=1)
+        warn(spec.source, f"{subject} made no update in a short trial, so its losses were not checked.")
 
 
 def _play(group: SessionGroup) -> int:

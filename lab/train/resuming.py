@@ -7,8 +7,8 @@ from typing import Any
 from lab.core.errors import SpecError
 from lab.core.secrecy import is_secret
 from lab.spec.load import spec_from_dict
+from lab.spec.meta_options import PBT
 from lab.spec.resolve import resolve
-from lab.spec.search_options import PBT
 from lab.spec.spec import Spec
 from lab.spec.study import Cell
 from lab.store.checkpoints import checkpoint_frames
@@ -33,7 +33,7 @@ def resumed_spec(folder: RunFolder, overrides: Mapping[str, Any], wanted: Spec |
     source, saved, mode = str(folder.path / "spec.json"), saved_spec(folder.path), folder.record["mode"]
     before = spec_from_dict(saved if mode in ("search", "study") else _trained_with(folder.path, saved), source=source)
     if wanted and wanted.meta.defaults != before.meta.defaults:  # the lab has been upgraded since the run began
-        raw = wanted.without(wanted.derived_paths())
+        raw = wanted.without(wanted.derived_paths)
         wanted = spec_from_dict(raw, {"meta.defaults": before.meta.defaults}, source=wanted.source)
     after = wanted or spec_from_dict(saved, overrides, source=source)
     changes = list(differences(before.to_dict(), after.to_dict()))
@@ -44,7 +44,7 @@ def resumed_spec(folder: RunFolder, overrides: Mapping[str, Any], wanted: Spec |
         )
     if "derived" in folder.record:  # a key that is set now follows no other
         kept = [path for path in folder.record["derived"] if path not in changes]
-        folder.record["derived"] = wanted.derived_paths() if wanted and mode == "study" else kept
+        folder.record["derived"] = wanted.derived_paths if wanted and mode == "study" else kept
     if mode != "study":
         _check_changes(before.to_dict(), after, source, trial_records(folder.path), searching=mode == "search")
     return after, changes

@@ -50,14 +50,18 @@ def _observation_rules(agent: Agent) -> Rules:
     yield "env.grayscale", grey and not is_atari(spec.env.name), "the observations hold no colour image"
     window = any(net.get("seq_len") for net in (spec.net, spec.critic_net) if net)
     yield "env.frame_op env.frame_op_len", window, "the window of seq_len takes its place"
-    yield "env.frame_op", spec.env.frame_op == "concat" and agent.observer.history == 1, "frame_op_len is 1"
+    yield (
+        "env.frame_op",
+        spec.env.frame_op == "concat" and (spec.env.frame_op_len or 1) == 1 and not window,
+        "frame_op_len is 1",
+    )
 
 
 def _env_rules(agent: Agent) -> Rules:
     env = agent.spec.env
     positive = isinstance(env.reward_scale, float) and env.reward_scale > 0
     yield "env.reward_scale", positive and env.normalize_reward, "normalize_reward divides it out again"
-    low, high = agent.rewards.bounds or (0, 0)
+    low, high = (-env.clip_reward, env.clip_reward) if isinstance(env.clip_reward, float) else env.clip_reward or (0, 0)
     within = env.reward_scale == "sign" and not env.normalize_reward and low <= -1 and high >= 1
     yield "env.clip_reward", within, "the signs of rewards lie within it"
     if not env.array_env:
@@ -85,7 +89,7 @@ def _head_rules(agent: Agent) -> Rules:
     yield "agent.critic_net agent.net.critic_optim_spec", not has_critic, "there is no separate critic"
     following = "agent.net.update_type agent.net.update_frequency agent.net.polyak_coef"
     yield following, not any(net.targets for net in built), "there is no target net"
-    options, critic_has_own = spec.net.added, agent.nets.critic_keys.critic_optim_spec
+    options, critic_has_own = spec.net.added, getattr(spec.net.added, "critic_optim_spec", None)
     yield "agent.critic_net.optim_spec", critic_has_own, "agent.net.critic_optim_spec takes its place"
     # A critic_net takes from net's optimiser whatever it does not say itself.
     inherited = spec.critic_net and not critic_has_own and spec.critic_net.added.optim_spec.name
@@ -103,7 +107,7 @@ def _body_rules(agent: Agent) -> Rules:
             for net in agent.nets.built
             if block == ("critic_net" if spec.critic_net and net.name == "critic" else "net")
         ]
-        layers = [layer for net in nets for layer in net.stack.models[0].body.modules()]
+        layers = [layer for net in nets for layer in net.models(0)[0].body.modules()]
         for key, kind in _NORMS.items():
             missing = choice.get(key) and not any(isinstance(layer, kind) for layer in layers)
             follows = "second convolution" if key == "batch_norm" and "Conv" in choice.name else "hidden linear layer"

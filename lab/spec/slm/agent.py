@@ -2,13 +2,13 @@
 
 import contextlib
 import copy
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any
+from types import NoneType
+from typing import Any, get_args
 
 from pydash import pick
 
-from lab.algorithm.exploration import ExplorationOptions
 from lab.core import registry
 from lab.core.errors import SpecError, suggest
 from lab.core.registry import options_of
@@ -26,6 +26,8 @@ _ALGORITHM_KEYS = (
     *("alpha_anneal_frames", "entropy_penalty_coef", "spectral_norm"),
 )
 _TRANSLATED = ("action_pdtype", "action_policy", "clip_val_loss", "normalize_state")
+_TYPED = ("action_policy", "explore_var_spec", "entropy_coef_spec")
+"""How these are translated depends on which values the algorithm takes for them."""
 _MEMORY_KEYS = ("batch_size", "max_size", "use_cer", "alpha", "epsilon", "cross_entropy")
 _USUAL_DISTRIBUTIONS = (
     *("default", "Categorical", "MultiCategorical", "Bernoulli", "GumbelSoftmax", "Normal", "MultivariateNormal"),
@@ -56,14 +58,24 @@ def translate_agent(draft: Draft) -> None:
         raise SpecError(f"{ALGORITHM}.name: HydraDQN trains on several envs at once, which cannot run here. Use DQN.")
     if algorithm := _find("algorithm", draft.get(f"{ALGORITHM}.name")):
         accepted, block = options_of(algorithm).model_fields, draft.block(ALGORITHM)
-        explores = issubclass(options_of(algorithm), ExplorationOptions)
-        own = {key: block.pop(key) for key in _TRANSLATED if key in block and key in accepted and not explores}
-        _algorithm(draft, algorithm, accepted, explores)
-        block |= own
+        takes = {key: set(get_args(field.annotation)) for key, field in accepted.items() if key in _TYPED}
+        explores = takes.get("action_policy", set()) & {"epsilon_greedy", "default", "random"} == {"epsilon_greedy"}
+        nullable = [key for key in takes if NoneType in takes[key]]
+        declared = [key for key in _TRANSLATED if key in accepted and not (explores and key == "action_policy")]
+        with _set_aside(block, [*nullable, *declared]):
+            _algorithm(draft, algorithm, accepted, explores)
         if algorithm.memory_kinds:
             _memory(draft, algorithm)
         if algorithm.NetOptions:
             _nets(draft, algorithm)
+
+
+@contextlib.contextmanager
+def _set_aside(block: dict[str, Any], keys: Collection[str]) -> Iterator[None]:
+    """For keys that SLM Lab also has, but to which the component gives a meaning of its own."""
+    own = {key: block.pop(key) for key in keys if key in block}
+    yield
+    block |= own
 
 
 def _find(kind: registry.Kind, name: Any) -> Any:
@@ -184,7 +196,9 @@ def _memory(draft: Draft, algorithm: Any) -> None:
 def _nets(draft: Draft, algorithm: Any) -> None:
     usual = draft.get(f"{NET}.type") or "MLPNet"
     if body := _find("net", usual):
-        _split_actor_and_critic(draft, algorithm, options_of(body).model_fields)
+        declared = (options_of(body).model_fields | algorithm.NetOptions.model_fields).keys() - set(_NET_KEYS)
+        with _set_aside(draft.block(NET), declared):
+            _split_actor_and_critic(draft, algorithm)
     for path, added in ((NET, algorithm.NetOptions), (CRITIC, TrainingOptions)):
         net = draft.block(path)
         for optimiser in (draft.block(f"{path}.{key}") for key in _OPTIMISERS):
@@ -202,14 +216,14 @@ def _nets(draft: Draft, algorithm: Any) -> None:
                 _as_slm_reads_it(draft, path, family, options_of(body).model_fields | added.model_fields)
 
 
-def _split_actor_and_critic(draft: Draft, algorithm: Any, body_keys: Collection[str]) -> None:
+def _split_actor_and_critic(draft: Draft, algorithm: Any) -> None:
     """`actor_X` and `critic_X` override X for one net. Here the critic's differences go in `critic_net`."""
     net, accepted = draft.block(NET), algorithm.NetOptions.model_fields
     if "shared" not in accepted:
         draft.ignore(NET, ["use_same_optim"])
     if "critic_optim_spec" not in accepted:
         return
-    own = [key for key in _KEYS_OF_EACH_NET if {f"actor_{key}", f"critic_{key}"} & net.keys() - set(body_keys)]
+    own = [key for key in _KEYS_OF_EACH_NET if f"actor_{key}" in net or f"critic_{key}" in net]
     copies_actor = net.pop("use_same_optim", None) is True
     if copies_actor or (draft.version and "shared" in accepted and net.get("shared") is True):
         draft.ignore(NET, [f"critic_{key}" for key in (*own, "loss_spec")])
@@ -261,7 +275,7 @@ def _as_slm_reads_it(draft: Draft, path: str, body: str, accepted: Collection[st
     if draft.version == 5 and draft.get(f"{path}.lr_scheduler_spec.name") in ("StepLR", "MultiStepLR", "ExponentialLR"):
         draft.note(f"{path}.lr_scheduler_spec", "counts frames here, where SLM Lab 5 counted training rounds.")
 
-    defaults = _NET_DEFAULTS | {"optim_spec": {}}
+    defaults: dict[str, Any] = _NET_DEFAULTS | {"optim_spec": {}}
     if body:
         defaults |= {"batch_norm": body == "ConvNet", "normalize": "MLP" in body}
     if net.get("update_type") == "polyak":

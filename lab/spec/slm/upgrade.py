@@ -12,7 +12,7 @@ import gymnasium
 from lab.core import registry
 from lab.core.errors import SpecError
 from lab.spec.env_options import EnvOptions, is_atari
-from lab.spec.search_options import search_leaves
+from lab.spec.plain import search_leaves
 from lab.spec.slm.agent import translate_agent
 from lab.spec.slm.draft import Draft
 
@@ -96,7 +96,7 @@ def translate(draft: Draft) -> None:
 
 def _env(draft: Draft) -> None:
     env = draft.block("env")
-    if isinstance(env.get("name"), str) and not draft.get("meta.imports"):  # imports may register any id
+    if isinstance(env.get("name"), str):
         env["name"] = _current_id(draft, env["name"])
     if is_atari(env.get("name")):
         draft.ignore("env", ["normalize_state"])
@@ -121,17 +121,16 @@ def _env(draft: Draft) -> None:
 
 
 def _current_id(draft: Draft, name: str) -> str:
-    if name in registry.components("env"):
+    registered = name in gymnasium.registry
+    if name in registry.components("env") or (registered and draft.get("meta.imports")):  # they may register any id
         return name
-    if name in _SUCCESSORS:
-        draft.note("env.name", f"{name} is retired, so {_SUCCESSORS[name]} is used.")
-    elif name in _NEAREST:
-        draft.note("env.name", f"{name} is retired, so {_NEAREST[name]} is used. Their scores do not compare.")
-    else:
-        for pattern, reason in _GONE.items():
-            if re.fullmatch(pattern, name) and name not in gymnasium.registry:
-                raise SpecError(f"env.name: {name} cannot run: {reason}. Choose another env.")
-    return (_SUCCESSORS | _NEAREST).get(name, name)
+    if successor := (_SUCCESSORS | _NEAREST).get(name):
+        caveat = " Their scores do not compare." * (name in _NEAREST)
+        draft.note("env.name", f"{name} is retired, so {successor} is used.{caveat}")
+    for pattern, reason in () if successor or registered else _GONE.items():
+        if re.fullmatch(pattern, name):
+            raise SpecError(f"env.name: {name} cannot run: {reason}. Choose another env.")
+    return successor or name
 
 
 def _is_typo(key: str) -> bool:
