@@ -23,7 +23,7 @@ from lab.search.dispatch import Routine, Running
 from lab.search.population import parents, perturbed, take_over
 from lab.search.pruning import Pruner
 from lab.search.sampling import Sampler, quiet_optuna
-from lab.spec.search_options import ASHA, PBT
+from lab.spec.meta_options import ASHA, PBT
 from lab.spec.search_space import SearchSpace
 from lab.spec.spec import Spec
 from lab.store.checkpoints import checkpoint_frames

@@ -23,7 +23,7 @@ from lab.search.packs import Packer
 from lab.search.placement import Placement, Reservation
 from lab.search.shipping import Shipment
 from lab.spec.load import spec_from_dict
-from lab.spec.search_options import MAX_TRIALS
+from lab.spec.meta_options import MAX_TRIALS
 from lab.spec.spec import Spec
 from lab.store.checkpoints import checkpoint_frames
 from lab.store.records import read_record

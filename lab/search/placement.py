@@ -8,8 +8,8 @@ from lab.agent import Agent
 from lab.core.errors import SpecError
 from lab.core.processes import torch_threads
 from lab.spaces.spaces import Spaces
+from lab.spec.meta_options import MAX_TRIALS
 from lab.spec.packing import pack_key
-from lab.spec.search_options import MAX_TRIALS
 from lab.spec.spec import Spec
 from lab.train import devices
 from lab.train.footprint import measure, require_an_end, require_room

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from lab.spec.search_options import PBT
+from lab.spec.meta_options import PBT
 from lab.spec.search_space import Choices, Dimension, SearchSpace
 from lab.store.checkpoints import Checkpoints, load_tensors
 from lab.train.group import frame_of

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Mapping
 
 import optuna
 
-from lab.spec.search_options import ASHA
+from lab.spec.meta_options import ASHA
 from lab.spec.spec import Spec
 
 

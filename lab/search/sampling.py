@@ -16,7 +16,7 @@ from lab.core.errors import SpecError, describe
 from lab.ops.streams import derive_seed
 from lab.results.tasks import sets_task
 from lab.results.trial import TrialResult
-from lab.spec.search_options import sampler_class
+from lab.spec.meta_options import sampler_class
 from lab.spec.search_space import Choices, SearchSpace
 from lab.spec.spec import Spec
 

@@ -21,7 +21,7 @@ from lab.search.population import parents, perturbed
 from lab.search.pruning import Pruner
 from lab.search.sampling import Sampler, random_values
 from lab.spec.load import spec_from_dict
-from lab.spec.search_options import PBT
+from lab.spec.meta_options import PBT
 from lab.spec.search_space import Choices, Range, SearchSpace
 from lab.store.logs import Report
 from lab.store.records import write_json
