@@ -33,7 +33,6 @@ from lab.train.events import Event, Hear, Note, Planned, RandomReturn, Refused, 
 from lab.train.halving import halved
 from lab.train.hogwild import SharedModel, share_model
 from lab.train.job import Gauge, Job
-from lab.train.plan import trial_cores
 from lab.train.watched import DirectChannel, Watched
 
 log = logging.getLogger("lab")
@@ -69,7 +68,7 @@ class Pack:
         self.spec, folder = spec, earlier and earlier / f"t{first}"
         if only_group is not None:  # the others run on other machines
             spec = replace(spec, meta=spec.meta.model_copy(update={"max_session": len(planned["groups"][only_group])}))
-        cores = 1 if diagnose else trial_cores(spec, cores)
+        cores = 1 if diagnose else cores
         begun = bool(folder and checkpoint_frames(folder))
         self.spaces, self.plan = check(spec, cores, begun, here=diagnose, trials=len(specs))
         if folder and "groups" in planned:
