@@ -39,8 +39,6 @@ def read_record(path: Path) -> dict[str, Any]:
         require_format(record, path)
     if problem := _misshapen(record, _SHAPES[path.name], ""):
         raise SpecError(f"{path}: {problem}. Restore the file from a copy.")
-    if path.name == "spec.json":
-        record["meta"].setdefault("defaults", "1.1")  # formats 1 and 2 did not say
     return record
 
 
