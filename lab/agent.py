@@ -1,6 +1,7 @@
 """Everything that learns, for a group of sessions."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, cast
 
@@ -8,14 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lab.algorithm.base import Algorithm, discount_of
+from lab.algorithm.base import Algorithm
 from lab.algorithm.off_policy import OffPolicy
-from lab.algorithm.setup import Setup
+from lab.algorithm.setup import Setup, discount_of
+from lab.algorithm.updater import Updater
 from lab.compile.compiler import Compiler
 from lab.core.errors import RunError, SpecError
-from lab.core.row_values import RowNumber
+from lab.core.row_values import RowNumber, RowsDiffer
 from lab.core.secrecy import expanded
-from lab.core.state import Stateful
+from lab.core.state import State, Stateful, fill, state_of
 from lab.env.make import make_env
 from lab.memory.base import Memory, Transition
 from lab.memory.replay import Replay
@@ -23,8 +25,8 @@ from lab.memory.rewards import RewardShaper
 from lab.net.actor import Actor
 from lab.net.factory import NetFactory, is_dueling
 from lab.net.observer import Observer
-from lab.net.stepper import TorchStepper
-from lab.ops.streams import to_device
+from lab.net.stepper import Stepper, TorchStepper
+from lab.ops.streams import Purpose, Streams, derive_seed, to_device
 from lab.spaces.spaces import Columns, Spaces
 from lab.spec.packing import for_rows
 from lab.spec.spec import Spec
@@ -39,7 +41,7 @@ CANNOT_SKIP = (
 class Agent(Stateful):
     """Call `act` and `observe` without gradients; updates turn them on for themselves."""
 
-    stored = "observer nets algorithm rewards actor"
+    stored = "observer nets updater algorithm rewards actor"
 
     def __init__(
         self,
@@ -60,21 +62,17 @@ class Agent(Stateful):
         env, gamma = spec.env, discount_of(spec.algorithm.options)
         shape = (len(seeds), env.num_envs * spaces.agents)
         self.rewards = RewardShaper(env.reward_scale, env.normalize_reward, env.clip_reward, gamma, shape)
-        setup = Setup(
-            seeds,
-            shape[1],
-            spaces,
-            spec.session_frames,
-            device,
-            self.nets,
-            spec.memory,
-            self.rewards.scale,
-            numbers,
-            self.rewards.fixed,
-            partial(make_env, self.spec.env),
-            spec.demos and expanded(spec.demos, "agent.demos"),
-        )
+        random = Streams([derive_seed(seed, Purpose.LEARNER) for seed in seeds], device)
+        self.updater = Updater(random, self.nets.noise)
+        sizes = seeds, shape[1], spaces, spec.session_frames, device
+        sources = partial(make_env, self.spec.env), spec.demos and expanded(spec.demos, "agent.demos")
+        setup = Setup(*sizes, self.nets, spec.memory, self.rewards, self.updater, numbers, *sources)
         self.algorithm: Algorithm = _form(spec, spaces)(spec.algorithm.options, setup)
+        for part in (self.algorithm, *self.memories):
+            part.note_settings()
+        self.notes_behaviour = self.algorithm.reads_behaviour and bool(spec.meta.distributed or spec.meta.overlap)
+        self.columns: Columns = {}
+        """The algorithm's own, of the step that it has just chosen."""
         self._require_fitting_nets()
         if isinstance(memory := self.algorithm.memory, Replay) and memory.length:
             self.observer.replayed_steps = (memory.options.burn_in, memory.options.bptt_steps)
@@ -85,46 +83,57 @@ class Agent(Stateful):
 
     def act(self, frames: np.ndarray, first: np.ndarray) -> np.ndarray:
         """Exploring actions `[S, E, ...]`, in the agent's units."""
-        return self.act_and_tell(frames, first)[0]
-
-    def act_and_tell(self, frames: np.ndarray, first: np.ndarray) -> list[np.ndarray]:
-        """The actions, and with `meta.overlap`, the net's outputs that they came from."""
-        algorithm = self.algorithm
+        algorithm, compiler = self.algorithm, self.updater.compiler
         algorithm.begin_episodes(first)
         method = self._act_at_random if algorithm.warming_up else self._act
-        if algorithm.compiler:
-            return algorithm.compiler.on_arrays(method, frames, first)
-        results = method(to_device(frames, self.device), to_device(first, self.device))
-        return [values.numpy(force=True) for values in results.values()]
+        if compiler:
+            self.columns = compiler.on_arrays(method, frames, first)
+        else:
+            results = method(to_device(frames, self.device), to_device(first, self.device))
+            self.columns = {name: values.numpy(force=True) for name, values in results.items()}
+        return self.columns.pop("action")
 
     def _act(self, frame: Tensor, first: Tensor) -> dict[str, Tensor]:
         with self.nets.noise.on(self.algorithm.random, acting=True):
             outputs = self.actor.run(frame, first)
-        action = self.algorithm.act(outputs, self.algorithm.random)
-        if self.spec.meta.distributed:
-            self.algorithm.note_behaviour(outputs, action)
-        return {"action": action} | ({"outputs": outputs} if self.spec.meta.overlap else {})
+        return self._with_columns(outputs, self.algorithm.act(outputs, self.algorithm.random))
 
     def _act_at_random(self, frame: Tensor, first: Tensor) -> dict[str, Tensor]:
         outputs = self.actor.run(frame, first)
-        return {"action": self.algorithm.actions.uniform(outputs, self.algorithm.random), "outputs": outputs}
+        return self._with_columns(outputs, self.algorithm.actions.uniform(outputs, self.algorithm.random))
+
+    def _with_columns(self, outputs: Tensor, action: Tensor) -> dict[str, Tensor]:
+        columns = self.algorithm.step_columns(outputs, action)
+        for name in columns.keys() & {"frame", "final", "idle", "outputs", *Transition._fields}:
+            raise ValueError(f"step_columns returned {name!r}, which is a column of the lab's own. Use another name.")
+        return columns | {"action": action} | ({"outputs": outputs} if self.notes_behaviour else {})
+
+    def compile_obstacle(self) -> str | None:
+        """Why it is not worth trying to compile it, if it is not."""
+        if not self.algorithm.traceable:
+            return f"{type(self.algorithm).__name__} is not marked as traceable"
+        if any(net.stack.may_draw for net in self.nets.built):
+            return "a layer of the net runs once for each session, with random numbers of its own"
+        if any(isinstance(stepper, TorchStepper) for stepper in self.steppers):
+            return "one of torch's optimisers runs once for each session"
+        return None
 
     def compile(self) -> None:
-        self.algorithm.compiler = Compiler(self, self.algorithm, ("frame", "opt_steps", "levels"))
+        self.updater.compiler = Compiler(self.algorithm, self.updater)
         for memory in self.memories:
-            if isinstance(memory, Replay):
-                memory.compiled = self.device.type == "cpu"
+            memory.compile()
 
     def observe(self, transition: Transition[np.ndarray], columns: Columns | None = None) -> None:
-        """Nothing is learned from the seats that the column `idle` flags."""
-        if columns and (memory := self.algorithm.memory):
-            if "idle" in columns and not self.algorithm.skips_idle and columns["idle"].any():
+        """`columns` are the env's. Nothing is learned from the agents that its `idle` flags as absent."""
+        memory = self.algorithm.memory
+        if memory and (columns or self.columns):
+            columns = self.columns | (columns or {})
+            if "idle" in columns and not self.algorithm.skips_absent and columns["idle"].any():
                 raise RunError(CANNOT_SKIP)
             memory.note(columns)
         if self.rewards.changes_rewards:
-            ended, raw = transition.terminated | transition.truncated, self.algorithm.takes_raw_rewards
-            reward = self.rewards(transition.reward, ended, raw)
-            if not (self.algorithm.memory and self.algorithm.memory.relabels):
+            reward = self.rewards(transition.reward, transition.terminated | transition.truncated)
+            if not (memory and memory.relabels):
                 transition = transition._replace(reward=reward)
         self.observer.record(transition.obs)
         self.algorithm.advance(self.spec.env.num_envs)
@@ -137,6 +146,37 @@ class Agent(Stateful):
     @property
     def memories(self) -> list[Memory]:
         return [part for part in vars(self.algorithm).values() if isinstance(part, Memory)]
+
+    @property
+    def steppers(self) -> list[Stepper]:
+        return [net.stepper for net in self.nets.built if net.stepper]
+
+    def report(self, sessions: list[int]) -> list[dict[str, float]]:
+        """For each of these sessions, the mean of each metric since its last report, and the scheduled values."""
+        algorithm = self.algorithm
+        unused: Container[str] = ()
+        with suppress(RowsDiffer):
+            unused = algorithm.options.idle_keys()
+        values = {name: x for name, x in algorithm.scheduled.levels.items() if f"{name}_spec.start_val" not in unused}
+        values |= {"lr": algorithm.actor.stepper.rate} if algorithm.actor.stepper else {}
+        return [
+            means | {name: float(value[row, 0] if np.ndim(value) else value) for name, value in values.items()}  # type: ignore[index]
+            for row, means in zip(sessions, self.updater.metrics.take(sessions), strict=True)
+        ]
+
+    def load_state_dict(self, state: State) -> None:
+        super().load_state_dict(state)
+        self.algorithm.advance(0)
+
+    def learned(self) -> State:
+        """The algorithm's own attributes, which `act` and `greedy` may read. They are not copies."""
+        held = self.algorithm.saved_attributes()
+        others = {"frame", "opt_steps", "random", "episode_state"}
+        others |= {name for name, value in held.items() if isinstance(value, Memory)}
+        return state_of(self.algorithm, {name: value for name, value in held.items() if name not in others})
+
+    def take_learned(self, state: State) -> None:
+        fill(self.algorithm, state)
 
     def weights(self, row: int) -> dict[str, Any]:
         """One session's nets as plain state dicts (a list, for twins), and its normaliser. All are copies."""

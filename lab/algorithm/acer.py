@@ -6,11 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lab.algorithm.base import Algorithm, AlgorithmOptions, RowDiscount
-from lab.algorithm.behaviour import Behaviour
-from lab.algorithm.metrics import Metrics
-from lab.algorithm.policy_value import NET_DEFAULTS
+from lab.algorithm.base import Algorithm, AlgorithmOptions
+from lab.algorithm.policy_value import NET_DEFAULTS, where_noted
 from lab.algorithm.setup import Setup
+from lab.algorithm.updater import Metrics
 from lab.core.options import Count, Fraction, NonNegative, PerRow, Positive, PositiveCount, idle_if
 from lab.core.registry import register
 from lab.memory.base import Transition
@@ -23,7 +22,9 @@ from lab.ops.returns import retrace
 from lab.ops.schedules import Schedule
 
 
-class ACEROptions(RowDiscount, AlgorithmOptions):
+class ACEROptions(AlgorithmOptions):
+    gamma: PerRow[Fraction] = 0.99
+    """The discount."""
     training_frequency: PositiveCount = 20
     """Vector steps in a round, and in each replayed sequence."""
     replay_ratio: Count = 4
@@ -56,24 +57,19 @@ class ACER(Algorithm):
     NetOptions = SharedBodyOptions
     action_kinds = ("Discrete",)
     memory_kinds = ("sequences",)
-    traceable = True
-    stored = "behaviour"
+    traceable = reads_behaviour = True
     options: ACEROptions
-    net_options: SharedBodyOptions
     memory: SequenceReplay
 
     def __init__(self, options: ACEROptions, setup: Setup) -> None:
         super().__init__(options, setup)
-        self.actor = setup.nets.actor("policy", "q") if self.net_options.shared else setup.nets.actor("policy")
-        self.critic = None if self.net_options.shared else setup.nets.critic("q")
-        self.average, self.behaviour = self.actor.target(), Behaviour()
+        self.actor = setup.nets.actor("policy", "q") if self.setup.net.shared else setup.nets.actor("policy")
+        self.critic = None if self.setup.net.shared else setup.nets.critic("q")
+        self.average = self.actor.target()
 
     @classmethod
     def defaults(cls, num_envs: int, max_frame: int) -> dict[str, dict[str, Any]]:
         return {"memory": {"name": "SequenceReplay"}, "net": NET_DEFAULTS}
-
-    def note_behaviour(self, outputs: Tensor, action: Tensor) -> None:
-        self.behaviour.steps.append(Categorical(outputs).log_probs)
 
     def observe(self, transition: Transition[np.ndarray]) -> bool:
         self.memory.add(transition)
@@ -81,7 +77,9 @@ class ACER(Algorithm):
             return False
         self.begin_round()
         rollout = self.memory.latest()
-        behaviour = self.behaviour.recall(rollout, self._policy_and_q(rollout.steps.obs)[0].log_probs.contiguous())
+        behaviour = self._policy_and_q(rollout.steps.obs)[0].log_probs.contiguous()
+        if "outputs" in rollout.columns:
+            behaviour = where_noted(Categorical(rollout.columns["outputs"]).log_probs, behaviour)
         self.memory.record_behaviour(behaviour)
         self.optimize(self.update, rollout, behaviour)
         for _ in range(self.options.replay_ratio if self.frame > self.options.training_start_step else 0):
@@ -106,7 +104,7 @@ class ACER(Algorithm):
         return retrace(*series, *rollout.endings, self.options.gamma).flatten(1)  # type: ignore[call-arg, arg-type]
 
     def q_loss(self, q: Tensor, target: Tensor) -> Tensor:
-        return self.net_options.loss_spec(q, target)
+        return self.setup.net.loss_spec(q, target)
 
     def policy_loss(
         self, policy: Categorical, q: Tensor, target: Tensor, ratio: Tensor, steps: Transition[Tensor]

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from lab.algorithm.discrete_sac import DiscreteSAC
 from lab.algorithm.dqn import DQN, DoubleDQN, DQNOptions, VanillaDQN
-from lab.algorithm.metrics import Metrics
 from lab.algorithm.sac import SoftActorCritic
 from lab.algorithm.setup import Setup
+from lab.algorithm.updater import Metrics
 from lab.core.errors import SpecError
 from lab.memory.base import Sample
 from lab.ops.distributions import Categorical, allowed, pick

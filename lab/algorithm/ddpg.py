@@ -5,9 +5,9 @@ from typing import ClassVar, Literal
 import torch
 from torch import Tensor
 
-from lab.algorithm.metrics import Metrics
 from lab.algorithm.off_policy import DelayedActorOptions, OffPolicyActorCritic
 from lab.algorithm.setup import Setup
+from lab.algorithm.updater import Metrics
 from lab.core.options import Fraction, Options, PerRow, idle_if
 from lab.core.registry import register
 from lab.memory.base import Sample
@@ -42,7 +42,6 @@ class DDPG(OffPolicyActorCritic):
     traceable = True
     critic_count: ClassVar[int] = 1
     options: DDPGOptions
-    net_options: DDPGNetOptions
 
     def __init__(self, options: DDPGOptions, setup: Setup) -> None:
         super().__init__(options, setup)
@@ -79,7 +78,7 @@ class DDPG(OffPolicyActorCritic):
         return batch.reward + batch.discount * next_q.amin(1)
 
     def q_loss(self, q: Tensor, target: Tensor) -> Tensor:
-        return self.net_options.loss_spec(q, target)
+        return self.setup.net.loss_spec(q, target)
 
     def policy_loss(self, batch: Sample) -> Tensor:
         return -self.values(batch.obs)

@@ -17,7 +17,6 @@ class DiscreteSAC(SoftActorCritic):
     """What SAC is on Discrete actions. Its Q values and log-probabilities have a last axis for the choices."""
 
     action_kinds: ClassVar[tuple[ActionKind, ...]] = ("Discrete",)
-    stored = by_row = "mean_entropy"
 
     def __init__(self, options: SACOptions, setup: Setup) -> None:
         super().__init__(options, setup)

@@ -5,12 +5,11 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch import Tensor
 
-from lab.algorithm.base import RowDiscount
 from lab.algorithm.exploration import ExplorationOptions, exploration_defaults, explore, explore_persistently
-from lab.algorithm.metrics import Metrics
 from lab.algorithm.off_policy import OffPolicy, OffPolicyOptions, TargetNetOptions
 from lab.algorithm.setup import Setup
-from lab.core.options import Options, PositiveCount
+from lab.algorithm.updater import Metrics
+from lab.core.options import Fraction, Options, PerRow, PositiveCount
 from lab.core.registry import register
 from lab.memory.base import Sample
 from lab.net.network import Network
@@ -20,7 +19,9 @@ from lab.ops.streams import Streams
 from lab.spaces.actions import ActionKind
 
 
-class VanillaDQNOptions(RowDiscount, ExplorationOptions, OffPolicyOptions):
+class VanillaDQNOptions(ExplorationOptions, OffPolicyOptions):
+    gamma: PerRow[Fraction] = 0.99
+    """The discount."""
     action_policy: Literal["epsilon_greedy", "ez_greedy", "boltzmann"] = "epsilon_greedy"  # type: ignore[assignment]
     """A random action with probability epsilon, the same but repeated, or a draw from softmax(Q / temperature)."""
     training_frequency: PositiveCount = 4
@@ -45,12 +46,11 @@ class DQN(OffPolicy):
     action_kinds: ClassVar[tuple[ActionKind, ...]] = ("Discrete",)
     traceable = True
     options: DQNOptions
-    net_options: QNetOptions
 
     def __init__(self, options: DQNOptions, setup: Setup) -> None:
         super().__init__(options, setup)
         self.actor = self.build_actor()
-        self.target = self.actor.target() if isinstance(self.net_options, TargetOptions) else self.actor
+        self.target = self.actor.target() if isinstance(self.setup.net, TargetOptions) else self.actor
         if options.action_policy == "ez_greedy":
             self.keep_episode_state(1 + self.actions.size)
 
@@ -83,7 +83,7 @@ class DQN(OffPolicy):
         return batch.reward + batch.discount * next_q.amax(-1)
 
     def q_loss(self, q: Tensor, target: Tensor) -> Tensor:
-        return self.net_options.loss_spec(q, target)
+        return self.setup.net.loss_spec(q, target)
 
     def values(self, obs: Tensor) -> Tensor:
         return torch.amax(self.actor(obs), -1)

@@ -1,17 +1,17 @@
 """The schedule of off-policy learning: rounds of replayed batches."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import numpy as np
 
-from lab.algorithm.base import Algorithm, AlgorithmOptions, RowDiscount
-from lab.algorithm.metrics import Metrics
+from lab.algorithm.base import Algorithm, AlgorithmOptions
 from lab.algorithm.setup import Setup
+from lab.algorithm.updater import Metrics
 from lab.core.errors import SpecError
-from lab.core.options import Count, Fraction, Options, PositiveCount, idle_if
-from lab.memory.base import Memory, MemoryKind, Sample, Transition
-from lab.memory.demos import Demonstrations
-from lab.memory.replay import Replay, ReplayOptions
+from lab.core.options import Count, Fraction, Options, PerRow, PositiveCount, idle_if
+from lab.memory.base import MemoryKind, Sample, Transition
+from lab.memory.replay import Replay
+from lab.memory.wrappers import WithDemos
 from lab.net.options import NetOptions, RegressionOptions, TargetOptions
 from lab.ops.schedules import crossed
 
@@ -53,30 +53,8 @@ class OffPolicy(Algorithm):
     memory_kinds: ClassVar[tuple[MemoryKind, ...]] = ("replay",)
     reads_rewards: ClassVar[bool] = True
     """If not, demonstrations need only observations and actions."""
-    unsaved = ("_demos",)
-    options: OffPolicyOptions
-    _demos: Demonstrations | None = None
 
-    def _build_memory(self, cls: type[Memory], options: Any) -> Memory:
-        """Demonstrations take their share of its batches."""
-        offline = self.is_offline(self.options)
-        if not (source := self.setup.demos):
-            return super()._build_memory(cls, options)
-        if not isinstance(options, ReplayOptions) or (offline and cls is not Replay):
-            others = "" if offline else ", PrioritizedReplay or HindsightReplay"
-            raise SpecError(
-                f"agent.memory.name: {cls.__name__} does not go with these agent.demos. Use Replay{others}."
-            )
-        size = options.batch_size
-        count = size if offline else round(size * getattr(self.options, "demo_share", 0.5))
-        if not (offline or 0 < count < size):
-            raise SpecError(
-                f"agent.algorithm.demo_share: gives {count} of a batch of {size} to agent.demos. Give each side some, "
-                "set it to 1 to learn offline, or remove agent.demos."
-            )
-        theirs, ours = (options.model_copy(update={"batch_size": n or size}) for n in (count, size - count))
-        self._demos = Demonstrations(source, theirs, self.memory_setup(), self.reads_rewards)
-        return self._demos.joining(super()._build_memory(cls, ours))
+    options: OffPolicyOptions
 
     @classmethod
     def is_offline(cls, options: Any) -> bool:
@@ -90,7 +68,7 @@ class OffPolicy(Algorithm):
         paths = ("agent.memory.burn_in", "agent.memory.bptt_steps")
         return (
             idle_if(self.carries_state and not self.memory.setup.recurrent, "no net carries recurrent state", *paths)
-            | idle_if(not self._demos, "agent.demos is not set", "agent.algorithm.demo_share")
+            | idle_if(not self.setup.demos, "agent.demos is not set", "agent.algorithm.demo_share")
             | idle_if(self.is_offline(self.options), "no env is stepped in offline learning", *_ONLINE_PATHS)
         )
 
@@ -106,17 +84,17 @@ class OffPolicy(Algorithm):
 
     def update_targets(self, since: int) -> bool:
         """Moves the target nets if that has come due after frame `since`, or if it is due at every chance."""
-        keys = self.net_options
+        keys = self.setup.net
         if not isinstance(keys, TargetOptions):
             return False
         if due := keys.update_frequency == 1 or crossed(keys.update_frequency, since, self.frame):
-            self.compiled(self._follow)
+            self.setup.updater.compiled(self._follow)
         return due
 
     def _follow(self) -> Metrics:
         for online in self.setup.nets.built:
             for target in online.targets:
-                target.follow(online, self.net_options.online_share)
+                target.follow(online, self.setup.net.online_share)
         return {}
 
     def observe(self, transition: Transition[np.ndarray]) -> bool:
@@ -138,15 +116,14 @@ class OffPolicy(Algorithm):
 
     def learn_offline(self) -> None:
         """One update on demonstrations, whose samples count as frames."""
-        assert self._demos
-        before, observer = self.frame, self.setup.nets.observer
+        before, observer, demos = self.frame, self.setup.nets.observer, cast(WithDemos, self.memory).demos
         if observer.moments and not observer.moments.count:
-            for frames in np.array_split(self._demos.steps.obs, len(self._demos.steps.obs) // 4096 + 1):
+            for frames in np.array_split(demos.steps.obs, len(demos.steps.obs) // 4096 + 1):
                 observer.record(np.broadcast_to(frames, (self.setup.sessions, *frames.shape)))
                 observer.refresh()
-        self.advance(self._demos.options.batch_size)
+        self.advance(demos.options.batch_size)
         self.begin_round()
-        self.train(self._demos.sample(self.random))
+        self.train(demos.sample(self.random))
         self.after_step(before)
 
     def after_step(self, before: int) -> None:
@@ -168,7 +145,9 @@ class OffPolicy(Algorithm):
         )
 
 
-class DelayedActorOptions(RowDiscount, OffPolicyOptions):
+class DelayedActorOptions(OffPolicyOptions):
+    gamma: PerRow[Fraction] = 0.99
+    """The discount."""
     policy_delay: PositiveCount = 1
     """Critic updates for each update of the actor and the targets."""
 
@@ -176,7 +155,6 @@ class DelayedActorOptions(RowDiscount, OffPolicyOptions):
 class OffPolicyActorCritic(OffPolicy):
     """Starts with random actions, and calls `update(sample, with_actor)`. Targets move when the actor does."""
 
-    stored = "targets_moved"
     options: DelayedActorOptions
 
     def __init__(self, options: DelayedActorOptions, setup: Setup) -> None:

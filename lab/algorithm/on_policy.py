@@ -1,21 +1,22 @@
-"""The schedule of on-policy learning: a round for each rollout."""
+"""The schedule of on-policy learning: a round for each rollout, and shuffled passes over it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
+from itertools import chain
 from typing import Any, ClassVar
 
 import numpy as np
 from torch import Tensor
 
 from lab.algorithm.base import Algorithm, AlgorithmOptions
-from lab.algorithm.metrics import Metrics
-from lab.algorithm.minibatches import passes, taken
+from lab.algorithm.updater import Metrics
+from lab.compile.recording import mapped
 from lab.core.options import Options, PositiveCount, idle_if
-from lab.core.rows import narrowed, sparing_others
+from lab.core.rows import narrowed, others_put_back
 from lab.memory.base import MemoryKind, Transition
 from lab.memory.rollout import OnPolicyMemory, Rollout
-from lab.ops.streams import Purpose, Streams, derive_seed
+from lab.ops.streams import Purpose, Streams, derive_seed, to_device
 
 
 class OnPolicyOptions(AlgorithmOptions):
@@ -54,7 +55,7 @@ class OnPolicy(Algorithm):
             self.optimize_each(update, self._take, steps, picks)
 
     def _take(self, steps: tuple[Tensor, ...], picks: Tensor) -> tuple[Tensor, ...]:
-        return tuple(taken(values, picks) for values in steps)
+        return mapped(steps, Tensor, lambda values: taken(values, picks))
 
     def observe(self, transition: Transition[np.ndarray]) -> bool:
         self.memory.add(transition)
@@ -77,13 +78,13 @@ class OnPolicy(Algorithm):
                 stack.enter_context(narrowed(self, rows, setup.sessions))
                 self.setup = replace(setup, seeds=setup.seeds[rows])
             elif row is not None:
-                stack.enter_context(sparing_others(self, rows, setup.sessions))
-                steps = (values.repeat_interleave(setup.sessions, 0) for values in rollout.steps)
-                rollout = rollout._replace(steps=Transition(*steps))
+                stack.enter_context(others_put_back(self, rows, setup.sessions))
+                rollout = mapped(rollout, Tensor, lambda values: values.repeat_interleave(setup.sessions, 0))
             seeds = [derive_seed(seed, Purpose.LEARNER, self.frame) for seed in self.setup.seeds]
-            self.random, self._row = Streams(seeds, setup.device), row
+            self.random = Streams(seeds, setup.device)
+            setup.updater.random, setup.updater.rows = self.random, rows
             self.train(rollout)
-            self.setup, self.random, self._row = setup, streams, None
+            self.setup, self.random, setup.updater.random, setup.updater.rows = setup, streams, streams, slice(None)
         setup.nets.observer.refresh(rows)
 
     def idle_settings(self) -> dict[str, str]:
@@ -100,3 +101,22 @@ class OnPolicy(Algorithm):
     @property
     def updates_per_frame(self) -> float:
         return 1 / (self.horizon * (self.setup.envs if self.memory.kind != "episodes" else 100))
+
+
+def passes(steps: int, count: int, size: int, length: int, random: Streams) -> Iterator[Tensor]:
+    """The steps `[minibatches, S, B]` of some passes, with as many minibatches at a time as are alike.
+
+    They count through all sessions. Runs of `length` steps stay whole.
+    """
+    sessions = len(random)
+    starts = np.stack([random.permutation(steps // length) for _ in range(count)]) * length
+    order = (starts + np.arange(sessions)[:, None] * steps)[..., None] + np.arange(length)
+    order, size = order.reshape(count, sessions, -1), min(steps, max(1, size // length) * length)
+    full = order[..., : steps // size * size].reshape(count, sessions, -1, size).swapaxes(1, 2)
+    rests = order[:, None, :, steps // size * size :]
+    parts = chain(*zip(full, rests, strict=True)) if rests.size else [full.reshape(-1, sessions, size)]
+    return (to_device(np.ascontiguousarray(part), random.device) for part in parts)
+
+
+def taken(values: Tensor, steps: Tensor) -> Tensor:
+    return values.flatten(0, 1).index_select(0, steps.flatten()).unflatten(0, steps.shape)

@@ -7,17 +7,19 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from lab.algorithm.behaviour import Behaviour
-from lab.algorithm.metrics import Metrics
-from lab.algorithm.minibatches import passes
+from lab.algorithm.on_policy import OnPolicy, passes
 from lab.algorithm.policy_value import NET_DEFAULTS, VALUE_LOSS_PATHS, Experience, PolicyValue, PolicyValueOptions
 from lab.algorithm.setup import Setup
+from lab.algorithm.stochastic import Stochastic
+from lab.algorithm.updater import Metrics
 from lab.core.errors import SpecError
 from lab.core.options import Fraction, Options, PerRow, Positive, PositiveCount, idle_if
 from lab.core.registry import register
 from lab.memory.rollout import Rollout
+from lab.net.options import SharedBodyOptions
 from lab.ops.distributions import Distribution
 from lab.ops.losses import clipped_surrogate, clipped_value_loss, standardize, symlog
+from lab.ops.returns import gae
 from lab.ops.schedules import Schedule
 
 
@@ -53,23 +55,25 @@ class PPOOptions(PolicyValueOptions):
 
 
 @register
-class PPO(PolicyValue):
+class PPO(Stochastic, OnPolicy):
     """Several epochs of minibatch updates on each rollout, with the probability ratio clipped."""
 
     Options: ClassVar[type[Options]] = PPOOptions
+    NetOptions = SharedBodyOptions
+    action_kinds = (*OnPolicy.action_kinds, "Dict or Tuple")
     memory_kinds = ("rollout",)
-    stored = "behaviour advantage_range"
-    by_row = "advantage_range"
+    traceable = carries_state = reads_behaviour = True
     unsaved = ("near",)
-    options: PPOOptions
+    options: PPOOptions  # type: ignore[assignment]
 
     def __init__(self, options: PPOOptions, setup: Setup) -> None:
         super().__init__(options, setup)
-        self.behaviour = Behaviour()
+        self.policy_value = PolicyValue(self)
+        self.actor, self.critic, self.nets = self.policy_value.actor, self.policy_value.critic, self.policy_value.nets
         self.advantage_range = torch.zeros(setup.sessions, 1, device=setup.device)
         # Which sessions are still within `target_kl` of the policy that acted.
         self.near = None if options.target_kl is None else torch.ones_like(self.advantage_range, dtype=torch.bool)
-        self.run_length = min(options.bptt_steps, options.time_horizon) if self.recurrent else 1
+        self.run_length = min(options.bptt_steps, options.time_horizon) if self.policy_value.recurrent else 1
         if options.time_horizon % self.run_length:
             raise SpecError(f"agent.algorithm.bptt_steps: should divide time_horizon ({options.time_horizon}).")
 
@@ -79,26 +83,25 @@ class PPO(PolicyValue):
         net = NET_DEFAULTS | {"optim_spec": {"name": "Adam", "lr": 5e-4, "eps": 1e-5}}
         return super().defaults(num_envs, max_frame) | {"algorithm": algorithm, "net": net}
 
-    def note_behaviour(self, outputs: Tensor, action: Tensor) -> None:
-        self.behaviour.steps.append(self.distribution(outputs).log_prob(action))
-
-    def acting_log_prob(self, rollout: Rollout, recomputed: Tensor) -> Tensor:
-        return self.behaviour.recall(rollout, recomputed)
-
     def train(self, rollout: Rollout) -> None:
-        experience = self.assess(rollout)
+        experience = self.policy_value.assess(rollout)
         epochs, size = self.options.training_epoch, self.options.minibatch_size
         if self.near is not None:
             self.near.fill_(True)
         for steps in passes(experience.value.shape[1], epochs, size, self.run_length, self.random):
             self.optimize_each(self.update, self._minibatch, experience, steps)
 
+    def advantages(self, rollout: Rollout, value: Tensor, next_value: Tensor) -> Tensor:
+        """For each step. The value's target is this plus `value`."""
+        reward, value, next_value = map(rollout.by_time, (rollout.steps.reward, value, next_value))
+        return gae(reward, value, next_value, *rollout.endings, self.options.gamma, self.options.lam).flatten(1)
+
     def _minibatch(self, experience: Experience, steps: Tensor) -> Experience:
         return experience.take(steps, self.run_length)
 
     def update(self, batch: Experience) -> Metrics:
         batch = batch._replace(advantage=self._normalized(batch.advantage))
-        policy, value, _ = self.policy_and_value(batch.obs, batch.state, batch.first)
+        policy, value, _ = self.policy_value(batch.obs, batch.state, batch.first)
         log_ratio = policy.log_prob(batch.action) - batch.log_prob
         ratio, entropy = log_ratio.exp(), policy.entropy()
         policy_loss, value_loss = self.policy_loss(policy, ratio, batch), self.value_loss(value, batch)
@@ -124,7 +127,7 @@ class PPO(PolicyValue):
             return clipped_value_loss(
                 value, batch.value, batch.target, self.scheduled["clip_eps"] if own is None else own
             )
-        return super().value_loss(value, batch)
+        return self.policy_value.value_error(value, batch.target)
 
     def _normalized(self, advantage: Tensor) -> Tensor:
         if self.options.normalize_advantages == "standardize":
@@ -135,10 +138,17 @@ class PPO(PolicyValue):
         self.advantage_range.lerp_((ordered[:, -1 - tail] - ordered[:, tail]).unsqueeze(1), 0.01)
         return advantage / self.advantage_range.clamp(min=1)
 
+    def values(self, obs: Tensor) -> Tensor | None:
+        return None if self.policy_value.recurrent else self.policy_value(obs)[1]
+
+    @property
+    def skips_absent(self) -> bool:
+        return self.policy_value.skips_absent
+
     def idle_settings(self) -> dict[str, str]:
         options, shaping = self.options, ("agent.algorithm.clip_vloss", "agent.algorithm.symlog")
         return (
-            idle_if(not self.recurrent, "no net carries recurrent state", "agent.algorithm.bptt_steps")
+            idle_if(not self.policy_value.recurrent, "no net carries recurrent state", "agent.algorithm.bptt_steps")
             | idle_if(options.time_horizon == 1, "a round is one step", "agent.algorithm.lam")
             | idle_if(options.clip_vloss, "clip_vloss takes its place", *VALUE_LOSS_PATHS)
             | idle_if(not options.val_loss_coef, "val_loss_coef is 0", *VALUE_LOSS_PATHS, *shaping)

@@ -60,7 +60,7 @@ class Rainbow(DQN):
     """DQN with double Q-learning, priorities, a dueling head, n-step returns, C51 and noisy nets."""
 
     Options: ClassVar[type[Options]] = RainbowOptions
-    stored = by_row = "low high"
+    unsaved = ("places",)
     options: RainbowOptions
 
     def __init__(self, options: RainbowOptions, setup: Setup) -> None:

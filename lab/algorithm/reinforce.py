@@ -5,12 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lab.algorithm.base import RowDiscount
-from lab.algorithm.metrics import Metrics
 from lab.algorithm.on_policy import OnPolicy, OnPolicyOptions
 from lab.algorithm.setup import Setup
 from lab.algorithm.stochastic import Stochastic
-from lab.core.options import NonNegative, PerRow, PositiveCount
+from lab.algorithm.updater import Metrics
+from lab.core.options import Fraction, NonNegative, PerRow, PositiveCount
 from lab.core.registry import register
 from lab.memory.rollout import Rollout
 from lab.net.options import NetOptions, PolicyHeadOptions
@@ -19,7 +18,9 @@ from lab.ops.returns import discounted_sum
 from lab.ops.schedules import Schedule
 
 
-class ReinforceOptions(RowDiscount, OnPolicyOptions):
+class ReinforceOptions(OnPolicyOptions):
+    gamma: PerRow[Fraction] = 0.99
+    """The discount."""
     training_frequency: PositiveCount = 2
     """Episodes in a round; with OnPolicyBatchReplay, vector steps, and returns are cut at the end of the batch."""
     center_return: bool = True

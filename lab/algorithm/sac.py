@@ -6,11 +6,11 @@ import torch
 from pydantic import Field, model_validator
 from torch import Tensor
 
-from lab.algorithm.metrics import Metrics
 from lab.algorithm.off_policy import DelayedActorOptions, OffPolicyActorCritic
 from lab.algorithm.setup import Setup
 from lab.algorithm.stochastic import StateDependentOptions, Stochastic
 from lab.algorithm.temperature import SoftNetOptions, Temperature, TemperatureOptions
+from lab.algorithm.updater import Metrics
 from lab.core.options import Count, NonNegative, Options, PerRow, PositiveCount, idle_if, key_error
 from lab.core.registry import register
 from lab.memory.base import Sample
@@ -62,16 +62,14 @@ class SoftActorCritic(Stochastic, OffPolicyActorCritic):
     NetOptions: ClassVar[type[Any]] = SACNetOptions
     action_kinds: ClassVar[tuple[ActionKind, ...]] = ("Box",)
     traceable = sde_learns_features = True
-    stored = "temperature"
     options: SACOptions
-    net_options: SoftNetOptions
 
     def __init__(self, options: SACOptions, setup: Setup) -> None:
         super().__init__(options, setup)
         self.actor = self.build_actor()
         self.critics = self.build_critics()
-        self.targets = self.critics.target() if isinstance(self.net_options, TargetOptions) else self.critics
-        self.temperature = Temperature(options, self.net_options, setup)
+        self.targets = self.critics.target() if isinstance(self.setup.net, TargetOptions) else self.critics
+        self.temperature = Temperature(options, self.setup.net, setup)
 
     @classmethod
     def defaults(cls, num_envs: int, max_frame: int) -> dict[str, dict[str, Any]]:
@@ -135,7 +133,7 @@ class SoftActorCritic(Stochastic, OffPolicyActorCritic):
 
     def q_loss(self, q: Tensor, target: Tensor) -> Tensor:
         target = target.expand_as(q)
-        return self.net_options.loss_spec(*(map(symlog, (q, target)) if self.options.symlog else (q, target)))
+        return self.setup.net.loss_spec(*(map(symlog, (q, target)) if self.options.symlog else (q, target)))
 
     def policy_loss(self, q: Tensor, log_prob: Tensor) -> Tensor:
         return self.alpha * log_prob - (q.mean(1) if self.options.policy_q == "mean" else q.min(1).values)

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lab.algorithm.base import RowDiscount
 from lab.algorithm.dqn import QNetOptions
 from lab.algorithm.exploration import ExplorationOptions, exploration_defaults, explore
-from lab.algorithm.metrics import Metrics
 from lab.algorithm.on_policy import OnPolicy, OnPolicyOptions
 from lab.algorithm.setup import Setup
+from lab.algorithm.updater import Metrics
+from lab.core.options import Fraction, PerRow
 from lab.core.registry import register
 from lab.memory.base import Transition
 from lab.memory.rollout import Rollout
@@ -19,8 +19,9 @@ from lab.ops.returns import td_target
 from lab.ops.streams import Streams
 
 
-class SARSAOptions(RowDiscount, ExplorationOptions, OnPolicyOptions):
-    pass
+class SARSAOptions(ExplorationOptions, OnPolicyOptions):
+    gamma: PerRow[Fraction] = 0.99
+    """The discount."""
 
 
 @register
@@ -32,9 +33,7 @@ class SARSA(OnPolicy):
     action_kinds = ("Discrete",)
     memory_kinds = ("rollout",)
     traceable = True
-    stored = by_row = "held"
     options: SARSAOptions
-    net_options: QNetOptions
 
     def __init__(self, options: SARSAOptions, setup: Setup) -> None:
         super().__init__(options, setup)
@@ -73,7 +72,7 @@ class SARSA(OnPolicy):
         return td_target(steps.reward, pick(next_q, next_action), steps.terminated, self.options.gamma)
 
     def q_loss(self, q: Tensor, target: Tensor) -> Tensor:
-        return self.net_options.loss_spec(q, target)
+        return self.setup.net.loss_spec(q, target)
 
     def values(self, obs: Tensor) -> Tensor:
         return torch.amax(self.actor(obs), -1)

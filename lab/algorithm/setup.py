@@ -1,24 +1,36 @@
 """What every algorithm is built from."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
-import numpy as np
 import torch
 
-from lab.core import options as base_options
-from lab.core.options import per_row_keys
+from lab.algorithm.updater import Updater
+from lab.core.errors import SpecError
+from lab.core.options import Options
 from lab.core.registry import Choice
-from lab.core.row_values import RowNumber, plain
-from lab.memory.rewards import RewardScale
-from lab.net import options as net_options
+from lab.core.row_values import Column, RowNumber, column
+from lab.memory.base import Memory, MemorySetup
+from lab.memory.demos import Demonstrations
+from lab.memory.replay import Replay, ReplayOptions
+from lab.memory.rewards import RewardShaper
+from lab.memory.wrappers import WithDemos, WithScaledRewards
 from lab.net.factory import NetFactory
+from lab.net.recurrent import RecurrentNet
 from lab.spaces.spaces import Spaces
+
+
+def discount_of(options: Options) -> Column:
+    """An algorithm's options may have a `gamma` of their own making, or none."""
+    gamma = dict(options).get("gamma", 1.0)
+    return column(gamma) if isinstance(gamma, RowNumber) else float(gamma)
 
 
 @dataclass(frozen=True)
 class Setup:
+    """The sizes of a group of sessions, and the makers of its nets and its memory."""
+
     seeds: Sequence[int]
     """One for each session."""
     envs: int
@@ -27,14 +39,15 @@ class Setup:
     max_frame: int
     device: torch.device
     nets: NetFactory
-    memory: Choice[base_options.Options] | None
-    reward_scale: RewardScale | None = None
-    """With `env.normalize_reward`."""
-    row_numbers: Sequence[RowNumber] = ()
+    memory: Choice[Options] | None
+    rewards: RewardShaper
+    updater: Updater
+    row_numbers: Sequence[RowNumber]
     """All that are among its options."""
-    shape_reward: Callable[[np.ndarray], np.ndarray] = np.asarray
-    make_env: Any = None
-    demos: str | None = None
+    make_env: Any
+    demos: str | None
+
+    stored = ""
 
     @property
     def sessions(self) -> int:
@@ -46,23 +59,43 @@ class Setup:
 
     @property
     def net(self) -> Any:
-        """The options under `agent.net`."""
-        return self.nets.net and _PlainOptions(self.nets.net)
+        """The keys of `agent.net` that the algorithm's `NetOptions` declares."""
+        return self.nets.net and self.nets.net.added
 
+    def new_memory(self, algorithm: Any) -> Memory:
+        """That of `agent.memory`, if the spec has one, behind any wrappers that it needs."""
+        if not self.memory:
+            return cast(Memory, None)
+        nets, rewards, cls = self.nets, self.rewards, self.memory.cls
+        bodies = filter(None, (nets.net, nets.critic_net))
+        recurrent = any(issubclass(body.cls, RecurrentNet) and not body.get("seq_len") for body in bodies)
+        sizes = self.sessions, self.envs, self.spaces, nets.observer.history
+        timing = discount_of(algorithm.options), algorithm.horizon, self.max_frame
+        setup = MemorySetup(*sizes, *timing, self.device, rewards.scale, recurrent, rewards.fixed, self.make_env)
+        memory: Any = self._with_demos(algorithm, setup) if self.demos else cls(self.memory.options, setup)
+        rewards.deferred = bool(rewards.scale) and (cls.scales_rewards or cls.kind == "replay")
+        return cast(
+            Memory, WithScaledRewards(memory, rewards) if rewards.deferred and not cls.scales_rewards else memory
+        )
 
-@dataclass(frozen=True)
-class _PlainOptions:
-    """The algorithm's keys and the body's, as the spec has them side by side."""
-
-    choice: Choice[base_options.Options]
-
-    def __getattr__(self, key: str) -> Any:
-        value = getattr(self.choice.added if hasattr(self.choice.added, key) else self.choice.options, key)
-        return plain(value) if key in _OUR_ROW_KEYS else value
-
-
-_OUR_ROW_KEYS = {
-    key
-    for model in (net_options.NetOptions, net_options.CriticOptions, net_options.TargetOptions)
-    for key in per_row_keys(model)
-}
+    def _with_demos(self, algorithm: Any, setup: MemorySetup) -> Any:
+        """They take their share of its batches."""
+        assert self.memory and self.demos
+        cls, options, offline = self.memory.cls, self.memory.options, algorithm.is_offline(algorithm.options)
+        if cls.kind != "replay":  # the checks refuse this, and say which algorithms take them
+            return cls(options, setup)
+        if not isinstance(options, ReplayOptions) or (offline and cls is not Replay):
+            others = "" if offline else ", PrioritizedReplay or HindsightReplay"
+            raise SpecError(
+                f"agent.memory.name: {cls.__name__} does not go with these agent.demos. Use Replay{others}."
+            )
+        size = options.batch_size
+        count = size if offline else round(size * getattr(algorithm.options, "demo_share", 0.5))
+        if not (offline or 0 < count < size):
+            raise SpecError(
+                f"agent.algorithm.demo_share: gives {count} of a batch of {size} to agent.demos. Give each side some, "
+                "set it to 1 to learn offline, or remove agent.demos."
+            )
+        theirs, ours = (options.model_copy(update={"batch_size": n or size}) for n in (count, size - count))
+        demos = Demonstrations(self.demos, theirs, setup, getattr(algorithm, "reads_rewards", True))
+        return WithDemos(cls(ours, setup), demos)

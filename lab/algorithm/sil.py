@@ -5,16 +5,18 @@ import torch
 from torch import Tensor
 
 from lab.algorithm.actor_critic import ActorCritic, ActorCriticOptions
-from lab.algorithm.metrics import Metrics
+from lab.algorithm.on_policy import OnPolicy
 from lab.algorithm.policy_value import PolicyValue, PolicyValueOptions
 from lab.algorithm.ppo import PPO, PPOOptions
 from lab.algorithm.setup import Setup
+from lab.algorithm.updater import Metrics
 from lab.core.options import NonNegative, PerRow, PositiveCount
 from lab.core.registry import register
 from lab.memory.base import Sample, Transition
 from lab.memory.replay import BatchOptions
 from lab.memory.returns import ReturnReplay
 from lab.memory.rollout import Rollout
+from lab.net.network import Network
 
 
 class ImitationOptions(PolicyValueOptions):
@@ -28,22 +30,23 @@ class ImitationOptions(PolicyValueOptions):
     """The weight of the self-imitation value loss."""
 
 
-class SelfImitation(PolicyValue):
+class SelfImitation(OnPolicy):
     """After each round of the algorithm it is mixed with, repeats past actions whose return beat the critic."""
 
     MemoryOptions = BatchOptions
     carries_state = False
-    stored = "replay"
-    options: ImitationOptions
+    options: ImitationOptions  # type: ignore[assignment]
+    policy_value: PolicyValue
+    nets: list[Network]
 
     def __init__(self, options: ImitationOptions, setup: Setup) -> None:
         super().__init__(options, setup)
         assert setup.memory and isinstance(setup.memory.added, BatchOptions)
         self.replay = ReturnReplay(setup.memory.added, self.memory.setup)
-        self.takes_raw_rewards = bool(setup.reward_scale)
+        setup.rewards.deferred = bool(setup.rewards.scale)
 
     @property
-    def skips_idle(self) -> bool:
+    def skips_absent(self) -> bool:
         return False
 
     @property
@@ -53,7 +56,7 @@ class SelfImitation(PolicyValue):
 
     def observe(self, transition: Transition[np.ndarray]) -> bool:
         self.replay.add(transition)
-        scale = self.setup.reward_scale
+        scale = self.setup.rewards.scale
         return super().observe(transition._replace(reward=scale(transition.reward)) if scale else transition)
 
     def train(self, rollout: Rollout) -> None:
@@ -65,8 +68,8 @@ class SelfImitation(PolicyValue):
 
     def imitate(self, batch: Sample) -> Metrics:
         with torch.no_grad():  # the discount is 0 unless the episode was truncated
-            target = batch.reward + batch.discount * self.policy_and_value(batch.next_obs)[1]
-        policy, value, _ = self.policy_and_value(batch.obs)
+            target = batch.reward + batch.discount * self.policy_value(batch.next_obs)[1]
+        policy, value, _ = self.policy_value(batch.obs)
         policy_loss, value_loss = map(
             batch.weighted, self.imitation_losses(policy.log_prob(batch.action), value, target)
         )

@@ -49,12 +49,12 @@ class Stochastic(Algorithm):
         head = self.policy_head()
         if not self.uses_sde:
             return self.setup.nets.actor(head, *other_heads)
-        if head != "policy" or not self.actions.continuous or self.net_options.out_layer_activation:
+        if head != "policy" or not self.actions.continuous or self.setup.net.out_layer_activation:
             raise SpecError(
                 "agent.algorithm.use_sde: needs Box actions, the usual policy head, and no out_layer_activation. "
                 "Turn it off."
             )
-        size, log_std = self.actions.size, self.net_options.log_std_init
+        size, log_std = self.actions.size, self.setup.net.log_std_init
         head = StateDependentHead(size, -3.0 if log_std is None else log_std, self.sde_learns_features)
         actor = self.setup.nets.actor(head, *other_heads)
         self.keep_episode_state(1 + actor.parameter("output.log_std")[0].numel())

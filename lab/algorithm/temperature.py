@@ -78,8 +78,7 @@ class SoftNetOptions(NetOptions, PolicyHeadOptions, CriticOptions):
 class Temperature(Stateful):
     """`alpha` `[S, 1]` is its value, without a gradient. A loss on `leaves[0]`, which is ln α, trains it."""
 
-    stored = "log_alpha alpha ratio stepper"
-    by_row = "log_alpha alpha leaves"
+    unsaved = ("leaves",)
 
     def __init__(self, options: TemperatureOptions, keys: SoftNetOptions, setup: Setup) -> None:
         self.options = options

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -9,9 +10,11 @@ import torch
 from numpy.lib.mixins import NDArrayOperatorsMixin
 from torch import Tensor
 
-from lab.compile.frozen import Watch
+from lab.compile.checking import Outline
+from lab.compile.guards import Guards, Watch
 from lab.compile.program import Program
-from lab.compile.recording import Recorder, mapped
+from lab.compile.recording import Recorder, Recording, mapped
+from lab.core.errors import Untraceable
 
 _RENAMED = {"absolute": "abs", "power": "pow", "invert": "bitwise_not", "equal": "eq", "rint": "round"}
 _FUNCTIONS = ("where", "clip", "stack", "concatenate", "sum", "mean", "any", "all", "zeros_like", "ones_like")
@@ -96,37 +99,55 @@ def _refuse() -> None:
     raise TypeError("its values are not known yet")
 
 
-def compiled_on(subject: Any, function: Callable[..., Any], arrays: Sequence[np.ndarray]) -> Callable[[], bool] | None:
-    """`function(subject, *arrays)`, which works in place, as a native program. None if it cannot be one.
+class ArrayProgram:
+    """`function(subject, *arrays)`, which works in place, as a native program."""
 
-    A call does nothing, and returns False, once a Python value that the function read has changed.
-    """
-    before, expected = [values.copy() for values in arrays], [values.copy() for values in arrays]
-    try:
-        watch = Watch(twin := copy.deepcopy(subject))
-        with watch.running():
+    def __init__(self, subject: Any, function: Callable[..., Any], arrays: Sequence[np.ndarray]) -> None:
+        self.subject, self.function, self.arrays = subject, function, arrays
+        expected, watch = [values.copy() for values in arrays], Watch(twin := copy.deepcopy(subject))
+        with watch.running():  # on a twin, since the call may change it
             function(twin, *expected)
-        if watch.change():
-            return None
-        disguised = [Disguised(torch.from_numpy(values)) for values in arrays]
-        program = Program(Recorder().run(lambda: function(twin, *disguised) or []), 1)
-        if not all(np.allclose(*pair, 1e-6, 1e-12, equal_nan=True) for pair in zip(arrays, expected, strict=True)):
-            return None
-    except Exception:
-        return None
+        watch.require_no_change()
+        watch.roots = {id(subject): ("self", subject)}
+        recording = self._record()
+        self.program, self.outline, self.guards = Program(recording, 1), Outline(recording), Guards(watch)
+        with _put_back(arrays):
+            self.program.run()
+            if not all(np.allclose(*pair, 1e-5, 1e-6, equal_nan=True) for pair in zip(arrays, expected, strict=True)):
+                raise Untraceable("its program gave other results than NumPy")
+
+    def __call__(self) -> bool:
+        """It does nothing, and returns False, once a Python value that the function read has changed."""
+        if self.guards.change():
+            return False
+        self.program.run()
+        return True
+
+    def verify(self) -> None:
+        if not self.guards.change():
+            self.outline.verify(self._record, type(self.subject).__name__)
+
+    def _record(self) -> Recording:
+        disguised = [Disguised(torch.from_numpy(values)) for values in self.arrays]
+        with _put_back(self.arrays):
+            return Recorder().run(lambda: self.function(self.subject, *disguised) or [])
+
+
+@contextmanager
+def _put_back(arrays: Sequence[np.ndarray]) -> Iterator[None]:
+    before = [values.copy() for values in arrays]
+    try:
+        yield
     finally:
         for values, kept in zip(arrays, before, strict=True):
             values[...] = kept
-    watch.subject = subject
-    guards = watch.guards()
 
-    def run() -> bool:
-        if guards and any(guard.has_changed() for guard in guards):
-            return False
-        program.run()
-        return True
 
-    return run
+def compiled_on(subject: Any, function: Callable[..., Any], arrays: Sequence[np.ndarray]) -> ArrayProgram | None:
+    try:
+        return ArrayProgram(subject, function, arrays)
+    except Exception:  # whatever a tensor lacks of an array
+        return None
 
 
 def compiled_like(function: Callable[..., Sequence[Any]], *examples: Any) -> Callable[..., Sequence[np.ndarray]]:

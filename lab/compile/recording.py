@@ -1,6 +1,5 @@
 """Records the tensor operations of one call of a function, those of its backward pass included."""
 
-import ctypes
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -31,20 +30,6 @@ class Recording:
     calls: list[Call] = field(default_factory=list)
     inputs: list[View] = field(default_factory=list)
     outputs: list[View] = field(default_factory=list)
-
-    def outline(self) -> list[Any]:
-        """Equal for two calls that did the same. Tensors that were found, not made, count by their values."""
-        known: dict[Buffer, tuple[int, int]] = {}
-
-        def plain(view: View) -> Any:
-            if view.buffer not in known:
-                home = view.buffer.home
-                readable = home is not None and home.device.type == "cpu"
-                held = ctypes.string_at(home.data_ptr(), home.nbytes()) if home is not None and readable else b""
-                known[view.buffer] = len(known), hash(held)
-            return *known[view.buffer], *view[1:]
-
-        return [repr(mapped(tuple(call), View, plain)) for call in self.calls]
 
 
 def mapped(value: Any, kind: type, function: Callable[[Any], Any]) -> Any:

@@ -26,6 +26,8 @@ class RowNumber:
     `values` is `[S]`, or has no axis if all rows agree. It is a tensor only if it changes while a program reads it.
     """
 
+    stored = ""  # it is a setting, even where an algorithm keeps it as an attribute
+
     def __init__(self, values: Any) -> None:
         self.values = values
 
@@ -173,17 +175,6 @@ def merged(blocks: Sequence[Block], made: list[RowNumber]) -> Block:
     changes = {key: merge([getattr(block, key) for block in blocks]) for key in per_row_keys(type(blocks[0]))}
     changes = {key: value for key, value in changes.items() if value is not getattr(blocks[0], key)}
     return blocks[0].model_copy(update=changes) if changes else blocks[0]
-
-
-def plain(value: Any) -> Any:
-    """The reverse of `merged`, for code that has not asked for rows. Raises RowsDiffer if they do."""
-    if isinstance(value, RowBlocks):
-        raise RowsDiffer("a schedule that differs between trials is needed as one")
-    if isinstance(value, Options):
-        return value.model_copy(update={key: plain(getattr(value, key)) for key in per_row_keys(type(value))})
-    if isinstance(value, tuple):
-        return tuple(map(plain, value))
-    return float(value) if isinstance(value, RowNumber) else value
 
 
 def fixed_part(block: Options) -> Hashable:

@@ -1,98 +1,141 @@
 """Captures and restores everything that changes during training, as values that `torch.load` reads safely."""
 
-import copy
+import datetime
+import io
+import logging
 import random
-import warnings
-from collections import deque
+import re
+import threading
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
-from functools import cache
+from contextvars import ContextVar
+from decimal import Decimal
+from enum import Enum
+from fractions import Fraction
+from functools import cache, partial
+from pathlib import PurePath
+from types import BuiltinMethodType, CellType, FunctionType, MethodType, MethodWrapperType, ModuleType
 from typing import Any, ClassVar
+from zoneinfo import ZoneInfo
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from lab.core.errors import SpecError
+from lab.core.options import Options
+
 State = dict[str, Any]
-_PLAIN = (bool, int, float, str, type(None))
-_UNSAVED = "<not saved>"
+ARRAY, CLASS, REBUILT = "__array__", "__class__", "<not saved>"
+"""A saved array is {ARRAY: tensor}, and another type {CLASS: name, "value": contents}. REBUILT holds a place."""
+
+SCALARS = (bool, int, float, str, type(None))
+SETTINGS = (Options, type, ModuleType, PurePath, re.Pattern, range, slice, np.dtype, torch.dtype, torch.device)
+SETTINGS += (logging.Logger, io.IOBase, type(threading.Lock()), type(threading.RLock()))  # type: ignore[assignment]
+"""These hold nothing that training changes, so a resume builds them again."""
+_AS_TEXT: dict[type, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
+    bytes: (bytes.hex, bytes.fromhex),
+    datetime.timedelta: (lambda x: (x.days, x.seconds, x.microseconds), lambda x: datetime.timedelta(*x)),
+    **{kind: (str, kind) for kind in (complex, Decimal, Fraction)},
+    **{kind: (str, kind.fromisoformat) for kind in (datetime.date, datetime.time)},
+    datetime.datetime: (
+        lambda x: (str(x), x.fold, getattr(x.tzinfo, "key", None)),
+        lambda x: datetime.datetime.fromisoformat(x[0]).replace(
+            fold=x[1], **{"tzinfo": ZoneInfo(x[2])} if x[2] else {}
+        ),
+    ),
+}
+_holders: ContextVar[tuple[int, ...]] = ContextVar("holders", default=())
+
+
+class Unsavable(SpecError):
+    """A value has state that cannot be read, as an iterator does."""
+
+    def __init__(self, kind: str, owner: str = "", path: tuple[str, ...] = ()) -> None:
+        super().__init__(kind, owner, path)
+
+    def __str__(self) -> str:
+        kind, owner, path = self.args
+        return (
+            f"{'.'.join((owner, *path))} holds a {kind}, which a checkpoint cannot. Keep numbers, text, arrays, "
+            "tensors and containers of those, or give their owner state_dict and load_state_dict. If a resume may "
+            f"build it afresh, add unsaved = {path[:1]} to {owner}."
+        )
 
 
 class Stateful:
-    """An object with state that goes into checkpoints. Its class and each base declare their own share.
+    """An object whose attributes go into checkpoints, under their own names."""
 
-    A user's subclass needs no declaration. Its other attributes are saved under their own names if they are numbers,
-    text, tensors, arrays, random generators, anything with `state_dict` and `load_state_dict`, or plain lists, tuples,
-    deques and dicts of those.
-    """
-
-    stored: ClassVar[str] = ""
-    """The names in a checkpoint, between spaces. They are part of its format: after a rename, write name=attribute."""
     unsaved: ClassVar[tuple[str, ...]] = ()
-    """Attributes of a user's subclass to leave out."""
-    by_row: ClassVar[str] = ""
-    """The attributes that a round of some sessions alone narrows to their rows."""
-    listed: ClassVar[str] = ""
-    """The stored lists that have an entry, or several, for each session."""
+    """The attributes to leave out. Those of the base classes are left out too."""
+    stored: ClassVar[str | None] = None
+    """If set, only these attributes, between spaces, are saved, and the compiler does not watch the object."""
+    not_by_row: ClassVar[tuple[str, ...]] = ()
+    """The tensors and arrays that do not lead with the session axis."""
 
     def state_dict(self) -> State:
-        return {name: capture(value) for name, value in self.saved_attributes().items()}
+        return state_of(self, self.saved_attributes())
 
     def load_state_dict(self, state: State) -> None:
-        for name, fresh in self.undeclared().items():
-            if name not in state and isinstance(fresh, list | deque | dict):
-                warnings.warn(
-                    f"{type(self).__name__}.{name} held objects that a checkpoint cannot, so it starts afresh. "
-                    "Keep numbers, arrays and tensors in it, in plain lists, tuples and dicts.",
-                    stacklevel=1,
-                )
-        attributes = _stored(type(self))
-        for name, saved in state.items():
-            if name in attributes or self.is_undeclared(name):
-                attribute = attributes.get(name, name)
-                setattr(self, attribute, restore(getattr(self, attribute, None), saved))
-
-    def tensors(self) -> Iterator[Tensor]:
-        """The live tensors among the saved attributes, however deep."""
-        return tensors_in(self.saved_attributes())
+        fill(self, vars(self).get("_built", {}) | state)
 
     def saved_attributes(self) -> dict[str, Any]:
-        """By their names in a checkpoint."""
-        return {name: getattr(self, attribute) for name, attribute in _stored(type(self)).items()} | self.undeclared()
-
-    def undeclared(self) -> dict[str, Any]:
-        """The state that a user's subclass has added."""
-        if not _is_users(cls := type(self)):
-            return {}
-        known = {*_stored(cls).values(), *declared(cls, "unsaved")}
-        return {name: value for name, value in vars(self).items() if name not in known and _is_state(value)}
-
-    def is_undeclared(self, name: str) -> bool:
-        return _is_users(type(self)) and name not in _stored(type(self))
+        return saved_attributes(self)
 
     def row_attributes(self, sessions: int) -> Iterator[tuple[object, str]]:
-        """Each owner and name of `by_row`, however deep."""
-        yield from ((self, name) for name in declared(type(self), "by_row"))
-        for part in self.saved_attributes().values():
-            if isinstance(part, Stateful):
-                yield from part.row_attributes(sessions)
+        """Each owner and name of what leads with the session axis, however deep."""
+        return _row_attributes(self, sessions, set())
+
+    def note_settings(self) -> None:
+        """Call it once built. A number that never changes is then not saved, so that it follows a changed spec."""
+        self._built = {name: value for name, value in self.saved_attributes().items() if type(value) in SCALARS}
+
+
+def state_of(owner: Stateful, held: dict[str, Any]) -> State:
+    """These attributes of it, as they are saved. A number that is as `note_settings` found it is left out."""
+    built, state = vars(owner).get("_built", {}), _captured(owner, held)
+    state = {name: value for name, value in state.items() if name not in built or not equal(built[name], value)}
+    return state | ({"not_by_row": common} if (common := declared(type(owner), "not_by_row")) else {})
 
 
 def _declared(cls: type, kind: str) -> tuple[str, ...]:
     shares = (share for base in reversed(cls.__mro__) if isinstance(share := vars(base).get(kind), str | tuple | list))
-    return tuple(
-        dict.fromkeys(name for share in shares for name in (share.split() if isinstance(share, str) else share))
-    )
+    return tuple(name for share in shares for name in (share.split() if isinstance(share, str) else share))
 
 
 declared: Callable[[type, str], tuple[str, ...]] = cache(_declared)
 
 
-def _stored(cls: type) -> dict[str, str]:
-    return {entry.partition("=")[0]: entry.rpartition("=")[2] for entry in declared(cls, "stored")}
+def is_closed(thing: Any) -> bool:
+    """Whether its class lists in `stored` all that changes in it."""
+    return isinstance(getattr(type(thing), "stored", None), str)
 
 
-def _is_users(cls: type) -> bool:
-    return not cls.__module__.startswith("lab.")
+def attributes(thing: Any) -> dict[str, Any] | None:
+    """What an object holds, by name: a function holds the variables that it closed over. None if that is hidden."""
+    if isinstance(thing, FunctionType):
+        return dict(zip(thing.__code__.co_freevars, thing.__closure__ or (), strict=True))
+    names = [name for name in declared(type(thing), "__slots__") if not name.startswith("__")]
+    if isinstance(thing, MethodType | BuiltinMethodType | MethodWrapperType):
+        return {"__self__": thing.__self__}
+    if isinstance(thing, partial):
+        names += ["func", "args", "keywords"]
+    elif isinstance(thing, CellType):
+        return {} if thing == CellType() else {"cell_contents": thing.cell_contents}
+    elif callable(thing) and not (names or hasattr(thing, "__dict__")):
+        return {}
+    elif not (names or hasattr(thing, "__dict__")):
+        return None
+    return {name: getattr(thing, name) for name in names if hasattr(thing, name)} | getattr(thing, "__dict__", {})
+
+
+def saved_attributes(thing: Any) -> dict[str, Any]:
+    if is_closed(thing):
+        return {name: getattr(thing, name) for name in declared(type(thing), "stored")}
+    if (held := attributes(thing)) is None:
+        raise Unsavable(type(thing).__name__)
+    left_out = ("_built", *declared(type(thing), "unsaved"))
+    return {name: value for name, value in held.items() if name not in left_out}
 
 
 def has_state_dict(value: Any) -> bool:
@@ -122,44 +165,77 @@ def set_generator_state(generator: Any, state: Any) -> None:
 
 
 def capture(value: Any) -> Any:
-    """`value` as plain values and tensors. Tensors and arrays are not copied."""
-    if type(value) in _PLAIN:
+    """`value` as plain values and tensors. Tensors and arrays are not copied. Raises Unsavable."""
+    kind = type(value)
+    if kind in SCALARS:
         return value
     if isinstance(value, Tensor):
         return value.detach()
-    if has_state_dict(value):
-        return capture(value.state_dict())
+    if kind in (list, tuple):
+        return kind(map(capture, value))
+    if kind is dict and all(type(key) in SCALARS for key in value):
+        return {key: capture(item) for key, item in value.items()}
     if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
-        return {"__array__": torch.from_numpy(np.require(value, requirements=["C", "W"]))}
+        return {ARRAY: torch.from_numpy(np.require(value, requirements=["C", "W"]))}
+    if isinstance(value, SETTINGS) or id(value) in _holders.get():
+        return REBUILT
+    if has_state_dict(value):
+        return capture(_outline(value))
     if is_generator(value):
         return capture(generator_state(value))
-    if isinstance(value, np.generic):
-        return value.item()
+    contents = _contents(value)
+    return REBUILT if contents is REBUILT else {CLASS: f"{kind.__module__}:{kind.__qualname__}", "value": contents}
+
+
+def _contents(value: Any) -> Any:
+    if type(value) in _AS_TEXT:
+        return _AS_TEXT[type(value)][0](value)
+    if isinstance(value, Enum):
+        return capture(value.value)
+    if isinstance(value, np.ndarray | np.generic):
+        return value.dtype.str, capture(value.astype(np.int64).tolist() if value.dtype.kind in "mM" else value.tolist())
     if isinstance(value, dict):
-        return {capture(key): capture(item) for key, item in value.items()}
-    for kind in (tuple, set, list, deque):
-        if isinstance(value, kind):
-            return (list if kind is deque else kind)(map(capture, value))
-    if isinstance(value, int | float | str):  # a subclass, such as an enum's member, would have to be unpickled
+        return capture(list(value.items()))
+    if isinstance(value, list | tuple | set | frozenset | deque):
+        return capture(list(value)), getattr(value, "maxlen", None)
+    if isinstance(value, int | float | str):
         return str.__str__(value) if isinstance(value, str) else value + 0
-    if isinstance(value, torch.dtype | torch.device):
-        return value
-    warnings.warn(
-        f"A state_dict holds a {type(value).__name__}, which a checkpoint cannot, so that starts afresh at a resume. "
-        "Keep numbers, text, arrays and tensors in it, in lists, tuples and dicts.",
-        stacklevel=1,
-    )
-    return _UNSAVED
+    return _captured(value, saved_attributes(value)) or REBUILT
+
+
+def _captured(owner: Any, held: dict[str, Any]) -> State:
+    """A reference back to whatever holds `owner` is left out."""
+    state, outer = {}, _holders.set((*_holders.get(), id(owner)))
+    try:
+        for name, value in held.items():
+            if (saved := capture(value)) is not REBUILT:
+                state[name] = saved
+    except Unsavable as error:
+        kind, inner, path = error.args
+        if inner and (is_closed(owner) or not path):
+            raise
+        raise Unsavable(kind, type(owner).__name__, (name, *path)) from None
+    finally:
+        _holders.reset(outer)
+    return state
+
+
+def is_data(value: Any) -> bool:
+    """Whether it holds anything to save, and all of that can be."""
+    try:
+        return capture(value) is not REBUILT
+    except Unsavable:
+        return False
 
 
 def restore(current: Any, saved: Any) -> Any:
     """The value that `saved` captured. `current` is filled in place where it fits, so that views of it stay valid."""
-    if isinstance(saved, str) and saved == _UNSAVED and current is not None:
+    if type(saved) is str and saved == REBUILT and current is not None:
         return current
-    if has_state_dict(current):
-        current.load_state_dict(saved if isinstance(current, Stateful) else restore(current.state_dict(), saved))
+    if has_state_dict(current) and saved is not None:
+        current.load_state_dict(saved if isinstance(current, Stateful) else restore(_outline(current), saved))
         return current
-    if is_generator(current):
+    if is_generator(current) and saved is not None:
         set_generator_state(current, restore(None, saved))
         return current
     if isinstance(saved, Tensor):
@@ -169,43 +245,136 @@ def restore(current: Any, saved: Any) -> Any:
             return saved.to(current.device, copy=True)
         current.detach().copy_(saved)
         return current
-    if isinstance(saved, dict) and "__array__" in saved:
-        array = saved["__array__"].numpy()
+    if isinstance(saved, dict) and ARRAY in saved:
+        array = saved[ARRAY].numpy(force=True)
         fits = isinstance(current, np.ndarray) and (current.shape, current.dtype) == (array.shape, array.dtype)
         if fits and current.flags.writeable:
             current[...] = array
             return current
         return array.copy()
+    if isinstance(saved, dict) and CLASS in saved:
+        same = type(current).__qualname__ == saved[CLASS].partition(":")[2]
+        return _rebuilt(current if same else None, type(current) if same else _class(saved[CLASS]), saved["value"])
     if isinstance(saved, dict):
-        known = current if isinstance(current, dict) else {}
-        restored = copy.copy(known)  # of the same kind, such as a defaultdict
-        restored.clear()
-        for key, item in saved.items():
-            restored[key] = restore(known.get(key), item)
-        return restored
-    if isinstance(current, deque):
-        return deque((restore(None, item) for item in saved), current.maxlen)
+        return _refilled(current if isinstance(current, dict) else {}, list(saved.items()))
     if isinstance(saved, list | tuple):
-        matching = isinstance(current, list | tuple) and len(current) == len(saved)
-        return type(saved)(restore(current[i] if matching else None, item) for i, item in enumerate(saved))
+        return _rebuilt(current, deque if isinstance(current, deque) else type(saved), (saved, None))
     return saved
 
 
-def _is_state(value: Any) -> bool:
-    if type(value) is dict:
-        return all(isinstance(key, _PLAIN) and _is_state(item) for key, item in value.items())
-    if type(value) in (list, tuple, deque):
-        return all(map(_is_state, value))
-    if isinstance(value, np.ndarray):
-        return value.dtype.kind in "biufc"
-    return isinstance(value, (*_PLAIN, Tensor, np.generic)) or has_state_dict(value) or is_generator(value)
+def _outline(thing: Any) -> Any:
+    state = thing.state_dict()
+    return dict(state) if isinstance(state, dict) else state
 
 
-def tensors_in(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value.detach()
-    elif isinstance(value, Stateful):
-        yield from value.tensors()
-    elif isinstance(value, dict | list | tuple | deque):
-        for item in value.values() if isinstance(value, dict) else value:
+def _rebuilt(current: Any, kind: Any, contents: Any) -> Any:
+    if kind in _AS_TEXT:
+        return _AS_TEXT[kind][1](contents)
+    if issubclass(kind, np.ndarray | np.generic):
+        array = np.array(restore(None, contents[1]), contents[0])
+        return array if issubclass(kind, np.ndarray) else array[()]
+    if issubclass(kind, Enum | int | float | str):
+        return kind(restore(None, contents))
+    if issubclass(kind, dict):
+        return _refilled(kind() if current is None else current, contents)
+    if issubclass(kind, list | tuple | set | frozenset | deque):
+        saved, limit = contents
+        known = current if isinstance(current, list | tuple) and len(current) == len(saved) else [None] * len(saved)
+        items = list(map(restore, known, saved))
+        if type(current) is kind and isinstance(current, list | set | deque):
+            current.clear()
+            (current.update if isinstance(current, set) else current.extend)(items)
+            return current
+        if type(current) is kind and known is current and all(a is b for a, b in zip(items, current, strict=True)):
+            return current
+        return kind(items, limit) if issubclass(kind, deque) else getattr(kind, "_make", kind)(items)
+    if current is None and issubclass(kind, FunctionType | MethodType | partial):
+        return REBUILT  # by whatever made it
+    return fill(kind.__new__(kind) if current is None else current, contents)
+
+
+def _refilled(current: dict[Any, Any], pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
+    fresh = current.default_factory if isinstance(current, defaultdict) and current.default_factory else lambda: None
+    known = dict(current)
+    current.clear()
+    for key, item in ((restore(None, key), item) for key, item in pairs):
+        current[key] = restore(known[key] if key in known else fresh(), item)
+    return current
+
+
+def fill(thing: Any, state: State) -> Any:
+    """Restores some attributes."""
+    held, left_out = attributes(thing) or {}, ("not_by_row", *declared(type(thing), "unsaved"))
+    for name, saved in state.items():
+        value = REBUILT if name in left_out else restore(held.get(name), saved)
+        if value is not REBUILT and value is not held.get(name, held):
+            object.__setattr__(thing, name, value)
+    return thing
+
+
+def _class(name: str) -> type:
+    """One that the program has defined already: nothing is imported, and no constructor runs on saved values."""
+    module, _, title = name.partition(":")
+    found = [cls for cls in _subclasses(object) if cls.__qualname__ == title and not hasattr(cls, "__del__")]
+    # A run's own modules are in a namespace that an edit changes.
+    found = [cls for cls in found if cls.__module__.rpartition(".")[2] == module.rpartition(".")[2]] or found
+    if not found:
+        raise ValueError(f"the checkpoint holds a {title}, which the run's code does not define")
+    return next((cls for cls in reversed(found) if cls.__module__ == module), found[-1])
+
+
+def _subclasses(cls: type) -> Iterator[type]:
+    for subclass in type.__subclasses__(cls):
+        yield subclass
+        yield from _subclasses(subclass)
+
+
+def equal(a: Any, b: Any) -> bool:
+    """Of two captured values."""
+    if isinstance(a, Tensor) and isinstance(b, Tensor):
+        return a.shape == b.shape and bool(((a == b.to(a.device)) | a.isnan()).all())
+    if isinstance(a, dict) and isinstance(b, dict):
+        return a.keys() == b.keys() and all(equal(a[key], b[key]) for key in a)
+    if isinstance(a, list | tuple) and type(a) is type(b):
+        return len(a) == len(b) and all(map(equal, a, b))
+    return type(a) is type(b) and (a == b or (a != a and b != b))
+
+
+def has_rows(value: Any, sessions: int) -> bool:
+    """Whether it can lead with the session axis. Twin nets give a session several entries."""
+    if isinstance(value, dict | list | tuple):
+        items = list(value.values() if isinstance(value, dict) else value)
+        return bool(items) and all(has_rows(item, sessions) for item in items)
+    return isinstance(value, Tensor | np.ndarray) and value.ndim > 0 and len(value) % sessions == 0
+
+
+def _row_attributes(owner: Any, sessions: int, seen: set[int]) -> Iterator[tuple[object, str]]:
+    seen.add(id(owner))
+    common, saved = declared(type(owner), "not_by_row"), saved_attributes(owner)
+    for name, value in (attributes(owner) or {}).items():
+        if type(value) in SCALARS or name in common or id(value) in seen:
+            continue
+        if has_rows(value, sessions):
+            yield owner, name
+        elif name in saved and isinstance(value, Stateful):
+            yield from value.row_attributes(sessions)
+        elif name in saved and not (callable(value) or isinstance(value, SETTINGS) or is_closed(value)):
+            yield from _row_attributes(value, sessions, seen) if attributes(value) and not has_state_dict(value) else ()
+
+
+def tensors_in(saved: Any) -> Iterator[Tensor]:
+    """Those of a captured value."""
+    if isinstance(saved, Tensor):
+        yield saved
+    elif isinstance(saved, dict | list | tuple):
+        for item in saved.values() if isinstance(saved, dict) else saved:
             yield from tensors_in(item)
+
+
+def copied(saved: Any) -> Any:
+    """A captured value that shares no memory with what is live, on the CPU."""
+    if isinstance(saved, dict):
+        return {key: copied(item) for key, item in saved.items()}
+    if isinstance(saved, list | tuple):
+        return type(saved)(map(copied, saved))
+    return saved.to("cpu", copy=True) if isinstance(saved, Tensor) else saved

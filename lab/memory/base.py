@@ -45,6 +45,8 @@ class Sample(NamedTuple):
     next_obs: Tensor
     weight: Tensor | None = None
     """Importance weights for the loss, if the sampling was not uniform."""
+    columns: dict[str, Tensor] = {}
+    """What else was kept with each step, by name. See `Algorithm.step_columns`."""
 
     def weighted(self, loss: Tensor) -> Tensor:
         """`loss` is `[S, B]`, or `[S, copies, B]`."""
@@ -61,7 +63,7 @@ class MemorySetup:
     history: int
     """How many frames make an observation."""
     gamma: Any
-    """A number. The lab's own memories may get an array `[S, 1]`."""
+    """A number; or an array `[S, 1]`, for a memory with `gamma_by_row`."""
     horizon: int
     """Vector steps in a rollout, or episodes in a round. Off-policy algorithms have no use for it."""
     max_frame: int
@@ -74,6 +76,8 @@ class MemorySetup:
     """From the env's rewards `[S, N]` to those that `add` receives."""
     make_env: Any = None
 
+    stored = ""
+
 
 class Memory(Stateful):
     """Takes every transition. Its `kind` says how algorithms read it; a replay needs `sample`."""
@@ -84,7 +88,10 @@ class Memory(Stateful):
     """Whether it applies `setup.reward_scale` to what it gives. For a replay that does not, the lab scales samples."""
     relabels: ClassVar[bool] = False
     """Whether it changes goals. `add` then takes the env's own rewards, and leaves `setup.shape_reward` for later."""
-    skips_idle: ClassVar[bool] = False
+    skips_absent: ClassVar[bool] = False
+    """Whether it passes over the steps that an agent was away for."""
+    gamma_by_row: ClassVar[bool] = False
+    """Whether trials with different discounts may share it."""
 
     def __init__(self, options: Any, setup: MemorySetup) -> None:
         self.options, self.setup = options, setup
@@ -93,13 +100,16 @@ class Memory(Stateful):
         raise NotImplementedError
 
     def note(self, columns: Columns) -> None:
-        """Comes before `add`, with that step's columns `[S, E, ...]`. `idle` flags the seats it meant nothing for."""
+        """Comes before `add`, with that step's other columns `[S, E, ...]`, from the env and from the algorithm."""
 
     def sample(self, random: Streams) -> Sample:
         raise NotImplementedError
 
     def update_priorities(self, errors: Tensor) -> None:
         """Receives the TD errors `[S, B]` of the last sample."""
+
+    def compile(self) -> None:
+        """Follows `__init__` in a run that compiles."""
 
     def cautions(self) -> list[str]:
         """Runs once before any work. It may raise SpecError, and returns warnings that each start with a spec path."""

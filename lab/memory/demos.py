@@ -5,9 +5,8 @@ from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
-import torch
 
-from lab.memory.base import Memory, MemorySetup, Sample, Transition
+from lab.memory.base import MemorySetup, Sample, Transition
 from lab.memory.datasets import read_dataset
 from lab.memory.replay import Replay, ReplayOptions
 from lab.memory.ring import Ring
@@ -38,25 +37,9 @@ class Demonstrations(Replay):
             self.ring = Ring.holding(self.steps, self.setup, self.length)
         return super().sample(random)
 
-    def joining(self, memory: Memory) -> Memory:
-        """Adds its samples to the memory's own, so that an algorithm with an `observe` of its own gets them too."""
-        sample = memory.sample
-
-        def joined(random: Streams) -> Sample:
-            own, shown = sample(random), self.sample(random)
-            weight = None if own.weight is None else torch.cat([own.weight, torch.ones_like(shown.reward)], 1)
-            return Sample._make([*(torch.cat(pair, 1) for pair in zip(own[:-1], shown[:-1], strict=True)), weight])
-
-        memory.sample = joined  # type: ignore[method-assign]
-        return memory
-
     def outcome(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return self.scaled(self.ring.read("reward", rows)), self.ring.read("terminated", rows)
 
     def cautions(self) -> list[str]:
         text = "agent.memory.n_step: has little effect on agent.demos, most of whose rows do not lead to the next row."
         return [text] if self.steps.truncated.mean() > 0.5 and self.options.n_step > 1 else []
-
-    @property
-    def nbytes(self) -> int:
-        return 0  # a session's share is none

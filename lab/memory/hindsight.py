@@ -27,8 +27,8 @@ class HindsightReplay(Replay):
     """Replays steps as if their goal had been one that was achieved, with reward and termination worked out again."""
 
     Options = HindsightOptions
-    skips_idle, relabels = False, True
-    stored = by_row = "starts best_going_on best_ending"
+    skips_absent, relabels = False, True
+    unsaved = ("task",)
     options: HindsightOptions
 
     def __init__(self, options: HindsightOptions, setup: MemorySetup) -> None:
@@ -47,22 +47,22 @@ class HindsightReplay(Replay):
         self.best_going_on, self.best_ending = np.full((2, setup.sessions, 1), -np.inf)
 
     def add(self, transition: Transition[np.ndarray]) -> None:
-        ring, task, now = self.ring, self.task, self.ring.step_rows(self.ring.time)
+        ring, task, now = self.ring, self.task, self.ring.time
         for session, env in np.argwhere(transition.first).tolist():
             times = np.arange(max(self.starts[session, env], ring.oldest), ring.time)
             ring.columns["stop"][ring.locate(times, env)[session]] = self.starts[session, env] = ring.time
         if self.given:
-            outcome = ring.columns["explained"][now], ring.columns["reached"][now]
+            outcome = ring.at("explained", now), ring.at("reached", now)
         else:
             goals = (task.achieved(transition.next_obs), task.desired(transition.obs))
-            achieved, desired = (task.as_given(own.reshape(ring.lanes, -1)) for own in goals)
+            achieved, desired = (task.as_given(own.reshape(self.starts.size, -1)) for own in goals)
             outcome = task.outcome(achieved, desired, {})
         explained, reached = (values.reshape(self.starts.shape) for values in outcome)
         for best, steps in ((self.best_going_on, ~transition.terminated), (self.best_ending, transition.terminated)):
             np.maximum(best, explained.max(1, keepdims=True, initial=-np.inf, where=steps), out=best)
-        values = (self.starts, 0, transition.reward - self.gain * explained, transition.terminated & ~reached)
-        for name, column in zip(("start", "stop", "other_reward", "other_end"), values, strict=True):
-            ring.columns[name][now] = np.ravel(column)
+        ring.note({"start": self.starts, "stop": np.zeros_like(self.starts)})
+        ring.note({"other_reward": transition.reward - self.gain * explained})
+        ring.note({"other_end": transition.terminated & ~reached})
         ring.add(transition)
 
     def sample(self, random: Streams) -> Sample:
@@ -84,10 +84,10 @@ class HindsightReplay(Replay):
             reward[changed], over[changed] = self.gain * earned + other, reached | (earned > success) | other_end
             return self.scaled(reward), over
 
-        obs, *middle, next_obs = self.assemble(steps, ring.time, outcome)
+        obs, *middle, next_obs = self.assemble(steps, outcome)
         for frames in map(self._frames, (obs, next_obs)):
             task.desired(frames)[changed] = task.achieved(self._next_frame(sources))[:, None]
-        return Sample(*map(ring.tensor, (obs, *middle, next_obs)))
+        return self.as_sample((obs, *middle, next_obs), steps)
 
     def _success_reward(self) -> float | np.ndarray:
         """Without `compute_terminated`, success ends an episode if only last steps have been judged so well."""

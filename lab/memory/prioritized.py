@@ -6,7 +6,7 @@ from torch import Tensor
 from lab.core.options import Fraction, NonNegative, PerRow, idle_if
 from lab.core.registry import register
 from lab.core.row_values import evaluated
-from lab.core.state import State, Stateful, capture
+from lab.core.state import ARRAY, State, Stateful, capture
 from lab.memory.base import MemorySetup, Sample
 from lab.memory.replay import Replay, ReplayOptions
 from lab.ops.schedules import Schedule
@@ -20,6 +20,7 @@ class SumTree(Stateful):
     """
 
     FAN = 16
+    stored = ""
 
     def __init__(self, sessions: int, size: int) -> None:
         self.sessions = np.arange(sessions)[:, None]
@@ -52,18 +53,19 @@ class SumTree(Stateful):
         return index
 
     def state_dict(self) -> State:
-        """Each level up to its last node in use. The rest is zeros, which take no memory until they are written."""
-        used, nodes = [], 1
-        for level in reversed(self.levels):
-            used.append(level[:, :nodes])
-            nodes = np.flatnonzero(used[-1].any(0)).max(initial=0) + 1
-        return {"levels": capture(used[::-1])}
+        """Each session's leaves, up to the last in use. The rest are zeros, which take no memory until written."""
+        nodes = 1
+        for level in reversed(self.levels[1:]):
+            nodes = np.flatnonzero(level[:, :nodes].any(0)).max(initial=0) + 1
+        return {"sessions": capture(list(self.levels[0][:, :nodes]))}
 
     def load_state_dict(self, state: State) -> None:
-        for index, saved in enumerate(state["levels"]):
-            values = saved["__array__"].numpy()
-            self.levels[index] = np.zeros(self.levels[index].shape)
-            self.levels[index][:, : values.shape[1]] = values
+        self.levels = [np.zeros(level.shape) for level in self.levels]
+        for row, saved in enumerate(state["sessions"]):
+            sums = saved[ARRAY].numpy(force=True).ravel()
+            for level in self.levels:
+                level[row].reshape(-1)[: len(sums)] = sums
+                sums = level[row, : -(-len(sums) // self.FAN)].sum(-1)
 
 
 class PrioritizedOptions(ReplayOptions):
@@ -83,7 +85,7 @@ class PrioritizedReplay(Replay):
     """Replay in proportion to each transition's last TD error, with importance weights."""
 
     Options = PrioritizedOptions
-    stored = "tree highest ranked"
+    unsaved = ("sampled",)
     options: PrioritizedOptions
 
     def __init__(self, options: PrioritizedOptions, setup: MemorySetup) -> None:
@@ -98,7 +100,7 @@ class PrioritizedReplay(Replay):
         count, frame = self.options.batch_size, self.ring.time * self.setup.envs
         self._rank_new(frame)
         places = self.tree.find(random.fractions(count))
-        steps = self.without_idle(self.with_newest(frame - 1 - (frame - 1 - places) % self.size), random)
+        steps = self.without_absent(self.with_newest(frame - 1 - (frame - 1 - places) % self.size), random)
         self.sampled = steps % self.size
         priority = self.tree.get(self.sampled)
         beta = evaluated(

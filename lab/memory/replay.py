@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar
 import numpy as np
 from pydantic import Field
 
-from lab.compile.arrays import compiled_like
+from lab.compile.arrays import compiled_like, take
 from lab.core.errors import SpecError
 from lab.core.options import Count, Options, PositiveCount, count_up_to
 from lab.core.registry import register
@@ -40,7 +40,8 @@ class Replay(RingMemory):
     """A ring buffer, sampled uniformly with replacement."""
 
     Options: ClassVar[type[Options]] = ReplayOptions
-    scales_rewards = skips_idle = True
+    scales_rewards = skips_absent = True
+    unsaved = ("compiled", "reader", "finals")
     options: ReplayOptions
     compiled = False
 
@@ -53,16 +54,19 @@ class Replay(RingMemory):
         self.reader: Callable[..., Sequence[np.ndarray]] = self._read
         self.finals: np.ndarray | None = None
 
+    def compile(self) -> None:
+        self.compiled = self.setup.device.type == "cpu"
+
     def sample(self, random: Streams) -> Sample:
         return self.read(self.draw(random))
 
     def draw(self, random: Streams) -> np.ndarray:
         ring, envs = self.ring, self.setup.envs
         steps = (random.fractions(self.options.batch_size) * ((ring.time - ring.oldest) * envs)).astype(np.int64)
-        return self.without_idle(self.with_newest(steps + ring.oldest * envs), random)
+        return self.without_absent(self.with_newest(steps + ring.oldest * envs), random)
 
-    def without_idle(self, steps: np.ndarray, random: Streams) -> np.ndarray:
-        """Draws again in place of each step that meant nothing."""
+    def without_absent(self, steps: np.ndarray, random: Streams) -> np.ndarray:
+        """Draws again in place of each step that its agent was away for."""
         ring, envs = self.ring, self.setup.envs
         for _ in range(MOST_DRAWS if self.setup.spaces.idles else 0):
             if not (idle := ring.read("idle", ring.locate(*np.divmod(steps, envs)))).any():
@@ -83,8 +87,13 @@ class Replay(RingMemory):
     def read(self, steps: np.ndarray) -> Sample:
         ring = self.ring
         if self.compiled and not self.setup.reward_scale and self.finals is not ring.finals:  # they move as they grow
-            self.reader, self.finals = compiled_like(self._read, steps, ring.time), ring.finals
-        return Sample(*map(ring.tensor, self.reader(steps, ring.time)))
+            self.reader, self.finals = compiled_like(self._read, steps), ring.finals
+        return self.as_sample(self.reader(steps), steps)
+
+    def as_sample(self, fields: Sequence[np.ndarray], steps: np.ndarray) -> Sample:
+        ring = self.ring
+        columns = ring.noted_at(ring.locate(*np.divmod(steps, self.setup.envs))) if ring.noted else {}
+        return Sample._make((*map(ring.tensor, fields), None, columns))
 
     def outcome(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each step's reward, and whether it terminated."""
@@ -95,16 +104,17 @@ class Replay(RingMemory):
         rewards, scale = self.setup.shape_reward(rewards), self.setup.reward_scale
         return (scale(rewards) if scale else rewards).astype(np.float32)
 
-    def _read(self, steps: np.ndarray, now: int) -> tuple[np.ndarray, ...]:
-        return self.assemble(steps, now, self.outcome)
+    def _read(self, steps: np.ndarray) -> tuple[np.ndarray, ...]:
+        return self.assemble(steps, self.outcome)
 
-    def assemble(self, steps: np.ndarray, now: int, outcome: Callable[[np.ndarray], Any]) -> tuple[np.ndarray, ...]:
+    def assemble(self, steps: np.ndarray, outcome: Callable[[np.ndarray], Any]) -> tuple[np.ndarray, ...]:
         """The fields of a sample."""
         ring, gamma, envs = self.ring, np.asarray(self.setup.gamma, np.float32), self.setup.envs
         time, env = (steps // envs, steps % envs) if envs > 1 else (steps, 0)
         rows = last = ring.locate(time, env)
         (reward, over), discount = outcome(rows), gamma
         for ahead in range(1, self.options.n_step):
+            now = take(ring.cursor, time * 0)
             going = ~(over | ring.read("terminated", last) | ring.read("truncated", last)) & (time + ahead < now)
             more, over = outcome(last := np.where(going, ring.following(last), last))
             reward += np.where(going, discount * more, 0)

@@ -17,8 +17,7 @@ class ReturnReplay(RingMemory):
     """
 
     scales_rewards = True
-    stored = "finished extremes"
-    by_row = "finished extremes gammas"
+    unsaved = ("gammas",)
     options: BatchOptions
 
     def __init__(self, options: BatchOptions, setup: MemorySetup) -> None:
@@ -27,9 +26,7 @@ class ReturnReplay(RingMemory):
         self.gammas = np.broadcast_to(setup.gamma, (setup.sessions, 1))
         self.ring.add_column("return", np.float32)
         self.ring.add_column("remaining", np.int32)  # steps to the episode's last
-        self.finished = np.zeros(
-            (setup.sessions, setup.envs), np.int64
-        )  # each env's steps before this time have returns
+        self.finished = np.zeros((setup.sessions, setup.envs), np.int64)  # the steps before this time have returns
         self.extremes = np.zeros((setup.sessions, 2))  # no finished step's reward lies outside these
 
     def add(self, transition: Transition[np.ndarray]) -> None:
@@ -63,15 +60,8 @@ class ReturnReplay(RingMemory):
         last = ring.locate(time + remaining, env)
         discount = (self.gammas ** (remaining + 1) * ~ring.read("terminated", last)).astype(np.float32)
         weight = np.broadcast_to(ends[:, -1:] > 0, rows.shape).astype(np.float32)
-        fields = (
-            ring.obs(rows),
-            ring.read("action", rows),
-            self._returns(rows, remaining),
-            discount,
-            ring.next_obs(last),
-            weight,
-        )
-        return Sample(*map(ring.tensor, fields))
+        fields = ring.obs(rows), ring.read("action", rows), self._returns(rows, remaining), discount
+        return Sample._make((*map(ring.tensor, (*fields, ring.next_obs(last), weight)), ring.noted_at(rows)))
 
     def _returns(self, rows: np.ndarray, remaining: np.ndarray) -> np.ndarray:
         ring, scale = self.ring, self.setup.reward_scale
@@ -82,7 +72,7 @@ class ReturnReplay(RingMemory):
         # A stored sum scales as a whole, unless some of its steps are now clipped.
         for session in np.flatnonzero((scale(self.extremes) != self.extremes / scale.std).any(1)):
             ahead = np.arange(remaining[session].max() + 1)
-            rewards = ring.read("reward", (rows[session, :, None] + ahead * ring.lanes) % ring.rows)
+            rewards = ring.read("reward", ring.following(rows[session, :, None], ahead))
             rewards = np.clip(rewards / scale.std[session], scale.low, scale.high) * self.gammas[session] ** ahead
             returns[session] = rewards.sum(1, where=ahead <= remaining[session, :, None])
         return returns.astype(np.float32)

@@ -23,6 +23,8 @@ class RewardScale:
     low: float
     high: float
 
+    stored = ""
+
     @property
     def std(self) -> np.ndarray:
         """`[S, 1]`."""
@@ -38,8 +40,7 @@ class RewardScale:
 class RewardShaper(Stateful):
     """Scales, then normalises, then clips."""
 
-    stored = "moments discounted"
-    by_row = "discounted"
+    stored = "moments discounted deferred"
 
     def __init__(
         self,
@@ -55,16 +56,17 @@ class RewardShaper(Stateful):
         self.scale = RewardScale(self.moments, *(self.bounds or (-np.inf, np.inf))) if self.moments else None
         self.discounted = np.zeros(shape)
         self.changes_rewards = bool(factor is not None or normalize or clip)
+        self.deferred = False
+        """Whether normalising, and the clip after it, are left to a replay, which applies `scale` as it is read."""
 
-    def __call__(self, reward: np.ndarray, ended: np.ndarray, raw: bool) -> np.ndarray:
-        """With `raw`, normalising and the clip after it are left to whoever applies `scale` later."""
+    def __call__(self, reward: np.ndarray, ended: np.ndarray) -> np.ndarray:
         reward = self.fixed(reward)
         if not self.scale:
             return reward
         discounted = self.discounted * self.gamma + reward
         self.scale.moments.add(discounted[..., None])
         self.discounted = np.where(ended, 0.0, discounted)
-        return reward if raw else self.scale(reward)
+        return reward if self.deferred else self.scale(reward)
 
     def fixed(self, reward: np.ndarray) -> np.ndarray:
         """The steps that come before any normalising, and so never change."""

@@ -1,38 +1,32 @@
 """The storage under every memory."""
 
-from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from lab.compile.arrays import take
-from lab.core.regrouping import Part
-from lab.core.state import State, Stateful, capture
+from lab.core.state import ARRAY, State, Stateful, capture
 from lab.memory.base import Memory, MemorySetup, Transition
 from lab.ops.streams import to_device
 from lab.spaces.spaces import Columns
 
 
 class Ring(Stateful):
-    """The last `capacity` vector steps, in preallocated arrays with a row for each step of each env.
+    """The last `capacity` vector steps, in named columns that are laid out as `[S, places, E]` and kept flat.
 
-    A step is addressed by its time (how many came before it) and its lane (which env of which session). Each frame is
-    stored once: stacks are put together on reading, and a step's next frame is the following step's own. Only the last
-    frame of an episode has no such place, so it moves to `finals` when the reset frame arrives.
+    A step is addressed by its time (how many came before it) and its env. Each frame is stored once: stacks are put
+    together on reading, and a step's next frame is the following step's own. Only the last frame of an episode has no
+    such place, so it moves to `finals` when the reset frame arrives.
     """
 
-    stored = "finals free_finals time"
-    by_row = "session_lanes"
+    stored = ""
+    not_by_row = ("columns", "by_step", "finals", "cursor")
 
     def __init__(self, capacity: int, setup: MemorySetup, earlier: int = 0) -> None:
         """This many `earlier` steps are read along with one."""
-        self.setup, self.capacity, self.lanes = setup, capacity, setup.sessions * setup.envs
-        self.rows = (
-            capacity + earlier + setup.history
-        ) * self.lanes  # room for the oldest stack and the newest next frame
-        self.session_lanes = np.arange(setup.sessions)[:, None] * setup.envs
+        self.setup, self.spare = setup, earlier + setup.history  # room for the oldest stack and the newest next frame
+        self._lay_out(capacity)
         observations, actions = setup.spaces.observations, setup.spaces.actions
         self.layout: dict[str, np.dtype] = {}
         self.add_column("frame", observations.dtype, observations.frame_size)
@@ -41,15 +35,23 @@ class Ring(Stateful):
         for flag in ("terminated", "truncated", "first", *["idle"] * setup.spaces.idles):
             self.add_column(flag, np.bool_)
         self.add_column("final", np.int32)  # the row of `finals` with this step's next frame; 0 for none
+        self.noted: list[str] = []
+        """The columns that came unannounced. Batches carry them."""
         self.finals: np.ndarray = np.zeros((1, observations.frame_size), observations.dtype)
         self.free_finals: list[int] = []
-        self.time = 0
+        self.cursor = np.zeros(1, np.int64)
+        """The number of steps so far, where a compiled program can read it."""
+
+    def _lay_out(self, capacity: int) -> None:
+        self.capacity, self.places = capacity, capacity + self.spare
+        self.span = self.places * self.setup.envs  # a session's rows
+        self.starts = np.arange(self.setup.sessions)[:, None] * self.span
 
     @classmethod
     def holding(cls, steps: Transition[np.ndarray], setup: MemorySetup, earlier: int) -> "Ring":
         """One lane, filled at once with steps `[N, ...]`, the last of which ends an episode."""
         ring, ends = cls(len(steps.obs), setup, earlier), np.flatnonzero(steps.terminated | steps.truncated)
-        ring.time, ring.finals = len(steps.obs), np.concatenate([ring.finals, steps.next_obs[ends]])
+        ring.cursor[0], ring.finals = len(steps.obs), np.concatenate([ring.finals, steps.next_obs[ends]])
         for name in ("action", "reward", "terminated", "truncated", "first"):
             ring.columns[name][: ring.time] = getattr(steps, name)
         ring.columns["frame"][: ring.time], ring.columns["final"][ends] = steps.obs, 1 + np.arange(len(ends))
@@ -61,7 +63,17 @@ class Ring(Stateful):
     @cached_property
     def columns(self) -> dict[str, np.ndarray]:
         """Allocated at first use, so that checking a spec or playing a policy needs none of it."""
-        return {name: np.zeros(self.rows, dtype) for name, dtype in self.layout.items()}
+        return {name: np.zeros(self.setup.sessions * self.span, dtype) for name, dtype in self.layout.items()}
+
+    @cached_property
+    def by_step(self) -> dict[str, np.ndarray]:
+        """Views `[places, S, E, ...]` of the columns."""
+        shape = self.setup.sessions, self.places, self.setup.envs
+        return {name: x.reshape(*shape, *x.shape[1:]).swapaxes(0, 1) for name, x in self.columns.items()}
+
+    @property
+    def time(self) -> int:
+        return self.cursor.item()
 
     @property
     def oldest(self) -> int:
@@ -70,71 +82,67 @@ class Ring(Stateful):
     @property
     def nbytes(self) -> int:
         # The system commits zeroed pages only once they are written to.
-        written = min(self.rows, self.setup.max_frame * self.setup.sessions * self.setup.spaces.agents)
+        written = self.setup.sessions * min(self.span, self.setup.max_frame * self.setup.spaces.agents)
         return written * sum(dtype.itemsize for dtype in self.layout.values())
 
-    def grow(self, capacity: int) -> None:
-        """It keeps all that it holds."""
-        self.rows, self.capacity = self.rows + (capacity - self.capacity) * self.lanes, capacity
-        for name, values in self.columns.items():
-            steps = values.reshape(-1, self.lanes, *values.shape[1:])
-            self.columns[name] = _relaid(steps, self.time, self.rows // self.lanes).reshape(-1, *values.shape[1:])
+    def at(self, name: str, time: int) -> np.ndarray:
+        """A view `[S, E, ...]`."""
+        return self.by_step[name][time % self.places]
+
+    def note(self, columns: Columns) -> None:
+        """Writes values of the step that `add` receives next. A new name starts a column."""
+        for name, values in columns.items():
+            if name not in self.layout:
+                self._start_column(name, values)
+            place = self.at(name, self.time)
+            place[...] = values.reshape(place.shape)
+
+    def _start_column(self, name: str, like: np.ndarray) -> None:
+        self.add_column(name, like.dtype.name, *like.shape[2:])
+        self.noted.append(name)
+        self.columns[name] = np.zeros(self.setup.sessions * self.span, self.layout[name])
         vars(self).pop("by_step", None)
-
-    def step_rows(self, time: int) -> slice:
-        start = time * self.lanes % self.rows
-        return slice(start, start + self.lanes)
-
-    @cached_property
-    def by_step(self) -> list[np.ndarray]:
-        """Views `[steps, S, E, ...]` of the columns that `add` writes."""
-        columns = (
-            self.columns[name] for name in ("frame", "action", "reward", "terminated", "truncated", "first", "final")
-        )
-        return [values.reshape(-1, self.setup.sessions, self.setup.envs, *values.shape[1:]) for values in columns]
+        if like.dtype.kind == "f":
+            self.by_step[name][: self.time] = np.nan
 
     def add(self, transition: Transition[np.ndarray]) -> None:
-        frame, action, reward, terminated, truncated, first, finals = self.by_step
-        now = self.time % len(frame)
-        if np.count_nonzero(final := finals[now]):
+        columns, time = self.by_step, self.time
+        now, frames = time % self.places, columns["frame"]
+        if np.count_nonzero(final := columns["final"][now]):
             self.free_finals += final[final > 0].tolist()
             final[:] = 0
-        if self.time and np.count_nonzero(transition.first):
-            self._close_episodes(transition.first.ravel().nonzero()[0])
-        (
-            frame[now],
-            action[now],
-            reward[now],
-            terminated[now],
-            truncated[now],
-            frame[now + 1 - len(frame)],
-            first[now],
-        ) = transition
-        self.time += 1
+        if time and np.count_nonzero(transition.first):
+            self._close_episodes(transition.first, now)
+        frames[now], frames[now + 1 - self.places] = transition.obs, transition.next_obs
+        columns["action"][now], columns["reward"][now] = transition.action, transition.reward
+        columns["terminated"][now], columns["truncated"][now] = transition.terminated, transition.truncated
+        columns["first"][now], self.cursor[0] = transition.first, time + 1
 
-    def _close_episodes(self, lanes: np.ndarray) -> None:
-        columns, before, now = self.columns, self.step_rows(self.time - 1).start, self.step_rows(self.time).start
-        for lane in lanes.tolist():
+    def _close_episodes(self, first: np.ndarray, now: int) -> None:
+        columns = self.by_step
+        for session, env in zip(*map(np.ndarray.tolist, first.nonzero()), strict=True):
             if not self.free_finals:
                 count = len(self.finals)
-                self.finals = np.concatenate(
-                    [self.finals, np.zeros((count // 4 + 8, self.finals.shape[1]), self.finals.dtype)]
-                )
+                self.finals = np.pad(self.finals, ((0, count // 4 + 8), (0, 0)))
                 self.free_finals = list(range(count, len(self.finals)))
-            place = columns["final"][before + lane] = self.free_finals.pop()
-            self.finals[place] = columns["frame"][now + lane]
-            if not columns["terminated"][before + lane]:  # as when a resumed env could not be put back
-                columns["truncated"][before + lane] = True
+            last = now - 1, session, env
+            place = columns["final"][last] = self.free_finals.pop()
+            self.finals[place] = columns["frame"][now, session, env]
+            if not columns["terminated"][last]:  # as when a resumed env could not be put back
+                columns["truncated"][last] = True
 
     def locate(self, time: np.ndarray, env: np.ndarray | int) -> np.ndarray:
         """The rows of some steps. Both arguments broadcast to `[S, B]`."""
-        return (time * self.lanes + (self.session_lanes + env)) % self.rows
+        return time % self.places * self.setup.envs + (self.starts + env)
 
-    def following(self, rows: np.ndarray) -> np.ndarray:
-        return (rows + self.lanes) % self.rows
+    def following(self, rows: np.ndarray, steps: np.ndarray | int = 1) -> np.ndarray:
+        return rows - rows % self.span + (rows + steps * self.setup.envs) % self.span
 
     def read(self, name: str, rows: np.ndarray) -> np.ndarray:
         return take(self.columns[name], rows)
+
+    def noted_at(self, rows: np.ndarray) -> dict[str, Tensor]:
+        return {name: self.tensor(self.read(name, rows)) for name in self.noted}
 
     def scaled_rewards(self, rows: np.ndarray) -> np.ndarray:
         """For a replay, which stores raw ones."""
@@ -185,69 +193,56 @@ class Ring(Stateful):
         """The rows of the `count` frames up to `rows`. An episode's first frame stands in for those before it."""
         history = [rows]
         for _ in range(count - 1):
-            history.insert(0, np.where(self.read("first", history[0]), history[0], history[0] - self.lanes) % self.rows)
+            history.insert(0, np.where(self.read("first", history[0]), history[0], self.following(history[0], -1)))
         return history
 
+    def grow(self, capacity: int) -> None:
+        """It keeps all that it holds."""
+        self.load_state_dict(self.state_dict(), capacity)
+
     def state_dict(self) -> State:
-        filled = (self.time + 1) * self.lanes
-        columns = {name: capture(values[:filled]) for name, values in self.columns.items()}
-        return super().state_dict() | {"columns": columns, "capacity": self.capacity}
+        """With an entry for each session, which holds views, so that no replay is copied."""
+        sessions = []
+        for row in range(self.setup.sessions):
+            columns = {name: values[: self.time + 1, row] for name, values in self.by_step.items()}
+            finals = self.finals[columns["final"][columns["final"] > 0]]
+            sessions.append({"columns": columns, "finals": finals, "capacity": self.capacity})
+        return {"time": self.time, "sessions": capture(sessions)}
 
-    def load_state_dict(self, state: State) -> None:
-        if state.get("capacity", 0) > self.capacity:
-            self.grow(state["capacity"])
-        super().load_state_dict({name: value for name, value in state.items() if name not in ("columns", "capacity")})
-        for name, saved in state["columns"].items():
-            values = saved["__array__"].numpy()
-            self.columns[name][: len(values)] = values
-
-    def regroup(self, parts: Sequence[Part]) -> State:
-        capacity = max(part.state.get("capacity", self.capacity) for part in parts)
-
-        def steps(part: Part, name: str) -> Tensor:
-            values: Tensor = part.state["columns"][name]["__array__"]
-            values, time = values.unflatten(0, (-1, part.sessions, self.setup.envs))[:, part.rows], part.state["time"]
-            if part.state.get("capacity", self.capacity) == capacity:
-                return values
-            places = self.rows // self.lanes + capacity - self.capacity
-            return torch.from_numpy(_relaid(values.numpy(), time, places)[: time + 1])
-
-        finals, places = [parts[0].state["finals"]["__array__"][:1]], []
-        for part in parts:
-            final, taken = steps(part, "final").clone(), sum(map(len, finals))
-            finals.append(part.state["finals"]["__array__"][final[final > 0]])
-            final[final > 0] = torch.arange(taken, taken + len(finals[-1]), dtype=final.dtype)
-            places.append(final)
-        columns = {name: places if name == "final" else [steps(part, name) for part in parts] for name in self.layout}
-        return {
-            "columns": {name: {"__array__": torch.cat(values, 1).flatten(0, 2)} for name, values in columns.items()},
-            "finals": {"__array__": torch.cat(finals)},
-            "free_finals": [],
-            "capacity": capacity,
-        }
-
-
-def _relaid(steps: np.ndarray, time: int, places: int) -> np.ndarray:
-    """A ring's steps up to `time`, at their places in a longer one."""
-    times, longer = (
-        np.arange(max(0, time + 1 - len(steps)), time + 1),
-        np.zeros((places, *steps.shape[1:]), steps.dtype),
-    )
-    longer[times % places] = steps[times % len(steps)]
-    return longer
+    def load_state_dict(self, state: State, capacity: int = 0) -> None:
+        """The sessions may come from rings of different lengths."""
+        self._lay_out(max(capacity, self.capacity, *(session["capacity"] for session in state["sessions"])))
+        for name in ("columns", "by_step"):
+            vars(self).pop(name, None)
+        time, finals = state["time"], [self.finals[:1]]
+        self.cursor[0] = time
+        for row, session in enumerate(state["sessions"]):
+            for name, saved in session["columns"].items():
+                values = saved[ARRAY].numpy(force=True)
+                if name not in self.layout:
+                    self._start_column(name, values)
+                if name == "final":  # they are numbered anew, in the order in which they were saved
+                    order = (values > 0).cumsum().reshape(values.shape) + sum(map(len, finals)) - 1
+                    values = np.where(values > 0, order, 0)
+                if len(values) in (self.places, time + 1):
+                    self.by_step[name][: len(values), row] = values
+                else:
+                    times = np.arange(time + 1 - len(values), time + 1)
+                    self.by_step[name][times % self.places, row] = values[times % len(values)]
+            finals.append(session["finals"][ARRAY].numpy(force=True))
+        self.finals, self.free_finals = np.concatenate(finals), []
 
 
 class RingMemory(Memory):
-    stored = "ring"
+    gamma_by_row = True
+
     ring: Ring
 
     def add(self, transition: Transition[np.ndarray]) -> None:
         self.ring.add(transition)
 
     def note(self, columns: Columns) -> None:
-        ring = self.ring
-        for name in columns.keys() & ring.layout.keys():
-            ring.columns[name][ring.step_rows(ring.time)] = columns[name].reshape(-1, *ring.layout[name].shape)
+        self.ring.note(columns)
 
     @property
     def nbytes(self) -> int:

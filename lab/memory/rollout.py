@@ -1,7 +1,7 @@
 """On-policy memories: what the current policy has just done."""
 
 from collections.abc import Iterator
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -23,8 +23,10 @@ class Rollout(NamedTuple):
     session: int | None = None
     """If set, the round is this session's alone."""
     whole_episodes: bool = False
-    idle: np.ndarray | None = None
-    """The steps that meant nothing, if there are any."""
+    absent: np.ndarray | None = None
+    """The steps that their agent was away for, if there are any."""
+    columns: dict[str, Tensor] = {}
+    """What else was kept with each step, by name. See `Algorithm.step_columns`."""
 
     def by_time(self, values: Tensor) -> Tensor:
         """`[S, sequences * T]` to `[S, sequences, T]`."""
@@ -44,6 +46,9 @@ class OnPolicyMemory(RingMemory):
     def rollouts(self) -> Iterator[Rollout]:
         raise NotImplementedError
 
+    def read(self, rows: np.ndarray, sequences: int, **kind: Any) -> Rollout:
+        return Rollout(self.ring.transitions(rows), sequences, columns=self.ring.noted_at(rows), **kind)
+
 
 @register
 class OnPolicyBatchReplay(OnPolicyMemory):
@@ -60,8 +65,8 @@ class OnPolicyBatchReplay(OnPolicyMemory):
 
     def rollouts(self) -> Iterator[Rollout]:
         rows = self.ring.latest_rows(self.setup.horizon)
-        idle = self.ring.read("idle", rows) if self.setup.spaces.idles else np.zeros(0)
-        yield Rollout(self.ring.transitions(rows), self.setup.envs, idle=idle if idle.any() else None)
+        absent = self.ring.read("idle", rows) if self.setup.spaces.idles else np.zeros(0)
+        yield self.read(rows, self.setup.envs, absent=absent if absent.any() else None)
 
     @property
     def nbytes(self) -> int:
@@ -79,9 +84,7 @@ class OnPolicyReplay(OnPolicyMemory):
 
     Options: ClassVar[type[Options]] = EpisodeOptions
     kind: ClassVar[MemoryKind] = "episodes"
-    skips_idle = True
-    stored = "starts episodes"
-    listed = "episodes"
+    skips_absent = True
 
     def __init__(self, options: EpisodeOptions, setup: MemorySetup) -> None:
         super().__init__(options, setup)
@@ -98,7 +101,7 @@ class OnPolicyReplay(OnPolicyMemory):
         self.ring.add(transition)
         ended = transition.terminated | transition.truncated
         if self.setup.spaces.idles:
-            ended &= ~self.ring.columns["idle"][self.ring.step_rows(self.ring.time - 1)].reshape(ended.shape)
+            ended &= ~self.ring.at("idle", self.ring.time - 1)
         for session, env in np.argwhere(ended).tolist() if np.count_nonzero(ended) else ():
             self.episodes[session].append((env, int(self.starts[session, env]), self.ring.time))
             self.starts[session, env] = self.ring.time
@@ -115,9 +118,9 @@ class OnPolicyReplay(OnPolicyMemory):
                 spans = [(env, np.arange(max(start, self.ring.oldest), stop)) for env, start, stop in episodes]
                 due[session] = np.concatenate(self._choose([self.ring.locate(at, env)[session] for env, at in spans]))
         if len(due) == self.setup.sessions and len(set(map(len, due.values()))) == 1:
-            yield Rollout(self.ring.transitions(np.stack(list(due.values()))), 1, whole_episodes=True)
+            yield self.read(np.stack(list(due.values())), 1, whole_episodes=True)
         else:
-            yield from (Rollout(self.ring.transitions(rows[None]), 1, session, True) for session, rows in due.items())
+            yield from (self.read(rows[None], 1, session=row, whole_episodes=True) for row, rows in due.items())
 
     def _choose(self, episodes: list[np.ndarray]) -> list[np.ndarray]:
         return episodes

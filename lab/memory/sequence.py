@@ -1,4 +1,4 @@
-"""Replay of whole stretches of experience, with the policy that produced them."""
+"""Replay of whole sequences of experience, with the policy that produced them."""
 
 from typing import Annotated, ClassVar
 
@@ -23,7 +23,7 @@ class SequenceOptions(Options):
 
 @register
 class SequenceReplay(RingMemory):
-    """Rollouts as they arrive, and stretches of past ones with the behaviour policy's probabilities."""
+    """Rollouts as they arrive, and sequences from past ones with the behaviour policy's probabilities."""
 
     Options = SequenceOptions
     kind: ClassVar[MemoryKind] = "sequences"
@@ -56,4 +56,5 @@ class SequenceReplay(RingMemory):
 
     def _read(self, rows: np.ndarray, sequences: int) -> Rollout:
         ring = self.ring
-        return Rollout(ring.transitions(rows)._replace(reward=ring.tensor(ring.scaled_rewards(rows))), sequences)
+        steps = ring.transitions(rows)._replace(reward=ring.tensor(ring.scaled_rewards(rows)))
+        return Rollout(steps, sequences, columns=ring.noted_at(rows))

@@ -50,6 +50,8 @@ class _Design(NamedTuple):
 class NetFactory(Stateful):
     """It also checkpoints what it built, wherever the algorithm keeps it."""
 
+    stored = ""
+
     net: NetChoice | None
     critic_net: NetChoice | None
     observer: Observer

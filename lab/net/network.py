@@ -26,6 +26,8 @@ class Network:
     when gradients are being recorded.
     """
 
+    stored = ""  # the factory that built it saves it
+
     def __init__(
         self, name: str, build: Callable[..., Stack], observer: Observer, actions: Actions, copies: int
     ) -> None:

@@ -15,6 +15,8 @@ from lab.ops.streams import Streams
 class Noise:
     """All of an agent's layers share one. It is off in evaluation, where they act as their means."""
 
+    stored = ""
+
     def __init__(self) -> None:
         self.random: Streams | None = None
         self.acting = False

@@ -1,7 +1,7 @@
 """Clips a gradient and applies an optimiser to flat parameters `[rows, P]`."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -18,7 +18,6 @@ Shapes = Sequence[tuple[int, ...]]
 
 class Stepper(Stateful):
     stored = "moments rate"
-    by_row = "params moments rate lr"
 
     def __init__(
         self, params: Tensor, optimizer: Optimizer, scheduler: RateScheduler | None = None, clip: float | None = None
@@ -76,7 +75,7 @@ class Stepper(Stateful):
 class TorchStepper(Stepper):
     """One of torch's optimisers for each row, which sees that row's layers in their own shapes."""
 
-    stored = by_row = listed = "instances"
+    stored = "instances"
     optimizer: TorchOptimizer
 
     def __init__(
@@ -92,6 +91,10 @@ class TorchStepper(Stepper):
             )
             for row, rate in zip(self.params.detach(), self.rate[:, 0].tolist(), strict=True)
         ]
+
+    def row_attributes(self, sessions: int) -> Iterator[tuple[object, str]]:
+        yield from super().row_attributes(sessions)
+        yield self, "instances"
 
     def _apply(self, grad: Tensor, where: Tensor | None) -> None:
         for row, (instance, rate) in enumerate(zip(self.instances, self.rate[:, 0].tolist(), strict=True)):

@@ -3,6 +3,7 @@
 import math
 from typing import Annotated, Any, Literal, Self
 
+import torch
 from pydantic import BeforeValidator, model_validator
 
 from lab.core.options import (
@@ -16,6 +17,7 @@ from lab.core.options import (
     match_name,
     one_of,
 )
+from lab.core.row_values import Column, RowBlocks, RowNumber, evaluated
 
 _KINDS = ("no_decay", "linear_decay", "rate_decay", "periodic_decay")
 
@@ -169,3 +171,35 @@ class CosineAnnealingLR(RateScheduler):
 
 RATE_SCHEDULERS = (LinearToZero, LinearToMin, StepLR, MultiStepLR, ExponentialLR, CosineAnnealingLR)
 RateSchedulerSpec = Annotated[RateScheduler, *one_of(*RATE_SCHEDULERS)]
+
+
+class Schedules(dict[str, Any]):
+    """The present value of each `Schedule` among some options, by its name without `_spec`.
+
+    Each is a tensor that changes in place, so that a compiled program sees it move.
+    """
+
+    stored = ""
+
+    def __init__(self, options: Options, max_frame: int, device: torch.device) -> None:
+        blocks = {key.removesuffix("_spec"): one for key, one in options if isinstance(one, Schedule | RowBlocks)}
+        self.max_frame = max_frame
+        self.moving = {name: one for name, one in blocks.items() if getattr(one, "name", None) != "no_decay"}
+        self.levels = {name: self._at(block, 0) for name, block in blocks.items()}
+        """The same as numbers, or as arrays `[S, 1]`."""
+        for name, level in self.levels.items():
+            values = torch.tensor(level, dtype=torch.float32, device=device)
+            self[name] = RowNumber(values[:, 0]) if values.ndim else values
+
+    def move_to(self, frame: int) -> None:
+        for name, block in self.moving.items():
+            if isinstance(block, RowBlocks):
+                if block.moves:
+                    self.levels[name] = self._at(block, frame)
+                    self[name].values.copy_(torch.as_tensor(self.levels[name])[:, 0], non_blocking=True)
+            elif (level := block.at(frame, self.max_frame)) != self.levels[name]:
+                self.levels[name] = level
+                self[name].fill_(level)
+
+    def _at(self, block: Schedule | RowBlocks, frame: int) -> Column:
+        return evaluated(block, lambda one: one.at(frame, self.max_frame))

@@ -47,7 +47,7 @@ class SavedPolicy:
 
     @classmethod
     def from_content(cls, content: dict[str, Any], source: str) -> "SavedPolicy":
-        weights = {key: content[key] for key in ("nets", "normalizer")}
+        weights = {key: content[key] for key in ("nets", "normalizer", "attributes")}
         spaces = Spaces.from_dict(content["spaces"])
         origin = content["spec"], spaces, content["session"], content["frame"], content["return"]
         return cls(*origin, weights, source, restore(None, content["wrappers"]), content["endless"])
@@ -77,6 +77,7 @@ class SavedPolicy:
             agent = Agent(spec, replace(self.spaces, observations=layout), [0])
             try:
                 agent.load_weights(0, self.weights)
+                agent.take_learned(self.weights["attributes"])
             except (ValueError, RuntimeError) as error:
                 raise SpecError(
                     f"agent.net: the saved weights do not fit the net as it is built now ({describe(error)}). "

@@ -33,6 +33,8 @@ class Actions:
     parts: tuple[tuple[Path, "Actions"], ...] = ()
     """Of a Dict or a Tuple, which is one flat vector here: the discrete parts in their order, and then the Boxes."""
 
+    stored = ""  # nothing in it changes
+
     @classmethod
     def from_dict(cls, saved: dict[str, Any]) -> "Actions":
         parts = tuple((path, cls(**part)) for path, part in saved.get("parts", ()))

@@ -25,6 +25,8 @@ class Observations:
     mask_path: Path = ()
     """Where the mask is, if it is in the observation and not in `info`."""
 
+    stored = ""  # nothing in it changes
+
     @classmethod
     def of(
         cls,

@@ -40,6 +40,8 @@ class Spaces:
     goal_gain: float = 1.0
     """What the agent is paid for each unit of `compute_reward`."""
 
+    stored = ""  # nothing in it changes
+
     @property
     def needs_single_copies(self) -> bool:
         """Whether something has to be done to each copy on its own, which an array or vector env cannot."""

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from lab.core.errors import SpecError, blaming
-from lab.core.registry import Choice, is_built_in
+from lab.core.registry import Choice
 from lab.core.row_values import RowNumber, fixed_part, merged
 from lab.spec.load import with_values
 from lab.spec.spec import Spec
@@ -20,7 +20,7 @@ def pack_key(spec: Spec) -> Hashable:
     nets = [
         net and (net.cls, net.options.model_dump_json(), fixed_part(net.added)) for net in (spec.net, spec.critic_net)
     ]
-    plain_gamma = spec.memory and not is_built_in(spec.memory.cls) and spec.algorithm.get("gamma")
+    plain_gamma = spec.memory and not spec.memory.cls.gamma_by_row and spec.algorithm.get("gamma")
     meta = spec.meta.model_dump_json(exclude={"seed", "value_schedule"})
     return *learners, *nets, plain_gamma, fixed_part(spec.env), meta, spec.demos
 

@@ -5,16 +5,13 @@ from typing import Any
 
 import torch
 
-from lab.algorithm.acer import ACER
-from lab.algorithm.policy_value import PolicyValue
+from lab.algorithm.actor_critic import ActorCritic
 from lab.algorithm.ppo import PPO
 from lab.algorithm.sil import SelfImitation
-from lab.core.state import State
-from lab.memory.prioritized import PrioritizedReplay, SumTree
+from lab.core.state import ARRAY, State
+from lab.memory.prioritized import SumTree
 from lab.spaces.spaces import Spaces
 from lab.spec.spec import Spec
-
-ARRAY = "__array__"
 
 
 def upgrade_checkpoint(state: State | None, spec: Spec, spaces: Spaces) -> State | None:
@@ -28,34 +25,73 @@ def upgrade_checkpoint(state: State | None, spec: Spec, spaces: Spaces) -> State
             envs["copies"] = [copy and (*copy, {}) for copy in envs["copies"]]
         state["format_version"] = 2
     if state and state["format_version"] == 2:
-        _group_to_format_3(state["group"], spaces)
+        _group_to_format_3(state["group"], spec, spaces)
         state |= {"spaces": spaces.to_dict(), "format_version": 3}
     return state
 
 
 def upgrade_policy(policy: dict[str, Any]) -> None:
-    """Format 1 had no names for heads, and format 2 no statistics of wrappers."""
+    """Format 1 had no names for heads, and format 2 no statistics of wrappers or attributes of the algorithm."""
     for state in (state for net in policy["nets"] for state in net if "heads.log_std" in state):
         state["heads.policy.log_std"] = state.pop("heads.log_std")
     policy.setdefault("wrappers", {})
+    policy.setdefault("attributes", {})
     policy.setdefault("endless", False)
 
 
-def _group_to_format_3(group: State, spaces: Spaces) -> None:
-    for session in group["sessions"]:
+def _group_to_format_3(group: State, spec: Spec, spaces: Spaces) -> None:
+    for row, session in enumerate(group["sessions"]):
+        session["changed"] = row in group["changed"]
         (count, returns, lengths), beneath = session["unlogged"], session.pop("unlogged_env_return")
         sums = {"return": returns, "length": lengths, "env_return": beneath} if count else {}
         session["unlogged"] = {name: [total, count] for name, total in sums.items() if math.isfinite(total)}
         session["unlogged"] |= session.pop("unlogged_info", {})
         for policy in session["policies"].values():
             upgrade_policy(policy)
+    del group["changed"]
+    for agent in filter(None, (group["agent"], (group.get("overlap") or {}).get("collector"))):
+        _agent_to_format_3(agent, len(agent["algorithm"]["opt_steps"][ARRAY]), spec.env.num_envs * spaces.agents)
     envs = group["envs"]
     for values in envs.get("info", {}).values():  # they were each copy's, and are now each seat's
         values[ARRAY] = values[ARRAY].unsqueeze(1).repeat(1, spaces.agents, 1)
     # A vector env's copies had four parts like any other's, but a flag in second place.
     envs["copies"] = [(*copy, {}) if copy and isinstance(copy[1], bool) else copy for copy in envs["copies"]]
     if overlap := group.get("overlap"):
-        overlap["steps"] = [(*step[:-1], {} if step[-1] is None else {"idle": step[-1]}) for step in overlap["steps"]]
+        for index, (*fields, outputs, absent) in enumerate(overlap["steps"]):
+            columns = {"outputs": outputs} if spec.algorithm.cls.reads_behaviour else {}
+            overlap["steps"][index] = (*fields, columns | ({} if absent is None else {"idle": absent}))
+
+
+def _agent_to_format_3(agent: State, sessions: int, envs: int) -> None:
+    algorithm = agent["algorithm"]
+    totals = {name: values.tolist() for name, values in algorithm.pop("metrics")["totals"].items()}
+    metrics = {"sessions": [{name: totals[name][row] for name in totals} for row in range(sessions)]}
+    agent["updater"] = {"metrics": metrics, "uncompiled": algorithm.pop("uncompiled", [])}
+    agent["rewards"]["deferred"] = algorithm.pop("takes_raw_rewards")
+    if "steps" in (algorithm.get("behaviour") or {}):  # only Hogwild had any, and they are worked out again
+        del algorithm["behaviour"]
+    if "target_sums" in algorithm:
+        algorithm["policy_value"] = {
+            key: algorithm.pop(key) for key in ("recurrent_state", "target_sums", "value_scale")
+        }
+    for memory in (part for part in algorithm.values() if isinstance(part, dict)):
+        if "free_finals" in memory.get("ring", ()):
+            memory["ring"] = _ring_by_session(memory["ring"], sessions, envs)
+        if "ranked" in memory and "tree" in memory:
+            leaves = memory["tree"]["levels"][0][ARRAY][:, : math.ceil(memory["ranked"] / SumTree.FAN)]
+            memory["tree"] = {"sessions": [{ARRAY: own} for own in leaves]}
+
+
+def _ring_by_session(ring: State, sessions: int, envs: int) -> State:
+    """Time was the leading axis."""
+    entries = []
+    for row in range(sessions):
+        columns = {name: x[ARRAY].unflatten(0, (-1, sessions, envs))[:, row] for name, x in ring["columns"].items()}
+        finals = ring["finals"][ARRAY][columns["final"][columns["final"] > 0]]
+        entries.append(
+            {"columns": {name: {ARRAY: x} for name, x in columns.items()}, "finals": {ARRAY: finals}, "capacity": 0}
+        )
+    return {"time": ring["time"], "sessions": entries}
 
 
 def _agent_to_format_2(agent: State, spec: Spec) -> None:
@@ -63,18 +99,11 @@ def _agent_to_format_2(agent: State, spec: Spec) -> None:
     for name in ("levels", "scheduled"):  # they follow from the frame
         algorithm.pop(name, None)
     _sum_metrics(algorithm["metrics"], len(algorithm["opt_steps"][ARRAY]))
-    if issubclass(cls, PolicyValue):
+    if issubclass(cls, PPO | ActorCritic):
         model = algorithm.pop("model")
         algorithm |= {"recurrent_state": model.pop("state"), **model}
     frames = agent["actor"].pop("frames")[ARRAY]
     agent["actor"]["past"] = frames[:, :, 1:].flatten(2)
-    if issubclass(cls, PPO | ACER):
-        algorithm["behaviour"] = {"steps": []}
-    if memory and issubclass(memory, PrioritizedReplay):
-        nodes = algorithm["memory"]["ranked"]
-        for level in algorithm["memory"]["tree"]["levels"]:
-            nodes = math.ceil(nodes / SumTree.FAN)
-            level[ARRAY] = level[ARRAY][:, :nodes]
     imitates = issubclass(cls, SelfImitation)
     # Nobody can say where a user's memory keeps its rewards, so it goes on being given scaled ones.
     algorithm["takes_raw_rewards"] = spec.env.normalize_reward and (imitates or bool(memory and memory.scales_rewards))

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from lab.agent import Agent
-from lab.algorithm.base import discount_of
+from lab.algorithm.setup import discount_of
 from lab.core.errors import SpecError, suggest
 from lab.ops.streams import Purpose, env_seed
 from lab.spec.spec import Spec

@@ -90,7 +90,7 @@ def started(spec: Spec, numbers: Sequence[int], compiled: bool = True) -> Iterat
         stack.enter_context(torch_threads(1))
         group = SessionGroup(spec, spaces_of(spec), numbers)
         stack.callback(group.envs.close)
-        if compiled and not group.agent.algorithm.compile_obstacle():
+        if compiled and not group.agent.compile_obstacle():
             stack.enter_context(warnings.catch_warnings())
             warnings.filterwarnings("ignore", "meta.compile")  # what cannot be compiled is checked as it would run
             group.agent.compile()

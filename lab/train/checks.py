@@ -76,13 +76,14 @@ def _examine(
         from lab.train.warm_start import check_initial_weights
 
         check_initial_weights(agent)
-    if findings.has_gaps and not agent.algorithm.skips_idle:
+    if findings.has_gaps and not agent.algorithm.skips_absent:
         raise SpecError(f"agent.algorithm.name: {CANNOT_SKIP}")
     if spaces.form == "duel":
         check_self_play(agent)
     if spec.meta.overlap:
         check_overlap(agent)
     _warn_if_too_short(spec, agent)
+    agent.state_dict()  # it refuses what a checkpoint cannot hold
     if not resuming:
         for fault in agent.algorithm.faults():
             raise SpecError(fault)

@@ -22,6 +22,7 @@ from lab.agent import CPU, Agent
 from lab.compile.recording import found_in
 from lab.core import processes
 from lab.core.errors import RunError, SpecError
+from lab.core.state import tensors_in
 from lab.memory.base import Transition
 from lab.spaces.spaces import Spaces
 from lab.spec.packing import pack_key
@@ -138,7 +139,7 @@ def _measure_storage(spec: Spec, spaces: Spaces, device: torch.device, budget: f
     try:
         with resources.allowing(budget if device == CPU else math.inf):
             agent = Agent(spec, spaces, [0], device)
-        footprint.nets = sum(values.nbytes for values in agent.nets.tensors())
+        footprint.nets = sum(values.nbytes for values in tensors_in(agent.nets.state_dict()))
         footprint.parameters = agent.nets.parameter_count
         footprint.memories = sum(memory.nbytes for memory in agent.memories)
         footprint.updates_per_frame = agent.algorithm.updates_per_frame
@@ -163,7 +164,7 @@ def _measure_round(spec: Spec, spaces: Spaces, tally: "_Tally", budget: float, f
     with resources.allowing(budget):
         agent = Agent(short, spaces, [0], tally.device)
     rehearsal, step, times = Rehearsal(agent), _made_up_step(agent), itertools.count()
-    tally.restart(agent.nets.tensors())
+    tally.restart(tensors_in(agent.nets.state_dict()))
 
     def observe() -> None:
         time, flags = next(times) % EPISODE_STEPS, step.first

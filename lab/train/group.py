@@ -10,8 +10,8 @@ import torch
 from pydash import get, pick
 
 from lab.agent import CPU, Agent
-from lab.core.regrouping import Part, regrouped
-from lab.core.state import State, Stateful
+from lab.core.rows import Part, regrouped
+from lab.core.state import State, Stateful, capture, copied, tensors_in
 from lab.env.base import Fault
 from lab.env.batch import EnvBatch
 from lab.env.parallel import Helpers
@@ -36,8 +36,7 @@ UNSCORED = "Trial {trial}, session {session} has no score, since none of its las
 class SessionGroup(Stateful):
     """The same sessions of each of some trials, in lockstep. One that ends keeps its row, but its envs stand still."""
 
-    stored = "sessions agent envs changed elapsed overlap rivals"
-    listed = "sessions"
+    stored = "sessions agent envs elapsed overlap rivals"
 
     def __init__(
         self,
@@ -68,7 +67,7 @@ class SessionGroup(Stateful):
             self.spec.env.model_copy(update={"max_frame": self.spec.session_frames}),
             self.spec.env.num_envs,
             compiled=compiled and device.type == "cpu",
-            vectorised=not spaces.idles or self.agent.algorithm.skips_idle,
+            vectorised=not spaces.idles or self.agent.algorithm.skips_absent,
             on_policy=bool(self.spec.memory and self.spec.memory.cls.kind in ("rollout", "episodes")),
             rival=self.rivals and (lambda *position: self.rivals(*position)),  # they are built anew with the agent
         )
@@ -106,9 +105,10 @@ class SessionGroup(Stateful):
     ) -> None:
         """From `state_dict`, or afresh with these `statistics` for the wrappers. `failed` sessions stay so."""
         if saved:
-            shapes = [values.shape for values in self.agent.nets.tensors()]
+            shapes = [x.shape for net in self.agent.nets.built for x in tensors_in(net.stack.state_dict())]
             self.load_state_dict({name: value for name, value in saved.items() if name != "envs"})
-            if shapes != [values.shape for values in self.agent.nets.tensors()]:
+            self.changed = [row for row, session in enumerate(self.sessions) if session.changed]
+            if shapes != [x.shape for net in self.agent.nets.built for x in tensors_in(net.stack.state_dict())]:
                 raise ValueError("the nets have other sizes than the checkpoint's. Put their code back as it was.")
         ends = {(state.trial, state.session): state for state in failed}
         for row, session in enumerate(self.sessions):
@@ -134,6 +134,7 @@ class SessionGroup(Stateful):
     def step(self) -> bool:
         """One vector step of every session, and any learning that is due. Says whether a `report` is due."""
         if self.frame >= self.next_change:
+            self.verify()
             state = pick(self.state_dict(), "agent", "overlap", "rivals")
             self._build_agent(self.frame)
             self.load_state_dict(state)
@@ -198,7 +199,7 @@ class SessionGroup(Stateful):
         """The scores of the sessions that have ended, and of those at `rung` that have learned for half of the way."""
         algorithm, name = self.agent.algorithm, self.spec.meta.score.name
         arrived = max(rung, 2 * algorithm.first_update_frame) <= self.frame < rung + self.spec.step_frames
-        learned = algorithm.opt_steps > 0 if algorithm.steppers() else [True] * len(self.sessions)
+        learned = algorithm.opt_steps > 0 if self.agent.steppers else [True] * len(self.sessions)
         rows = [row for row, session in enumerate(self.sessions) if session.running and arrived and learned[row]]
         scores = self._play(rows, self.spec.meta.eval.episodes or USUAL_EPISODES, Purpose.RUNG)
         for row, session in enumerate(self.sessions):
@@ -222,12 +223,28 @@ class SessionGroup(Stateful):
     def policy(self, row: int) -> dict[str, Any]:
         """A session's present one, as a policy file has it."""
         acting = {"wrappers": self.envs.statistics(row), "endless": self.sessions[row].endless}
+        learned = self.agent.learned()
+        if len(self.sessions) > 1 and learned:
+            fresh = self._fresh._replace(state=self._fresh.state["agent"]["algorithm"])
+            learned = regrouped([Part(learned, slice(row, row + 1), len(self.sessions))], fresh, strict=False)
+        acting["attributes"] = copied(learned)
         return {"frame": self.frame, "return": None, **self.agent.weights(row), **acting}
+
+    def verify(self) -> None:
+        """Raises Stale if a compiled program has come to differ from its code."""
+        if self.overlap:
+            self.overlap.wait()
+        agents = [self.agent, *([self.overlap.collector] if self.overlap else [])]
+        for compiled in (*(agent.updater.compiler for agent in agents), getattr(self.envs.copies, "program", None)):
+            if compiled:
+                compiled.verify()
 
     def state_dict(self) -> State:
         if self.overlap:
             self.overlap.wait()
         self.elapsed = time.perf_counter() - self.began
+        for row, session in enumerate(self.sessions):
+            session.changed = row in self.changed
         return super().state_dict()
 
     def trial_states(self) -> Iterator[tuple[int, State]]:
@@ -240,19 +257,13 @@ class SessionGroup(Stateful):
         """The reverse of `trial_states`."""
         return self._regrouped([Part(state, slice(0, len(self.numbers)), len(self.numbers)) for state in states])
 
-    def regroup(self, parts: Sequence[Part]) -> State:
-        flags = [row in part.state["changed"] for part in parts for row in range(part.sessions)[part.rows]]
-        return {"changed": [row for row, changed in enumerate(flags) if changed]}
-
     def _regrouped(self, parts: Sequence[Part]) -> State:
-        if len(self.specs) == 1:
-            return dict(parts[0].state)
-        return dict(regrouped(self._guide, parts, len(self._guide.sessions)))
+        return dict(parts[0].state if len(self.specs) == 1 else regrouped(parts, self._fresh))
 
     @cached_property
-    def _guide(self) -> "SessionGroup":
+    def _fresh(self) -> Part:
         rows = next(count for count in (1, 2, 3) if count not in (len(self.numbers), len(self.sessions)))
-        return SessionGroup(self.spec, self.spaces, range(rows))
+        return fresh_state(self.spec, self.spaces, rows)
 
     def _count_episodes(self) -> None:
         goal = self.spec.meta.stop_at_return
@@ -275,7 +286,7 @@ class SessionGroup(Stateful):
         if not rows:
             return
         algorithm = self.agent.algorithm
-        metrics, curriculum = algorithm.report(rows), self.spec.env.curriculum.items()
+        metrics, curriculum = self.agent.report(rows), self.spec.env.curriculum.items()
         courses = {f"curriculum.{name}": course.at(self.frame, self.spec.session_frames) for name, course in curriculum}
         wall_t = round(time.perf_counter() - self.began, 3)
         for row, learned in zip(rows, metrics, strict=True):
@@ -340,6 +351,13 @@ class SessionGroup(Stateful):
         return EnvBatch(options, self.spaces, len(self.sessions), width, cut_at=cut_at, **how)
 
 
+def fresh_state(spec: Spec, spaces: Spaces, rows: int) -> Part:
+    """That of a group which has not started. It shows `regrouped` what has a session axis."""
+    group = SessionGroup(spec, spaces, range(rows))
+    envs = Stateful.state_dict(group.envs) | {"copies": [None] * rows * spec.env.num_envs}  # none is made yet
+    return Part(capture(group.saved_attributes() | {"envs": envs}), slice(0, rows), rows)
+
+
 def frame_of(state: State) -> int:
     """That of a group's `state_dict`. With `meta.overlap`, the learner is behind it."""
-    return int(get(state, "overlap.collector", state["agent"])["algorithm"]["frame"])
+    return int(get(state, "overlap.collector", state["agent"])["algorithm"].get("frame", 0))

@@ -6,13 +6,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from lab.core.processes import torch_threads
-from lab.core.regrouping import Part, regrouped
+from lab.core.rows import Part, regrouped
 from lab.core.state import State
 from lab.spaces.spaces import Spaces
 from lab.spec.spec import Spec
 from lab.store.checkpoints import Checkpoints
 from lab.store.migrations import upgrade_checkpoint
-from lab.train.group import SessionGroup, frame_of
+from lab.train.group import frame_of, fresh_state
 from lab.train.plan import Plan, evenly
 
 log = logging.getLogger("lab")
@@ -38,5 +38,4 @@ def some_sessions(checkpoint: State, spec: Spec, rows: slice) -> State:
     state = checkpoint["group"]
     if rows == slice(0, count := len(state["sessions"])):
         return dict(state)
-    guide = SessionGroup(spec, Spaces.from_dict(checkpoint["spaces"]), [0])
-    return dict(regrouped(guide, [Part(state, rows, count)], 1))
+    return dict(regrouped([Part(state, rows, count)], fresh_state(spec, Spaces.from_dict(checkpoint["spaces"]), 1)))

@@ -15,7 +15,7 @@ def share_model(agent: Agent) -> SharedModel:
             stepper.params.clone().share_memory_(),
             {name: values.clone().share_memory_() for name, values in stepper.moments.items()},
         )
-        for stepper in agent.algorithm.steppers()
+        for stepper in agent.steppers
     ]
 
 

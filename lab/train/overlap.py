@@ -5,41 +5,40 @@ The two meet only between rounds, so no result depends on which is the faster.
 
 import math
 import sys
+import threading
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
 import torch
 
 from lab.agent import Agent
-from lab.algorithm.behaviour import Behaviour
 from lab.algorithm.off_policy import OffPolicy
-from lab.core.errors import SpecError
-from lab.core.state import Stateful
+from lab.core.errors import RunError, SpecError
+from lab.core.state import State, Stateful, copied, equal
 from lab.env.batch import EnvBatch
 from lab.memory.base import Transition
-from lab.ops.streams import Purpose, Streams, derive_seed, to_device
+from lab.ops.streams import Purpose, Streams, derive_seed
 
 Steps = list[tuple[Any, ...]]
-"""Each is a transition's fields, the net's outputs that chose its action, and its columns."""
-
-
-def _acts_in_its_own_way(agent: Agent) -> bool:
-    methods = (getattr(type(agent.algorithm), name, None) for name in ("act", "distribution"))
-    return any(method and not method.__module__.startswith("lab.") for method in methods)
+"""Each is a transition's fields, then its columns."""
+OWN_STATE = "{name} changes its attributes as it acts, and acting and learning could not share them"
 
 
 def check_overlap(agent: Agent) -> None:
     algorithm, name = agent.algorithm, agent.spec.algorithm.name
+    before, shape = copied(agent.learned()), (algorithm.setup.sessions, algorithm.setup.envs)
+    frames = np.zeros((*shape, agent.spaces.observations.frame_size), agent.spaces.observations.dtype)
+    with torch.no_grad():
+        outputs = agent.new_actor(shape[1]).outputs(frames, np.ones(shape, bool))
+        algorithm.act(outputs, algorithm.random)
     obstacles = {
         "the sessions are workers of one model": agent.spec.meta.distributed,
         f"{name} has no ratio to correct for an older policy. PPO, ACER and off-policy algorithms can overlap": not (
-            isinstance(algorithm, OffPolicy) or isinstance(getattr(algorithm, "behaviour", None), Behaviour)
+            isinstance(algorithm, OffPolicy) or algorithm.reads_behaviour
         ),
-        f"{name} acts in its own way and keeps state, which acting and learning could not share": _acts_in_its_own_way(
-            agent
-        )
-        and algorithm.undeclared(),
+        OWN_STATE.format(name=name): not equal(before, agent.learned()),
         "the env or a layer of the net draws from a global generator, which two threads cannot share": (
             agent.spaces.global_generators or any(net.stack.may_draw for net in agent.nets.built)
         ),
@@ -61,7 +60,12 @@ class Overlap(Stateful):
             math.ceil(algorithm.options.training_frequency / setup.frames_per_step) if off_policy else algorithm.horizon
         )
         self.steps: Steps = []
-        self.acts_in_its_own_way = _acts_in_its_own_way(learner)  # and so may read any net
+        self.handed: State | None = None
+        self.acting = threading.Lock()
+        if (
+            collector.updater.compiler and learner.updater.compiler
+        ):  # a CUDA graph is captured with no other thread at work
+            learner.updater.compiler.alone, collector.updater.compiler.alone = lambda: self.acting, self._after_learning
         self.thread = ThreadPoolExecutor(
             1, "learner", *((torch.cuda.set_device, (setup.device,)) if setup.device.type == "cuda" else ())
         )
@@ -72,8 +76,9 @@ class Overlap(Stateful):
         """A full round waits for the next step, so that a report in between finds the learner idle."""
         if len(self.steps) == self.length:
             self.learning, self.steps = self.thread.submit(self._learn, self.steps), []
-        action, outputs = self.collector.act_and_tell(envs.obs, envs.first)
-        self.steps.append((*envs.step(action), outputs, envs.columns))
+        with self.acting:
+            action = self.collector.act(envs.obs, envs.first)
+        self.steps.append((*envs.step(action), self.collector.columns | (envs.columns or {})))
         self.collector.algorithm.advance(envs.width)
         if len(self.steps) == self.length:
             self.wait()
@@ -84,6 +89,14 @@ class Overlap(Stateful):
             self.learning = None
             learning.result()
 
+    def _after_learning(self) -> AbstractContextManager[None]:
+        self.acting.release()  # the learner may need it to finish
+        try:
+            self.wait()
+        finally:
+            self.acting.acquire()
+        return nullcontext()
+
     def finish(self) -> None:
         """Learns from the last round too."""
         self.wait()
@@ -92,22 +105,20 @@ class Overlap(Stateful):
             self.steps = []
 
     def hand_over(self) -> None:
-        """Gives the collector the learner's policy."""
+        """Gives the collector all that the learner has learned."""
         theirs, ours = self.learner, self.collector
         for net, learned in zip(ours.nets.built, theirs.nets.built, strict=True):
-            if net is ours.algorithm.actor or self.acts_in_its_own_way:
-                for copy, original in zip((net, *net.targets), (learned, *learned.targets), strict=True):
-                    copy.follow(original, 1)
+            for copy, original in zip((net, *net.targets), (learned, *learned.targets), strict=True):
+                copy.follow(original, 1)
+        if self.handed is not None and not equal(self.handed, ours.learned()):
+            raise RunError(f"meta.overlap: {OWN_STATE.format(name=ours.spec.algorithm.name)}. Remove it.")
+        ours.take_learned(theirs.learned())
+        self.handed = copied(ours.learned())
         if theirs.observer.moments:
             ours.observer.mean.copy_(theirs.observer.mean)
             ours.observer.std.copy_(theirs.observer.std)
 
     @torch.no_grad()
     def _learn(self, steps: Steps) -> None:
-        algorithm = self.learner.algorithm
-        if isinstance(behaviour := getattr(algorithm, "behaviour", None), Behaviour):
-            outputs, actions = (np.concatenate([step[field] for step in steps], 1) for field in (-2, 1))
-            algorithm.note_behaviour(*(to_device(values, self.learner.device) for values in (outputs, actions)))
-            behaviour.steps += behaviour.steps.pop().chunk(len(steps), 1)
         for step in steps:
-            self.learner.observe(Transition(*step[:-2]), step[-1])
+            self.learner.observe(Transition(*step[:-1]), step[-1])

@@ -169,7 +169,7 @@ def _compiles(spec: Spec, agent: Agent, threads: int, device: str) -> bool:
     if not asked or (asked == "auto" and (spec.session_frames < COMPILE_FRAMES or slower)):
         return False
     racing = spec.meta.distributed and "workers of one model change its weights in the middle of each other's updates"
-    obstacle, worth_telling = agent.algorithm.compile_obstacle() or racing, asked is True
+    obstacle, worth_telling = agent.compile_obstacle() or racing, asked is True
     if not obstacle and device == "cpu":
         try:
             kernels()

@@ -14,7 +14,7 @@ RECENT = 100
 class Session(Stateful):
     """One seed's record."""
 
-    stored = "status frame failure episodes recent unlogged evaluation reported policies endless next_goal_check"
+    unsaved = ("trial", "number")
 
     def __init__(self, trial: int, number: int) -> None:
         self.trial, self.number = trial, number
@@ -28,6 +28,7 @@ class Session(Stateful):
         self.reported = {"train": 0, "eval": 0}  # the frame of the last row of each kind
         self.policies: dict[str, dict[str, Any]] = {}  # best and last: weights, frame and return
         self.endless = False  # whether one of its evaluations has shown that an episode may never end
+        self.changed = False  # whether it has failed or may have reached the goal, and is yet to be reported
         self.next_goal_check = 0  # the earliest frame
 
     @property

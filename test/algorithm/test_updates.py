@@ -2,6 +2,7 @@
 
 import copy
 import math
+from operator import itemgetter
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from torch import distributions, nn
 
 from lab import Rollout, Sample, Transition
 from lab.algorithm.exploration import explore, explore_persistently
+from lab.compile.recording import mapped
 from lab.ops.distributions import FORBIDDEN
 from lab.ops.streams import Streams
 
@@ -75,7 +77,7 @@ def some_rollout(continuous=False):
 
 
 def rows(batch):
-    return [type(batch)(*(values[row] for values in batch)) for row in range(S)]
+    return [mapped(batch, torch.Tensor, itemgetter(row)) for row in range(S)]
 
 
 def taken(values, action):
@@ -165,7 +167,7 @@ def test_a2c_and_ppo(name, options, lam, continuous):
             descend((0.3 * (run(critic, steps.obs)[:, 0] - goal) ** 2 - gain).mean(), actor, critic)
     assert_same(algorithm.actor, actors)
     assert_same(algorithm.critic, critics)
-    assert name != "PPO" or algorithm.report([0])[0]["clip_fraction"] > 0
+    assert name != "PPO" or algorithm.setup.updater.metrics.take([0])[0]["clip_fraction"] > 0
 
 
 def test_self_imitation():
@@ -297,7 +299,7 @@ def test_a_truncated_step_bootstraps_from_its_true_last_observation(terminated, 
             Transition(frames[0], np.zeros((1, 1)), np.ones((1, 1)), *ends, frames[1], np.ones((1, 1)))
         )
     [rollout] = algorithm.memory.rollouts()
-    assert algorithm.assess(rollout).target[0, 0].item() == pytest.approx(target)
+    assert algorithm.policy_value.assess(rollout).target[0, 0].item() == pytest.approx(target)
 
 
 @pytest.mark.parametrize("alpha", [0.01, 50])
@@ -323,7 +325,7 @@ def test_recurrent_ppo_starts_each_round_from_the_policy_that_acted(net):
     def watched_update(batch):
         assert batch.first.any()
         assert_close(batch.log_prob.sort().values, torch.cat(acted[-12:], 1).sort().values)
-        policy = algorithm.policy_and_value(batch.obs, batch.state, batch.first)[0]
+        policy = algorithm.policy_value(batch.obs, batch.state, batch.first)[0]
         ratios.append((policy.log_prob(batch.action) - batch.log_prob).exp())
         return update(batch)
 

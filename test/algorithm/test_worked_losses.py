@@ -147,7 +147,7 @@ def test_a_reset_starts_nets_optimisers_and_alpha_afresh_but_not_near_the_end():
         (fresh - other).abs().mean() for other in (first, fresh.flip(0))
     ) > 0.05
     assert torch.equal(algorithm.targets.stack.params, algorithm.critics.stack.params) and (algorithm.alpha == 1).all()
-    assert not any(values.any() for stepper in algorithm.steppers() for values in stepper.moments.values())
+    assert not any(values.any() for stepper in group.agent.steppers for values in stepper.moments.values())
     assert (weights(advance(group, 30)) - fresh).abs().max() < 0.02 and algorithm.memory.ring.time == 50
 
 
@@ -196,7 +196,7 @@ def test_ppo_stops_each_session_at_its_own_target_kl_with_its_optimiser():
 
     def noting(batch):
         before, metrics = weights(group), update(batch)
-        history.append((algorithm._logged["approx_kl"].mean(1), (weights(group) != before).any(1)))
+        history.append((group.agent.updater.logged["approx_kl"].mean(1), (weights(group) != before).any(1)))
         return metrics
 
     algorithm.update = noting

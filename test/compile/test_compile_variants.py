@@ -1,5 +1,8 @@
 """A variant compiles as its parent does, or says why not. Either way it computes what its code says."""
 
+import functools
+import itertools
+import os
 import random
 import time
 import warnings
@@ -13,7 +16,9 @@ import variant_kit  # noqa: F401
 from group_kit import advance, hasty, start, weights
 
 import lab
+from lab.compile import compiler
 from lab.compile.arrays import compiled_on
+from lab.compile.checking import Stale
 
 SETTINGS = {"scale": 1.0}
 CALLS = 0
@@ -42,10 +47,10 @@ def test_traced_training_matches_eager(algorithm, env):
     for name in ("kl_ppo", "munchausen_dqn", "mean_sac", "awr", "rnd_ppo"):
         lab.load_spec(Path(__file__).parents[2] / "examples/variants.json", name)
     compiled, eager = (trained(algorithm, env, flag) for flag in (True, False))
-    assert compiled.agent.algorithm.compile_obstacle() is None
-    assert len(compiled.agent.algorithm.compiler.programs) >= 2
+    assert compiled.agent.compile_obstacle() is None
+    assert len(compiled.agent.updater.compiler.programs) >= 2
     torch.testing.assert_close(weights(compiled), weights(eager), atol=1e-4, rtol=0)
-    ours, theirs = (group.agent.algorithm.report([1])[0] for group in (compiled, eager))
+    ours, theirs = (group.agent.report([1])[0] for group in (compiled, eager))
     assert ours == pytest.approx(theirs, rel=1e-2, abs=1e-4)
 
 
@@ -96,6 +101,12 @@ FROZEN = {
     "slots": (lambda self, q: self.slotted.value, "value"),
     "resized": (lambda self, q: torch.sum(q.detach(), 2, out=torch.empty(0)), "resizes"),
     "print": (lambda self, q: print() or 1, "print|write"),
+    "bound method": (lambda self, q: self.beta(), r"beta.__self__.value"),
+    "partial": (lambda self, q: self.scaled(), r"scaled.args"),
+    "iterator": (lambda self, q: next(self.numbers), "numbers, a count"),
+    "iterator's method": (lambda self, q: self.following(), "following.__self__"),
+    "scheduler": (lambda self, q: self.scheduler.get_last_lr()[0], "scheduler._last_lr"),
+    "closure": (lambda self, q: self.closed(), "level"),
     "later branch": (lambda self, q: 1 if self.outside < 2 else 5, "outside"),
 }
 
@@ -104,6 +115,9 @@ FROZEN = {
 class Slotted:
     value: float = 0.0
 
+    def read(self):
+        return self.value
+
 
 def weighted_by(weight):
     @lab.register
@@ -111,7 +125,16 @@ def weighted_by(weight):
         def __init__(self, options, setup):
             super().__init__(options, setup)
             self.count, self.outside, self.seen, self.level, self.array = 0, 1, [], torch.zeros(()), np.zeros(1)
-            self.slotted = Slotted()
+            self.slotted, self.numbers, self.following = Slotted(), itertools.count(), itertools.count().__next__
+            self.beta, self.scaled = Slotted().read, functools.partial(sum, [0])
+            self.scheduler = torch.optim.lr_scheduler.StepLR(torch.optim.SGD([torch.zeros(1)], 1.0), 1, 0.5)
+            level = 0
+
+            def closed(more=0):
+                nonlocal level
+                return (level := level + more)
+
+            self.closed = closed
 
         def q_target(self, batch):
             return super().q_target(batch) + weight(self, self.actor(batch.obs))
@@ -122,6 +145,9 @@ def weighted_by(weight):
 def change_outside(algorithm):
     algorithm.outside += 1
     SETTINGS["scale"] += 1
+    algorithm.beta.__self__.value += 1
+    algorithm.scaled.args[0].append(algorithm.closed(1))
+    algorithm.scheduler.optimizer.step(), algorithm.scheduler.step()
     algorithm.slotted.value = algorithm.later = algorithm.outside
 
 
@@ -133,6 +159,65 @@ def test_what_tracing_would_freeze_runs_eagerly_and_is_named(name):
         compiled = trained(algorithm, "CartPole-v1", True, change_outside)
     eager = trained(algorithm, "CartPole-v1", False, change_outside)
     torch.testing.assert_close(weights(compiled), weights(eager), atol=1e-5, rtol=0)
+
+
+class Warming(lab.Head):
+    def __init__(self, counts):
+        super().__init__(2, per_action=True)
+        self.counts, self.heat = counts, 1.0
+
+    def forward(self, outputs):
+        self.heat += 0.01 * self.counts
+        return super().forward(outputs) / self.heat
+
+
+@pytest.mark.parametrize("counts", [True, False])
+def test_a_heads_own_attribute_is_guarded(counts):
+    def heat_up(algorithm):
+        for model in (model for net in (algorithm.actor, algorithm.target) for model in net.stack.models):
+            next(iter(model.heads.values())).heat += 1
+
+    lab.register(type("Heated", (lab.DQN,), {"build_actor": lambda self: self.setup.nets.actor(Warming(counts))}))
+    with pytest.warns(UserWarning, match=r"cannot be compiled, so this runs eagerly: it (changes|reads) Warming\.heat"):
+        compiled = trained("Heated", "CartPole-v1", True, heat_up)
+    eager = trained("Heated", "CartPole-v1", False, heat_up)
+    torch.testing.assert_close(weights(compiled), weights(eager), atol=1e-5, rtol=0)
+
+
+def test_a_program_that_differs_from_its_eager_call_is_never_used(monkeypatch):
+    class Faulty(compiler.Program):
+        def __call__(self, tensors):
+            return [values + 1 for values in super().__call__(tensors)]
+
+    monkeypatch.setattr(compiler, "Program", Faulty)
+    with pytest.warns(UserWarning, match="runs eagerly: its program gave other results than an eager call"):
+        faulty = trained("DQN", "CartPole-v1", True)
+    assert sorted(faulty.agent.updater.uncompiled) == ["act", "update"]
+    torch.testing.assert_close(weights(faulty), weights(trained("DQN", "CartPole-v1", False)), atol=1e-6, rtol=0)
+
+
+def test_recording_again_finds_what_no_guard_sees_and_changes_nothing(monkeypatch):
+    monkeypatch.setenv("BONUS", "1")
+    algorithm = weighted_by(lambda self, q: float(os.environ["BONUS"]))
+    checked, unchecked = (trained(algorithm, "CartPole-v1", True) for _ in range(2))
+    checked.verify()
+    assert torch.equal(weights(advance(checked, 9)), weights(advance(unchecked, 9)))
+    assert checked.agent.report([0, 1]) == unchecked.agent.report([0, 1])
+    monkeypatch.setenv("BONUS", "2")
+    with pytest.raises(Stale, match=r"Weighted.update no longer does what was compiled, from aten\.add"):
+        checked.verify()
+
+
+def test_an_array_function_is_recorded_again_too(monkeypatch):
+    def pay(_, state):
+        state += float(os.environ["BONUS"])
+
+    monkeypatch.setenv("BONUS", "1")
+    program = compiled_on(None, pay, [state := np.zeros(3)])
+    assert program() and program.verify() is None and state.tolist() == [1, 1, 1]
+    monkeypatch.setenv("BONUS", "2")
+    with pytest.raises(Stale):
+        program.verify()
 
 
 def test_reading_the_time_is_found():

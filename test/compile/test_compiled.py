@@ -76,9 +76,9 @@ def test_compiled_training_matches_eager_and_resumes_exactly(case):
     torch.testing.assert_close(weights(compiled), weights(eager), atol=2e-5, rtol=0)
     resumed = advance(started(case, True, halfway), 13)
     assert torch.equal(weights(resumed), weights(compiled))
-    ours, again, theirs = (group.agent.algorithm.report([1])[0] for group in (compiled, resumed, eager))
+    ours, again, theirs = (group.agent.report([1])[0] for group in (compiled, resumed, eager))
     assert ours == again == pytest.approx(theirs, rel=1e-2, abs=1e-4)
-    programs = [found.program for found in compiled.agent.algorithm.compiler.programs.values()]
+    programs = [found.program for found in compiled.agent.updater.compiler.programs.values()]
     assert len(programs) >= (1 if case == "Reinforce" or "BC" in case else 2)
     assert case in ("large images", "TQC") or all([type(part) for part in one.parts] == [Assembly] for one in programs)
 
@@ -175,7 +175,7 @@ def test_a_failed_compilation_costs_a_warning_and_changes_no_result(monkeypatch)
     monkeypatch.setattr("lab.compile.compiler.Program.__init__", lambda *_: 1 / 0)
     with pytest.warns(UserWarning, match="runs eagerly: compiling failed with ZeroDivisionError"):
         fallen_back = advance(started("PPO", True), 17)
-    assert {"act", "update"} <= set(fallen_back.agent.algorithm.uncompiled)
+    assert {"act", "update"} <= set(fallen_back.agent.updater.uncompiled)
     assert torch.equal(weights(fallen_back), weights(advance(started("PPO", False), 17)))
 
 

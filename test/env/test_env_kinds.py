@@ -83,8 +83,8 @@ def test_a_vector_env_teaches_the_true_values_and_no_reset_step(algorithm, memor
 
 def test_ppo_is_never_given_a_reset_step():
     group, seen = started("PPO", env_of("StepsVector")), []
-    algorithm, assess = group.agent.algorithm, group.agent.algorithm.assess
-    algorithm.assess = lambda rollout: seen.append((rollout.steps.obs, assess(rollout))) or seen[-1][1]
+    algorithm, assess = group.agent.algorithm, group.agent.algorithm.policy_value.assess
+    algorithm.policy_value.assess = lambda rollout: seen.append((rollout.steps.obs, assess(rollout))) or seen[-1][1]
     advance(group, 16)
     assert seen[0][0].max() == 3 and seen[0][1].obs.max() == 2
 

@@ -70,7 +70,7 @@ def test_actions_come_in_the_agents_units_and_observations_are_normalised_by_the
         "actions.push": [[0, 6], [0.75, 0]],
     }
     group = advance(start("BC", sampler(actions=actions, normalize_obs=True), demos=saved(steps)), 1)
-    assert_close(group.agent.memories[0].steps.action, [[0, -1, 1], [2, 0.5, -0.5]])
+    assert_close(group.agent.memories[0].demos.steps.action, [[0, -1, 1], [2, 0.5, -0.5]])
     assert_close(torch.cat([group.agent.observer.mean, group.agent.observer.std], 1)[:, :, 0], [[[1, 2, 4]] * 2] * 2)
 
 
@@ -163,13 +163,15 @@ def test_each_session_draws_its_own_samples_in_any_company(saved):
 
 
 def test_cloning_finds_an_episodes_end_from_the_next_observations(saved):
-    steps = start("BC", counter(), demos=saved()).agent.memories[0].steps
+    steps = start("BC", counter(), demos=saved()).agent.memories[0].demos.steps
     assert steps.first.tolist() == [True, False, False, True, False]
 
 
 def test_dones_at_the_envs_time_limit_are_not_terminations(saved):
     demos = saved({"obs": np.arange(5.0), "acts": [0] * 5, "rews": [1] * 5, "dones": [0, 0, 1, 0, 1]})
-    steps = start({"name": "DQN", "demo_share": 1}, counter() | {"max_t": 3}, demos=demos).agent.algorithm._demos.steps
+    steps = start(
+        {"name": "DQN", "demo_share": 1}, counter() | {"max_t": 3}, demos=demos
+    ).agent.algorithm.memory.demos.steps
     assert steps.obs.ravel().tolist() == [0, 1, 3, 4] and steps.terminated.tolist() == [False, False, False, True]
 
 

@@ -93,7 +93,8 @@ def test_a_users_memory_from_a_released_checkpoint_is_not_scaled_twice():
     group, _ = normalising("DQN", memory="RecentReplay")
     stored = copy.deepcopy(group.state_dict())
     stored["agent"]["actor"]["frames"] = {"__array__": torch.zeros(2, 1, 1, 1)}
-    stored["sessions"], stored["envs"] = [], {"copies": []}
+    stored["agent"]["algorithm"]["metrics"] = {"totals": {}}
+    stored |= {"sessions": [], "changed": [], "envs": {"copies": []}}
     state = upgrade_checkpoint({"format_version": 1, "group": stored}, group.spec, group.spaces)
     group.agent.load_state_dict(state["group"]["agent"])
     algorithm = group.agent.algorithm

@@ -72,7 +72,10 @@ def test_such_a_net_acts_with_the_common_weights_of_workers():
 
 def stored(agent, path, spec=None):
     content = {"spec": spec or agent.spec.to_dict(), "spaces": agent.spaces.to_dict(), "session": 0, "frame": 0}
-    save_tensors(path, content := content | {"return": None, "wrappers": {}, "endless": False} | agent.weights(0))
+    save_tensors(
+        path,
+        content := content | {"return": None, "wrappers": {}, "endless": False, "attributes": {}} | agent.weights(0),
+    )
     return SavedPolicy.from_content(content, str(path))
 
 

@@ -165,7 +165,7 @@ def test_lookahead_starts_from_weights_that_were_loaded():
 def test_the_learning_rate_follows_its_scheduler():
     net = {"optim_spec": {"lr": 0.1}, "lr_scheduler_spec": {"name": "LinearToZero", "frame": 32}}
     group = advance(start(hasty("DQN"), net=net), 16)
-    assert group.agent.algorithm.report([0])[0]["lr"] == pytest.approx(0.05)
+    assert group.agent.report([0])[0]["lr"] == pytest.approx(0.05)
     assert not torch.equal(weights(group), frozen := weights(advance(group, 16)))
     assert torch.equal(weights(advance(group, 16)), frozen)
 

@@ -172,7 +172,7 @@ def test_schedules_go_on_from_where_they_stopped(tmp_path):
     group = new_group(resolve(small_spec("DQN", None, {"agent.algorithm.explore_var_spec": decay})))
     while group.frame < 600:
         group.step()
-    assert through_a_file(group, tmp_path).agent.algorithm.report([0])[0]["explore_var"] == pytest.approx(0.46)
+    assert through_a_file(group, tmp_path).agent.report([0])[0]["explore_var"] == pytest.approx(0.46)
 
 
 def test_an_env_that_does_not_repeat_starts_a_new_episode_and_the_old_one_is_truncated(tmp_path):

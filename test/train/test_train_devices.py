@@ -63,7 +63,7 @@ def test_updates_stay_on_the_device_never_wait_for_it_and_match_the_cpu_eagerly_
         group = trained(case, device=card.device, compiled=compiled)
         assert group.agent.algorithm.opt_steps.min() >= 2
         assert all(net.stack.params.device == card.device for net in group.agent.nets.built)
-        assert (set(waits), card.replays > 0, group.agent.algorithm.uncompiled) == ({0}, compiled, [])
+        assert (set(waits), card.replays > 0, group.agent.updater.uncompiled) == ({0}, compiled, [])
         torch.testing.assert_close(parameters(group).cpu(), parameters(on_cpu), atol=2e-5, rtol=0)
 
 

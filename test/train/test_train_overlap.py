@@ -29,7 +29,7 @@ def test_each_round_is_collected_by_the_policy_before_the_last_and_the_ratio_kno
     update = algorithm.update
 
     def watched(batch):
-        log_prob = algorithm.policy_and_value(batch.obs)[0].log_prob(batch.action)
+        log_prob = algorithm.policy_value(batch.obs)[0].log_prob(batch.action)
         seen.append((algorithm.actor.stack.params.clone(), (log_prob - batch.log_prob).abs().max()))
         return update(batch)
 

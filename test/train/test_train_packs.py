@@ -178,13 +178,13 @@ def test_a_users_options_stay_plain_unless_they_ask_and_its_state_is_split_by_wh
     advance(pack, 20)
     assert type(algorithm.options.gamma) is type(algorithm.setup.net.clip_grad_val) is float
     with pytest.raises(RowsDiffer):
-        _ = algorithm.setup.net.optim_spec
+        float(algorithm.setup.net.optim_spec.lr)
     second = states(pack)[1]["agent"]["algorithm"]
     assert second["support"].tolist() == [0, 1, 2, 3] and second["notes"] == [0, 0]  # as long as the rows, by chance
     assert torch.equal(second["seen"], algorithm.seen[2:])
     assert_close(weights(pack)[2:], weights(advance(started(specs[1:]), 20)))
     algorithm.support += algorithm.seen.sum()
-    with pytest.raises(RowsDiffer, match=r"Own\.support does not lead"):
+    with pytest.raises(RowsDiffer, match=r"algorithm\.support does not lead"):
         states(pack)
 
 

@@ -111,7 +111,7 @@ def test_another_process_moves_the_common_weights_and_optimiser_state(algorithm,
     assert process.exitcode == 0
 
     alone = advance(start(hasty(algorithm), sessions=[1], meta={"distributed": mode}, net=SMALL), 16)
-    for ours, theirs in zip(group.agent.algorithm.steppers(), alone.agent.algorithm.steppers(), strict=True):
+    for ours, theirs in zip(group.agent.steppers, alone.agent.steppers, strict=True):
         assert_close(ours.params, theirs.params)
         assert_close(ours.moments["mean"], theirs.moments["mean"])
     assert torch.equal(weights(group), before) == (mode == "synced")  # a synced worker catches up at its own step

@@ -1,0 +1,126 @@
+"""Runs an algorithm's updates: from a loss to a step of the optimisers, compiled if that is on, and logged."""
+
+from collections.abc import Callable, Sequence
+from itertools import islice
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from lab.compile.compiler import Compiler
+from lab.core.state import State, Stateful
+from lab.net.noise import Noise
+from lab.ops.streams import Streams
+
+Metrics = dict[str, Tensor]
+"""What `update` returns: tensors that lead with the session axis. Each is logged as its mean."""
+Update = Callable[..., Metrics]
+_TAKEN = {"trial", "session", "frame", "opt_step", "wall_t", "episodes", "return", "length", "env_return", "lr"}
+
+
+class Learner(Protocol):
+    """What `descend` trains."""
+
+    stepper: Any
+
+    @property
+    def leaves(self) -> list[Tensor]: ...
+    def flatten(self, grads: Sequence[Tensor]) -> Tensor: ...
+    def step(self, grad: Tensor, where: Tensor | None = None) -> None: ...
+
+
+def descend(loss: Tensor, nets: Sequence[Learner], sessions: int, together: bool, where: Tensor | None) -> None:
+    """If `together`, the first net's limit on its gradient holds for those of all as one vector."""
+    if not loss.dim() or loss.shape[0] != sessions:
+        raise ValueError(f"the loss has shape {tuple(loss.shape)}, without the session axis. Leave out .mean().")
+    leaves, total = [leaf for net in nets for leaf in net.leaves], loss.sum().div(loss.numel() // sessions)
+    found = iter(torch.autograd.grad(total, leaves, materialize_grads=True))
+    grads = [net.flatten(list(islice(found, len(net.leaves)))) for net in nets]
+    if together and len(nets) > 1 and (limit := nets[0].stepper.clip):
+        squares = torch.stack([grad.view(sessions, -1).square().sum(1, keepdim=True) for grad in grads]).sum(0)
+        excess = (squares.sqrt() * (1 / limit)).clamp(min=1)
+        grads = [(grad.view(sessions, -1) / excess).view_as(grad) for grad in grads]
+    for net, grad in zip(nets, grads, strict=True):
+        net.step(grad, where)
+
+
+class MetricLog(Stateful):
+    """Averages what updates report, between log rows. It sums on the device, within each update, so nothing waits."""
+
+    stored = ""
+
+    def __init__(self, sessions: int, device: torch.device) -> None:
+        self.sessions, self.device = sessions, device
+        self.totals: dict[str, Tensor] = {}  # [S, 2]: the sum, and how many values are in it
+
+    def add(self, metrics: Metrics, rows: slice) -> None:
+        for name, values in metrics.items():
+            values = values.detach()[rows if len(values) > 1 else slice(None)]
+            total, count = self._totals(name)[rows].unbind(1)
+            total += values.reshape(len(values), -1).sum(1, dtype=torch.float32)
+            count += values[0].numel()
+
+    def take(self, sessions: list[int]) -> list[dict[str, float]]:
+        """The means of these sessions' metrics, which then start afresh. One that has had no update has none."""
+        means: list[dict[str, float]] = [{} for _ in sessions]
+        rows = slice(None) if sessions == list(range(self.sessions)) else sessions
+        for name, totals in self.totals.items():
+            for mean, (value, count) in zip(means, totals[rows].tolist(), strict=True):
+                if count:
+                    mean[name] = value / count
+            totals[rows] = 0
+        return means
+
+    def state_dict(self) -> State:
+        totals = {name: values.tolist() for name, values in self.totals.items()}
+        return {"sessions": [{name: totals[name][row] for name in totals} for row in range(self.sessions)]}
+
+    def load_state_dict(self, state: State) -> None:
+        """Each sum stays where it is, since a compiled update holds its address."""
+        for name in dict.fromkeys([*self.totals, *(name for session in state["sessions"] for name in session)]):
+            sums = [session.get(name, [0, 0]) for session in state["sessions"]]
+            self._totals(name).copy_(torch.tensor(sums, dtype=torch.float64))
+
+    def _totals(self, name: str) -> Tensor:
+        if name not in self.totals:
+            if name in _TAKEN:
+                raise ValueError(f"update returned {name!r}, which is a column of the lab's own. Use another name.")
+            self.totals[name] = torch.zeros(self.sessions, 2, dtype=torch.float64, device=self.device)
+        return self.totals[name]
+
+
+class Updater(Stateful):
+    def __init__(self, random: Streams, noise: Noise) -> None:
+        self.random, self.noise, self.metrics = random, noise, MetricLog(len(random), random.device)
+        self.logged: Metrics = {}
+        """What the present update has passed to `log`."""
+        self.rows = slice(None)
+        """The sessions whose round this is."""
+        self.compiler: Compiler | None = None
+        self.uncompiled: list[str] = []
+        """The methods that have turned out not to be traceable."""
+
+    def compiled(self, method: Update, *arguments: Any) -> Metrics:
+        """Calls a method that maps tensors to a dict of them, through a compiled program if that is on."""
+        compiler = self.compiler
+        # A round of whole episodes has random numbers of its own, and another length each time.
+        return compiler(method, *arguments) if compiler and compiler.random is self.random else method(*arguments)
+
+    def run(self, update: Update, *arguments: Any) -> Metrics:
+        return self.compiled(self._logging, update, *arguments)
+
+    def run_each(self, update: Update, batch_of: Callable[..., Any], data: Any, picks: Tensor) -> None:
+        """`run(update, batch_of(data, pick))` for each pick along the first axis, as one call of a compiled program."""
+        assert self.compiler
+        self.compiler.repeat(self._on_batch, (batch_of, update, data), picks)
+
+    def _on_batch(self, batch_of: Callable[..., Any], update: Update, data: Any, pick: Tensor) -> Metrics:
+        self._logging(update, batch_of(data, pick))
+        return {}
+
+    def _logging(self, update: Update, *arguments: Any) -> Metrics:
+        with self.noise.on(self.random):
+            metrics = update(*arguments) | self.logged
+        self.logged.clear()
+        self.metrics.add(metrics, self.rows)
+        return metrics

@@ -1,0 +1,203 @@
+"""Whatever data an algorithm, a memory or a head keeps comes back at a resume, in a pack and in a policy."""
+
+import copy
+import enum
+import io
+import itertools
+import logging
+from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from group_kit import advance, hasty, raw_spec, start, weights
+from hypothesis import given
+from hypothesis import strategies as st
+from resume_kit import small_spec
+
+import lab
+import lab.cli
+from lab.core.row_values import RowsDiffer
+from lab.core.state import Stateful, capture, restore
+from lab.env.inspection import spaces_of
+from lab.spec.load import spec_from_dict
+from lab.train.group import SessionGroup
+
+Pair = namedtuple("Pair", "a b")
+
+
+class Phase(enum.Enum):
+    EARLY, LATE = 1, 2
+
+
+@dataclass(frozen=True, slots=True)
+class Point:
+    x: object
+
+
+@dataclass
+class Tally:
+    steps: int = 0
+    seen: list = field(default_factory=list)
+
+    def add(self):
+        self.steps += 1
+        self.seen.append(Point(self.steps))
+
+
+def through_a_file(saved):
+    torch.save(saved, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+LEAVES = st.one_of(
+    *(st.none(), st.booleans(), st.integers(-(2**70), 2**70), st.floats(allow_nan=False), st.text("ab_"), st.binary()),
+    *(st.sampled_from(Phase), st.dates(), st.datetimes(), st.timedeltas(), st.fractions()),
+    *(st.integers(0, 99).map(np.int16), st.floats(0, 1).map(np.float32), st.dates().map(np.datetime64)),
+)
+KEYS = st.recursive(LEAVES, lambda inner: st.tuples(inner, inner) | st.frozensets(inner, max_size=1), max_leaves=3)
+
+
+def containers(inner):
+    dicts, lists = st.dictionaries(KEYS, inner, max_size=3), st.lists(inner, max_size=3)
+    kinds = (lists.map(tuple), lists.map(lambda items: deque(items, 5)), dicts.map(OrderedDict), inner.map(Point))
+    return st.one_of(dicts, lists, *kinds, st.builds(Pair, inner, inner), st.lists(KEYS, max_size=3).map(Counter))
+
+
+@given(st.recursive(LEAVES | st.sets(KEYS, max_size=1), containers, max_leaves=8))
+def test_plain_data_comes_back_as_it_was_with_its_types(value):
+    again = restore(None, through_a_file(capture(value)))
+    assert again == value and repr(again) == repr(value)
+
+
+def test_state_is_found_behind_methods_closures_and_references_back():
+    class Owner(Stateful):
+        def __init__(self):
+            count = 0
+
+            def bump():
+                nonlocal count
+                count += 1
+                return count
+
+            self.bump, self.add, self.note = bump, Tally().add, partial(list.append, [])
+            self.by_key, self.friend = defaultdict(lambda: defaultdict(int)), Tally(seen=[self])
+            self.log, self.square = logging.getLogger("x"), lambda x: x * x
+
+    before, after = Owner(), Owner()
+    before.bump(), before.add(), before.note(3)
+    before.by_key[1, 2][b"x"] += 1
+    after.load_state_dict(through_a_file(before.state_dict()))
+    after.by_key[1, 2][b"y"] += 2
+    assert (after.bump(), after.add.__self__, after.note.args) == (2, Tally(1, [Point(1)]), ([3],))
+    assert after.by_key == {(1, 2): {b"x": 1, b"y": 2}} and after.friend.seen == [after] and after.square(3) == 9
+
+
+@lab.register
+class Counting(lab.DQN):
+    def __init__(self, options, setup):
+        super().__init__(options, setup)
+        self.counter, self.frames, self.tally, self.by_pair = Counter(), set(), Tally(), {}
+        self.rate = options.gamma
+
+    def observe(self, transition):
+        self.counter["frames"] += 1
+        self.frames.add(self.frame)
+        self.tally.add()
+        self.by_pair[0, 1] = self.by_pair.get((0, 1), 0) + 1
+        return super().observe(transition)
+
+
+def test_counters_sets_dataclasses_and_tuple_keys_go_on_after_a_resume():
+    first, second = advance(start(hasty("Counting")), 30), start(hasty("Counting") | {"gamma": 0.5})
+    second.start(through_a_file(first.state_dict()))
+    algorithm = advance(second, 30).agent.algorithm
+    counts = algorithm.counter["frames"], len(algorithm.frames), algorithm.tally.steps, algorithm.by_pair[0, 1]
+    assert counts == (60, 60, 60, 60) and algorithm.tally.seen == list(map(Point, range(1, 61)))
+    assert algorithm.rate == 0.5  # it was copied from the spec, and never changed
+
+
+def test_data_that_may_mix_the_rows_takes_a_pack_apart():
+    specs = {trial: spec_from_dict(raw_spec(hasty("Counting")), {"meta.seed": trial}) for trial in range(2)}
+    (pack := SessionGroup(specs, spaces_of(specs[0]), [0, 1])).start()
+    assert len(dict(pack.trial_states())) == 2
+    with pytest.raises(RowsDiffer, match=r"algorithm\.counter does not lead"):
+        dict(advance(pack, 1).trial_states())
+
+
+def test_what_cannot_be_saved_is_refused_before_training(tmp_path):
+    @lab.register
+    class Hiding(lab.DQN):
+        def __init__(self, options, setup):
+            super().__init__(options, setup)
+            self.tally = Tally(seen=[itertools.count()])
+
+    with pytest.raises(lab.SpecError, match=r"Hiding\.tally\.seen holds a count.*unsaved = \('tally',\) to Hiding"):
+        lab.run(small_spec("Hiding"), data_dir=tmp_path)
+    assert list(tmp_path.iterdir()) == []
+    lab.register(type("Hiding", (Hiding,), {"unsaved": ("tally",)}))
+    assert "tally" not in start("Hiding").agent.algorithm.state_dict()
+
+
+@lab.register
+class Habit(lab.DQN):
+    """Each session comes to favour another action. The table is as long as the sessions by chance."""
+
+    def __init__(self, options, setup):
+        super().__init__(options, setup)
+        self.habit, self.table = torch.zeros(setup.sessions, 1, 2), torch.tensor([1e3, 1e3])
+        self.own = torch.nn.functional.one_hot(torch.arange(setup.sessions) % 2, 2).unsqueeze(1)
+
+    def update(self, batch):
+        self.habit += self.own
+        return super().update(batch)
+
+    def greedy(self, outputs):
+        return (outputs + self.habit * self.table).argmax(-1)
+
+
+@pytest.mark.slow
+def test_a_saved_policy_acts_on_what_the_algorithm_learned_in_an_export_too(tmp_path):
+    run = lab.run(small_spec("Habit", changes={"meta.cores": 1}), data_dir=tmp_path)
+    observations = np.random.default_rng(0).normal(size=(20, 4)).astype(np.float32)
+    for session in (0, 1):
+        policy = lab.load_policy(run.path, session=session)
+        assert {int(policy.act(one)) for one in observations} == {session}
+    assert lab.cli.run([str(run.path), "export", "--session", "1"]) == 0
+    program = torch.export.load(next(run.path.rglob("*.pt2"))).module()
+    assert program(torch.from_numpy(observations)).tolist() == [1] * 20
+
+
+@lab.register
+class KeepingDQN(lab.DQN):
+    def step_columns(self, outputs, action):
+        return {"twice": 2.0 * action, "q": outputs}
+
+    def update(self, batch):
+        self.log(gap=(batch.columns["twice"] - 2 * batch.action).abs() + (batch.columns["q"].shape[-1] - 2))
+        return super().update(batch)
+
+
+@lab.register
+class KeepingPPO(lab.PPO):
+    def step_columns(self, outputs, action):
+        return {"log_prob": self.distribution(outputs).log_prob(action)}
+
+    def policy_loss(self, policy, ratio, batch):
+        self.log(gap=(batch.columns["log_prob"] - batch.log_prob).abs())
+        return super().policy_loss(policy, ratio, batch)
+
+
+@pytest.mark.filterwarnings("error:meta.compile")
+@pytest.mark.parametrize(
+    ("name", "agent"),
+    [("KeepingDQN", {"memory": {"name": "PrioritizedReplay", "n_step": 2, "max_size": 12}}), ("KeepingPPO", {})],
+)
+def test_a_column_comes_back_with_its_own_step_compiled_and_after_a_resume(name, agent):
+    whole, resumed = (start(hasty(name), {"name": "CartPole-v1", "num_envs": 2}, **agent) for _ in range(2))
+    whole.agent.compile(), resumed.agent.compile()
+    resumed.start(copy.deepcopy(advance(whole, 13).state_dict()))
+    assert torch.equal(weights(advance(resumed, 20)), weights(advance(whole, 20)))
+    assert [row["gap"] for row in resumed.agent.report([0, 1])] == pytest.approx([0, 0], abs=1e-6)
