@@ -75,7 +75,7 @@ def _check_agent(spec: Spec, findings: Findings, resuming: bool) -> Agent:
         from lab.train.warm_start import check_initial_weights
 
         check_initial_weights(agent)
-    if findings.has_gaps and not agent.algorithm.skips_idle:
+    if findings.has_gaps and not agent.algorithm.skips_absent:
         raise SpecError(f"agent.algorithm.name: {CANNOT_SKIP}")
     if spaces.form == "duel":
         check_self_play(agent)
@@ -84,6 +84,7 @@ def _check_agent(spec: Spec, findings: Findings, resuming: bool) -> Agent:
     if spec.session_frames < (needed := agent.algorithm.first_update_frame):
         text = f"env.max_frame: the first update comes at frame {needed:,}, so this run learns nothing. Raise it."
         warn(spec.source, text)
+    agent.state_dict()  # it refuses what a checkpoint cannot hold
     if not resuming:
         for fault in agent.algorithm.faults():
             raise SpecError(fault)
