@@ -56,7 +56,7 @@ def _explain(error: ValidationError, path: str) -> str:
         return f"{where}: {_with_home(first['ctx']['key'], first['msg'], where)}"
     wanted = [_reworded(problem["msg"]) for problem in error.errors() if _place(problem, path) == where]
     message = ", or ".join(dict.fromkeys([wanted[0], *(text.removeprefix("should be ") for text in wanted[1:])]))
-    ending = "" if message.endswith((".", "?")) else f" (it is {shown(first['input'])})."
+    ending = "" if message.endswith((".", "?")) else f" (it is {as_json(first['input'])})."
     return f"{where}: {message}{ending}{hint(where)}"
 
 
@@ -65,7 +65,7 @@ def hint(path: str) -> str:
     return f" {_HINTS[path]}" if path in _HINTS else ""
 
 
-def shown(value: Any) -> str:
+def as_json(value: Any) -> str:
     """A value as it would be written in the spec."""
     return f"{json.dumps(value, ensure_ascii=False, default=str):.80}"
 

@@ -19,7 +19,7 @@ from lab.net.base import takes_default_init
 from lab.net.options import CriticOptions, SharedBodyOptions, TrainingOptions
 from lab.spec.env_options import EnvOptions
 from lab.spec.imports import locate_imports, run_imports
-from lab.spec.messages import hint, shown, unknown_key, validate
+from lab.spec.messages import as_json, hint, unknown_key, validate
 from lab.spec.meta_options import MetaOptions, StudyOptions
 from lab.spec.plain import walk
 from lab.spec.released import complete_saved, earlier_defaults
@@ -174,7 +174,7 @@ def _demos(source: Any, algorithm: Choice) -> str | None:
     if source is not None and not (isinstance(source, str) and source.strip()):
         raise SpecError(
             f"agent.demos: should be a Minari dataset's id or path, or an .npz, HDF5, CSV or Parquet file "
-            f"(it is {shown(source)})."
+            f"(it is {as_json(source)})."
         )
     if source and not issubclass(algorithm.cls, OffPolicy):
         raise SpecError(
@@ -230,7 +230,7 @@ def _block(value: Any, path: str, keys: tuple[str, ...] = ()) -> dict[str, Any]:
     if value is None:
         return {}
     if not isinstance(value, dict):
-        raise SpecError(f"{path or 'the spec'}: should be a block of keys (it is {shown(value)}).{hint(path)}")
+        raise SpecError(f"{path or 'the spec'}: should be a block of keys (it is {as_json(value)}).{hint(path)}")
     for key in (key for key in value if keys and key not in keys):
         fix = f"Did you mean 'agent.{key}'?" if key in (*AGENT_KEYS, "demos") else suggest(key, keys)
         raise unknown_key(path, key, fix)

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import json
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,6 +10,7 @@ from typing import Any
 
 from lab.core.errors import SpecError, blaming, suggest, warn
 from lab.spec.load import with_values
+from lab.spec.messages import as_json
 from lab.spec.meta_options import MAX_TRIALS, PBT, SearchOptions
 from lab.spec.packing import pack_key
 from lab.spec.plain import search_leaves
@@ -241,8 +241,8 @@ def _check_values(spec: Spec, space: SearchSpace) -> None:
             own = {dimension.path: value}
             problem = _problem(spec, space, own)
             if problem and all(_problem(spec, space, others | own) for others in (typical, *partners)):
-                shown = f"{value:.12g}" if isinstance(value, float) else json.dumps(value, default=str)[:80]
-                raise SpecError(f"search.{dimension.path}: cannot be {shown}: {problem}")
+                text = f"{value:.12g}" if isinstance(value, float) else as_json(value)
+                raise SpecError(f"search.{dimension.path}: cannot be {text}: {problem}")
 
 
 def _check_population(spec: Spec, space: SearchSpace, options: PBT) -> None:
