@@ -62,8 +62,9 @@ class Replay(RingMemory):
 
     def draw(self, random: Streams) -> np.ndarray:
         ring, envs = self.ring, self.setup.envs
-        steps = (random.fractions(self.options.batch_size) * ((ring.time - ring.oldest) * envs)).astype(np.int64)
-        return self.without_absent(self.with_newest(steps + ring.oldest * envs), random)
+        oldest = ring.oldest
+        steps = (random.fractions(self.options.batch_size) * ((ring.time - oldest) * envs)).astype(np.int64)
+        return self.without_absent(self.with_newest(steps + oldest * envs if oldest else steps), random)
 
     def without_absent(self, steps: np.ndarray, random: Streams) -> np.ndarray:
         """Draws again in place of each step that its agent was away for."""

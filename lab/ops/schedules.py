@@ -1,6 +1,7 @@
 """Values and learning rates as functions of the frame."""
 
 import math
+from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
 import torch
@@ -187,8 +188,10 @@ class Schedules(dict[str, Any]):
         self.moving = {name: one for name, one in blocks.items() if getattr(one, "name", None) != "no_decay"}
         self.levels = {name: self._at(block, 0) for name, block in blocks.items()}
         """The same as numbers, or as arrays `[S, 1]`."""
+        self.setters: dict[str, Callable[[float], Any]] = {}
         for name, level in self.levels.items():
             values = torch.tensor(level, dtype=torch.float32, device=device)
+            self.setters[name] = values.numpy().fill if device.type == "cpu" else values.fill_  # NumPy's is far quicker
             self[name] = RowNumber(values[:, 0]) if values.ndim else values
 
     def move_to(self, frame: int) -> None:
@@ -199,7 +202,7 @@ class Schedules(dict[str, Any]):
                     self[name].values.copy_(torch.as_tensor(self.levels[name])[:, 0], non_blocking=True)
             elif (level := block.at(frame, self.max_frame)) != self.levels[name]:
                 self.levels[name] = level
-                self[name].fill_(level)
+                self.setters[name](level)
 
     def _at(self, block: Schedule | RowBlocks, frame: int) -> Column:
         return evaluated(block, lambda one: one.at(frame, self.max_frame))

@@ -165,7 +165,7 @@ def test_a_saved_policy_acts_on_what_the_algorithm_learned_in_an_export_too(tmp_
     for session in (0, 1):
         policy = lab.load_policy(run.path, session=session)
         assert {int(policy.act(one)) for one in observations} == {session}
-    assert lab.cli.run([str(run.path), "export", "--session", "1"]) == 0
+    assert lab.cli.main([str(run.path), "export", "--session", "1"]) == 0
     program = torch.export.load(next(run.path.rglob("*.pt2"))).module()
     assert program(torch.from_numpy(observations)).tolist() == [1] * 20
 

@@ -5,6 +5,7 @@ import gc
 import json
 import os
 import sys
+import time
 
 import numpy as np
 import pretend_gpu
@@ -14,11 +15,15 @@ from pretend_gpu import with_pretend_gpu
 from speed_kit import make_group, parameters, run_steps
 
 import lab
+from lab.agent import Agent
 from lab.compile.cuda_graph import CudaGraph
 from lab.core.state import capture, restore
+from lab.env.inspection import spaces_of
+from lab.spec.resolve import resolve
 from lab.store.checkpoints import moved_to
 from lab.store.trial_record import is_settled
 from lab.train.footprint import measure
+from lab.train.group import SessionGroup
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:meta.compile")]
 CARTPOLE, PENDULUM = {"name": "CartPole-v1", "num_envs": 2}, {"name": "Pendulum-v1", "num_envs": 2}
@@ -52,8 +57,10 @@ def test_updates_stay_on_the_device_never_wait_for_it_and_match_the_cpu_eagerly_
     card, on_cpu, waits = pretend_gpu.card, trained(case), []
 
     def counting_waits(method, *arguments):
-        before, result = card.waits, method(*arguments)
-        waits.append(card.waits - before)
+        programs = getattr(arguments[0].setup.updater.compiler, "programs", ())
+        known, before, result = len(programs), card.waits, method(*arguments)
+        if len(programs) == known:  # a new program is held against an eager call, once
+            waits.append(card.waits - before)
         return result
 
     for name in ("optimize", "optimize_each"):
@@ -237,3 +244,59 @@ def test_a_spawned_worker_trains_on_the_gpu(tmp_path, monkeypatch, no_report):
 def test_a_real_gpu_trains_and_resumes(case, compile, tmp_path):
     run = lab.resume(lab.run(spec_of(case, 200, compile=compile), data_dir=tmp_path).path, {"env.max_frame": 300})
     assert (outcome(run)[0], run.train["frame"].max()) == ("cuda", 300)
+
+
+@pytest.mark.filterwarnings("default:meta.compile")
+@with_pretend_gpu
+def test_a_scalar_on_the_host_is_not_frozen_into_a_graph():
+    @lab.register
+    class Scaled(lab.DQN):
+        def __init__(self, options, setup):
+            super().__init__(options, setup)
+            self.scale = torch.ones(())
+
+        def train(self, batch):
+            self.scale += 1
+            return super().train(batch)
+
+        def q_loss(self, q, target):
+            return super().q_loss(q, target) * self.scale
+
+    def run(compiled):
+        agent = {"algorithm": {"name": "Scaled", **REPLAY}, "net": {"optim_spec": {"name": "SGD"}}}
+        (group := make_group(agent, CARTPOLE, device=pretend_gpu.card.device, compiled=compiled)).start()
+        return parameters(run_steps(group, 16)).cpu()
+
+    with pytest.warns(UserWarning, match="Scaled.update cannot be compiled.*reads a tensor on the CPU"):
+        torch.testing.assert_close(run(True), run(False), atol=1e-6, rtol=0)
+
+
+@with_pretend_gpu
+def test_with_overlap_the_other_thread_stands_still_during_a_capture(monkeypatch):
+    busy, seen, capture_graph = set(), [], CudaGraph.__init__
+
+    def marked(name):
+        method = getattr(Agent, name)
+
+        def call(*arguments):
+            busy.add(name)
+            time.sleep(0.005)
+            try:
+                return method(*arguments)
+            finally:
+                busy.remove(name)
+
+        return call
+
+    def capturing(*arguments):
+        time.sleep(0.02)
+        seen.append(set(busy))
+        capture_graph(*arguments)
+
+    for name in ("act", "observe"):
+        monkeypatch.setattr(Agent, name, marked(name))
+    monkeypatch.setattr(CudaGraph, "__init__", capturing)
+    spec = resolve({"agent": {"algorithm": {"name": "SAC", **REPLAY}}, "env": PENDULUM, "meta": {"overlap": True}})
+    (group := SessionGroup(spec, spaces_of(spec), [0], device=pretend_gpu.card.device, compiled=True)).start()
+    run_steps(group, 12).overlap.finish()
+    assert {"act"} in seen and {"observe"} in seen and {"act", "observe"} not in seen
