@@ -83,16 +83,19 @@ class Spec:
         for at, block in self.blocks():
             key, fields = path.removeprefix(f"{at}."), type(block).model_fields
             if path.startswith(f"{at}.") and key.partition(".")[0] in fields:
-                given = block.model_dump(mode="json")
+                given = block.model_dump()
                 value = pydash.get(given, key)
                 pydash.unset(given, (left_out or path).removeprefix(f"{at}."))
                 with contextlib.suppress(ValidationError):  # a default may follow other keys, so only its model knows
                     given = over_defaults(given, {name: x for name, x in self.defaults[at].items() if name in fields})
-                    return bool(pydash.get(block.model_validate(given).model_dump(mode="json"), key) == value)
+                    return bool(pydash.get(block.model_validate(given).model_dump(), key) == value)
                 return False
-        # What is left names a component or a whole block, or is not in this spec.
-        at, _, key = path.rpartition(".")
-        return bool(pydash.get(self.to_dict(), path) == self.defaults.get(at, {}).get(key))
+        part, _, key = path.removeprefix("agent.").partition(".")
+        if part not in AGENT_KEYS or not (choice := getattr(self, part)):
+            return not (path == "agent.demos" and self.demos)
+        if not key:
+            return all(self.is_default(f"{path}.{name}") for name in _block(choice, AGENT_KEYS[part]))
+        return key != AGENT_KEYS[part] or choice.name == self.defaults[f"agent.{part}"].get(key)
 
     def default_paths(self, *blocks: str) -> list[str]:
         """The keys of these blocks that hold their defaults."""
