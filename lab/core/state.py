@@ -38,12 +38,7 @@ _AS_TEXT: dict[type, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
     datetime.timedelta: (lambda x: (x.days, x.seconds, x.microseconds), lambda x: datetime.timedelta(*x)),
     **{kind: (str, kind) for kind in (complex, Decimal, Fraction)},
     **{kind: (str, kind.fromisoformat) for kind in (datetime.date, datetime.time)},
-    datetime.datetime: (
-        lambda x: (str(x), x.fold, getattr(x.tzinfo, "key", None)),
-        lambda x: datetime.datetime.fromisoformat(x[0]).replace(
-            fold=x[1], **{"tzinfo": ZoneInfo(x[2])} if x[2] else {}
-        ),
-    ),
+    datetime.datetime: (lambda x: (str(x), x.fold, getattr(x.tzinfo, "key", None)), lambda x: _datetime(*x)),
 }
 _holders: ContextVar[tuple[int, ...]] = ContextVar("holders", default=())
 
@@ -323,8 +318,13 @@ def _class(name: str) -> type:
     return next((cls for cls in reversed(found) if cls.__module__ == module), found[-1])
 
 
-def _subclasses(cls: type) -> Iterator[type]:
-    for subclass in type.__subclasses__(cls):
+def _datetime(text: str, fold: int, zone: str | None) -> datetime.datetime:
+    moment = datetime.datetime.fromisoformat(text)
+    return moment.replace(fold=fold, tzinfo=ZoneInfo(zone) if zone else moment.tzinfo)
+
+
+def _subclasses(cls: Any) -> Iterator[type]:
+    for subclass in list[type](type.__subclasses__(cls)):
         yield subclass
         yield from _subclasses(subclass)
 

@@ -41,7 +41,7 @@ class Replay(RingMemory):
 
     Options: ClassVar[type[Options]] = ReplayOptions
     scales_rewards = skips_absent = True
-    unsaved = ("compiled", "reader", "finals")
+    unsaved: ClassVar[tuple[str, ...]] = ("compiled", "reader", "finals")
     options: ReplayOptions
     compiled = False
 

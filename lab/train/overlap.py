@@ -29,7 +29,7 @@ OWN_STATE = "{name} changes its attributes as it acts, and acting and learning c
 def check_overlap(agent: Agent) -> None:
     algorithm, name = agent.algorithm, agent.spec.algorithm.name
     before, shape = copied(agent.learned()), (algorithm.setup.sessions, algorithm.setup.envs)
-    frames = np.zeros((*shape, agent.spaces.observations.frame_size), agent.spaces.observations.dtype)
+    frames: np.ndarray = np.zeros((*shape, agent.spaces.observations.frame_size), agent.spaces.observations.dtype)
     with torch.no_grad():
         outputs = agent.new_actor(shape[1]).outputs(frames, np.ones(shape, bool))
         algorithm.act(outputs, algorithm.random)
