@@ -1,42 +1,37 @@
 """Runs a pack, which is one trial or several that share a batch: a worker process for each group of sessions.
 
-Only `dev` trains in the caller's process, for debuggers. Elsewhere a crash takes down nothing that cannot be restarted.
+It is the same on this machine and on a Ray worker. Only `dev` trains in the caller's process, for debuggers. Elsewhere
+a crash takes down nothing that cannot be restarted.
 """
 
 import contextlib
-import logging
-import math
 import os
 import signal
 import sys
 import threading
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
+from functools import partial
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
 from lab.agent import Agent
-from lab.core.processes import end_child, how_it_ended, torch_threads
+from lab.core.processes import end_child, how_it_ended, start_child, torch_threads
 from lab.core.row_values import RowsDiffer
 from lab.env.components import ShippedComponents
 from lab.env.gym_copies import NOBODY
+from lab.experiment.job import Job, Segment, WorkerHandle
 from lab.experiment.session import GPU_FULL, after_mishap, run_worker, work
 from lab.spec.spec import Spec
-from lab.store.checkpoints import Checkpoints, checkpoint_frames, latest_group
-from lab.store.migrations import upgrade_checkpoint
-from lab.store.trial_record import DIED, Failure, SessionState, earlier_ends
+from lab.store.checkpoints import Checkpoints, checkpoint_frames
+from lab.store.trial_record import DIED, Failure, SessionState
+from lab.train.checkpointing import halved, latest_nets, spaces_to_go_on_with
 from lab.train.checks import check
-from lab.train.earlier_work import spaces_to_go_on_with
-from lab.train.evaluation import spare_steps
-from lab.train.events import Event, Hear, Note, Planned, RandomReturn, Refused, Regrouped, Reply
-from lab.train.halving import halved
+from lab.train.events import Event, Hear, Note, Recorded, Regrouped, Reply
 from lab.train.hogwild import SharedModel, share_model
-from lab.train.job import Gauge, Job
 from lab.train.plan import trial_cores
-from lab.train.watched import DirectChannel, Watched
 
-log = logging.getLogger("lab")
 POLL_SECONDS = 0.1
 MOST_DEATHS = 3
 """Of the workers that go on from one checkpoint. Two at the same frame are enough, and so are any two crashes."""
@@ -46,7 +41,7 @@ class Pack:
     """Making one checks the spec and writes nothing. `run` continues from whatever checkpoints the trials have.
 
     `earlier` is the run folder, if they may have any, and `planned` what has been settled of the plan.
-    Out of GPU memory, one that `shares_gpu` ends with that refusal. Any other halves its batch of trials, and then its
+    Out of GPU memory, one that `shares_gpu` ends with that failure. Any other halves its batch of trials, and then its
     group of sessions, unless the groups are `fixed`.
     """
 
@@ -64,7 +59,6 @@ class Pack:
     ) -> None:
         self.shares_gpu, self.fixed = shares_gpu, fixed or diagnose
         self.specs, self.diagnose, planned = specs, diagnose, planned or {}
-        self.ends = earlier_ends(planned)
         first, spec = next(iter(specs.items()))
         self.spec, folder = spec, earlier and earlier / f"t{first}"
         if only_group is not None:  # the others run on other machines
@@ -79,45 +73,20 @@ class Pack:
         self.frames = [0] * self.spec.meta.max_session
         """How far each session has come. For progress displays."""
 
-    def run(
-        self,
-        run: Path,
-        hear: Hear,
-        interrupt: threading.Event,
-        *,
-        until: float = math.inf,
-        closing: bool = False,
-        baseline: bool = True,
-        one_of_many: bool = False,
-        failed: Sequence[SessionState] = (),
-        done: Set[int] = frozenset(),
-    ) -> None:
-        """Setting `interrupt` checkpoints and ends it. `baseline` scores a random policy. `done` sessions stay."""
+    def run(self, segment: Segment, hear: Hear, interrupt: threading.Event) -> None:
+        """Setting `interrupt` checkpoints and ends it."""
         self.hear, self.interrupt, self.stopping = hear, interrupt, False
-        for session in done:
+        for session in segment.done:
             self.frames[session] = self.spec.session_frames
-        self.ended = {(state.trial, state.session): state for state in failed}
-        self.workers: list[Watched] = []
-        job = Job(
-            specs={trial: spec.to_dict() for trial, spec in self.specs.items()},
-            components=ShippedComponents(self.spec.meta.imports),
-            spaces=self.spaces,
-            plan=self.plan,
-            run=run.absolute(),
-            group=0,
-            until=until,
-            closing=closing,
-            one_of_many=one_of_many,
-            diagnose=self.diagnose,
-            baseline_steps=spare_steps(self.spec)[1] if baseline else 0,
-            model=self._shared_model(folder := run / f"t{next(iter(self.specs))}"),
-            ends=self.ends,
-        )
-        begun = [group for group in self.groups if closing and Checkpoints(folder, group).paths()]
-        self.waiting = [
-            replace(job, group=group) for group in begun or self.groups if not done >= set(self.plan.groups[group])
-        ]
-        self._tell_plan()
+        self.ended = {(state.trial, state.session): state for state in segment.failed}
+        self.workers: list[WorkerHandle] = []
+        folder = segment.run / f"t{next(iter(self.specs))}"
+        components, model = ShippedComponents(self.spec.meta.imports), self._shared_model(folder)
+        begun = [group for group in self.groups if segment.closing and Checkpoints(folder, group).paths()]
+        job = partial(Job, **vars(segment), components=components, spaces=self.spaces, plan=self.plan, model=model)
+        groups = [group for group in begun or self.groups if not segment.done >= set(self.plan.groups[group])]
+        self.waiting = [job(group=group, diagnose=self.diagnose) for group in groups]
+        self._record_plan()
         try:
             if self.diagnose:
                 self._work_here(*self.waiting)
@@ -127,19 +96,17 @@ class Pack:
             for worker in self.workers:
                 end_child(worker.process)
 
-    def _tell_plan(self) -> None:
+    def _record_plan(self) -> None:
         placed = {"visible_devices": os.environ.get("CUDA_VISIBLE_DEVICES")}
-        self.hear(list(self.specs), [Planned(asdict(self.plan) | placed)])
+        self.hear(list(self.specs), [Recorded(asdict(self.plan) | placed)])
 
     @torch_threads(1)
     def _shared_model(self, folder: Path) -> SharedModel | None:
         if not self.spec.meta.distributed:
             return None
         agent = Agent(self.spec, self.spaces, [self.spec.session_seed(0)])
-        latest = latest_group(folder)
-        if latest is not None and (saved := Checkpoints(folder, latest).load(log.warning)):
-            upgrade_checkpoint(saved, self.spec, self.spaces)
-            agent.nets.load_state_dict(saved["group"]["agent"]["nets"])
+        if nets := latest_nets(folder, self.spec, self.spaces):
+            agent.nets.load_state_dict(nets)
         elif self.spec.meta.init_from:
             from lab.train.warm_start import load_initial_weights
 
@@ -148,26 +115,20 @@ class Pack:
 
     def _supervise(self) -> None:
         while True:
-            held = self.interrupt.is_set() or self.stopping
-            while not held and (job := self._next_job()):
-                job.plan = self.plan
-                job.failed = [state for row in job.rows if (state := self.ended.get(row)) and state.failure]
-                self.workers.append(Watched.started(run_worker, job))
+            while not (self.interrupt.is_set() or self.stopping) and (job := self._next_job()):
+                job.plan, job.failed = self.plan, [state for state in self.ended.values() if state.failure]
+                worker = WorkerHandle(job)
+                worker.process, worker.pipe = start_child(run_worker, job, worker.gauge)
+                self.workers.append(worker)
             if not self.workers:
                 return
-            ready = wait([worker.pipe for worker in self.workers], POLL_SECONDS)
+            wait([worker.pipe for worker in self.workers], POLL_SECONDS)
             for worker in list(self.workers):
-                if worker.pipe in ready:
-                    worker.heard()
-                if not self._look_after(worker):
+                if not self._listen(worker):
+                    self._bury(worker)
+                elif not self._look_after(worker):
                     end_child(worker.process)
                     self.workers.remove(worker)
-                    continue
-                alive = (
-                    self._listen(worker) if worker.pipe in ready else worker.process.is_alive() or worker.pipe.poll()
-                )
-                if not alive:
-                    self._bury(worker)
 
     def _next_job(self) -> Job | None:
         """A group's number tells its GPU, so it waits for that one."""
@@ -177,11 +138,7 @@ class Pack:
         return None if len(self.workers) >= places or (index := next(free, None)) is None else self.waiting.pop(index)
 
     def _work_here(self, job: Job) -> None:
-        worker, done = Watched(job, Gauge(0, NOBODY)), threading.Event()
-
-        def answer(events: Sequence[Event]) -> Reply:
-            worker.heard()
-            return self._pass_on(worker, events)
+        worker, done = WorkerHandle(job), threading.Event()
 
         def look_after() -> None:
             while not done.wait(POLL_SECONDS):
@@ -192,11 +149,11 @@ class Pack:
         threading.Thread(target=look_after, daemon=True).start()
         try:
             with contextlib.redirect_stdout(sys.stderr):
-                work(DirectChannel(answer), job, worker.gauge)
+                work(partial(self._pass_on, worker), job, worker.gauge)
         finally:
             done.set()
 
-    def _look_after(self, worker: Watched) -> bool:
+    def _look_after(self, worker: WorkerHandle) -> bool:
         """False once it has kept an interruption waiting for too long."""
         if self.interrupt.is_set():
             worker.gauge.interrupt = True
@@ -204,12 +161,15 @@ class Pack:
             self.frames[session] = worker.gauge.frame
         return worker.is_in_time()
 
-    def _running(self, worker: Watched) -> list[tuple[int, int]]:
+    def _running(self, worker: WorkerHandle) -> list[tuple[int, int]]:
         return [row for row in worker.job.rows if row not in self.ended and row not in worker.left]
 
-    def _listen(self, worker: Watched) -> bool:
-        """Handles one message. False once the worker has gone."""
+    def _listen(self, worker: WorkerHandle) -> bool:
+        """Answers its message, if it has sent one. False once the worker has gone."""
         try:
+            alive = worker.process.is_alive()  # asked first, so that its last words are not missed
+            if not worker.pipe.poll():
+                return bool(alive)
             events = worker.pipe.recv()
         except (EOFError, OSError):
             return False
@@ -218,21 +178,21 @@ class Pack:
             worker.pipe.send(reply)
         return True
 
-    def _pass_on(self, worker: Watched, events: Sequence[Event]) -> Reply:
-        job = worker.job
-        if events and isinstance(last := events[-1], Refused) and last.field == GPU_FULL:
+    def _pass_on(self, worker: WorkerHandle, events: Sequence[Event]) -> Reply:
+        job, worker.asked = worker.job, None
+        if events and isinstance(last := events[-1], Failure) and last.field == GPU_FULL:
             events = [*events[:-1], *self._make_room(worker, last)]
         for event in events:
             match event:
                 case SessionState(session, status, frame, trial=trial):
                     self.frames[session] = frame
                     if status == "running":
-                        worker.began = frame
+                        worker.first_frame = frame
                     elif status == "interrupted":
                         worker.left.add((trial, session))
                     else:
                         self.ended.setdefault((trial, session), event)
-                case RandomReturn():
+                case Recorded({"random_return": _}):
                     job.baseline_steps = 0
                 case Regrouped(batches):
                     worker.left.update(job.rows)
@@ -243,26 +203,26 @@ class Pack:
             worker.gauge.interrupt = True
         return reply
 
-    def _make_room(self, worker: Watched, refusal: Refused) -> list[Event]:
+    def _make_room(self, worker: WorkerHandle, failure: Failure) -> list[Event]:
         """Tries the work again with fewer sessions on the GPU."""
         job, sessions = worker.job, self.plan.groups[worker.job.group]
         if self.shares_gpu:
             worker.left.update(job.rows)
             self.stopping = True
-            return [refusal]
+            return [failure]
         alone = all(other is worker or other.job.group != job.group for other in self.workers)
         if len(job.specs) == 1 and len(sessions) > 1 and alone and not self.fixed:
             with contextlib.suppress(RowsDiffer):
                 self.plan = halved(self.plan, job.group, self.specs, self.spaces, job.run)
-                self._tell_plan()
+                self._record_plan()
                 due = [job, *(other for other in self.waiting if other.group == job.group)]
                 self.waiting += [replace(other, group=len(self.plan.groups) - 1) for other in due]
                 text = f"{job.title}: ran out of GPU memory, so its {len(sessions)} sessions go on in two groups."
                 return [Note(text), Regrouped([list(job.specs)])]
-        text = f"{refusal.reason}. Free the GPU and resume, or lower the size of a batch or of the nets."
+        text = f"{failure.message}. Free the GPU and resume, or lower the size of a batch or of the nets."
         return after_mishap(job, Failure(text, field=DIED), worker.gauge.frame)
 
-    def _bury(self, worker: Watched) -> None:
+    def _bury(self, worker: WorkerHandle) -> None:
         """A worker that has died goes on from its checkpoint. Only if it dies again is that put down to its work."""
         end_child(worker.process, 10)
         worker.pipe.close()
@@ -272,9 +232,9 @@ class Pack:
         job, frame, row = worker.job, worker.gauge.frame, worker.gauge.busy_row
         message, earlier = f"the worker process {how_it_ended(worker.process)}", job.deaths
         killed = worker.process.exitcode in (-signal.SIGKILL, -signal.SIGTERM)
-        again = [died for began, died, _ in earlier if began == worker.began]
+        again = [died for began, died, _ in earlier if began == worker.first_frame]
         crashed_again = not (killed or all(was_killed for *_, was_killed in earlier))
-        job.deaths = [*earlier, (worker.began, frame, killed)]
+        job.deaths = [*earlier, (worker.first_frame, frame, killed)]
         if frame not in again and len(again) + 1 < MOST_DEATHS and not crashed_again:
             events: list[Event] = [Note(f"{job.title}: {message} at frame {frame:,}, and goes on from its checkpoint.")]
         elif row != NOBODY and job.rows[row] in running:

@@ -1,6 +1,8 @@
 """A search from start to end: draw and train trials, hold a run-off of the best, and score the winner afresh.
 
 It begins from whatever trials the run folder holds, so a new search and a resumed one take the same path.
+The way to a worker is `Sweep`, `Dispatcher`, Tune (`search/tuner.py`), `RemoteJob`, `Pack` and `Worker`. The worker's
+events come back the same way, to a `Trial`.
 """
 
 import itertools
@@ -8,13 +10,12 @@ import logging
 
 import pydash
 
-from lab.experiment.exploration import Exploration, discard_checkpoints
-from lab.experiment.on_ray import OnRay
+from lab.experiment.dispatcher import Dispatcher, Routine
+from lab.experiment.sweep import Sweep, discard_checkpoints
 from lab.ops.streams import derive_seed
 from lab.results.ranking import is_flattered, no_single_winner, standings, standings_by_task
 from lab.results.tasks import sets_task
 from lab.results.trial import TrialResult, read_trials
-from lab.search.dispatch import Routine
 from lab.spec.search_space import SearchSpace
 from lab.spec.spec import Spec
 from lab.store.records import read_record, write_json
@@ -26,23 +27,24 @@ FRESH_SEEDS, FINAL_SEEDS, LATER_SEEDS = range(2**32, 2**32 + 3)
 
 
 def worth_retraining(trials: list[TrialResult], count: int) -> list[TrialResult]:
-    """The best of each task. A trial with no rival owes nothing to selection, unless it is to be best_spec.json."""
+    """The best of each task. A trial alone on its task owes nothing to selection, unless it is to be best_spec.json."""
     return [
         trial
         for first in standings(trials)[:1]
-        for rivals in standings_by_task(trials).values()
-        for trial in rivals[:count]
-        if trial.scored and trial.finished and (len(rivals) > 1 or trial is first)
+        for ranked in standings_by_task(trials).values()
+        for trial in ranked[:count]
+        if trial.scored and trial.finished and (len(ranked) > 1 or trial is first)
     ]
 
 
 class Search:
-    def __init__(self, spec: Spec, space: SearchSpace, ray: OnRay) -> None:
-        self.spec, self.space, self.ray, self.meta, self.path = spec, space, ray, spec.meta, ray.folder.path
+    def __init__(self, spec: Spec, space: SearchSpace, dispatcher: Dispatcher) -> None:
+        self.spec, self.space, self.dispatcher = spec, space, dispatcher
+        self.meta, self.path = spec.meta, dispatcher.folder.path
         # Draws that a resume adds are numbered after the re-trainings that there are by then.
         taken = {trial.number for trial in read_trials(self.path) if trial.retrain_of is not None}
         self.numbers = list(itertools.islice((k for k in itertools.count() if k not in taken), space.trials))
-        self.exploration = Exploration(spec, space, ray, self.numbers, {}, space.trials)
+        self.sweep = Sweep(spec, space, dispatcher, self.numbers, {}, space.trials)
 
     def run(self) -> str:
         if paths := [one.path for one in self.space.dimensions if sets_task(one.path)]:
@@ -50,8 +52,8 @@ class Search:
                 "Searching %s changes the task. Trials are ranked, pruned and learned from only within their own.",
                 ", ".join(paths),
             )
-        self.ray.run(self._routine())
-        if self.ray.dispatcher.interrupt.is_set():
+        self.dispatcher.run(self._routine())
+        if self.dispatcher.interrupt.is_set():
             return "interrupted"
         trials = read_trials(self.path)
         ranked = [trial for trial in standings(trials) if trial.scored]
@@ -69,9 +71,9 @@ class Search:
         return "done" if settled >= {*self.numbers, *(trial.number for trial in trials)} else "stopped"
 
     def _routine(self) -> Routine:
-        yield from self.exploration.run()
-        results = self.exploration.results
-        if len(results) < self.space.trials and self.ray.out_of_time:
+        yield from self.sweep.run()
+        results = self.sweep.results
+        if len(results) < self.space.trials and self.dispatcher.out_of_time:
             log.info("The time budget ended the search after %d of %d trials.", len(results), self.space.trials)
         drawn = [TrialResult(self.path, trial.number) for trial in read_trials(self.path) if is_settled(trial.record)]
         yield from self._retrain(worth_retraining(drawn, self.meta.search_retrain), final=False)
@@ -95,4 +97,4 @@ class Search:
         }
         seed = {"meta.seed": derive_seed(self.meta.seed, FINAL_SEEDS if final else FRESH_SEEDS)}
         specs = {number: self.space.applied(self.spec, recipe(own) | seed) for number, own in labels.items()}
-        yield from self.ray.train(specs, labels)
+        yield from self.dispatcher.train(specs, labels)

@@ -8,10 +8,10 @@ import signal
 import threading
 import time
 import traceback
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from multiprocessing.connection import Connection
-from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -19,45 +19,38 @@ from threadpoolctl import threadpool_limits
 
 from lab.core.errors import describe, describe_with_place
 from lab.core.processes import keep_freed_memory, quieten_stdout, torch_threads
-from lab.core.row_values import RowsDiffer
-from lab.core.state import State
 from lab.env.boundary import LATE_MASK
 from lab.env.carried import GLOBAL_GENERATORS, GlobalDraws, OwnGlobals
 from lab.env.gym_copies import NOBODY
 from lab.env.parallel import Helpers
+from lab.experiment.job import Gauge, Job
 from lab.ops.schedules import crossed
 from lab.ops.streams import Purpose, derive_seed
 from lab.spaces.spaces import Spaces
 from lab.spec.resolve import resolve
 from lab.spec.spec import Spec
-from lab.store.checkpoints import Checkpoints, moved_to, rewind_to_common_frame
+from lab.store.checkpoints import Checkpoints
 from lab.store.logs import Report
-from lab.store.migrations import upgrade_checkpoint
 from lab.store.policy_files import PolicyFiles
 from lab.store.trial_record import DIED, Failure, SessionState, Status
 from lab.train import devices
+from lab.train.checkpointing import GroupCheckpoints
+from lab.train.diagnostics import diagnosing
 from lab.train.evaluation import random_return
-from lab.train.events import Checkpointing, Event, Level, Note, RandomReturn, Refused, Regrouped, Reply, Started
-from lab.train.group import SessionGroup, frame_of
-from lab.train.halving import some_sessions
+from lab.train.events import Checkpointing, Event, Level, Note, Recorded, Regrouped, Reply, Started
+from lab.train.group import SessionGroup
 from lab.train.hogwild import join_model
-from lab.train.job import Gauge, Job
 
 CHECKPOINT_SECONDS = 60.0
 CHECKPOINT_SHARE = 0.03
 GPU_FULL = "gpu_memory"
-"""The `field` of a refusal that less on the GPU may mend."""
+"""The `field` of a failure that less on the GPU may mend."""
 INEXACT = (
     "{env} did not repeat its episode from the same actions, so a new one starts. "
     "The run goes on, but not exactly as an unbroken one would."
 )
-
-
-class Channel(Protocol):
-    """To the pack."""
-
-    def send(self, events: Any) -> None: ...
-    def recv(self) -> Any: ...
+Send = Callable[[Sequence[Event]], Reply]
+"""To the pack. It waits for the reply, so that a request to stop takes effect at a definite frame."""
 
 
 class _Abandoned(BaseException):
@@ -73,20 +66,26 @@ class _Discovery(Exception):
 
 def run_worker(pipe: Connection, job: Job, gauge: Gauge) -> None:
     """The whole of a worker process."""
+
+    def send(events: Sequence[Event]) -> Reply:
+        pipe.send(events)
+        reply: Reply = pipe.recv()
+        return reply
+
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: setattr(gauge, "interrupt", True))
     keep_freed_memory()
     quieten_stdout()
     if job.plan.threads == 1:
-        work(pipe, job, gauge)
+        work(send, job, gauge)
     else:
         # OpenMP's thread pool does not survive a fork, but a new thread gets a new one.
-        thread = threading.Thread(target=work, args=(pipe, job, gauge))
+        thread = threading.Thread(target=work, args=(send, job, gauge))
         thread.start()
         thread.join()
 
 
-def work(line: Channel, job: Job, gauge: Gauge) -> None:
+def work(send: Send, job: Job, gauge: Gauge) -> None:
     """Trains the job's sessions, and leaves the process's settings as it found them."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch_threads(job.plan.threads))
@@ -100,17 +99,17 @@ def work(line: Channel, job: Job, gauge: Gauge) -> None:
             seed = derive_seed(specs[first].session_seed(session), Purpose.GLOBAL)
             helpers = Helpers(job.plan.env_processes - 1, specs[first].meta.imports)
             with OwnGlobals(GLOBAL_GENERATORS, seed), torch.no_grad(), np.errstate(all="ignore"), closing(helpers):
-                while spaces := Worker(job, specs, line, gauge, helpers).run():
+                while spaces := Worker(job, specs, send, gauge, helpers).run():
                     job = replace(job, spaces=spaces)
         except (Exception, SystemExit) as error:
-            with contextlib.suppress(OSError):  # the pack has gone
-                line.send([Note(traceback.format_exc(), level="debug"), *_after_error(job, error, gauge.frame)])
+            with contextlib.suppress(OSError, EOFError):  # the pack has gone
+                send([Note(traceback.format_exc(), level="debug"), *_after_error(job, error, gauge.frame)])
 
 
 def _after_error(job: Job, error: BaseException, frame: int) -> list[Event]:
     message = describe_with_place(error)
     if job.plan.device == "cuda" and devices.ran_out_of_memory(error) and not isinstance(error, MemoryError):
-        return [Refused(message, GPU_FULL)]
+        return [Failure(message, field=GPU_FULL)]
     # Neither says anything of the trial's values, so it keeps its checkpoints, and a resume tries it again.
     loading = not frame and any(os.path.isdir(job.run / f"t{trial}" / "checkpoint") for trial in job.specs)  # noqa: PTH112
     return after_mishap(job, Failure(message, field=DIED if loading or "CUDA error" in message else None), frame)
@@ -125,27 +124,30 @@ def after_mishap(job: Job, failure: Failure, frame: int) -> list[Event]:
 
 
 class Worker:
-    def __init__(self, job: Job, specs: dict[int, Spec], line: Channel, gauge: Gauge, helpers: Helpers) -> None:
-        self.job, self.spec, self.line, self.gauge = job, next(iter(specs.values())), line, gauge
-        self.folders = {trial: job.run / f"t{trial}" for trial in specs}
-        self.checkpoints = {trial: Checkpoints(folder, job.group) for trial, folder in self.folders.items()}
+    """Goes on from the job's checkpoints, and trains until its sessions end, or it has to hand them on."""
+
+    def __init__(self, job: Job, specs: dict[int, Spec], send: Send, gauge: Gauge, helpers: Helpers) -> None:
+        self.job, self.spec, self.send, self.gauge = job, next(iter(specs.values())), send, gauge
         self.unwritten: set[int] = set()  # rows whose policy files are out of date
         self.saved_frame, self.save_after = 0, time.monotonic() + CHECKPOINT_SECONDS
         self.told_to_stop, self.filming = job.closing, self.spec.meta.eval.video
         self.splits_for_sure = len(specs) == 1
-        device = devices.claim(job.plan.device, job.group % job.plan.concurrent)
-        frame, self.saved, self.spaces = self._load(device)
-        self.policy_files = {trial: PolicyFiles(self.folders[trial], job.specs[trial], self.spaces) for trial in specs}
+        self.routine: Level = "debug" if job.quiet else "info"
+        sessions, device = job.plan.groups[job.group], devices.claim(job.plan.device, job.group % job.plan.concurrent)
+        files = {trial: Checkpoints(job.run / f"t{trial}", job.group) for trial in specs}
+        self.checkpoints = GroupCheckpoints(files, self.spec, job.spaces, len(sessions), device, self._tell)
+        self.spaces = self.checkpoints.spaces
+        self.policy_files = {k: PolicyFiles(job.run / f"t{k}", spec, self.spaces) for k, spec in job.specs.items()}
         self.group = SessionGroup(
             specs,
             self.spaces,
-            job.plan.groups[job.group],
+            sessions,
             device=device,
             mark=lambda row: setattr(gauge, "busy_row", row),
             pulse=self._pulse,
             helpers=helpers if helpers.members else None,
             compiled=job.plan.compiled,
-            frame=frame,
+            frame=self.checkpoints.frame,
             ends=job.ends,
         )
         self.helpers, self.draws = helpers, GlobalDraws()
@@ -155,12 +157,8 @@ class Worker:
         try:
             with closing(self.group.envs):
                 self._start()
-                if self.job.diagnose:
-                    from lab.train.diagnostics import diagnosing
-
-                    with diagnosing(self.group, lambda text: self._tell(text, "info")):
-                        self._train()
-                else:
+                findings = diagnosing(self.group, lambda text: self._tell(text, "info"))
+                with findings if self.job.diagnose else contextlib.nullcontext():
                     self._train()
                 self._close()
         except _Discovery as discovery:
@@ -170,13 +168,12 @@ class Worker:
 
     def _hand_on(self) -> None:
         going_on = self._going_on()
-        some_ended = len(going_on) < len(self.folders)
+        some_ended = len(going_on) < len(self.job.specs)
         if self.job.group == 0 and some_ended and not self.gauge.interrupt and (steps := self.job.baseline_steps):
-            level: Level = "debug" if self.job.one_of_many else "info"
-            self._tell(f"Scoring a random policy, in at most {steps:,} steps (meta.random_baseline).", level)
+            self._tell(f"Scoring a random policy, in at most {steps:,} steps (meta.random_baseline).", self.routine)
             with contextlib.suppress(_Abandoned):
                 if (value := random_return(self.spec, self.spaces, steps, self._pulse)) is not None:
-                    self._send(RandomReturn(value))
+                    self._send(Recorded({"random_return": value}))
         if going_on and some_ended:
             self._send(Regrouped([going_on]))
 
@@ -188,26 +185,9 @@ class Worker:
         if self.gauge.interrupt:
             raise _Abandoned
 
-    def _load(self, device: torch.device) -> tuple[int, list[State], Spaces]:
-        """The frame to go on from, each trial's state there, and the spaces that those are laid out for."""
-        rewind_to_common_frame(list(self.checkpoints.values()))
-        states, spaces, drawn = [], [], self.job.spaces.global_generators
-        for checkpoints in self.checkpoints.values():
-            if saved := upgrade_checkpoint(checkpoints.load(self._tell, str(device)), self.spec, self.job.spaces):
-                if saved.get("device", "cpu") != device.type != "cpu":  # nothing says which belong on the host
-                    saved["group"]["agent"] = moved_to(saved["group"]["agent"], device)
-                own = slice(0, len(self.job.plan.groups[self.job.group]))  # it may have been halved since
-                states.append(some_sessions(saved, self.spec, own))
-                spaces.append(Spaces.from_dict(saved["spaces"]))
-                drawn += spaces[-1].global_generators
-        frames = set(map(frame_of, states))
-        if len(frames) > 1 or 0 < len(states) < len(self.checkpoints) or len({x.observations for x in spaces}) > 1:
-            raise RowsDiffer("their checkpoints are of different frames or layouts")
-        return max(frames, default=0), states, [*spaces, self.job.spaces][0].drawing_from(drawn)
-
     def _start(self) -> None:
         job, group, meta = self.job, self.group, self.spec.meta
-        saved, self.saved, statistics = group.joined(self.saved) if self.saved else None, [], []
+        saved, statistics = self.checkpoints.take(group), []
         if meta.init_from and not saved:
             from lab.train.warm_start import load_initial_weights
 
@@ -218,8 +198,7 @@ class Worker:
         if job.model:
             join_model(group.agent, job.model, str(meta.distributed))
         self.unwritten = {row for row, session in enumerate(group.sessions) if session.status == "stopped"}
-        level: Level = "debug" if job.one_of_many else "info"
-        notes = [Note(f"{job.title} goes on from frame {group.frame:,}.", level)] if saved else []
+        notes = [Note(f"{job.title} goes on from frame {group.frame:,}.", self.routine)] if saved else []
         if group.envs.inexact:
             notes.append(Note(INEXACT.format(env=self.spec.env.name)))
         started = (Started(one.trial, one.number, one.reported, one.status == "failed") for one in group.sessions)
@@ -234,7 +213,7 @@ class Worker:
             if due:
                 self._try_splitting()
                 self._report()
-                shrunk = len(self._going_on()) < len(self.folders)
+                shrunk = len(self._going_on()) < len(self.job.specs)
                 # One that is stopped as it starts still takes a step, so that it has a score.
                 if (self.told_to_stop and group.frame) or shrunk or gauge.interrupt or group.frame >= self.job.until:
                     break
@@ -284,29 +263,22 @@ class Worker:
     def _film(self, trial: int, number: int) -> None:
         from lab.policy.playback import record_evaluation
 
-        policy = self.group.policy(self.job.rows.index((trial, number)))
+        files, policy = self.policy_files[trial], self.group.policy(self.job.rows.index((trial, number)))
         try:
-            record_evaluation(self.policy_files[trial].content(number, policy), self.folders[trial] / f"s{number}")
+            record_evaluation(files.content(number, policy), files.trial_folder / f"s{number}")
         except Exception as error:
             self.filming = False
-            self._send(Note(f"meta.eval.video: recording failed, so there will be no more videos: {describe(error)}"))
+            self._tell(f"meta.eval.video: recording failed, so there will be no more videos: {describe(error)}")
 
     def _checkpoint(self) -> None:
         self._look_for_discoveries()
-        # A trial with no session left keeps its earlier checkpoint as the newest, so a resume tries them all again.
-        if not (sound := {session.trial for session in self.group.sessions if session.status != "failed"}):
+        if all(session.status == "failed" for session in self.group.sessions):
             return
         group, began, self.gauge.saving = self.group, time.monotonic(), True
-        try:
+        with self._writing("checkpoint"):
             if not self._send(Checkpointing()).rows_written:
                 raise OSError("the rows that it counts on are not on the disk")
-            for trial, state in group.trial_states():
-                if trial in sound:
-                    content = {"device": group.device.type, "spaces": self.spaces.to_dict(), "group": state}
-                    self.checkpoints[trial].save(group.frame, content)
-        except OSError as error:
-            text = f"The checkpoint at frame {group.frame} could not be written ({error}). Earlier ones are intact."
-            self._send(Note(text, level="error"))
+            self.checkpoints.save(group)
         running = [row for row, session in enumerate(group.sessions) if session.running]
         for row in running:
             group.keep(row, "last")
@@ -317,23 +289,27 @@ class Worker:
     def _save_policies(self, rows: list[int]) -> None:
         """Also tries again those that could not be written before."""
         self.unwritten.update(rows)
-        try:
+        with self._writing("policies"):
             for row in sorted(self.unwritten):
                 session = self.group.sessions[row]
                 self.policy_files[session.trial].save(session.number, session.policies)
                 self.unwritten.remove(row)
+
+    @contextlib.contextmanager
+    def _writing(self, what: str) -> Iterator[None]:
+        """Training goes on, since a disk that is full now may have room later."""
+        try:
+            yield
         except OSError as error:
-            text = f"The policies at frame {self.group.frame} could not be written ({error}). Earlier ones are intact."
-            self._send(Note(text, level="error"))
+            text = f"The {what} at frame {self.group.frame} could not be written ({error}). Earlier ones are intact."
+            self._tell(text, "error")
 
     def _tell(self, text: str, level: Level = "warning") -> None:
         self._send(Note(text, level))
 
     def _send(self, *events: Event) -> Reply:
-        """Waits for the answer, so that a request to stop takes effect at a definite frame."""
         self.gauge.busy_row = NOBODY
-        self.line.send(events)
-        reply: Reply = self.line.recv()
+        reply = self.send(events)
         self.told_to_stop |= reply.stop
         return reply
 

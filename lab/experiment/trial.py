@@ -2,33 +2,25 @@
 
 import contextlib
 import logging
+import math
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from lab.core.errors import describe
 from lab.core.secrecy import scrubbed
+from lab.experiment.job import Segment
 from lab.spec.spec import Spec
 from lab.store.log_writer import Table
 from lab.store.logs import Report
 from lab.store.records import write_spec
 from lab.store.trial_record import Failure, SessionState, TrialRecord
 from lab.track import tracking
-from lab.train.events import (
-    Callback,
-    Checkpointing,
-    Event,
-    Note,
-    Planned,
-    RandomReturn,
-    Refused,
-    Reply,
-    Standing,
-    Started,
-)
+from lab.train.evaluation import spare_steps
+from lab.train.events import Callback, Checkpointing, Event, Note, Recorded, Reply, Standing, Started
 
 log = logging.getLogger("lab")
 
@@ -43,28 +35,30 @@ class Trial:
         number: int,
         spec: Spec,
         interrupt: threading.Event,
-        show: Callable[[Report], object] = lambda report: None,
         callback: Callback | None = None,
         **labels: Any,
     ) -> None:
-        self.number, self.folder, self.interrupt = number, run / f"t{number}", interrupt
+        self.number, self.folder, self.spec, self.interrupt = number, run / f"t{number}", spec, interrupt
         self.record = TrialRecord(self.folder, number, spec, labels)
-        self.use(spec)
+        write_spec(self.folder, spec.to_dict())
         self.tables = {kind: Table(self.folder, kind) for kind in ("train", "eval")}
         self.record.write()
-        self.heard: dict[tuple[int, str], int] = {}
-        self.standings: dict[int, float] = {}
-        """By session, since the last rung."""
+        self.heard: dict[tuple[int, str], int] = {}  # the last frame of each session and kind of report
+        self.returns: dict[int, float] = {}  # each session's latest in training
+        self.standings: dict[int, float] = {}  # each session's since the last rung
         self.stop_reason: str | None = None
         self.error: Exception | None = None
-        self.is_open, self.write_failed = True, False
-        self.trackers = contextlib.ExitStack()
-        self.listeners = [show, self.trackers.enter_context(tracking(spec, self.folder, number))]
-        self.callback = callback
+        self.is_open, self.has_begun, self.write_failed = True, False, False
+        self.trackers, self.callback = contextlib.ExitStack(), callback
+        self.listeners = [self.trackers.enter_context(tracking(spec, self.folder, number))]
 
-    def use(self, spec: Spec) -> None:
-        self.spec = spec
+    def take_after(self, spec: Spec, labels: dict[str, Any], frame: int, parent: int) -> None:
+        """Records that from `frame` it goes on from another trial's checkpoints, with other values."""
+        self.spec, data = spec, self.record.data
         write_spec(self.folder, spec.to_dict())
+        step = {"frame": frame, "parent": parent, "before": data["searched"], "values": labels["searched"]}
+        data |= labels | {"lineage": [*data.get("lineage", ()), step]}
+        self.record.write()
 
     def stop(self, reason: str) -> None:
         """Asks that each session end with a final evaluation and policy."""
@@ -90,17 +84,12 @@ class Trial:
 
     def hear(self, events: Sequence[Event]) -> bool:
         """Says whether every row so far is in its file."""
-        rows_written = False
+        rows_written, self.has_begun = False, True
         try:
             self._rewind([event for event in events if isinstance(event, Started)])
             for event in events:
                 self._note(event)
-            with self._outlasting_write_errors():
-                for table in self.tables.values():
-                    table.write(sync=any(isinstance(event, Checkpointing) for event in events))
-                rows_written = True
-                if not all(isinstance(event, Report | Checkpointing) for event in events):
-                    self.record.write()
+            rows_written = self._write(events)
             for report in (event for event in events if isinstance(event, Report)):
                 self._pass_on(report)
         except Exception as error:
@@ -119,38 +108,59 @@ class Trial:
         match event:
             case Report():
                 self.tables[event.kind].add(event)
-            case Planned(plan):
-                self.record.data |= plan
+            case Recorded(entries):
+                self.record.data |= entries
             case Started(session=session):
                 self.record.reopen(session)
             case SessionState():
                 self.record.update(event)
-            case RandomReturn(value):
-                self.record.data["random_return"] = value
             case Standing(session=session, score=score):
                 self.standings[session] = score
-            case Refused(reason, field):
-                self.record.fail(Failure(reason, field=field))
+            case Failure():
+                self.record.fail(event)
             case Note(text, "error"):
                 self.record.add_error(Failure(text))
 
     def _pass_on(self, report: Report) -> None:
         if report.frame > self.heard.get((report.session, report.kind), -1):  # a restarted group repeats itself
             self.heard[report.session, report.kind] = report.frame
+            if report.kind == "train" and "return" in report.values:
+                self.returns[report.session] = report.values["return"]
             for listener in self.listeners:
                 listener(report)
             if self.callback and self.callback(report) is False:
                 self.stop("callback")
 
-    @contextlib.contextmanager
-    def _outlasting_write_errors(self) -> Iterator[None]:
+    def _write(self, events: Sequence[Event]) -> bool:
         """A disk that is full now may have room by the end, and all that is unwritten is still in memory."""
         try:
-            yield
+            for table in self.tables.values():
+                table.write(sync=Checkpointing in map(type, events))
+            if not all(isinstance(event, Report | Checkpointing) for event in events):
+                self.record.write()
         except OSError as error:
             if not self.write_failed:
                 self.record.add_error(Failure(f"Results could not be written ({error}). They wait in memory."))
             self.write_failed = True
+            return False
+        return True
+
+
+def next_segment(trials: Sequence[Trial], until: float = math.inf, quiet: bool = False) -> Segment:
+    """What these trials of one pack have yet to do, up to `until`. Those that were asked to stop only close."""
+    first, records = trials[0], [trial.record for trial in trials]
+    needs_baseline = any(record.data["random_return"] is None for record in records)
+    return Segment(
+        run=first.folder.parent.absolute(),
+        specs={trial.number: trial.spec.to_dict() for trial in trials},
+        until=math.inf if first.stop_reason else until,
+        closing=bool(first.stop_reason),
+        baseline_steps=spare_steps(first.spec)[1] if needs_baseline else 0,
+        failed=[state for record in records for state in record.failures],
+        done=set.intersection(*(record.done for record in records)),
+        ends=first.record.data["ends"],
+        quiet=quiet,
+    )
 
 
 def deliver(trials: Mapping[int, Trial], numbers: Sequence[int], events: Sequence[Event]) -> Reply:

@@ -1,4 +1,4 @@
-"""Follows a cluster's nodes, and shows its autoscaler the work that is waiting. It runs in `tuner.py`'s process."""
+"""What `tuner.py` does only on a cluster: it follows the nodes, asks for more, and lets workers reach this one."""
 
 import contextlib
 import json
@@ -41,14 +41,15 @@ class Watcher(threading.Thread):
                     self.known = survey
                     self.tell(survey)
 
-    def _survey(self) -> dict[str, Any]:
+    def _survey(self) -> tuple[list[Any], bool]:
+        """Each node's size, and whether the cluster can grow."""
         nodes = [node for node in ray.nodes() if node["Alive"]]
         sizes = [
             (*(node["Resources"].get(name, 0) for name in ("CPU", "GPU", "memory")), self._gpu_memory(node))
             for node in nodes
         ]
         no_workers = not any(cpus for cpus, *_ in sizes)
-        return {"nodes": sizes, "grows": no_workers or _has_autoscaler(nodes)}
+        return sizes, no_workers or _has_autoscaler(nodes)
 
     def _gpu_memory(self, node: dict[str, Any]) -> int | None:
         """Ray does not tell it, so the node is asked."""
@@ -73,6 +74,19 @@ class Watcher(threading.Thread):
             else:
                 ray.util.remove_placement_group(group)
         self.asked += [(bundle, ray.util.placement_group([bundle])) for bundle in wanted]
+
+
+class Proxy:
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return function(*arguments)
+
+
+def calling_here() -> Callable[..., Any]:
+    """A function with which any worker can call another on this node, where the run folder is."""
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    actor = ray.remote(Proxy).options(num_cpus=0, scheduling_strategy=here, max_restarts=-1, max_task_retries=3)
+    proxy: Any = actor.remote()
+    return lambda *call: ray.get(proxy.call.remote(*call))
 
 
 def _has_autoscaler(nodes: list[dict[str, Any]]) -> bool:

@@ -1,7 +1,8 @@
-"""How large a pack may be, and what each reserves, given the machines there are."""
+"""Which trials train together as a pack, and what each pack reserves, given the machines there are."""
 
 import math
-from collections.abc import Hashable, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Mapping
 from typing import NamedTuple
 
 from lab.agent import Agent
@@ -11,6 +12,7 @@ from lab.spaces.spaces import Spaces
 from lab.spec.packing import pack_key
 from lab.spec.search_options import MAX_TRIALS
 from lab.spec.spec import Spec
+from lab.store.run_folder import RunFolder
 from lab.train import devices
 from lab.train.footprint import measure, require_an_end, require_room
 from lab.train.plan import LARGE_PARAMETERS, MEMORY_SHARE, evenly, gpu_room, worth_splitting
@@ -136,6 +138,12 @@ class Placement:
         asked = paying if spec.meta.search_pack == "auto" else spec.meta.search_pack
         return 1 if spec.meta.distributed else max(1, min(asked, int(fitting)))
 
+    def pack_count(self, trials: int, competing: int) -> int:
+        """For so many trials that can share a batch, out of all those `competing` for the machines."""
+        count = math.ceil(trials / self.pack_size)
+        share = max(1, round(self.slots * trials / competing))  # of the workers, each of which should get as many packs
+        return min(trials, math.ceil(count / share) * share) if self.agent.spec.meta.search_pack == "auto" else count
+
     def groups(self, spec: Spec) -> list[list[int]]:
         """One trial's sessions, shared out over all the GPUs, or else over all the cores."""
         sessions, gpus = spec.meta.max_session, int(sum(node.gpus for node in self.nodes))
@@ -165,6 +173,23 @@ class Placement:
             most = int(min(self.most_cores, max(node.cpus for node in nodes)))
             cpu = next(cores for cores in range(most, 0, -1) if _slots(nodes, cores, gpu) >= concurrent)
         return Reservation(cpu, gpu, concurrent, self.least_memory)
+
+
+def form_packs(
+    folder: RunFolder, placement: Placement, numbers: Collection[int], specs: Mapping[int, Spec], competing: int
+) -> list[list[int]]:
+    """`specs` has those that can run. Packs are kept in run.json at once, so that a resume has the same ones."""
+    packs: list[list[int]] = folder.record.get("packs", [])
+    alike: dict[Hashable, list[int]] = defaultdict(list)
+    for number in sorted(set(numbers).difference(*packs)):
+        fresh = number in specs and not (folder.path / f"t{number}").exists()
+        alike[pack_key(specs[number]) if fresh else number].append(number)
+    for group in alike.values():
+        count = placement.like(specs[group[0]]).pack_count(len(group), competing) if len(group) > 1 else 1
+        packs = packs + evenly(group, count)
+    if alike:
+        folder.note(packs=packs)
+    return [own for pack in sorted(packs) if (own := [number for number in pack if number in numbers])]
 
 
 def _slots(nodes: list[Node], cpu: float, gpu: float) -> int:

@@ -1,6 +1,7 @@
 """Starts `tuner.py`, and talks to it. Nothing here imports Ray."""
 
 import contextlib
+import itertools
 import logging
 import os
 import pickle
@@ -56,13 +57,16 @@ def cluster_address(asked: str | None) -> str | None:
 
 
 class RayProcess:
-    """Without an `address`, it starts a private Ray. Making one does not wait for that. Close it."""
+    """Without an `address`, it starts a private Ray. Making one does not wait for that. Close it.
+
+    It holds nothing of any one search, so several can use it in turn.
+    """
 
     def __init__(self, address: str | None, measures_gpus: bool = False) -> None:
         self.address, self.measures_gpus = address, measures_gpus
-        self.started, self.tries = False, 0
-        self.early: list[Any] = []
-        """What was sent before Ray had started, for a second try."""
+        self.started, self.tries, self.numbers = False, 0, itertools.count()
+        self.unsent: list[Any] = []
+        """Messages wait here until Ray has started, since that may need a second try."""
         self.up: list[Node] = []
         """Those of a cluster that are up now."""
         self.grows = False
@@ -94,14 +98,21 @@ class RayProcess:
         """Shows a cluster's autoscaler what else could be used."""
         if self.address and self.demand != (demand := [one.bundle for one in more[:MOST_DEMANDS]]):
             self.demand = demand
-            self.send(demand)
+            self.send("demand", *demand)
 
-    def send(self, message: Any) -> None:
-        self.early += [message] * (not self.started)
-        self.outbox.put(message)
+    def submit(self, reservation: Reservation, job: object) -> int:
+        """Returns the number by which `receive` will name the job."""
+        self.send("job", number := next(self.numbers), reservation.bundle, pickle.dumps(job))
+        return number
+
+    def send(self, *message: Any) -> None:
+        if self.started:
+            self._write(message)
+        else:
+            self.unsent.append(message)
 
     def receive(self, seconds: float) -> tuple[str, int, Any] | None:
-        """News of the turns. Raises SpecError or RunError if Ray cannot be joined or started."""
+        """What has happened, to which job, and the details. Raises SpecError or RunError if Ray does not start."""
         try:
             kind, number, detail = self.inbox.get(timeout=seconds)
         except queue.Empty:
@@ -109,8 +120,9 @@ class RayProcess:
                 self._try_again(f"no answer in {START_SECONDS[self.tries - 1]} seconds")
             return None
         if kind == "nodes":
-            self.started, self.up = True, [Node(*node) for node in detail["nodes"]]
-            self.grows |= detail["grows"]
+            self.started, self.up, self.grows = True, [Node(*node) for node in detail[0]], self.grows or detail[1]
+            while self.unsent:
+                self._write(self.unsent.pop(0))
         elif self.started:
             return kind, number, detail
         else:
@@ -118,7 +130,8 @@ class RayProcess:
         return None
 
     def close(self) -> None:
-        self.outbox.put(None)
+        with contextlib.suppress(OSError):
+            self.process.stdin.close()
         with self.scratch:
             try:
                 self.process.wait(CLOSE_SECONDS)
@@ -157,20 +170,14 @@ class RayProcess:
         )
         self.deadline, self.tries = time.monotonic() + START_SECONDS[self.tries], self.tries + 1
         self.inbox: queue.SimpleQueue[tuple[str, int, Any]] = queue.SimpleQueue()
-        self.outbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        for message in ((self.address, self.scratch.name, options, self.measures_gpus), *self.early):
-            self.outbox.put(message)
-        threading.Thread(target=_write_messages, args=(self.process.stdin, self.outbox), daemon=True).start()
+        self._write((self.address, self.scratch.name, options, self.measures_gpus))
         threading.Thread(target=_read_messages, args=(self.process.stdout, self.inbox), daemon=True).start()
         threading.Thread(target=_read_remarks, args=(self.process.stderr,), daemon=True).start()
 
-
-def _write_messages(pipe: IO[bytes], outbox: "queue.SimpleQueue[Any]") -> None:
-    """Until None. A full pipe must not hold up the caller, which may have to give this start up."""
-    with contextlib.suppress(OSError), pipe:  # the reader says that it has gone
-        while (message := outbox.get()) is not None:
-            pickle.dump(message, pipe)
-            pipe.flush()
+    def _write(self, message: Any) -> None:
+        with contextlib.suppress(OSError):  # `receive` says that it has gone
+            pickle.dump(message, self.process.stdin)
+            self.process.stdin.flush()
 
 
 def _read_messages(pipe: IO[bytes], inbox: "queue.SimpleQueue[Any]") -> None:

@@ -36,7 +36,7 @@ def random_values(space: SearchSpace, seed: int, draw: int) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def quiet_optuna() -> Iterator[None]:
+def _quiet_optuna() -> Iterator[None]:
     verbosity = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     try:
@@ -71,7 +71,7 @@ class Sampler:
         self.studies: dict[str, optuna.Study] = {}
         self.asked: dict[int, optuna.Trial] = {}
 
-    @quiet_optuna()
+    @_quiet_optuna()
     def check(self) -> None:
         """Some samplers find that they lack a package, or cannot handle the space, only after a few trials."""
         try:
@@ -83,7 +83,7 @@ class Sampler:
                 f"meta.search_sampler: Optuna's {self.cls.__name__} cannot be used so ({describe(error)})."
             ) from None
 
-    @quiet_optuna()
+    @_quiet_optuna()
     def ask(self, draw: int, recorded: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """Values that were `recorded` before a resume stand, whatever the sampler would draw now."""
         values = dict(recorded or random_values(self.space, self.seed, draw))
@@ -101,7 +101,7 @@ class Sampler:
         self.asked[draw] = study.ask(self.axes)
         return values
 
-    @quiet_optuna()
+    @_quiet_optuna()
     def tell(self, draw: int, result: TrialResult) -> None:
         """TPE puts pruned trials below finished ones, and last of all those without a value, as failed ones are."""
         trial = self.asked.pop(draw)

@@ -1,5 +1,6 @@
-"""The process that starts or joins Ray and runs Tune. It knows nothing of training: it passes orders and news along.
+"""The process that starts or joins Ray and runs Tune. One Tune trial is one remote job.
 
+It knows nothing of training. Jobs and replies come pickled from the caller, and the jobs' messages go back.
 Ray reads its settings once, on import, and prints as it likes. In a process of its own, it gets the lab's settings and
 leaves the caller's as they are. When the caller closes stdin or dies, all that was started here goes with it.
 """
@@ -11,6 +12,7 @@ import queue
 import shutil
 import signal
 import sys
+import tempfile
 import threading
 import time
 from pathlib import Path
@@ -21,37 +23,72 @@ import ray
 from ray import tune
 from ray.tune.search import Searcher
 
-from lab.search.cluster import Watcher
-from lab.search.storage import driver_storage
-from lab.search.trainable import LAST_NEWS, PackWorker
+from lab.search.cluster import Watcher, calling_here
 
 RESTARTS = 3
-HANDOVER_SECONDS, IDLE_SECONDS = 3.0, 60.0
+HANDOVER_SECONDS, IDLE_SECONDS, NAP_SECONDS = 3.0, 60.0, 0.02
+
+
+class PackWorker(tune.Trainable):
+    """On a Ray worker. Its first step only says where it is, and each later one brings the job's latest messages."""
+
+    def setup(self, config: dict[str, Any]) -> None:
+        self.scratch = Path(tempfile.mkdtemp(prefix="lab-", dir=Path(self.logdir).parent))
+        self.reset_config(config)
+
+    def reset_config(self, new_config: dict[str, Any]) -> bool:
+        self.job: Any = None
+        self.over = False
+        return True
+
+    def step(self) -> dict[str, Any]:
+        if not self.iteration:
+            return {"actor": ray.get_runtime_context().current_actor, "messages": None, "over": False}
+        if self.over:
+            time.sleep(NAP_SECONDS)
+            return {"messages": None, "over": True}
+        if self.job is None:
+            self.job, code = map(pickle.loads, ray.get([self.config["job"], self.config["code"]]))
+            self.job.start(code, self.scratch, self.config["on_caller"])
+        messages, self.over = self.job.collect()
+        return {"messages": messages, "over": self.over}
+
+    def answer(self, stop: bool, rows_written: bool) -> None:
+        """The caller's reply to a step. A job that is stopped before it has begun never does."""
+        if self.job is None:
+            self.over = stop
+        else:
+            self.job.answer(stop, rows_written)
+
+    def cleanup(self) -> None:
+        shutil.rmtree(self.scratch, ignore_errors=True)
 
 
 class Caller:
-    def __init__(self, answers: BinaryIO, scratch: str) -> None:
-        self.answers, self.scratch = answers, scratch
-        self.orders: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self.verdicts: queue.SimpleQueue[bool] = queue.SimpleQueue()
+    """The far end of a `RayProcess`."""
+
+    def __init__(self, pipe: BinaryIO, scratch: str) -> None:
+        self.pipe, self.scratch, self.speaking = pipe, scratch, threading.Lock()
+        self.inbox: dict[str, queue.SimpleQueue[Any]] = {"job": queue.SimpleQueue(), "reply": queue.SimpleQueue()}
         self.demand: list[dict[str, float]] = []
         """What the caller could use beyond the nodes that are up."""
-        self.speaking = threading.Lock()
         threading.Thread(target=self._listen, daemon=True).start()
 
     def tell(self, *message: Any) -> None:
         with self.speaking:
-            pickle.dump(message, self.answers)
-            self.answers.flush()
+            pickle.dump(message, self.pipe)
+            self.pipe.flush()
 
     def _listen(self) -> None:
         with contextlib.suppress(EOFError, OSError, pickle.UnpicklingError):
             while True:
-                message = pickle.load(sys.stdin.buffer)
-                if isinstance(message, list):
-                    self.demand = message
+                kind, *content = pickle.load(sys.stdin.buffer)
+                if kind == "demand":
+                    self.demand = content
+                elif kind == "code":  # the user's, for the jobs that follow
+                    self.code = ray.put(*content)
                 else:
-                    (self.verdicts if isinstance(message, bool) else self.orders).put(message)
+                    self.inbox[kind].put(content)
         self.clear_up()
 
     def clear_up(self) -> NoReturn:
@@ -64,82 +101,68 @@ class Caller:
         os._exit(0)
 
 
-class Turns:
-    """A Tune trial is one turn of a pack on a worker. A worker that is through waits to be reused by the next."""
+class Steering(Searcher, tune.Stopper, tune.Callback):
+    """As a searcher it gives Tune the jobs, as a stopper it sees their results, and as a callback their faults.
 
-    def __init__(self, caller: Caller, common: dict[str, Any]) -> None:
-        self.caller, self.common = caller, common
-        self.numbers: dict[str, int] = {}
-        """The caller's, of the turns that are not over, by Tune's ids."""
-        self.pending: set[str] = set()
+    Tune ends a worker at once unless another job is waiting for one. So one that is through idles until then.
+    """
+
+    def __init__(self, caller: Caller, on_caller: Any) -> None:
+        super().__init__()
+        self.caller, self.on_caller = caller, on_caller
+        # All by Tune's ids: the caller's numbers of the jobs that are not over, and the workers of those that have one.
+        self.jobs: dict[str, int] = {}
+        self.actors: dict[str, Any] = {}
         self.idle_since: dict[str, float] = {}
         self.released: list[float] = []
-
-    def suggest(self, name: str) -> dict[str, Any] | None:
-        if self.caller.orders.empty() and (self.numbers or self.idle_since):
-            return None
-        while isinstance(message := self.caller.orders.get(), bytes):  # the user's code, for the orders that follow
-            self.common["shipped"] = ray.put(message)
-        self.numbers[name], resources, order = message
-        self.pending.add(name)
-        return {"order": ray.put(order), "resources": resources, **self.common}
-
-    def should_stop(self, name: str, result: dict[str, Any]) -> bool:
-        news, over, now = result.pop("news"), result.pop("over"), time.monotonic()
-        if name in self.pending:
-            self.pending.remove(name)
-            del self.released[:1]
-        if name in self.numbers and over:
-            self.end(name, "over", news)
-            self.idle_since[name] = now
-        elif name in self.numbers:
-            self.caller.tell("news", self.numbers[name], news)
-            return self.caller.verdicts.get()
-        self.released = [at for at in self.released if now - at < HANDOVER_SECONDS]
-        wanted = len(self.pending) > len(self.released)
-        self.released += [now] * wanted
-        return wanted or news is None or now - self.idle_since[name] > IDLE_SECONDS
-
-    def end(self, name: str, kind: str, detail: str) -> None:
-        self.pending.discard(name)
-        self.idle_since.pop(name, None)
-        if name in self.numbers:
-            self.caller.tell(kind, self.numbers.pop(name), detail)
-
-
-class Steering(Searcher, tune.Stopper, tune.Callback):
-    """Tune's three ways in. Tune pickles them for `Tuner.restore`, which is never used, so the state is kept apart."""
-
-    turns: Turns
+        """When each worker was let go that no waiting job has taken yet."""
 
     def suggest(self, trial_id: str) -> dict[str, Any] | None:
-        return self.turns.suggest(trial_id)
-
-    def on_trial_complete(self, *_: Any, **__: Any) -> None:
-        pass
-
-    def on_trial_result(self, *_: Any, **__: Any) -> None:
-        pass
+        if self.caller.inbox["job"].empty() and (self.jobs or self.idle_since):
+            return None
+        self.jobs[trial_id], resources, job = self.caller.inbox["job"].get()
+        return {"job": ray.put(job), "code": self.caller.code, "resources": resources, "on_caller": self.on_caller}
 
     def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
-        return self.turns.should_stop(trial_id, result)
-
-    def stop_all(self) -> bool:
-        return False
-
-    def on_checkpoint(self, iteration: int, trials: list[Any], trial: Any, checkpoint: Any, **_: Any) -> None:
-        self.turns.end(trial.trial_id, "over", (Path(checkpoint.path) / LAST_NEWS).read_text())
+        """Passes a result on, and the reply back. Says whether to let the worker go."""
+        actor, messages, now = result.pop("actor", None), result.pop("messages"), time.monotonic()
+        if trial_id in self.jobs and actor:
+            self.actors[trial_id] = actor
+            del self.released[:1]
+        if trial_id in self.jobs and not result["over"]:
+            self.caller.tell("messages", self.jobs[trial_id], messages)
+            self.actors[trial_id].answer.remote(*self.caller.inbox["reply"].get())  # it comes before Tune's next step
+            return False
+        self._end(trial_id, "over", messages)
+        self.released = [at for at in self.released if now - at < HANDOVER_SECONDS]
+        wanted = len(self.jobs) - len(self.actors) > len(self.released)
+        self.released += [now] * wanted
+        if goes := wanted or actor is not None or now - self.idle_since.setdefault(trial_id, now) > IDLE_SECONDS:
+            self.idle_since.pop(trial_id, None)
+        return goes
 
     def on_trial_recover(self, iteration: int, trials: list[Any], trial: Any, **_: Any) -> None:
-        if trial.trial_id in self.turns.numbers:
-            self.turns.caller.tell("lost", self.turns.numbers[trial.trial_id], None)
+        self.actors.pop(trial.trial_id, None)
+        if trial.trial_id in self.jobs:
+            self.caller.tell("lost", self.jobs[trial.trial_id], None)
 
     def on_trial_error(self, iteration: int, trials: list[Any], trial: Any, **_: Any) -> None:
         cause = " ".join(str(trial.get_error()).split())[-500:]  # it comes last, after a traceback
-        self.turns.end(trial.trial_id, "failed", f"its Ray worker failed {RESTARTS + 1} times: {cause}")
+        self.idle_since.pop(trial.trial_id, None)
+        self._end(trial.trial_id, "failed", f"its Ray worker failed {RESTARTS + 1} times: {cause}")
 
-    def get_state(self) -> dict[str, Any]:
-        return {}
+    def _end(self, trial_id: str, kind: str, detail: Any) -> None:
+        self.actors.pop(trial_id, None)
+        if trial_id in self.jobs:
+            self.caller.tell(kind, self.jobs.pop(trial_id), detail)
+
+    def __deepcopy__(self, memo: Any) -> "Steering":
+        return self
+
+    def _nothing(self, *_: Any, **__: Any) -> Any:
+        """For hooks that have no use here. Tune saves its helpers for `Tuner.restore`, which is never called."""
+
+    on_trial_complete = on_trial_result = stop_all = get_state = __getstate__ = _nothing
 
     def save(self, checkpoint_path: str) -> None:
         Path(checkpoint_path).touch()
@@ -157,29 +180,26 @@ def _connect(address: str | None, scratch: str, options: dict[str, Any]) -> None
 
 
 def main() -> None:
-    answers = os.fdopen(os.dup(1), "wb")
+    pipe = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     address, scratch, options, measures_gpus = pickle.load(sys.stdin.buffer)
-    caller = Caller(answers, scratch)
+    caller = Caller(pipe, scratch)
     try:
         _connect(address, scratch, options)
         if address:
             Watcher(lambda survey: caller.tell("nodes", 0, survey), lambda: caller.demand, measures_gpus).start()
         else:
-            caller.tell("nodes", 0, {"nodes": [], "grows": False})
-        storage = driver_storage() if address else None
-        Steering.turns = Turns(caller, {"storage": storage})
-        steering = Steering()
+            caller.tell("nodes", 0, ([], False))
+        steering = Steering(caller, calling_here() if address else None)
         tune.Tuner(
             tune.with_resources(PackWorker, lambda config: tune.PlacementGroupFactory([config["resources"]])),
             tune_config=tune.TuneConfig(search_alg=steering, num_samples=-1, reuse_actors=True),
             run_config=tune.RunConfig(
                 storage_path=str(Path(scratch) / "tune"),
-                storage_filesystem=storage,
                 callbacks=[steering],
                 stop=steering,
                 failure_config=tune.FailureConfig(max_failures=RESTARTS),
-                checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=True),
+                checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),  # they are in the run folder
                 verbose=0,
             ),
         ).fit()

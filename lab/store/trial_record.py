@@ -1,7 +1,6 @@
 """trial.json: how a trial is run, and how far each of its sessions has come."""
 
 import logging
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -43,12 +42,6 @@ def has_died(record: dict[str, Any]) -> bool:
     return statuses == {"failed"} and {error.get("field") for error in record["errors"]} == {DIED}
 
 
-def earlier_ends(record: Mapping[str, Any]) -> list[int]:
-    """The frames at which the trial has been done, before it was made longer."""
-    done = (session["frame"] for session in record.get("sessions", ()) if session["status"] == "done")
-    return sorted({*record.get("ends", ()), *done})
-
-
 def recipe(labels: dict[str, Any]) -> dict[str, Any]:
     """What to set in the search's spec to get that of the trial with this record."""
     first, *changes = labels.get("schedule") or [{"values": labels["searched"]}]
@@ -64,8 +57,9 @@ class TrialRecord:
         fresh |= {"shared_model": bool(spec and spec.meta.distributed), "random_return": None}
         self.data: dict[str, Any] = fresh | read_record(self.path) | labels
         self.data |= {"format_version": FORMAT_VERSION, "status": "running", "stop_reason": None, "errors": []}
-        self.data["ends"] = earlier_ends(self.data)
         sessions: Any = self.data.setdefault("sessions", [])
+        done_at = (session["frame"] for session in sessions if session["status"] == "done")
+        self.data["ends"] = sorted({*self.data.get("ends", ()), *done_at})  # where it ended before it was made longer
         grows = bool(spec and 0 < len(sessions) < spec.meta.max_session)
         for session in sessions:
             if not (spec and grows and session["status"] == "done" and session["frame"] >= spec.session_frames):

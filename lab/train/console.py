@@ -1,20 +1,14 @@
-"""What a run shows on stderr: its log, and a progress bar or plain lines."""
+"""A run and its terminal: the log goes to stderr, and Ctrl-C or SIGTERM asks the run to checkpoint and stop."""
 
 import contextlib
 import logging
+import os
+import signal
 import sys
 import threading
-import time
-from collections.abc import Callable, Iterator, Sequence
-from datetime import timedelta
-
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn
-
-from lab.store.logs import Report
+from collections.abc import Iterator
 
 log = logging.getLogger("lab")
-REFRESH_SECONDS, LINE_SECONDS = 0.25, 10.0
 
 
 class _Stderr(logging.Handler):
@@ -44,60 +38,23 @@ def logging_to_stderr() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def showing_progress(
-    name: str, frames: Sequence[int], goal: int, live: bool = True
-) -> Iterator[Callable[[Report], None]]:
-    """Follows `frames`, each session's count on the way to `goal`. Give the reports to the function that it yields.
+def catching_signals() -> Iterator[threading.Event]:
+    """The first signal sets the event. A later Ctrl-C raises KeyboardInterrupt at once."""
+    interrupt = threading.Event()
+    if threading.current_thread() is not threading.main_thread():
+        yield interrupt
+        return
 
-    Unless `live`, it speaks only in plain lines and while frames come, which leaves the terminal to a debugger.
-    """
-    returns: dict[int, float] = {}
-    console, done, total = (
-        Console(stderr=True, force_terminal=None if live else False),
-        threading.Event(),
-        goal * len(frames),
-    )
-    bar = Progress(
-        TextColumn("{task.description}", markup=False),
-        BarColumn(bar_width=20),
-        TextColumn("{task.fields[text]}", markup=False),
-        console=console,
-        auto_refresh=False,
-        transient=True,
-        redirect_stdout=False,
-        disable=not console.is_terminal,
-    )
-    task = bar.add_task(name, total=total, text="starting")
+    def handle(number: int, _: object) -> None:
+        if interrupt.is_set() and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        interrupt.set()
+        with contextlib.suppress(OSError):
+            os.write(2, b"\nStopping after a checkpoint. Ctrl-C again stops at once.\n")
 
-    def follow() -> None:
-        origins: dict[int, tuple[float, int]] = {}  # a resumed session does not start from 0
-        last_line, count = time.monotonic(), 0
-        while not done.wait(REFRESH_SECONDS):
-            now, counts = time.monotonic(), list(frames)
-            speed = sum((counts[session] - frame) / (now - then) for session, (then, frame) in origins.items())
-            origins = {session: (now, frame) for session, frame in enumerate(counts) if frame} | origins
-            count, moved = sum(counts), sum(counts) > count
-            text = _status(count / total, list(returns.values()), max(0.0, speed), total - count)
-            bar.update(task, completed=count, text=text, refresh=True)
-            if now - last_line >= LINE_SECONDS and (live or moved):
-                last_line = now
-                log.log(logging.DEBUG if console.is_terminal else logging.INFO, "%s: %s", name, text)
-
-    def hear(report: Report) -> None:
-        if report.kind == "train" and "return" in report.values:
-            returns[report.session] = report.values["return"]
-
-    thread = threading.Thread(target=follow, daemon=True)
-    with bar if console.is_terminal else contextlib.nullcontext():
-        thread.start()
-        try:
-            yield hear
-        finally:
-            done.set()
-            thread.join()
-
-
-def _status(share: float, returns: list[float], speed: float, remaining: int) -> str:
-    shown = f"{sum(returns) / len(returns):.5g}" if returns else "-"
-    left = timedelta(seconds=round(max(0, remaining) / speed)) if speed > 0 else "?"
-    return f"{min(share, 1):.0%}  return {shown}  {speed:,.0f} frames/s  {left} left"
+    before = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield interrupt
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -4,17 +4,17 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 from lab.store.logs import Report
-from lab.store.trial_record import SessionState
+from lab.store.trial_record import Failure, SessionState
 
 Callback = Callable[[Report], bool | None]
 """Receives each report. Returning False stops the trial."""
 Level = Literal["debug", "info", "warning", "error"]
 
 
-class Planned(NamedTuple):
-    """How and where the trials are run, as trial.json has it."""
+class Recorded(NamedTuple):
+    """Entries for trial.json: the plan, or a random policy's return."""
 
-    plan: dict[str, Any]
+    entries: dict[str, Any]
 
 
 class Started(NamedTuple):
@@ -33,23 +33,12 @@ class Regrouped(NamedTuple):
     batches: list[list[int]]
 
 
-class Refused(NamedTuple):
-    """The pack cannot run at all."""
-
-    reason: str
-    field: str | None = None
-
-
 class Note(NamedTuple):
     """Something for the user to read."""
 
     text: str
     level: Level = "warning"
     """debug goes to run.log alone. error is also recorded in run.json."""
-
-
-class RandomReturn(NamedTuple):
-    value: float
 
 
 class Standing(NamedTuple):
@@ -72,6 +61,7 @@ class Reply(NamedTuple):
     """False while a full disk keeps rows waiting in memory."""
 
 
-Event = Report | SessionState | Planned | Started | Regrouped | Refused | Note | RandomReturn | Standing | Checkpointing
+Event = Report | SessionState | Recorded | Started | Regrouped | Failure | Note | Standing | Checkpointing
+"""A `Failure` on its own says that the pack cannot run at all."""
 Hear = Callable[[Sequence[int], Sequence[Event]], Reply]
 """Takes the numbers of a batch's trials, and its events. One that names no trial concerns them all."""

@@ -9,7 +9,7 @@ import pytest
 
 import lab
 from lab.experiment.pack import Pack
-from lab.experiment.trial import Trial, deliver
+from lab.experiment.trial import Trial, deliver, next_segment
 from lab.spec.load import spec_from_dict
 from lab.store.checkpoints import Checkpoints, checkpoint_frames, rewind_to_common_frame
 
@@ -41,7 +41,7 @@ def trained(folder, faults):
     }
     interrupt = threading.Event()
     trials = {k: Trial(folder, k, spec, interrupt) for k, spec in specs.items()}
-    Pack(specs, cores=1).run(folder, partial(deliver, trials), interrupt)
+    Pack(specs, cores=1).run(next_segment([*trials.values()]), partial(deliver, trials), interrupt)
     for trial in trials.values():
         trial.close()
     return [(trial.record.data, pd.read_csv(trial.folder / "train.csv")) for trial in trials.values()]

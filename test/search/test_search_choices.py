@@ -27,7 +27,7 @@ class Luck:
     """Stands in for training. A session scores N(0, 1), and the same again with the same seed and values."""
 
     def __init__(self, path):
-        self.folder, self.dispatcher = SimpleNamespace(path=path), SimpleNamespace(interrupt=threading.Event())
+        self.folder, self.interrupt = SimpleNamespace(path=path), threading.Event()
 
     def run(self, routine):
         assert not list(routine)
@@ -42,14 +42,14 @@ class Luck:
 
 
 class EveryDraw:
-    def __init__(self, spec, space, ray, numbers, *_):
+    def __init__(self, spec, space, dispatcher, numbers, *_):
         labels = {number: {"searched": {GAMMA: 0.5 + number / 100}} for number in numbers}
         specs = {number: space.applied(spec, own["searched"]) for number, own in labels.items()}
-        self.results, self.run = numbers, lambda: ray.train(specs, labels)
+        self.results, self.run = numbers, lambda: dispatcher.train(specs, labels)
 
 
 def test_a_search_over_equal_trials_reports_the_true_score_on_average(tmp_path, monkeypatch):
-    monkeypatch.setattr("lab.experiment.search.Exploration", EveryDraw)
+    monkeypatch.setattr("lab.experiment.search.Sweep", EveryDraw)
     raw = {"agent": {"algorithm": "PPO"}, "env": {"name": "CartPole-v1"}, "search": {f"{GAMMA}__uniform": [0.5, 0.9]}}
     found = []
     for seed in range(50):

@@ -15,7 +15,8 @@ from search_bench import dial_spec, record
 
 import lab
 from lab.core.errors import RunError
-from lab.search import board, ray_process
+from lab.experiment import progress
+from lab.search import ray_process
 
 pytestmark = pytest.mark.slow
 RATES = [1e-3, 3e-3]
@@ -48,7 +49,8 @@ def test_a_packed_search_on_the_gpu_matches_the_cpu_after_a_stuck_start_and_a_fu
     (mishaps / "first.hang").touch()
     monkeypatch.setattr(ray_process, "START_SECONDS", (0.5, 600))
     monkeypatch.setattr(ray_process, "CLOSE_SECONDS", 1)
-    monkeypatch.setattr(board, "LINE_SECONDS", 0.2)
+    monkeypatch.setattr(progress, "LINE_SECONDS", 0.2)
+    monkeypatch.setattr(progress, "REDRAW_SECONDS", 0.1)
     (crowd := tmp_path / "crowd").touch()
     monkeypatch.setenv("PRETEND_GPU_CROWD", str(crowd))
     meta = PPO["meta"] | {"search_pack": 2, "search_retrain": 0, "search_resources": {"gpu": 0.5}}

@@ -1,25 +1,25 @@
 """Placement, pruning, mirroring and the table, without starting Ray."""
 
 import io
+import operator
 import re
+import threading
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-from pyarrow.fs import LocalFileSystem
 from ray_guard import WouldSend, check
 from rich.console import Console
 
 import lab
+from lab.experiment.progress import Board
 from lab.experiment.search import worth_retraining
+from lab.experiment.trial import Trial
 from lab.results.trial import TrialResult
 from lab.search import mirror
-from lab.search.board import Board
-from lab.search.packs import Packer
-from lab.search.placement import Node, Placement
-from lab.search.population import parents, perturbed
-from lab.search.pruning import Pruner
+from lab.search.placement import Node, Placement, form_packs
 from lab.search.sampling import Sampler, random_values
+from lab.search.schedulers import Pruner, parents, perturbed
 from lab.spec.load import spec_from_dict
 from lab.spec.search_options import PBT
 from lab.spec.search_space import Choices, Range, SearchSpace
@@ -85,8 +85,8 @@ def test_packs_are_as_large_as_pays_and_fits_and_stay_at_a_resume(widths, meta, 
     }
     folder = RunFolder.create(specs[0], "search", tmp_path)
     narrow = placement([Node(2, 0, memory)], **{"agent.net.hid_layers": [8]})
-    assert Packer(folder, narrow).packs(specs, specs, len(specs)) == expected
-    assert Packer(RunFolder(folder.path), placement([Node(64, 0, PLENTY)])).packs(specs, specs, 99) == expected
+    assert form_packs(folder, narrow, specs, specs, len(specs)) == expected
+    assert form_packs(RunFolder(folder.path), placement([Node(64, 0, PLENTY)]), specs, specs, 99) == expected
 
 
 def test_one_trials_sessions_go_to_every_gpu_or_every_core_of_a_cluster():
@@ -175,7 +175,7 @@ def test_a_mirror_fetches_what_training_needs_and_sends_back_what_changed(tmp_pa
     run, copy = tmp_path / "run", tmp_path / "copy"
     for name in ("t0/train.csv", "t0/checkpoint/g0-1.pt", "t0/s0/last.pt", "t1/checkpoint/g0-1.pt"):
         write_json(run / name, name)
-    mine = mirror.Mirror(LocalFileSystem(), run, copy, [0])
+    mine = mirror.Mirror(operator.call, run, copy, [0])
     assert sorted(path.name for path in copy.rglob("*.*")) == ["g0-1.pt", "last.pt"]
     (copy / "t0/checkpoint/g0-1.pt").rename(copy / "t0/checkpoint/g0-2.pt")
     (run / "t0/s0/last.pt").write_text("another worker's")
@@ -184,12 +184,24 @@ def test_a_mirror_fetches_what_training_needs_and_sends_back_what_changed(tmp_pa
     assert (run / "t0/s0/last.pt").read_text() == "another worker's"
 
 
-def test_the_table_shows_progress_and_keeps_a_users_text_as_text():
-    board = Board("[red]mine")
-    board.expect(3)
-    board.start(0, spec_from_dict(RAW, {"meta.max_session": 2}), {"searched": {"env.kwargs.x": "[bold]"}})
-    for session, value in enumerate([10.0, 30.0]):
-        board.hear(Report(0, session, 450, "train", {"return": value}))
+@pytest.mark.parametrize("size", [0, 3, 4, 8, 9])
+def test_a_mirror_moves_large_files_in_pieces(size, tmp_path, monkeypatch):
+    monkeypatch.setattr(mirror, "PIECE_BYTES", 4)
+    run, copy, content = tmp_path / "run", tmp_path / "copy", bytes(range(size))
+    (run / "t0/checkpoint").mkdir(parents=True)
+    (run / "t0/checkpoint/g0-1.pt").write_bytes(content)
+    mine = mirror.Mirror(operator.call, run, copy, [0])
+    (copy / "t0/checkpoint/g0-1.pt").rename(copy / "t0/checkpoint/g0-2.pt")
+    mine.send_changes()
+    assert {path.name: path.read_bytes() for path in (run / "t0/checkpoint").iterdir()} == {"g0-2.pt": content}
+
+
+def test_the_table_shows_progress_and_keeps_a_users_text_as_text(tmp_path):
+    spec = spec_from_dict(RAW, {"meta.max_session": 2})
+    trial = Trial(tmp_path, 0, spec, threading.Event(), searched={"env.kwargs.x": "[bold]"})
+    board = Board("[red]mine", {0: trial})
+    board.total = 3
+    trial.hear([Report(0, session, 450, "train", {"return": value}) for session, value in enumerate([10.0, 30.0])])
     Console(file=(screen := io.StringIO()), width=100).print(board.table())
     assert "[red]mine: 1 running, 2 waiting" in screen.getvalue()
     assert re.search(r"0 +running +50% +20 +- +x=\[bold\]", screen.getvalue())

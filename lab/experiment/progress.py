@@ -1,0 +1,168 @@
+"""How a run shows its progress: a live display on a terminal, plain lines elsewhere, and a report that keeps up."""
+
+import contextlib
+import logging
+import math
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
+from pathlib import Path
+from statistics import fmean
+from time import monotonic
+from typing import Any
+
+from rich import box
+from rich.console import Console, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from lab.core.errors import describe
+from lab.experiment.trial import Trial
+from lab.store.files import numbered_folders
+
+log = logging.getLogger("lab")
+REDRAW_SECONDS, LINE_SECONDS = 0.5, 10.0
+REPORT_SECONDS, SECONDS_FOR_EACH_TRIAL, REPORT_SHARE = 20.0, 3.0, 0.015
+
+
+@contextlib.contextmanager
+def displaying(console: Console, line: Callable[[], str | None], draw: Callable[[], RenderableType]) -> Iterator[None]:
+    """A thread asks for the `line` twice a second, and logs it now and then. On a terminal it then calls `draw`."""
+    screen, done = Live(console=console, auto_refresh=False, transient=True, redirect_stdout=False), threading.Event()
+
+    def follow() -> None:
+        logged = monotonic()
+        while not done.wait(REDRAW_SECONDS):
+            if (text := line()) and monotonic() - logged >= LINE_SECONDS:
+                logged = monotonic()
+                log.log(logging.DEBUG if console.is_terminal else logging.INFO, "%s", text)
+            if console.is_terminal:
+                screen.update(draw(), refresh=True)
+
+    thread = threading.Thread(target=follow, daemon=True)
+    with screen if console.is_terminal else contextlib.nullcontext():
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
+
+
+def showing_progress(trial: Trial, frames: Sequence[int], live: bool = True) -> contextlib.AbstractContextManager[None]:
+    """A bar for one trial, which follows each session's count in `frames`.
+
+    Unless `live`, it speaks only in plain lines and while frames come, which leaves the terminal to a debugger.
+    """
+    origins: dict[int, tuple[float, int]] = {}  # a resumed session does not start from 0
+    name, total, count, status = trial.spec.name, trial.spec.session_frames * len(frames), 0, ""
+
+    def line() -> str | None:
+        nonlocal origins, count, status
+        now, counts = monotonic(), list(frames)
+        speed = max(0.0, sum((counts[session] - frame) / (now - then) for session, (then, frame) in origins.items()))
+        origins = {session: (now, frame) for session, frame in enumerate(counts) if frame} | origins
+        count, moved = sum(counts), sum(counts) > count
+        left = timedelta(seconds=round(max(0, total - count) / speed)) if speed else "?"
+        status = f"{min(count / total, 1):.0%}  return {_recent_return(trial)}  {speed:,.0f} frames/s  {left} left"
+        return f"{name}: {status}" if live or moved else None
+
+    def draw() -> Table:
+        (bar := Table.grid(padding=(0, 1))).add_row(Text(name), ProgressBar(total, count, width=20), Text(status))
+        return bar
+
+    return displaying(Console(stderr=True, force_terminal=None if live else False), line, draw)
+
+
+class Board:
+    """The table of a search's trials. Another thread draws it, and so reads copies."""
+
+    def __init__(self, title: str, trials: dict[int, Trial]) -> None:
+        """`trials` has the open ones, as they come and go."""
+        self.title, self.trials, self.total, self.began = title, trials, 0, monotonic()
+        self.ended: list[tuple[float, tuple[str, ...]]] = []
+        """Each row, after a key that puts the best first."""
+        self.console, self.has_trained = Console(stderr=True), False
+
+    def end(self, run: Path, number: int, trial: Trial | None = None) -> None:
+        from lab.results.trial import TrialResult  # one trial on its own starts without pandas
+
+        result, self.has_trained = TrialResult(run, number), self.has_trained or bool(trial)
+        score, values = f"{result.score.value:.5g}" if result.scored else "-", _described(result.record)
+        row = (str(number), result.outcome, *(_progress(trial) if trial else ("0%", "-")), score, values)
+        self.ended.append((-result.sign * result.score.value if result.scored else math.inf, row))
+        line = f"Trial {number} {result.outcome}, score {score}  {values}".rstrip()
+        log.log(logging.DEBUG if self.console.is_terminal else logging.INFO, "%s", line)
+
+    def line(self) -> str:
+        running = ["t{} {} return {}".format(trial.number, *_progress(trial)) for trial in self._running()[:4]]
+        return "; ".join([self._heading(), *running])
+
+    def table(self) -> Table:
+        """The running trials, then as many of the best others as the window holds."""
+        table = Table(title=Text(self._heading()), title_justify="left", box=box.SIMPLE_HEAD, show_edge=False)
+        for heading in ("trial", "status", "frames", "return", "score", "searched"):
+            table.add_column(heading, justify="left" if heading in ("status", "searched") else "right")
+        room = max(1, self.console.height - 5)
+        rows = [
+            (str(t.number), "running", *_progress(t), "-", _described(t.record.data)) for t in self._running()[:room]
+        ]
+        for cells in [*rows, *(row for _, row in sorted(self.ended))][:room]:
+            table.add_row(*(Text(cell, no_wrap=True, overflow="ellipsis") for cell in cells))
+        return table
+
+    def _running(self) -> list[Trial]:
+        return [trial for trial in self.trials.copy().values() if trial.has_begun]
+
+    def _heading(self) -> str:
+        from lab.results.wording import duration
+
+        counts = Counter(row[1] for _, row in self.ended.copy()) + Counter(running=len(self._running()))
+        starting = "" if self.has_trained or counts["running"] else "starting Ray, "
+        counts += Counter(waiting=self.total - counts.total())
+        tally = ", ".join(f"{count} {status}" for status, count in counts.items())
+        return f"{self.title}: {starting}{tally} after {duration(monotonic() - self.began)}"
+
+
+def _progress(trial: Trial) -> tuple[str, str]:
+    frames = sum(frame for (_, kind), frame in trial.heard.copy().items() if kind == "train")
+    return f"{min(1, frames / trial.spec.session_frames / trial.spec.meta.max_session):.0%}", _recent_return(trial)
+
+
+def _recent_return(trial: Trial) -> str:
+    return f"{fmean([*trial.returns.values()]):.5g}" if trial.returns else "-"
+
+
+def _described(record: dict[str, Any]) -> str:
+    from lab.results.wording import brief, short_paths
+
+    names = short_paths(list(searched := record.get("searched", {})))
+    values = [f"{brief(names[path])}={brief(value, 24)}" for path, value in searched.items()]
+    cell = [f"{record['variant']} on {record['env']}"] if "variant" in record else []
+    fresh = [] if record.get("retrain_of") is None else [f"(t{record['retrain_of']} on fresh seeds)"]
+    return " ".join([*cell, *fresh, *values])
+
+
+class FreshReport:
+    """Call it often. It writes report.html, without the graph files, whenever that keeps its share of the time."""
+
+    def __init__(self, run: Path) -> None:
+        self.run, self.last, self.cost = run, monotonic(), 0.0
+
+    def __call__(self, *_: object) -> None:
+        if (waited := monotonic() - self.last) < max(REPORT_SECONDS, self.cost / REPORT_SHARE):
+            return
+        if not self.cost and waited < SECONDS_FOR_EACH_TRIAL * len(numbered_folders(self.run, "t")):
+            return  # a guess, until it has been timed
+        from lab.report.report import write_report  # the end of the run would import this anyway
+
+        began = monotonic()
+        try:
+            write_report(self.run, graphs=False)
+        except Exception as error:
+            log.debug("The report could not be brought up to date: %s", describe(error))
+        self.last = monotonic()
+        self.cost = self.last - began
