@@ -29,10 +29,10 @@ def warm_frames(spec: dict[str, Any]) -> int:
 def run_lab(spec: dict[str, Any], folder: Path, mark: Mark) -> None:
     """Through `lab.run`, with its worker processes, CSV files and everything else that a user's run has."""
     import lab
-    from lab.train import fresh_report
+    from lab.experiment import progress
 
     if not spec["meta"].get("finish"):  # its clock would count the turns in which this run is stopped
-        fresh_report.SECONDS = math.inf
+        progress.REPORT_SECONDS = math.inf
     rounds = round_frames(spec)
     spec["meta"]["log_frequency"] = rounds * max(1, spec["env"]["max_frame"] // 100 // rounds)
     spec["env"]["max_frame"] *= 1 if spec["meta"].pop("finish", False) else STRETCH

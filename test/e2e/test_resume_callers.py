@@ -12,7 +12,7 @@ import pytest
 from resume_kit import ROOT, no_report, results, small_spec, statuses  # noqa: F401
 
 import lab
-import lab.train.watched
+import lab.experiment.job
 
 pytestmark = pytest.mark.slow
 
@@ -105,16 +105,16 @@ def stuck_spec(file, at, changes=None):
 
 @pytest.mark.parametrize("mode", ["train", "dev"])
 def test_a_step_that_hangs_is_named_and_does_not_outlast_sigterm(mode, tmp_path, monkeypatch, capsys, caplog):
-    monkeypatch.setattr("lab.train.watched.STOP_SECONDS", 0.3)
+    monkeypatch.setattr("lab.experiment.job.STOP_SECONDS", 0.3)
     monkeypatch.setattr("lab.core.processes.STALL_SECONDS", 0.3)
-    warn, spec = lab.train.watched.log.warning, stuck_spec(file := tmp_path / "hang", 30)
+    warn, spec = lab.experiment.job.log.warning, stuck_spec(file := tmp_path / "hang", 30)
 
     def terminate_once_named(text, *values):
         warn(text, *values)
         if "made no step" in text and file.read_text():
             os.kill(os.getpid(), signal.SIGTERM)
 
-    monkeypatch.setattr(lab.train.watched.log, "warning", terminate_once_named)
+    monkeypatch.setattr(lab.experiment.job.log, "warning", terminate_once_named)
     file.touch()
     with pytest.raises(lab.Interrupted) as interruption:
         lab.run(spec, mode, tmp_path)

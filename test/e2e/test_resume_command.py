@@ -9,6 +9,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
 
 import psutil
@@ -28,6 +29,9 @@ from resume_kit import (
 
 import lab
 from lab.cli import main
+from lab.experiment import progress
+from lab.experiment.trial import Trial
+from lab.spec.load import spec_from_dict
 from lab.train import console
 
 pytestmark = pytest.mark.slow
@@ -225,11 +229,13 @@ def test_dev_runs_an_env_beside_the_spec_and_bad_usage_exits_2(start, cues, tmp_
     assert "meta.seed: cannot change" in capfd.readouterr().err
 
 
-def test_without_a_terminal_progress_is_plain_lines(monkeypatch, capsys):
-    monkeypatch.setattr(console, "LINE_SECONDS", 0)
+def test_without_a_terminal_progress_is_plain_lines(monkeypatch, capsys, tmp_path):
+    monkeypatch.setattr(progress, "LINE_SECONDS", 0)
     lines = []
-    with console.logging_to_stderr(), console.showing_progress("[b]name", [100, 400], 1000) as show:
-        show(lab.Report(0, 0, 100, "train", {"return": 12.5}))
+    raw = {"name": "[b]name", "agent": {"algorithm": "DQN"}, "env": {"name": "CartPole-v1", "max_frame": 1000}}
+    trial = Trial(tmp_path, 0, spec_from_dict(raw), threading.Event())
+    with console.logging_to_stderr(), progress.showing_progress(trial, [100, 400]):
+        trial.hear([lab.Report(0, 0, 100, "train", {"return": 12.5})])
         wait_for(lambda: lines.append(capsys.readouterr().err) or "12.5" in "".join(lines))
     assert "[b]name: 25%  return 12.5  0 frames/s" in "".join(lines)
     assert "\x1b" not in "".join(lines)

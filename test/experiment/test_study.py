@@ -8,8 +8,8 @@ import pytest
 from search_bench import record
 
 import lab
+from lab.experiment import progress
 from lab.report.report import write_report
-from lab.train import fresh_report
 
 pytestmark = pytest.mark.slow
 
@@ -114,7 +114,7 @@ def test_the_report_is_kept_fresh_at_a_small_share_of_the_time(tmp_path, monkeyp
     def an_age_passes(report):
         now[0] += 50
 
-    monkeypatch.setattr(fresh_report, "monotonic", lambda: now[0])
+    monkeypatch.setattr(progress, "monotonic", lambda: now[0])
     monkeypatch.setattr("lab.report.report.write_report", slowly)
     lab.run(SMALL, data_dir=tmp_path, callback=an_age_passes)
     assert ["had not ended" in page for page in pages] == [True, True, True, False] and 3 * 3 / now[0] < 0.02

@@ -15,7 +15,7 @@ from lab.algorithm.actor_critic import A3C
 from lab.core.processes import apart, process_context
 from lab.env.inspection import spaces_of
 from lab.experiment.pack import Pack
-from lab.experiment.trial import Trial, deliver
+from lab.experiment.trial import Trial, deliver, next_segment
 from lab.ops.streams import derive_seed
 from lab.spec.resolve import resolve
 from lab.train import checks, plan, resources
@@ -28,7 +28,7 @@ SMALL = {"hid_layers": [8]}
 def last_policies(raw, folder):
     """Runs a trial in real worker processes. Returns each session's final weights."""
     trial = Trial(folder, 0, resolve(raw), interrupt := threading.Event())
-    Pack({0: trial.spec}).run(folder, partial(deliver, {0: trial}), interrupt)
+    Pack({0: trial.spec}).run(next_segment([trial]), partial(deliver, {0: trial}), interrupt)
     trial.close()
     assert trial.record.data["status"] == "done", trial.record.data
     saved = [torch.load(path) for path in sorted(folder.glob("t0/s*/last.pt"))]
