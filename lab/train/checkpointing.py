@@ -14,8 +14,8 @@ import torch
 
 from lab.core.errors import SpecError
 from lab.core.processes import torch_threads
-from lab.core.regrouping import Part, regrouped
 from lab.core.row_values import RowsDiffer
+from lab.core.rows import Part, regrouped
 from lab.core.state import State
 from lab.spaces.spaces import Spaces
 from lab.spec.spec import Spec
@@ -32,7 +32,7 @@ from lab.store.logs import COLUMNS, read_log
 from lab.store.migrations import upgrade_checkpoint
 from lab.store.policy_files import read_policy_file
 from lab.store.records import FORMAT_VERSION, is_finished
-from lab.train.group import SessionGroup, frame_of
+from lab.train.group import SessionGroup, frame_of, fresh_state
 from lab.train.plan import Plan, evenly
 
 log = logging.getLogger("lab")
@@ -118,8 +118,7 @@ def _some_sessions(checkpoint: State, spec: Spec, rows: slice) -> State:
     state = checkpoint["group"]
     if rows == slice(0, count := len(state["sessions"])):
         return dict(state)
-    guide = SessionGroup(spec, Spaces.from_dict(checkpoint["spaces"]), [0])
-    return dict(regrouped(guide, [Part(state, rows, count)], 1))
+    return dict(regrouped([Part(state, rows, count)], fresh_state(spec, Spaces.from_dict(checkpoint["spaces"]), 1)))
 
 
 def require_nothing_lost(folder: Path, record: dict[str, Any]) -> None:
