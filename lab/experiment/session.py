@@ -131,7 +131,6 @@ class Worker:
         self.unwritten: set[int] = set()  # rows whose policy files are out of date
         self.saved_frame, self.save_after = 0, time.monotonic() + CHECKPOINT_SECONDS
         self.told_to_stop, self.filming = job.closing, self.spec.meta.eval.video
-        self.splits_for_sure = len(specs) == 1
         self.routine: Level = "debug" if job.quiet else "info"
         sessions, device = job.plan.groups[job.group], devices.claim(job.plan.device, job.group % job.plan.concurrent)
         files = {trial: Checkpoints(job.run / f"t{trial}", job.group) for trial in specs}
@@ -211,7 +210,7 @@ class Worker:
             if crossed(every, self.saved_frame, group.frame) if every else time.monotonic() >= self.save_after:
                 self._checkpoint()
             if due:
-                self._try_splitting()
+                self.checkpoints.try_splitting(group)
                 self._report()
                 shrunk = len(self._going_on()) < len(self.job.specs)
                 # One that is stopped as it starts still takes a step, so that it has a score.
@@ -227,12 +226,6 @@ class Worker:
         masked = any(LATE_MASK in (session.failure or ()) for session in self.group.sessions)
         if masked and not (self.saved_frame or spaces.gives_mask) and spaces.actions.choices:
             raise _Discovery(spaces.masked())
-
-    def _try_splitting(self) -> None:
-        """A user's state that mixes the rows is found as soon as it has been trained, before it shows in a log."""
-        if not self.splits_for_sure:
-            next(self.group.trial_states())
-            self.splits_for_sure = bool(self.group.agent.algorithm.opt_steps.any())
 
     def _close(self) -> None:
         group = self.group

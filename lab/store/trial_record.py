@@ -59,7 +59,8 @@ class TrialRecord:
         self.data |= {"format_version": FORMAT_VERSION, "status": "running", "stop_reason": None, "errors": []}
         sessions: Any = self.data.setdefault("sessions", [])
         done_at = (session["frame"] for session in sessions if session["status"] == "done")
-        self.data["ends"] = sorted({*self.data.get("ends", ()), *done_at})  # where it ended before it was made longer
+        ends: Any = self.data.get("ends", ())  # the frames at which it ended before it was made longer
+        self.data["ends"] = sorted({*ends, *done_at})
         grows = bool(spec and 0 < len(sessions) < spec.meta.max_session)
         for session in sessions:
             if not (spec and grows and session["status"] == "done" and session["frame"] >= spec.session_frames):

@@ -52,7 +52,7 @@ class GroupCheckpoints:
         warn: Callable[[str], None],
     ) -> None:
         rewind_to_common_frame(list(files.values()))
-        self.files, self.states, layouts = files, [], []
+        self.files, self.states, self.splits_for_sure, layouts = files, [], len(files) == 1, []
         for checkpoints in files.values():
             if saved := upgrade_checkpoint(checkpoints.load(warn, str(device)), spec, spaces):
                 if saved.get("device", "cpu") != device.type != "cpu":  # nothing says which belong on the host
@@ -69,6 +69,12 @@ class GroupCheckpoints:
         """The state for `group` to start from. It is not kept, since it may be as large as the group."""
         states, self.states = self.states, []
         return group.joined(states) if states else None
+
+    def try_splitting(self, group: SessionGroup) -> None:
+        """A user's state that mixes the rows is found as soon as it has been trained, before it shows in a log."""
+        if not self.splits_for_sure:
+            next(group.trial_states())
+            self.splits_for_sure = bool(group.agent.algorithm.opt_steps.any())
 
     def save(self, group: SessionGroup) -> None:
         """A trial with no session left keeps its earlier checkpoint as the newest, so a resume tries them all again."""
