@@ -30,7 +30,6 @@ from lab.train.checkpointing import halved, latest_nets, spaces_to_go_on_with
 from lab.train.checks import check
 from lab.train.events import Event, Hear, Note, Recorded, Regrouped, Reply
 from lab.train.hogwild import SharedModel, share_model
-from lab.train.plan import trial_cores
 
 POLL_SECONDS = 0.1
 MOST_DEATHS = 3
@@ -63,7 +62,7 @@ class Pack:
         self.spec, folder = spec, earlier and earlier / f"t{first}"
         if only_group is not None:  # the others run on other machines
             spec = replace(spec, meta=spec.meta.model_copy(update={"max_session": len(planned["groups"][only_group])}))
-        cores = 1 if diagnose else trial_cores(spec, cores)
+        cores = 1 if diagnose else cores
         begun = bool(folder and checkpoint_frames(folder))
         self.spaces, self.plan = check(spec, cores, begun, here=diagnose, trials=len(specs))
         if folder and "groups" in planned:

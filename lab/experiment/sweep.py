@@ -21,7 +21,7 @@ from lab.results.trial import TrialResult
 from lab.search.placement import form_packs
 from lab.search.sampling import Sampler
 from lab.search.schedulers import Pruner, parents, perturbed
-from lab.spec.search_options import ASHA, MAX_TRIALS, PBT
+from lab.spec.meta_options import ASHA, MAX_TRIALS, PBT
 from lab.spec.search_space import SearchSpace
 from lab.spec.spec import Spec
 from lab.store.checkpoints import checkpoint_frames

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from lab.spec.search_options import ASHA, PBT
+from lab.spec.meta_options import ASHA, PBT
 from lab.spec.search_space import Choices, Dimension, SearchSpace
 from lab.spec.spec import Spec
 

@@ -1,9 +1,11 @@
-"""Turns what a parser or a Python caller gives into plain JSON values, within limits."""
+"""What the parsers share, and the plain JSON values that their results and a Python caller's are turned into."""
 
 import math
 import numbers
 import os
+import re
 import sys
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -14,6 +16,23 @@ MAX_VALUES = 50_000
 MAX_TEXT = 10_000_000
 TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep, or contains itself. Flatten it."
 TOO_MANY = f"holds more than {MAX_VALUES:,} values, counting each use of an alias. Split it up."
+
+
+class Block(dict[Any, Any]):
+    """A parsed block that remembers which keys were written more than once."""
+
+    def __init__(self, pairs: Any = ()) -> None:
+        super().__init__(pairs)
+        self.repeated = [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]
+
+
+def syntax_error(text: str, line: int, column: int, problem: str) -> SpecError:
+    """`line` and `column` count from 1."""
+    written = "".join(text.split("\n")[line - 1 : line])
+    if re.search("[“”‘’]", written):
+        problem += ". Replace the curly quotes with straight ones"
+    excerpt = written[max(0, column - 40) : column + 20].strip()
+    return SpecError(f"line {line}, column {column}: {problem}{f' (near {excerpt!r})' if excerpt else ''}.")
 
 
 def plain(value: Any) -> Any:
@@ -60,6 +79,13 @@ def walk(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
     if isinstance(value, dict | list):
         for key, inner in value.items() if isinstance(value, dict) else enumerate(value):
             yield from walk(inner, f"{path}.{key}" if path else str(key))
+
+
+def search_leaves(block: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Of a `search` block: each dotted path with its suffix, and its arguments."""
+    for key, value in block.items():
+        nests = isinstance(value, dict) and "__" not in str(key)
+        yield from search_leaves(value, f"{prefix}{key}.") if nests else [(f"{prefix}{key}", value)]
 
 
 def _key(key: Any, path: tuple[str, ...]) -> str:

@@ -21,7 +21,7 @@ from lab.search.placement import Node, Placement, form_packs
 from lab.search.sampling import Sampler, random_values
 from lab.search.schedulers import Pruner, parents, perturbed
 from lab.spec.load import spec_from_dict
-from lab.spec.search_options import PBT
+from lab.spec.meta_options import PBT
 from lab.spec.search_space import Choices, Range, SearchSpace
 from lab.store.logs import Report
 from lab.store.records import write_json
