@@ -64,7 +64,7 @@ class PackWorker(tune.Trainable):
         shutil.rmtree(self.scratch, ignore_errors=True)
 
 
-class Caller:
+class CallerLink:
     """The far end of a `RayProcess`."""
 
     def __init__(self, pipe: BinaryIO, scratch: str) -> None:
@@ -107,7 +107,7 @@ class Steering(Searcher, tune.Stopper, tune.Callback):
     Tune ends a worker at once unless another job is waiting for one. So one that is through idles until then.
     """
 
-    def __init__(self, caller: Caller, on_caller: Any) -> None:
+    def __init__(self, caller: CallerLink, on_caller: Any) -> None:
         super().__init__()
         self.caller, self.on_caller = caller, on_caller
         # All by Tune's ids: the caller's numbers of the jobs that are not over, and the workers of those that have one.
@@ -183,7 +183,7 @@ def main() -> None:
     pipe = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     address, scratch, options, measures_gpus = pickle.load(sys.stdin.buffer)
-    caller = Caller(pipe, scratch)
+    caller = CallerLink(pipe, scratch)
     try:
         _connect(address, scratch, options)
         if address:
