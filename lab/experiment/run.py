@@ -13,7 +13,8 @@ from lab.algorithm.base import AlgorithmOptions
 from lab.core.errors import Interrupted, RunError, SpecError, blaming, describe
 from lab.core.secrecy import expanded
 from lab.experiment.pack import Pack
-from lab.experiment.trial import Trial, deliver
+from lab.experiment.progress import FreshReport, showing_progress
+from lab.experiment.trial import Trial, deliver, next_segment
 from lab.memory.datasets import fingerprint
 from lab.spaces.spaces import Spaces
 from lab.spec.meta_options import LabelOptions
@@ -25,12 +26,10 @@ from lab.store.records import read_record, write_spec
 from lab.store.run_folder import RunFolder, read_run_record, trial_records, write_labels
 from lab.store.trial_record import Failure, is_settled
 from lab.store.user_code import keep_code
+from lab.train.checkpointing import require_nothing_lost
 from lab.train.checks import check, check_for_cluster
-from lab.train.console import logging_to_stderr, showing_progress
-from lab.train.earlier_work import require_nothing_lost
+from lab.train.console import catching_signals, logging_to_stderr
 from lab.train.events import Callback
-from lab.train.fresh_report import FreshReport
-from lab.train.interruption import catching_signals
 from lab.train.resuming import LABELS, check_study, resumed_spec
 
 log = logging.getLogger("lab")
@@ -121,16 +120,14 @@ def _prepare_here(spec: Spec, mode: str, earlier: RunFolder | None, callback: Ca
         place = f"{len(plan.groups)} process(es), on the {'GPU' if plan.device == 'cuda' else 'CPU'}"
         place += ", compiled" * plan.compiled
         log.info("%s: %s on %s, %s in %s", spec.name, spec.algorithm.name, spec.env.name, sessions, place)
-        with showing_progress(spec.name, pack.frames, spec.session_frames, live=mode != "dev") as show:
-            trial = Trial(folder.path, 0, spec, interrupt, show, callback)
-            trial.listeners.append(FreshReport(folder.path))
-            with closing(trial):
-                hear, baseline = partial(deliver, {0: trial}), trial.record.data["random_return"] is None
-                try:
-                    pack.run(folder.path, hear, interrupt, baseline=baseline, done=trial.record.done)
-                except Exception as error:
-                    trial.record.add_error(Failure(describe(error)))
-                    raise
+        trial = Trial(folder.path, 0, spec, interrupt, callback)
+        trial.listeners.append(FreshReport(folder.path))
+        with showing_progress(trial, pack.frames, live=mode != "dev"), closing(trial):
+            try:
+                pack.run(next_segment([trial]), partial(deliver, {0: trial}), interrupt)
+            except Exception as error:
+                trial.record.add_error(Failure(describe(error)))
+                raise
         return str(trial.record.data["status"])
 
     return fill
@@ -147,10 +144,9 @@ def _prepare(
     """The work, and the specs that it trains. `stack` ends what has been started if the work is refused."""
     if mode in ("dev", "train") and not ray_address:
         return _prepare_here(spec, mode, earlier, callback), [spec]
-    from lab.experiment.on_ray import OnRay
+    from lab.experiment.dispatcher import Dispatcher
     from lab.experiment.search import Search
     from lab.experiment.study import Study, check_cells
-    from lab.search.dispatch import Dispatcher
     from lab.search.placement import Placement, env_key, least_reservation, may_use_gpu
     from lab.search.ray_process import RayProcess, cluster_address, this_machine
     from lab.search.sampling import Sampler
@@ -185,11 +181,11 @@ def _prepare(
     def fill(folder: RunFolder, interrupt: threading.Event) -> str:
         try:
             with closing(ray or RayProcess(None)) as process:
-                dispatcher = Dispatcher(process, Shipment.of(spec, with_files=bool(address)), interrupt)
-                on_ray = OnRay(spec, folder, dispatcher, placement, callback)
+                code = Shipment.of(spec, with_files=bool(address))
+                dispatcher = Dispatcher(spec, folder, process, code, placement, interrupt, callback)
                 if cells:
-                    return Study(spec, cells, on_ray).run()
-                return Search(spec, space, on_ray).run() if space else on_ray.train_spread(spec)
+                    return Study(spec, cells, dispatcher).run()
+                return Search(spec, space, dispatcher).run() if space else dispatcher.train_spread(spec)
         finally:
             keep_code(folder.path, specs, folder.record, "while this run trained")  # each new worker reads them afresh
 

@@ -12,15 +12,14 @@ from typing import Any
 import pydash
 
 from lab.core.errors import SpecError, blaming
-from lab.experiment.exploration import Exploration, discard_checkpoints
-from lab.experiment.on_ray import OnRay
+from lab.experiment.dispatcher import Dispatcher, Routine
 from lab.experiment.search import FRESH_SEEDS
+from lab.experiment.sweep import Sweep, discard_checkpoints
 from lab.ops.streams import derive_seed
 from lab.results.ranking import standings
 from lab.results.settings import differing
 from lab.results.tasks import sets_task, task_settings
 from lab.results.trial import TrialResult, read_trials
-from lab.search.dispatch import Routine
 from lab.search.placement import env_key
 from lab.search.sampling import Sampler
 from lab.spaces.spaces import Spaces
@@ -48,7 +47,7 @@ def check_cells(cells: Sequence[Cell], check: Callable[[Spec], Spaces]) -> dict[
 
 
 class Study:
-    def __init__(self, spec: Spec, cells: Sequence[Cell], ray: OnRay) -> None:
+    def __init__(self, spec: Spec, cells: Sequence[Cell], ray: Dispatcher) -> None:
         self.spec, self.cells, self.ray, self.path = spec, cells, ray, ray.folder.path
         self.options, record = study_options(spec), ray.folder.record
         known = {(entry["variant"], entry["env"]): entry for entry in record.get("cells", [])}
@@ -65,7 +64,7 @@ class Study:
 
     def run(self) -> str:
         self.ray.run(self._routine())
-        if self.ray.dispatcher.interrupt.is_set():
+        if self.ray.interrupt.is_set():
             return "interrupted"
         for entry in self.entries:
             discard_checkpoints([TrialResult(self.path, k) for k in entry["tuning"]], self.spec.meta.search_keep)
@@ -81,7 +80,7 @@ class Study:
             if not all(is_settled(TrialResult(self.path, k).record) for k in entry["tuning"])
         ]
         in_all = sum(len(entry["tuning"]) for _, entry in untuned)
-        yield from self.ray.dispatcher.together(self._tune(cell, entry, in_all) for cell, entry in untuned)
+        yield self.ray.spawn(self._tune(cell, entry, in_all) for cell, entry in untuned)
         specs, labels = {}, {}
         for cell, entry in zip(self.cells, self.entries, strict=True):
             number, own = entry["trial"], pydash.pick(entry, "variant", "env")
@@ -103,7 +102,7 @@ class Study:
         seed = derive_seed(self.spec.meta.seed, FRESH_SEEDS)
         spec = cell.spec.adjusted({"meta.seed": seed, "meta.max_session": self.tuning_sessions})
         labels = pydash.pick(entry, "variant", "env") | {"tuning": True}
-        return Exploration(spec, cell.space, self.ray, entry["tuning"], labels, in_all).run()
+        return Sweep(spec, cell.space, self.ray, entry["tuning"], labels, in_all).run()
 
     def _choice(self, entry: dict[str, Any]) -> int | None:
         """The trial whose values the cell is scored with. An env that is added later changes no earlier choice."""
