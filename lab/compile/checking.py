@@ -95,7 +95,9 @@ class Outline:
         if not self.matches(now):
             pairs = zip(self.calls, now.calls, strict=False)
             first = next((ours[0] for ours, theirs in pairs if repr(ours) != repr(theirs)), "a constant")
-            raise Stale(f"{name} no longer does what was compiled, from {first} on. It reads a value that has changed")
+            raise Stale(
+                f"{name} no longer does what was compiled, from {first} on, so it reads a value that has changed"
+            )
 
 
 def _hold_the_same(ours: torch.UntypedStorage, theirs: torch.UntypedStorage) -> bool:

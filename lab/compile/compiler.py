@@ -30,7 +30,7 @@ LARGE = 2**21
 """With an argument of more elements than this for a row, the calls cost nothing beside the work."""
 
 
-class Caller(Protocol):
+class Owner(Protocol):
     random: Streams
     uncompiled: list[str]
 
@@ -100,8 +100,8 @@ class Compiler:
 
     stored = ""
 
-    def __init__(self, subject: object, caller: Caller) -> None:
-        self.subject, self.caller, self.random = subject, caller, caller.random
+    def __init__(self, subject: object, owner: Owner) -> None:
+        self.subject, self.owner, self.random = subject, owner, owner.random
         self.programs: dict[Any, Compiled] = {}
         self.bound: dict[Method, Bound] = {}
         self.alone: Callable[[], AbstractContextManager[Any]] = nullcontext
@@ -165,7 +165,7 @@ class Compiler:
                 if label := found.guards.change():
                     raise Untraceable(f"it reads {label}, which has changed")
                 return found
-            if _name(key) in self.caller.uncompiled or any(x.numel() > LARGE * len(self.random) for x in tensors):
+            if _name(key) in self.owner.uncompiled or any(x.numel() > LARGE * len(self.random) for x in tensors):
                 return None
             if sum(_name(other) == _name(key) for other in self.programs) >= MOST_PROGRAMS:
                 raise Untraceable("its arguments keep changing their shapes or Python values")
@@ -176,7 +176,7 @@ class Compiler:
 
     def _first_call(self, key: tuple[Any, ...], function: Method, arguments: Any, tensors: list[Tensor]) -> Results:
         """It is eager. If a program can be built, the call is undone, and the program has to come to the same."""
-        watch, parts = Watch(self.subject), (self.random, self.caller.metrics)
+        watch, parts = Watch(self.subject), (self.random, self.owner.metrics)
 
         def put_back(states: list[Any], values: list[Tensor] | None = None) -> None:
             undo.put_back(values)
@@ -216,8 +216,8 @@ class Compiler:
 
     def _give_up(self, name: str, reason: str) -> None:
         self.programs = {key: found for key, found in self.programs.items() if _name(key) != name}
-        if name not in self.caller.uncompiled:
-            self.caller.uncompiled.append(name)
+        if name not in self.owner.uncompiled:
+            self.owner.uncompiled.append(name)
             subject = f"{type(self.subject).__name__}.{name}"
             warnings.warn(f"meta.compile: {subject} cannot be compiled, so this runs eagerly: {reason}.", stacklevel=1)
 

@@ -8,7 +8,6 @@ import platform
 import re
 import subprocess
 import sys
-from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -20,8 +19,8 @@ FLAGS = (
     *("-std=c++17", "-O2", "-shared", "-fPIC"),
     *("-fopenmp-simd", "-fno-fast-math", "-fno-math-errno", "-ffp-contract=fast", "-fno-strict-aliasing"),
 )
-Kernels = Callable[[int, int, int], int]
-"""`run` of kernels.cpp."""
+Kernels = Any
+"""`run` of kernels.cpp. Its attribute `build` has the command that built it, and the compiler's version."""
 
 
 class NoKernels(Exception):
@@ -64,6 +63,7 @@ def _built(folder: Path, compiler: str, target: str) -> Kernels:
     except OSError as error:
         raise NoKernels(f"the kernels cannot be kept in {folder} (XDG_CACHE_HOME can move it): {error}") from None
     library.run.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int)
+    library.run.build = f"{' '.join(command)} ({version.decode(errors='replace').splitlines()[0]})"  # type: ignore[attr-defined]
     return library.run
 
 

@@ -54,6 +54,8 @@ class Job(Segment):
     model: SharedModel | None
     deaths: list[tuple[int, int, bool]] = field(default_factory=list)
     """For each earlier worker of this group that died: its first frame, its last, and whether it was killed."""
+    stale: bool = False
+    """Whether a compiled program has been found wrong since the last checkpoint."""
 
     @property
     def rows(self) -> list[tuple[int, int]]:

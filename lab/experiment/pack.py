@@ -97,7 +97,8 @@ class Pack:
 
     def _record_plan(self) -> None:
         placed = {"visible_devices": os.environ.get("CUDA_VISIBLE_DEVICES")}
-        self.hear(list(self.specs), [Recorded(asdict(self.plan) | placed)])
+        build = kernels().build if self.plan.compiled and self.plan.device == "cpu" else None
+        self.hear(list(self.specs), [Recorded(asdict(self.plan) | placed | {"kernels": build})])
 
     @torch_threads(1)
     def _shared_model(self, folder: Path) -> SharedModel | None:

@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from threadpoolctl import threadpool_limits
 
+from lab.compile.checking import Stale
 from lab.core.errors import describe, describe_with_place
 from lab.core.processes import keep_freed_memory, quieten_stdout, torch_threads
 from lab.env.boundary import LATE_MASK
@@ -43,6 +44,7 @@ from lab.train.hogwild import join_model
 
 CHECKPOINT_SECONDS = 60.0
 CHECKPOINT_SHARE = 0.03
+FIRST_VERIFIED_SECONDS = 5.0
 GPU_FULL = "gpu_memory"
 """The `field` of a failure that less on the GPU may mend."""
 INEXACT = (
@@ -99,8 +101,8 @@ def work(send: Send, job: Job, gauge: Gauge) -> None:
             seed = derive_seed(specs[first].session_seed(session), Purpose.GLOBAL)
             helpers = Helpers(job.plan.env_processes - 1, specs[first].meta.imports)
             with OwnGlobals(GLOBAL_GENERATORS, seed), torch.no_grad(), np.errstate(all="ignore"), closing(helpers):
-                while spaces := Worker(job, specs, send, gauge, helpers).run():
-                    job = replace(job, spaces=spaces)
+                while again := Worker(job, specs, send, gauge, helpers).run():
+                    job = again
         except (Exception, SystemExit) as error:
             with contextlib.suppress(OSError, EOFError):  # the pack has gone
                 send([Note(traceback.format_exc(), level="debug"), *_after_error(job, error, gauge.frame)])
@@ -137,6 +139,7 @@ class Worker:
         self.checkpoints = GroupCheckpoints(files, self.spec, job.spaces, len(sessions), device, self._tell)
         self.spaces = self.checkpoints.spaces
         self.policy_files = {k: PolicyFiles(job.run / f"t{k}", spec, self.spaces) for k, spec in job.specs.items()}
+        self.stale = job.stale or any(state.get("stale") for state in self.checkpoints.states)
         self.group = SessionGroup(
             specs,
             self.spaces,
@@ -145,14 +148,14 @@ class Worker:
             mark=lambda row: setattr(gauge, "busy_row", row),
             pulse=self._pulse,
             helpers=helpers if helpers.members else None,
-            compiled=job.plan.compiled,
+            compiled=job.plan.compiled and not self.stale,
             frame=self.checkpoints.frame,
             ends=job.ends,
         )
         self.helpers, self.draws = helpers, GlobalDraws()
 
-    def run(self) -> Spaces | None:
-        """Returns the spaces to begin again with, if the env has turned out to need others."""
+    def run(self) -> Job | None:
+        """Returns a job to go back to the checkpoints with, if what came since has turned out not to count."""
         try:
             with closing(self.group.envs):
                 self._start()
@@ -161,7 +164,12 @@ class Worker:
                     self._train()
                 self._close()
         except _Discovery as discovery:
-            return discovery.spaces
+            return replace(self.job, spaces=discovery.spaces)
+        except Stale as stale:
+            self._tell(
+                f"meta.compile: {stale}. {self.job.title} goes back to frame {self.saved_frame:,}, and on eagerly."
+            )
+            return replace(self.job, stale=True)
         self._hand_on()
         return None
 
@@ -192,7 +200,8 @@ class Worker:
 
             statistics = load_initial_weights(group.agent, [session for _, session in job.rows])
         group.start(saved, job.failed, statistics)
-        self.saved_frame = self.gauge.frame = group.frame
+        group.stale, self.saved_frame = self.stale, group.frame
+        self.gauge.frame = group.frame
         self._look_for_discoveries()
         if job.model:
             join_model(group.agent, job.model, str(meta.distributed))
@@ -205,10 +214,14 @@ class Worker:
 
     def _train(self) -> None:
         group, gauge, every = self.group, self.gauge, self.spec.meta.checkpoint_frequency
+        began, verify_after = time.monotonic(), FIRST_VERIFIED_SECONDS
         due = True  # a checkpoint is taken before its frame's rows, so a resume begins by writing them
         while not (gauge.interrupt or (due and group.finished)):
             if crossed(every, self.saved_frame, group.frame) if every else time.monotonic() >= self.save_after:
                 self._checkpoint()
+            if due and (seconds := time.monotonic() - began) > verify_after:
+                group.verify()
+                verify_after = 4 * seconds
             if due:
                 self.checkpoints.try_splitting(group)
                 self._report()
@@ -265,6 +278,7 @@ class Worker:
 
     def _checkpoint(self) -> None:
         self._look_for_discoveries()
+        self.group.verify()
         if all(session.status == "failed" for session in self.group.sessions):
             return
         group, began, self.gauge.saving = self.group, time.monotonic(), True

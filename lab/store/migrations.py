@@ -49,6 +49,7 @@ def _group_to_format_3(group: State, spec: Spec, spaces: Spaces) -> None:
         for policy in session["policies"].values():
             upgrade_policy(policy)
     del group["changed"]
+    group["stale"] = False
     for agent in filter(None, (group["agent"], (group.get("overlap") or {}).get("collector"))):
         _agent_to_format_3(agent, len(agent["algorithm"]["opt_steps"][ARRAY]), spec.env.num_envs * spaces.agents)
     envs = group["envs"]

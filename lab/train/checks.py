@@ -1,6 +1,5 @@
 """Finds out whether a spec can run, before anything is trained or written."""
 
-import contextlib
 from dataclasses import replace
 from functools import partial
 from typing import Literal
@@ -18,7 +17,7 @@ from lab.spec.packing import at_frame, check_value_schedule
 from lab.spec.spec import Spec
 from lab.train import resources
 from lab.train.evaluation import spare_steps
-from lab.train.footprint import BUDGET_BYTES, measure, require_room
+from lab.train.footprint import require_room
 from lab.train.overlap import check_overlap
 from lab.train.plan import Plan, find_room, make_plan
 from lab.train.rivals import check_self_play
@@ -85,7 +84,7 @@ def _check_agent(spec: Spec, findings: Findings, resuming: bool) -> Agent:
     if spec.session_frames < (needed := agent.algorithm.first_update_frame):
         text = f"env.max_frame: the first update comes at frame {needed:,}, so this run learns nothing. Raise it."
         warn(spec.source, text)
-    _require_savable(agent)
+    agent.state_dict()  # it refuses what a checkpoint cannot hold
     if not resuming:
         for fault in agent.algorithm.faults():
             raise SpecError(fault)
@@ -93,16 +92,6 @@ def _check_agent(spec: Spec, findings: Findings, resuming: bool) -> Agent:
         warn_of_unused_settings(agent)
         _hint_at_convolutions(spec, agent)
     return agent
-
-
-def _require_savable(agent: Agent) -> None:
-    """Saving refuses what a checkpoint cannot hold. It reserves the replay, so a large one gets its own process."""
-
-    def save() -> None:
-        with contextlib.suppress(MemoryError):  # the head of a cluster need not have room for it
-            agent.state_dict()
-
-    apart(save, "agent.memory") if measure(agent.spec, agent.spaces).reserved > BUDGET_BYTES else save()
 
 
 def _check_data(spec: Spec, agent: Agent) -> None:

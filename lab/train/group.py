@@ -36,7 +36,7 @@ UNSCORED = "Trial {trial}, session {session} has no score, since none of its las
 class SessionGroup(Stateful):
     """The same sessions of each of some trials, in lockstep. One that ends keeps its row, but its envs stand still."""
 
-    stored = "sessions agent envs elapsed overlap rivals"
+    stored = "sessions agent envs elapsed overlap rivals stale"
 
     def __init__(
         self,
@@ -72,6 +72,7 @@ class SessionGroup(Stateful):
             rival=self.rivals and (lambda *position: self.rivals(*position)),  # they are built anew with the agent
         )
         self.changed: list[int] = []  # rows that have failed or may have reached the goal, and are yet to be reported
+        self.stale = False  # whether a compiled program has been found wrong, so that the run stays eager
         self.elapsed, self.began, self.due = 0.0, time.perf_counter(), 0
 
     def _build_agent(self, frame: int) -> None:

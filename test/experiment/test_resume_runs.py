@@ -1,6 +1,7 @@
 """Resuming a run folder: what may change, what is refused, and what survives damage."""
 
 import json
+import os
 import shutil
 from datetime import datetime
 
@@ -271,3 +272,31 @@ def test_labels_change_without_a_checkpoint_and_cores_change_at_a_resume(tmp_pat
     shutil.rmtree(stopped.path / "t0/checkpoint")
     assert lab.resume(stopped.path, {"meta.tags": ["kept"]}).spec["meta"]["tags"] == ["kept"]
     assert results(stopped.path) == results(unbroken)
+
+
+@pytest.mark.slow
+def test_a_program_that_has_gone_stale_is_undone_and_the_run_stays_eager(tmp_path, monkeypatch):
+    @lab.register
+    class Hidden(lab.DQN):
+        """Its bonus lies where no guard can see it."""
+
+        def observe(self, transition):
+            os.environ["BONUS"] = "5" if self.frame > 130 else "0"
+            return super().observe(transition)
+
+        def q_target(self, batch):
+            return super().q_target(batch) + float(os.environ["BONUS"])
+
+    def run(compiled, frames=240):
+        changes = {"meta.compile": compiled, "meta.checkpoint_frequency": 60, "meta.cores": 1, "env.max_frame": frames}
+        changes |= {"agent.net.optim_spec": {"name": "SGD"}, "agent.algorithm.explore_var_spec": 1}
+        return lab.run(small_spec("Hidden", changes=changes), data_dir=tmp_path)
+
+    monkeypatch.setenv("BONUS", "0")
+    compiled, eager = lab.resume(run(True, 200).path, {"env.max_frame": 240}), run(False)
+    assert compiled.train.q_loss.tolist() == pytest.approx(eager.train.q_loss.tolist(), rel=1e-3, nan_ok=True)
+    assert eager.train.q_loss.max() > 10
+    builds = [json.loads((run.path / "t0" / "trial.json").read_text())["kernels"] for run in (compiled, eager)]
+    assert "-fno-fast-math" in builds[0] and builds[1] is None
+    (line,) = [line for line in (compiled.path / "run.log").read_text().splitlines() if "meta.compile" in line]
+    assert "Hidden.update no longer does what was compiled" in line and "goes back to frame 120" in line
