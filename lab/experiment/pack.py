@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from lab.agent import Agent
+from lab.compile.toolchain import kernels
 from lab.core.processes import end_child, how_it_ended, start_child, torch_threads
 from lab.core.row_values import RowsDiffer
 from lab.env.components import ShippedComponents
