@@ -10,7 +10,7 @@ from lab.core.errors import SpecError
 from lab.report.comparison import compare
 from lab.report.report import write_report
 from lab.report.run import load_run
-from lab.report.table import comparison_table, results_table, show
+from lab.report.tables import comparison_table, results_table, show
 from lab.results.wording import brief, listed
 from lab.spec.assignments import parse_assignments
 
@@ -31,8 +31,8 @@ def compare_mode(targets: list[str], arguments: Namespace) -> bool:
         given = given | {env: value} if (env := path.removeprefix("meta.reference_scores")[1:]) else value
     folders = [run_folder(target, arguments) for target in targets]
     comparison = compare(folders, data_dir(arguments), reference_scores=given)
-    show(comparison_table(lineup := comparison.lineup))
-    for concern, names in lineup.concerns:
-        print(f"note: {concern}: {listed([brief(name, 120) for name in names], 4)}.", file=sys.stderr)
+    show(comparison_table(comparison.result))
+    for sentence, names in comparison.result.notes.items():
+        print(f"note: {sentence}: {listed([brief(name, 120) for name in names], 4)}.", file=sys.stderr)
     print(comparison.path / "report.html")
     return True

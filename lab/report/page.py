@@ -1,47 +1,38 @@
-"""A self-contained HTML page, built block by block. Every string given to it is escaped here."""
+"""A page that is one HTML file, built block by block. Every string given to it is escaped here.
+
+Its charts are plotly figures in one block of JSON, which page.js draws. They are plain dicts, since plotly's checked
+objects take seconds at 200 trials.
+"""
 
 import json
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from html import escape
+from importlib.resources import files
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from plotly.offline import get_plotlyjs
 
-from lab.report.chart import Chart, Line, Mark, Points
-from lab.report.draw_plotly import figure
-from lab.report.page_assets import SCRIPT, STYLE
-from lab.results.statistics import Estimate
-from lab.results.wording import brief, exact, number, with_interval
+from lab.report.chart import GREY, GRID, INK, Axis, Chart, Mark, Panel
+from lab.report.table import ResultTable, Row
 from lab.store.files import write_atomic
 
 PANEL_PIXELS = 340
 # The browser itself then refuses any request, whatever a spec's text holds.
 POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data: blob:"
-GLYPHS = {"dot": "●", "ring": "○", "cross": "×", "diamond": "◆"}
-
-Tone = Literal["", "best", "good", "bad", "muted", "prose"]
-
-
-@dataclass(frozen=True)
-class TableCell:
-    text: str
-    value: float | None = None  # what it sorts by, if it is a number
-    tone: Tone = ""
-    swatch: str = ""
-    tooltip: str = ""
-
-
-Content = TableCell | Estimate | str | float
-Row = dict[str, Content]
-
-
-def spec_cell(value: Any) -> TableCell:
-    """A spec value, shortened, with all of it as the tooltip."""
-    is_number = isinstance(value, int | float) and not isinstance(value, bool)
-    return TableCell(brief(value), value if is_number else None, tooltip=exact(value))
+FONT = "system-ui, -apple-system, 'Segoe UI', Roboto, Helvetica, Arial, sans-serif"
+MARKERS = {
+    "dot": ("circle", "●"),
+    "ring": ("circle-open", "○"),
+    "cross": ("x-thin-open", "×"),
+    "diamond": ("diamond", "◆"),
+}
+AXIS_STYLE = {
+    **{"type": "linear", "gridcolor": GRID, "zeroline": False, "linecolor": GREY, "ticks": "outside", "ticklen": 3},
+    **{"automargin": True, "exponentformat": "SI", "minexponent": 4, "hoverformat": ",.6~r"},
+}
+NOTE_STYLE = {"showarrow": False, "xanchor": "left", "xshift": 3, "bgcolor": "#ffffffd9", "font": {"size": 11}}
 
 
 class Page:
@@ -50,16 +41,23 @@ class Page:
         self.drawn: list[Chart] = []
         self._blocks = [f"<h1>{escape(title)}</h1>"]
 
-    def heading(self, text: str, level: int = 2) -> None:
-        self._blocks.append(f"<h{level}>{escape(text)}</h{level}>")
+    def section(self, heading: str, *parts: str | ResultTable | list[Row] | Chart, level: int = 2) -> None:
+        """Its texts and tables, and then its charts, side by side where they fit. Empty ones are left out."""
+        self._blocks += [f"<h{level}>{escape(heading)}</h{level}>"] * bool(heading)
+        for part in parts:
+            if isinstance(part, str) and part:
+                self._blocks.append(f"<p>{escape(part)}</p>")
+            elif isinstance(part, ResultTable | list) and part:
+                self._blocks.append((ResultTable(part) if isinstance(part, list) else part).html())
+        if charts := [part for part in parts if isinstance(part, Chart)]:
+            self.drawn += (shown := [chart for chart in charts if chart.panels])
+            html = "".join(map(_chart_html, shown)) or "<p>Nothing has been logged to draw here.</p>"
+            self._blocks.append(f'<div class="charts">{html}</div>')
 
-    def text(self, text: str) -> None:
-        self._blocks.append(f"<p>{escape(text)}</p>")
+    def warn(self, *texts: str | None) -> None:
+        self._blocks += [f'<p class="warning">{escape(text)}</p>' for text in texts if text]
 
-    def warning(self, text: str) -> None:
-        self._blocks.append(f'<p class="warning">{escape(text)}</p>')
-
-    def tiles(self, *tiles: tuple[str, str, str]) -> None:
+    def tiles(self, tiles: Sequence[tuple[str, str, str]]) -> None:
         """Headline figures, each a name, a value and a remark."""
         cells = ('<div class="tile">{}<b>{}</b>{}</div>'.format(*map(escape, tile)) for tile in tiles)
         self._blocks.append(f'<div class="tiles">{"".join(cells)}</div>')
@@ -68,65 +66,28 @@ class Page:
         text = json.dumps(content, indent=2, ensure_ascii=False)
         self._blocks.append(f"<details><summary>{escape(title)}</summary><pre>{escape(text)}</pre></details>")
 
-    def table(self, rows: Sequence[Mapping[str, Content]]) -> None:
-        """A sortable table with a column for every key of its rows."""
-        headings = list(dict.fromkeys(heading for row in rows for heading in row))
-        cells = [[_as_cell(row.get(heading, "")) for heading in headings] for row in rows]
-        aligns = ["number" if any(c.value is not None for c in column) else "" for column in zip(*cells, strict=True)]
-        head = "".join(f'<th class="{a}">{escape(text)}</th>' for text, a in zip(headings, aligns, strict=True))
-        body = "\n".join(f"<tr>{''.join(map(_cell_html, row, aligns))}</tr>" for row in cells)
-        self._blocks.append(
-            f'<div class="scroll"><table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table></div>'
-        )
-
-    def charts(self, *charts: Chart) -> None:
-        """Charts side by side where they fit, leaving out any with nothing to show."""
-        shown = [chart for chart in charts if chart.panels]
-        self.drawn += shown
-        self._blocks.append(f'<div class="charts">{"".join(map(_chart_html, shown))}</div>')
-        if not shown:
-            self.text("Nothing has been logged to draw here.")
-
     def write(self, path: Path) -> Path:
-        figures = [figure(panel) for chart in self.drawn for panel in chart.panels]
+        figures = [_figure(panel) for chart in self.drawn for panel in chart.panels]
         data = json.dumps(figures, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
+        style, script = (files("lab.report").joinpath(name).read_text("utf-8") for name in ("page.css", "page.js"))
         lines = [
             '<!DOCTYPE html><html lang="en"><head><meta charset="utf-8">',
             f'<meta http-equiv="Content-Security-Policy" content="{POLICY}">',
             '<meta name="viewport" content="width=device-width, initial-scale=1">',
-            f"<title>{escape(self.title)}</title><style>{STYLE}</style></head><body>",
+            f"<title>{escape(self.title)}</title><style>{style}</style></head><body>",
             *self._blocks,
             f'<script id="figures" type="application/json">{data}</script>',
-            f"<script>{get_plotlyjs()}</script>",
-            f"<script>{SCRIPT}</script></body></html>",
+            f"<script>{get_plotlyjs()}</script><script>{script}</script></body></html>",
         ]
         write_atomic(path, "\n".join(lines))
         return path
-
-
-def _as_cell(content: Content) -> TableCell:
-    if isinstance(content, TableCell):
-        return content
-    if isinstance(content, Estimate):
-        return TableCell(with_interval(content), content.value)
-    return TableCell(content) if isinstance(content, str) else TableCell(number(content), content)
-
-
-def _cell_html(cell: TableCell, align: str) -> str:
-    attributes = f'class="{align} {cell.tone}"'
-    if cell.value is not None and math.isfinite(cell.value):
-        attributes += f' data-value="{cell.value}"'
-    if cell.tooltip and cell.tooltip != cell.text:
-        attributes += f' title="{escape(cell.tooltip)}"'
-    swatch = f'<span class="swatch" style="background:{cell.swatch}"></span>' if cell.swatch else ""
-    return f"<td {attributes}>{swatch}{escape(cell.text)}</td>"
 
 
 def _chart_html(chart: Chart) -> str:
     half = len(chart.panels) == 1 and chart.columns > 1
     plots = f'<div class="plot" style="height:{PANEL_PIXELS * chart.height:.0f}px"></div>' * len(chart.panels)
     return (
-        f'<figure id="{chart.name}" class="{"half" if half else ""}">'
+        f'<figure id="{chart.name}" class="{"half" * half}">'
         f'<div class="panels" style="--columns:{min(chart.columns, len(chart.panels))}">{plots}</div>'
         f'<div class="legend">{"".join(map(_legend_html, chart.legend))}</div>'
         f"<figcaption>{escape(chart.caption)}</figcaption></figure>"
@@ -134,9 +95,49 @@ def _chart_html(chart: Chart) -> str:
 
 
 def _legend_html(mark: Mark) -> str:
-    glyph = GLYPHS[mark.shape] if isinstance(mark, Points) else ""
-    stroke = (
-        f"border-top:{max(mark.width, 1.5)}px {'dotted' if mark.dotted else 'solid'}" if isinstance(mark, Line) else ""
-    )
-    key, label = f'<span style="color:{mark.colour};{stroke}">{glyph}</span>', escape(mark.label)
+    glyph, label = MARKERS[mark.shape][1] if mark.shape in MARKERS else "", escape(mark.label)
+    stroke = "" if glyph else f"border-top:{max(mark.size, 1.5)}px {'dotted' if mark.shape == 'dotted' else 'solid'}"
+    key = f'<span style="color:{mark.colour};{stroke}">{glyph}</span>'
     return f'<button value="{label}" aria-pressed="true">{key}{label}</button>'
+
+
+def _figure(panel: Panel) -> dict[str, Any]:
+    """The legend is left to the page, which draws one for all panels of a chart."""
+    layout = {
+        "title": {"text": _literal(panel.title), "x": 0, "xref": "paper", "font": {"size": 14, "weight": 600}},
+        "font": {"family": FONT, "size": 12, "color": INK},
+        "margin": {"l": 56, "r": 16, "t": 36, "b": 44},
+        "xaxis": _axis(panel.x) | {"showline": panel.y.ticks != {}},
+        "yaxis": _axis(panel.y._replace(limits=panel.y_limits)) | {"showline": True},
+        "annotations": [{"x": x, "y": y, "text": _literal(text), **NOTE_STYLE} for x, y, text in panel.notes],
+        "showlegend": False,
+        "hovermode": "closest",
+    }
+    return {"data": list(map(_trace, panel.marks)), "layout": layout}
+
+
+def _trace(mark: Mark) -> dict[str, Any]:
+    """`meta` ties it to its legend entry. Seven digits are more than a screen shows, and halve the size of the file."""
+    x, y = ([float(f"{v:.7g}") if math.isfinite(v) else None for v in values.tolist()] for values in (mark.x, mark.y))
+    trace = {"x": x, "y": y, "meta": mark.label, "opacity": mark.opacity}
+    if mark.shape == "area":
+        return trace | {"mode": "none", "fill": "toself", "fillcolor": mark.colour, "hoverinfo": "skip"}
+    text = list(map(_literal, mark.hover)) if isinstance(mark.hover, list) else _literal(mark.hover or mark.label)
+    trace |= {"text": text, "hoverinfo": "text" if isinstance(text, list) or "<br>" in text else "text+x+y"}
+    if mark.shape in MARKERS:
+        marker = {"color": mark.colour, "size": mark.size, "symbol": MARKERS[mark.shape][0]}
+        return trace | {"mode": "markers", "marker": marker}
+    dash = "dot" if mark.shape == "dotted" else "solid"
+    return trace | {"mode": "lines", "line": {"color": mark.colour, "width": mark.size, "dash": dash}}
+
+
+def _axis(axis: Axis) -> dict[str, Any]:
+    drawn = {"title": {"text": _literal(axis.label), "standoff": 8}, "visible": axis.ticks != {}, "showgrid": axis.grid}
+    if axis.ticks:
+        drawn |= {"tickvals": list(axis.ticks), "ticktext": [_literal(text) for text in axis.ticks.values()]}
+    return AXIS_STYLE | drawn | ({"range": axis.limits} if axis.limits else {})
+
+
+def _literal(text: str) -> str:
+    """Plotly reads its text as HTML, links included, and as maths between dollar signs."""
+    return escape(text, quote=False).replace("$", "&#36;").replace("\n", "<br>")

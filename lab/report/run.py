@@ -1,30 +1,27 @@
-"""A run folder as Python objects."""
+"""`lab.load_run`: a run's results as DataFrames, and as a notebook shows them."""
 
+import base64
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from functools import cached_property
+from html import escape
 from os import PathLike
-from pathlib import Path
-from typing import Any
 
 import pandas as pd
 
-from lab.core.errors import SpecError
-from lab.results.summary import summary_frame
+from lab.report import comparison_charts, search_charts
+from lab.report.chart import Chart
+from lab.report.table import ResultTable
+from lab.report.trial_charts import returns_chart
+from lab.results.comparison import ComparisonResult
+from lab.results.run import RESULT_TYPES, RunResult
 from lab.results.trial import read_trials
 from lab.store.logs import EVAL_COLUMNS, TRAIN_COLUMNS
-from lab.store.records import read_record
+
+NOTEBOOK_ROWS = 20
 
 
-@dataclass(frozen=True, eq=False)
-class Run:
+class Run(RunResult):
     """The results of a run. Each table is read when first used; load the run again to see later progress."""
-
-    path: Path
-    spec: dict[str, Any] = field(repr=False)
-    status: str
-    errors: list[dict[str, Any]] = field(repr=False)
-    changed_files: list[str] = field(repr=False, default_factory=list)  # the user's, between resumes
 
     @cached_property
     def train(self) -> pd.DataFrame:
@@ -39,26 +36,35 @@ class Run:
     @cached_property
     def summary(self) -> pd.DataFrame:
         """A row per trial, with the columns of summary.csv."""
-        return summary_frame(read_trials(self.path))
+        return ResultTable(*self.summary_rows()).frame().astype(RESULT_TYPES)
+
+    def __repr__(self) -> str:
+        return f"Run(path={self.path!r}, status={self.status!r})"
 
     def _repr_html_(self) -> str:
-        from lab.report.notebook import run_html
-
-        return run_html(self)
+        title, trials = f"{self.name} ({self.status})", self.ranked
+        if "cells" in self.record:
+            result = ComparisonResult([self.path])
+            chart = comparison_charts.curves_chart(result, "train", "returns")
+            return notebook_html(title, ResultTable(*result.summary_rows()).frame(), chart)
+        chart = returns_chart(trials[0]) if len(trials) == 1 else search_charts.curves_chart(trials)
+        return notebook_html(title, self.summary, chart)
 
 
 def load_run(path: str | PathLike[str]) -> Run:
     """Open a run folder, finished or not. Raises SpecError if it is not one, or its format is too new."""
-    folder = Path(path)
-    hint = "Give a folder that a run wrote, such as data/<name>_<timestamp>."
-    if not folder.is_dir():
-        raise SpecError(f"{folder} is not a run folder: {'it is a file' if folder.exists() else 'not found'}. {hint}")
-    record = read_record(folder / "run.json")
-    spec = read_record(folder / "spec.json")
-    if not record or not spec:
-        raise SpecError(f"{folder} is not a run folder: it has no {'spec' if record else 'run'}.json. {hint}")
-    changed = list(dict.fromkeys(change["file"] for change in record.get("code_changes", [])))
-    return Run(folder, spec, record.get("status", "running"), record.get("errors", []), changed)
+    return Run(path)
+
+
+def notebook_html(title: str, summary: pd.DataFrame, chart: Chart) -> str:
+    from lab.report.figures import images  # opening a run does not wait for matplotlib
+
+    names = dict.fromkeys([*summary.filter(["variant", "env"]), *summary.loc[:, :"frames"], "remark"])
+    shown = summary.filter([name for name in names if name not in ("iqm_low", "iqm_high", "path", "run")])
+    table = shown.to_html(index=False, max_rows=NOTEBOOK_ROWS, float_format="{:.4g}".format, na_rep="")
+    sources = (f"data:image/png;base64,{base64.b64encode(image).decode()}" for image in images(chart).values())
+    pictures = "".join(f'<img alt="Learning curves" width="800" src="{source}">' for source in sources)
+    return f"<p><b>{escape(title)}</b></p>{table}{pictures}"
 
 
 def _stack(tables: dict[int, pd.DataFrame], columns: Sequence[str]) -> pd.DataFrame:

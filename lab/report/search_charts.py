@@ -1,149 +1,168 @@
-"""The charts of a search. Each takes the trials in the order of their standings."""
+"""The charts of a search, and of population-based training. Each takes the trials in the order of their standings."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from lab.report.chart import (
-    GREY,
-    INK,
-    PALE,
-    RED,
-    Axis,
-    Bars,
-    Caption,
-    Chart,
-    Line,
-    Mark,
-    Panel,
-    Points,
-    colour,
-    row_axis,
-    row_height,
-)
-from lab.report.parameters import importance, linear_scale, searched_scale
-from lab.report.trial_charts import (
-    BAND_CAPTION,
-    LOG_TITLES,
-    frames_axis,
-    mean_line,
-    random_line,
-    return_axis,
-    score_marks,
-)
-from lab.results.curves import Log, trial_curve
+from lab.report import chart
+from lab.report.chart import GREY, INK, PALE, RED, Axis, Chart, Mark, Panel, colour, row_axis, row_height
+from lab.report.trial_charts import BAND_CAPTION, LOG_TITLES, SCORES_CAPTION, frames_axis, returns_panel
+from lab.results.curves import trial_curve
+from lab.results.ranking import importance
 from lab.results.trial import TrialResult, searched_paths
-from lab.results.wording import brief, number, short_paths, with_interval
+from lab.results.wording import brief, number, short_paths
 
-HIGHLIGHTED = 5
-LEADERS = 10
+HIGHLIGHTED, LEADERS, NAMED_ROWS = 5, 10, 32
 CROWD = 30  # more lines than this are drawn fainter
 SCORE_COLOURS = ("#d9d04a", "#6cc26b", "#21918c", "#3b528b", "#440154")  # lowest to highest
-CUT_SHORT_COLOURS = {"Failed": RED, "Pruned": "#8c6d31", "Unfinished": GREY}
+# From the bottom of a chart to its top: each kind of trial, with the colour, shape and size of its points.
+KINDS: dict[str, tuple[str, Any, float]] = {
+    "Failed": (RED, "cross", 6),
+    "Unfinished": (GREY, "ring", 6),
+    "Pruned": ("#8c6d31", "ring", 6),
+    "Finished": (GREY, "dot", 7),
+    "Best": (colour(0), "diamond", 11),
+}
+WINNER = "The winner's line"
 
 
-def highlights(trials: Sequence[TrialResult]) -> dict[int, str]:
-    """The colours of the leading trials, by trial number."""
-    return {trial.number: colour(place) for place, trial in enumerate(trials[:HIGHLIGHTED]) if trial.scored}
+def highlights(trials: Sequence[TrialResult]) -> dict[TrialResult, str]:
+    """The colours of the leading trials."""
+    return {trial: colour(place) for place, trial in enumerate(trials[:HIGHLIGHTED]) if trial.scored}
 
 
 def curves_chart(trials: list[TrialResult]) -> Chart:
-    colours = highlights(trials)
-    others = trials[len(colours) :]  # those cut short come last, and so are not drawn over
-    panels = []
+    colours, opacity, panels = highlights(trials), 0.35 if len(trials) > CROWD else 0.8, []
     for log, title in LOG_TITLES.items():
-        lines: list[Line] = []
-        for trial in others:
-            lines += _background_line(trial, log, opacity=0.35 if len(trials) > CROWD else 0.8)
-        for trial in reversed(trials[: len(colours)]):
-            lines += mean_line(trial, log, colours[trial.number], _label(trial))
-        if lines:
-            panels.append(Panel(title, frames_axis(trials), return_axis(trials), [*random_line(trials, lines), *lines]))
+        marks = []
+        for trial in trials[len(colours) :]:  # those cut short come last, and so are not drawn over
+            curve, kind, hover = trial_curve(trial, log, band=False), _kind(trial), f"Trial {trial.number}"
+            if kind == "Finished":
+                marks += chart.curve_marks(curve, PALE, "Other trials", hover=hover, size=1, opacity=opacity)
+            else:
+                style = {"hover": hover, "shape": "dotted", "size": 1.2, "opacity": opacity + 0.15}
+                marks += chart.curve_marks(curve, KINDS[kind][0], kind, **style)
+        for trial, shade in reversed(colours.items()):
+            marks += chart.curve_marks(trial_curve(trial, log), shade, _label(trial))
+        panels.append(returns_panel(title, trials, marks))
     return Chart("returns", f"Every trial's mean return, the leaders in colour. {BAND_CAPTION}", panels, height=1.15)
 
 
 def leaders_chart(trials: list[TrialResult]) -> Chart:
-    leaders = [trial for trial in trials[:LEADERS] if trial.scored]
-    marks: list[Mark] = []
+    leaders, marks = [trial for trial in trials[:LEADERS] if trial.scored], []
     for row, trial in enumerate(leaders):
         if fresh := trial.retraining:
-            marks += score_marks(fresh.score, fresh.scores, row + 0.18, INK, "On fresh seeds")
-        marks += score_marks(trial.score, trial.scores, row - 0.18 * bool(fresh), PALE, "In the search")
-    panels = [Panel("Leading trials", Axis("Score"), row_axis(list(map(_label, leaders))), marks)] if leaders else []
-    caption = "Mean score with its 95% interval. Faint dots are sessions."
-    return Chart("scores", caption, panels, height=row_height(len(leaders)))
+            marks += chart.interval_marks(fresh.score, fresh.scores, row + 0.18, INK, "On fresh seeds")
+        marks += chart.interval_marks(trial.score, trial.scores, row - 0.18 * bool(fresh), PALE, "In the search")
+    panel = Panel("Leading trials", Axis("Score"), row_axis(list(map(_label, leaders))), marks)
+    return Chart("scores", SCORES_CAPTION, [panel], row_height(len(leaders)))
 
 
 def importance_chart(trials: list[TrialResult]) -> Chart:
     names = short_paths(searched_paths(trials))
     shares = importance(trials, list(names))
-    bars = Bars(list(shares.values()), range(len(shares)), colour(0))
-    notes = [Caption(share, row, f"{share:.2f}") for row, share in enumerate(shares.values())]
+    notes = [(share, row, f"{share:.2f}") for row, share in enumerate(shares.values())]
+    bars = [Mark([0, share], [row, row], colour(0), hover=[text] * 2, size=20) for share, row, text in notes]
     x, y = Axis("Share of variance in rank", limits=(0, 1.1)), row_axis([brief(names[path], 28) for path in shares])
     caption = "How much of the trials' order each value explains alone, beyond chance. Interactions are not counted."
-    if len(trials) < 30:
-        caption += f" With {len(trials)} trials this is a rough guide."
-    panels = [Panel("Parameter importance", x, y, [bars], notes)] if shares else []
-    return Chart("importance", caption, panels, height=row_height(len(shares)))
+    caption += f" With {len(trials)} trials this is a rough guide." * (len(trials) < 30)
+    return Chart("importance", caption, [Panel("Parameter importance", x, y, bars, notes)], row_height(len(shares)))
 
 
 def values_chart(trials: list[TrialResult], *, ranked: bool = True) -> Chart:
     """Score against each searched value."""
-    caption = "A point for each trial. Equal values are spread a little sideways."
-    scores = _scores(trials)
-    if np.isnan(scores).any():
-        caption += " Trials that failed or have no score lie below the grey line."
+    caption, scores = "A point for each trial. Equal values are spread a little sideways.", _scores(trials)
     if np.isnan(scores).all():
         return Chart("score_by_value", caption, [])
-    low, high = np.nanmin(scores), np.nanmax(scores)
-    gap = 0.08 * (high - low or 1)
-    heights = np.nan_to_num(scores, nan=low - 2 * gap)
-    divider = (
-        [Line([-1, 2], [low - gap] * 2, PALE, hover="No score\nbelow this line", width=1)]
-        if np.isnan(scores).any()
-        else []
-    )
+    low, gap, divider = np.nanmin(scores), 0.08 * (np.nanmax(scores) - np.nanmin(scores) or 1), []
+    if np.isnan(scores).any():
+        caption += " Trials that failed or have no score lie below the grey line."
+        divider = [Mark([-1, 2], [low - gap] * 2, PALE, hover="No score\nbelow this line", size=1)]
     kinds = np.array(["Best" if ranked and trial is trials[0] else _kind(trial) for trial in trials])
-    hovers = np.array([_hover(trial) for trial in trials])
-    panels = []
+    y, hovers, panels = np.nan_to_num(scores, nan=low - 2 * gap), np.array(list(map(_hover, trials))), []
     for path, name in short_paths(searched_paths(trials)).items():
-        scale = searched_scale(trials, path)
-        x = scale.positions
-        if scale.discrete:  # spread out, so that equal scores do not hide each other
+        x, axis = chart.value_axis([trial.searched.get(path) for trial in trials], brief(path, 44))
+        if not axis.grid:  # choices are spread out, so that equal scores do not hide each other
             x = x + np.random.default_rng(0).uniform(-0.18, 0.18, len(x)) / len(np.unique(x))
         marks = [
-            _trial_points(kind, x[kinds == kind], heights[kinds == kind], hovers[kinds == kind].tolist())
-            for kind in ("Failed", "Unfinished", "Pruned", "Finished", "Best")
-            if kind in kinds
+            Mark(x[own], y[own], shade, kind, hovers[own].tolist(), shape, size, 0.75 if kind == "Finished" else 1)
+            for kind, (shade, shape, size) in KINDS.items()
+            if (own := kinds == kind).any()
         ]
-        axis = Axis(brief(path, 44), scale.ticks, (-0.05, 1.05), grid=not scale.discrete)
         panels.append(Panel(brief(name, 28), axis, Axis("Score"), [*divider, *marks]))
-    return Chart("score_by_value", caption, panels, columns=2 if len(panels) in (1, 2, 4) else 3, height=0.85)
+    return Chart("score_by_value", caption, panels, height=0.85)
 
 
 def parallel_chart(trials: list[TrialResult]) -> Chart:
     """Parallel coordinates, from plain lines: plotly's own kind needs WebGL, which not every browser has."""
-    caption = "A line for each trial, through its searched values to its score."
     names, scores = short_paths(searched_paths(trials)), _scores(trials)
-    if not names or np.isnan(scores).all():
-        return Chart("parallel_coordinates", caption, [])
-    scales = [*(searched_scale(trials, path) for path in names), linear_scale(scores)]
-    positions = np.nan_to_num(np.stack([scale.positions for scale in scales], axis=1), nan=-0.08)
-    x = np.arange(len(scales))
-    lines = [
-        _parallel_line(trial, x, heights, (np.nanmin(scores), np.nanmax(scores)), 0.85 if len(trials) <= CROWD else 0.5)
-        for trial, heights in zip(trials, positions, strict=True)
-    ]
-    lines[0] = Line(x, positions[0], colour(0), f"Best: trial {trials[0].number}", _hover(trials[0]), width=3)
-    # Axes and best trial on top, then by score, so that the legend reads from high to low.
-    order = sorted(range(1, len(trials)), key=lambda i: (trials[i].scored, trials[i].finished, positions[i, -1]))
-    axes = [Line([at, at], [0, 1], INK, width=1) for at in x]
-    notes = [Caption(at, height, text) for at, scale in enumerate(scales) for height, text in scale.ticks.items()]
+    columns = [chart.value_axis([trial.searched.get(path) for trial in trials]) for path in names]
+    places, axes = zip(*columns, chart.number_axis(scores), strict=True)
+    x, y = np.arange(len(axes)), np.nan_to_num(np.stack(places, axis=1), nan=-0.08)
+    edges = np.linspace(np.nanmin(scores), np.nanmax(scores), len(SCORE_COLOURS) + 1)
+    marks, opacity = [], 0.85 if len(trials) <= CROWD else 0.5
+    # By score, so that the legend reads from high to low. The axes and the best trial go on top.
+    for index in sorted(range(1, len(trials)), key=lambda i: (trials[i].scored, trials[i].finished, y[i, -1])):
+        kind, hover = _kind(trials[index]), _hover(trials[index])
+        if kind == "Finished":
+            band = int(np.searchsorted(edges[1:-1], scores[index], side="right"))
+            label = f"Score {number(edges[band])} to {number(edges[band + 1])}"
+            marks.append(Mark(x, y[index], SCORE_COLOURS[band], label, hover, size=1.3, opacity=opacity))
+        else:
+            marks.append(Mark(x, y[index], KINDS[kind][0], kind, hover, "dotted", size=1, opacity=opacity))
+    marks += [Mark([at, at], [0, 1], INK, size=1) for at in x]
+    marks.append(Mark(x, y[0], colour(0), f"Best: trial {trials[0].number}", _hover(trials[0]), size=3))
+    notes = [(at, height, text) for at, axis in enumerate(axes) for height, text in (axis.ticks or {}).items()]
     ticks: dict[float, str] = dict(enumerate([*(brief(name, 24) for name in names.values()), "score"]))
     bottom = Axis(ticks=ticks, limits=(-0.06 * len(x), (len(x) - 1) * 1.07), grid=False)
-    marks = [*(lines[index] for index in order), *axes, lines[0]]
     panel = Panel("Parallel coordinates", bottom, Axis(ticks={}, limits=(-0.1, 1.04), grid=False), marks, notes)
-    return Chart("parallel_coordinates", caption, [panel], columns=1, height=1.25)
+    caption = "A line for each trial, through its searched values to its score."
+    return Chart("parallel_coordinates", caption, [panel] if names else [], height=1.25, columns=1)
+
+
+def winning_schedule(best: TrialResult) -> list[dict[str, Any]]:
+    return list(best.record.get("schedule") or [{"frame": 0, "values": best.searched}])
+
+
+def lineage_chart(trials: list[TrialResult]) -> Chart:
+    steps = {trial.number: trial.record.get("lineage", []) for trial in trials}
+    rows, slant = {number: row for row, number in enumerate(sorted(steps))}, 0.03 * trials[0].frames
+    marks = [Mark([0, trial.frames], [rows[trial.number]] * 2, PALE, size=1) for trial in trials]
+    for child, step in ((child, step) for child, own in steps.items() for step in own):
+        x, y, hover = step["frame"], rows[child], f"Trial {child} takes after trial {step['parent']}"
+        marks.append(Mark([x - slant, x], [rows[step["parent"]], y], GREY, hover=hover, size=0.8))
+        marks.append(Mark([x], [y], GREY, "Took after a stronger trial", [hover], "dot", size=5))
+    frame, holder = trials[0].frames, trials[0].number
+    path = [(frame, rows[holder])]  # the winner's ancestors, from the end backwards
+    while earlier := [step for step in steps[holder] if step["frame"] < frame]:
+        frame, child, holder = earlier[-1]["frame"], holder, earlier[-1]["parent"]
+        path += [(frame, rows[child]), (frame - slant, rows[holder])]
+    frames, places = zip(*path, (0, rows[holder]), strict=True)
+    marks.append(Mark(frames, places, colour(0), WINNER, size=3))
+    y_axis = row_axis([f"Trial {number}" * (len(rows) <= NAMED_ROWS) for number in rows])
+    caption = "At each dot, a weak trial took the state of the one at the thin line's start, and changed its values."
+    panel = Panel("Lineage", frames_axis(trials), y_axis, marks)
+    return Chart("lineage", caption, [panel], row_height(min(len(rows), 20)), columns=1)
+
+
+def schedule_chart(trials: list[TrialResult]) -> Chart:
+    histories = [*map(_history, trials), winning_schedule(trials[0])]
+    ends, panels = [*(trial.frames for trial in trials), trials[0].frames], []
+    for path, name in short_paths(searched_paths(trials)).items():
+        places, axis = chart.value_axis([step["values"][path] for history in histories for step in history])
+        heights, marks = np.split(places, np.cumsum(list(map(len, histories)))[:-1]), []
+        for history, end, y in zip(histories, ends, heights, strict=True):
+            x = np.repeat([*(step["frame"] for step in history), end], 2)[1:-1]
+            shade, label, size = (colour(0), WINNER, 3) if history is histories[-1] else (PALE, "Each trial", 1)
+            marks.append(Mark(x, y.repeat(2), shade, label, size=size))
+        panels.append(Panel(brief(name, 28), frames_axis(trials), axis._replace(grid=True), marks))
+    return Chart("schedule", "The searched values through the run. best_spec.json replays the winner's.", panels)
+
+
+def _history(trial: TrialResult) -> list[dict[str, Any]]:
+    steps = trial.record.get("lineage", [])
+    return [{"frame": 0, "values": steps[0]["before"] if steps else trial.searched}, *steps]
 
 
 def _scores(trials: Sequence[TrialResult]) -> np.ndarray:
@@ -158,46 +177,8 @@ def _kind(trial: TrialResult) -> str:
 
 def _hover(trial: TrialResult) -> str:
     values = (f"{brief(path, 60)} = {brief(value)}" for path, value in trial.searched.items())
-    return "\n".join([f"Trial {trial.number}, {trial.outcome}", f"score {with_interval(trial.score)}", *values])
+    return "\n".join([f"Trial {trial.number}, {trial.outcome}", f"score {trial.score}", *values])
 
 
 def _label(trial: TrialResult) -> str:
     return f"Trial {trial.number}" + ("" if trial.finished else f" ({trial.outcome})")
-
-
-def _background_line(trial: TrialResult, log: Log, opacity: float) -> list[Line]:
-    curve, kind, hover = trial_curve(trial, log, band=False), _kind(trial), f"Trial {trial.number}"
-    if not len(curve.frames):
-        return []
-    if kind == "Finished":
-        return [Line(curve.frames, curve.mean, PALE, "Other trials", hover, width=1, opacity=opacity)]
-    return [
-        Line(
-            curve.frames,
-            curve.mean,
-            CUT_SHORT_COLOURS[kind],
-            kind,
-            hover,
-            width=1.2,
-            opacity=opacity + 0.15,
-            dotted=True,
-        )
-    ]
-
-
-def _trial_points(kind: str, x: np.ndarray, y: np.ndarray, hovers: list[str]) -> Points:
-    if kind == "Best":
-        return Points(x, y, colour(0), kind, hovers, shape="diamond", size=11)
-    if kind == "Finished":
-        return Points(x, y, GREY, kind, hovers, opacity=0.75)
-    return Points(x, y, CUT_SHORT_COLOURS[kind], kind, hovers, shape="cross" if kind == "Failed" else "ring", size=6)
-
-
-def _parallel_line(trial: TrialResult, x: np.ndarray, y: np.ndarray, span: tuple[float, float], opacity: float) -> Line:
-    kind = _kind(trial)
-    if kind != "Finished":
-        return Line(x, y, CUT_SHORT_COLOURS[kind], kind, _hover(trial), width=1, opacity=opacity, dotted=True)
-    edges = np.linspace(*span, len(SCORE_COLOURS) + 1)
-    band = int(np.searchsorted(edges[1:-1], trial.score.value, side="right"))
-    label = f"Score {number(edges[band])} to {number(edges[band + 1])}"
-    return Line(x, y, SCORE_COLOURS[band], label, _hover(trial), width=1.3, opacity=opacity)

@@ -1,113 +1,155 @@
-"""The short table of results that ends a run on the console."""
+"""The one model of a table, and its forms as text, HTML, Markdown, CSV and a DataFrame. latex.py has the last."""
 
-from rich import box
-from rich.console import Console, Group, RenderableType
-from rich.table import Table
+import csv
+import io
+import itertools
+import json
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from html import escape
+from typing import Any, Literal, NamedTuple
+
+import pandas as pd
+from rich.cells import cell_len
+from rich.console import Console, ConsoleOptions
 from rich.text import Text
 
-from lab.report.grid import Grid
-from lab.report.paper_tables import caption, columns
-from lab.report.run import Run
-from lab.results.lineup import Lineup
-from lab.results.ranking import FLATTERED, is_flattered, lacking_scores, no_single_winner, standings_by_task
-from lab.results.tasks import ENV_RETURN_NOTE, scoring_notes
-from lab.results.trial import TrialResult, read_trials, searched_paths
-from lab.results.wording import brief, counted, duration, mixed_code, session_count, short_paths, with_interval
-from lab.store.records import read_record
+from lab.results.statistics import Estimate
+from lab.results.wording import listed, number, wrapped
 
-MAX_ROWS = 10
+NARROWEST_COLUMN, MOST_REMARKS = 12, 10
+Tone = Literal["", "best", "tied", "good", "bad", "muted", "prose"]
 
 
-def results_table(run: Run) -> RenderableType:
-    """The leading trials of each task, and how many sessions and trials failed."""
-    if "cells" in read_record(run.path / "run.json"):
-        return _study_table(run)
-    trials = read_trials(run.path)
-    tasks = standings_by_task(trials)
-    ordered = [trial for rivals in tasks.values() for trial in rivals]
-    places = {trial: place for rivals in tasks.values() for place, trial in enumerate(rivals)}
-    shown = sorted(ordered, key=places.__getitem__)[:MAX_ROWS]
-    names = short_paths(searched_paths(trials))
-    retrained = any(trial.retraining for trial in ordered)
-    rows = [
-        ({"task": brief(task, 60)} if len(tasks) > 1 else {}) | _row(trial, names, retrained)
-        for task, rivals in tasks.items()
-        for trial in rivals
-        if trial in shown
-    ]
-    title = Text(brief(run.spec.get("name", run.path.name), 80), style="bold")
-    mixed = [Text(mixed_code(run.changed_files), style="yellow")] if run.changed_files else []
-    return Group(title, _table(rows), *_footnotes(trials, ordered), *mixed)
+class TableCell(NamedTuple):
+    text: str
+    value: float | None = None
+    """What it sorts by, if it is a number."""
+    tone: Tone = ""
+    remark: str = ""
+    """Gives it a dagger, and goes beneath the table."""
+    swatch: str = ""
+    tooltip: str = ""
+
+    @property
+    def marked(self) -> str:
+        return self.text + "†" * bool(self.remark)
 
 
-def show(table: RenderableType) -> None:
-    """In a pipe or a log file, rows are not wrapped."""
-    Console(width=None if Console().is_terminal else 1000).print(table)
+Row = dict[str, Any]
+"""By heading: a cell, an estimate, a number or text. For CSV and DataFrames, any JSON value."""
 
 
-def comparison_table(lineup: Lineup) -> RenderableType:
-    return _table(
-        [
-            {"run": method.label, "task": task, **_row(method.trials[task], {}, retrained=False)}
-            for task in lineup.tasks
-            for method in lineup.methods
-            if task in method.trials
+@dataclass(frozen=True)
+class ResultTable:
+    rows: Sequence[Mapping[str, Any]]
+    leading: Sequence[str] = ()
+    """The first headings, whether or not a row has them. The other keys of the rows follow."""
+    caption: str = ""
+    key: str = ""
+    """What the tones mean, with `{best}` and `{tied}` for the way in which a form shows them."""
+
+    @cached_property
+    def headings(self) -> list[str]:
+        return list(dict.fromkeys([*self.leading, *(heading for row in self.rows for heading in row)]))
+
+    @cached_property
+    def cells(self) -> list[list[TableCell]]:
+        return [[_as_cell(row.get(heading, "")) for heading in self.headings] for row in self.rows]
+
+    @property
+    def numeric(self) -> list[bool]:
+        return [any(row[at].value is not None for row in self.cells) for at in range(len(self.headings))]
+
+    def notes(self, best: str, tied: str) -> str:
+        remarks = list(dict.fromkeys(cell.remark for row in self.cells for cell in row if cell.remark))
+        footnote = f"†: {listed(remarks, MOST_REMARKS, '; ')}." * bool(remarks)
+        return " ".join(filter(None, [self.caption, self.key.format(best=best, tied=tied), footnote]))
+
+    def turned(self, corner: str) -> "ResultTable":
+        """With its columns as rows. Its first column gives the new headings."""
+        rows = [
+            {corner: heading} | {f"{row[0].text} ": row[at] for row in self.cells}
+            for at, heading in enumerate(self.headings[1:], start=1)
         ]
-    )
+        return ResultTable(rows, caption=self.caption, key=self.key)
+
+    def lines(self, width: float = math.inf) -> Iterator[str]:
+        """The headings, then the rows. To fit `width`, the widest columns of text are folded."""
+        signs, numeric = {"best": "* ", "tied": "~ "}, self.numeric
+        headings = [heading.strip() for heading in self.headings]
+        rows = [[signs.get(cell.tone, "") + cell.marked for cell in row] for row in self.cells]
+        widths = [max(map(cell_len, column)) for column in zip(headings, *rows, strict=True)]
+        while sum(widths) + 2 * len(widths) - 2 > width:
+            if not (wide := [at for at, own in enumerate(widths) if own > NARROWEST_COLUMN and not numeric[at]]):
+                break
+            widths[max(wide, key=widths.__getitem__)] -= 1
+        for row in (headings, *rows):
+            folded = [
+                wrapped(text, own - 2) if cell_len(text) > own else [text]
+                for text, own in zip(row, widths, strict=True)
+            ]
+            for line in itertools.zip_longest(*folded, fillvalue=""):
+                gaps = [" " * (own - cell_len(text)) for text, own in zip(line, widths, strict=True)]
+                parts = zip(line, gaps, numeric, strict=True)
+                yield "  ".join(gap + text if right else text + gap for text, gap, right in parts).rstrip()
+
+    def __rich_console__(self, _: Console, options: ConsoleOptions) -> Iterator[Text]:
+        if lines := list(self.lines(options.max_width)) * bool(self.rows):
+            rule = ("-" if options.ascii_only else "─") * min(max(map(cell_len, lines)), options.max_width)
+            yield from (Text(lines[0], style="bold"), Text("\n".join([rule, *lines[1:]])))
+        if notes := self.notes("*", "~"):
+            yield Text(notes, style="dim")
+
+    def html(self) -> str:
+        aligns = ["number" * right for right in self.numeric]
+        head = "".join(f'<th class="{a}">{escape(text)}</th>' for text, a in zip(self.headings, aligns, strict=True))
+        body = "\n".join(f"<tr>{''.join(map(_cell_html, row, aligns))}</tr>" for row in self.cells)
+        notes = f"<p>{escape(text)}</p>" if (text := self.notes("Bold", "Shaded")) else ""
+        return f'<div class="scroll"><table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table></div>{notes}'
+
+    def markdown(self) -> str:
+        def literal(text: str) -> str:
+            return re.sub(r"[\\`*_\[\]|~$#!]", r"\\\g<0>", text.strip()).replace("&", "&amp;").replace("<", "&lt;")
+
+        forms = {"best": "**{}**", "tied": "*{}*"}
+        rows = [list(map(literal, self.headings)), ["--:" if right else "---" for right in self.numeric]]
+        rows += [[forms.get(cell.tone, "{}").format(literal(cell.marked)) for cell in row] for row in self.cells]
+        return "".join(f"| {' | '.join(row)} |\n" for row in rows) + f"\n{literal(self.notes('Bold', 'Italic'))}\n"
+
+    def csv(self) -> str:
+        """Safe to open in a spreadsheet. A key that a row lacks leaves its cell empty, and NaN reads n/a."""
+        rows = [self.headings, *([row.get(name, "") for name in self.headings] for row in self.rows)]
+        csv.writer(text := io.StringIO()).writerows(map(_csv_text, row) for row in rows)
+        return text.getvalue()
+
+    def frame(self) -> pd.DataFrame:
+        return pd.DataFrame(list(self.rows), columns=self.headings)
 
 
-def _study_table(run: Run) -> RenderableType:
-    """With an env in each row, since a terminal is narrow."""
-    grid, marks = Grid(Lineup([run.path])), {"best": "* ", "tied": "~ "}
-    rows = [
-        {"task": heading}
-        | {
-            f"{m.label} ": marks.get(entry.mark, "") + entry.text
-            for m, entry in zip(grid.methods, entries, strict=True)
-        }
-        for heading, entries in columns(grid)
-    ]
-    return Group(
-        Text(brief(run.spec["name"], 80), style="bold"), _table(rows), Text(caption(grid, "*", "~"), style="dim")
-    )
+def _as_cell(content: TableCell | Estimate | str | float) -> TableCell:
+    if isinstance(content, TableCell):
+        return content
+    if isinstance(content, Estimate):
+        return TableCell(str(content), content.value)
+    return TableCell(content) if isinstance(content, str) else TableCell(number(content), content)
 
 
-def _table(rows: list[dict[str, str]]) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for heading in rows[0] if rows else []:
-        is_text = heading in ("run", "task", "status", "searched")
-        table.add_column(Text(heading), justify="left" if is_text else "right", no_wrap=not is_text, overflow="fold")
-    for row in rows:
-        table.add_row(*map(Text, row.values()))  # a Text is never read as markup
-    return table
+def _cell_html(cell: TableCell, align: str) -> str:
+    attributes = f'class="{align} {cell.tone}"'
+    if cell.value is not None and math.isfinite(cell.value):
+        attributes += f' data-value="{cell.value}"'
+    if (tooltip := cell.remark or cell.tooltip) not in ("", cell.text):
+        attributes += f' title="{escape(tooltip)}"'
+    swatch = f'<span class="swatch" style="background:{cell.swatch}"></span>' if cell.swatch else ""
+    return f"<td {attributes}>{swatch}{escape(cell.marked)}</td>"
 
 
-def _row(trial: TrialResult, names: dict[str, str], retrained: bool) -> dict[str, str]:
-    row = {"trial": str(trial.number), "status": trial.outcome, "score [95% interval]": with_interval(trial.score)}
-    if retrained:
-        row["on fresh seeds"] = with_interval(trial.retraining.score) if trial.retraining else ""
-    if names:
-        values = (f"{brief(names[path])}={brief(value, 24)}" for path, value in trial.searched.items())
-        return row | {"frames": f"{trial.frames:,}", "searched": " ".join(values)}
-    return row | {"sessions": session_count(trial), "frames": f"{trial.frames:,}", "time": duration(trial.wall_t)}
-
-
-def _footnotes(trials: list[TrialResult], ordered: list[TrialResult]) -> list[Text]:
-    notes = []
-    if len(ordered) > MAX_ROWS:
-        notes.append(Text(f"The first {MAX_ROWS} of {len(ordered)} trials; summary.csv has them all.", style="dim"))
-    flattered = any(own[0].scored and is_flattered(own) for own in standings_by_task(trials).values())
-    caveats = no_single_winner(trials), lacking_scores(trials), FLATTERED * flattered
-    notes += [Text(caveat, style="yellow") for caveat in caveats if caveat]
-    if any(trial.unwrapped and trial.scored_by == "env_return" for trial in trials):
-        notes.append(Text(ENV_RETURN_NOTE, style="yellow"))
-    notes += [Text(note, style="dim") for trial in trials[:1] for note in scoring_notes(trial)]
-    if failed := sum(trial.failed_sessions for trial in trials):
-        total = counted(sum(len(trial.sessions) for trial in trials), "session")
-        notes.append(Text(f"{failed} of {total} failed. Scores leave failed sessions out.", style="red"))
-    for noun, group in (("trial", ordered), ("re-training", [t for t in trials if t.retrain_of is not None])):
-        if len(trials) > 1 and (failed := sum(trial.status == "failed" for trial in group)):
-            notes.append(Text(f"{failed} of {counted(len(group), noun)} failed.", style="red"))
-    if len(ordered) != 1 and not any(trial.scored for trial in ordered):
-        notes.append(Text("No trial has a score that counts, so there is no winner.", style="red"))
-    return notes
+def _csv_text(value: Any) -> str:
+    if isinstance(value, str):
+        is_formula = value.startswith(("\t", "\r", "\n")) or value.lstrip().startswith(("=", "+", "-", "@"))
+        return f"'{value}" if is_formula else value
+    return "n/a" if isinstance(value, float) and math.isnan(value) else json.dumps(value, ensure_ascii=False)

@@ -1,13 +1,16 @@
-"""Which trials of a run did best."""
+"""Which trials of a run did best, and how much each searched value mattered."""
 
 import math
 from collections.abc import Sequence
+from typing import Any
+
+import pandas as pd
 
 from lab.results.tasks import by_task
 from lab.results.trial import TrialResult
-from lab.results.wording import brief, listed
+from lab.results.wording import brief, exact, listed
 
-FLATTERED = "The best trial's score comes from seeds that helped to choose it, so it is likely too high."
+MAX_CHOICES = 6
 
 
 def standings(trials: list[TrialResult]) -> list[TrialResult]:
@@ -22,7 +25,7 @@ def standings(trials: list[TrialResult]) -> list[TrialResult]:
 
 def standings_by_task(trials: list[TrialResult]) -> dict[str, list[TrialResult]]:
     tasks = by_task([trial for trial in trials if trial.retrain_of is None])
-    return {task: standings(rivals) for task, rivals in tasks.items()}
+    return {task: standings(peers) for task, peers in tasks.items()}
 
 
 def is_flattered(ordered: Sequence[TrialResult]) -> bool:
@@ -30,18 +33,6 @@ def is_flattered(ordered: Sequence[TrialResult]) -> bool:
     if not (reported := ordered[0].retraining):
         return len(ordered) > 1
     return not reported.is_final and sum(trial.retrained for trial in ordered) > 1
-
-
-def lacking_scores(trials: list[TrialResult]) -> str | None:
-    """What to say where the last evaluation of some sessions does not have the column that is the score."""
-    lacking = [(trial, count) for trial in trials if (count := sum(map(math.isnan, trial.scores)))]
-    names = [f"trial {trial.number} ({count} of {len(trial.scores)} sessions)" for trial, count in lacking]
-    if not lacking:
-        return None
-    return (
-        f"There is no score where no episode of the last evaluation had {lacking[0][0].scored_by}: "
-        f"{listed(names, 5)}. Let the env give it in every episode."
-    )
 
 
 def no_single_winner(trials: list[TrialResult]) -> str | None:
@@ -56,6 +47,40 @@ def no_single_winner(trials: list[TrialResult]) -> str | None:
         f"winner. The best of each: {winners}. best_spec.json and the default policy are those of trial "
         f"{standings(trials)[0].number}, only because its raw score leads."
     )
+
+
+def ended(trials: Sequence[TrialResult]) -> list[TrialResult]:
+    return [trial for trial in trials if trial.status not in ("running", "interrupted")]
+
+
+def importance(trials: Sequence[TrialResult], paths: Sequence[str]) -> dict[str, float]:
+    """The share of the variance in the trials' ranks that each value explains alone, highest first.
+
+    This is Kelley's epsilon squared, which discounts what chance would explain. Ranks let pruned and failed trials
+    count, and stop one diverged trial from deciding the result. A value with too few trials to judge it is left out.
+    """
+    trials = ended(trials)
+    merits = [(1 + trial.finished, trial.merit) if trial.scored else (0, 0.0) for trial in trials]
+    if len(set(merits)) < 2:
+        return {}
+    ranks, bins, shares = pd.Series(merits).rank(), min(round(math.sqrt(len(trials))), 8), {}
+    for path in paths:
+        values = [trial.searched.get(path) for trial in trials]
+        quantiles = is_continuous(values)
+        groups = pd.Series(pd.qcut(values, bins, labels=False, duplicates="drop") if quantiles else map(exact, values))
+        if 1 < (count := groups.nunique()) < len(trials) - 1:
+            within = ((ranks - ranks.groupby(groups).transform("mean")) ** 2).sum() / (len(trials) - count)
+            shares[path] = max(0.0, float(1 - within / ranks.var()))
+    return dict(sorted(shares.items(), key=lambda item: -item[1]))
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def is_continuous(values: Sequence[Any]) -> bool:
+    """Numbers that repeat, and take only a few values, are choices."""
+    return all(map(is_number, values)) and (len(set(values)) > MAX_CHOICES or len(set(values)) == len(values) > 2)
 
 
 def _merit(trial: TrialResult) -> tuple[float, ...]:

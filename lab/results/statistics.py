@@ -12,6 +12,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import betaincinv, chdtri, stdtrit
 
+from lab.results.wording import number
+
 ALPHA = 0.05
 FEW_SCORES = 30  # up to this many, the middle half says too little about the spread
 
@@ -22,6 +24,15 @@ class Estimate(NamedTuple):
     value: float = math.nan
     low: float = math.nan
     high: float = math.nan
+
+    def __str__(self) -> str:
+        return "n/a" if math.isnan(self.value) else f"{number(self.value)} {self.interval('[n/a]')}"
+
+    def interval(self, unknown: str = "n/a") -> str:
+        return unknown if math.isnan(self.low) else f"[{number(self.low)}, {number(self.high)}]"
+
+    def columns(self, name: str, separator: str = "_") -> dict[str, float]:
+        return {name: self.value, f"{name}{separator}low": self.low, f"{name}{separator}high": self.high}
 
 
 def iqm(values: ArrayLike) -> np.ndarray:
@@ -34,10 +45,6 @@ def iqm(values: ArrayLike) -> np.ndarray:
 def mean_interval(values: ArrayLike) -> Estimate:
     """The mean and its Student's t interval. One value has no interval."""
     return aggregate_mean([values])
-
-
-def iqm_interval(values: ArrayLike) -> Estimate:
-    return aggregate_iqm([values])
 
 
 def aggregate_mean(strata: Sequence[ArrayLike]) -> Estimate:
@@ -80,6 +87,9 @@ def optimality_gap(strata: Sequence[ArrayLike]) -> Estimate:
     return aggregate_mean([1 - np.minimum(stratum, 1) for stratum in strata])
 
 
+AGGREGATES = {"iqm": aggregate_iqm, "mean": aggregate_mean, "optimality_gap": optimality_gap}
+
+
 def performance_profile(strata: Sequence[ArrayLike], thresholds: np.ndarray) -> np.ndarray:
     """The share of seeds above each threshold, averaged over strata; then its lower and upper limits."""
     parts = _sorted(strata)
@@ -103,9 +113,9 @@ def probability_of_improvement(ours: Sequence[ArrayLike], theirs: Sequence[Array
     It varies most when one side's scores are constant, and is then a proportion of the other side's seeds. So its
     interval is Clopper and Pearson's for a proportion of the smaller side.
     """
-    pairs = _paired(ours, theirs)
-    if not pairs:
+    if not _all_scored(_sorted([*ours, *theirs])):
         return Estimate()
+    pairs = list(zip(_sorted(ours), _sorted(theirs), strict=True))
     value = float(np.mean([wins(a, b).mean() for a, b in pairs]))
     return _proportion(value, [min(len(a), len(b)) for a, b in pairs])
 
@@ -138,12 +148,6 @@ def _margin(variances: Sequence[float], parts: Sequence[np.ndarray]) -> float:
 def _sorted(strata: Sequence[ArrayLike]) -> list[np.ndarray]:
     """So that not even rounding depends on the order of the sessions."""
     return [np.sort(np.asarray(stratum, dtype=float)) for stratum in strata]
-
-
-def _paired(ours: Sequence[ArrayLike], theirs: Sequence[ArrayLike]) -> list[tuple[np.ndarray, np.ndarray]]:
-    """Both sides' scores stratum by stratum, or nothing if any are missing."""
-    a, b = _sorted(ours), _sorted(theirs)
-    return list(zip(a, b, strict=True)) if _all_scored(a + b) else []
 
 
 def _all_scored(parts: list[np.ndarray]) -> bool:

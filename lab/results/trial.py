@@ -2,19 +2,19 @@
 
 import copy
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from pydash import get, set_
 
 from lab.core.secrecy import masked
+from lab.results.identity import Identity
 from lab.results.metrics import Columns, closing_return, trial_metrics
-from lab.results.statistics import Estimate, iqm_interval, mean_interval
+from lab.results.statistics import Estimate, aggregate_iqm, mean_interval
 from lab.store.files import numbered_folders
 from lab.store.logs import read_log
 from lab.store.records import read_record
@@ -22,16 +22,12 @@ from lab.store.records import read_record
 SUCCESS = "info.is_success"
 
 
-@dataclass(frozen=True)
-class SessionResult:
+class SessionResult(NamedTuple):
     number: int
     seed: int | None
     status: str
     train: Columns
     eval: Columns
-
-    def showing(self, column: str) -> "SessionResult":
-        return replace(self, train=_showing(self.train, column), eval=_showing(self.eval, column))
 
     @property
     def frames(self) -> int:
@@ -39,123 +35,62 @@ class SessionResult:
 
 
 class TrialResult:
-    """Reads each file when it is first needed. A trial that has written nothing yet is running, with no sessions."""
+    """Reads its logs when they are first needed. A trial that has written nothing yet is running, with no sessions."""
 
     def __init__(self, run_path: Path, number: int) -> None:
-        self.number = number
-        self.path = run_path / f"t{number}"
+        self.number, self.path = number, run_path / f"t{number}"
         self.record = read_record(self.path / "trial.json")
         self.status: str = self.record.get("status", "running")
         self.stop_reason: str | None = self.record.get("stop_reason")
         self.searched: dict[str, Any] = masked(self.record.get("searched") or {}, apart=True)
         self.retrain_of: int | None = self.record.get("retrain_of")
+        self.is_final = bool(self.record.get("final"))  # it trains a search's winner again, only to report its score
         self.shared_model: bool = self.record.get("shared_model", False)
-        self.unwrapped = varies_wrappers(self.searched)  # whether its returns are taken from beneath the wrappers
+        if not (spec := read_record(self.path / "spec.json")):  # values that make no valid spec were never written
+            spec = read_record(run_path / "spec.json")
+            for path, value in self.searched.items():
+                set_(spec, path, value)
+        self.spec: dict[str, Any] = masked(spec, apart=True)
+        self.env, self.algorithm = str(get(self.spec, "env.name")), str(get(self.spec, "agent.algorithm.name"))
+        self.sign = -1 if get(spec, "meta.score.mode") == "min" else 1  # times this, a higher score is better
+        wrappers = get(self.spec, "env.wrappers") or []
+        self.wrappers: list[Any] = wrappers if isinstance(wrappers, list) else [wrappers]
+        self.wrapper_names = tuple(str(get(wrapper, "name", wrapper)) for wrapper in self.wrappers)
+        # Whether its returns are taken from beneath the wrappers, as they are where those differ between trials.
+        self.unwrapped = any(f"{path}.".startswith("env.wrappers.") for path in self.searched)
         self.column: str | None = None  # one to show in place of its score's
         self.strict = False  # whether a session has failed, and the others therefore do not count
+        self.identity = Identity()  # its run's, where it is set against the trials of other runs
         # Its completed runs on fresh seeds, from read_trials: the one that ranks it, and the one that is reported.
         self.runoff: TrialResult | None = None
         self.retraining: TrialResult | None = None
         self.retrained = False  # whether any has begun
 
-    @cached_property
-    def spec(self) -> dict[str, Any]:
-        """Without its secrets."""
-        if spec := read_record(self.path / "spec.json"):
-            return dict(masked(spec, apart=True))
-        spec = read_record(self.path.parent / "spec.json")
-        for path, value in self.searched.items():  # values that make no valid spec were never written
-            set_(spec, path, value)
-        return dict(masked(spec, apart=True))
+    def viewed(self, **attributes: Any) -> "TrialResult":
+        """The same logs with other attributes, such as another `column` to score or whether to score `unwrapped`."""
+        view = copy.copy(self)
+        for name in ("sessions", "seed_scores", "score", "mean_return", "metrics", "_closing_returns"):
+            vars(view).pop(name, None)
+        vars(view).update(attributes)
+        return view
 
-    @property
-    def is_final(self) -> bool:
-        """Whether it trains a search's winner once more, only to report its score."""
-        return bool(self.record.get("final"))
-
-    @cached_property
-    def offline(self) -> bool:
-        """Whether it steps no env, so that its frames count samples."""
-        demonstrated = get(self.spec, "agent.demos") and get(self.spec, "agent.algorithm.demo_share", 1) == 1
-        return bool(demonstrated and not self.train["episodes"].any())
-
-    @cached_property
-    def wrappers(self) -> list[Any]:
-        wrappers = get(self.spec, "env.wrappers") or []
-        return wrappers if isinstance(wrappers, list) else [wrappers]
-
-    @cached_property
-    def knows_env_return(self) -> bool:
-        """Whether every logged return comes with the one beneath the wrappers."""
-        return not self.wrappers or all(
-            table.reindex(columns=["env_return"])["env_return"][table["return"].notna()].notna().all()
-            for table in (self.train, self.eval)
-        )
-
-    @property
-    def scored_by(self) -> str:
-        """The logged column that is `return` in its sessions, and so in its scores and curves."""
-        name = str(self.column or get(self.spec, "meta.score.name", "return"))
-        return "env_return" if name == "return" and self.unwrapped and self.wrappers and self.knows_env_return else name
-
-    @property
-    def sign(self) -> int:
-        """Times this, a higher score is better."""
-        return -1 if get(self.spec, "meta.score.mode") == "min" else 1
-
-    @property
-    def merit(self) -> float:
-        return self.sign * self.score.value
-
-    @property
-    def merits(self) -> list[float]:
-        return [self.sign * score for score in self.scores]
-
-    @property
-    def own_columns(self) -> list[str]:
-        """The user's metrics, and any others beside the return that only some runs have."""
-        names = dict.fromkeys([*self.eval.columns, *self.train.columns])
-        return [name for name in names if name.startswith(("info.", "return_vs_"))]
-
-    def showing(self, column: str) -> "TrialResult":
-        """The same rows, with another column in place of its score's."""
-        return self._with(column=column, sessions=[session.showing(column) for session in self.sessions])
-
-    @property
-    def random_return(self) -> float | None:
-        """It is measured through the wrappers, so is unknown beneath them."""
-        return self.record.get("random_return") if self.scored_by == "return" else None
-
-    def viewed(self, *, unwrapped: bool) -> "TrialResult":
-        """The same rows, scored beneath the wrappers or through them."""
-        if unwrapped == self.unwrapped:
-            return self
-        return self._with(unwrapped=unwrapped)
-
-    def pooled(self, others: Sequence["TrialResult"]) -> "TrialResult":
-        """For a comparison, with the sessions of trials that differ only in their seeds. A shared seed counts once.
+    def pooled(self, trials: Sequence["TrialResult"]) -> "TrialResult":
+        """With the sessions of these trials, which differ from it only in their seeds. A shared seed counts once.
 
         If any session failed, it has no score. That of the survivors would reward failing on the hard seeds.
         """
         sessions: list[SessionResult] = []
         scores, seeds = {}, set[int | None]()
-        for trial in (self, *others):
-            for session in (one for one in trial.sessions if one.seed is None or one.seed not in seeds):
+        for trial in trials:
+            for session in (one for one in trial.logged_sessions if one.seed is None or one.seed not in seeds):
                 if session.number in trial.seed_scores:
                     scores[len(sessions)] = trial.seed_scores[session.number]
-                sessions.append(replace(session, number=len(sessions)))
+                sessions.append(session._replace(number=len(sessions)))
             seeds.update(session.seed for session in trial.sessions)
-        worst = min((self, *others), key=lambda trial: (trial.status != "failed", trial.finished))
+        worst = min(trials, key=lambda trial: (trial.status != "failed", trial.finished))
         strict = any(session.status == "failed" for session in sessions)
         outcome = {"status": worst.status, "stop_reason": worst.stop_reason, "strict": strict}
-        return self._with(sessions=sessions, seed_scores={} if strict else scores, **outcome)
-
-    def _with(self, **attributes: Any) -> "TrialResult":
-        view = copy.copy(self)
-        for name in ("sessions", "seed_scores", "score", "iqm", "mean_return", "metrics", "_closing_returns"):
-            vars(view).pop(name, None)
-        vars(view).update(attributes)
-        return view
+        return self.viewed(logged_sessions=sessions, seed_scores={} if strict else scores, **outcome)
 
     @cached_property
     def train(self) -> pd.DataFrame:
@@ -166,17 +101,20 @@ class TrialResult:
         return read_log(self.path / "eval.csv")
 
     @cached_property
+    def logged_sessions(self) -> list[SessionResult]:
+        known = {own["session"]: (own.get("seed"), own["status"]) for own in self.record.get("sessions", [])}
+        numbers = sorted({*known, *(int(n) for table in (self.train, self.eval) for n in table["session"].unique())})
+        logs = zip(numbers, _split(self.train, numbers), _split(self.eval, numbers), strict=True)
+        return [SessionResult(n, *known.get(n, (None, self.status)), train, played) for n, train, played in logs]
+
+    @cached_property
     def sessions(self) -> list[SessionResult]:
-        records = {record["session"]: record for record in self.record.get("sessions", [])}
-        logged = {int(number) for table in (self.train, self.eval) for number in table["session"].unique()}
-        numbers = sorted(logged | set(records))
-        logs = (_split(table, numbers, self.scored_by) for table in (self.train, self.eval))
-        return [
-            SessionResult(
-                n, records.get(n, {}).get("seed"), records.get(n, {}).get("status", self.status), train, evaluation
-            )
-            for n, train, evaluation in zip(numbers, *logs, strict=True)
-        ]
+        """With the column that it is scored by as their `return`, and so in its scores and curves."""
+
+        def scored(log: Columns, column: str = self.scored_by) -> Columns:
+            return {**log, "return": log.get(column, log["frame"] * np.nan)}
+
+        return [one._replace(train=scored(one.train), eval=scored(one.eval)) for one in self.logged_sessions]
 
     @property
     def sound_sessions(self) -> list[SessionResult]:
@@ -202,6 +140,12 @@ class TrialResult:
     def evaluated(self) -> bool:
         return not self.eval.empty
 
+    @cached_property
+    def offline(self) -> bool:
+        """Whether it steps no env, so that its frames count samples."""
+        demonstrated = get(self.spec, "agent.demos") and get(self.spec, "agent.algorithm.demo_share", 1) == 1
+        return bool(demonstrated and not self.train["episodes"].any())
+
     @property
     def frames(self) -> int:
         return max((session.frames for session in self.sessions), default=0)
@@ -209,6 +153,24 @@ class TrialResult:
     @property
     def wall_t(self) -> float:
         return float(max((session.train["wall_t"].max(initial=0) for session in self.sessions), default=0))
+
+    @cached_property
+    def knows_env_return(self) -> bool:
+        """Whether every logged return comes with the one beneath the wrappers."""
+        return not self.wrappers or all(
+            table.reindex(columns=["env_return"])["env_return"][table["return"].notna()].notna().all()
+            for table in (self.train, self.eval)
+        )
+
+    @property
+    def scored_by(self) -> str:
+        name = str(self.column or get(self.spec, "meta.score.name", "return"))
+        return "env_return" if name == "return" and self.unwrapped and self.wrappers and self.knows_env_return else name
+
+    @property
+    def random_return(self) -> float | None:
+        """It is measured through the wrappers, so is unknown beneath them."""
+        return self.record.get("random_return") if self.scored_by == "return" else None
 
     @cached_property
     def seed_scores(self) -> dict[int, float]:
@@ -226,17 +188,29 @@ class TrialResult:
     def score(self) -> Estimate:
         return mean_interval(self.scores)
 
-    @cached_property
+    @property
     def iqm(self) -> Estimate:
-        return iqm_interval(self.scores)
+        return aggregate_iqm([self.scores])
+
+    @property
+    def own_scores(self) -> dict[str, Estimate]:
+        """Of the user's metrics and the returns against opponents; and of the return, if that is not the score."""
+        own = [name for name in dict.fromkeys([*self.eval, *self.train]) if name.startswith(("info.", "return_vs_"))]
+        columns = ["return"] * (self.scored_by not in ("return", "env_return")) + own
+        return {column: self.viewed(column=column).score for column in columns}
 
     @property
     def scored(self) -> bool:
+        """Whether it has a score that may win."""
         return self.status != "failed" and not math.isnan(self.score.value)
 
     @property
-    def train_return(self) -> float:
-        return float(np.mean(list(self._closing_returns.values()))) if self._closing_returns else math.nan
+    def merit(self) -> float:
+        return self.sign * self.score.value
+
+    @property
+    def merits(self) -> list[float]:
+        return [self.sign * score for score in self.scores]
 
     @cached_property
     def mean_return(self) -> float:
@@ -247,8 +221,10 @@ class TrialResult:
 
     @cached_property
     def metrics(self) -> dict[str, float]:
+        """Those of METRICS, and the closing `train_return`."""
         baseline = (self.random_return or 0) if self.scored_by == "return" else math.nan
         metrics = trial_metrics([session.train for session in self.sound_sessions], baseline)
+        metrics["train_return"] = float(np.mean(list(self._closing_returns.values()) or math.nan))
         return metrics | {"consistency": math.nan} if self.shared_model else metrics
 
     @cached_property
@@ -267,25 +243,15 @@ def read_trials(run_path: Path) -> list[TrialResult]:
     return list(trials.values())
 
 
-def varies_wrappers(paths: Iterable[str]) -> bool:
-    return any(f"{path}.".startswith("env.wrappers.") for path in paths)
-
-
-def searched_paths(trials: list[TrialResult]) -> list[str]:
+def searched_paths(trials: Sequence[TrialResult]) -> list[str]:
     return list(dict.fromkeys(path for trial in trials for path in trial.searched))
 
 
-def _split(table: pd.DataFrame, numbers: list[int], scored_by: str) -> list[Columns]:
+def _split(table: pd.DataFrame, numbers: list[int]) -> list[Columns]:
     """Each session's rows as arrays, in frame order, with NaN in place of infinities."""
     values = table.to_numpy(dtype=float)[np.argsort(table["frame"].to_numpy(), kind="stable")]
-    values[np.isinf(values)] = np.nan
-    if SUCCESS in table:  # an env may say nothing of a failure, and then a row may have had none to count
-        success, returns = (values[:, list(table.columns).index(name)] for name in (SUCCESS, "return"))
-        success[np.isnan(success) & ~np.isnan(returns)] = 0
-    sessions = values[:, list(table.columns).index("session")]
-    logs = [dict(zip(table.columns, values[sessions == number].T, strict=True)) for number in numbers]
-    return [_showing(log | {"logged return": log["return"]}, scored_by) for log in logs]
-
-
-def _showing(log: Columns, column: str) -> Columns:
-    return {**log, "return": log.get("logged return" if column == "return" else column, log["frame"] * np.nan)}
+    log = dict(zip(table.columns, np.where(np.isinf(values), np.nan, values).T, strict=True))
+    if SUCCESS in log:  # an env may say nothing of a failure, and then a row may have had none to count
+        log[SUCCESS][np.isnan(log[SUCCESS]) & ~np.isnan(log["return"])] = 0
+    rows = (np.flatnonzero(log["session"] == number) for number in numbers)
+    return [{name: column[own] for name, column in log.items()} for own in rows]

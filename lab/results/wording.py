@@ -1,28 +1,20 @@
-"""Numbers, spec values and paths as short text for people to read."""
+"""Numbers, spec values, paths and labels as short text for people to read."""
 
+import itertools
 import json
 import math
+import re
 from collections.abc import Sequence
 from typing import Any
 
-from lab.results.statistics import Estimate
-from lab.results.trial import TrialResult
+CONTEXT = 12
+"""How many characters a shortened label keeps of what it has in common with the others."""
 
 
 def number(value: float) -> str:
     if math.isnan(value):
         return "n/a"
     return f"{value:,.0f}" if 1e3 <= abs(value) < 1e12 else f"{value + 0.0:.4g}"
-
-
-def interval(estimate: Estimate) -> str:
-    return "n/a" if math.isnan(estimate.low) else f"[{number(estimate.low)}, {number(estimate.high)}]"
-
-
-def with_interval(estimate: Estimate) -> str:
-    if math.isnan(estimate.value):
-        return "n/a"
-    return f"{number(estimate.value)} {'[n/a]' if math.isnan(estimate.low) else interval(estimate)}"
 
 
 def duration(seconds: float) -> str:
@@ -43,21 +35,6 @@ def listed(names: Sequence[str], most: int, separator: str = ", ") -> str:
     return separator.join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
-def mixed_code(files: Sequence[str]) -> str:
-    return f"This run was resumed with changed code, so its results mix versions of {brief(', '.join(files), 200)}."
-
-
-def session_count(trial: TrialResult) -> str:
-    return f"{len(trial.sessions)}" + (f" ({trial.failed_sessions} failed)" if trial.failed_sessions else "")
-
-
-def distinct(labels: Sequence[str]) -> list[str]:
-    """Number every label if any two are the same."""
-    if len(set(labels)) == len(labels):
-        return list(labels)
-    return [f"{index}: {label}" for index, label in enumerate(labels, start=1)]
-
-
 def exact(value: Any) -> str:
     """A spec value in full."""
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, sort_keys=True)
@@ -68,6 +45,29 @@ def brief(value: Any, limit: int = 40) -> str:
     text = number(value) if isinstance(value, float) else exact(value)
     text = "".join(character if character.isprintable() else " " for character in text)
     return text if len(text) <= limit else f"{text[: limit // 2]}…{text[limit // 2 + 1 - limit :]}"
+
+
+def distinct(labels: Sequence[str]) -> list[str]:
+    """Numbers every label if any two are the same."""
+    if len(set(labels)) == len(labels):
+        return list(labels)
+    return [f"{index}: {label}" for index, label in enumerate(labels, start=1)]
+
+
+def shortened(texts: Sequence[str], limit: int) -> list[str]:
+    """Long ones lose what all have in common first, and go past the limit rather than become alike."""
+    whole = [brief(text, len(text)) for text in texts]
+    if len(set(whole)) > 1 and max(map(len, whole)) > limit:
+        head = _common_start(whole)
+        tail = _common_start([text[len(head) :][::-1] for text in whole])[::-1]
+        whole = [brief(head, CONTEXT) + text[len(head) :].removesuffix(tail) + brief(tail, CONTEXT) for text in whole]
+    while len(set(short := [brief(text, limit) for text in whole])) < len(set(whole)):
+        limit += CONTEXT // 2
+    return short
+
+
+def _common_start(texts: Sequence[str]) -> str:
+    return "".join(own[0] for own in itertools.takewhile(lambda own: len(set(own)) == 1, zip(*texts, strict=False)))
 
 
 def short_paths(paths: Sequence[str]) -> dict[str, str]:
@@ -84,3 +84,16 @@ def short_paths(paths: Sequence[str]) -> dict[str, str]:
         return path
 
     return {path: shorten(path) for path in paths}
+
+
+def wrapped(text: str, width: int) -> list[str]:
+    """In lines that break between words, or else within a name such as LunarLanderContinuous-v3."""
+    lines = [""]
+    for phrase in re.findall(r"\s*(?:\S+ = )?\S+", text):
+        words = re.findall(r"\s*[^\sa-z]*[a-z]*(?:-v\d+|[-/:_.])?", phrase) if len(phrase.strip()) > width else [phrase]
+        for piece in (word[at : at + width + 2] for word in words for at in range(0, len(word), width + 2)):
+            if len(lines[-1]) + len(piece) > width and lines[-1]:
+                lines.append(piece.lstrip())
+            else:
+                lines[-1] += piece
+    return lines

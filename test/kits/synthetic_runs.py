@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 from pydash import set_
 
-from lab.report.compare import write_comparison
-from lab.results.lineup import Lineup
+from lab.report.comparison import write_comparison
+from lab.results.comparison import ComparisonResult
 from lab.results.ranking import standings
 from lab.results.trial import read_trials
 
@@ -102,7 +102,9 @@ def ranked_trials(run):
 
 def compare(folder, *runs, graphs=False):
     (out := folder / "out").mkdir()
-    return Report(write_comparison(Lineup(runs), out, graphs)), pd.read_csv(out / "summary.csv")
+    return Report(write_comparison(ComparisonResult(runs), out, graphs).path / "report.html"), pd.read_csv(
+        out / "summary.csv"
+    )
 
 
 def search_run(path, count, *, rows=20, name="tuning"):

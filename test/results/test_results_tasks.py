@@ -9,8 +9,8 @@ from lab.core.errors import SpecWarning
 from lab.policy.choosing import find_trial
 from lab.report.report import write_report
 from lab.report.run import load_run
-from lab.report.table import results_table
-from lab.results.lineup import Lineup
+from lab.report.tables import results_table
+from lab.results.comparison import ComparisonResult
 from lab.results.tasks import TASK_KEYS
 from lab.spec.env_options import EnvOptions
 
@@ -60,7 +60,7 @@ def test_every_key_of_env_is_either_the_tasks_or_the_learners():
 def test_what_makes_another_task(tmp_path, values, tasks):
     runs = pair(tmp_path)
     edit(runs[1] / "t0/spec.json", values)
-    assert len(Lineup(runs).tasks) == tasks
+    assert len(ComparisonResult(runs).tasks) == tasks
 
 
 def test_a_wrappers_bonus_wins_nothing(tmp_path):
@@ -91,7 +91,7 @@ def test_runs_under_the_same_wrappers_are_scored_through_them(tmp_path, logged):
     runs = pair(tmp_path)
     with_bonus(runs[0] / "t0", 500)
     with_bonus(runs[1] / "t0", 500, logged=logged)
-    assert [entrant.trial.score.value for entrant in Lineup(runs).tasks["CartPole-v1"]] == [502.5, 502.5]
+    assert [entry.trial.score.value for entry in ComparisonResult(runs).tasks["CartPole-v1"]] == [502.5, 502.5]
 
 
 def test_env_return_is_charted_as_a_return_and_changed_code_is_named(tmp_path):
@@ -117,7 +117,7 @@ def test_a_search_over_envs_names_a_best_trial_for_each(two_envs):
 def test_it_still_has_a_default_policy_and_enters_a_comparison_once_for_each_task(two_envs):
     with pytest.warns(SpecWarning, match="2 different tasks.* those of trial 1"):
         assert find_trial(two_envs).name == "t1"
-    assert [(e.task, e.trial.number) for e in Lineup([two_envs]).entrants] == [("Hard", 2), ("Easy", 1)]
+    assert [(e.task, e.trial.number) for e in ComparisonResult([two_envs]).entries] == [("Hard", 2), ("Easy", 1)]
 
 
 def test_a_search_over_wrappers_goes_by_the_return_beneath_them(tmp_path):
@@ -165,4 +165,4 @@ def test_a_run_of_an_earlier_release_plays_the_same_task(tmp_path):
     runs = pair(tmp_path)
     for run, meta in zip(runs, ({"eval.max_t": 30_000}, {"eval.max_t": None, "defaults": "1.2"}), strict=True):
         edit(run / "t0/spec.json", {f"meta.{key}": value for key, value in meta.items()})
-    assert len(Lineup(runs).tasks) == 1
+    assert len(ComparisonResult(runs).tasks) == 1

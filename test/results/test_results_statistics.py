@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from lab.results import statistics
-from lab.results.contrasts import Significance
+from lab.results.significance import Significance
 from lab.results.statistics import iqm, mean_band, mean_interval, probability_of_improvement
 
 
@@ -14,7 +14,7 @@ def test_interval_of_a_mean_is_students():
 
 
 def test_an_outlier_among_many_scores_leaves_the_iqm_interval_alone():
-    assert statistics.iqm_interval([*range(40), 1e6]) == statistics.iqm_interval(range(41))
+    assert statistics.aggregate_iqm([[*range(40), 1e6]]) == statistics.aggregate_iqm([range(41)])
 
 
 def test_interval_is_repeatable_whatever_the_order():

@@ -4,7 +4,7 @@ from rich.console import Console
 from synthetic_runs import add_trial, hostile_search, ranked_trials, search_run, train_run, write_run
 
 from lab.report.run import load_run
-from lab.report.table import results_table
+from lab.report.tables import results_table
 
 
 def search_of(tmp_path, *trials):

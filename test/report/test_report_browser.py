@@ -8,9 +8,9 @@ import subprocess
 import pytest
 from synthetic_runs import HOSTILE, hostile_search, search_run, train_run
 
-from lab.report.compare import write_comparison
+from lab.report.comparison import write_comparison
 from lab.report.report import write_report
-from lab.results.lineup import Lineup
+from lab.results.comparison import ComparisonResult
 
 BROWSER = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(BROWSER is None, reason="Chromium is not on PATH")]
@@ -46,7 +46,7 @@ def browse(report, tmp_path, then=""):
 def comparison(folder):
     runs = [train_run(folder / "a"), train_run(folder / "b", algorithm="DQN"), hostile_search(folder / "c")]
     runs += [train_run(folder / name, algorithm=name, env=HOSTILE) for name in ("PPO", "DQN")]  # for an aggregate
-    return write_comparison(Lineup(runs), folder, graphs=False)
+    return write_comparison(ComparisonResult(runs), folder, graphs=False).path / "report.html"
 
 
 @pytest.mark.parametrize(

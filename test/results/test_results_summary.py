@@ -8,9 +8,9 @@ import pytest
 from synthetic_runs import HOSTILE, TRAIN_HEADER, add_trial, hostile_search, train_run, write_run, write_trial
 
 from lab.core.errors import SpecError
+from lab.report.report import write_report
 from lab.report.run import load_run
 from lab.results.metrics import session_metrics
-from lab.results.summary import write_summary
 from lab.results.trial import read_trials
 
 WORKED_RETURNS = [[30, 70, 60, 120], [40, 50, 100, 100]]
@@ -27,7 +27,7 @@ def first_row(path):
 
 
 def summary_csv(path):
-    write_summary(path / "summary.csv", read_trials(path))
+    write_report(path, graphs=False)
     with (path / "summary.csv").open(newline="", encoding="utf-8") as file:
         return list(csv.DictReader(file))
 
@@ -156,11 +156,11 @@ def test_damaged_table_is_named(tmp_path, text):
 @pytest.mark.parametrize(
     ("modules", "unwanted"),
     [
-        ("lab.report.run, lab.results.ranking, lab.report.table", {"plotly", "matplotlib"}),
-        ("lab.report.report, lab.report.compare", {"matplotlib.pyplot"}),
+        ("lab.report.run, lab.results.ranking, lab.report.tables", {"plotly", "matplotlib"}),
+        ("lab.report.report, lab.report.comparison", {"matplotlib.pyplot"}),
     ],
 )
-def test_analysis_loads_only_the_libraries_it_uses(modules, unwanted):
+def test_reading_results_loads_only_the_libraries_it_uses(modules, unwanted):
     code = f"import sys; import {modules}; print(*sys.modules)"
     loaded = set(
         subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
+from statistics import fmean
 from typing import Literal, NamedTuple
 
 import numpy as np
 from scipy.special import ndtri, stdtr
 
-from lab.results.statistics import ALPHA, wins
+from lab.results.statistics import ALPHA, Estimate, probability_of_improvement, wins
 
 POWER = 0.8
 PERMUTATIONS = 10_000
@@ -16,11 +17,10 @@ ENOUGH_SEEDS = 4
 """The fewest a side at which a clean sweep is unlikely to be chance."""
 METHOD = "Welch's test at the 5% level with Holm's correction over all pairs, confirmed by a permutation test"
 Verdict = Literal["better", "worse", "no clear difference", "too few sessions to tell"]
-ScoresByTask = Mapping[str, Sequence[float]]
 
 
 class Contrast(NamedTuple):
-    mark: Literal["best", "tied", "worse", ""]
+    mark: Literal["best", "tied", "worse", ""] = ""
     p: float = math.nan
     """Of its difference from the best, corrected."""
     more_seeds: float = math.nan
@@ -35,7 +35,7 @@ class Significance:
     test, which assumes nothing of the scores' shape, has to agree.
     """
 
-    def __init__(self, samples: Sequence[ScoresByTask]) -> None:
+    def __init__(self, samples: Sequence[Mapping[str, Sequence[float] | np.ndarray]]) -> None:
         self.samples = [
             {task: np.sort(x) for task, x in own.items() if len(x) and np.isfinite(x).all()} for own in samples
         ]
@@ -65,27 +65,35 @@ class Significance:
             return "no clear difference"
         return "better" if self.leads[first, second] > 0 else "worse"
 
+    def chance(self, first: int, second: int) -> Estimate:
+        """That a seed of the first scores above one of the second."""
+        strata = self._strata(first, second)
+        return probability_of_improvement([a for a, _ in strata], [b for _, b in strata])
+
+    @cached_property
+    def means(self) -> dict[int, float]:
+        """Of each sample that has scores."""
+        return {index: fmean(x.mean() for x in own.values()) for index, own in enumerate(self.samples) if own}
+
+    @cached_property
+    def against_best(self) -> list[Contrast]:
+        """Where the samples are of one task."""
+        if len(self.means) < 2:
+            return [Contrast()] * len(self.samples)
+        best = max(self.means, key=self.means.__getitem__)
+
+        def contrast(index: int) -> Contrast:
+            if self.means.get(index) in (None, self.means[best]):
+                return Contrast("best" if index in self.means else "")
+            if self.verdict(index, best) == "worse":
+                return Contrast("worse", self.p(index, best))
+            return Contrast("tied", self.p(index, best), _more_seeds(*self._strata(index, best)[0], ALPHA / self.pairs))
+
+        return list(map(contrast, range(len(self.samples))))
+
     def _strata(self, first: int, second: int) -> list[tuple[np.ndarray, np.ndarray]]:
         ours, theirs = self.samples[first], self.samples[second]
         return [(ours[task], theirs[task]) for task in sorted(ours.keys() & theirs.keys())]
-
-
-def against_best(samples: Sequence[Sequence[float]]) -> list[Contrast]:
-    """On one task."""
-    test = Significance([{"": sample} for sample in samples])
-    scored = {index: own[""] for index, own in enumerate(test.samples) if own}
-    if len(scored) < 2:
-        return [Contrast("")] * len(samples)
-    best = max(scored, key=lambda index: scored[index].mean())
-
-    def contrast(index: int) -> Contrast:
-        if index not in scored or scored[index].mean() == scored[best].mean():
-            return Contrast("best" if index in scored else "")
-        if test.verdict(index, best) == "worse":
-            return Contrast("worse", test.p(index, best))
-        return Contrast("tied", test.p(index, best), _more_seeds(scored[index], scored[best], ALPHA / test.pairs))
-
-    return list(map(contrast, range(len(samples))))
 
 
 def _welch(means: np.ndarray, variances: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, ...]:

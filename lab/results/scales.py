@@ -1,6 +1,17 @@
-"""The scores that count as 0 and as 1 on the envs that the lab knows, with their sources."""
+"""What 0 and 1 are on each task, so that scores can be aggregated over tasks."""
 
 import re
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+from typing import Any, NamedTuple
+
+from pydash import get
+
+from lab.results.settings import differing
+from lab.results.tasks import task_settings
+from lab.results.variants import RunEntry
+
+References = Mapping[str, Sequence[float]]
 
 # A uniformly random policy's mean over 100 episodes (benchmarks/random_scores.py), and Gymnasium's reward_threshold.
 _GYMNASIUM = {
@@ -36,6 +47,36 @@ _ATARI = """
     UpNDown 533.4 11693.2  Venture 0.0 1187.5  VideoPinball 16256.9 17667.9  WizardOfWor 563.5 4756.5
     YarsRevenge 3092.9 54576.9  Zaxxon 32.5 9173.3
 """
+
+
+class Scale(NamedTuple):
+    zero: float
+    one: float
+    source: str
+    fixed: bool = True
+    """Whether it stays as it is when a run is added."""
+
+    def normalised(self, score: Any) -> Any:
+        return (score - self.zero) / (self.one - self.zero or 1.0)
+
+
+def scale_of(task: str, entries: Sequence[RunEntry], given: References) -> Scale:
+    """The user's own, or else a published one if the env is as usual, or else one from the scores of `entries`."""
+    first = entries[0].trial
+    for references in (given, *(get(entry.run.spec, "meta.reference_scores") or {} for entry in entries)):
+        for name in (task, *(entry.study_env for entry in entries), first.env):
+            if name in references:
+                zero, one = references[name][:: first.sign]
+                return Scale(zero, one, "meta.reference_scores")
+    changes = set(differing([task_settings(first.spec), task_settings({"env": {"name": first.env}})]))
+    usual = changes <= {"env.frame_skip", "env.from_pixels", "meta.eval.max_t"}
+    if usual and not (first.wrappers and first.scored_by == "return") and (known := known_scores(first.env)):
+        return Scale(*known)
+    scores = sorted(score for entry in entries for score in entry.trial.scores)[:: first.sign]
+    random = [entry.trial.random_return for entry in entries if entry.trial.random_return is not None]
+    if random and first.sign > 0 and fmean(random) < scores[-1]:
+        return Scale(fmean(random), scores[-1], "a random policy, and the best session here", fixed=False)
+    return Scale(scores[0], scores[-1], "the worst and the best session here", fixed=False)
 
 
 def known_scores(env: str) -> tuple[float, float, str] | None:

@@ -2,21 +2,23 @@ import pytest
 from synthetic_runs import HOSTILE, add_trial, compare, edit, hostile_search, train_run, write_run
 
 from lab.cli import main
-from lab.report import sections
-from lab.report.methods import methods
-from lab.report.page import Page
+from lab.report.chart import colour
 from lab.report.run import load_run
-from lab.results import contrasts
-from lab.results.entrants import enter
-from lab.results.lineup import Lineup
+from lab.report.table import TableCell
+from lab.report.tables import pairwise_table
+from lab.results import significance
+from lab.results.comparison import ComparisonResult
 
 
 def pooled(*runs):
-    return {m.label: [score for trial in m.trials.values() for score in trial.scores] for m in methods(entrants(*runs))}
+    return {
+        m.label: [score for trial in m.trials.values() for score in trial.scores]
+        for m in ComparisonResult(runs).variants
+    }
 
 
 def said(*runs):
-    return " ".join(f"{concern}: {', '.join(names)}." for concern, names in Lineup(runs).concerns)
+    return " ".join(f"{concern}: {', '.join(names)}." for concern, names in ComparisonResult(runs).notes.items())
 
 
 def coded(run, agent=None, env=None):
@@ -31,8 +33,8 @@ def importing(run, **files):
     return run
 
 
-def entrants(*runs):
-    return enter([load_run(run) for run in runs])
+def entries(*runs):
+    return ComparisonResult(runs).entries
 
 
 def test_two_settings_on_one_env(tmp_path):
@@ -66,7 +68,7 @@ def test_search_is_represented_by_its_winner_on_fresh_seeds(tmp_path):
     search = write_run(tmp_path / "search", mode="search")
     add_trial(search, 0, [100, 100])
     add_trial(search, 1, [400, 400])
-    assert entrants(search)[0].trial.number == 1
+    assert entries(search)[0].trial.number == 1
     add_trial(search, 2, [300, 300], retrain_of=1)
     report, summary = compare(tmp_path, search, train_run(tmp_path / "other", name="other"))
     assert summary.loc[0, ["trial", "score", "retrain_of"]].tolist() == [2, 300, 1]
@@ -74,8 +76,8 @@ def test_search_is_represented_by_its_winner_on_fresh_seeds(tmp_path):
 
 
 def test_labels_and_colours_are_distinct(tmp_path):
-    unlike = methods(entrants(*(train_run(tmp_path / str(k), [k]) for k in range(12))))
-    assert len({method.label for method in unlike}) == len({method.colour for method in unlike}) == 12
+    unlike = ComparisonResult([train_run(tmp_path / str(k), [k]) for k in range(12)]).variants
+    assert len({variant.label for variant in unlike}) == len({colour(variant.number) for variant in unlike}) == 12
 
 
 def test_several_envs_get_a_panel_each_and_a_normalised_aggregate(tmp_path):
@@ -106,15 +108,15 @@ def test_aggregate_splits_settings_and_pools_new_seeds(tmp_path):
     assert pooled(first, first, more_seeds, other) == {"demo (lr=0.1)": [20, 45, 70], "demo (lr=0.2)": [120]}
 
 
-def test_a_fix_to_the_agents_code_makes_another_method(tmp_path):
+def test_a_fix_to_the_agents_code_makes_another_variant(tmp_path):
     runs = [
         coded(train_run(tmp_path / f"{env}{digest}", [score], env=env), {"algo.py": digest}, {f"{env}.py": env})
         for digest, score in (("aaa", 1), ("bbb", 9))
         for env in "XY"
     ]
     assert pooled(*runs) == {"demo (algo.py aaa)": [1, 1], "demo (algo.py bbb)": [9, 9]}
-    assert [e.label for e in entrants(*runs[::2])] == ["demo (algo.py aaa)", "demo (algo.py bbb)"]
-    assert said(*runs[::2]) == "The runs on X differ in their code, so they are different methods. Files: algo.py."
+    assert [e.label for e in entries(*runs[::2])] == ["demo (algo.py aaa)", "demo (algo.py bbb)"]
+    assert said(*runs[::2]) == "The runs on X differ in their code, so they are different variants. Files: algo.py."
 
 
 def test_copies_of_imported_files_tell_runs_apart_where_no_hashes_were_recorded(tmp_path):
@@ -139,7 +141,7 @@ def test_copies_of_imported_files_tell_runs_apart_where_no_hashes_were_recorded(
 )
 def test_a_change_to_the_envs_code_makes_another_task(tmp_path, first, second, tasks, doubt):
     runs = coded(train_run(tmp_path / "a"), *first), coded(train_run(tmp_path / "b"), *second)
-    assert list(Lineup(runs).tasks) == tasks
+    assert list(ComparisonResult(runs).tasks) == tasks
     assert ("may have changed" in said(*runs)) == doubt
 
 
@@ -179,17 +181,17 @@ def test_all_that_is_pooled_or_left_out_is_named(tmp_path):
 
 def test_an_unknown_baseline_is_not_taken_as_zero(tmp_path):
     runs = train_run(tmp_path / "a", [30, 40], {"random_return": None}, env="X"), train_run(tmp_path / "b", env="Other")
-    assert [scale[:2] for scale in Lineup(runs).scales.values()] == [(30, 40), (20, 500)]
+    assert [scale[:2] for scale in ComparisonResult(runs).scales.values()] == [(30, 40), (20, 500)]
     assert "move when a run is added" in said(*runs)
 
 
-def test_verdicts_grow_in_proportion_to_the_runs(monkeypatch):
-    verdicts = []
-    monkeypatch.setattr(sections, "_chance_cell", lambda ours, theirs, verdict: verdicts.append(verdict) or "")
-    contrasts._shuffled_sums.cache_clear()
-    sections.add_pairwise(Page(""), {str(run): {"": [run + seed / 400 for seed in range(4)]} for run in range(100)})
+def test_verdicts_grow_in_proportion_to_the_runs():
+    significance._shuffled_sums.cache_clear()
+    test = significance.Significance([{"": [run + seed / 400 for seed in range(4)]} for run in range(100)])
+    table = pairwise_table(test, {run: TableCell(str(run)) for run in range(100)})
+    verdicts = [cell.text.rpartition("\n")[2] for row in table.cells for cell in row]
     assert (verdicts.count("better"), verdicts.count("worse")) == (45, 945)
-    assert contrasts._shuffled_sums.cache_info().misses == 1
+    assert significance._shuffled_sums.cache_info().misses == 1
 
 
 @pytest.mark.slow

@@ -16,6 +16,10 @@ TASKS = {  # each task's sessions, mean and spread
 }
 
 
+def iqm_interval(scores):
+    return statistics.aggregate_iqm([scores])
+
+
 def coverage(estimates, truth):
     _, low, high = np.transpose(estimates)
     return np.mean((low <= truth) & (truth <= high))
@@ -34,7 +38,7 @@ def test_scores_iqm_and_bands(sessions):
     scores = np.random.default_rng(sessions).normal(100, 15, (DRAWS, sessions))
     widest = {3: 2.1, 4: 1.8}.get(sessions, 1.55)  # Student's t itself needs 1.95, 1.5, then 1.33 or less
     assert_honest([statistics.mean_interval(row) for row in scores], 100, widest)
-    assert_honest([statistics.iqm_interval(row) for row in scores], 100, widest)
+    assert_honest([iqm_interval(row) for row in scores], 100, widest)
     assert_honest(np.transpose(statistics.mean_band(scores.T)), 100, widest)
 
 
@@ -65,6 +69,6 @@ if __name__ == "__main__":
     shapes = {"Normal": noise, "Skewed (exponential)": -np.log(chance), "Very skewed (log-normal)": np.exp(noise)}
     shapes |= {f"Two peaks, {share:.0%} of seeds fail": noise + 20 * (chance > share) for share in (0.5, 0.1)}
     for shape, sample in shapes.items():
-        truths = {statistics.mean_interval: sample.mean(), statistics.iqm_interval: statistics.iqm(sample.ravel())}
+        truths = {statistics.mean_interval: sample.mean(), iqm_interval: statistics.iqm(sample.ravel())}
         cells = [coverage(list(map(f, sample[:, :n])), truth) for f, truth in truths.items() for n in (3, 4, 10)]
         print(f"| {shape} |", *(f"{cell:.0%} |" for cell in cells))

@@ -13,16 +13,21 @@ from synthetic_runs import HOSTILE, Report, add_trial, compare, edit, study_run,
 
 import lab
 from lab.cli import main
-from lab.report.paper_tables import latex_text
+from lab.report.latex import latex_text
 from lab.report.report import write_report
 from lab.results import statistics
-from lab.results.contrasts import against_best
-from lab.results.labels import shortened, traits
-from lab.results.lineup import Lineup
-from lab.results.reference_scores import known_scores
+from lab.results.comparison import ComparisonResult
+from lab.results.scales import known_scores
+from lab.results.settings import traits
+from lab.results.significance import Significance
+from lab.results.wording import shortened
 
 ENVS = {"CartPole-v1": "CartPole-v1", "mine": "Mine-v0"}
 AWKWARD = ["a_b & 5% #1 {x} ~^\\ $", "[γ=λ|Δ] <é> --ż 学 *", HOSTILE.replace("\x1b", "")]
+
+
+def against_best(samples):
+    return Significance([{"": sample} for sample in samples]).against_best
 
 
 def test_point_estimates_are_those_of_rliable():
@@ -122,11 +127,11 @@ def test_labels_stay_text_and_figures_come_as_pdf(tmp_path):
 
 def test_normalised_scores_stay_when_a_run_is_added(tmp_path):
     runs = [train_run(tmp_path / name, [level, level + 10], name=name) for name, level in (("a", 100), ("b", 490))]
-    assert Lineup(runs[:1]).scales == Lineup(runs).scales
-    assert Lineup(runs, {"CartPole-v1": [0, 10]}).scales["CartPole-v1"].normalised(5) == 0.5
+    assert ComparisonResult(runs[:1]).scales == ComparisonResult(runs).scales
+    assert ComparisonResult(runs, {"CartPole-v1": [0, 10]}).scales["CartPole-v1"].normalised(5) == 0.5
     assert known_scores("ALE/Pong-v5")[:2] == known_scores("PongNoFrameskip-v4")[:2] == (-20.7, 14.6)
     edit(runs[0] / "t0/spec.json", {"env.max_t": 50})
-    assert not Lineup(runs[:1]).scales["CartPole-v1"].fixed
+    assert not ComparisonResult(runs[:1]).scales["CartPole-v1"].fixed
 
 
 def test_labels_keep_the_part_that_differs():
@@ -139,7 +144,7 @@ def test_labels_keep_the_part_that_differs():
 
 
 def test_an_array_jobs_runs_pool_and_a_searchs_trials_enter_alone(tmp_path, monkeypatch):
-    monkeypatch.setattr("lab.report.compare.write_graphs", lambda *_, **__: None)
+    monkeypatch.setattr("lab.report.comparison.write_graphs", lambda *_, **__: None)
     jobs = [train_run(tmp_path / f"job{k}", [score], {"first_seed": k}, seed=k) for k, score in enumerate([1, 2, 6])]
     search = write_run(tmp_path / "search", mode="search", name="tune")
     for number in range(3):

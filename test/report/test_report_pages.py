@@ -16,10 +16,11 @@ from synthetic_runs import (
     write_trial,
 )
 
-from lab.report.parameters import importance, searched_scale
+from lab.report.chart import value_axis
 from lab.report.report import GRAPHED_TRIALS, write_report
 from lab.report.run import load_run
 from lab.results.curves import MAX_POINTS, trial_curve
+from lab.results.ranking import importance, is_continuous
 from lab.results.trial import read_trials, searched_paths
 
 pytestmark = pytest.mark.slow
@@ -153,11 +154,12 @@ def test_importance_finds_the_value_that_matters(large_search):
 
 
 def test_axes_suit_the_values(large_search):
-    lr, gamma, layers = (searched_scale(read_trials(large_search), p) for p in read_trials(large_search)[0].searched)
+    values = list(zip(*(trial.searched.values() for trial in read_trials(large_search)), strict=True))
+    (places, lr), (_, gamma), (_, layers) = map(value_axis, values)
     assert {"0.0001", "0.001"} <= set(lr.ticks.values())
-    assert np.median(lr.positions) == pytest.approx(0.5, abs=0.1)
+    assert np.median(places) == pytest.approx(0.5, abs=0.1)
     assert list(gamma.ticks.values()) == ["0.92", "0.94", "0.96", "0.98"]
-    assert not searched_scale(read_trials(large_search)[:4], "agent.algorithm.gamma").discrete
+    assert is_continuous(values[1][:4])
     assert list(layers.ticks.values()) == ["[32]", "[64, 64]", "[256, 256]"]
 
 

@@ -1,0 +1,159 @@
+"""The tables that several pages share with the console, and the cells that they are made of."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from statistics import median
+from typing import Any
+
+from rich.console import Console, Group
+from rich.text import Text
+
+from lab.report.chart import colour
+from lab.report.table import ResultTable, Row, TableCell, Tone
+from lab.results.comparison import ComparisonResult, Outcome
+from lab.results.ranking import is_number
+from lab.results.run import RunResult
+from lab.results.significance import METHOD, Significance
+from lab.results.tasks import scoring_notes
+from lab.results.trial import TrialResult, searched_paths
+from lab.results.variants import Variant
+from lab.results.wording import brief, counted, duration, exact, listed, short_paths
+
+MOST_ROWS = 10
+MOST_OPPONENTS = 10  # a table of all pairs would grow with the square of the runs
+TONES: dict[str, Tone] = {"best": "best", "tied": "tied", "better": "good", "done": "", "failed": "bad"}
+PAIRWISE_CAPTION = (
+    "The probability that a session of the row scores above one of the column, with its 95% interval. "
+    f"The verdict is {METHOD}. The interval allows for any difference in spread, so it may hold 0.5 where the verdict "
+    "is clear."
+)
+
+
+def spec_cell(value: Any) -> TableCell:
+    """A spec value, shortened, with all of it as the tooltip."""
+    return TableCell(brief(value), value if is_number(value) else None, tooltip=exact(value))
+
+
+def status_cell(status: str) -> TableCell:
+    return TableCell(status, tone=TONES.get(status, "muted"))
+
+
+def variant_cell(variant: Variant, *tasks: str) -> TableCell:
+    """Its label, with its remarks on these tasks, or on all."""
+    remark, paths = variant.remark(*tasks), dict.fromkeys(str(entry.run.path) for entry in variant.entries)
+    where = "" if remark == variant.remark() else f" on {tasks[0]}"
+    remark = remark and f"{variant.label}{where} ({remark})"
+    return TableCell(variant.label, remark=remark, swatch=colour(variant.number), tooltip="\n".join(paths))
+
+
+def effort_cells(trial: TrialResult) -> dict[str, TableCell]:
+    sessions = f"{len(trial.sessions)}" + f" ({trial.failed_sessions} failed)" * bool(trial.failed_sessions)
+    return {
+        "Sessions": TableCell(sessions, len(trial.sessions)),
+        "Frames": TableCell(f"{trial.frames:,}", trial.frames),
+        "Wall time": TableCell(duration(trial.wall_t), trial.wall_t),
+    }
+
+
+def errors_table(errors: Sequence[Mapping[str, Any]]) -> ResultTable:
+    places, rows = ("run", "trial", "session", "env", "frame", "field"), []
+    for error in errors:
+        row = {key.capitalize(): error[key] for key in places if error.get(key) is not None}
+        if (row := row | {"Message": TableCell(error["message"], tone="prose")}) not in rows:
+            rows.append(row)  # a run's record repeats its trials' errors
+    return ResultTable(rows, [key for key in map(str.capitalize, places) if any(key in row for row in rows)])
+
+
+def pairwise_table(test: Significance, names: Mapping[int, TableCell]) -> ResultTable:
+    """The chance that each of these samples beats each of the leaders among them, and the verdict."""
+
+    def cell(row: int, column: int) -> TableCell:
+        chance, verdict = test.chance(row, column), test.verdict(row, column)
+        if math.isnan(chance.value):
+            return TableCell("n/a", tone="muted")
+        bounds = "n/a" if math.isnan(chance.low) else f"{chance.low:.2f}, {chance.high:.2f}"
+        tone = "bad" if verdict == "worse" else TONES.get(verdict, "muted")
+        return TableCell(f"{chance.value:.2f} [{bounds}]\n{verdict}", chance.value, tone)
+
+    leaders = sorted(sorted(names, key=lambda index: -test.means.get(index, -math.inf))[:MOST_OPPONENTS])
+    rows = [
+        {"": name} | {f"vs {names[other].text}": "" if other == row else cell(row, other) for other in leaders}
+        for row, name in names.items()
+    ]
+    caption = f"All {len(names)} are set against the {len(leaders)} with the highest means."
+    return ResultTable(rows, caption=caption * (len(leaders) < len(names)))
+
+
+def scores_table(comparison: ComparisonResult) -> ResultTable:
+    """Variants by tasks, as in a paper."""
+    variants, columns = comparison.variants, dict(comparison.outcomes)
+    if len(columns) > 1:
+        columns["IQM (normalised)"] = [Outcome(comparison.aggregates[variant]["iqm"]) for variant in variants]
+    # The space keeps this heading apart from an env's.
+    rows: list[Row] = [{"Variant ": variant_cell(variant)._replace(remark="")} for variant in variants]
+    for heading, outcomes in columns.items():
+        for row, variant, cell in zip(rows, variants, _score_cells(outcomes), strict=True):
+            # An aggregate repeats one of its tasks' remarks, so that the note beneath has each once.
+            task = heading if heading in comparison.tasks else next(filter(variant.remark, variant.by_task), "")
+            row[heading] = cell._replace(remark=variant_cell(variant, task).remark) if cell.text[-1].isdigit() else cell
+    trials = [trial for variant in variants for trial in variant.trials.values()]
+    counts = sorted({len(trial.scores) for trial in trials if not math.isnan(trial.score.value)}) or [0]
+    seeds = f"{counts[0]} to {counts[-1]} seeds" if len(counts) > 1 else counted(counts[0], "seed")
+    greedy = {trial.evaluated for trial in trials if trial.scores}
+    kind = "Final evaluation" if all(greedy) else "Final" if any(greedy) else "Final training"
+    measure = listed(sorted({trial.scored_by.removeprefix("env_") for trial in trials}), 3)
+    top = "best" if any(trial.sign < 0 for trial in trials) else "highest"
+    key = f"{{best}}: the {top} mean. {{tied}}: not distinguishable from it on that env ({METHOD})."
+    return ResultTable(rows, (), f"{kind} {measure}: mean ± 95% interval over {seeds}.", key * (len(variants) > 1))
+
+
+def _score_cells(outcomes: Sequence[Outcome]) -> Iterator[TableCell]:
+    """With as many decimals as give a typical margin two digits."""
+    margins = [outcome.score.high - outcome.score.value for outcome in outcomes]
+    largest = max((abs(one.score.value) for one in outcomes if math.isfinite(one.score.value)), default=0)
+    unit = median([margin for margin in margins if margin > largest * 1e-6] or [largest / 10 or 1])
+    decimals = min(max(1 - math.floor(math.log10(unit)), 0), 8)
+    for (score, _, contrast, remark), margin in zip(outcomes, margins, strict=True):
+        text = " ± ".join(f"{round(x, decimals) + 0.0:.{decimals}f}" for x in (score.value, margin) if math.isfinite(x))
+        yield TableCell(text or remark or "n/a", score.value, TONES.get(contrast.mark, ""))
+
+
+def results_table(run: RunResult) -> Group:
+    """What ends a run on the console: the leading trials of each task, and the run's warnings."""
+    title = Text(brief(run.name, 80), style="bold")  # a Text is never read as markup
+    if "cells" in run.record:  # with an env in each row, since a terminal is narrow
+        return Group(title, scores_table(ComparisonResult([run.path])).turned("task"))
+    places = {trial: place for ordered in run.tasks.values() for place, trial in enumerate(ordered)}
+    shown, names = sorted(places, key=places.__getitem__)[:MOST_ROWS], short_paths(searched_paths(run.trials))
+    retrained, rows = any(trial.retraining for trial in places), []
+    for task, trial in ((task, trial) for task, own in run.tasks.items() for trial in own if trial in shown):
+        row: Row = ({"task": brief(task, 60)} if len(run.tasks) > 1 else {}) | _outcome_cells(trial)
+        row |= {"on fresh seeds": trial.retraining.score if trial.retraining else ""} if retrained else {}
+        row |= {name.lower(): cell for name, cell in effort_cells(trial).items() if name == "Frames" or not names}
+        values = " ".join(f"{brief(names[path])}={brief(value, 24)}" for path, value in trial.searched.items())
+        rows.append(row | ({"searched": values} if names else {}))
+    notes = [f"The first {MOST_ROWS} of {len(places)} trials; summary.csv has them all."] * (len(places) > MOST_ROWS)
+    notes += scoring_notes(run.trials[0]) if run.trials else []
+    warnings = (Text(warning, style="yellow") for warning in run.warnings())
+    return Group(title, ResultTable(rows, caption="\n".join(notes)), *warnings)
+
+
+def comparison_table(comparison: ComparisonResult) -> ResultTable:
+    """What `compare` prints."""
+    rows = [
+        {"run": variant_cell(variant, task), "task": task, **_outcome_cells(trial)}
+        | {name.lower(): cell for name, cell in effort_cells(trial).items()}
+        for task in comparison.tasks
+        for variant in comparison.variants
+        if (trial := variant.trials.get(task))
+    ]
+    return ResultTable(rows)
+
+
+def show(table: Group | ResultTable) -> None:
+    """In a pipe or a log file, rows are not folded."""
+    Console(width=None if Console().is_terminal else 1000).print(table)
+
+
+def _outcome_cells(trial: TrialResult) -> Row:
+    return {"trial": spec_cell(trial.number), "status": trial.outcome, "score [95% interval]": trial.score}
