@@ -25,7 +25,7 @@ def pytest_collection_modifyitems(items):
         "test_released_format_2",
         "test_resume_command",
         "test_resume_exact",
-        "test_analysis_browser",
+        "test_report_browser",
     )
     items.sort(key=lambda item: item.path.stem not in long_files)
 

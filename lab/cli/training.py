@@ -51,7 +51,7 @@ def _start(mode: str, targets: list[str], arguments: Namespace) -> bool:
 
 def _conclude(path: Path) -> bool:
     from lab.report.run import load_run
-    from lab.report.table import results_table, show
+    from lab.report.tables import results_table, show
 
     run = load_run(path)
     show(results_table(run))

@@ -10,7 +10,7 @@ from synthetic_runs import edit, train_run
 import lab
 from lab.cli import main
 from lab.core.secrecy import masked, unmasked
-from lab.results.lineup import Lineup
+from lab.results.comparison import ComparisonResult
 
 pytestmark = pytest.mark.slow
 pytest.importorskip("pettingzoo")
@@ -74,4 +74,4 @@ def test_what_is_taken_for_a_secret(key, value, is_hidden):
 def test_masking_never_pools_runs_that_may_have_played_different_tasks(key, tasks, tmp_path):
     for word in ("cat", "elephant"):
         edit(train_run(tmp_path / word) / "t0/spec.json", {f"env.kwargs.{key}": word})
-    assert len(Lineup([tmp_path / "cat", tmp_path / "elephant"]).tasks) == tasks
+    assert len(ComparisonResult([tmp_path / "cat", tmp_path / "elephant"]).tasks) == tasks

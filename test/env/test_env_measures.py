@@ -11,8 +11,7 @@ import lab
 from lab.cli import main
 from lab.env.inspection import spaces_of
 from lab.env.parallel import Helpers
-from lab.report.grid import Grid
-from lab.results.lineup import Lineup
+from lab.results.comparison import ComparisonResult
 from lab.spec.resolve import resolve
 from lab.train.checks import check
 from lab.train.group import SessionGroup
@@ -81,9 +80,9 @@ def test_the_lowest_score_leads_a_comparison(tmp_path):
     ]
     for file in tmp_path.rglob("spec.json"):
         edit(file, {"meta.score": {"name": "return", "mode": "min"}})
-    grid = Grid(Lineup(runs))
-    assert [figure.contrast.mark for figure in grid.figures.values()] == ["worse", "best"]
-    assert [round(grid.aggregates[method]["mean"].value, 1) for method in grid.methods] == [0, 1]
+    result = ComparisonResult(runs)
+    assert [one.contrast.mark for task in result.outcomes.values() for one in task] == ["worse", "best"]
+    assert [round(result.aggregates[variant]["mean"].value, 1) for variant in result.variants] == [0, 1]
 
 
 @pytest.mark.parametrize(
