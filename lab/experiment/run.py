@@ -82,6 +82,10 @@ def start_run(
     with logging_to_stderr(), ExitStack() as stack:
         work = _prepare(Request(spec, mode, callback, ray_address, stack))
         entries = _demos_entry(work) | ({} if work.derived is None else {"derived": work.derived})
+        if starts := {spec.meta.init_from for spec in work.specs if spec.meta.init_from}:
+            from lab.train.warm_start import weights_hash
+
+            entries["init_from"] = {source: weights_hash(source) for source in starts}
         path = given_folder(run_dir) if run_dir else new_folder(Path(data_dir or "data").expanduser(), spec.name)
         folder = RunFolder.create(spec, mode, path, work.specs, **entries)
         with folder.writing():

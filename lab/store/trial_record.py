@@ -65,6 +65,9 @@ class TrialRecord:
         self.data: dict[str, Any] = fresh | read_record(self.path) | labels
         self.data |= {"format_version": FORMAT_VERSION, "status": "running", "stop_reason": None, "errors": []}
         self.data["ends"] = earlier_ends(self.data)
+        before = read_record(folder / "spec.json").get("env", {}).get("max_frame")
+        if spec and before not in (None, spec.env.max_frame):  # its schedules bend here, so it is no fresh run
+            self.data["earlier_budgets"] = [*self.data.get("earlier_budgets", ()), before]
         sessions: Any = self.data.setdefault("sessions", [])
         grows = bool(spec and 0 < len(sessions) < spec.meta.max_session)
         for session in sessions:

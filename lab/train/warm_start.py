@@ -1,5 +1,6 @@
 """Starts a run's sessions from the weights of another's."""
 
+import hashlib
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -27,7 +28,7 @@ Copies = Sequence[dict[str, Tensor]]
 def load_initial_weights(agent: Agent, sessions: Sequence[int]) -> list[State]:
     """Gives each row of `agent`, which trains that one of `sessions`, its weights. Returns its wrappers' statistics."""
     with blaming(KEY):
-        files, statistics = _source_files(agent), []
+        files, statistics = _source_files(agent.spec.meta.init_from), []
         for row, session in enumerate(sessions):
             _load(agent, row, saved := read_policy(files[session % len(files)]))
             statistics.append(saved.statistics)
@@ -37,14 +38,19 @@ def load_initial_weights(agent: Agent, sessions: Sequence[int]) -> list[State]:
 def check_initial_weights(agent: Agent) -> None:
     """Tries every file that the run will use on a one-session agent, and warns of what will not carry over."""
     with blaming(KEY):
-        files = _source_files(agent)[: agent.spec.meta.max_session]
+        files = _source_files(agent.spec.meta.init_from)[: agent.spec.meta.max_session]
         notes = [note for file in files for note in _load(agent, 0, read_policy(file))]
     for note in dict.fromkeys(notes):
         warnings.warn(f"{agent.spec.source}: {KEY}: {note}", SpecWarning, stacklevel=1)
 
 
-def _source_files(agent: Agent) -> list[Path]:
-    path = Path(str(agent.spec.meta.init_from))
+def weights_hash(source: str) -> str:
+    """For run.json, so that a comparison tells apart runs that started from other weights at one path."""
+    return hashlib.sha256(b"".join(hashlib.sha256(f.read_bytes()).digest() for f in _source_files(source))).hexdigest()
+
+
+def _source_files(source: str | None) -> list[Path]:
+    path = Path(str(source))
     if path.is_file():
         return [path]
     trial = find_trial(path)
