@@ -15,13 +15,14 @@ from lab.report.chart import Chart
 from lab.report.comparison import add_comparison
 from lab.report.figures import write_graphs
 from lab.report.page import Page
-from lab.report.table import ResultTable, Row, TableCell
+from lab.report.run import Run
+from lab.report.table import Row, TableCell
 from lab.report.tables import PAIRWISE_CAPTION, effort_cells, errors_table, pairwise_table, spec_cell, status_cell
 from lab.report.trial_charts import frames_axis, returns_chart, trial_charts
 from lab.results.comparison import ComparisonResult
 from lab.results.metrics import METRICS, closing_return
 from lab.results.ranking import is_flattered
-from lab.results.run import RunResult, seed_warning
+from lab.results.run import seed_warning
 from lab.results.significance import Significance
 from lab.results.statistics import Estimate
 from lab.results.tasks import scoring_notes
@@ -39,30 +40,32 @@ STATUS_WARNINGS = {
 
 def write_report(run_path: str | PathLike[str], graphs: bool = True) -> Path:
     """Write the summary, the report and the `graphs` of a run, finished or not. Returns the report's path."""
-    run = RunResult(run_path)
-    write_atomic(run.path / "summary.csv", ResultTable(*run.summary_rows()).csv())
-    page, is_study = Page(run.name), "cells" in run.record
-    (_add_study if is_study else _add_run)(page, run)
+    run = Run(run_path)
+    write_atomic(run.path / "summary.csv", run.summary_table().csv())
+    page = Page(run.name)
+    if run.study:
+        _add_study(page, run, run.study)
+    else:
+        _add_run(page, run)
     page.section("Provenance")
     page.folded_json("Spec", masked(run.spec))
     provenance = pick(run.record, "seeds", "versions", "git_commit", "code", "code_changes")
     page.folded_json("Seeds, versions and commit", provenance)
     report = page.write(run.path / "report.html")
     if graphs:
-        write_graphs(run.path / "graph", page.drawn, for_paper=is_study)
-        if not is_study:
+        write_graphs(run.path / "graph", page.drawn, for_paper=bool(run.study))
+        if not run.study:
             _write_trial_graphs(run, page)
     return report
 
 
-def _add_opening(page: Page, run: RunResult, subject: str) -> None:
+def _add_opening(page: Page, run: Run, subject: str) -> None:
     facts = [subject, run.record["mode"], run.status, run.record.get("created"), *get(run.spec, "meta.tags", [])]
     page.section("", " · ".join(map(str, filter(None, facts))), str(get(run.spec, "meta.notes") or ""))
     page.warn(STATUS_WARNINGS.get(run.status))
 
 
-def _add_study(page: Page, run: RunResult) -> None:
-    result = ComparisonResult([run.path])
+def _add_study(page: Page, run: Run, result: ComparisonResult) -> None:
     _add_opening(page, run, f"{counted(len(result.variants), 'variant')} on {counted(len(result.tasks), 'env')}")
     add_comparison(page, result, run.path)
     names = {trial.number: entry.label for entry in result.entries for trial in (entry.trial, *entry.candidates)}
@@ -70,7 +73,7 @@ def _add_study(page: Page, run: RunResult) -> None:
         page.section("Errors", errors_table(errors))
 
 
-def _add_run(page: Page, run: RunResult) -> None:
+def _add_run(page: Page, run: Run) -> None:
     trials = run.ranked or [TrialResult(run.path, 0)]
     envs = listed(list(dict.fromkeys(trial.env for trial in trials)), 5)
     _add_opening(page, run, f"{get(run.spec, 'agent.algorithm.name')} on {envs}")
@@ -88,7 +91,7 @@ def _add_run(page: Page, run: RunResult) -> None:
         _add_trial(page, trials[0])
 
 
-def _write_trial_graphs(run: RunResult, page: Page) -> None:
+def _write_trial_graphs(run: Run, page: Page) -> None:
     """A lone trial gets the run's. In a search, the leaders get their returns."""
     if run.trials and not run.is_search:
         for chart in page.drawn:
@@ -161,7 +164,7 @@ def _add_trial(page: Page, trial: TrialResult) -> None:
     page.section("Metrics", f"From the training returns. A random policy's return {baseline}.", metrics)
 
 
-def _add_search(page: Page, run: RunResult) -> None:
+def _add_search(page: Page, run: Run) -> None:
     text = (
         "The leaders come first, by their run-off on fresh seeds, then the other finished trials, then those cut "
         "short. Brackets hold 95% intervals. Click a heading to sort."
@@ -178,7 +181,7 @@ def _add_search(page: Page, run: RunResult) -> None:
         _add_task(page, run.tasks[task], task, f"_task{index}")
 
 
-def _ranking_rows(run: RunResult) -> list[Row]:
+def _ranking_rows(run: Run) -> list[Row]:
     contested = any(sum(trial.retrained for trial in ordered) > 1 for ordered in run.tasks.values())
     retrainings: dict[str, dict[int, Any]] = {}
     for trial in sorted(run.trials, key=lambda trial: not trial.is_final):

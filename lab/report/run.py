@@ -36,15 +36,26 @@ class Run(RunResult):
     @cached_property
     def summary(self) -> pd.DataFrame:
         """A row per trial, with the columns of summary.csv."""
-        return ResultTable(*self.summary_rows()).frame().astype(RESULT_TYPES)
+        return self.summary_table().frame().astype(RESULT_TYPES)
+
+    @cached_property
+    def study(self) -> ComparisonResult | None:
+        """The comparison of its cells, if it is a study."""
+        return ComparisonResult([self.path], opened=self) if "cells" in self.record else None
+
+    def summary_table(self) -> ResultTable:
+        """In a study, the trial that scores a cell has that cell's remark."""
+        rows, columns = self.summary_rows()
+        remarks = {entry.trial.number: ", ".join(entry.remarks) for entry in self.study.entries} if self.study else {}
+        rows = [row | {"remark": remarks.get(row["trial"], "")} for row in rows] if remarks else rows
+        return ResultTable(rows, columns)
 
     def __repr__(self) -> str:
         return f"Run(path={self.path!r}, status={self.status!r})"
 
     def _repr_html_(self) -> str:
         title, trials = f"{self.name} ({self.status})", self.ranked
-        if "cells" in self.record:
-            result = ComparisonResult([self.path])
+        if result := self.study:
             chart = comparison_charts.curves_chart(result, "train", "returns")
             return notebook_html(title, ResultTable(*result.summary_rows()).frame(), chart)
         chart = returns_chart(trials[0]) if len(trials) == 1 else search_charts.curves_chart(trials)

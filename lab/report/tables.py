@@ -9,10 +9,10 @@ from rich.console import Console, Group
 from rich.text import Text
 
 from lab.report.chart import colour
+from lab.report.run import Run
 from lab.report.table import ResultTable, Row, TableCell, Tone
 from lab.results.comparison import ComparisonResult, Outcome
 from lab.results.ranking import is_number
-from lab.results.run import RunResult
 from lab.results.significance import METHOD, Significance
 from lab.results.tasks import scoring_notes
 from lab.results.trial import TrialResult, searched_paths
@@ -41,7 +41,7 @@ def status_cell(status: str) -> TableCell:
 def variant_cell(variant: Variant, *tasks: str) -> TableCell:
     """Its label, with its remarks on these tasks, or on all."""
     remark, paths = variant.remark(*tasks), dict.fromkeys(str(entry.run.path) for entry in variant.entries)
-    where = "" if remark == variant.remark() else f" on {tasks[0]}"
+    where = f" on {tasks[0]}" if tasks and any(variant.remark(task) != remark for task in variant.by_task) else ""
     remark = remark and f"{variant.label}{where} ({remark})"
     return TableCell(variant.label, remark=remark, swatch=colour(variant.number), tooltip="\n".join(paths))
 
@@ -118,11 +118,11 @@ def _score_cells(outcomes: Sequence[Outcome]) -> Iterator[TableCell]:
         yield TableCell(text or remark or "n/a", score.value, TONES.get(contrast.mark, ""))
 
 
-def results_table(run: RunResult) -> Group:
+def results_table(run: Run) -> Group:
     """What ends a run on the console: the leading trials of each task, and the run's warnings."""
     title = Text(brief(run.name, 80), style="bold")  # a Text is never read as markup
-    if "cells" in run.record:  # with an env in each row, since a terminal is narrow
-        return Group(title, scores_table(ComparisonResult([run.path])).turned("task"))
+    if run.study:  # with an env in each row, since a terminal is narrow
+        return Group(title, scores_table(run.study).turned("task"))
     places = {trial: place for ordered in run.tasks.values() for place, trial in enumerate(ordered)}
     shown, names = sorted(places, key=places.__getitem__)[:MOST_ROWS], short_paths(searched_paths(run.trials))
     retrained, rows = any(trial.retraining for trial in places), []

@@ -40,12 +40,16 @@ class Outcome(NamedTuple):
 class ComparisonResult:
     """Reads all that a comparison needs, so that a damaged run is refused before anything is written."""
 
-    def __init__(self, folders: Sequence[Path], references: References | None = None) -> None:
-        """A folder is a run's, or a trial's within one."""
+    def __init__(
+        self, folders: Sequence[Path], references: References | None = None, opened: RunResult | None = None
+    ) -> None:
+        """A folder is a run's, or a trial's within one. A lone run that is `opened` already is not read again."""
         self.notes: dict[str, list[str]] = {}
         """Each sentence for the reader, with the runs or tasks of which it is true."""
-        self.sources = self._read(folders)
+        self.sources = [list(entries_of(opened))] if opened else self._read(folders)
         self.entries = [entry for entries in self.sources for entry in entries]
+        for entry, name in zip(self.entries, shortened([e.name for e in self.entries], NAME_LENGTH), strict=True):
+            entry.name = name
         self.tasks = self._assign_tasks()
         self.variants = variants_of(self.entries)
         self._label_entries()
@@ -137,9 +141,6 @@ class ComparisonResult:
                 is_trial = re.fullmatch(r"t\d+", whole.name) and (whole / "trial.json").is_file()
                 run = RunResult(whole.parent if is_trial else folder)
                 sources[whole] = list(entries_of(run, int(whole.name[1:]) if is_trial else None))
-        entries = [entry for own in sources.values() for entry in own]
-        for entry, name in zip(entries, shortened([entry.name for entry in entries], NAME_LENGTH), strict=True):
-            entry.name = name
         return list(sources.values())
 
     def _assign_tasks(self) -> dict[str, list[RunEntry]]:

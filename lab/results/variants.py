@@ -114,8 +114,9 @@ def entries_of(run: RunResult, number: int | None = None) -> Iterator[RunEntry]:
     if number is not None:
         yield RunEntry(run, TrialResult(run.path, number), f"{run.name} t{number}")
     elif "cells" in run.record:
+        begun = {trial.number: trial for trial in run.trials}
         for cell in run.record["cells"]:
-            trial, *tuning = (TrialResult(run.path, number) for number in (cell["trial"], *cell["tuning"]))
+            trial, *tuning = (begun.get(k) or TrialResult(run.path, k) for k in (cell["trial"], *cell["tuning"]))
             yield RunEntry(run, trial, cell["variant"], tuning, cell["env"])
     else:
         for ordered in run.tasks.values() or [[TrialResult(run.path, 0)]]:
