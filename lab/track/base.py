@@ -9,10 +9,10 @@ from typing import Any, ClassVar
 from pydash import omit
 
 from lab.core import options as base_options
+from lab.core.extras import require_extra
 from lab.results.settings import flatten
 from lab.store.files import write_atomic
 from lab.store.logs import Report
-from lab.store.records import read_record
 
 
 class Tracker:
@@ -22,6 +22,8 @@ class Tracker:
     """
 
     Options: ClassVar[type[base_options.Options]] = base_options.Options
+    _extra: ClassVar[str] = ""
+    """The extra of the lab that installs its library, which is imported by that name."""
 
     def __init__(self, options: Any, spec: dict[str, Any], folder: Path) -> None:
         """Called when the trial starts, and again when it resumes. `folder` is the trial's, such as `<run>/t0`."""
@@ -30,6 +32,8 @@ class Tracker:
     @classmethod
     def check(cls, options: Any) -> None:
         """Called before any work. Raise `SpecError` to refuse the spec."""
+        if cls._extra:
+            require_extra(cls._extra, cls._extra, needed_by=f"meta.trackers: {cls.__name__}")
 
     def log(self, report: Report) -> None:
         """Receives each row of train.csv and eval.csv once, however often the trial resumes."""
@@ -57,19 +61,14 @@ def metrics(report: Report) -> dict[str, float]:
     return {f"{report.kind}/{name}/s{report.session}": value for name, value in report.values.items()}
 
 
-def final_score(folder: Path) -> dict[str, float]:
-    """The trial's score and its interval, as in summary.csv, as far as they are defined."""
+def outcome(folder: Path, status: str) -> tuple[dict[str, float], dict[str, Any]]:
+    """The trial's score as in summary.csv, and why it stopped and which trial it trained again, where those apply."""
     from lab.results.trial import TrialResult
 
-    estimate = TrialResult(folder.parent, int(folder.name[1:])).score
-    named = zip(("score", "score_low", "score_high"), estimate, strict=True)
-    return {name: value for name, value in named if not math.isnan(value)}
-
-
-def final_labels(folder: Path) -> dict[str, Any]:
-    """Why the trial stopped, and which trial it trained again, where those apply."""
-    record = read_record(folder / "trial.json")
-    return {name: record[name] for name in ("stop_reason", "retrain_of") if record.get(name) is not None}
+    trial = TrialResult(folder.parent, int(folder.name[1:]))
+    score = {} if status == "interrupted" else trial.score.columns("score")
+    labels = {name: trial.record[name] for name in ("stop_reason", "retrain_of") if trial.record.get(name) is not None}
+    return {name: value for name, value in score.items() if not math.isnan(value)}, labels
 
 
 def run_id(folder: Path) -> str:

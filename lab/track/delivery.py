@@ -24,37 +24,34 @@ PATIENCE_SECONDS = 300.0
 @contextlib.contextmanager
 def tracking(spec: Spec, folder: Path, trial: int) -> Iterator[Callable[[Report], None]]:
     """Give the trial's reports to the function that this yields, and leave once its trial.json is final."""
-    couriers: list[_Courier] = []
+    threads: list[_TrackerThread] = []
 
     def track(report: Report) -> None:
-        for courier in couriers:
-            courier.send(report)
+        for thread in threads:
+            thread.send(report)
 
     try:
         for choice in spec.trackers:
-            twins = sum(courier.choice.name == choice.name for courier in couriers)
+            twins = sum(thread.choice.name == choice.name for thread in threads)
             ledger = folder / "trackers" / f"{folder_stem(choice.name)}{f'_{twins + 1}' if twins else ''}.json"
-            couriers.append(_Courier(choice, spec, folder.absolute(), trial, ledger))
-            couriers[-1].start()
+            threads.append(_TrackerThread(choice, spec, folder.absolute(), trial, ledger))
         yield track
     finally:
-        for courier in couriers:
-            courier.finish(_status(folder))
+        for thread in threads:
+            thread.finish(_status(folder))
 
 
-class _Courier:
-    """One tracker's thread. Its ledger holds the last frame delivered of each session, which a resume goes on from."""
+class _TrackerThread(threading.Thread):
+    """Its ledger holds the last frame that was delivered of each session, which a resume goes on from."""
 
     def __init__(self, choice: Choice, spec: Spec, folder: Path, trial: int, ledger: Path) -> None:
+        """Waits for the tracker, because workers are forked next, and must not inherit a half-imported library."""
+        super().__init__(name=f"tracker {choice.name}", daemon=True)
         self.choice, self.spec, self.folder, self.trial, self.ledger = choice, spec, folder, trial, ledger
         self.waiting: queue.SimpleQueue[Report | str] = queue.SimpleQueue()  # reports, and at last the status
-        self.started, self.dropped = threading.Event(), False
-        self.thread = threading.Thread(target=self._run, name=f"tracker {choice.name}", daemon=True)
-
-    def start(self) -> None:
-        """Waits, because workers are forked next, and must not inherit a library that is half imported."""
-        self.thread.start()
-        if not self.started.wait(PATIENCE_SECONDS):
+        self.ready, self.dropped = threading.Event(), False
+        self.start()
+        if not self.ready.wait(PATIENCE_SECONDS):
             self._drop(f"it did not start within {PATIENCE_SECONDS:g} seconds")
 
     def send(self, report: Report) -> None:
@@ -63,16 +60,16 @@ class _Courier:
 
     def finish(self, status: str) -> None:
         self.waiting.put(status)
-        self.thread.join(PATIENCE_SECONDS if self.started.is_set() else 0)
-        if self.thread.is_alive():
+        self.join(PATIENCE_SECONDS if self.ready.is_set() else 0)
+        if self.is_alive():
             self._drop(f"it did not finish within {PATIENCE_SECONDS:g} seconds")
 
-    def _run(self) -> None:
+    def run(self) -> None:
         tracker = None
         with self._guard():
             self.folder.mkdir(parents=True, exist_ok=True)
             tracker = self.choice.cls(self.choice.with_secrets(), masked(self.spec.to_dict()), self.folder)
-        self.started.set()
+        self.ready.set()
         if tracker is None:
             return
         with self._guard():
@@ -108,12 +105,8 @@ class _Courier:
     def _drop(self, reason: str) -> None:
         if not self.dropped:
             self.dropped = True
-            log.warning(
-                "Trial %d goes on without its %s tracker: %s",
-                self.trial,
-                self.choice.name,
-                scrubbed(reason, self.spec.to_dict()),
-            )
+            reason = scrubbed(reason, self.spec.to_dict())
+            log.warning("Trial %d goes on without its %s tracker: %s", self.trial, self.choice.name, reason)
 
 
 def _status(folder: Path) -> str:

@@ -13,11 +13,10 @@ from urllib.parse import quote
 from filelock import FileLock
 
 from lab.core.errors import SpecError
-from lab.core.extras import require_extra
 from lab.core.options import Options
 from lab.core.registry import register
 from lab.store.logs import Report
-from lab.track.base import Tracker, final_labels, final_score, flat_spec, metrics, run_id
+from lab.track.base import Tracker, flat_spec, metrics, outcome, run_id
 
 _STATUSES = {"done": "FINISHED", "stopped": "FINISHED", "interrupted": "KILLED", "failed": "FAILED"}
 _STORE, _ARTIFACTS = "mlflow.db", "mlflow-artifacts"
@@ -35,13 +34,13 @@ class MLflow(Tracker):
     """An MLflow run for each trial, with the best policy as an artifact."""
 
     Options = MLflowOptions
+    _extra = "mlflow"
 
     @classmethod
     def check(cls, options: MLflowOptions) -> None:
-        require_extra("mlflow", "mlflow", needed_by="meta.trackers: MLflow")
-        is_folder = options.tracking_uri not in (None, "databricks") and re.match(
-            r"file:|[^:]*$", str(options.tracking_uri)
-        )
+        super().check(options)
+        uri = options.tracking_uri
+        is_folder = uri and uri != "databricks" and re.match(r"file:|[^:]*$", uri)
         if is_folder and "MLFLOW_ALLOW_FILE_STORE" not in os.environ:
             raise SpecError(
                 "meta.trackers: MLflow's tracking_uri cannot be a folder, since MLflow has retired that kind of store. "
@@ -85,11 +84,10 @@ class MLflow(Tracker):
         from lab.policy.choosing import find_policy
 
         try:
-            for name, value in final_labels(self.folder).items():
-                self.client.set_tag(self.run_id, name, value)
-            if status != "interrupted":
-                self._add(final_score(self.folder), 0)
-                self.flush()
+            score, labels = outcome(self.folder, status)
+            self._add(score, 0)
+            tags = [self.entities.RunTag(name, str(value)) for name, value in labels.items()]
+            self.client.log_batch(self.run_id, self.unsent, tags=tags)
             self.client.log_artifact(self.run_id, str(find_policy(self.folder.parent, int(self.folder.name[1:]))))
         except SpecError:
             pass  # no session got as far as a policy

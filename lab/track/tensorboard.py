@@ -5,7 +5,6 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
-from lab.core.extras import require_extra
 from lab.core.options import Options
 from lab.core.registry import register
 from lab.store.logs import Report
@@ -22,10 +21,7 @@ class TensorBoard(Tracker):
     """Event files, with a TensorBoard run for each session."""
 
     Options = TensorBoardOptions
-
-    @classmethod
-    def check(cls, options: TensorBoardOptions) -> None:
-        require_extra("tensorboard", "tensorboard", needed_by="meta.trackers: TensorBoard")
+    _extra = "tensorboard"
 
     def __init__(self, options: TensorBoardOptions, spec: dict[str, Any], folder: Path) -> None:
         super().__init__(options, spec, folder)

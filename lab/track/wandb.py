@@ -5,11 +5,10 @@ import re
 from pathlib import Path
 from typing import Any, Literal
 
-from lab.core.extras import require_extra
 from lab.core.options import Options
 from lab.core.registry import register
 from lab.store.logs import Report
-from lab.track.base import Tracker, final_labels, final_score, flat_spec, metrics, run_id
+from lab.track.base import Tracker, flat_spec, metrics, outcome, run_id
 
 
 class WandBOptions(Options):
@@ -28,10 +27,7 @@ class WandB(Tracker):
     """A Weights & Biases run for each trial, grouped by run folder. Offline unless you ask."""
 
     Options = WandBOptions
-
-    @classmethod
-    def check(cls, options: WandBOptions) -> None:
-        require_extra("wandb", "wandb", needed_by="meta.trackers: WandB")
+    _extra = "wandb"
 
     def __init__(self, options: WandBOptions, spec: dict[str, Any], folder: Path) -> None:
         super().__init__(options, spec, folder)
@@ -71,7 +67,7 @@ class WandB(Tracker):
 
     def finish(self, status: str) -> None:
         try:
-            score = {} if status == "interrupted" else final_score(self.folder)
-            self.run.summary.update({"status": status} | score | final_labels(self.folder))
+            score, labels = outcome(self.folder, status)
+            self.run.summary.update({"status": status} | score | labels)
         finally:
             self.run.finish(exit_code=int(status == "failed"))
