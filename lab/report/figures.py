@@ -1,4 +1,4 @@
-"""Charts as PNG and PDF files, through matplotlib's object API. Margins are computed, as a layout pass is slow."""
+"""Charts as PNG and PDF files, through matplotlib's object API. Margins are worked out, as a layout pass is slow."""
 
 import io
 import math
@@ -11,8 +11,11 @@ from typing import Any
 
 from matplotlib import rc_context
 from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties
 from matplotlib.lines import Line2D
+from matplotlib.textpath import text_to_path
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from lab.report.chart import GREY, GRID, INK, Chart, Mark, Panel
@@ -52,7 +55,7 @@ def images(chart: Chart, for_paper: bool = False) -> dict[str, bytes]:
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
         figure = _figure(chart, for_paper) if files else Figure()
         for suffix, file in files.items():
-            figure.savefig(file, format=suffix, dpi=300 if for_paper else 200, **SAVING[suffix])
+            figure.savefig(file, format=suffix, dpi=figure.dpi, **SAVING[suffix])
     return {suffix: file.getvalue() for suffix, file in files.items()}
 
 
@@ -60,7 +63,8 @@ def _figure(chart: Chart, for_paper: bool) -> Figure:
     """From the top: the subject, the panels, and the legend. Long text is wrapped and never cut."""
     if for_paper and len(chart.panels) > chart.columns and chart.panels[0].y.ticks:
         chart = replace(chart, panels=list(map(_named_by_legend, chart.panels)))
-    panels, figure, columns = chart.panels, Figure(facecolor="white"), min(chart.columns, len(chart.panels))
+    figure = FigureCanvasAgg(Figure(dpi=300 if for_paper else 200, facecolor="white")).figure
+    panels, columns = chart.panels, min(chart.columns, len(chart.panels))
     rows, width = math.ceil(len(panels) / columns), PAPER_WIDTH if for_paper else SCREEN_WIDTH * columns / chart.columns
     # A label that all panels have is written once, and so are the names of their rows.
     x_label = panels[0].x.label * all(panel.x.label == panels[0].x.label for panel in panels)
@@ -69,7 +73,7 @@ def _figure(chart: Chart, for_paper: bool) -> Figure:
     most_ticks = (5, 3, 3 - same_rows)[columns - 1] if for_paper else 6
     grid = [figure.add_subplot(rows, columns, index + 1) for index in range(len(panels))]
     for index, (axes, panel) in enumerate(zip(grid, panels, strict=True)):
-        _draw(axes, panel, most_ticks, 0.55 if for_paper and columns > 1 else 0.7)
+        _draw(axes, panel, most_ticks, 0.55 if for_paper else 0.7)
         axes.set(xlabel=panel.x.label * (not x_label), ylabel=panel.y.label * (not y_label))
         if ticks := panel.y.ticks:
             named = not (same_rows and index % columns)
@@ -103,8 +107,10 @@ def _figure(chart: Chart, for_paper: bool) -> Figure:
 
 def _gutter(grid: Sequence[Axes]) -> float:
     """The room that these panels need on their left."""
-    lines = [line for axes in grid for label in axes.get_yticklabels() for line in label.get_text().splitlines()]
-    return 0.14 + CHARACTER * max(map(len, lines), default=0) + 0.22 * any(axes.get_ylabel() for axes in grid)
+    ticks = (axes.yaxis.get_major_formatter().format_ticks(list(axes.get_yticks())) for axes in grid)
+    longest = sorted({line for own in ticks for text in own for line in text.splitlines()}, key=lambda s: (len(s), s))
+    widths = (text_to_path.get_text_width_height_descent(line, FontProperties(), False)[0] for line in longest[-5:])
+    return 0.16 + max(widths, default=0) / 72 + 0.22 * any(axes.get_ylabel() for axes in grid)
 
 
 def _add_legend(figure: Figure, chart: Chart, width: float) -> float:

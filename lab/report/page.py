@@ -128,7 +128,9 @@ def _trace(mark: Mark) -> dict[str, Any]:
         marker = {"color": mark.colour, "size": mark.size, "symbol": MARKERS[mark.shape][0]}
         return trace | {"mode": "markers", "marker": marker}
     dash = "dot" if mark.shape == "dotted" else "solid"
-    return trace | {"mode": "lines", "line": {"color": mark.colour, "width": mark.size, "dash": dash}}
+    # Plotly leaves room around markers only, and a whisker that touched the edge would look cut off.
+    trace |= {"mode": "lines+markers", "marker": {"opacity": 0}} if isinstance(text, list) else {"mode": "lines"}
+    return trace | {"line": {"color": mark.colour, "width": mark.size, "dash": dash}}
 
 
 def _axis(axis: Axis) -> dict[str, Any]:

@@ -68,6 +68,8 @@ class TrialResult:
 
     def viewed(self, **attributes: Any) -> "TrialResult":
         """The same logs with other attributes, such as another `column` to score or whether to score `unwrapped`."""
+        if all(getattr(self, name) is value for name, value in attributes.items()):
+            return self
         view = copy.copy(self)
         for name in ("sessions", "seed_scores", "score", "mean_return", "metrics", "_closing_returns"):
             vars(view).pop(name, None)

@@ -56,7 +56,8 @@ class RunEntry:
     """Why its score is not on an equal footing with the others on its task."""
 
     def __post_init__(self) -> None:
-        trial = self.trial = self.trial.viewed(unwrapped=False, identity=self.run.identity)
+        trial = self.trial = self.trial.viewed(unwrapped=False)
+        trial.identity = self.run.identity
         self.has_score = not math.isnan(trial.score.value)
         self.failures = f"{trial.failed_sessions} of {len(trial.sessions)}" if trial.failed_sessions else ""
         self.flattered = self.has_score and self.candidates and not self.study_env and is_flattered(self.candidates)
