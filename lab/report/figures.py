@@ -41,11 +41,12 @@ STYLE: Any = flatten(_STYLE)
 SAVING: Any = {"png": {"pil_kwargs": {"compress_level": 3}}, "pdf": {"metadata": {"CreationDate": None}}}
 
 
-def write_graphs(folder: Path, charts: Iterable[Chart], for_paper: bool = False) -> None:
+def write_graphs(folder: Path, charts: Iterable[Chart], for_paper: bool = False) -> list[Path]:
     """Each chart that has something to show, as `<name>.png`, and `for_paper` as `<name>.pdf` too."""
-    for chart in charts:
-        for suffix, image in images(chart, for_paper).items():
-            write_atomic(folder / f"{chart.name}.{suffix}", image)
+    files = {folder / f"{one.name}.{kind}": image for one in charts for kind, image in images(one, for_paper).items()}
+    for path, image in files.items():
+        write_atomic(path, image)
+    return list(files)
 
 
 def images(chart: Chart, for_paper: bool = False) -> dict[str, bytes]:

@@ -53,9 +53,9 @@ def write_report(run_path: str | PathLike[str], graphs: bool = True) -> Path:
     page.folded_json("Seeds, versions and commit", provenance)
     report = page.write(run.path / "report.html")
     if graphs:
-        write_graphs(run.path / "graph", page.drawn, for_paper=bool(run.study))
+        files = write_graphs(run.path / "graph", page.drawn, for_paper=bool(run.study))
         if not run.study:
-            _write_trial_graphs(run, page)
+            _write_trial_graphs(run, files)
     return report
 
 
@@ -91,12 +91,10 @@ def _add_run(page: Page, run: Run) -> None:
         _add_trial(page, trials[0])
 
 
-def _write_trial_graphs(run: Run, page: Page) -> None:
+def _write_trial_graphs(run: Run, files: list[Path]) -> None:
     """A lone trial gets the run's. In a search, the leaders get their returns."""
-    if run.trials and not run.is_search:
-        for chart in page.drawn:
-            name = f"graph/{chart.name}.png"
-            write_atomic(run.trials[0].path / name, (run.path / name).read_bytes())
+    for file in files if run.trials and not run.is_search else ():
+        write_atomic(run.trials[0].path / "graph" / file.name, file.read_bytes())
     places = sorted((place, trial.number) for ordered in run.tasks.values() for place, trial in enumerate(ordered))
     leaders = {number for _, number in places[:GRAPHED_TRIALS]}
     for trial in run.trials if run.is_search else ():
