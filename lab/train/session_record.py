@@ -3,7 +3,7 @@
 from statistics import fmean
 from typing import Any
 
-from lab.core.state import Stateful
+from lab.core.state import State, Stateful, copied
 from lab.env.batch import Episode
 from lab.policy.scoring import Totals, add_to
 from lab.store.trial_record import Failure, SessionState, Status
@@ -30,6 +30,11 @@ class Session(Stateful):
         self.endless = False  # whether one of its evaluations has shown that an episode may never end
         self.changed = False  # whether it has failed or may have reached the goal, and is yet to be reported
         self.next_goal_check = 0  # the earliest frame
+
+    def load_state_dict(self, state: State) -> None:
+        """Its policies stay in their saved form, since they only go to files."""
+        super().load_state_dict(state | {"policies": {}})
+        self.policies = copied(state["policies"])
 
     @property
     def running(self) -> bool:
