@@ -1,7 +1,8 @@
 """Envs that step all their copies in one array operation."""
 
+import contextlib
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -9,10 +10,10 @@ import numpy as np
 
 from lab.compile.arrays import compiled_on
 from lab.core import registry
-from lab.core.state import State
-from lab.env.arguments import decoded
-from lab.env.base import Copies, Step
-from lab.env.info import logged_keys
+from lab.core.state import State, capture, restore
+from lab.env.attributes import Attributes
+from lab.env.make import decoded
+from lab.env.pool import NOBODY, RESTARTED, TERMINATED, TRUNCATED, Adapter
 from lab.spaces.spaces import Spaces
 from lab.spec.env_options import EnvOptions
 
@@ -42,8 +43,8 @@ class ArrayEnv:
         return None
 
 
-def find_array_env(options: EnvOptions, spaces: Spaces | None = None) -> ArrayEnv | None:
-    """The array version of the env, if there is one and the spec asks for nothing that it lacks."""
+def find_array_env(options: EnvOptions, spaces: Spaces | None = None) -> Callable[[], ArrayEnv] | None:
+    """What makes the array version of the env, if there is one and the spec asks for nothing that it lacks."""
     cls, kwargs = registry.components("array_env").get(options.name), decoded(options.kwargs, "env.kwargs")
     if not (cls and options.is_bare) or (spaces and spaces.needs_single_copies):
         return None
@@ -58,7 +59,7 @@ def find_array_env(options: EnvOptions, spaces: Spaces | None = None) -> ArrayEn
         _, _, *more = first_step(cls(**kwargs), spaces)
         if len(more) < 2 or options.log_info.keys() - more[1].keys():
             return None
-    return cls(**kwargs)
+    return lambda: cls(**decoded(options.kwargs, "env.kwargs"))
 
 
 def first_step(dynamics: ArrayEnv, spaces: Spaces) -> tuple[Any, ...]:
@@ -67,85 +68,75 @@ def first_step(dynamics: ArrayEnv, spaces: Spaces) -> tuple[Any, ...]:
     return dynamics.advance(np.array([dynamics.start(random)]), action, [random])
 
 
-class ArrayCopies(Copies):
-    def __init__(
-        self,
-        dynamics: ArrayEnv,
-        options: EnvOptions,
-        spaces: Spaces,
-        count: int,
-        cut_at: int | None = None,
-        compiled: bool = False,
-    ) -> None:
-        super().__init__(count)
-        own_limit = gym.registry[options.name].max_episode_steps if options.name in gym.registry else None
-        self.dynamics, self.limit = dynamics, min(options.max_t or own_limit or 2**62, cut_at or 2**62)
-        self.steps, self.reward, self.flags = np.zeros(count, np.int64), np.zeros(count), np.zeros((3, count), np.bool_)
-        self.compiles, self.options, self.spaces = compiled, options, spaces
-        self.info = np.full((len(keys := logged_keys(options, spaces.form)), count), np.nan)
-        self.keys = list(keys)
-        self.gives_info = False
+def keeps_state(dynamics: ArrayEnv, spaces: Spaces) -> bool:
+    """Whether it changes its own attributes. Sessions must not share such an object."""
+    attributes = Attributes({0: dynamics})
+    with contextlib.suppress(Exception):  # its sessions will say what is wrong
+        first_step(dynamics, spaces)
+    return bool(attributes.all_changes())
 
-    def reset(self, seeds: Sequence[int], statistics: Sequence[State] = ()) -> np.ndarray:
+
+class ArrayAdapter(Adapter):
+    """Its envs' whole state is an array, their generators, and the attributes of the `ArrayEnv`."""
+
+    def reset(self, seeds: Sequence[int], statistics: State) -> None:
+        options, setup, count = self.options, self.pool.setup, len(seeds)
+        own_limit = gym.registry[options.name].max_episode_steps if options.name in gym.registry else None
+        self.dynamics, self.limit = setup.make(), min(options.max_t or own_limit or 2**62, setup.cut_at or 2**62)
+        self.attributes = Attributes({} if setup.cut_at else {0: self.dynamics}, self.pool.digests)
         self.randoms = [np.random.default_rng(seed) for seed in seeds]  # as Gymnasium seeds its envs
         self.state = np.asfortranarray([self.dynamics.start(random) for random in self.randoms])
-        self.frames = self._observed()
-        self.actions: np.ndarray | None = None
-        return self.frames.copy()
+        self.ages, self.info = np.zeros(count, np.int64), np.full((len(self.pool.keys), count), np.nan)
+        self.arrays: tuple[np.ndarray, ...] = ()
+        self.gives_info, self.culprit, self.fresh = False, NOBODY, self.frames.copy()
+        self._write(self.dynamics, self.state, self.frames)
 
-    def step(self, actions: np.ndarray) -> Step:
-        if self.actions is None:
-            self.actions = actions.copy()
-            self.arrays = (
-                self.state,
-                self.actions,
-                self.live,
-                self.steps,
-                self.reward,
-                self.flags,
-                self.frames,
-                self.info,
-            )
-            self.program = self.compiles and compiled_on(self.dynamics, self._advance, self.arrays)
-        self.actions[...] = actions
+    def step(self, actions: np.ndarray) -> None:
+        if not self.arrays:
+            self.arrays = (actions.copy(), self.state, self.live, self.ages, self.reward, self.flags)
+            self.arrays += (self.frames, self.info)
+            self.program = self.pool.setup.compiled and compiled_on(self.dynamics, self._advance, self.arrays)
+        self.arrays[0][...] = actions
         if not (self.program and self.program()):
             self._advance(self.dynamics, *self.arrays, randoms=self.randoms, all_live=bool(self.live.all()))
-        next_obs = obs = self.frames.copy()
-        flags, info = self.flags.copy(), dict(zip(self.keys, self.info, strict=True)) if self.gives_info else None
-        if len(over := flags[2].nonzero()[0]):
-            for index in over.tolist():
-                self.state[index], self.steps[index] = self.dynamics.start(self.randoms[index]), 0
-            obs = np.where(flags[2, :, None], self._observed(), next_obs)
-        return Step(next_obs, self.reward.copy(), flags[0], flags[1], flags[2], obs, None, info)
+        if self.gives_info:
+            self.log(dict(zip(self.pool.keys, self.info, strict=True)), 0, len(actions))
+        if over := self.ended.nonzero()[0].tolist():
+            for index in over:
+                self.state[index], self.ages[index] = self.dynamics.start(self.randoms[index]), 0
+            self.last[:] = self.frames
+            self._write(self.dynamics, self.state, self.fresh)
+            np.copyto(self.frames, self.fresh, where=self.ended[:, None])  # the others keep their bits
 
     def _advance(self, dynamics: ArrayEnv, *arrays: Any, randoms: Any = None, all_live: bool = False) -> None:
         """In place, so that it can be compiled. That goes without generators, so an env that draws stays in NumPy."""
-        state, actions, live, steps, reward, flags, frames, values = arrays
+        actions, state, live, ages, reward, flags, frames, values = arrays
         before = state if all_live else state.copy()
-        reward[:], flags[0], *more = dynamics.advance(state, self.spaces.actions.nested(actions), randoms)
-        steps += 1
-        flags[1] = (steps >= self.limit) | more[0] if more else steps >= self.limit
-        for row, key in enumerate(self.keys if len(more) > 1 else ()):
+        reward[:], flags[TERMINATED], *more = dynamics.advance(state, self.spaces.actions.nested(actions), randoms)
+        ages += 1
+        flags[TRUNCATED] = (ages >= self.limit) | more[0] if more else ages >= self.limit
+        for row, key in enumerate(self.pool.keys if len(more) > 1 else ()):
             self.gives_info, values[row] = True, more[1].get(key, np.nan)
         if not all_live:
             state[:], reward[:] = np.where(live[:, None], state, before), np.where(live, reward, 0.0)
             flags[:] = flags & live
-        flags[2] = flags[0] | flags[1]
+        flags[RESTARTED:] = flags[TERMINATED] | flags[TRUNCATED]
         self._write(dynamics, state, frames)
 
     def save(self) -> list[Any]:
-        generators = (random.bit_generator.state for random in self.randoms)
-        return list(zip(self.state.tolist(), self.steps.tolist(), generators, strict=True))
+        changes = self.attributes.all_changes()
+        rows = zip(self.state.tolist(), self.ages.tolist(), self.randoms, strict=True)
+        return [(*capture(row), changes) for row in rows]
 
-    def load(self, saved: Sequence[Any], frames: np.ndarray) -> np.ndarray:
-        self.reset([0] * len(saved))
-        for index, (state, steps, generator) in enumerate(saved):
-            self.state[index], self.steps[index], self.randoms[index].bit_generator.state = state, steps, generator
-        return np.zeros(len(saved), np.bool_)
-
-    def _observed(self) -> np.ndarray:
-        self._write(self.dynamics, self.state, frames := self.spaces.observations.blank(len(self.state)))
-        return frames
+    def load(self, saved: Sequence[Any]) -> bool:
+        frames = self.frames.copy()
+        self.reset([0] * len(saved), {})
+        for index, (state, age, generator, _) in ((index, own) for index, own in enumerate(saved) if own):
+            self.state[index], self.ages[index] = state, age
+            restore(self.randoms[index], generator)
+        self.attributes.load(next(filter(None, saved))[3])
+        self.frames[:] = frames
+        return True
 
     def _write(self, dynamics: ArrayEnv, state: np.ndarray, frames: np.ndarray) -> None:
         self.spaces.write(dynamics.observe(state), dynamics.action_mask(state), frames)

@@ -3,25 +3,26 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from lab.core.state import State, Stateful, capture, restore
-from lab.env.array import ArrayCopies, find_array_env
-from lab.env.base import Copies, Fault
-from lab.env.copy import MakeEnv
-from lab.env.duel import DuelCopies, Rival
-from lab.env.gym_copies import NOBODY, GymCopies
+from lab.core.state import State, Stateful
+from lab.env.array import ArrayAdapter, find_array_env, keeps_state
+from lab.env.games import LatePay, SelfPlayAdapter, TeamAdapter
 from lab.env.info import InfoLog
-from lab.env.parallel import Helpers, ParallelCopies
-from lab.env.team import LatePay, TeamCopies
-from lab.env.vector_copies import VectorCopies
+from lab.env.make import make_env, make_vector
+from lab.env.parallel import Helpers, ParallelPool
+from lab.env.pool import ENDED, NOBODY, RESTARTED, TERMINATED, TRUNCATED, Fault, Marker, Opponent, Pool, Setup
+from lab.env.single import SingleAdapter
+from lab.env.vector import VectorAdapter
 from lab.memory.base import Transition
 from lab.spaces.spaces import Columns, Spaces
 from lab.spec.env_options import EnvOptions
 
 FEW = 64
+_DIVERGED = "the policy gave an action that is not finite, so training has diverged"
+_NOT_FINITE = "the observation is not finite"
 
 
 class Episode(NamedTuple):
@@ -54,42 +55,38 @@ class EnvBatch(Stateful):
         width: int,
         *,
         cut_at: int | None = None,
-        mark: Callable[[int], None] = lambda session: None,
+        mark: Marker = lambda session: None,
         helpers: Helpers | None = None,
-        make: MakeEnv | None = None,
+        make: Callable[[], Any] | None = None,
         compiled: bool = False,
         vectorised: bool = False,
         on_policy: bool = False,
-        rival: Rival | None = None,
+        opponent: Opponent | None = None,
     ) -> None:
+        """`mark` is told the session whose env is about to run. `make` stands in for the spec's env."""
         self.spaces, self.shape, self.width = spaces, (sessions, width * spaces.agents), width
-        count = sessions * width
-
-        def mark_copy(index: int) -> None:
-            mark(NOBODY if index == NOBODY else index // width)
-
-        self.copies: Copies
-        usual = (options, spaces, count, mark_copy, cut_at, make)
-        self.gym_copies = partial(GymCopies, *usual)
-        if spaces.form == "team":
-            self.copies = TeamCopies(*usual)
-        elif rival:
-            self.copies = DuelCopies(rival, 0 if cut_at else options.self_play.random_share, *usual)
-        elif (
-            vectorised
-            and spaces.form == "vector"
-            and options.is_bare
-            and not (options.time_limit or spaces.needs_single_copies)
-            and spaces.fixed_width in (None, width)
-        ):
-            self.copies = VectorCopies(options, spaces, count, width, mark_copy)
+        count, made = sessions * width, make or partial(make_env, options, told=False)
+        setup = self.one_by_one = Setup(SingleAdapter, made, options, spaces, 1, cut_at, compiled, opponent)
+        bare = options.is_bare and not (options.time_limit or spaces.needs_single_copies)
+        if spaces.form == "team" or opponent:
+            setup = setup._replace(kind=SelfPlayAdapter if opponent else TeamAdapter)
+        elif vectorised and spaces.form == "vector" and bare and spaces.fixed_width in (None, width):
+            setup = setup._replace(kind=VectorAdapter, make=partial(make_vector, options), width=width)
         elif not make and (dynamics := find_array_env(options, spaces)):
-            self.copies = ArrayCopies(dynamics, options, spaces, count, cut_at, compiled)
-        elif helpers and count > 1:
-            self.copies = ParallelCopies(options, spaces, count, mark_copy, cut_at, helpers)
+            apart = sessions > 1 and keeps_state(dynamics(), spaces)
+            setup = setup._replace(kind=ArrayAdapter, make=dynamics, width=width if apart else count)
+
+        def mark_env(env: int) -> None:
+            mark(NOBODY if env == NOBODY else env // width)
+
+        self.pool: Any
+        if helpers and count > 1 and setup.kind is SingleAdapter:
+            self.pool = ParallelPool(setup, count, mark_env, helpers)
         else:
-            self.copies = self.gym_copies()
-        self.info = InfoLog(options, spaces, count)
+            self.pool = Pool(setup, count, mark_env)
+        self.evaluations: list[dict[str, float] | None] | None = None
+        """In training, the latest evaluation of each env's session."""
+        self.info, self.floats = InfoLog(options, spaces, count), spaces.observations.floats
         self.late_pay = LatePay(sessions, lingers=on_policy) if spaces.form == "team" else None
         self.columns: Columns = {}
         """Those of the last step, `[S, E, ...]`."""
@@ -105,17 +102,23 @@ class EnvBatch(Stateful):
     @property
     def live(self) -> np.ndarray:
         """`[S, envs]`, writable: set an env's entry to False to stop it."""
-        return self.copies.live.reshape(-1, self.width)
+        return self.pool.live.reshape(-1, self.width)
 
     @property
     def ages(self) -> np.ndarray:
         """`[S, envs]`: the steps of each episode so far."""
         return self.steps - self.began.reshape(-1, self.width)
 
+    @property
+    def faults(self) -> list[Fault]:
+        """Those that are yet to be taken."""
+        return self.pool.faults
+
     def reset(self, seeds: Sequence[int], statistics: Sequence[State] = ()) -> None:
         """`statistics` has those that each session's wrappers start from."""
-        frames = self.copies.reset(seeds, [own for own in statistics for _ in range(self.width)] or [{}] * len(seeds))
-        self._check_frames(frames)
+        self.pool.progress = 0, self.evaluations
+        frames = self.pool.reset(seeds, [own for own in statistics for _ in range(self.width)] or [{}] * len(seeds))
+        self._require_finite(self.floats(frames), "observation", _NOT_FINITE)
         self.obs = frames.reshape(*self.shape, -1)
 
     def step(self, action: np.ndarray) -> Transition[np.ndarray]:
@@ -123,82 +126,74 @@ class EnvBatch(Stateful):
         shape, actions = self.shape, self.spaces.actions
         flat = action.reshape(-1, *actions.shape)
         if actions.reals:
-            self._require_finite(
-                flat, "action", "the policy gave an action that is not finite, so training has diverged"
-            )
+            self._require_finite(flat, "action", _DIVERGED)
         self.steps += 1
-        self.copies.frame = self.steps * self.width
-        step = self.copies.step(actions.to_env(flat))
-        self._check_frames(step.next_obs)
-        self._require_finite(step.reward, "reward", "the reward is not finite")
-        self.scores += step.reward if shape[1] == self.width else step.reward.reshape(len(self.scores), -1).mean(1)
-        if step.info:
-            self.info.add(step.info)
-        if step.columns:
-            self.columns = {name: values.reshape(*shape, *values.shape[1:]) for name, values in step.columns.items()}
-            if "idle" in step.columns:
-                self.began += step.columns["idle"].reshape(len(self.began), -1).all(1)
-        if step.obs is not step.next_obs:
-            self._check_frames(step.obs)
-            for index in (step.restarted if step.ended is None else step.ended).nonzero()[0].tolist():
-                score, length = float(self.scores[index]), self.steps - int(self.began[index])
-                own = math.nan if step.env_return is None else float(step.env_return[index])
-                self.ended.append(Episode(*divmod(index, self.width), score, length, own, self.info.take(index)))
-                self.scores[index], self.began[index] = 0, self.steps
+        self.pool.progress = self.steps * self.width, self.evaluations
+        next_obs, obs, reward, flags, env_return, info, columns = self.pool.step(actions.to_env(flat))
+        self._require_finite(self.floats(next_obs), "observation", _NOT_FINITE)
+        self._require_finite(reward, "reward", "the reward is not finite")
+        self.scores += reward if shape[1] == self.width else reward.reshape(len(self.scores), -1).mean(1)
+        if info:
+            self.info.add(info)
+        if columns:
+            self.columns = {name: values.reshape(*shape, *values.shape[1:]) for name, values in columns.items()}
+            if "idle" in columns:
+                self.began += columns["idle"].reshape(len(self.began), -1).all(1)
+        before, first, seats = self.obs, self.first, self.spaces.agents
+        self.obs = after = obs.reshape(before.shape)
+        if obs is not next_obs:
+            self._require_finite(self.floats(obs), "observation", _NOT_FINITE)
+            after = next_obs.reshape(before.shape)
+            for env in flags[ENDED, ::seats].nonzero()[0].tolist():
+                totals = self.scores.item(env), self.steps - self.began.item(env), env_return.item(env * seats)
+                self.ended.append(Episode(*divmod(env, self.width), *totals, self.info.take(env)))
+                self.scores[env], self.began[env] = 0, self.steps
+        flags = flags.reshape(4, *shape)
         transition = Transition(
-            self.obs,
-            action,
-            step.reward.reshape(shape),
-            step.terminated.reshape(shape),
-            step.truncated.reshape(shape),
-            step.next_obs.reshape(self.obs.shape),
-            self.first,
+            before, action, reward.reshape(shape), flags[TERMINATED], flags[TRUNCATED], after, first
         )
-        self.obs, self.first = step.obs.reshape(self.obs.shape), step.restarted.reshape(shape)
+        self.first = flags[RESTARTED]
         return self.late_pay.credited(transition, self.columns) if self.late_pay else transition
 
     def statistics(self, session: int) -> State:
         """Those of the wrappers of its first env."""
-        return self.copies.statistics(session * self.width) if self.spaces.observation_wrappers else {}
+        if not self.spaces.observation_wrappers:
+            return {}
+        return self.pool.statistics(np.arange(len(self.scores)) == session * self.width)[0]
 
     def take_faults(self) -> dict[int, Fault]:
-        """The first new fault of each session. Here `copy` is the env's number within its session."""
-        faults, self.copies.faults = self.copies.faults, []
-        return {fault.copy // self.width: fault._replace(copy=fault.copy % self.width) for fault in reversed(faults)}
+        """The first new fault of each session. Here `env` is the number within its session."""
+        faults, self.pool.faults = self.pool.faults, []
+        return {fault.env // self.width: fault._replace(env=fault.env % self.width) for fault in reversed(faults)}
 
     def close(self) -> None:
-        self.copies.close()
+        self.pool.close()
 
     def state_dict(self) -> State:
-        return super().state_dict() | {"copies": capture(self.copies.save())}
+        return super().state_dict() | {"copies": self.pool.save()}
 
     def load_state_dict(self, state: State) -> None:
         """Stop the envs that are not wanted before calling this. Those that cannot be put back start a new episode."""
         super().load_state_dict({name: value for name, value in state.items() if name != "copies"})
-        if isinstance(self.copies, ArrayCopies) and any(copy and isinstance(copy[0], int) for copy in state["copies"]):
-            live, self.copies = self.copies.live, self.gym_copies()  # as release 1.0 chose for one or two copies
-            self.copies.live[:] = live
-        self.copies.frame = self.steps * self.width
-        lost = self.copies.load(restore(None, state["copies"]), self.obs.reshape(len(self.scores), -1))
+        if self.pool.setup.kind is ArrayAdapter and any(isinstance(own, dict) for own in state["copies"]):
+            live, self.pool = self.pool.live, Pool(self.one_by_one, len(self.scores), self.pool.mark)
+            self.pool.live[:] = live  # it goes on as it began: release 1.0 stepped one or two envs by themselves
+        self.pool.progress = self.steps * self.width, self.evaluations
+        frames, lost = self.pool.load(state["copies"], self.obs.reshape(math.prod(self.shape), -1))
+        self.obs = frames.reshape(self.obs.shape)
         self.first |= lost.repeat(self.spaces.agents).reshape(self.shape)
         self.scores[lost], self.began[lost], self.info.counts[lost] = 0, self.steps, 0
         if self.late_pay:
             self.late_pay.forget(lost.repeat(self.spaces.agents).reshape(self.shape))
         self.inexact = bool(lost.any())
 
-    def _check_frames(self, frames: np.ndarray) -> None:
-        layout = self.spaces.observations
-        self._require_finite(
-            layout.floats(frames.reshape(-1, layout.frame_size)), "observation", "the observation is not finite"
-        )
-
     def _require_finite(self, values: np.ndarray, field: str, message: str) -> None:
-        """Stops and reports each copy whose values are not, and puts zeros in their place."""
+        """Stops and reports each env whose values are not, and puts zeros in their place."""
         # One call covers the usual case. Python's own is the cheaper for a few values.
         if math.isfinite(sum(values.ravel().tolist()) if values.size <= FEW else np.vdot(values, values)):
             return
         for index in np.flatnonzero(~np.isfinite(values).reshape(len(values), -1).all(1)).tolist():
-            if self.copies.live[copy := index // self.spaces.agents]:
-                self.copies.live[copy] = False
-                self.copies.faults.append(Fault(copy, field, message))
+            if self.pool.live[env := index // self.spaces.agents]:
+                self.pool.live[env] = False
+                self.pool.faults.append(Fault(env, field, message))
             values[index] = 0

@@ -1,9 +1,11 @@
 """The one place where what an env returns is checked and converted: for `check`, training, evaluation and play."""
 
+import contextlib
 import linecache
 import numbers
 import re
 import traceback
+from collections.abc import Iterator
 from typing import Any
 
 import gymnasium as gym
@@ -37,11 +39,30 @@ class EnvFault(Exception):
         self.field, self.raised = field, raised
 
 
+@contextlib.contextmanager
+def calling(what: str, field: str = "reset") -> Iterator[None]:
+    """Around code of the env's other than `reset` and `step`."""
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        raise EnvFault(field, f"{what} raised {describe_with_place(error)}", raised=True) from error
+
+
+def seed_what_reset_may_not(env: gym.Env[Any, Any], seed: int) -> None:
+    """An env that samples its spaces, or skips `super().reset(seed=seed)`, would draw from the system's entropy."""
+    core = env.unwrapped
+    if core._np_random is None:  # reading np_random would make one
+        gym.Env.reset(core, seed=seed)
+    for offset, name in enumerate(("observation_space", "action_space"), 1):
+        if isinstance(space := getattr(core, name, None), gym.Space):
+            space.seed(seed + offset * 2**31)
+
+
 def reset(env: gym.Env[Any, Any], seed: int | None) -> tuple[Any, dict[str, Any]]:
     try:
         result: Any = env.reset(seed=seed)
     except (Exception, SystemExit) as error:
-        raise _fault("reset", error) from error
+        raise fault_of("reset", error) from error
     if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], dict)):
         raise EnvFault("reset", f"reset returned {_shown(result)}. {_RESET}")
     return result[0], result[1]
@@ -52,7 +73,7 @@ def step(env: gym.Env[Any, Any], action: Any) -> tuple[Any, float, bool, bool, d
     try:
         observation, reward, terminated, truncated, info = env.step(action)
     except (Exception, SystemExit) as error:
-        raise _fault("step", error) from error
+        raise fault_of("step", error) from error
     if not isinstance(reward, float):
         reward = as_reward(reward)
     if terminated is not False or truncated is not False:
@@ -95,7 +116,7 @@ def _flag(name: str, value: Any) -> bool:
     raise EnvFault("step", f"step's {name} is {_shown(value)}, and should be True or False. {_STEP}")
 
 
-def _fault(call: str, error: BaseException) -> EnvFault:
+def fault_of(call: str, error: BaseException) -> EnvFault:
     if isinstance(error, EnvFault):
         return error
     for (faulty, pattern), advice in _OLD_FORMS.items():

@@ -7,10 +7,9 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import gymnasium as gym
-from gymnasium.vector import AsyncVectorEnv
 
 from lab.core.errors import SpecError, describe, suggest
-from lab.env.layers import has, parts
+from lab.env.layers import has, in_processes, parts
 from lab.spec.env_options import EnvOptions
 
 
@@ -54,21 +53,16 @@ def tell(env: gym.Env[Any, Any], options: EnvOptions, progress: Progress) -> Non
 
 def _listeners(env: gym.Env[Any, Any]) -> list[Callable[[Progress], object]]:
     return [
-        partial(part.call, "on_progress") if _holds(part, "on_progress") else part.on_progress
+        partial(part.call, "on_progress") if in_processes(part, "on_progress") else part.on_progress
         for part in parts(env)
-        if hasattr(type(part), "on_progress") or _holds(part, "on_progress")
+        if hasattr(type(part), "on_progress") or in_processes(part, "on_progress")
     ]
-
-
-def _holds(part: Any, name: str) -> bool:
-    """Whether it has envs in other processes that have this attribute."""
-    return isinstance(part, AsyncVectorEnv) and all(part.call("has_wrapper_attr", name))
 
 
 def _place(part: Any, path: str) -> tuple[Any, Callable[[float], None]] | None:
     """The value at a dotted path of attributes and keys, and how to set it. None if this part has none to set."""
     first, *inner = path.split(".")
-    if not inner and _holds(part, first):
+    if not inner and in_processes(part, first):
         return part.get_attr(first)[0], partial(part.set_attr, first)
     if not has(part, first):
         return None

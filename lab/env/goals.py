@@ -10,7 +10,7 @@ import numpy as np
 from lab.core.errors import SpecError, describe_with_place
 from lab.env import boundary
 from lab.env.boundary import EnvFault
-from lab.env.carried import GLOBAL_GENERATORS, OwnGlobals
+from lab.env.generators import GLOBAL_GENERATORS, OwnGlobals
 from lab.env.layers import has, parts
 from lab.spaces.spaces import Columns, Spaces
 
@@ -51,13 +51,11 @@ class GoalTap:
 
     def write(self, columns: Columns, index: int) -> None:
         """Of the last step, as this very env judges it, at its own stage of a curriculum."""
-        try:
+        with boundary.calling("judging the goal", "step"):
             reached = self.terminates and self.terminates(*(goal[()] for goal in self.goals), self.info)
             values = dict(zip(GOALS, self.goals, strict=True)) | {"explained": self.explained(), "reached": reached}
             for name, column in columns.items():
                 column[index] = values[name] if name in values else self.info[name.removeprefix("info.")]
-        except Exception as error:
-            raise EnvFault("step", f"judging the goal raised {describe_with_place(error)}", raised=True) from error
 
 
 class _ReadKeys(dict[str, Any]):
@@ -86,7 +84,7 @@ def with_goal_facts(env: gym.Env[Any, Any], spaces: Spaces) -> Spaces:
     """Raises SpecError if a step cannot be given another goal. It changes `env`, which is not to be used again."""
     leaves = {leaf.path: leaf for leaf in spaces.observations.leaves}
     achieved, desired = (leaves.get((key,)) for key in GOALS)
-    if not achieved or replace(achieved, path=(GOALS[1],)) != desired or spaces.form in ("team", "duel"):
+    if not achieved or replace(achieved, path=(GOALS[1],)) != desired or spaces.form in ("team", "turn_based"):
         raise SpecError(
             f"{KEY} needs a goal env of one agent: a Dict observation whose achieved_goal and desired_goal have the "
             "same space. Use Replay."

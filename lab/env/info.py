@@ -26,7 +26,7 @@ STEPS = " steps"
 
 
 def logged_keys(options: EnvOptions, form: str) -> dict[str, str]:
-    return UNASKED | ({"win": "last", "loss": "last"} if form == "duel" else {}) | options.log_info
+    return UNASKED | ({"win": "last", "loss": "last"} if form == "turn_based" else {}) | options.log_info
 
 
 def value_in(info: Mapping[str, Any], key: str) -> Any:
@@ -34,15 +34,21 @@ def value_in(info: Mapping[str, Any], key: str) -> Any:
     return info[key] if key in info else get(info, key) if "." in key else None
 
 
+def givers(info: Mapping[str, Any], key: str) -> Any:
+    """Which envs of a vector env gave this key. Gymnasium fills in zeros for the others."""
+    return info.get(f"_{key}", True) if key in info else get(info, "._".join(key.rsplit(".", 1)), True)
+
+
 def numbers_in(
     info: Mapping[str, Any], key: str, options: EnvOptions, count: int = 1, strict: bool = True
 ) -> np.ndarray | None:
-    """Raises EnvFault if a key that the spec names holds anything else."""
+    """With NaN for the envs of a vector env that gave none. Raises EnvFault if a key of the spec's holds no numbers."""
     if (value := value_in(info, key)) is None:
         return None
     try:
         if not isinstance(value, str | bytes):
-            return np.asarray(value, float).reshape(count)
+            numbers = np.asarray(value, float).reshape(count)
+            return numbers if (given := givers(info, key)) is True else np.where(given, numbers, math.nan)
     except (TypeError, ValueError):
         pass
     if strict and key in options.log_info:
@@ -76,13 +82,13 @@ def folded(parts: Sequence[Mapping[str, Any]], options: EnvOptions) -> dict[str,
 
 
 class InfoLog(Stateful):
-    """Sums up each seat's values over its episode. A copy's result is the mean over its seats."""
+    """Sums up each seat's values over its episode. An env's result is the mean over its seats."""
 
     stored = "totals counts"
 
-    def __init__(self, options: EnvOptions, spaces: Spaces, copies: int) -> None:
+    def __init__(self, options: EnvOptions, spaces: Spaces, envs: int) -> None:
         self.keys = logged_keys(options, spaces.form)
-        self.totals, self.counts = np.zeros((2, copies, spaces.agents, len(self.keys)))
+        self.totals, self.counts = np.zeros((2, envs, spaces.agents, len(self.keys)))
         # To say nothing of a cost or of a success is to say 0. Until a success has been seen, there may be no such key.
         self.always = [how == "sum" or key in spaces.flags for key, how in self.keys.items()]
         self.zero_if_absent = np.logical_or(self.always, [key in UNASKED for key in self.keys])
@@ -97,13 +103,13 @@ class InfoLog(Stateful):
                 np.copyto(total, np.where(count, _COMBINED[how](total, new), new), where=given)
                 count += given * steps
 
-    def take(self, copy: int) -> dict[str, float]:
+    def take(self, env: int) -> dict[str, float]:
         """The columns of an episode that has ended."""
-        counts = self.counts[copy]
+        counts = self.counts[env]
         if not (np.count_nonzero(counts) or any(self.always)):
             return {}
         given = counts > 0
-        values = np.where(given, self.totals[copy] / np.where(given & self.averaged, counts, 1), 0)
+        values = np.where(given, self.totals[env] / np.where(given & self.averaged, counts, 1), 0)
         means = values.sum(0) / np.where(self.zero_if_absent, len(given), given.sum(0).clip(1))
         counts[:] = 0
         parts = zip(self.keys, means.tolist(), (given.any(0) | self.always).tolist(), strict=True)

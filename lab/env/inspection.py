@@ -12,22 +12,20 @@ from typing import Any, cast
 import gymnasium as gym
 import numpy as np
 from gymnasium.utils.env_checker import data_equivalence
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode
+from gymnasium.vector import AutoresetMode
 
 from lab.core.errors import RunError, SpecError, describe_with_place, suggest
 from lab.core.secrecy import scrubbed
-from lab.env import arguments, boundary
+from lab.env import boundary
 from lab.env.array import find_array_env, first_step
 from lab.env.boundary import EnvFault
-from lab.env.carried import GLOBAL_GENERATORS, GlobalDraws, OwnGlobals
-from lab.env.copy import seed_what_reset_may_not
 from lab.env.curriculum import follows_progress
+from lab.env.generators import GLOBAL_GENERATORS, GlobalDraws, OwnGlobals
 from lab.env.goals import GOALS, with_goal_facts
 from lab.env.info import UNASKED, numbers_in, value_in
-from lab.env.layers import owner_of
-from lab.env.make import form_of, make_env, takes_width
+from lab.env.layers import in_processes, owner_of
+from lab.env.make import decoded, form_of, hint_for, make_env, takes_width
 from lab.env.statistics import watch_wrappers
-from lab.env.team import FirstSeat
 from lab.env.vector import DECLARE, OneCopy, lane
 from lab.ops.streams import Streams
 from lab.spaces.actions import Actions
@@ -95,7 +93,7 @@ def inspect_env(
         if dynamics := find_array_env(options, findings.spaces):
             draws.take()
             with contextlib.suppress(Exception):  # its sessions will say what is wrong
-                first_step(dynamics, spaces)
+                first_step(dynamics(), spaces)
             for name in draws.take():
                 findings.doubts.append(
                     f"env.name: the array env of {options.name} draws from the global generator of {name}, which its "
@@ -110,7 +108,7 @@ def _declared(env: gym.Env[Any, Any], options: EnvOptions, convolutional: bool) 
         key = "image_downsize" if options.image_downsize else "grayscale"
         raise SpecError(f"env.{key}: {options.name} has no uint8 images. Remove it, or set env.from_pixels.")
     form = form_of(env)
-    if options.self_play != SelfPlayOptions() and form != "duel":
+    if options.self_play != SelfPlayOptions() and form != "turn_based":
         raise SpecError(f"env.self_play: {options.name} is no turn-based PettingZoo game. Remove it.")
     agents = len(cast(Any, env.unwrapped).names) if form == "team" else 1
     adapts = follows_progress(env, options)
@@ -131,39 +129,41 @@ def _refusing(options: EnvOptions) -> Iterator[None]:
             key, problem = "env.log_info" if error.field == "info" else "env.name", f": {error}"
         else:
             key = "env.kwargs" if options.kwargs and isinstance(error, TypeError) else "env.name"
-            hint = arguments.hint_for(arguments.decoded(options.kwargs, "env.kwargs"))
+            hint = hint_for(decoded(options.kwargs, "env.kwargs"))
             problem = f" could not be made: {describe_with_place(error)}{hint}"
         raise SpecError(scrubbed(f"{key}: {options.name}{problem}", options.model_dump())) from error
 
 
 class _Tryout:
     def __init__(self, env: gym.Env[Any, Any], options: EnvOptions, spaces: Spaces, keys: Sequence[str]) -> None:
-        self.env, self.options = FirstSeat(env) if spaces.form == "team" else env, options
+        self.env, self.options, self.team = env, options, spaces.form == "team"
         self.spaces, self.findings = spaces, Findings(spaces)
         self.unseen, self.seen_keys, self.flags = list(keys), set[str](), set[str]()
         self.layout, self.actions, self.random = spaces.observations, spaces.actions, Streams([0])
         self.frame: np.ndarray = np.zeros(self.layout.frame_size, self.layout.dtype)
         self.readings: list[list[np.ndarray]] = []
         self.began, self.blank = False, self.layout.pixel_count > 0
-        self.mask: np.ndarray | None = None
+        self.masks: list[np.ndarray | None] = []  # by seat
         self.mask_path = mask_path(self.layout.leaves)
         self.gives_mask, self.mask_problem = owner_of(env, "action_masks") is not None, ""
 
     def play(self, seed: int, steps: int, thorough: bool) -> None:
-        seed_what_reset_may_not(self.env, seed)
+        boundary.seed_what_reset_may_not(self.env, seed)
         self._see(*boundary.reset(self.env, seed), thorough)
         self.began, self.random, until, episodes = True, Streams([seed]), time.monotonic() + MOST_SECONDS, 0
-        whole = self.spaces.form == "team" and steps > 0  # agents may leave late in an episode
+        whole = self.team and steps > 0  # agents may leave late in an episode
         for step in range(MOST_STEPS):
             if (step >= steps and (episodes or not whole) and not self.unseen) or (self.unseen and episodes >= 20):
                 break
-            action, began = random_action(self.actions, self.mask, self.random), time.perf_counter()
+            action, began = self._random_action(), time.perf_counter()
             observation, reward, terminated, truncated, info = boundary.step(self.env, action)
             self.findings.step_seconds.append(time.perf_counter() - began)
             if thorough and not math.isfinite(reward):
                 raise EnvFault("reward", f"the reward is {reward}. Return a finite number.")
             self._see(observation, info, thorough)
-            self._read(info)
+            self.findings.has_gaps |= self.team and not info["seats"].acted.all()
+            for own in info["seats"].infos if self.team else [info]:
+                self._read(own or {})
             if episodes and thorough and not self.unseen:
                 return
             if terminated or truncated:
@@ -208,13 +208,20 @@ class _Tryout:
         masked = self.options.action_mask and self.gives_mask and not self.mask_problem
         layout = Observations(leaves, actions.size, self.mask_path) if masked else Observations(leaves)
         findings.spaces = replace(spaces, observations=layout)
-        if isinstance(self.env, FirstSeat):
-            findings.has_gaps = self.env.has_gaps
         if isinstance(core := self.env.unwrapped, OneCopy):
             self._try_vector(core)
         return findings
 
+    def _random_action(self) -> Any:
+        actions = [random_action(self.actions, mask, self.random) for mask in self.masks]
+        return actions if self.team else actions[0]
+
     def _see(self, observation: Any, info: dict[str, Any], thorough: bool) -> None:
+        seats = zip(observation, info["infos"], strict=True) if self.team else [(observation, info)]
+        self.masks = [self._see_seat(*seat, thorough) for seat in seats]
+
+    def _see_seat(self, observation: Any, info: dict[str, Any], thorough: bool) -> np.ndarray | None:
+        """Returns its mask."""
         boundary.write(self.spaces, observation, None, self.frame)
         if thorough and not np.isfinite(self.layout.floats(self.frame)).all():
             raise EnvFault("observation", "the observation is not finite. Return finite numbers, within float32.")
@@ -222,15 +229,16 @@ class _Tryout:
             self.readings.append([leaf.conform(leaf.pick(observation)).copy() for leaf in self.layout.leaves])
         pixels = self.frame[: self.layout.pixel_count]
         self.blank = self.blank and bool((pixels == pixels[0]).all())
-        mask, self.mask = observation[self.mask_path[0]] if self.mask_path else mask_in(info), None
+        mask, flags = observation[self.mask_path[0]] if self.mask_path else mask_in(info), None
         self.gives_mask |= mask is not None
         if mask is not None and self.options.action_mask and not self.mask_problem:
             try:
-                self.mask = mask_flags(self.actions, mask)
+                flags = mask_flags(self.actions, mask)
                 if not self.began:
-                    require_known_order(self.actions, mask, self.mask)
+                    require_known_order(self.actions, mask, flags)
             except ValueError as error:
                 self.mask_problem = str(error)
+        return flags
 
     def _read(self, info: dict[str, Any]) -> None:
         given = [key for key in (*UNASKED, *self.unseen, *self.options.log_info) if value_in(info, key) is not None]
@@ -246,8 +254,7 @@ class _Tryout:
         findings.spaces = replace(findings.spaces, idles=mode in (None, AutoresetMode.NEXT_STEP), fixed_width=fixed)
         if fixed not in (None, self.options.num_envs):
             self._note("env.num_envs", f"has {width} copies, of which only one is used. Set this key to {width}.")
-        inner = core.adapted.unwrapped
-        if isinstance(inner, AsyncVectorEnv) and any(inner.call("has_wrapper_attr", "obs_rms")):
+        if in_processes(core.adapted.unwrapped, "obs_rms"):
             findings.doubts.append(
                 f"env.name: {name} normalises observations in other processes, whose statistics cannot be saved with "
                 "a policy. Use env.normalize_obs in its place."
@@ -259,7 +266,7 @@ class _Tryout:
         start, first_pays, ended, looked_new = copy.deepcopy(lane(observation, 0)), False, False, False
         for count in itertools.takewhile(lambda _: time.monotonic() < until, range(MOST_STEPS)):
             self._see(lane(observation, 0), lane(info, 0), thorough=False)
-            step = core.lanes.step(core.batch_of(random_action(self.actions, self.mask, self.random)))
+            step = core.lanes.step(core.batch_of(self._random_action()))
             observation, info, ends = step.obs, step.info, bool(step.terminated[0] or step.truncated[0])
             looks_new = data_equivalence(lane(observation, 0), start, exact=True)
             first_pays |= count == 0 and bool(step.reward[0])

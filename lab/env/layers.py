@@ -19,6 +19,11 @@ def parts(env: Any) -> list[Any]:
     return list({id(part): part for stack in stacks(env) for part in stack}.values())
 
 
+def in_processes(part: Any, name: str) -> bool:
+    """Whether it has envs in other processes that all have this attribute."""
+    return isinstance(part, gym.vector.AsyncVectorEnv) and all(part.call("has_wrapper_attr", name))
+
+
 def has(part: Any, name: str) -> bool:
     """Itself, and not by passing the question on to what it wraps."""
     return name in vars(part) or hasattr(type(part), name)

@@ -10,16 +10,19 @@ from functools import partial
 from typing import Any, cast
 
 import gymnasium as gym
+import numpy as np
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.vector import VectorEnv
 
 from lab.core import registry
 from lab.core.errors import SpecError, describe, describe_with_place, suggest
 from lab.core.extras import require_extra
-from lab.env import arguments
+from lab.core.secrecy import expanded
 from lab.env.curriculum import Progress, tell
+from lab.env.games import Team, TurnBased
+from lab.env.masks import MaskInInfo
 from lab.env.vector import OneCopy, is_envpool
-from lab.env.wrappers import AllSteps, FrameSkip, MaskInInfo, OwnReturn, Pictures
+from lab.env.wrappers import AllSteps, AtariGame, FrameSkip, OwnReturn, Pictures
 from lab.spec.env_options import EnvOptions, WrapperOptions, is_atari
 
 _EXTRAS = {"gymnasium.envs.box2d": ("box2d", "Box2D"), "gymnasium.envs.mujoco": ("mujoco", "mujoco")}
@@ -27,6 +30,7 @@ _REGISTERING = (
     'If a package or a file registers it, add that to meta.imports: "highway_env", "my_env.py", or with a function '
     'to call, "minatar.gym:register_envs".'
 )
+_HINT = 'Where it needs a tuple or an array in place of a list, write {"$tuple": [...]} or {"$array": [...]}.'
 
 
 def has_display() -> bool:
@@ -38,7 +42,7 @@ def make_env(options: EnvOptions, render_mode: str | None = None, *, told: bool 
 
     If `told`, it is as at the end of training.
     """
-    kwargs = arguments.decoded(options.kwargs, "env.kwargs")
+    kwargs = decoded(options.kwargs, "env.kwargs")
     if render_mode or options.from_pixels:
         kwargs["render_mode"] = "rgb_array" if options.from_pixels else render_mode
     if not has_display():  # an env may also draw its own observations
@@ -54,10 +58,8 @@ def make_env(options: EnvOptions, render_mode: str | None = None, *, told: bool 
         own = {"max_episode_steps": limit} if limit and _takes(found.entry_point, "max_episode_steps") else {}
         limit = -1 if options.max_t else limit
         env = gym.make(_adapting(found, options, own), max_episode_steps=limit, disable_env_checker=True, **kwargs)
-    wrappers = [] if form_of(env) in ("team", "duel") else options.wrappers
+    wrappers = [] if form_of(env) in ("team", "turn_based") else options.wrappers
     if atari:
-        from lab.env.atari import AtariGame
-
         env = AtariGame(env, options.frame_skip)
     elif options.frame_skip > 1:
         env = FrameSkip(env, options)
@@ -84,9 +86,9 @@ def form_of(env: gym.Env[Any, Any]) -> Any:
     return getattr(type(env.unwrapped), "lab_form", "single")
 
 
-def make_vector(options: EnvOptions, count: int, seed: int) -> VectorEnv:
+def make_vector(options: EnvOptions, count: int, seed: int) -> Any:
     """Bare. `seed` is for the kind that takes none at a reset."""
-    return cast(VectorEnv, _create(_find(options.name), arguments.decoded(options.kwargs, "env.kwargs"), count, seed))
+    return _create(_find(options.name), decoded(options.kwargs, "env.kwargs"), count, seed)
 
 
 def _create(found: EnvSpec, kwargs: dict[str, Any], count: int, seed: int) -> Any:
@@ -94,21 +96,21 @@ def _create(found: EnvSpec, kwargs: dict[str, Any], count: int, seed: int) -> An
     if found.entry_point is None:
         return gym.make_vec(found, count, "vector_entry_point", **kwargs)
     creator: Any = cast(partial[Any], found.entry_point).func
-    if getattr(creator, "__module__", "").startswith("envpool"):
-        return creator(**{"num_threads": 1} | kwargs | {"num_envs": count, "seed": seed})
+    if is_envpool(creator):
+        kwargs = {"num_threads": 1} | kwargs | {"seed": seed}
     return creator(**kwargs | ({"num_envs": count} if _takes_width(creator) else {}))
 
 
 def takes_width(options: EnvOptions) -> bool:
     """Of a vector env: whether it can be made with any number of copies."""
     creator = getattr(_find(options.name).entry_point, "func", None)
-    return creator is None or getattr(creator, "__module__", "").startswith("envpool") or _takes_width(creator)
+    return creator is None or _takes_width(creator)
 
 
 def _takes_width(creator: Any) -> bool:
     if isinstance(creator, type):
         return issubclass(creator, VectorEnv) and _takes(creator, "num_envs", by_keywords=True)
-    return _takes(creator, "num_envs")
+    return is_envpool(creator) or _takes(creator, "num_envs")
 
 
 def _takes(creator: Any, name: str, by_keywords: bool = False) -> bool:
@@ -128,16 +130,13 @@ def _adapting(found: EnvSpec, options: EnvOptions, more: dict[str, Any]) -> EnvS
             return OneCopy(env, partial(_create, found, kwargs, 1), options)
         if not (zoo and isinstance(env, zoo.ParallelEnv | zoo.AECEnv)):
             return env
-        from lab.env.duel import Duel
-        from lab.env.team import Team
-
         for key in ("from_pixels",) * options.from_pixels + ("frame_skip",) * (options.frame_skip > 1):
             raise SpecError(
                 f"env.{key}: cannot apply to a PettingZoo env. Remove it, or use a wrapper of PettingZoo's."
             )
         for index, wrapper in enumerate(options.wrappers):
             env = _wrap(env, wrapper, f"env.wrappers[{index}]")
-        return (Team if isinstance(env, zoo.ParallelEnv) else Duel)(env, options.action_mask)
+        return (Team if isinstance(env, zoo.ParallelEnv) else TurnBased)(env, options.action_mask)
 
     return EnvSpec(found.id, create) if found.entry_point is None or isinstance(found.entry_point, partial) else found
 
@@ -188,11 +187,11 @@ def _wrap(env: gym.Env[Any, Any], wrapper: WrapperOptions, path: str) -> gym.Env
     known = vars(_module(module, path)) if module else shipped | registry.components("wrapper")
     if short not in known:
         raise SpecError(f"{path}: unknown wrapper {wrapper.name!r}. {suggest(short, known)}")
-    kwargs = arguments.as_annotated(known[short], arguments.decoded(wrapper.kwargs, f"{path}.kwargs"))
+    kwargs = _as_annotated(known[short], decoded(wrapper.kwargs, f"{path}.kwargs"))
     try:
         return known[short](env, **kwargs)
     except Exception as error:
-        problem = describe_with_place(error) + arguments.hint_for(kwargs)
+        problem = describe_with_place(error) + hint_for(kwargs)
         raise SpecError(f"{path}: {wrapper.name} could not wrap the env: {problem}") from error
 
 
@@ -203,3 +202,42 @@ def _module(name: str, path: str) -> Any:
         raise SpecError(
             f"{path}: {describe(error)}. Install it, or put {name.replace('.', '/')}.py beside the spec."
         ) from None
+
+
+def decoded(value: Any, path: str) -> Any:
+    """A copy of `kwargs`, with the values that JSON cannot write. `{"$array": [...]}` may have a `dtype` beside it."""
+    if isinstance(value, list):
+        return [decoded(item, f"{path}[{index}]") for index, item in enumerate(value)]
+    if not isinstance(value, dict):
+        return expanded(value, path) if isinstance(value, str) else value
+    if value in ({"$float": "inf"}, {"$float": "-inf"}):
+        return float(value["$float"])
+    block = {key: decoded(item, f"{path}.{key}") for key, item in value.items()}
+    for form, keys in (("$tuple", {"$tuple"}), ("$array", {"$array", "dtype"})):
+        if form in block:
+            if not (isinstance(block[form], list) and keys.issuperset(block)):
+                raise SpecError(f'{path}: should be written as {{"{form}": [...]}}, with a list.')
+            try:
+                return tuple(block[form]) if form == "$tuple" else np.array(block[form], block.get("dtype"))
+            except (TypeError, ValueError, OverflowError) as error:
+                raise SpecError(f"{path}: is not an array ({describe(error)}). Check its rows and dtype.") from None
+    return block
+
+
+def _as_annotated(wrapper: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Gymnasium's own wrappers say in their signatures where a list stands for a tuple or an array."""
+    if not getattr(wrapper, "__module__", "").startswith("gymnasium."):
+        return kwargs
+    converted = dict(kwargs)
+    for name, parameter in inspect.signature(wrapper.__init__).parameters.items():
+        if isinstance(value := kwargs.get(name), list):
+            wanted = str(parameter.annotation)
+            converted[name] = tuple(value) if "tuple" in wanted else np.array(value) if "ndarray" in wanted else value
+    return converted
+
+
+def hint_for(kwargs: dict[str, Any]) -> str:
+    def holds_list(value: Any) -> bool:
+        return isinstance(value, list) or (isinstance(value, dict) and any(map(holds_list, value.values())))
+
+    return f". {_HINT}" if holds_list(kwargs) else ""

@@ -3,9 +3,10 @@
 import contextlib
 import itertools
 import os
+import pickle
 import signal
 from collections.abc import Sequence
-from functools import partial
+from functools import partialmethod
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -13,13 +14,9 @@ import numpy as np
 import torch
 
 from lab.core.processes import end_child, process_context, start_child
-from lab.core.state import State
-from lab.env.base import Copies, Fault, Step
-from lab.env.carried import GlobalDraws
 from lab.env.components import ShippedComponents
-from lab.env.gym_copies import NOBODY, GymCopies, Marker
-from lab.spaces.spaces import Columns, Spaces
-from lab.spec.env_options import EnvOptions
+from lab.env.generators import GlobalDraws
+from lab.env.pool import NOBODY, Fault, Marker, Pool, Setup, Step
 
 WORTHWHILE_SECONDS = 600e-6
 """A vector step that is quicker than this loses more to messages between processes than it gains."""
@@ -29,7 +26,7 @@ class Helpers:
     """Processes that hold envs for this one. Training and every evaluation use the same ones."""
 
     def __init__(self, count: int, imports: Sequence[str]) -> None:
-        self.members: list[tuple[Any, Connection, Any]] = []  # the process, its pipe, and the copy that it is in
+        self.members: list[tuple[Any, Connection, Any]] = []  # the process, its pipe, and the env that it is in
         self.slots = itertools.count()
         for _ in range(count):
             busy = process_context().RawValue("i", NOBODY)
@@ -52,72 +49,32 @@ class Helpers:
             end_child(process, 5)
 
 
-class ParallelCopies(Copies):
-    """This process steps the first share of the copies, and a helper each other share.
+class ParallelPool:
+    """A `Pool` in shares: this process steps the first, and a helper each other one.
 
-    The results are those of `GymCopies`, and so is the saved state, so the split can differ from run to run.
+    The results and the saved state are those of one pool, so the split can differ from run to run.
     """
 
-    def __init__(
-        self, options: EnvOptions, spaces: Spaces, count: int, mark: Marker, cut_at: int | None, helpers: Helpers
-    ) -> None:
-        super().__init__(count)
+    def __init__(self, setup: Setup, count: int, mark: Marker, helpers: Helpers) -> None:
         self.helpers, self.slot = helpers.members[: count - 1], next(helpers.slots)
         edges = [count * index // (len(self.helpers) + 1) for index in range(len(self.helpers) + 2)]
         self.shares = [slice(start, stop) for start, stop in itertools.pairwise(edges)]
-        self.own, self.mark = GymCopies(options, spaces, edges[1], mark, cut_at), mark
+        self.own, self.mark, self.live = Pool(setup, edges[1], mark), mark, np.ones(count, np.bool_)
+        self.setup, self.faults, self.progress = setup, list[Fault](), self.own.progress
         for (_, pipe, _), share in zip(self.helpers, self.shares[1:], strict=True):
             with contextlib.suppress(OSError):
-                pipe.send((self.slot, partial(GymCopies, options, spaces, share.stop - share.start, cut_at=cut_at)))
+                pipe.send((self.slot, (setup, share.stop - share.start)))
 
-    def reset(self, seeds: Sequence[int], statistics: Sequence[State]) -> np.ndarray:
-        return np.concatenate(self._ask("reset", seeds, statistics))
-
-    def step(self, actions: np.ndarray) -> Step:
-        steps: list[Step] = self._ask("step", actions)
-        fields = (
-            None if shares[0] is None else np.concatenate(shares)
-            for shares in zip(*(x[:7] for x in steps), strict=True)
-        )
-
-        def joined(parts: list[Any]) -> Columns:
-            absent = [np.full(len(step.reward), np.nan) for step in steps]
-            return {
-                key: np.concatenate([own.get(key, blank) for own, blank in zip(parts, absent, strict=True)])
-                for key in dict.fromkeys(itertools.chain(*parts))
-            }
-
-        return Step._make([*fields, joined([x.info for x in steps]), joined([x.columns for x in steps]), None])
-
-    def statistics(self, copy: int) -> State:
-        wanted = np.arange(len(self.live)) == copy
-        return next(states[0] for states in self._ask("statistics", wanted) if states)
-
-    def save(self) -> list[Any]:
-        return [copy for share in self._ask("save") for copy in share]
-
-    def load(self, saved: Sequence[Any], frames: np.ndarray) -> np.ndarray:
-        lost, replaced = zip(*self._ask("load", saved, frames), strict=True)
-        frames[:] = np.concatenate(replaced)
-        return np.concatenate(lost)
-
-    def close(self) -> None:
-        self._ask("close")
-
-    def _ask(self, method: str, *arguments: Any) -> list[Any]:
+    def _ask(self, method: str, *arguments: Any) -> Any:
+        """Each argument, and each part of the result, has an entry for each env."""
+        frame, evaluations = self.progress
         requests = [
-            (
-                method,
-                [argument[share] for argument in arguments],
-                self.live[share],
-                self.frame,
-                self.evaluations and self.evaluations[share],
-            )
+            (method, [one[share] for one in arguments], self.live[share], (frame, evaluations and evaluations[share]))
             for share in self.shares
         ]
         for (_, pipe, _), request in zip(self.helpers, requests[1:], strict=True):
             with contextlib.suppress(OSError):  # a dead helper is noticed below
-                pipe.send((self.slot, request))
+                _send(pipe, (self.slot, request))
         answers = [_answer(self.own, *requests[0])]
         for (process, pipe, busy), share in zip(self.helpers, self.shares[1:], strict=True):
             try:
@@ -134,17 +91,32 @@ class ParallelCopies(Copies):
         self.mark(NOBODY)
         for share, (_, faults) in zip(self.shares, answers, strict=True):
             for fault in faults:
-                self.live[share.start + fault.copy] = False
-                self.faults.append(fault._replace(copy=share.start + fault.copy))
-        return [result for result, _ in answers]
+                self.live[share.start + fault.env] = False
+                self.faults.append(fault._replace(env=share.start + fault.env))
+        return _joined([result for result, _ in answers], [share.stop - share.start for share in self.shares])
+
+    reset, step, close = partialmethod(_ask, "reset"), partialmethod(_ask, "step"), partialmethod(_ask, "close")
+    save, load, statistics = partialmethod(_ask, "save"), partialmethod(_ask, "load"), partialmethod(_ask, "statistics")
 
 
-def _answer(copies: GymCopies, method: str, arguments: list[Any], *standing: Any) -> tuple[Any, list[Fault]]:
-    (copies.live[:], copies.frame, copies.evaluations), copies.faults = standing, []
-    if method == "statistics":
-        return [copies.statistics(copy) for copy in np.flatnonzero(arguments[0]).tolist()], []
-    result = getattr(copies, method)(*arguments)
-    return (result, arguments[1]) if method == "load" else result, copies.faults
+def _joined(shares: Sequence[Any], sizes: list[int]) -> Any:
+    if isinstance(first := shares[0], tuple):
+        flags = first.flags if isinstance(first, Step) else None  # its seats are on its second axis
+        return [np.hstack(own) if own[0] is flags else _joined(own, sizes) for own in zip(*shares, strict=True)]
+    if isinstance(first, dict):  # a share lacks the keys of `info` that none of its envs gave
+        pairs, keys = list(zip(shares, sizes, strict=True)), dict.fromkeys(itertools.chain(*shares))
+        return {key: np.concatenate([own.get(key, np.full(size, np.nan)) for own, size in pairs]) for key in keys}
+    return np.concatenate(shares) if isinstance(first, np.ndarray) else [x for own in shares for x in own or ()]
+
+
+def _answer(pool: Pool, method: str, arguments: list[Any], *standing: Any) -> tuple[Any, list[Fault]]:
+    (pool.live[:], pool.progress), pool.faults = standing, []
+    return getattr(pool, method)(*arguments), pool.faults
+
+
+def _send(pipe: Connection, message: Any) -> None:
+    """The pipe's own `send` would share each tensor of a checkpoint through a file descriptor."""
+    pipe.send_bytes(pickle.dumps(message))
 
 
 def _serve(pipe: Connection, busy: Any, components: ShippedComponents) -> None:
@@ -152,7 +124,7 @@ def _serve(pipe: Connection, busy: Any, components: ShippedComponents) -> None:
         signal.signal(number, _carry_on)
     torch.set_num_threads(1)
     components.install()
-    held: dict[int, GymCopies] = {}
+    held: dict[int, Pool] = {}
     draws = GlobalDraws()
     with contextlib.suppress(EOFError, OSError):
         while message := pipe.recv():
@@ -160,9 +132,9 @@ def _serve(pipe: Connection, busy: Any, components: ShippedComponents) -> None:
             if slot is None:
                 pipe.send(draws.take())
             elif slot not in held:
-                held[slot] = request(lambda index: setattr(busy, "value", index))
+                held[slot] = Pool(*request, lambda index: setattr(busy, "value", index))
             else:
-                pipe.send(_answer(held.pop(slot) if request[0] == "close" else held[slot], *request))
+                _send(pipe, _answer(held.pop(slot) if request[0] == "close" else held[slot], *request))
 
 
 def _carry_on(*_: object) -> None:

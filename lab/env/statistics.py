@@ -2,9 +2,7 @@
 
 import copy
 import numbers
-import pickle
 from collections import Counter, deque
-from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
@@ -12,12 +10,22 @@ import gymnasium as gym
 import numpy as np
 from torch import Tensor
 
-from lab.core.state import State, capture, has_state_dict, restore
+from lab.core.state import State
+from lab.env.attributes import Attributes
+from lab.env.boundary import EnvFault
 from lab.env.layers import has, stacks
 from lab.spaces.spaces import Spaces
 from lab.spec.env_options import EnvOptions
 
-_DEPTH = 3
+
+class _Numbers(Attributes):
+    def looks_into(self, part: Any) -> bool:
+        return super().looks_into(part) and not callable(getattr(part, "step", None))
+
+    def is_value(self, value: Any) -> bool:
+        if isinstance(value, list | tuple | deque):
+            return all(map(self.is_value, value))
+        return value.dtype.kind in "biuf" if isinstance(value, np.ndarray) else isinstance(value, numbers.Real | Tensor)
 
 
 class Statistics:
@@ -25,36 +33,29 @@ class Statistics:
 
     def __init__(self, env: Any, options: EnvOptions, spaces: Spaces) -> None:
         self.set_by_spec = {name.partition(".")[0] for name in options.curriculum}
-        self.stacks = [_by_name(stack, spaces.observation_wrappers) for stack in stacks(env)]
-        self.initial = {
-            name: {path: pickle.dumps(value) for path, value in self._numbers(wrapper)}
-            for name, wrapper in self.stacks[0].items()
-        }
+        self.stacks = [_Numbers(_by_name(stack, spaces.observation_wrappers)) for stack in stacks(env)]
 
     def state(self) -> State:
         """A copy. In a vector env whose copies each have the wrapper, that of the first."""
-        found = {
-            name: wrapper
-            if has_state_dict(wrapper)
-            else [(path, x) for path, x in self._numbers(wrapper) if pickle.dumps(x) != self.initial[name].get(path)]
-            for name, wrapper in self.stacks[0].items()
-        }
-        return {name: own for name, own in restore(None, capture(found)).items() if own}
+        own, found = self.stacks[0], State()
+        own.find_objects()
+        for path, how, value in own.all_changes():
+            if len(path) == 1 or (how != "state" and path[1] not in self.set_by_spec):
+                found.setdefault(path[0], []).append((path[1:], how, value))
+        return found
 
     def load(self, state: State, frozen: bool = False) -> None:
         """Wrappers that this env lacks are passed over. Gymnasium's can be `frozen`."""
         for stack in self.stacks:
-            for name in state.keys() & stack.keys():
-                wrapper, saved = stack[name], capture(state[name])
-                if has_state_dict(wrapper):
-                    restore(wrapper, saved)
-                for path, value in () if has_state_dict(wrapper) else saved:
-                    _put(wrapper, path, value)
-                if frozen and has(wrapper, "update_running_mean"):
-                    wrapper.update_running_mean = False
-
-    def _numbers(self, wrapper: Any) -> Iterator[tuple[tuple[Any, ...], Any]]:
-        return ((path, value) for path, value in _numbers_in(wrapper, ()) if path[0] not in self.set_by_spec)
+            for name in state.keys() & stack.owners.keys():
+                for missing in stack.load(((name, *path), how, value) for path, how, value in state[name]):
+                    raise EnvFault(
+                        "reset",
+                        f"a wrapper makes {missing[1]!r} only once the env runs, so its statistics cannot be put back. "
+                        "Make that in __init__, or give the wrapper state_dict and load_state_dict.",
+                    )
+                if frozen and has(stack.owners[name], "update_running_mean"):
+                    stack.owners[name].update_running_mean = False
 
 
 def watch_wrappers(env: Any) -> set[str]:
@@ -67,9 +68,11 @@ def watch_wrappers(env: Any) -> set[str]:
         def watched(*arguments: Any, **keywords: Any) -> Any:
             result = call(*arguments, **keywords)
             observation = result[0] if method == "step" and isinstance(result, tuple) else result
-            seen[id(outer), method] = own = _snapshot(observation)
+            seen[id(outer), method] = own = _comparable(observation)
             adapts = "adapted" in vars(outer) or (isinstance(outer, gym.vector.VectorEnv) and "envs" in vars(outer))
-            if not (adapts or _same(own, seen.get((id(inner), method), own))):
+            try:
+                np.testing.assert_equal(own, own if adapts else seen.get((id(inner), method), own))
+            except (AssertionError, ValueError):
                 changing.add(type(outer).__name__)
             return result
 
@@ -84,19 +87,11 @@ def watch_wrappers(env: Any) -> set[str]:
     return changing
 
 
-def _snapshot(value: Any) -> Any:
-    """With arrays for tensors, which cannot be compared as they are."""
+def _comparable(value: Any) -> Any:
+    """A copy, with arrays for tensors."""
     if isinstance(value, dict | tuple):
-        return {key: _snapshot(part) for key, part in (value.items() if isinstance(value, dict) else enumerate(value))}
+        return {key: _comparable(x) for key, x in (value.items() if isinstance(value, dict) else enumerate(value))}
     return copy.deepcopy(value.numpy(force=True) if isinstance(value, Tensor) else value)
-
-
-def _same(first: Any, second: Any) -> bool:
-    try:
-        np.testing.assert_equal(first, second)
-    except (AssertionError, ValueError):
-        return False
-    return True
 
 
 def _by_name(stack: list[Any], classes: tuple[str, ...]) -> dict[str, Any]:
@@ -107,32 +102,3 @@ def _by_name(stack: list[Any], classes: tuple[str, ...]) -> dict[str, Any]:
             named[f"{name}.{counts[name]}"] = part
             counts[name] += 1
     return named
-
-
-def _numbers_in(owner: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:
-    for key, value in (owner if isinstance(owner, dict) else getattr(owner, "__dict__", {})).items():
-        if not isinstance(key, str | int) or isinstance(value, gym.Space) or callable(getattr(value, "step", None)):
-            continue
-        if _is_numbers(value):
-            yield (*path, key), value
-        elif len(path) < _DEPTH - 1 and not isinstance(value, type | type(np)):
-            yield from _numbers_in(value, (*path, key))
-
-
-def _is_numbers(value: Any) -> bool:
-    if isinstance(value, list | tuple | deque):
-        return all(map(_is_numbers, value))
-    return value.dtype.kind in "biuf" if isinstance(value, np.ndarray) else isinstance(value, numbers.Real | Tensor)
-
-
-def _put(owner: Any, path: tuple[Any, ...], saved: Any) -> None:
-    members, key = owner if isinstance(owner, dict) else vars(owner), path[0]
-    if len(path) == 1:
-        members[key] = restore(members[key] if isinstance(members.get(key), deque) else None, saved)
-    elif members.get(key) is not None:
-        _put(members[key], path[1:], saved)
-    else:
-        raise ValueError(
-            f"a wrapper makes {key!r} only once the env runs, so its statistics cannot be put back. "
-            "Make that in __init__, or give the wrapper state_dict and load_state_dict."
-        )

@@ -1,16 +1,21 @@
-"""The boundary to envs that are already vectorised, and such an env one copy wide, as an ordinary one."""
+"""Envs that are already vectorised: their adapter, and such an env one copy wide, as an ordinary one."""
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
 from gymnasium.vector.utils import concatenate, create_empty_array
 
 from lab.core.errors import SpecError
-from lab.env.boundary import EnvFault
-from lab.env.layers import has, owner_of, stacks
+from lab.core.state import State, has_state_dict, restore
+from lab.env.boundary import EnvFault, write
+from lab.env.info import givers
+from lab.env.layers import owner_of, parts
+from lab.env.masks import MaskReader
+from lab.env.single import SNAPSHOT_STEPS, Replayed
 from lab.spaces.actions import Actions
 from lab.spaces.masks import KEYS, allowed_action, mask_in
 from lab.spaces.spaces import Spaces
@@ -21,8 +26,8 @@ DECLARE = 'Set its metadata["autoreset_mode"] to a gymnasium.vector.AutoresetMod
 
 
 def is_envpool(envs: Any) -> bool:
-    """It takes its seed only when it is made."""
-    return any(cls.__module__.startswith("envpool") for cls in type(envs).__mro__)
+    """Of an env, or of a function that makes one. It takes its seed only when it is made."""
+    return any(str(getattr(own, "__module__", "")).startswith("envpool") for own in (envs, *type(envs).__mro__))
 
 
 def lane(batch: Any, index: int) -> Any:
@@ -51,7 +56,7 @@ class Lanes:
     """Gives the results of any vector env in one form, with what `action_masks()` says put into `info`."""
 
     def __init__(self, envs: VectorEnv, options: EnvOptions) -> None:
-        self.envs, self.masks = envs, _mask_source(envs) if options.action_mask else None
+        self.envs, self.masks = envs, MaskReader(envs, envs.single_action_space, options.action_mask, (envs.num_envs,))
         # ALE's metadata is shared between its instances, so its attribute comes first.
         mode = vars(envs.unwrapped).get("autoreset_mode") or envs.metadata.get("autoreset_mode")
         self.latest: tuple[Any, dict[str, Any]] = None, {}  # the observations, and their info
@@ -84,30 +89,13 @@ class Lanes:
             info, each = {}, info
             for index, own in enumerate(each):
                 VectorEnv._add_info(self.envs, info, own, index)
-        if self.masks and mask_in(info) is None:
-            return {**info, KEYS[0]: self.masks()}
-        return info
-
-
-def _mask_source(envs: VectorEnv) -> Callable[[], Any] | None:
-    own = next((part for part in stacks(envs)[0] if isinstance(part, VectorEnv) and has(part, "action_masks")), None)
-    if own is not None:
-        return lambda: _rows(own.action_masks() if callable(own.action_masks) else own.action_masks)  # type: ignore[attr-defined]
-    core = envs.unwrapped
-    if isinstance(core, SyncVectorEnv | AsyncVectorEnv) and all(core.call("has_wrapper_attr", "action_masks")):
-        return lambda: _rows(list(core.call("action_masks")))
-    return None
-
-
-def _rows(masks: Any) -> Any:
-    """A list has a mask for each copy, in any form."""
-    return np.fromiter(masks, object, len(masks)) if isinstance(masks, list) else masks
+        return self.masks.added(info)
 
 
 class OneCopy(gym.Env[Any, Any]):
     """A vector env's first copy. Each episode is seeded, so that it can be replayed. Any other copies mimic it."""
 
-    lab_form = "vector"
+    lab_form, unsaved = "vector", ("lanes", "seen")
 
     def __init__(self, envs: VectorEnv, remake: Callable[[int], VectorEnv], options: EnvOptions) -> None:
         self.adapted, self.lanes, self.remake, self.options = envs, Lanes(envs, options), remake, options
@@ -116,7 +104,12 @@ class OneCopy(gym.Env[Any, Any]):
         for name in ("compute_reward", "compute_terminated"):  # for hindsight
             if (owner := owner_of(envs, name)) is not None:
                 setattr(self, name, getattr(owner, name))
-        _require_true_scores(envs.unwrapped)
+        core = envs.unwrapped  # one that the spec names, and not `make_vec`, has had this seen to
+        if type(core).__name__ == "AtariVectorEnv" and core.spec and "reward_clipping" not in core.spec.kwargs:
+            raise SpecError(
+                "env.name: ALE's vector env clips rewards, so its returns are not the game's score. Give make_vec "
+                'reward_clipping=False, and set env.reward_scale to "sign".'
+            )
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
@@ -153,16 +146,80 @@ class OneCopy(gym.Env[Any, Any]):
         self.adapted.close()
 
 
-def _require_true_scores(core: VectorEnv) -> None:
-    """Of a vector env that `gym.make_vec` made. One that the spec names has had this seen to."""
-    if type(core).__name__ == "AtariVectorEnv" and core.spec and "reward_clipping" not in core.spec.kwargs:
-        raise SpecError(
-            "env.name: ALE's vector env clips rewards, so its returns are not the game's score. Give make_vec "
-            'reward_clipping=False, and set env.reward_scale to "sign".'
-        )
+class VectorAdapter(Replayed):
+    """One session's vector env. A copy that resets at its next step is idle for that step.
+
+    Its copies share no moment between episodes, so a resume is exact only if its attributes show all of its state.
+    """
+
+    @staticmethod
+    def columns(spaces: Spaces) -> Sequence[tuple[str, tuple[int, ...], str]]:
+        return [("idle", (), "bool")] * spaces.idles
+
+    def make(self) -> VectorEnv:
+        return self.pool.setup.make(len(self.live), self.seed)
+
+    def begin(self) -> list[Any]:
+        self.lanes, self.waiting = Lanes(self.env, self.options), np.zeros(len(self.live), np.bool_)
+        self.lanes.assume(self.spaces)
+        with self.globals:
+            self.write(*self.lanes.reset(self.seed), self.frames)
+        return parts(self.env)
+
+    def step(self, actions: np.ndarray) -> None:
+        if self.recorded >= SNAPSHOT_STEPS:
+            self.take_snapshot(waiting=self.waiting.tolist())
+            if isinstance(self.env.unwrapped, AsyncVectorEnv) and not has_state_dict(self.env):
+                self.score = math.nan  # its state is in other processes, so a replay need not be tried
+        self.record += actions.tobytes()
+        idle, ended = self.waiting, self.ended
+        with self.globals:
+            step = self.lanes.step(self.spaces.actions.nested(actions))
+        self.reward[:], self.terminated[:], self.truncated[:] = step[1:4]
+        self.recorded, self.score = self.recorded + 1, self.score + self.reward.sum()
+        ended[:] = self.terminated | self.truncated
+        if (idle & (ended | (self.reward != 0))).any():
+            raise EnvFault("step", f"the step after an episode's end paid or ended, so it was no reset. {DECLARE}")
+        if step.endings:
+            self.last[:] = self.frames  # the nearest that there is, for a copy that gives no last observation
+        self.write(step.obs, step.info, self.frames)
+        self.log(step.info, 0, len(idle))
+        for values in self.pool.info.values():
+            values[self.rows][idle | ended if step.endings else idle] = math.nan
+        for index, (last, info) in step.endings.items():
+            self.log(info, index)
+            if last is not None:
+                self.write(last, info, self.last[index])
+        self.waiting = np.zeros_like(idle)
+        if not step.endings and ended.any():
+            self.last[:] = self.frames
+            if self.lanes.mode == AutoresetMode.DISABLED:
+                with self.globals:
+                    self.write(*self.lanes.reset(None, ended), self.frames)
+                self.frames[~ended] = self.last[~ended]
+            else:
+                self.waiting[:] = ended
+        self.terminated[:], self.restarted[:] = self.terminated | idle, ended | idle
+        if self.spaces.idles:
+            self.pool.columns["idle"][self.rows] = idle
+
+    def write(self, observation: Any, info: dict[str, Any], frames: np.ndarray) -> None:
+        if (masks := self.mask(info)) is not None and frames.ndim > 1 and not _all_give_all(info, KEYS):
+            masks = np.fromiter((mask_in(lane(info, index)) for index in range(len(frames))), object, len(frames))
+        write(self.spaces, observation, masks, frames)
+
+    def resume(self, snapshot: State) -> None:
+        self.waiting = np.array(restore(None, snapshot["waiting"]))
+
+    def start_afresh(self, saved: State) -> None:
+        """From another seed, or it would play its first episodes again."""
+        self.close()
+        self.reset([(saved["seed"] + self.pool.progress[0] * 7919) % 2**31], saved["statistics"])
+        self.attributes.load([*saved["large"], *saved["small"]])
+        self.begin()
+        self.take_snapshot(waiting=self.waiting.tolist())
 
 
-def require_idle(step: VectorStep, waiting: np.ndarray) -> None:
-    """Of the copies whose episodes ended at the step before, in an env that resets them at this one."""
-    if (np.logical_or(step.reward != 0, step.terminated | step.truncated) & waiting).any():
-        raise EnvFault("step", f"the step after an episode's end paid or ended, so it was no reset. {DECLARE}")
+def _all_give_all(info: Mapping[str, Any], keys: Any) -> bool:
+    nested = (_all_give_all(info[key], info[key]) for key in keys if isinstance(info.get(key), Mapping))
+    return all(np.all(givers(info, key)) for key in keys if key in info) and all(nested)

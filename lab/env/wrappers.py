@@ -1,21 +1,17 @@
-"""Wrappers that the `env` block turns on. None carries anything from one episode to the next."""
+"""The wrappers that the `env` block turns on."""
 
-import contextlib
 import math
-from typing import Any, TypeVar
+from typing import Any, cast
 
 import gymnasium as gym
 import numpy as np
 
 from lab.env.boundary import EnvFault, as_reward
 from lab.env.info import folded, logged_part
-from lab.env.layers import owner_of
-from lab.spaces.actions import Actions
-from lab.spaces.masks import mask_flags
 from lab.spec.env_options import EnvOptions
 
+MAX_NOOPS = 30
 Outcome = tuple[Any, Any, bool, bool, dict[str, Any]]
-Kind = TypeVar("Kind")
 
 
 class FrameSkip(gym.Wrapper[Any, Any, Any, Any]):
@@ -34,17 +30,14 @@ class FrameSkip(gym.Wrapper[Any, Any, Any, Any]):
             infos.append(logged_part(info, self.options) if isinstance(info, dict) else {})
             if terminated or truncated:
                 break
-        return (
-            observation,
-            total,
-            terminated,
-            truncated,
-            (info or {}) | folded(infos, self.options) if any(infos) else info,
-        )
+        info = (info or {}) | folded(infos, self.options) if any(infos) else info
+        return observation, total, terminated, truncated, info
 
 
 class OwnReturn(gym.Wrapper[Any, Any, Any, Any]):
     """Sums the rewards beneath the spec's wrappers, until its owner clears `total`. A vector of them makes it NaN."""
+
+    unsaved = ("total", "infos")
 
     def __init__(self, env: gym.Env[Any, Any], options: EnvOptions) -> None:
         super().__init__(env)
@@ -59,43 +52,6 @@ class OwnReturn(gym.Wrapper[Any, Any, Any, Any]):
         except EnvFault:
             self.total = math.nan
         return observation, reward, terminated, truncated, info
-
-
-class MaskInInfo(gym.Wrapper[Any, Any, Any, Any]):
-    """Puts what `action_masks()` gives, as sb3-contrib's envs have it, where Gymnasium's envs put their masks."""
-
-    source: tuple[Any, str] | None = None
-
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        result: Any = self.env.reset(seed=seed, options=options)
-        if "source" not in vars(self):  # an attribute may not have existed until now
-            self.source = mask_source(self.env)
-        if self.source and isinstance(result, tuple) and len(result) == 2:
-            return result[0], self._with_mask(result[1])
-        return result
-
-    def step(self, action: Any) -> Any:
-        if not self.source:
-            return self.env.step(action)
-        observation, reward, terminated, truncated, info = self.env.step(action)
-        return observation, reward, terminated, truncated, info if terminated else self._with_mask(info)
-
-    def _with_mask(self, info: Any) -> Any:
-        if not (self.source and isinstance(info, dict | None)):
-            return info
-        masks = getattr(*self.source)
-        return {"action_mask": masks() if callable(masks) else masks} | (info or {})
-
-
-def mask_source(env: gym.Env[Any, Any]) -> tuple[Any, str] | None:
-    """The part of the env and its member. One named `action_mask` may mean something else, so it has to fit."""
-    if (owner := owner_of(env, "action_masks")) is not None:
-        return owner, "action_masks"
-    with contextlib.suppress(Exception):
-        mask = (owner := owner_of(env, "action_mask")).action_mask
-        mask_flags(Actions.of(env.action_space), mask := mask() if callable(mask) else mask)
-        return None if mask is None else (owner, "action_mask")
-    return None
 
 
 class AllSteps(gym.Wrapper[Any, Any, Any, Any]):
@@ -130,7 +86,52 @@ class Pictures(gym.Wrapper[Any, Any, Any, Any]):
         return (pixels * scale).round().clip(0, 255).astype(np.uint8)
 
 
-def find_wrapper(env: Any, kind: type[Kind]) -> Kind | None:
-    while isinstance(env, gym.Wrapper) and not isinstance(env, kind):
-        env = env.env
-    return env if isinstance(env, kind) else None
+class AtariGame(gym.Wrapper[Any, Any, Any, Any]):
+    """The standard way to play Atari games (Mnih et al. 2015; Machado et al. 2018).
+
+    It has random no-ops and FIRE at the start, action repeat, and the maximum of the last two screens.
+    An episode is a whole game with its raw score. `info["life_lost"]` tells the learner of a lost life.
+    """
+
+    def __init__(self, env: gym.Env[Any, Any], skip: int) -> None:
+        super().__init__(env)
+        self.skip = skip
+        self.game = cast(Any, env.unwrapped)
+        self.fires = not self.game.continuous and self.game.get_action_meanings()[1] == "FIRE"
+        self.lives = 0
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        observation, info = self.env.reset(seed=seed, options=options)
+        ale = self.game.ale
+        for _ in range(self.np_random.integers(1, MAX_NOOPS + 1)):
+            ale.act(0)
+        if ale.game_over():
+            ale.reset_game()
+        self.lives = ale.lives()
+        observation = self.step(1)[0] if self.fires else self._screen()
+        return observation, info
+
+    def step(self, action: Any) -> Outcome:
+        ale, total, screens = self.game.ale, 0.0, []
+        for remaining in reversed(range(self.skip)):
+            if remaining < 2 or self.game.continuous:
+                screen, reward, terminated, truncated, info = self.env.step(action)
+                screens.append(screen)
+            else:  # a screen that nobody sees need not be drawn
+                reward = ale.act(self.game._action_set[action])
+            total += float(reward)
+        lives, self.lives = self.lives, ale.lives()
+        screen = np.maximum(*screens[-2:]) if len(screens) > 1 and screen.ndim > 1 else screen
+        return screen, total, terminated, truncated, info | {"life_lost": self.lives < lives}
+
+    def _screen(self) -> Any:
+        return self.env.step(np.zeros(3, np.float32) if self.game.continuous else 0)[0]
+
+    def state_dict(self) -> dict[str, Any]:
+        """The emulator keeps a generator of its own, for sticky actions, which a reset does not renew."""
+        return {"emulator": np.frombuffer(self.game.ale.cloneState(include_rng=True).serialize(), np.uint8).copy()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        from ale_py import ALEState
+
+        self.game.ale.restoreState(ALEState(state["emulator"].tobytes()))

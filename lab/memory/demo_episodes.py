@@ -70,6 +70,17 @@ class Episodes:
             raise SpecError(f"{name} has shape {values.shape}, and should have one number for each step.")
         return values.ravel()
 
+    def place(self, index: int, seen: bool = False) -> str:
+        """Names an entry, for a message."""
+        shape, lines = self.seen_shape if seen else self.shape, self.fields.lines
+        if lines is None:
+            return f"row {index}" if len(shape) == 1 else f"entry {list(divmod(int(index), shape[1]))}"
+        return f"row {lines[index // math.prod(shape[1:])]}"
+
+    def action(self, step: np.integer) -> str:
+        plain = self.fields.lines is None and len(self.shape) == 1
+        return f"action {self.rows[step]}" if plain else f"the action in {self.place(self.rows[step])}"
+
     def flag(self, name: str) -> np.ndarray:
         """Its value at each step. The data may give one for each episode, which is then that of the last step."""
         values, flag = self.flags[name], np.zeros(len(self.rows))
@@ -125,7 +136,7 @@ class Episodes:
         if values is None or values.shape not in (self.shape, (*self.shape, 1)):
             return None
         if values.dtype.kind == "f" and (empty := np.isnan(values.ravel())).any():
-            raise SpecError(f"{name} is empty in {self.fields.place(empty.argmax(), self.shape)}. Fill it in.")
+            raise SpecError(f"{name} is empty in {self.place(empty.argmax())}. Fill it in.")
         return values.ravel()
 
     def _sort(self) -> None:

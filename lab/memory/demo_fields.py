@@ -1,7 +1,6 @@
 """Finds observations, actions and the rest among a dataset's arrays or columns, by the names that people give them."""
 
 import itertools
-import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -92,12 +91,6 @@ class Fields:
             raise SpecError(f"it has no array {name!r}, {only}. Add it, or give an array that name.")
         wanted = f"{size} columns {name}_0 to {name}_{size - 1}, in the env's order" if size > 1 else f"column {name}"
         raise SpecError(f"it has no column for {name}, {only}. In its header, name the {wanted}.")
-
-    def place(self, index: int, shape: tuple[int, ...]) -> str:
-        """Names an entry of arrays that lead with these axes."""
-        if self.lines is None:
-            return f"row {index}" if len(shape) == 1 else f"entry {list(divmod(int(index), shape[1]))}"
-        return f"row {self.lines[index // math.prod(shape[1:])]}"
 
 
 def _numbered(ends: list[tuple[Words, str]]) -> list[str]:

@@ -36,8 +36,8 @@ KINDS = {
     "team that is not listed": kind("Together", listed=False),
     "team that stays when done": kind("Together", stays=True),
     "wrapped team": kind("Together", "CountingTeam"),
-    "duel": kind("InTurns"),
-    "wrapped duel": kind("InTurns", "CountingDuel"),
+    "turn-based": kind("InTurns"),
+    "wrapped turn-based": kind("InTurns", "CountingTurns"),
 }
 every = pytest.mark.parametrize("name", KINDS)
 INFO = {"cost": "sum", "wrong": "sum", "lucky": "last"}
@@ -102,6 +102,6 @@ def test_a_wrappers_statistics_reach_evaluation_a_resume_and_the_policy(name):
     assert resumed.envs.statistics(0) == group.envs.statistics(0) or resumed.envs.inexact
     every_kind.COUNTS_AT_FIRST_SIGHT.clear()
     logs(resumed)
-    [[(path, count)]] = resumed.sessions[0].policies["last"]["wrappers"].values()
+    [[(path, _, count)]] = resumed.sessions[0].policies["last"]["wrappers"].values()
     assert path == ("count",) and count >= 80
     assert set(every_kind.COUNTS_AT_FIRST_SIGHT) == {count}

@@ -59,7 +59,7 @@ def test_a_dict_of_discrete_and_continuous_parts_is_learned_under_its_mask(algor
 @pytest.mark.parametrize("algorithm", ["DDQN", {"name": "SAC", "fixed_alpha": 0.05}], ids=str)
 def test_each_part_of_a_multidiscrete_action_has_a_head(algorithm, name):
     assert final(group := started(algorithm, env_of(name, 2000, kind="parts"))) == [3, 3]
-    assert type(group.envs.copies).__name__ == ("ArrayCopies" if name == "ArrayGuess" else "GymCopies")
+    assert group.envs.pool.setup.kind.__name__ == ("ArrayAdapter" if name == "ArrayGuess" else "SingleAdapter")
 
 
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep", "Disabled"])
@@ -75,7 +75,7 @@ def test_a_vector_env_teaches_the_true_values_and_no_reset_step(algorithm, memor
     assert {(row["return"], row["length"], row["info.count"], row["info.late.fee"]) for row in rows} == {(3, 3, 6, 5)}
     np.testing.assert_allclose(values_of(group, [0], [1], [2]), [[1.75, 1.5, 1]] * 2, atol=0.1)
     one_by_one = (algorithm, mode) == ("SARSA", "NextStep")
-    assert type(group.envs.copies).__name__ == ("GymCopies" if one_by_one else "VectorCopies")
+    assert group.envs.pool.setup.kind.__name__ == ("SingleAdapter" if one_by_one else "VectorAdapter")
     if algorithm == "DQN":  # the last observation is only ever bootstrapped from
         batch = group.agent.algorithm.memory.sample(group.agent.algorithm.random)
         assert batch.obs.max() == 2 and batch.next_obs.max() == 3
@@ -89,16 +89,17 @@ def test_ppo_is_never_given_a_reset_step():
     assert seen[0][0].max() == 3 and seen[0][1].obs.max() == 2
 
 
-def test_an_id_with_only_a_vector_entry_point_trains_and_starts_new_episodes_at_a_resume(monkeypatch):
+def test_an_id_with_only_a_vector_entry_point_trains_and_resumes_exactly(monkeypatch):
     import gymnasium as gym
 
     entry = "gymnasium.envs.classic_control.cartpole:CartPoleVectorEnv"
     monkeypatch.setitem(
         gym.registry, "Many-v0", gym.envs.registration.EnvSpec("Many-v0", None, vector_entry_point=entry)
     )
-    group = advance(started("PPO", env := {"name": "Many-v0", "num_envs": 4, "max_frame": 4000}), 50)
+    group = advance(started("PPO", env := {"name": "Many-v0", "num_envs": 4, "max_frame": 4000}), 300)
     resumed = started("PPO", env, copy.deepcopy(group.state_dict()))
-    assert resumed.envs.inexact and resumed.envs.first.all() and min(final(resumed)) > 40
+    assert not resumed.envs.inexact and min(final(resumed)) > 40
+    assert final(group) and torch.equal(weights(resumed), weights(group))
 
 
 @pytest.mark.parametrize("algorithm", ["PPO", "DQN"])
@@ -129,7 +130,7 @@ def test_a_game_that_is_cut_short_ends_on_the_learners_own_turn():
     taken = (steps.obs[..., 2:10].argmax(-1) - steps.next_obs[..., 2:10].argmax(-1) - steps.action - 1)[
         steps.truncated & ~steps.terminated
     ]
-    assert len(taken) and taken.min() >= 1  # by the rival
+    assert len(taken) and taken.min() >= 1  # by the opponent
 
 
 def test_a_vector_env_that_adapts_is_told_the_progress():
@@ -149,7 +150,7 @@ KINDS = {
     "array": ("DQN", env_of("ArraySteps", 400, pay=2) | {"log_info": {"count": "mean"}}),
     "one copy of a vector env": ("DQN", env_of("StepsVector", 400) | {"array_env": False}),
     "team": ("PPO", env_of("Relay", 400)),
-    "duel": ("PPO", env_of("Nim", 400) | {"self_play": {"interval": 40}}),
+    "turn-based": ("PPO", env_of("Nim", 400) | {"self_play": {"interval": 40}}),
     "curriculum": ("DQN", env_of("Steps", 400) | {"curriculum": {"level": {"start_val": -1, "end_val": 1}}}),
 }
 
@@ -176,7 +177,7 @@ def test_an_array_env_takes_kwargs_and_gives_truncations_and_info():
         "info.count": 3,
     }
     columns = group.agent.algorithm.memory.ring.columns
-    assert group.envs.copies.program and columns["truncated"].any() and not columns["terminated"].any()
+    assert group.envs.pool.adapters[0].program and columns["truncated"].any() and not columns["terminated"].any()
 
 
 def test_an_array_env_that_lacks_a_logged_key_gives_way_to_the_ordinary_one():
@@ -214,7 +215,7 @@ def test_a_replayed_sequence_gives_what_acting_through_the_episode_gave():
         ("PPO", env_of("Relay", unlike=True), "the observation_space of 'b' is"),
         ("SARSA", env_of("Relay"), "agents come and go"),
         ("DQN", env_of("Guess"), "those of applied_envs:Guess are Dict or Tuple. Try PPO"),
-        ("PPO", env_of("Nim") | {"frame_op": "concat"}, "a rival in self-play remembers nothing"),
+        ("PPO", env_of("Nim") | {"frame_op": "concat"}, "an opponent in self-play remembers nothing"),
         ("PPO", env_of("Steps") | {"self_play": {"copies": 2}}, "env.self_play: .* is no turn-based"),
     ],
 )
@@ -224,7 +225,7 @@ def test_what_cannot_work_is_refused(algorithm, env, message):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["dict", "parts", "one copy of a vector env", "team", "duel"])
+@pytest.mark.parametrize("kind", ["dict", "parts", "one copy of a vector env", "team", "turn_based"])
 def test_each_kind_trains_plays_and_exports(kind, tmp_path, monkeypatch, capsys):
     from lab.cli import main
 

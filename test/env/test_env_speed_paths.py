@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 
 import lab
-from lab.env.array import ArrayCopies
+from lab.env.array import ArrayAdapter
 from lab.env.batch import EnvBatch
-from lab.env.gym_copies import GymCopies
 from lab.env.inspection import inspect_env
-from lab.env.parallel import Helpers, ParallelCopies
+from lab.env.parallel import Helpers, ParallelPool
+from lab.env.single import SingleAdapter
 from lab.spec.env_options import EnvOptions
 
 CLASSIC = ["CartPole-v0", "CartPole-v1", "Pendulum-v1", "MountainCar-v0", "MountainCarContinuous-v0", "Acrobot-v1"]
@@ -39,7 +39,7 @@ def some_actions(envs, random):
 def test_array_envs_take_the_same_steps_as_gymnasium(name):
     random = np.random.default_rng(0)
     with batch(name) as ours, batch(name, array_env=False) as theirs:
-        assert (type(ours.copies), type(theirs.copies)) == (ArrayCopies, GymCopies)
+        assert (ours.pool.setup.kind, theirs.pool.setup.kind) == (ArrayAdapter, SingleAdapter)
         for _ in range(650):
             action = some_actions(theirs, random)
             for mine, reference in zip(ours.step(action), theirs.step(action), strict=True):
@@ -53,21 +53,21 @@ def test_array_envs_take_the_same_steps_as_gymnasium(name):
 )
 def test_gymnasium_is_used_when_the_spec_asks_for_what_the_array_env_lacks(asks):
     with batch("CartPole-v1", **asks) as envs:
-        assert type(envs.copies) is GymCopies
+        assert envs.pool.setup.kind is SingleAdapter
 
 
 def test_an_array_env_truncates_at_max_t():
     with batch("Pendulum-v1", max_t=3) as envs:
         flags = [envs.step(np.zeros((2, 2, 1), np.float32)).truncated.all() for _ in range(6)]
-        assert type(envs.copies) is ArrayCopies
+        assert envs.pool.setup.kind is ArrayAdapter
     assert flags == [False, False, True] * 2
 
 
 def test_parallel_envs_give_the_same_steps_and_share_saved_state_with_serial_ones():
     random = np.random.default_rng(0)
     with batch("CartPole-v1", array_env=False) as serial, batch("CartPole-v1", 3, array_env=False) as parallel:
-        assert type(parallel.copies) is ParallelCopies
-        helpers = [process for process, _, _ in parallel.copies.helpers]
+        assert type(parallel.pool) is ParallelPool
+        helpers = [process for process, _, _ in parallel.pool.helpers]
         for step in range(80):
             if step == 40:
                 states = serial.state_dict(), parallel.state_dict()

@@ -91,7 +91,7 @@ def test_observations_are_standardised_then_clipped():
 def test_from_pixels_observes_the_rendered_frame():
     env = {"name": "CartPole-v1", "from_pixels": True, "image_downsize": [60, 40], "grayscale": False}
     group = start(hasty("DQN"), env, 1, net={"type": "ConvNet", "conv_hid_layers": [[2, 8, 8]]}, memory={"max_size": 9})
-    before, screen = weights(group), advance(group, 12).envs.copies.copies[0].env.render()
+    before, screen = weights(group), advance(group, 12).envs.pool.adapters[0].env.render()
     expected = screen.reshape(40, 10, 60, 10, 3).mean((1, 3)).transpose(2, 0, 1)
     assert np.abs(group.envs.obs.reshape(3, 40, 60) - expected).max() <= 0.5 < expected.std()
     assert not torch.equal(weights(group), before)
@@ -104,7 +104,7 @@ SMALL = {"net": {"type": "ConvNet", "conv_hid_layers": [[2, 8, 8]], "fc_hid_laye
 @pytest.mark.parametrize("name", ["ALE/Breakout-v5", "BreakoutNoFrameskip-v4"])
 def test_an_atari_episode_is_a_whole_game_whose_lives_end_it_for_the_learner(name):
     group = start({"name": "DQN", "explore_var_spec": 1}, name, 1, **SMALL)
-    ale = group.envs.copies.copies[0].env.unwrapped.ale
+    ale = group.envs.pool.adapters[0].env.unwrapped.ale
     before = ale.getEpisodeFrameNumber()
     assert group.agent.observer.inputs.shape == (4, 84, 84)
     assert advance(group, 1) and ale.getEpisodeFrameNumber() == before + 4
@@ -182,8 +182,8 @@ def test_evaluation_does_not_favour_short_episodes():
     class Uneven(EnvBatch):
         def reset(self, *args):
             super().reset(*args)
-            for copy in self.copies.copies.values():
-                copy.env.unwrapped.length = next(lengths)
+            for adapter in self.pool.adapters:
+                adapter.env.unwrapped.length = next(lengths)
 
     group = start("DQN", counter(), 1, meta={"eval": {"num_envs": 2}})
     played = greedy_episodes(group.agent, Uneven(group.spec.env, group.spaces, 1, 2), [0], 4, [True], lambda: None)

@@ -149,6 +149,6 @@ def test_rainbows_support_grows_to_the_returns():
 
 
 @pytest.mark.parametrize("random_share", [0, 1])
-def test_a_time_limit_counts_the_learners_moves_against_any_rival(random_share):
+def test_a_time_limit_counts_the_learners_moves_against_any_opponent(random_share):
     env = {"name": "every_kind:InTurns", "max_t": 2, "max_frame": 200, "self_play": {"random_share": random_share}}
     assert [(row["length"], row["return"]) for row in last_rows(started("PPO", env))] == [(2, 11)] * 2

@@ -96,7 +96,7 @@ class CountingTeam(BaseParallelWrapper, Counts):
         return {name: self.counted(own) for name, own in observations.items()}, *outcome
 
 
-class CountingDuel(BaseWrapper, Counts):
+class CountingTurns(BaseWrapper, Counts):
     def __init__(self, env):
         super().__init__(env)
         self.count, self.met = 0, set()

@@ -14,19 +14,19 @@ from lab.ops.streams import Purpose, Streams, derive_seed, to_device
 def check_self_play(agent: Agent) -> None:
     if agent.actor.past.shape[-1] or agent.actor.state.shape[-1] or agent.algorithm.episode_state.shape[-1]:
         raise SpecError(
-            "agent.net: a rival in self-play remembers nothing between moves. Remove env.frame_op, recurrence, and "
+            "agent.net: an opponent in self-play remembers nothing between moves. Remove env.frame_op, recurrence, and "
             "exploration that lasts several steps."
         )
 
 
-class Rivals(Stateful):
+class Opponents(Stateful):
     """Env number e of a session meets its e-th newest copy. They explore as the learner does."""
 
     stored = "stacks made"
 
     def __init__(self, agent: Agent, seeds: Sequence[int]) -> None:
         self.agent, self.seeds, actor, options = agent, seeds, agent.algorithm.actor, agent.spec.env.self_play
-        self.nets = [Network("rival", actor.build, actor.observer, actor.actions, 1) for _ in range(options.copies)]
+        self.nets = [Network("opponent", actor.build, actor.observer, actor.actions, 1) for _ in range(options.copies)]
         self.stacks, self.made = [net.stack for net in self.nets], 0
         self.interval = options.interval or max(1, agent.spec.session_frames // 20)
 

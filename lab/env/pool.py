@@ -1,0 +1,220 @@
+"""Many envs behind one call. An `Adapter` for each kind of env writes its results into the arrays of a `Pool`."""
+
+import contextlib
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lab.core.state import State
+from lab.env.boundary import EnvFault, fault_of
+from lab.env.curriculum import Progress
+from lab.env.info import keys_to_read, numbers_in
+from lab.spaces.spaces import Columns, Spaces
+from lab.spec.env_options import EnvOptions
+
+NOBODY = -1
+Marker = Callable[[int], None]
+"""Told which env's code is about to run, so that if it hangs or takes the process down, the culprit is known."""
+Opponent = Callable[[np.ndarray, int, int], np.ndarray]
+"""The opponents' actions for all envs' frames, from the frame of the run and the count of their moves within it."""
+TERMINATED, TRUNCATED, RESTARTED, ENDED = range(4)
+"""A seat is restarted if its next step does not follow from this one: a lost Atari life terminates without that.
+It has ended if the episode of its whole env is over."""
+
+
+class Step(NamedTuple):
+    """What one step gave, with a row for each seat. An env has one seat, or one for each of its agents."""
+
+    next_obs: np.ndarray
+    """The frames that the step really led to."""
+    obs: np.ndarray
+    """The frames to act on next: `next_obs`, but for the envs that were reset."""
+    reward: np.ndarray
+    flags: np.ndarray
+    """`[4, seats]`, in the order above."""
+    env_return: np.ndarray
+    """Where an episode has ended, the return beneath the spec's wrappers, or NaN. This array alone is used again."""
+    info: Columns
+    """The logged keys of `info`, with NaN for a seat that gave none."""
+    columns: Columns
+    """For memories. `idle`: the step meant nothing for this seat, and is marked as an episode that terminates at once.
+
+    `away`: nor will the next step of this episode. The others are `Spaces.goal_columns`.
+    """
+
+
+class Fault(NamedTuple):
+    env: int
+    field: str
+    """What went wrong: step, reset, observation, reward, info, action or action_mask."""
+    message: str
+
+
+class Setup(NamedTuple):
+    """How a pool's envs are made."""
+
+    kind: type["Adapter"]
+    make: Callable[..., Any]
+    options: EnvOptions
+    spaces: Spaces
+    width: int = 1
+    """How many envs each adapter steps."""
+    cut_at: int | None = None
+    """Where the episodes of an evaluation are cut. Such envs are never saved."""
+    compiled: bool = False
+    opponent: Opponent | None = None
+
+
+class Adapter:
+    """Steps one env object, which may stand for several envs. `reset` and `step` write into views of its pool's rows.
+
+    Whatever a method raises stops these envs alone.
+    """
+
+    awaits_opponent = False
+
+    def __init__(self, pool: "Pool", envs: slice) -> None:
+        self.pool, self.envs, self.options, self.spaces = pool, envs, pool.setup.options, pool.setup.spaces
+        self.rows = rows = slice(envs.start * self.spaces.agents, envs.stop * self.spaces.agents)
+        self.frames, self.last, self.reward = pool.frames[rows], pool.last[rows], pool.reward[rows]
+        self.flags, self.live, self.culprit = pool.flags[:, rows], pool.live[envs], envs.start
+        self.terminated, self.truncated, self.restarted, self.ended = self.flags
+
+    @staticmethod
+    def columns(spaces: Spaces) -> Sequence[tuple[str, tuple[int, ...], str]]:
+        """The name, shape and dtype of each entry of `pool.columns` that it fills."""
+        return ()
+
+    def reset(self, seeds: Sequence[int], statistics: State) -> None:
+        """Makes the env, with these statistics in its wrappers, and writes `frames`."""
+        raise NotImplementedError
+
+    def step(self, actions: np.ndarray) -> None:
+        """Writes `reward`, `flags` and `frames`. An env that ends puts its frame in `last`, and is reset."""
+        raise NotImplementedError
+
+    def save(self) -> list[Any]:
+        """An entry for each of its envs, as `capture` gives it."""
+        raise NotImplementedError
+
+    def load(self, saved: Sequence[Any]) -> bool:
+        """Stands in for `reset`, and finds in `frames` where the envs were. False if they had to start afresh."""
+        raise NotImplementedError
+
+    def statistics(self) -> State:
+        """Those of its wrappers."""
+        return {}
+
+    def close(self) -> None:
+        pass
+
+    def log(self, info: Mapping[str, Any], row: int = 0, count: int = 1) -> None:
+        """Reads the logged keys of the `info` of `count` of its rows."""
+        pool, start = self.pool, self.rows.start + row
+        for key in pool.keys:
+            if (key in info or "." in key) and (values := numbers_in(info, key, self.options, count)) is not None:
+                if key not in pool.info:
+                    pool.info[key] = np.full(len(pool.reward), math.nan)
+                pool.info[key][start : start + count] = values
+
+
+class Pool:
+    """Steps its adapters one after another. One with a fault is stopped and reported, and the others go on."""
+
+    def __init__(self, setup: Setup, count: int, mark: Marker = lambda env: None) -> None:
+        self.setup, self.mark, seats = setup, mark, count * setup.spaces.agents
+        self.live = np.ones(count, np.bool_)
+        """An env that is not live stands still: its steps bring no reward, and never end."""
+        self.faults: list[Fault] = []
+        self.progress: tuple[int, list[dict[str, float] | None] | None] = 0, None
+        """The frame, and in training the latest evaluation of each env's session."""
+        self.frames, self.last = (setup.spaces.observations.blank(seats) for _ in range(2))
+        self.reward, self.env_return = np.zeros(seats), np.full(seats, math.nan)
+        self.flags = np.zeros((4, seats), np.bool_)
+        self.ended, self.keys, self.info = self.flags[ENDED], keys_to_read(setup.options, setup.spaces.form), Columns()
+        self.columns = {name: np.zeros((seats, *shape), kind) for name, shape, kind in setup.kind.columns(setup.spaces)}
+        self.digests: dict[int, Any] = {}
+        """Of large attributes, which envs may share, while all are being made or saved."""
+        self.adapters = [setup.kind(self, slice(at, at + setup.width)) for at in range(0, count, setup.width)]
+
+    def reset(self, seeds: Sequence[int], statistics: Sequence[State]) -> np.ndarray:
+        """`statistics` has those of each env's wrappers."""
+        return self._start(lambda adapter: adapter.reset(seeds[adapter.envs], statistics[adapter.envs.start]))
+
+    def step(self, actions: np.ndarray) -> Step:
+        self.reward.fill(0)
+        self.flags.fill(False)
+        self.info = {}
+        if self.columns:
+            self.columns = {name: np.zeros_like(values) for name, values in self.columns.items()}
+        self._move(self.adapters, actions)
+        if self.setup.opponent:
+            self._let_opponents_move(1)
+        next_obs = obs = self.frames.copy()
+        if 1 in self.ended.tobytes():  # several times quicker than `any`
+            next_obs = np.where(self.ended[:, None], self.last, obs)
+        return Step(next_obs, obs, self.reward.copy(), self.flags.copy(), self.env_return, self.info, self.columns)
+
+    def save(self) -> list[Any]:
+        """An entry for each env."""
+        saved = {adapter: adapter.save() for adapter in self.adapters if adapter.live.any()}
+        self.digests.clear()
+        return [entry for adapter in self.adapters for entry in saved.get(adapter, [None] * self.setup.width)]
+
+    def load(self, saved: Sequence[Any], frames: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Puts the envs back. Returns the frames, and flags for the envs that had to start a new episode."""
+        self.frames[:], lost = frames, np.zeros(len(self.live), np.bool_)
+        return self._start(lambda adapter: lost[adapter.envs].fill(not adapter.load(saved[adapter.envs]))), lost
+
+    def statistics(self, wanted: np.ndarray) -> list[State]:
+        """Of the wrappers of the envs that are flagged."""
+        return [self.adapters[env // self.setup.width].statistics() for env in np.flatnonzero(wanted).tolist()]
+
+    def close(self) -> None:
+        for adapter in self.adapters:
+            self.mark(adapter.culprit)
+            with contextlib.suppress(Exception):
+                adapter.close()
+        self.mark(NOBODY)
+
+    def progress_of(self, env: int) -> Progress:
+        (frame, evaluations), options = self.progress, self.setup.options
+        return Progress(frame, options.max_frame, evaluations[env], True) if evaluations else Progress.final(options)
+
+    def _let_opponents_move(self, turn: int) -> None:
+        """In all games at once, until each is the learner's to move."""
+        while self.setup.opponent and (
+            waiting := [one for one in self.adapters if one.live[0] and one.awaits_opponent]
+        ):
+            self._move(waiting, self.setup.opponent(self.frames, self.progress[0], turn))
+            turn += 2
+
+    def _move(self, adapters: Sequence[Adapter], actions: np.ndarray) -> None:
+        live, mark = self.live.tobytes(), self.mark
+        for adapter in adapters:
+            if 1 in live[adapter.envs]:
+                mark(adapter.culprit)
+                try:
+                    adapter.step(actions[adapter.rows])
+                except (Exception, SystemExit) as error:
+                    self._stop(adapter, fault_of("step", error))
+        mark(NOBODY)
+
+    def _start(self, start: Callable[[Adapter], None]) -> np.ndarray:
+        for adapter in (adapter for adapter in self.adapters if adapter.live.any()):
+            self.mark(adapter.culprit)
+            try:
+                start(adapter)
+            except (Exception, SystemExit) as error:
+                self._stop(adapter, fault_of("reset", error))
+        self.mark(NOBODY)
+        self.digests.clear()
+        self._let_opponents_move(0)
+        return self.frames.copy()
+
+    def _stop(self, adapter: Adapter, fault: EnvFault) -> None:
+        envs = adapter.envs.start + np.flatnonzero(adapter.live)
+        self.faults += [Fault(env, fault.field, str(fault)) for env in envs.tolist()]
+        adapter.live[:] = False
