@@ -1,5 +1,6 @@
 """The attributes in which an env keeps state from one episode to the next, such as a counter or a random generator."""
 
+import contextlib
 import copy
 import pickle
 import sys
@@ -11,14 +12,15 @@ from enum import Enum
 from types import SimpleNamespace
 from typing import Any
 
+import cloudpickle
 import gymnasium as gym
 import numpy as np
 from torch import Tensor
 
-from lab.core.state import capture, declared, equal, has_state_dict, is_data, is_generator, restore
+from lab.core.state import capture, copied, declared, equal, has_state_dict, is_data, is_generator, restore
 
 LARGE = 2**16
-"""From these bytes on, a value is looked at only for a checkpoint. Arrays are quick to read, so may have 8 times that."""
+"""From these bytes on, a value is looked at only for a checkpoint. Arrays may have 8 times as many."""
 DEPTH, FEW = 4, 100
 """How many attributes deep a value may lie, and how many items a list or a dict on the way there may have."""
 Path = tuple[Any, ...]
@@ -64,7 +66,7 @@ class Attributes:
             changed = (path in self.large) == large and (len(path) == 1 or self._digest(path, value) != digest)
             if changed and (path in self.large) == large and (_has_state(value) or self._is_plain(value)):
                 how = "state" if _has_state(value) else "in place" if value is first else "new"
-                found.append((path, how, _cloned(capture(value))))
+                found.append((path, how, copied(capture(value))))
         return found
 
     def all_changes(self) -> list[Change]:
@@ -88,7 +90,7 @@ class Attributes:
         """Plain data is saved whole, but for a large dict or dataclass, which may hold a data set beside a counter."""
         if _has_state(part) or _held(part) is None:
             return False
-        return not self._is_plain(part) or (not isinstance(part, list | tuple) and _is_large(self._bytes(part)))
+        return not self._is_plain(part) or (not isinstance(part, list | tuple) and _is_large(_bytes(part)))
 
     def _members(self, owner: Any) -> Iterator[tuple[Any, Any]]:
         for key, part in list((_held(owner) or {}).items()):
@@ -113,22 +115,13 @@ class Attributes:
     def _digest(self, path: Path, value: Any) -> list[int]:
         """Also notes whether the value is large."""
         known = self.digests and self.digests.get(id(value))
-        parts = [] if known else self._bytes(value)
+        parts = [] if known else _bytes(value)
         digest = known[0] if known else list(map(zlib.crc32, parts))
         if len(path) > 1 and (known or _is_large(parts)):
             self.large.add(path)
             if self.digests is not None:
                 self.digests[id(value)] = digest, value
         return digest
-
-    def _bytes(self, value: Any) -> list[Any]:
-        """For comparing. Arrays are not copied."""
-        arrays: list[pickle.PickleBuffer] = []
-        try:
-            return [pickle.dumps(value, 5, buffer_callback=arrays.append), *(array.raw() for array in arrays)]
-        except Exception:  # as for a class that a function defines
-            can = _has_state(value) or self._is_plain(value)
-            return [pickle.dumps(_cloned(capture(value), Tensor.tolist) if can else None)]
 
     def _put(self, path: Path, how: str, saved: Any) -> bool:
         owner = self.objects.get(path[:-1], (None,))[0] if len(path) > 1 else self.owners
@@ -159,13 +152,15 @@ def _held(owner: Any) -> dict[Any, Any] | None:
     return None if standard and not isinstance(owner, SimpleNamespace) else getattr(owner, "__dict__", None)
 
 
+def _bytes(value: Any) -> list[Any]:
+    """For comparing: a pickle, then the arrays that it refers to, which are not copied."""
+    for dumps in (pickle.dumps, cloudpickle.dumps):  # the second is slower, and takes a function's own classes
+        with contextlib.suppress(Exception):
+            arrays: list[pickle.PickleBuffer] = []
+            own = dumps(value.state_dict() if has_state_dict(value) else value, 5, buffer_callback=arrays.append)
+            return [own, *(array.raw() for array in arrays)]
+    return [b""]
+
+
 def _is_large(parts: list[Any]) -> bool:
     return len(parts[0]) + sum(map(len, parts[1:])) // 8 > LARGE
-
-
-def _cloned(saved: Any, clone: Any = Tensor.clone) -> Any:
-    if isinstance(saved, dict):
-        return {key: _cloned(item, clone) for key, item in saved.items()}
-    if isinstance(saved, list | tuple):
-        return type(saved)(_cloned(item, clone) for item in saved)
-    return clone(saved) if isinstance(saved, Tensor) else saved

@@ -45,7 +45,6 @@ class EnvBatch(Stateful):
     """`[S, E]` seats, one for each env unless it has several agents. `step` acts on `obs` and `first`."""
 
     stored = "obs first steps scores began info late_pay"
-    listed = "copies"
 
     def __init__(
         self,
