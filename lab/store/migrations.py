@@ -20,9 +20,6 @@ def upgrade_checkpoint(state: State | None, spec: Spec, spaces: Spaces) -> State
         _agent_to_format_2(state["group"]["agent"], spec)
         for session in state["group"]["sessions"]:
             session["unlogged_env_return"] = math.nan if session["unlogged"][0] else 0.0
-        envs = state["group"]["envs"]
-        if envs["copies"] and not any(isinstance(copy[0], list) for copy in envs["copies"] if copy):  # no array env
-            envs["copies"] = [copy and (*copy, {}) for copy in envs["copies"]]
         state["format_version"] = 2
     if state and state["format_version"] == 2:
         _group_to_format_3(state["group"], spec, spaces)
@@ -37,6 +34,8 @@ def upgrade_policy(policy: dict[str, Any]) -> None:
     policy.setdefault("wrappers", {})
     policy.setdefault("attributes", {})
     policy.setdefault("endless", False)
+    if policy.get("spaces", {}).get("form") == "duel":
+        policy["spaces"]["form"] = "turn_based"
 
 
 def _group_to_format_3(group: State, spec: Spec, spaces: Spaces) -> None:
@@ -54,12 +53,39 @@ def _group_to_format_3(group: State, spec: Spec, spaces: Spaces) -> None:
     envs = group["envs"]
     for values in envs.get("info", {}).values():  # they were each copy's, and are now each seat's
         values[ARRAY] = values[ARRAY].unsqueeze(1).repeat(1, spaces.agents, 1)
-    # A vector env's copies had four parts like any other's, but a flag in second place.
-    envs["copies"] = [(*copy, {}) if copy and isinstance(copy[1], bool) else copy for copy in envs["copies"]]
+    old, width = envs["copies"], spec.env.num_envs
+    envs["copies"] = [saved and _env_to_format_3(old[at : at + width], spec) for at, saved in enumerate(old)]
     if overlap := group.get("overlap"):
         for index, (*fields, outputs, absent) in enumerate(overlap["steps"]):
             columns = {"outputs": outputs} if spec.algorithm.cls.reads_behaviour else {}
             overlap["steps"][index] = (*fields, columns | ({} if absent is None else {"idle": absent}))
+
+
+def _env_to_format_3(entries: list[Any], spec: Spec) -> Any:
+    """Of the first of these envs. Each had a tuple: of an array env, of a vector env's copy, or of an ordinary env."""
+    if isinstance(entries[0][0], list):
+        return *entries[0], []
+    seed, began, actions, present = (*entries[0], {})[:4]  # format 1 had nothing of the present
+    env = {"seed": seed, "statistics": {}, "progress": [], "small": [], "large": [], "snapshot": {}}
+    if isinstance(began, bool):  # a vector env had its flag, its `state_dict` and its global generators there
+        waiting = [own and own[1] for own in entries]
+        snapshot = {"attributes": [((0,), "state", actions)], "globals": present, "waiting": waiting}
+        return env | (
+            {"score": math.nan} if actions is None else {"snapshot": snapshot, "actions": {ARRAY: torch.zeros(0)}}
+        )
+
+    def changes(state: State) -> list[Any]:
+        found = state.get("generators", {}) | state.get("kept", {})
+        if "generator" in state:
+            found["0._np_random"] = state["generator"]
+        if "emulator" in state:  # it now belongs to the wrapper just above those of gymnasium.make
+            found[str(2 + bool(spec.env.time_limit and not spec.env.max_t))] = {"emulator": state["emulator"]}
+        return [((int(name.split(".")[0]), *name.split(".")[1:]), "state", value) for name, value in found.items()]
+
+    if began:
+        env["snapshot"] = {"attributes": changes(began), "globals": began.get("globals", {})}
+        env["progress"] = [present["progress"]] if "progress" in present else []
+    return env | {"actions": actions, "large": changes(present)} | {key: present[key] for key in {"score"} & {*present}}
 
 
 def _agent_to_format_3(agent: State, sessions: int, envs: int) -> None:
