@@ -1,5 +1,6 @@
 """Envs as people write them."""
 
+import itertools
 import multiprocessing
 import os
 import random
@@ -171,6 +172,15 @@ class SavedSteps(StepsSoFar):
 
     def load_state_dict(self, state):
         self.total = state["total"]
+
+
+class HiddenSteps(gym.RewardWrapper):
+    """Pays the number of steps that its process has taken in any env."""
+
+    taken = itertools.count()
+
+    def reward(self, reward):
+        return next(self.taken)
 
 
 class Weighed(gym.RewardWrapper):

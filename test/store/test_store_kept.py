@@ -180,6 +180,7 @@ class OwnModule(lab.OffPolicy):
     [
         ("OwnModule", "CartPole-v1", {}),
         ("DQN", "quirky_envs:Plain", {"env.wrappers": ["quirky_envs:SavedSteps"]}),
+        ("DQN", "quirky_envs:Plain", {"env.wrappers": ["quirky_envs:StepsSoFar"]}),
         ("DQN", "quirky_envs:OwnDice", {}),
         *(("DQN", "quirky_envs:Lottery", {"env.kwargs.source": source}) for source in ("numpy", "python", "torch")),
     ],
@@ -192,7 +193,7 @@ def test_state_of_the_users_own_comes_back(algorithm, env, changes, tmp_path, ca
 
 
 def test_state_that_cannot_come_back_draws_a_warning_even_if_only_rewards_show_it(tmp_path, capsys):
-    changes = QUIRKY | {"env.wrappers": ["quirky_envs:StepsSoFar"], "meta.log_frequency": 22}
+    changes = QUIRKY | {"env.wrappers": ["quirky_envs:HiddenSteps"], "meta.log_frequency": 22}
     lab.resume(lab.run(small_spec("DQN", "quirky_envs:Plain", changes), data_dir=tmp_path, callback=stop_at(120)).path)
     assert "did not repeat its episode" in capsys.readouterr().err
 
