@@ -20,7 +20,7 @@ from lab.agent import Agent
 from lab.core.processes import end_child, how_it_ended, torch_threads
 from lab.core.row_values import RowsDiffer
 from lab.env.components import ShippedComponents
-from lab.env.gym_copies import NOBODY
+from lab.env.pool import NOBODY
 from lab.experiment.session import GPU_FULL, after_mishap, run_worker, work
 from lab.spec.spec import Spec
 from lab.store.checkpoints import Checkpoints, checkpoint_frames, latest_group

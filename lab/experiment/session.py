@@ -22,9 +22,9 @@ from lab.core.processes import keep_freed_memory, quieten_stdout, torch_threads
 from lab.core.row_values import RowsDiffer
 from lab.core.state import State
 from lab.env.boundary import LATE_MASK
-from lab.env.carried import GLOBAL_GENERATORS, GlobalDraws, OwnGlobals
-from lab.env.gym_copies import NOBODY
+from lab.env.generators import GLOBAL_GENERATORS, GlobalDraws, OwnGlobals
 from lab.env.parallel import Helpers
+from lab.env.pool import NOBODY
 from lab.ops.schedules import crossed
 from lab.ops.streams import Purpose, derive_seed
 from lab.spaces.spaces import Spaces

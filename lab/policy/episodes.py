@@ -12,7 +12,7 @@ import torch
 from lab.core.errors import RunError, SpecError, describe_with_place
 from lab.env import boundary
 from lab.env.batch import EnvBatch
-from lab.env.carried import GLOBAL_GENERATORS, OwnGlobals
+from lab.env.generators import GLOBAL_GENERATORS, OwnGlobals
 from lab.env.make import form_of
 from lab.ops.streams import Purpose, env_seed
 from lab.policy.saved import SavedPolicy
@@ -103,7 +103,7 @@ def play(
 
     def require_no_fault() -> None:
         for fault in batch.take_faults().values():
-            env = rounds[fault.copy]
+            env = rounds[fault.env]
             episode = env.finished if fault.field != "reset" and not env.playing.length else env.playing
             raise RunError(
                 f"{saved.spec['env']['name']}, episode {episode.number}, step {episode.length}: {fault.message}"

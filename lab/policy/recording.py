@@ -56,7 +56,7 @@ class DatasetRecorder:
     """Iterate over `play`, and then write."""
 
     def __init__(self, saved: SavedPolicy) -> None:
-        if saved.spaces.form in ("team", "duel"):
+        if saved.spaces.form in ("team", "turn_based"):
             raise SpecError(f"{saved.source}: record needs an env of one agent, and this one has several.")
         self.saved, self.env = saved, _Taping(open_env(saved), saved)
         self.seeds: list[int] = []

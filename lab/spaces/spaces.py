@@ -22,7 +22,7 @@ class Spaces:
     """Whether it was seen to give a mask, obeyed or not."""
     global_generators: tuple[str, ...] = ()
     """Those of Python's, NumPy's and torch's that it was seen to draw from."""
-    form: Literal["single", "vector", "team", "duel"] = "single"
+    form: Literal["single", "vector", "team", "turn_based"] = "single"
     agents: int = 1
     """How many seats each copy of it has."""
     adapts: bool = False

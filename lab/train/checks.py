@@ -21,9 +21,9 @@ from lab.train import resources
 from lab.train.evaluation import spare_steps
 from lab.train.footprint import require_room
 from lab.train.idle import warn_of_idle_settings
+from lab.train.opponents import check_self_play
 from lab.train.overlap import check_overlap
 from lab.train.plan import Plan, find_room, make_plan, trial_cores
-from lab.train.rivals import check_self_play
 
 MAX_WORKERS, MAX_ENVS = 64, 2**20
 
@@ -78,7 +78,7 @@ def _examine(
         check_initial_weights(agent)
     if findings.has_gaps and not agent.algorithm.skips_absent:
         raise SpecError(f"agent.algorithm.name: {CANNOT_SKIP}")
-    if spaces.form == "duel":
+    if spaces.form == "turn_based":
         check_self_play(agent)
     if spec.meta.overlap:
         check_overlap(agent)

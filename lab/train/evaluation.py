@@ -9,8 +9,8 @@ import torch
 
 from lab.agent import Agent
 from lab.core.state import State
-from lab.env.base import Fault
 from lab.env.batch import EnvBatch
+from lab.env.pool import Fault
 from lab.ops.streams import Streams
 from lab.policy.scoring import ENDLESS, LONGEST, Pulse, Totals, add_to, greedy_episodes, means, most_steps
 from lab.spaces.spaces import Spaces

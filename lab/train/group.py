@@ -12,9 +12,9 @@ from pydash import get, pick
 from lab.agent import CPU, Agent
 from lab.core.rows import Part, regrouped
 from lab.core.state import State, Stateful, capture, copied, tensors_in
-from lab.env.base import Fault
 from lab.env.batch import EnvBatch
 from lab.env.parallel import Helpers
+from lab.env.pool import Fault
 from lab.ops.schedules import crossed
 from lab.ops.streams import Purpose, derive_seed, env_seed
 from lab.policy.scoring import Pulse, means
@@ -26,8 +26,8 @@ from lab.store.logs import Report
 from lab.store.trial_record import Failure, SessionState, Status
 from lab.train.evaluation import CUT, GOAL_EPISODES, USUAL_EPISODES, evaluate, training_misleads
 from lab.train.events import Event, Note, Standing
+from lab.train.opponents import Opponents
 from lab.train.overlap import Overlap
-from lab.train.rivals import Rivals
 from lab.train.session_record import Session
 
 UNSCORED = "Trial {trial}, session {session} has no score, since none of its last evaluation's episodes had {name}."
@@ -69,7 +69,7 @@ class SessionGroup(Stateful):
             compiled=compiled and device.type == "cpu",
             vectorised=not spaces.idles or self.agent.algorithm.skips_absent,
             on_policy=bool(self.spec.memory and self.spec.memory.cls.kind in ("rollout", "episodes")),
-            rival=self.rivals and (lambda *position: self.rivals(*position)),  # they are built anew with the agent
+            opponent=self.rivals and (lambda *position: self.rivals(*position)),  # they are built anew with the agent
         )
         self.changed: list[int] = []  # rows that have failed or may have reached the goal, and are yet to be reported
         self.elapsed, self.began, self.due = 0.0, time.perf_counter(), 0
@@ -88,7 +88,7 @@ class SessionGroup(Stateful):
             agent.compile()
         self.agent, self.clock = agents[0], agents[-1].algorithm
         self.overlap = Overlap(*agents) if self.spec.meta.overlap else None
-        self.rivals: Any = Rivals(agents[-1], self.seeds) if self.spaces.form == "duel" else None
+        self.rivals: Any = Opponents(agents[-1], self.seeds) if self.spaces.form == "turn_based" else None
         changes = (change.frame for spec in self.specs.values() for change in spec.meta.value_schedule)
         self.next_change = min((at for at in changes if at > frame), default=math.inf)
 
@@ -147,7 +147,7 @@ class SessionGroup(Stateful):
             self.overlap.step(envs)
         else:
             agent.observe(envs.step(agent.act(envs.obs, envs.first)), envs.columns)
-        if envs.copies.faults:
+        if envs.faults:
             self._fail(envs.take_faults())
         if envs.ended:
             self._count_episodes()
@@ -303,7 +303,7 @@ class SessionGroup(Stateful):
     def _evaluate(self, rows: list[int], episodes: int) -> Iterator[Event]:
         knew = any(session.endless for session in self.sessions)
         scores, name = self._play(rows, episodes), self.spec.meta.score.name
-        against = self._play(list(scores), episodes, rival=self.rivals) if self.rivals else scores
+        against = self._play(list(scores), episodes, opponent=self.rivals) if self.rivals else scores
         if not knew and any(session.endless for session in self.sessions):
             yield Note(CUT.format(env=self.spec.eval_env.name))
         for row in sorted(against):
@@ -316,19 +316,19 @@ class SessionGroup(Stateful):
             yield self._row(session, "eval", session.evaluation)
         self._share_evaluations()
 
-    def _play(self, rows: list[int], episodes: int, *purpose: int, rival: Any = None) -> dict[int, dict[str, float]]:
+    def _play(self, rows: list[int], episodes: int, *purpose: int, opponent: Any = None) -> dict[int, dict[str, float]]:
         """The mean of each column, for those of the rows that are running, and do not fail here."""
         if not (sessions := {row: self.sessions[row] for row in rows if self.sessions[row].running}):
             return {}
         seeds = [derive_seed(seed, self.frame, *purpose) for seed in self.seeds]
         statistics = [self.envs.statistics(row) if row in sessions else {} for row in range(len(seeds))]
-        make = partial(self._make_envs, self.spec.eval_env, rival=rival)
+        make = partial(self._make_envs, self.spec.eval_env, opponent=opponent)
         scores = evaluate(self.agent, make, sessions, seeds, statistics, episodes, self.pulse)
         self._fail(scores.faults, "evaluation env")
         return scores.means
 
     def _share_evaluations(self) -> None:
-        self.envs.copies.evaluations = [one.evaluation for one in self.sessions for _ in range(self.envs.width)]
+        self.envs.evaluations = [one.evaluation for one in self.sessions for _ in range(self.envs.width)]
 
     def _row(self, session: Session, kind: Any, values: dict[str, float]) -> Report:
         session.reported[kind] = self.frame
@@ -337,7 +337,7 @@ class SessionGroup(Stateful):
     def _fail(self, faults: dict[int, Fault], where: str = "env") -> None:
         for row, fault in faults.items():
             self._end_in_failure(
-                row, Failure(f"{self.spec.env.name}, {where} {fault.copy}: {fault.message}", fault.copy, fault.field)
+                row, Failure(f"{self.spec.env.name}, {where} {fault.env}: {fault.message}", fault.env, fault.field)
             )
 
     def _end_in_failure(self, row: int, failure: Failure) -> None:

@@ -18,7 +18,7 @@ import torch
 from lab.agent import Agent
 from lab.core.errors import RunError, SpecError, SpecWarning, blaming, describe_with_place
 from lab.core.processes import apart, torch_threads
-from lab.env.carried import GLOBAL_GENERATORS, OwnGlobals
+from lab.env.generators import GLOBAL_GENERATORS, OwnGlobals
 from lab.spaces.spaces import Spaces
 from lab.spec.spec import Spec
 from lab.train.group import SessionGroup

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lab.core import processes
-from lab.env.gym_copies import NOBODY
+from lab.env.pool import NOBODY
 from lab.train.events import Event, Reply
 from lab.train.job import Gauge, Job
 

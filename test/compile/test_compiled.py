@@ -10,9 +10,10 @@ from gymnasium.spaces import Box, Dict, MultiDiscrete
 
 import lab
 from lab.compile.assembly import Assembly
-from lab.env.array import ArrayCopies
+from lab.env.array import ArrayAdapter
 from lab.env.classic import Pendulum
 from lab.env.inspection import spaces_of
+from lab.env.pool import Pool, Setup
 from lab.spec.resolve import resolve
 from lab.train.checks import check
 from lab.train.group import SessionGroup
@@ -96,8 +97,8 @@ def test_a_compiled_session_learns_the_same_to_the_bit_alone_and_beside_a_diverg
 
 def copies_of(dynamics, compiled, name="Pendulum-v1"):
     spec = resolve(raw_spec("PPO", {"name": name, "max_t": 30}))
-    copies = ArrayCopies(dynamics, spec.env, spaces_of(spec), 5, compiled=compiled)
-    copies.reset(range(5))
+    copies = Pool(Setup(ArrayAdapter, lambda: dynamics, spec.env, spaces_of(spec), 5, compiled=compiled), 5)
+    copies.reset(range(5), [{}] * 5)
     return copies
 
 
@@ -110,9 +111,9 @@ def test_array_envs_compile_to_the_same_steps(name):
     for step in range(70):
         action = random.uniform(-1, 1, (5, 1)).astype(np.float32) if continuous else random.integers(2, size=5)
         pair[0].live[1] = pair[1].live[1] = step < 20
-        for ours, theirs in zip(*(copies.step(action)[:6] for copies in pair), strict=True):
+        for ours, theirs in zip(*(copies.step(action)[:4] for copies in pair), strict=True):
             np.testing.assert_allclose(ours, theirs, atol=1e-6)
-    assert pair[0].program and not pair[1].program
+    assert pair[0].adapters[0].program and not pair[1].adapters[0].program
 
 
 class Windy(Pendulum):

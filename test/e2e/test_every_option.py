@@ -220,9 +220,7 @@ def outcome(raw):
     assert not group.sessions[0].failure
     learned = weights(group)
     assert learned.isfinite().all(), raw
-    actions = [
-        np.array(getattr(copy.env.unwrapped, "received", [])).tolist() for copy in group.envs.copies.copies.values()
-    ]
+    actions = [np.array(getattr(copy.env.unwrapped, "received", [])).tolist() for copy in group.envs.pool.adapters]
     return (actions, group.sessions[0].recent, learned.tolist()), [
         str(one.message) for one in caught if one.category is SpecWarning
     ]

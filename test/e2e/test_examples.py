@@ -12,7 +12,7 @@ import torch
 from group_kit import advance, start, weights
 
 import lab
-from lab.env.array import ArrayCopies
+from lab.env.array import ArrayAdapter
 
 pytestmark = pytest.mark.slow
 
@@ -44,7 +44,7 @@ def test_the_example_parts_pass_the_probes_and_the_isolation_check():
 def test_the_example_array_env_gives_the_same_results_as_its_env():
     env = lab.load_spec(SPEC, "own_array_env", {"env.num_envs": 4})["env"]
     groups = [advance(start("A2C", env | {"array_env": array}), 100) for array in (True, False)]
-    assert [isinstance(group.envs.copies, ArrayCopies) for group in groups] == [True, False]
+    assert [isinstance(group.envs.pool.adapters[0], ArrayAdapter) for group in groups] == [True, False]
     assert groups[0].sessions[0].episodes > 4
     assert torch.equal(*map(weights, groups))
 

@@ -95,7 +95,7 @@ def weights(group):
 
 
 def gym_envs(group):
-    return [copy.env.unwrapped for copy in group.envs.copies.copies.values()]
+    return [copy.env.unwrapped for copy in group.envs.pool.adapters]
 
 
 def assert_close(actual, expected, tolerance=1e-5):

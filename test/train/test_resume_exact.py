@@ -12,7 +12,7 @@ from torch import nn
 import lab
 from lab.core import registry
 from lab.core.state import Stateful
-from lab.env.array import ArrayCopies
+from lab.env.array import ArrayAdapter
 from lab.env.inspection import spaces_of
 from lab.env.parallel import Helpers
 from lab.spec.resolve import resolve
@@ -128,7 +128,7 @@ def test_dropout_and_noise_while_acting_resume_exactly(tmp_path, monkeypatch):
 @pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1"])
 def test_array_envs_resume_exactly(env, tmp_path):
     spec = small_spec("PPO", env, {"env.num_envs": 8, "env.max_frame": 640})
-    assert isinstance(assert_resumes_exactly(spec, tmp_path, (8, 200, 464)).envs.copies, ArrayCopies)
+    assert isinstance(assert_resumes_exactly(spec, tmp_path, (8, 200, 464)).envs.pool.adapters[0], ArrayAdapter)
 
 
 @pytest.mark.parametrize(
