@@ -80,12 +80,12 @@ class ArrayAdapter(Adapter):
     """Its envs' whole state is an array, their generators, and the attributes of the `ArrayEnv`."""
 
     def reset(self, seeds: Sequence[int], statistics: State) -> None:
-        options, setup, count = self.options, self.pool.setup, len(seeds)
+        options, setup, count, self.seeds = self.options, self.pool.setup, len(seeds), seeds
         own_limit = gym.registry[options.name].max_episode_steps if options.name in gym.registry else None
         self.dynamics, self.limit = setup.make(), min(options.max_t or own_limit or 2**62, setup.cut_at or 2**62)
-        self.attributes = Attributes({} if setup.cut_at else {0: self.dynamics}, self.pool.digests)
         self.randoms = [np.random.default_rng(seed) for seed in seeds]  # as Gymnasium seeds its envs
         self.state = np.asfortranarray([self.dynamics.start(random) for random in self.randoms])
+        self.attributes = Attributes({} if setup.cut_at else {0: self.dynamics}, self.pool.digests)
         self.ages, self.info = np.zeros(count, np.int64), np.full((len(self.pool.keys), count), np.nan)
         self.arrays: tuple[np.ndarray, ...] = ()
         self.gives_info, self.culprit, self.fresh = False, NOBODY, self.frames.copy()
@@ -125,16 +125,16 @@ class ArrayAdapter(Adapter):
 
     def save(self) -> list[Any]:
         changes = self.attributes.all_changes()
-        rows = zip(self.state.tolist(), self.ages.tolist(), self.randoms, strict=True)
+        rows = zip(self.state.tolist(), self.ages.tolist(), self.randoms, self.seeds, strict=True)
         return [(*capture(row), changes) for row in rows]
 
     def load(self, saved: Sequence[Any]) -> bool:
         frames = self.frames.copy()
-        self.reset([0] * len(saved), {})
-        for index, (state, age, generator, _) in ((index, own) for index, own in enumerate(saved) if own):
+        self.reset([own[3] if own else 0 for own in saved], {})  # so that its attributes begin as they did
+        for index, (state, age, generator, *_) in ((index, own) for index, own in enumerate(saved) if own):
             self.state[index], self.ages[index] = state, age
             restore(self.randoms[index], generator)
-        self.attributes.load(next(filter(None, saved))[3])
+        self.attributes.load(next(filter(None, saved))[4])
         self.frames[:] = frames
         return True
 

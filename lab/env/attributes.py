@@ -90,7 +90,7 @@ class Attributes:
         """Plain data is saved whole, but for a large dict or dataclass, which may hold a data set beside a counter."""
         if _has_state(part) or _held(part) is None:
             return False
-        return not self._is_plain(part) or (not isinstance(part, list | tuple) and _is_large(_bytes(part)))
+        return not self._is_plain(part, alone=False) or (not isinstance(part, list | tuple) and _is_large(_bytes(part)))
 
     def _members(self, owner: Any) -> Iterator[tuple[Any, Any]]:
         for key, part in list((_held(owner) or {}).items()):
@@ -106,10 +106,12 @@ class Attributes:
                 if _has_state(value) or (plain and (known or long or self._is_plain(value))):
                     yield at, value
 
-    def _is_plain(self, value: Any) -> bool:
+    def _is_plain(self, value: Any, alone: bool = True) -> bool:
+        """An object that the env makes later counts too, if it holds nothing but plain data."""
         try:
-            return self.is_value(value)
-        except RecursionError:
+            flat = alone and not (callable(value) or isinstance(value, (*_CONTAINERS, tuple))) and _held(value)
+            return self.is_value(value) or bool(flat and self.is_value(flat))
+        except Exception:  # as of a list that holds itself
             return False
 
     def _digest(self, path: Path, value: Any) -> list[int]:
@@ -148,7 +150,7 @@ def _held(owner: Any) -> dict[Any, Any] | None:
     """Objects of the standard library stand for processes, files and the like, which a resume makes anew."""
     if isinstance(owner, dict | list | tuple):
         return None if len(owner) > FEW else owner if isinstance(owner, dict) else dict(enumerate(owner))
-    standard = type(owner).__module__.partition(".")[0] in sys.stdlib_module_names
+    standard = getattr(type(owner), "__module__", "builtins").partition(".")[0] in sys.stdlib_module_names
     return None if standard and not isinstance(owner, SimpleNamespace) else getattr(owner, "__dict__", None)
 
 

@@ -144,13 +144,12 @@ class EnvBatch(Stateful):
             self._require_finite(self.floats(obs), "observation", _NOT_FINITE)
             after = next_obs.reshape(before.shape)
             for env in flags[ENDED, ::seats].nonzero()[0].tolist():
-                totals = self.scores.item(env), self.steps - self.began.item(env), env_return.item(env * seats)
-                self.ended.append(Episode(*divmod(env, self.width), *totals, self.info.take(env)))
+                score, length = self.scores.item(env), self.steps - self.began.item(env)
+                own, logged = env_return.item(env * seats), self.info.take(env)
+                self.ended.append(Episode(env // self.width, env % self.width, score, length, own, logged))
                 self.scores[env], self.began[env] = 0, self.steps
-        flags = flags.reshape(4, *shape)
-        transition = Transition(
-            before, action, reward.reshape(shape), flags[TERMINATED], flags[TRUNCATED], after, first
-        )
+        flags, reward = flags.reshape(4, *shape), reward.reshape(shape)
+        transition = Transition(before, action, reward, flags[TERMINATED], flags[TRUNCATED], after, first)
         self.first = flags[RESTARTED]
         return self.late_pay.credited(transition, self.columns) if self.late_pay else transition
 

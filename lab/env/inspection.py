@@ -218,7 +218,7 @@ class _Tryout:
 
     def _see(self, observation: Any, info: dict[str, Any], thorough: bool) -> None:
         seats = zip(observation, info["infos"], strict=True) if self.team else [(observation, info)]
-        self.masks = [self._see_seat(*seat, thorough) for seat in seats]
+        self.masks = [self._see_seat(seen, told, thorough) for seen, told in seats]
 
     def _see_seat(self, observation: Any, info: dict[str, Any], thorough: bool) -> np.ndarray | None:
         """Returns its mask."""

@@ -132,7 +132,7 @@ def _serve(pipe: Connection, busy: Any, components: ShippedComponents) -> None:
             if slot is None:
                 pipe.send(draws.take())
             elif slot not in held:
-                held[slot] = Pool(*request, lambda index: setattr(busy, "value", index))
+                held[slot] = Pool(request[0], request[1], lambda index: setattr(busy, "value", index))
             else:
                 _send(pipe, _answer(held.pop(slot) if request[0] == "close" else held[slot], *request))
 

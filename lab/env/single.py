@@ -88,10 +88,8 @@ class Replayed(Adapter):
                 self.step(action)
         except Exception:  # an episode that has gone another way may forbid the action
             self.score = math.nan
-        self.to_tell = []
-        if (self.record, self.score) == (record, own.get("score", self.score)) and np.array_equal(
-            self.frames, expected
-        ):
+        self.to_tell, reached = [], self.record == record and self.score == own.get("score", self.score)
+        if reached and np.array_equal(self.frames, expected):
             self.attributes.load(own["large"])
             return True
         self.start_afresh(own)
@@ -122,7 +120,8 @@ class SingleAdapter(Replayed):
         env, layers = self.env, parts(self.env)
         self.core, self.frame, self.cut_at = env.unwrapped, self.frames[0], self.pool.setup.cut_at or math.inf
         self.tally = next((layer for layer in layers if isinstance(layer, OwnReturn)), None)
-        self.takes_int, self.paid = self.spaces.actions.kind == "Discrete", self.reward.data  # quicker than the array
+        self.takes_int, self.age = self.spaces.actions.kind == "Discrete", 0
+        self.paid: Any = self.reward.data  # quicker to write than the array
         self.goals = GoalTap(env) if self.spaces.goal_columns else None
         self.follows_progress = follows_progress(env, self.options)
         if self.spaces.form == "vector":

@@ -18,7 +18,7 @@ from lab.train.group import SessionGroup
 pytest.importorskip("pettingzoo")
 import stateful_envs
 
-HOLDERS = ("number", "counter", "set", "dataclass", "dict", "object", "objects", "array", "view")
+HOLDERS = ("number", "counter", "set", "dataclass", "dict", "object", "new_object", "objects", "array", "view")
 META = {"log_frequency": 1, "eval": {"episodes": 0}}
 LATE = SNAPSHOT_STEPS + 45
 

@@ -72,6 +72,11 @@ class Walk(gym.Env):
         self.loader.at += 1
         return self.loader.at - 1
 
+    def _by_new_object(self):
+        self.loader, before = Loader(), self.loader
+        self.loader.at = before.at + 1
+        return before.at
+
     def _by_objects(self):
         self.task = self.tasks[self._by_number() % 9]
         self.task.at += 1
@@ -175,11 +180,15 @@ lab.register("WalkArray")(type("WalkWithArrays", (Walk,), {}))
 
 @lab.register("WalkArray")
 class WalkArray(lab.ArrayEnv):
-    episodes = -1
+    """It counts in two digits, the last of which comes back to where it began."""
+
+    def __init__(self):
+        self.twos = self.ones = 0
 
     def start(self, random):
-        self.episodes += 1
-        return np.array([0.0, self.episodes])
+        episode = 2 * self.twos + self.ones
+        self.twos, self.ones = divmod(episode + 1, 2)
+        return np.array([0.0, episode])
 
     def advance(self, state, action, randoms):
         state[:, 0] += 1
