@@ -54,19 +54,20 @@ def _group_to_format_3(group: State, spec: Spec, spaces: Spaces) -> None:
     for values in envs.get("info", {}).values():  # they were each copy's, and are now each seat's
         values[ARRAY] = values[ARRAY].unsqueeze(1).repeat(1, spaces.agents, 1)
     old, width = envs["copies"], spec.env.num_envs
-    envs["copies"] = [saved and _env_to_format_3(old[at : at + width], spec) for at, saved in enumerate(old)]
+    envs["copies"] = [saved and _env_to_format_3(old[at : at + width]) for at, saved in enumerate(old)]
     if overlap := group.get("overlap"):
         for index, (*fields, outputs, absent) in enumerate(overlap["steps"]):
             columns = {"outputs": outputs} if spec.algorithm.cls.reads_behaviour else {}
             overlap["steps"][index] = (*fields, columns | ({} if absent is None else {"idle": absent}))
 
 
-def _env_to_format_3(entries: list[Any], spec: Spec) -> Any:
+def _env_to_format_3(entries: list[Any]) -> Any:
     """Of the first of these envs. Each had a tuple: of an array env, of a vector env's copy, or of an ordinary env."""
     if isinstance(entries[0][0], list):
-        return *entries[0], []
-    seed, began, actions, present = (*entries[0], {})[:4]  # format 1 had nothing of the present
-    env = {"seed": seed, "statistics": {}, "progress": [], "small": [], "large": [], "snapshot": {}}
+        return *entries[0], 0, []
+    seed, began, actions = entries[0][:3]
+    present = entries[0][3] if len(entries[0]) > 3 else {}  # format 1 had nothing of the present
+    env: State = {"seed": seed, "statistics": {}, "progress": [], "small": [], "large": [], "snapshot": {}}
     if isinstance(began, bool):  # a vector env had its flag, its `state_dict` and its global generators there
         waiting = [own and own[1] for own in entries]
         snapshot = {"attributes": [((0,), "state", actions)], "globals": present, "waiting": waiting}
@@ -78,8 +79,8 @@ def _env_to_format_3(entries: list[Any], spec: Spec) -> Any:
         found = state.get("generators", {}) | state.get("kept", {})
         if "generator" in state:
             found["0._np_random"] = state["generator"]
-        if "emulator" in state:  # it now belongs to the wrapper just above those of gymnasium.make
-            found[str(2 + bool(spec.env.time_limit and not spec.env.max_t))] = {"emulator": state["emulator"]}
+        if "emulator" in state:  # it now belongs to the wrapper just above that of gymnasium.make
+            found["2"] = {"emulator": state["emulator"]}
         return [((int(name.split(".")[0]), *name.split(".")[1:]), "state", value) for name, value in found.items()]
 
     if began:
