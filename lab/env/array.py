@@ -11,7 +11,7 @@ import numpy as np
 from lab.compile.arrays import compiled_on
 from lab.core import registry
 from lab.core.state import State, capture, restore
-from lab.env.attributes import Attributes
+from lab.env.attributes import EnvAttributes
 from lab.env.make import decoded
 from lab.env.pool import NOBODY, RESTARTED, TERMINATED, TRUNCATED, Adapter
 from lab.spaces.spaces import Spaces
@@ -70,7 +70,7 @@ def first_step(dynamics: ArrayEnv, spaces: Spaces) -> tuple[Any, ...]:
 
 def keeps_state(dynamics: ArrayEnv, spaces: Spaces) -> bool:
     """Whether it changes its own attributes. Sessions must not share such an object."""
-    attributes = Attributes({0: dynamics})
+    attributes = EnvAttributes({0: dynamics})
     with contextlib.suppress(Exception):  # its sessions will say what is wrong
         first_step(dynamics, spaces)
     return bool(attributes.all_changes())
@@ -85,7 +85,7 @@ class ArrayAdapter(Adapter):
         self.dynamics, self.limit = setup.make(), min(options.max_t or own_limit or 2**62, setup.cut_at or 2**62)
         self.randoms = [np.random.default_rng(seed) for seed in seeds]  # as Gymnasium seeds its envs
         self.state = np.asfortranarray([self.dynamics.start(random) for random in self.randoms])
-        self.attributes = Attributes({} if setup.cut_at else {0: self.dynamics}, self.pool.digests)
+        self.attributes = EnvAttributes({} if setup.cut_at else {0: self.dynamics}, self.pool.digests)
         self.ages, self.info = np.zeros(count, np.int64), np.full((len(self.pool.keys), count), np.nan)
         self.arrays: tuple[np.ndarray, ...] = ()
         self.gives_info, self.culprit, self.fresh = False, NOBODY, self.frames.copy()

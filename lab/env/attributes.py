@@ -29,7 +29,7 @@ Change = tuple[Path, str, Any]
 _CONTAINERS = (dict, list, set, deque)
 
 
-class Attributes:
+class EnvAttributes:
     """Finds the values in some objects that have changed since this was made, so constant data is never saved.
 
     An object with a `state_dict` is saved by that, and by the random generators in it.

@@ -13,7 +13,7 @@ from lab.env.games import LatePay, SelfPlayAdapter, TeamAdapter
 from lab.env.info import InfoLog
 from lab.env.make import make_env, make_vector
 from lab.env.parallel import Helpers, ParallelPool
-from lab.env.pool import ENDED, NOBODY, RESTARTED, TERMINATED, TRUNCATED, Fault, Marker, Opponent, Pool, Setup
+from lab.env.pool import ENDED, NOBODY, RESTARTED, TERMINATED, TRUNCATED, EnvSetup, Fault, Marker, Opponent, Pool
 from lab.env.single import SingleAdapter
 from lab.env.vector import VectorAdapter
 from lab.memory.base import Transition
@@ -65,7 +65,7 @@ class EnvBatch(Stateful):
         """`mark` is told the session whose env is about to run. `make` stands in for the spec's env."""
         self.spaces, self.shape, self.width = spaces, (sessions, width * spaces.agents), width
         count, made = sessions * width, make or partial(make_env, options, told=False)
-        setup = self.one_by_one = Setup(SingleAdapter, made, options, spaces, 1, cut_at, compiled, opponent)
+        setup = self.one_by_one = EnvSetup(SingleAdapter, made, options, spaces, 1, cut_at, compiled, opponent)
         bare = options.is_bare and not (options.time_limit or spaces.needs_single_copies)
         if spaces.form == "team" or opponent:
             setup = setup._replace(kind=SelfPlayAdapter if opponent else TeamAdapter)
@@ -112,6 +112,11 @@ class EnvBatch(Stateful):
     def faults(self) -> list[Fault]:
         """Those that are yet to be taken."""
         return self.pool.faults
+
+    @property
+    def programs(self) -> list[Any]:
+        """The compiled steps of array envs."""
+        return [adapter.program for adapter in getattr(self.pool, "adapters", ()) if adapter.program]
 
     def reset(self, seeds: Sequence[int], statistics: Sequence[State] = ()) -> None:
         """`statistics` has those that each session's wrappers start from."""

@@ -16,7 +16,7 @@ import torch
 from lab.core.processes import end_child, process_context, start_child
 from lab.env.components import ShippedComponents
 from lab.env.generators import GlobalDraws
-from lab.env.pool import NOBODY, Fault, Marker, Pool, Setup, Step
+from lab.env.pool import NOBODY, EnvSetup, Fault, Marker, Pool, Step
 
 WORTHWHILE_SECONDS = 600e-6
 """A vector step that is quicker than this loses more to messages between processes than it gains."""
@@ -55,7 +55,7 @@ class ParallelPool:
     The results and the saved state are those of one pool, so the split can differ from run to run.
     """
 
-    def __init__(self, setup: Setup, count: int, mark: Marker, helpers: Helpers) -> None:
+    def __init__(self, setup: EnvSetup, count: int, mark: Marker, helpers: Helpers) -> None:
         self.helpers, self.slot = helpers.members[: count - 1], next(helpers.slots)
         edges = [count * index // (len(self.helpers) + 1) for index in range(len(self.helpers) + 2)]
         self.shares = [slice(start, stop) for start, stop in itertools.pairwise(edges)]

@@ -52,7 +52,7 @@ class Fault(NamedTuple):
     message: str
 
 
-class Setup(NamedTuple):
+class EnvSetup(NamedTuple):
     """How a pool's envs are made."""
 
     kind: type["Adapter"]
@@ -74,6 +74,8 @@ class Adapter:
     """
 
     awaits_opponent = False
+    program: Any = None
+    """Its compiled step, if it has one."""
 
     def __init__(self, pool: "Pool", envs: slice) -> None:
         self.pool, self.envs, self.options, self.spaces = pool, envs, pool.setup.options, pool.setup.spaces
@@ -123,7 +125,7 @@ class Adapter:
 class Pool:
     """Steps its adapters one after another. One with a fault is stopped and reported, and the others go on."""
 
-    def __init__(self, setup: Setup, count: int, mark: Marker = lambda env: None) -> None:
+    def __init__(self, setup: EnvSetup, count: int, mark: Marker = lambda env: None) -> None:
         self.setup, self.mark, seats = setup, mark, count * setup.spaces.agents
         self.live = np.ones(count, np.bool_)
         """An env that is not live stands still: its steps bring no reward, and never end."""

@@ -8,7 +8,7 @@ import numpy as np
 
 from lab.core.state import State, capture, restore
 from lab.env import boundary
-from lab.env.attributes import Attributes
+from lab.env.attributes import EnvAttributes
 from lab.env.curriculum import Progress, follows_progress, tell
 from lab.env.generators import OwnGlobals
 from lab.env.goals import GoalTap
@@ -59,7 +59,7 @@ class Replayed(Adapter):
         # Seeded anew, since a constructor that seeds them would make every env the same.
         self.globals = OwnGlobals(self.spaces.global_generators, self.seed)
         layers = self.begin()
-        self.attributes = Attributes({} if self.pool.setup.cut_at else dict(enumerate(layers)), self.pool.digests)
+        self.attributes = EnvAttributes({} if self.pool.setup.cut_at else dict(enumerate(layers)), self.pool.digests)
 
     def take_snapshot(self, **more: Any) -> None:
         with boundary.calling("saving its state"):

@@ -11,14 +11,14 @@ import numpy as np
 from torch import Tensor
 
 from lab.core.state import State
-from lab.env.attributes import Attributes
+from lab.env.attributes import EnvAttributes
 from lab.env.boundary import EnvFault
 from lab.env.layers import has, stacks
 from lab.spaces.spaces import Spaces
 from lab.spec.env_options import EnvOptions
 
 
-class _Numbers(Attributes):
+class _Numbers(EnvAttributes):
     def looks_into(self, part: Any) -> bool:
         return super().looks_into(part) and not callable(getattr(part, "step", None))
 

@@ -225,7 +225,7 @@ def test_what_cannot_work_is_refused(algorithm, env, message):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["dict", "parts", "one copy of a vector env", "team", "turn_based"])
+@pytest.mark.parametrize("kind", ["dict", "parts", "one copy of a vector env", "team", "turn-based"])
 def test_each_kind_trains_plays_and_exports(kind, tmp_path, monkeypatch, capsys):
     from lab.cli import main
 
