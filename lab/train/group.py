@@ -235,7 +235,7 @@ class SessionGroup(Stateful):
         if self.overlap:
             self.overlap.wait()
         agents = [self.agent, *([self.overlap.collector] if self.overlap else [])]
-        for compiled in (*(agent.updater.compiler for agent in agents), getattr(self.envs.copies, "program", None)):
+        for compiled in (*(agent.updater.compiler for agent in agents), *self.envs.programs):
             if compiled:
                 compiled.verify()
 

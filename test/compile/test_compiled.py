@@ -13,7 +13,7 @@ from lab.compile.assembly import Assembly
 from lab.env.array import ArrayAdapter
 from lab.env.classic import Pendulum
 from lab.env.inspection import spaces_of
-from lab.env.pool import Pool, Setup
+from lab.env.pool import EnvSetup, Pool
 from lab.spec.resolve import resolve
 from lab.train.checks import check
 from lab.train.group import SessionGroup
@@ -97,7 +97,7 @@ def test_a_compiled_session_learns_the_same_to_the_bit_alone_and_beside_a_diverg
 
 def copies_of(dynamics, compiled, name="Pendulum-v1"):
     spec = resolve(raw_spec("PPO", {"name": name, "max_t": 30}))
-    copies = Pool(Setup(ArrayAdapter, lambda: dynamics, spec.env, spaces_of(spec), 5, compiled=compiled), 5)
+    copies = Pool(EnvSetup(ArrayAdapter, lambda: dynamics, spec.env, spaces_of(spec), 5, compiled=compiled), 5)
     copies.reset(range(5), [{}] * 5)
     return copies
 
