@@ -42,7 +42,7 @@ FAULTS = {
     "evaluation reset": (cue("raise_error", 1, call="reset", evaluation_at=200), 200, 1, "reset", "evaluation env 1"),
     "last evaluation NaN": (cue("nan_reward", 2, evaluation_at=240), 240, 1, "reward", "evaluation env 1: the reward"),
     "loss diverges": (cue("huge_reward", 5), None, None, "q_loss", "training diverged: q_loss is"),
-    "process exits": (cue("exit_process", 45), 128, None, "process", f"exited with status 9 {IN_ENV}"),
+    "process exits": (cue("exit_process", 45), 88, None, "process", f"exited with status 9 {IN_ENV}"),
     "exit at the start": (cue("exit_process", 1, call="reset"), 0, None, "process", f"status 9 {IN_ENV}"),
     "exit in evaluation": (cue("exit_process", 2, evaluation_at=100), 100, None, "process", f"status 9 {IN_ENV}"),
     "sys.exit": (cue("call_exit", 45), 90, 1, "step", "step raised SystemExit: 3 (troubled_env.py"),
