@@ -13,7 +13,7 @@ from lab.core import registry
 from lab.core.state import State, capture, restore
 from lab.env.attributes import EnvAttributes
 from lab.env.make import decoded
-from lab.env.pool import NOBODY, RESTARTED, TERMINATED, TRUNCATED, Adapter
+from lab.env.pool import RESTARTED, TERMINATED, TRUNCATED, Adapter
 from lab.spaces.spaces import Spaces
 from lab.spec.env_options import EnvOptions
 
@@ -88,7 +88,7 @@ class ArrayAdapter(Adapter):
         self.attributes = EnvAttributes({} if setup.cut_at else {0: self.dynamics}, self.pool.digests)
         self.ages, self.info = np.zeros(count, np.int64), np.full((len(self.pool.keys), count), np.nan)
         self.arrays: tuple[np.ndarray, ...] = ()
-        self.gives_info, self.culprit, self.fresh = False, NOBODY, self.frames.copy()
+        self.gives_info, self.fresh = False, self.frames.copy()
         self._write(self.dynamics, self.state, self.frames)
 
     def step(self, actions: np.ndarray) -> None:
@@ -101,8 +101,8 @@ class ArrayAdapter(Adapter):
             self._advance(self.dynamics, *self.arrays, randoms=self.randoms, all_live=bool(self.live.all()))
         if self.gives_info:
             self.log(dict(zip(self.pool.keys, self.info, strict=True)), 0, len(actions))
-        if over := self.ended.nonzero()[0].tolist():
-            for index in over:
+        if 1 in self.ended.tobytes():
+            for index in self.ended.nonzero()[0].tolist():
                 self.state[index], self.ages[index] = self.dynamics.start(self.randoms[index]), 0
             self.last[:] = self.frames
             self._write(self.dynamics, self.state, self.fresh)

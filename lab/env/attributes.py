@@ -17,7 +17,7 @@ import gymnasium as gym
 import numpy as np
 from torch import Tensor
 
-from lab.core.state import capture, copied, declared, equal, has_state_dict, is_data, is_generator, restore
+from lab.core.state import SCALARS, capture, copied, declared, equal, has_state_dict, is_data, is_generator, restore
 
 LARGE = 2**16
 """From these bytes on, a value is looked at only for a checkpoint. Arrays may have 8 times as many."""
@@ -93,8 +93,9 @@ class EnvAttributes:
         return not self._is_plain(part, alone=False) or (not isinstance(part, list | tuple) and _is_large(_bytes(part)))
 
     def _members(self, owner: Any) -> Iterator[tuple[Any, Any]]:
+        unsaved = declared(type(owner), "unsaved")
         for key, part in list((_held(owner) or {}).items()):
-            if isinstance(key, str | int) and id(part) not in self.seen and key not in declared(type(owner), "unsaved"):
+            if isinstance(key, (str, int)) and id(part) not in self.seen and key not in unsaved:
                 yield key, part
 
     def _values(self) -> Iterator[tuple[Path, Any]]:
@@ -102,6 +103,8 @@ class EnvAttributes:
             yield from [(path, owner)] * has_state_dict(owner)
             for key, value in self._members(owner):
                 known = self.first.get(at := (*path, key), (None,))[0] is value
+                if known and at in self.first and type(value) in SCALARS:
+                    continue  # the usual case
                 long = isinstance(value, _CONTAINERS) and len(value) > FEW  # looked through only once it has changed
                 if _has_state(value) or (plain and (known or long or self._is_plain(value))):
                     yield at, value

@@ -65,7 +65,7 @@ class EnvBatch(Stateful):
         """`mark` is told the session whose env is about to run. `make` stands in for the spec's env."""
         self.spaces, self.shape, self.width = spaces, (sessions, width * spaces.agents), width
         count, made = sessions * width, make or partial(make_env, options, told=False)
-        setup = self.one_by_one = EnvSetup(SingleAdapter, made, options, spaces, 1, cut_at, compiled, opponent)
+        setup = usual = EnvSetup(SingleAdapter, made, options, spaces, 1, cut_at, compiled, opponent)
         bare = options.is_bare and not (options.time_limit or spaces.needs_single_copies)
         if spaces.form == "team" or opponent:
             setup = setup._replace(kind=SelfPlayAdapter if opponent else TeamAdapter)
@@ -81,8 +81,9 @@ class EnvBatch(Stateful):
         self.pool: Any
         if helpers and count > 1 and setup.kind is SingleAdapter:
             self.pool = ParallelPool(setup, count, mark_env, helpers)
-        else:
-            self.pool = Pool(setup, count, mark_env)
+        else:  # no one session is to blame if an array env takes the process down
+            self.pool = Pool(setup, count) if setup.kind is ArrayAdapter else Pool(setup, count, mark_env)
+        self.one_by_one = partial(Pool, usual, count, mark_env)
         self.evaluations: list[dict[str, float] | None] | None = None
         """In training, the latest evaluation of each env's session."""
         self.info, self.floats = InfoLog(options, spaces, count), spaces.observations.floats
@@ -179,7 +180,7 @@ class EnvBatch(Stateful):
         """Stop the envs that are not wanted before calling this. Those that cannot be put back start a new episode."""
         super().load_state_dict({name: value for name, value in state.items() if name != "copies"})
         if self.pool.setup.kind is ArrayAdapter and any(isinstance(own, dict) for own in state["copies"]):
-            live, self.pool = self.pool.live, Pool(self.one_by_one, len(self.scores), self.pool.mark)
+            live, self.pool = self.pool.live, self.one_by_one()
             self.pool.live[:] = live  # it goes on as it began: release 1.0 stepped one or two envs by themselves
         self.pool.progress = self.steps * self.width, self.evaluations
         frames, lost = self.pool.load(state["copies"], self.obs.reshape(math.prod(self.shape), -1))

@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import gymnasium as gym
@@ -20,12 +20,16 @@ class MaskReader:
     One named `action_mask` may mean something else, so it counts only if it fits the actions.
     """
 
-    unsaved = ("env", "source", "looked")
+    unsaved = ("env", "source", "looked", "actions")
 
     def __init__(self, env: Any, space: gym.Space[Any], obeyed: bool, batch: tuple[int, ...] = ()) -> None:
         """`batch` has the width of a vector env."""
         self.env, self.space, self.batch, self.looked = env, space, batch, not obeyed
         self.source: Callable[[Any], Any] | None = None
+
+    @cached_property
+    def actions(self) -> Actions:
+        return Actions.of(self.space)
 
     def added(self, info: dict[str, Any], agent: Any = None) -> dict[str, Any]:
         """`info` with the mask, which in a game is this agent's."""
@@ -33,7 +37,7 @@ class MaskReader:
             self.source, self.looked = self._find(KEYS[1]), True
             with contextlib.suppress(Exception):
                 if not self.source and (source := self._find(KEYS[0])) and (mask := source(agent)) is not None:
-                    mask_flags(Actions.of(self.space), mask, self.batch)
+                    mask_flags(self.actions, mask, self.batch)
                     self.source = source
         return {**info, KEYS[0]: self.source(agent)} if self.source and mask_in(info) is None else info
 
@@ -56,7 +60,7 @@ class MaskReader:
         names = list(getattr(self.env, "possible_agents", None) or self.env.agents)
         if isinstance(mask, Mapping) and mask.keys() & set(names):
             return mask.get(agent)
-        if isinstance(mask, np.ndarray | list) and len(mask) and np.shape(mask[0]) == (Actions.of(self.space).size,):
+        if isinstance(mask, np.ndarray | list) and len(mask) and np.shape(mask[0]) == (self.actions.size,):
             return mask[(names if len(mask) == len(names) else self.env.agents).index(agent)]
         return mask
 

@@ -81,7 +81,7 @@ class Adapter:
         self.pool, self.envs, self.options, self.spaces = pool, envs, pool.setup.options, pool.setup.spaces
         self.rows = rows = slice(envs.start * self.spaces.agents, envs.stop * self.spaces.agents)
         self.frames, self.last, self.reward = pool.frames[rows], pool.last[rows], pool.reward[rows]
-        self.flags, self.live, self.culprit = pool.flags[:, rows], pool.live[envs], envs.start
+        self.flags, self.live = pool.flags[:, rows], pool.live[envs]
         self.terminated, self.truncated, self.restarted, self.ended = self.flags
 
     @staticmethod
@@ -176,7 +176,7 @@ class Pool:
 
     def close(self) -> None:
         for adapter in self.adapters:
-            self.mark(adapter.culprit)
+            self.mark(adapter.envs.start)
             with contextlib.suppress(Exception):
                 adapter.close()
         self.mark(NOBODY)
@@ -197,7 +197,7 @@ class Pool:
         live, mark = self.live.tobytes(), self.mark
         for adapter in adapters:
             if 1 in live[adapter.envs]:
-                mark(adapter.culprit)
+                mark(adapter.envs.start)
                 try:
                     adapter.step(actions[adapter.rows])
                 except (Exception, SystemExit) as error:
@@ -206,7 +206,7 @@ class Pool:
 
     def _start(self, start: Callable[[Adapter], None]) -> np.ndarray:
         for adapter in (adapter for adapter in self.adapters if adapter.live.any()):
-            self.mark(adapter.culprit)
+            self.mark(adapter.envs.start)
             try:
                 start(adapter)
             except (Exception, SystemExit) as error:

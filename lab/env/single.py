@@ -120,7 +120,7 @@ class SingleAdapter(Replayed):
         env, layers = self.env, parts(self.env)
         self.core, self.frame, self.cut_at = env.unwrapped, self.frames[0], self.pool.setup.cut_at or math.inf
         self.tally = next((layer for layer in layers if isinstance(layer, OwnReturn)), None)
-        self.takes_int, self.age = self.spaces.actions.kind == "Discrete", 0
+        self.takes_int, self.age = self.spaces.actions.kind == "Discrete" and self.spaces.form != "team", 0
         self.paid: Any = self.reward.data  # quicker to write than the array
         self.goals = GoalTap(env) if self.spaces.goal_columns else None
         self.follows_progress = follows_progress(env, self.options)
@@ -134,11 +134,12 @@ class SingleAdapter(Replayed):
 
     def step(self, actions: np.ndarray) -> None:
         self.record += actions.tobytes()
+        action = actions.item() if self.takes_int else self.given(actions)
         if self.spaces.global_generators:
             with self.globals:
-                observation, reward, terminated, truncated, info = boundary.step(self.env, self.given(actions))
+                observation, reward, terminated, truncated, info = boundary.step(self.env, action)
         else:
-            observation, reward, terminated, truncated, info = boundary.step(self.env, self.given(actions))
+            observation, reward, terminated, truncated, info = boundary.step(self.env, action)
         self.show(observation, info)
         self.recorded, self.age, self.score = self.recorded + 1, self.age + 1, self.score + reward
         if self.report(reward, terminated, truncated or self.age >= self.cut_at, info):
@@ -146,7 +147,7 @@ class SingleAdapter(Replayed):
 
     def given(self, actions: np.ndarray) -> Any:
         """As the env takes them."""
-        return actions.item() if self.takes_int else self.spaces.actions.nested(self.spaces.actions.each(actions)[0])
+        return self.spaces.actions.nested(self.spaces.actions.each(actions)[0])
 
     def show(self, observation: Any, info: dict[str, Any]) -> None:
         boundary.write(self.spaces, observation, self.mask(info) if info else None, self.frame)
