@@ -4,6 +4,7 @@ import difflib
 import os
 import sysconfig
 import traceback
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -33,13 +34,18 @@ class Interrupted(KeyboardInterrupt):
         self.path = path
 
 
-def suggest(word: object, known: Iterable[str]) -> str:
-    """The end of a message about an unknown name: the nearest known one, or the choices."""
+def warn(source: str, text: str) -> None:
+    """A `SpecWarning` about the spec that came from `source`."""
+    warnings.warn(f"{source}: {text}", SpecWarning, stacklevel=2)
+
+
+def suggest(word: object, known: Iterable[str], otherwise: str = "") -> str:
+    """The end of a message about an unknown name: the nearest known one, or else `otherwise` or the choices."""
     by_case = {name.lower(): name for name in known}
     if close := difflib.get_close_matches(str(word).lower()[:100], by_case, n=1):
         return f"Did you mean {by_case[close[0]]!r}?"
-    if not by_case:
-        return "Remove it."
+    if otherwise or not by_case:
+        return otherwise or "Remove it."
     names = sorted(by_case.values())
     return f"Choose from: {', '.join(names[:30])}{', ...' if len(names) > 30 else '.'}"
 
