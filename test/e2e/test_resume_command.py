@@ -206,7 +206,7 @@ def test_a_failed_session_shows_above_the_progress_bar_and_in_every_summary(star
     wait_for(lambda: shows("\x1b[?25h"))  # the cursor is back
     assert command.status() == 1
     os.close(screen)
-    assert b"session 1 failed at frame 108" in shown
+    assert b"session 1 failed at frame 68" in shown
     assert "1 of 3 sessions failed" in command.out
     assert command.out.splitlines()[-1] == str(command.run)
     assert next(csv.DictReader((command.run / "summary.csv").read_text().splitlines()))["failed_sessions"] == "1"
