@@ -59,6 +59,10 @@ def start_run(
     with logging_to_stderr(), ExitStack() as stack:
         fill, specs = _prepare(spec, mode, None, callback, ray_address, stack)
         entries = _demos_entry(specs) | ({"derived": spec.derived_paths} if mode in ("search", "study") else {})
+        if starts := {one.meta.init_from for one in specs if one.meta.init_from}:
+            from lab.train.warm_start import weights_hash
+
+            entries["init_from"] = {source: weights_hash(source) for source in starts}
         path = given_folder(run_dir) if run_dir else new_folder(Path(data_dir or "data").expanduser(), spec.name)
         folder = RunFolder.create(spec, mode, path, specs, **entries)
         with folder.writing():
