@@ -9,7 +9,7 @@ from typing import Any
 
 from lab.core import processes
 from lab.env.components import ShippedComponents
-from lab.env.gym_copies import NOBODY
+from lab.env.pool import NOBODY
 from lab.spaces.spaces import Spaces
 from lab.store.trial_record import SessionState
 from lab.train.hogwild import SharedModel

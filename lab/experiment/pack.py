@@ -21,7 +21,7 @@ from lab.compile.toolchain import kernels
 from lab.core.processes import end_child, how_it_ended, start_child, torch_threads
 from lab.core.row_values import RowsDiffer
 from lab.env.components import ShippedComponents
-from lab.env.gym_copies import NOBODY
+from lab.env.pool import NOBODY
 from lab.experiment.job import Job, Segment, WorkerHandle
 from lab.experiment.session import GPU_FULL, after_mishap, run_worker, work
 from lab.spec.spec import Spec

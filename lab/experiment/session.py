@@ -21,9 +21,9 @@ from lab.compile.checking import Stale
 from lab.core.errors import describe, describe_with_place
 from lab.core.processes import keep_freed_memory, quieten_stdout, torch_threads
 from lab.env.boundary import LATE_MASK
-from lab.env.carried import GLOBAL_GENERATORS, GlobalDraws, OwnGlobals
-from lab.env.gym_copies import NOBODY
+from lab.env.generators import GLOBAL_GENERATORS, GlobalDraws, OwnGlobals
 from lab.env.parallel import Helpers
+from lab.env.pool import NOBODY
 from lab.experiment.job import Gauge, Job
 from lab.ops.schedules import crossed
 from lab.ops.streams import Purpose, derive_seed

@@ -18,9 +18,9 @@ from lab.spec.spec import Spec
 from lab.train import resources
 from lab.train.evaluation import spare_steps
 from lab.train.footprint import require_room
+from lab.train.opponents import check_self_play
 from lab.train.overlap import check_overlap
 from lab.train.plan import Plan, find_room, make_plan
-from lab.train.rivals import check_self_play
 from lab.train.unused import warn_of_unused_settings
 
 MAX_WORKERS, MAX_ENVS = 64, 2**20
@@ -77,7 +77,7 @@ def _check_agent(spec: Spec, findings: Findings, resuming: bool) -> Agent:
         check_initial_weights(agent)
     if findings.has_gaps and not agent.algorithm.skips_absent:
         raise SpecError(f"agent.algorithm.name: {CANNOT_SKIP}")
-    if spaces.form == "duel":
+    if spaces.form == "turn_based":
         check_self_play(agent)
     if spec.meta.overlap:
         check_overlap(agent)
