@@ -83,6 +83,7 @@ class Stateful:
 
     def note_settings(self) -> None:
         """Call it once built. A number that never changes is then not saved, so that it follows a changed spec."""
+        _class.cache_clear()  # a notebook may have defined its classes anew
         self._built = {name: value for name, value in self.saved_attributes().items() if type(value) in SCALARS}
 
 
@@ -307,6 +308,7 @@ def fill(thing: Any, state: State) -> Any:
     return thing
 
 
+@cache
 def _class(name: str) -> type:
     """One that the program has defined already: nothing is imported, and no constructor runs on saved values."""
     module, _, title = name.partition(":")
