@@ -204,8 +204,11 @@ class Ring(Stateful):
         """With an entry for each session, which holds views, so that no replay is copied."""
         sessions = []
         for row in range(self.setup.sessions):
-            columns = {name: values[: self.time + 1, row] for name, values in self.by_step.items()} if self.time else {}
-            finals = self.finals[columns["final"][columns["final"] > 0] if columns else slice(0)]
+            columns, finals = {}, self.finals[:0]
+            if self.time:  # or else none is allocated
+                columns = {name: values[: self.time + 1, row] for name, values in self.by_step.items()}
+                final = columns["final"]
+                columns["final"], finals = final > 0, self.finals[final[final > 0]]
             sessions.append({"columns": columns, "finals": finals, "capacity": self.capacity})
         return {"time": self.time, "sessions": capture(sessions)}
 

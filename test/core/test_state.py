@@ -134,7 +134,9 @@ def test_what_cannot_be_saved_is_refused_before_training(tmp_path):
             super().__init__(options, setup)
             self.tally = Tally(seen=[itertools.count()])
 
-    with pytest.raises(lab.SpecError, match=r"Hiding\.tally\.seen holds a count.*unsaved = \('tally',\) to Hiding"):
+    with pytest.raises(
+        lab.SpecError, match=r"Hiding\.tally\.seen holds a value of type count.*unsaved = \('tally',\) to Hiding"
+    ):
         lab.run(small_spec("Hiding"), data_dir=tmp_path)
     assert list(tmp_path.iterdir()) == []
     lab.register(type("Hiding", (Hiding,), {"unsaved": ("tally",)}))

@@ -185,7 +185,7 @@ def test_an_env_that_does_not_repeat_starts_a_new_episode_and_the_old_one_is_tru
     assert not group.envs.scores.any()
     group.step()
     ring = group.agent.algorithm.memory.ring
-    assert ring.columns["truncated"][ring.step_rows(2)].all()
+    assert ring.at("truncated", 2).all()
 
 
 def test_a_checkpoint_of_other_nets_is_refused():
@@ -209,8 +209,8 @@ def test_a_components_own_attributes_come_back():
     assert fresh.total.tolist() == [0.5, 0.5]
 
 
-def test_a_list_that_could_not_be_saved_is_named_on_resuming():
+def test_a_list_that_cannot_be_saved_is_refused_by_name():
     used = Notebook()
     used.steps.append(object())
-    with pytest.warns(UserWarning, match=r"Notebook\.steps .* starts afresh"):
-        Notebook().load_state_dict(used.state_dict())
+    with pytest.raises(lab.SpecError, match=r"Notebook\.steps holds a value of type object, which a checkpoint cannot"):
+        used.state_dict()
