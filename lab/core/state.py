@@ -52,9 +52,9 @@ class Unsavable(SpecError):
     def __str__(self) -> str:
         kind, owner, path = self.args
         return (
-            f"{'.'.join((owner, *path))} holds a value of type {kind}, which a checkpoint cannot. Keep numbers, text, arrays, "
-            "tensors and containers of those, or give their owner state_dict and load_state_dict. If a resume may "
-            f"build it afresh, add unsaved = {path[:1]} to {owner}."
+            f"{'.'.join((owner, *path))} holds a value of type {kind}, which a checkpoint cannot. Keep numbers, text, "
+            "arrays, tensors and containers of those, or give their owner state_dict and load_state_dict. If a resume "
+            f"may build it afresh, add unsaved = {path[:1]} to {owner}."
         )
 
 
