@@ -61,7 +61,7 @@ def _shared_buffers(steps: Sequence[Instruction], rows: int, private: Collection
 
     def stays_in_its_row(view: View, core: Sequence[tuple[int, int]]) -> bool:
         axes = (*zip((view.shape[0] // rows, *view.shape[1:]), view.strides, strict=True), *core)
-        end = (view.offset + sum((size - 1) * stride for size, stride in axes) + 1) * view.dtype.itemsize
+        end = (view.offset + sum((size - 1) * max(0, stride) for size, stride in axes) + 1) * view.dtype.itemsize
         return end <= _row_bytes(view, rows) and _row_bytes(view, rows) * rows == view.buffer.nbytes
 
     while True:

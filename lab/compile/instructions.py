@@ -33,10 +33,10 @@ class Tape:
         self.steps: list[Instruction] = []
 
     def term(self, value: "Term | float") -> "Term":
-        if isinstance(value, Term):
-            return value
-        constant = torch.tensor(value, dtype=self.dtype)
-        return Term(self, View.of(constant, Buffer(constant.nbytes, constant.untyped_storage())))
+        return value if isinstance(value, Term) else self.constant(torch.tensor(value, dtype=self.dtype))
+
+    def constant(self, values: torch.Tensor) -> "Term":
+        return Term(self, View.of(values, Buffer(values.nbytes, values.untyped_storage())))
 
     def map(self, function: str, *values: "Term | float", out: View | None = None) -> "Term":
         if self.dtype is torch.int64 and function not in INTEGER_FUNCTIONS:

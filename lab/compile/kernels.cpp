@@ -8,7 +8,7 @@ enum Kind { MAP, FOLD, PLACE, PRODUCT, GATHER, SCATTER };
 enum Type { FLOAT32, FLOAT64, INT64, INT32, UINT8, BOOL };
 enum Function {
   COPY, ADD, SUB, MUL, MIN, MAX, ABS, LT, LE, EQ, NE, WHERE, ADD_PRODUCT, GATE,
-  DIV, LERP, SQRT, EXP, LOG, LOG1P, TANH, TANH_SLOPE, FLOOR, ROUND, SIN, COS, ERF, POW, FMOD
+  DIV, LERP, SQRT, EXP, LOG, LOG1P, TANH, TANH_SLOPE, FLOOR, ROUND, SIN, COS, ERF, NORMAL_CDF, POW, FMOD
 };
 
 // A step is this header, the sizes of its loops, then its operands with the result first. Strides are in bytes.
@@ -74,6 +74,7 @@ template <class T, Type TYPE> static void apply(Int function, Int count, T *resu
     }
   if constexpr (TYPE == FLOAT32) switch (function) {
     VECTORS(EXP, exp_of(a)); VECTORS(LOG, log_of(a)); VECTORS(LOG1P, log1p_of(a)); VECTORS(TANH, tanh_of(a));
+    VECTORS(NORMAL_CDF, normal_cdf_of(a));
     case SQRT:
       for (; out < end; out++, x += dx) {
         V a = *x;
@@ -90,6 +91,7 @@ template <class T, Type TYPE> static void apply(Int function, Int count, T *resu
     NUMBERS(LOG1P, __builtin_log1p(a)); NUMBERS(TANH, __builtin_tanh(a)); NUMBERS(ERF, __builtin_erf(a));
     NUMBERS(FLOOR, __builtin_floor(a)); NUMBERS(ROUND, __builtin_nearbyint(a));
     NUMBERS(SIN, __builtin_sin(a)); NUMBERS(COS, __builtin_cos(a));
+    NUMBERS(NORMAL_CDF, __builtin_erfc(a * -0.7071067811865476) / 2);
     NUMBERS(POW, __builtin_pow(a, b)); NUMBERS(FMOD, __builtin_fmod(a, b));
   }
 }

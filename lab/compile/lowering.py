@@ -2,19 +2,28 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any
 
 import torch
 
 from lab.compile.instructions import TYPES, Instruction, Tape, Term
-from lab.compile.recording import Call, found_in, mapped
+from lab.compile.recording import Call, decomposed, found_in, mapped
 from lab.compile.views import View
 
 Axes = Sequence[int] | int | None
 
 
-def lowered(call: Call) -> Sequence[Instruction | Call]:
-    name = call.operation.overloadpacket.__name__.removesuffix("_")
+def lowered(call: Call, within: tuple[Any, ...] = ()) -> Sequence[Instruction | Call]:
+    """By a formula, or else by torch's own account of it in simpler operations, if all of those can be native."""
+    if (items := _by_formula(call)) == [call] and call.operation not in within and (parts := decomposed(call)):
+        steps = [step for part in parts for step in lowered(part, (*within, call.operation))]
+        return items if any(isinstance(step, Call) for step in steps) else steps
+    return items
+
+
+def _by_formula(call: Call) -> Sequence[Instruction | Call]:
+    name = call.operation.overloadpacket.__name__.removesuffix("_") if call.operation.namespace == "aten" else ""
     results = [view for view in call.results if view]
     if (results and not any(math.prod(view.shape) for view in results)) or "empty" in name.split("_"):
         return []
@@ -27,7 +36,9 @@ def lowered(call: Call) -> Sequence[Instruction | Call]:
     tape = Tape(_computed_in(views, results, (*call.arguments, *keywords.values())))
     arguments, keywords = mapped((call.arguments, keywords), View, lambda view: Term(tape, view))
     try:
-        if name in IN_PARTS:
+        if name and not views and name not in FORMULAS:  # such as arange
+            tape.map("copy", tape.constant(call.operation(*call.arguments, **call.keywords)), out=results[0])
+        elif name in IN_PARTS:
             IN_PARTS[name](tape, results[0], *arguments, **keywords)
         else:
             values = FORMULAS[name](*arguments, **keywords)
@@ -99,6 +110,11 @@ def _floor_divide(x: Term, divisor: Term | float) -> Term:
 def _mean(x: Term, axes: Axes = None, keepdim: bool = False) -> Term:
     total = x.fold("add", axes)
     return total / (math.prod(x.shape) // math.prod(total.shape))
+
+
+def _variance(x: Term, axes: Axes = None, correction: float | None = None, keepdim: bool = False) -> Term:
+    squares = _power(x - _mean(x, axes), 2).fold("add", axes)
+    return squares / max(0, math.prod(x.shape) // math.prod(squares.shape) - (1 if correction is None else correction))
 
 
 def _norm(x: Term, order: float = 2, axes: Axes = None, keepdim: bool = False) -> Term:
@@ -182,7 +198,12 @@ def _elu_slope(grad: Term, alpha: float, scale: float, input_scale: float, is_re
 
 def _gelu(x: Term, approximate: str = "none") -> Term:
     _require(approximate == "none")
-    return x * 0.5 * (1 + (x * math.sqrt(0.5))("erf"))
+    return x * x("normal_cdf")
+
+
+def _gelu_slope(grad: Term, x: Term, approximate: str = "none") -> Term:
+    _require(approximate == "none")
+    return grad * x("normal_cdf")("add_product", (x * x * -0.5)("exp"), x * (2 * math.pi) ** -0.5)
 
 
 def _silu_slope(grad: Term, x: Term) -> Term:
@@ -208,6 +229,10 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "reciprocal": lambda x: 1 / x,
     "rsqrt": lambda x: 1 / x("sqrt"),
     "pow": _power,
+    "expm1": lambda x: (x * 0.5)("tanh") * (x("exp") + 1),
+    "flip": lambda x, axes: Term(
+        x.tape, reduce(lambda view, a: view.narrow(a, x.shape[a] - 1, x.shape[a], -1), axes, x.view)
+    ),
     "round": lambda x: x("round"),
     "ceil": lambda x: -(-x)("floor"),
     "remainder": _remainder,
@@ -236,10 +261,12 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "elu": _elu,
     "elu_backward": _elu_slope,
     "gelu": _gelu,
+    "gelu_backward": _gelu_slope,
     "softplus": lambda x, beta=1, limit=20: (x * beta)("le", limit)("where", (x * beta)("exp")("log1p") / beta, x),
     "softplus_backward": lambda grad, x, beta, limit: (x * beta)("le", limit)("where", grad * _sigmoid(x * beta), grad),
     "sum": lambda x, axes=None, keepdim=False: x.fold("add", axes),
     "mean": _mean,
+    "var": _variance,
     "linalg_vector_norm": _norm,
     "amax": lambda x, axes=None, keepdim=False: x.fold("max", axes),
     "amin": lambda x, axes=None, keepdim=False: x.fold("min", axes),
@@ -303,10 +330,25 @@ def _gather(tape: Tape, out: View, x: Term, axis: int, index: Term, sparse_grad:
     tape.along("gather", "copy", axis, out, x.view, index.view)
 
 
-def _index_select(tape: Tape, out: View, x: Term, axis: int, index: Term) -> None:
-    _require(len(index.shape) == 1 and x.shape)
-    strides = tuple(index.view.strides[0] * (own == axis % len(x.shape)) for own in range(len(x.shape)))
-    _gather(tape, out, x, axis, Term(tape, index.view._replace(shape=out.shape, strides=strides)))
+def _spread(index: Term, axis: int, shape: tuple[int, ...]) -> Term:
+    """A list of places along one axis, as gather and scatter take it."""
+    _require(len(index.shape) == 1 and shape)
+    strides = tuple(index.view.strides[0] * (own == axis % len(shape)) for own in range(len(shape)))
+    return Term(index.tape, index.view._replace(shape=shape, strides=strides))
+
+
+def _index(tape: Tape, out: View, x: Term, lists: Sequence[Any], source: Any = None, accumulate: bool = False) -> None:
+    """`x[:, places]`, or with a `source`, an assignment to that."""
+    *before, places = lists
+    _require(not any(before) and places and places.view.dtype is torch.int64)
+    axis, whole = len(before), Tape(torch.int64)
+    places = whole.map("add_product", places, whole.map("lt", places, 0), x.shape[axis])
+    tape.steps += whole.steps
+    places = _spread(places, axis, shape := (*x.shape[:axis], *places.shape, *x.shape[axis + 1 :]))
+    if source is None:
+        return _gather(tape, out, x, axis, places)
+    _require(len(source.shape) <= len(shape))
+    _scatter("add" if accumulate else "copy")(tape, out, x, axis, places, Term(tape, source.view.expand(shape)))
 
 
 def _scatter(function: str) -> Callable[..., None]:
@@ -334,7 +376,8 @@ IN_PARTS: dict[str, Callable[..., None]] = {
     "slice_backward": _slice_slope,
     "select_backward": _select_slope,
     "gather": _gather,
-    "index_select": _index_select,
+    "index_select": lambda tape, out, x, axis, index: _gather(tape, out, x, axis, _spread(index, axis, out.shape)),
+    **dict.fromkeys(("index", "index_put"), _index),
     "scatter": _scatter("copy"),
     "scatter_add": _scatter("add"),
 }

@@ -33,6 +33,9 @@ class Program:
             raise Untraceable(f"it takes or gives tensors of {odd.pop()}")
         self.forms = list(map(_form, self.outputs))
         items = [item for call in recording.calls for item in lowered(call)]
+        self.left_to_torch = sorted(
+            {item.operation.overloadpacket.__name__ for item in items if isinstance(item, Call)}
+        )
         work = sum(math.prod((*item.operands[0].shape, *item.core)) for item in items if isinstance(item, Instruction))
         self.kernels = holding_python(kernels()) if work < BRIEF else kernels()
         # torch needs its tensors to stay in one place, so the inputs that it reads are copied there.

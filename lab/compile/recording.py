@@ -1,6 +1,7 @@
 """Records the tensor operations of one call of a function, those of its backward pass included."""
 
 import ctypes
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -8,6 +9,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
+from torch._decomp import decomposition_table
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -62,15 +64,17 @@ def found_in(value: Any, kind: type) -> list[Any]:
     return found
 
 
-class Recorder(TorchDispatchMode):
+class DispatchMode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or torch imports it, which takes longer than all the rest
+
+
+class Recorder(DispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.recording = Recording()
         self.buffers: WeakKeyDictionary[torch.UntypedStorage, Buffer] = WeakKeyDictionary()
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # or torch imports it, which takes longer than all the rest
 
     def given(self, values: Tensor) -> Tensor:
         """Marks a contiguous tensor with a storage of its own as the next input."""
@@ -88,6 +92,9 @@ class Recorder(TorchDispatchMode):
         if operation is aten.lift_fresh.default:  # a constant, which the function may go on to change
             operation = aten.clone.default
         kwargs, tags = kwargs or {}, operation.tags
+        if operation.namespace == "prims":  # of a decomposition; each is written in the usual operations too
+            with self:
+                return operation.impl_aten(*args, **kwargs)
         if operation.is_view or operation is aten._unsafe_view.default or torch.Tag.inplace_view in tags:
             return self._viewed(operation, args, kwargs)
         if torch.Tag.nondeterministic_seeded in tags:
@@ -120,6 +127,26 @@ class Recorder(TorchDispatchMode):
         if self.buffers[storage].nbytes != storage.nbytes():
             raise Untraceable("it resizes a tensor")
         return View.of(values, self.buffers[storage])
+
+
+def decomposed(call: Call) -> list[Call]:
+    """The same in simpler operations, where torch's table has them. Large tensors are better left to its kernels."""
+    views = found_in(call, View)
+    if call.operation not in decomposition_table or any(math.prod(view.shape[1:]) > 2**20 for view in views):
+        return []
+    recorder, memory = Recorder(), {view.buffer: torch.UntypedStorage(view.buffer.nbytes).fill_(0) for view in views}
+    recorder.buffers.update({storage: buffer for buffer, storage in memory.items()})
+    _, arguments, keywords, results = mapped(call, View, lambda view: view.tensor(memory[view.buffer]))
+    try:
+        with recorder, torch.no_grad():
+            found = decomposition_table[call.operation](*arguments, **keywords)
+            for out, values in zip(results, found if isinstance(found, list | tuple) else (found,), strict=True):
+                if out is not None and out is not values and out.numel():
+                    out.copy_(values)
+    except Exception:  # it does not cover these arguments
+        return []
+    calls, most = recorder.recording.calls, 16 * max(math.prod(view.shape) for view in views)
+    return [] if any(math.prod(view.shape) > most for view in found_in(calls, View)) else calls  # as cumsum's squares
 
 
 class _TensorsStayTensors(TorchFunctionMode):

@@ -78,6 +78,14 @@ INLINE Floats tanh_of(Floats x) {
   return (Floats)((Bits)(less_one / (less_one + 2)) | sign);
 }
 
+// Abramowitz and Stegun, 26.2.17, which is within 8e-8.
+INLINE Floats normal_cdf_of(Floats x) {
+  const Floats t = 1 / (1 + 0.2316419f * (x < 0.f ? -x : x));
+  const Floats series = 0.319381530f + t * (-0.356563782f + t * (1.781477937f + t * (-1.821255978f + t * 1.330274429f)));
+  const Floats tail = 0.3989422804f * exp_of(-0.5f * x * x) * t * series;
+  return x < 0.f ? tail : 1 - tail;
+}
+
 // Writes x as 2^n m with m near 1, where ln m = 2 artanh((m - 1) / (m + 1)).
 INLINE Floats log_of(Floats x) {
   const Bits tiny = x < 1.2e-38f, bits = (Bits)(tiny ? x * 16777216.f : x), n = (bits - (Bits)all(0.70710678f)) >> 23;

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from lab.core.errors import SpecError
 from lab.core.options import Count
 from lab.core.registry import register
-from lab.net import patches
 from lab.net.base import ACTIVATIONS, Inputs, Net
+from lab.net.forms import is_large
 from lab.net.mlp import NormOptions, Widths, dense_layers
 from lab.net.renorm import BatchRenorm1d
 
@@ -51,16 +51,15 @@ class ImageEncoder(nn.Module):
             )
             self.towers.append(tower)
             self.size += size
-        images = [math.prod(part) for part in inputs.parts if len(part) in (2, 3)]
-        self.is_small_and_plain = max(images) <= patches.LARGEST and not (batch_norm and len(rows) > 1)
 
     def forward(self, x: Tensor) -> Tensor:
         leading = x.shape[: -len(self.inputs.step_shape)]
         features = []
         for tower, part, piece in zip(self.towers, self.inputs.parts, self.inputs.split(x), strict=True):
             if len(part) in (2, 3):
-                # Convolutions are fastest with the channels last in memory, and stacking is the fastest way there.
-                piece = tower(torch.stack(piece.reshape(-1, *_as_image(part)).unbind(1), -1).permute(0, 3, 1, 2))
+                piece = piece.reshape(-1, *_as_image(part))
+                # oneDNN is fastest with the channels last in memory, and stacking is the fastest way there.
+                piece = tower(torch.stack(piece.unbind(1), -1).movedim(-1, 1) if is_large(_as_image(part)) else piece)
             features.append(piece.reshape(*leading, -1))
         return torch.cat(features, -1) if len(features) > 1 else features[0]
 

@@ -1,13 +1,13 @@
 """Heads: what a net's last linear layer is read as."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
-from typing import Literal
+from collections.abc import Collection, Sequence
+from itertools import zip_longest
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
-from lab.net.base import Broadcast
 from lab.ops.distributions import FORBIDDEN
 from lab.spaces.actions import Actions
 
@@ -42,7 +42,7 @@ class Head(nn.Module):
         return value + advantage - advantage.mean(-len(self.shape), keepdim=True)
 
 
-class GaussianHead(Head, Broadcast):
+class GaussianHead(Head):
     """Any `logits` and the means from the net, then log standard deviations that are learned apart from it."""
 
     def __init__(self, size: int, log_std: float, logits: int = 0) -> None:
@@ -75,25 +75,20 @@ def named_head(name: HeadName, actions: Actions, dueling: bool, log_std: float |
     return Head(takes_action=True) if name == "q" else Head(actions.size)
 
 
-class HeadReader:
+def read_heads(
+    heads: Collection[Head], outputs: Tensor, forbidden: Tensor | None, forms: Sequence[Any] = ()
+) -> list[Tensor]:
     """Parts the last linear layer's outputs among the heads, and rules out forbidden actions.
 
-    `forwards` are the heads' own, or their forms for all sessions at once.
+    A head's entry in `forms`, if it has one, is called in its place.
     """
-
-    def __init__(self, heads: Iterable[Head], forwards: Sequence[Callable[[Tensor], Tensor]]) -> None:
-        self.sizes, self.masked = zip(*((head.size, head.per_action) for head in heads), strict=True)
-        self.forwards = forwards
-
-    def __call__(self, outputs: Tensor, forbidden: Tensor | None) -> list[Tensor]:
-        results = []
-        parts = outputs.split(list(self.sizes), -1) if len(self.sizes) > 1 else (outputs,)
-        for forward, masked, part in zip(self.forwards, self.masked, parts, strict=True):
-            part = forward(part)
-            if masked and forbidden is not None:
-                ruled_out = forbidden
-                if others := part.shape[forbidden.dim() - 1] - forbidden.shape[-1]:  # an action's continuous parts
-                    ruled_out = torch.cat([forbidden, forbidden.new_zeros(*forbidden.shape[:-1], others)], -1)
-                part = part.masked_fill(ruled_out[(..., *[None] * (part.dim() - forbidden.dim()))], FORBIDDEN)
-            results.append(part)
-        return results
+    results, parts = [], outputs.split([head.size for head in heads], -1) if len(heads) > 1 else (outputs,)
+    for head, part, form in zip_longest(heads, parts, forms):
+        part = (form or head.forward)(part)
+        if head.per_action and forbidden is not None:
+            ruled_out = forbidden
+            if others := part.shape[forbidden.dim() - 1] - forbidden.shape[-1]:  # an action's continuous parts
+                ruled_out = torch.cat([forbidden, forbidden.new_zeros(*forbidden.shape[:-1], others)], -1)
+            part = part.masked_fill(ruled_out[(..., *[None] * (part.dim() - forbidden.dim()))], FORBIDDEN)
+        results.append(part)
+    return results

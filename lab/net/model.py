@@ -6,13 +6,12 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from lab.net.base import ACTIVATIONS, Broadcast, Inputs
-from lab.net.heads import Head, HeadReader, StateDependentHead
-from lab.net.recurrent import Recurrence, RecurrentCell
+from lab.net.base import ACTIVATIONS, Inputs
+from lab.net.heads import Head, StateDependentHead, read_heads
 from lab.net.sde import StateDependentOutput
 
 
-class Zeros(Broadcast):
+class Zeros(nn.Module):
     """Stands in for the layers of an algorithm that has no net."""
 
     def __init__(self, size: int) -> None:
@@ -29,7 +28,11 @@ class Model(nn.Module):
     ) -> None:
         super().__init__()
         self.body = nn.Sequential() if body is None else body
-        self.state_size = sum(layer.state_size for layer in layers_of(self.body) if isinstance(layer, Recurrence))
+        self.input_shape = inputs.shape
+        self.state_size = sum(getattr(layer, "recurrent_state_size", 0) for layer in layers_of(self.body))
+        for part in self.body.modules():
+            if isinstance(part, nn.TransformerEncoder):
+                part.register_forward_pre_hook(_spare_the_mask, with_kwargs=True)
         x, state = torch.zeros(2, *inputs.shape), torch.zeros(2, self.state_size)
         with torch.no_grad():
             features, _ = run_layers(list(layers_of(self.body.eval())), x, state, torch.ones(2, dtype=torch.bool))
@@ -47,7 +50,7 @@ class Model(nn.Module):
         self, x: Tensor, forbidden: Tensor | None = None, state: Tensor | None = None, first: Tensor | None = None
     ) -> tuple[list[Tensor], Tensor | None]:
         outputs, state = run_layers(self.layers(), x, state, first)
-        return HeadReader(heads := list(self.heads.values()), heads)(outputs, forbidden), state
+        return read_heads(self.heads.values(), outputs, forbidden), state
 
     @torch.no_grad()
     def initialize(self, init_fn: str | None, activation: str, head_gains: Sequence[float | None]) -> None:
@@ -60,13 +63,14 @@ class Model(nn.Module):
                 else {"gain": nn.init.calculate_gain(nonlinearity)}
             )
             for module in (*self.body.modules(), self.output):
-                if isinstance(module, nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d | RecurrentCell):
+                cell = getattr(module, "transposed_weights", False)
+                if cell or isinstance(module, nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d):
                     for name, values in module.named_parameters(recurse=False):
                         if not values.requires_grad:  # frozen weights were put there on purpose
                             continue
                         if name.startswith("bias"):
                             values.zero_()
-                        elif isinstance(module, RecurrentCell):
+                        elif cell:
                             getattr(nn.init, init_fn)(values.T)
                         else:
                             getattr(nn.init, init_fn)(values, **gain)
@@ -83,7 +87,7 @@ class Model(nn.Module):
             head.size = 2 * head.size + linear.in_features
 
     def wrap_hidden(self, wrap: Callable[[nn.Linear], nn.Module]) -> int:
-        """Replaces those linear layers of the body that run for all sessions at once. Returns how many."""
+        """Replaces the linear layers that the body lists as an `nn.Sequential`. Returns how many."""
         linear = {layer for layer in layers_of(self.body) if type(layer) is nn.Linear and layer.bias is not None}
         for parent in list(self.body.modules()):
             for name, child in list(parent.named_children()):
@@ -92,13 +96,14 @@ class Model(nn.Module):
         return len(linear)
 
 
-def layers_of(module: nn.Module) -> Iterator[nn.Module]:
-    """A module as a flat run of layers. Only a `Sequential` that keeps its own `forward` is opened.
+def _spare_the_mask(_: nn.Module, args: Any, kwargs: Any) -> Any:
+    """Without this hint torch reads the mask's values to see if it is causal. It applies the mask either way."""
+    return args, kwargs if len(args) > 3 else {"is_causal": False} | kwargs
 
-    One with a recurrent module of torch's stays whole, since that hands a tuple to the layer after it.
-    """
-    recurrent = any(isinstance(part, nn.RNNBase) for part in module.modules())
-    if isinstance(module, nn.Sequential) and type(module).forward is nn.Sequential.forward and not recurrent:
+
+def layers_of(module: nn.Module) -> Iterator[nn.Module]:
+    """A module as a flat run of layers. Only a `Sequential` that keeps its own `forward` is opened."""
+    if isinstance(module, nn.Sequential) and type(module).forward is nn.Sequential.forward:
         for child in module:
             yield from layers_of(child)
     else:
@@ -108,8 +113,9 @@ def layers_of(module: nn.Module) -> Iterator[nn.Module]:
 def run_layers(
     layers: Sequence[Callable[..., Any]], x: Tensor, state: Tensor | None, first: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
+    """A layer with a `recurrent_state_size` is also given the state and the episodes' starts, and returns the state."""
     for layer in layers:
-        if type(layer) is Recurrence:
+        if hasattr(layer, "recurrent_state_size"):
             x, state = layer(x, state, first)
         else:
             x = layer(x)

@@ -1,4 +1,4 @@
-"""Recurrent bodies. The cells are written out so that one loop over time serves all sessions."""
+"""Recurrent bodies, whose state can start again in the middle of a sequence."""
 
 import math
 from typing import Annotated, Literal, Self
@@ -6,19 +6,23 @@ from typing import Annotated, Literal, Self
 import torch
 from pydantic import BeforeValidator, model_validator
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from lab.core.options import count_up_to, key_error, match_name
 from lab.core.registry import register
-from lab.net.base import Broadcast, Inputs, Net
+from lab.net.base import Inputs, Net
 from lab.net.conv import ConvRows, ImageEncoder
+from lab.net.forms import cell_step
 from lab.net.mlp import LayerOptions, Width, Widths, dense_layers
 from lab.net.renorm import BatchRenorm1d
 
 _GATES = {"GRU": 3, "LSTM": 4, "RNN": 1}
 
 
-class RecurrentCell(Broadcast):
+class RecurrentCell(nn.Module):
     """The equations of torch's GRU, LSTM and RNN cells. The output is the first `width` entries of the state."""
+
+    transposed_weights = True
 
     def __init__(self, kind: str, size: int, width: int) -> None:
         super().__init__()
@@ -30,30 +34,19 @@ class RecurrentCell(Broadcast):
             for shape in ((size, gates), (width, gates), (gates,), (gates,))
         )
 
-    def project(self, x: Tensor) -> Tensor:
-        """The input's share of the gates, which can be worked out for all steps at once."""
-        return x @ self.weight_input + self.bias_input
-
-    def forward(self, projected: Tensor, state: Tensor) -> Tensor:
-        width = self.width
-        hidden = state[..., :width] @ self.weight_hidden + self.bias_hidden
-        if self.kind == "RNN":
-            return (projected + hidden).tanh()
-        if self.kind == "GRU":
-            reset, keep = (projected + hidden)[..., : 2 * width].sigmoid().chunk(2, -1)
-            candidate = torch.addcmul(projected[..., 2 * width :], reset, hidden[..., 2 * width :]).tanh()
-            return candidate + keep * (state - candidate)
-        admit, keep, candidate, emit = (projected + hidden).chunk(4, -1)
-        memory = keep.sigmoid() * state[..., width:] + admit.sigmoid() * candidate.tanh()
-        return torch.cat([emit.sigmoid() * memory.tanh(), memory], -1)
-
     def scan(self, x: Tensor, state: Tensor, first: Tensor | None = None) -> Tensor:
         """The state after each step of `x` [..., N, T, D]. A step flagged in `first` [..., N, T] starts from zero."""
-        states = []
-        for step, projected in enumerate(self.project(x.flatten(-3, -2)).unflatten(-2, x.shape[-3:-1]).unbind(-2)):
-            state = self(projected, state if first is None else state.masked_fill(first[..., step, None], 0))
-            states.append(state)
-        return torch.stack(states, -2)
+        outputs, cells, (output, kept) = [], [], (state[..., : self.width], state[..., -self.width :])
+        for step, projected in enumerate(F.linear(x, self.weight_input.T, self.bias_input).unbind(-2)):
+            if first is not None:
+                output = output.masked_fill(first[..., step, None], 0)
+                kept = kept.masked_fill(first[..., step, None], 0) if self.kind == "LSTM" else output
+            hidden = F.linear(output, self.weight_hidden.T, self.bias_hidden)
+            output, kept = cell_step(self.kind, projected, hidden, kept)
+            outputs.append(output)
+            cells.append(kept)
+        states = torch.stack(outputs, -2)
+        return torch.cat([states, torch.stack(cells, -2)], -1) if self.kind == "LSTM" else states
 
 
 class RecurrentOptions(LayerOptions):
@@ -81,7 +74,7 @@ class RecurrentOptions(LayerOptions):
         return self
 
 
-class _Cells(Broadcast):
+class _Cells(nn.Module):
     def __init__(self, options: RecurrentOptions, size: int) -> None:
         super().__init__()
         self.directions = 2 if options.bidirectional else 1
@@ -113,7 +106,7 @@ class Recurrence(_Cells):
     """Carries state between calls. The rows of `x` are N sequences of equal length, one after another."""
 
     @property
-    def state_size(self) -> int:
+    def recurrent_state_size(self) -> int:
         return sum(cell.state_size for cell in self.cells)
 
     def forward(self, x: Tensor, state: Tensor, first: Tensor) -> tuple[Tensor, Tensor]:

@@ -3,10 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from lab.net.base import Broadcast
 
-
-class BatchRenorm1d(Broadcast):
+class BatchRenorm1d(nn.Module):
     """Batch norm corrected towards its running statistics (Ioffe 2017). The correction grows over `warmup_steps`."""
 
     running_mean: Tensor
@@ -32,22 +30,21 @@ class BatchRenorm1d(Broadcast):
         self.register_buffer("steps", torch.zeros(1))
 
     def forward(self, x: Tensor) -> Tensor:
-        batch_axis = int(self.weight.dim() > 1)  # stacked, the session axis comes first
-        if x.dim() > batch_axis + 2:  # the steps of a window count as rows of the batch
-            return self.forward(x.flatten(batch_axis, -2)).view_as(x)
+        if x.dim() > 2:  # the steps of a window count as rows of the batch
+            return self.forward(x.flatten(0, -2)).view_as(x)
         running_std = (self.running_var + self.eps).sqrt()
         if not self.training:
             return torch.addcmul(self.bias, x - self.running_mean, self.weight / running_std)
-        mean = x.mean(-2, keepdim=True)
+        mean = x.mean(0)
         centred = x - mean
-        var = centred.square().mean(-2, keepdim=True)
+        var = centred.square().mean(0)
         std = (var + self.eps).sqrt()
         with torch.no_grad():
             progress = (self.steps / self.warmup_steps).clamp(max=1)
             r_max, d_max = 1 + (self.r_max - 1) * progress, self.d_max * progress
             r = (std / running_std).clamp(1 / r_max, r_max)
             d = ((mean - self.running_mean) / running_std).clamp(-d_max, d_max)
-            self.running_mean.lerp_(mean.view_as(self.running_mean), self.momentum)
-            self.running_var.lerp_(var.view_as(self.running_var), self.momentum)
+            self.running_mean.add_(mean - self.running_mean, alpha=self.momentum)
+            self.running_var.add_(var - self.running_var, alpha=self.momentum)
             self.steps.add_(1)
         return torch.addcmul(self.bias + d * self.weight, centred, self.weight * r / std)

@@ -3,10 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from lab.net.base import Broadcast
 
-
-class StateDependentOutput(Broadcast):
+class StateDependentOutput(nn.Module):
     """Noise is the last features z times a matrix of Gaussians with deviations σ, so its variance is Σ (z σ)².
 
     It gives the means, their log standard deviations and z, and then the outputs of any other heads.

@@ -1,59 +1,100 @@
 """Runs many copies of a model as one: a row of one flat tensor holds each copy's parameters."""
 
-import contextlib
 import copy
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor, nn
-from torch.backends import cudnn
-from torch.nn import functional as F
 
+from lab.core.errors import describe
 from lab.core.state import Stateful
-from lab.net import patches
-from lab.net.base import ACTIVATIONS, Broadcast
-from lab.net.conv import ImageEncoder
-from lab.net.dense import Dense
-from lab.net.heads import Head, HeadReader
+from lab.net.base import ACTIVATIONS
+from lab.net.block import Block, Method
+from lab.net.heads import Head, read_heads
 from lab.net.model import Model
+from lab.net.noise import Draws, Noise
+from lab.ops.streams import Streams
 
-Layer = Callable[..., Any]
-_DETERMINISTIC = ("lab.net", "torch.nn.modules.container", "torch.nn.modules.conv", "torch.nn.modules.batchnorm")
+FEW, TRIED_ROWS = 16, 4
+_IN_PLACE = {nn.ReLU: torch.relu_, nn.Tanh: torch.tanh_}
 
 
 class Stack(Stateful):
-    """Linear, norm and `Broadcast` layers get a batched form, activations pass through, and the rest run once a row.
-
-    The plain `models` stay live: their parameters and buffers are views of the stacked ones.
-    """
+    """The plain `models` stay live: their parameters and buffers are views of the stacked ones."""
 
     stored = "calls buffers params"
 
-    def __init__(self, models: Sequence[Model], seeds: Sequence[int], device: torch.device) -> None:
-        self.models, self.seeds = models, seeds
-        self.calls = torch.zeros(len(models), 2, dtype=torch.int64)  # of random layers, in each mode; on the host
+    def __init__(self, models: Sequence[Model], seeds: Sequence[int], device: torch.device, noise: Noise) -> None:
+        self.models, self.seeds, self.noise = models, seeds, noise
+        self.methods: dict[int, Method] = defaultdict(Method)  # for each block; stacks of some rows share them
+        self._gather(device)
+        if self.methods:
+            self._choose_methods()
+
+    def _gather(self, device: torch.device) -> None:
+        self.calls = torch.zeros(len(self), 2, dtype=torch.int64)  # see `next_seeds`; on the host
         self.buffers = []
-        for copies in zip(*map(_fixed_tensors, models), strict=True):
+        for copies in zip(*map(_fixed_tensors, self.models), strict=True):
             self.buffers.append(torch.stack([values.detach() for values in copies]).to(device))
-            for values, row in zip(copies, self.buffers[-1], strict=True):
-                _point(values, row)
-        size = sum(values.numel() for values in models[0].parameters() if values.requires_grad)
-        self.move_to(torch.empty(len(models), size, device=device), keep_values=True)
+            _point(copies, self.buffers[-1])
+        size = sum(values.numel() for values in _learned(self.models[0]).values())
+        self.move_to(torch.empty(len(self), size, device=device), keep_values=True)
 
     def move_to(self, params: Tensor, keep_values: bool) -> None:
         """Makes `params` the home of the parameters."""
-        self.params, self.training = params, False
-        self.groups: list[list[Tensor]] = []  # for each parameter: one stacked leaf, or a leaf for each row
-        self.modal: list[nn.Module] = []  # the layers that act differently in training
-        self.shapes: dict[str, tuple[int, ...]] = {}  # of each parameter, by name, in the order of the columns
-        self.parts: dict[tuple[int, int], Stack] = {}
-        builder = _Builder(self, keep_values)
-        self.layers = builder.layers([model.eval().layers() for model in self.models])
-        heads = list(zip(*(model.heads.values() for model in self.models), strict=True))
-        self.heads = HeadReader((copies[0] for copies in heads), [builder.layer(copies) for copies in heads])
-        self.leaves = [leaf for group in self.groups for leaf in group]
+        self.params, self.parts = params, dict[tuple[int, int], Stack]()
+        learned = [_learned(model.eval()) for model in self.models]
+        self.shapes = {name: tuple(values.shape) for name, values in learned[0].items()}  # in the columns' order
+        self.leaves: list[Tensor] = []
+        for name, columns in zip(self.shapes, params.split([x.numel() for x in learned[0].values()], 1), strict=True):
+            copies, home = [row[name] for row in learned], columns.view(len(self), *self.shapes[name]).detach()
+            for values, row in zip(copies, home, strict=True) if keep_values else ():
+                row.copy_(values.detach())
+            _point(copies, home)
+            self.leaves.append(home.detach().requires_grad_())
+        own = (*learned[0].values(), *_fixed_tensors(self.models[0]))
+        homes = dict(zip(map(id, own), (*self.leaves, *self.buffers), strict=True))
+        runs = enumerate(zip(*(_runs(model.layers()) for model in self.models), strict=True))
+        self.layers = [
+            Dense(rows[0], homes) if _is_dense(rows[0][0]) else Block(rows, homes, self.methods[index], self)
+            for index, rows in runs
+        ]
+        heads = enumerate(zip(*([[head] for head in model.heads.values()] for model in self.models), strict=True), 1)
+        self.heads = [
+            None if type(rows[0][0]).forward is Head.forward else Block(rows, homes, self.methods[-index], self)
+            for index, rows in heads
+        ]
+
+    @torch.no_grad()
+    def _choose_methods(self) -> None:
+        """Tries each block on copies of a few rows, so that the real ones are left as they were built."""
+        trial = copy.copy(self)
+        try:
+            trial.models, trial.seeds = copy.deepcopy(self.models[:TRIED_ROWS]), self.seeds[:TRIED_ROWS]
+            trial._gather(self.params.device)
+            trial.params += 0.02 * _pattern(trial.params.shape, trial.params).sub(0.5)  # zeros would hide differences
+            x = _pattern((len(trial), 4, *self.models[0].input_shape), trial.params)
+            state = x.new_zeros(len(trial), 2, self.models[0].state_size)
+            trial(x, None, state, x.new_zeros(len(trial), 4, dtype=torch.bool), None)
+        except Exception as error:
+            for method in self.methods.values():
+                method.loop(f"it could not be tried on a copy ({describe(error)})", seeded=True)
+
+    def __call__(
+        self, x: Tensor, forbidden: Tensor | None, state: Tensor | None, first: Tensor | None, training: bool | None
+    ) -> tuple[list[Tensor], Tensor | None]:
+        """`Model.forward` for all rows. The parameters get gradients in training alone. See `Block` for None."""
+        for layer in self.layers:
+            x, state = layer(x, state, first, training)
+        return read_heads(
+            self.models[0].heads.values(),
+            x,
+            forbidden,
+            [block and (lambda part, run=block: run(part, None, None, training)[0]) for block in self.heads],
+        ), state
 
     def __len__(self) -> int:
         return len(self.models)
@@ -69,184 +110,87 @@ class Stack(Stateful):
 
     @property
     def batched(self) -> bool:
-        """Whether no layer has to run once a row."""
-        return not any(isinstance(layer, _EachRow) for layer in (*self.layers, *self.heads.forwards))
+        """Whether no block has to run once a row."""
+        return not any(method.why_loop for method in self.methods.values())
 
     @property
     def may_draw(self) -> bool:
-        """Whether a layer may use torch's generator, which is then seeded for each row and call."""
-        return any(isinstance(layer, _EachRow) and layer.random for layer in (*self.layers, *self.heads.forwards))
+        """Whether a block may use torch's generator, which is then seeded for each row and call."""
+        return any(method.seeded for method in self.methods.values())
 
-    def train(self, mode: bool) -> None:
-        self.training = mode
-        for module in self.modal:  # a part of this stack may have set them
-            if module.training != mode:
-                module.train(mode)
+    @contextmanager
+    def acting(self, random: Streams) -> Iterator[None]:
+        """Inside, a plain model explores as the stack does, and draws from this one stream."""
+        (draws := Draws(lambda: random, 1)).begin_row(0)
+        drawing = any(any(method.draws) for method in self.methods.values())
+        with self.noise.on(random, acting=True), draws if drawing else nullcontext():
+            yield
+
+    def fallbacks(self) -> list[str]:
+        """A sentence for each block that runs once a row."""
+        return [text for block in (*self.layers, *self.heads) if isinstance(block, Block) and (text := block.note())]
+
+    def next_seeds(self, training: bool) -> list[int]:
+        """A new one for each row, for draws that no stream of the algorithm's serves, as in evaluation."""
+        calls = self.calls[:, int(training)].add_(1).tolist()
+        return [seed + 2 * count + training for seed, count in zip(self.seeds, calls, strict=True)]
 
     def flatten(self, grads: Sequence[Tensor]) -> Tensor:
         """The gradients of `leaves`, laid out like `params`."""
-        rows, columns, start = len(self.params), [], 0
-        for group in self.groups:
-            grad = grads[start] if len(group) == 1 else torch.stack(list(grads[start : start + len(group)]))
-            columns.append(grad.reshape(rows, -1))
-            start += len(group)
-        return torch.cat(columns, 1)
+        return torch.cat([grad.reshape(len(self), -1) for grad in grads], 1)
 
 
-class _Builder:
-    def __init__(self, stack: Stack, keep_values: bool) -> None:
-        self.stack, self.keep_values, self.used = stack, keep_values, 0
-        self.names = {id(values): name for name, values in stack.models[0].named_parameters()}
-        self.stacked: dict[int, Tensor] = dict(
-            zip(map(id, _fixed_tensors(stack.models[0])), stack.buffers, strict=True)
-        )
+class Dense:
+    """A faster form of a block that is only linear layers and activations."""
 
-    def layers(self, rows: Sequence[Sequence[nn.Module]]) -> list[Layer]:
-        layers: list[Layer] = []
-        for copies in zip(*rows, strict=True):
-            first, dense = copies[0], layers[-1] if layers and isinstance(layers[-1], Dense) else None
-            if type(first) is nn.Linear and _has_weight_and_bias(first):
-                if dense is None:
-                    layers.append(dense := Dense(frozen=lambda: not self.stack.training))
-                dense.add_linear(self._leaf(copies, "weight"), self._leaf(copies, "bias"))
-            elif not (dense and dense.absorb(first)):
-                layers.append(self.layer(copies))
-        return layers
+    def __init__(self, layers: Sequence[nn.Module], homes: Mapping[int, Tensor]) -> None:
+        self.steps = [(layer, [homes[id(values)] for values in layer.parameters()]) for layer in layers]
 
-    def layer(self, copies: Sequence[Any]) -> Layer:
-        first = copies[0]
-        kind = type(first)
-        if kind in ACTIVATIONS.values() or (isinstance(first, Head) and not (first.state_dict() or first._modules)):
-            return first.forward
-        if kind is nn.Flatten:
-            start, end = (axis + (axis >= 0) for axis in (first.start_dim, first.end_dim))
-            return lambda x: x.flatten(start, end)
-        if isinstance(first, Broadcast):
-            shell = self.broadcast(copies)
-            return shell.forward if isinstance(first, Head) else shell
-        if kind is ImageEncoder and first.is_small_and_plain:
-            towers = zip(*(encoder.towers for encoder in copies), strict=True)
-            return patches.batched_encoder(first.inputs, [self._tower(rows) for rows in towers])
-        ordinary = _has_weight_and_bias(first)
-        if kind is nn.LayerNorm and ordinary and len(first.normalized_shape) == 1:
-            return _layer_norm(first, self._leaf(copies, "weight"), self._leaf(copies, "bias"))
-        if kind is nn.BatchNorm1d and ordinary and first.track_running_stats and first.momentum is not None:
-            self.stack.modal.append(first)
-            running = (self.stacked[id(first.running_mean)], self.stacked[id(first.running_var)])
-            return _batch_norm(first, self._leaf(copies, "weight"), self._leaf(copies, "bias"), *running)
-        for values in zip(*(module.parameters() for module in copies), strict=True):
-            if id(values[0]) not in self.stacked:
-                self._place(values)
-                self.stack.groups.append(list(values))
-        self.stack.modal += copies
-        return _EachRow(copies, self.stack)
-
-    def _tower(self, rows: Sequence[nn.Module]) -> list[Layer]:
-        return [
-            patches.convolution(copies[0], self._leaf(copies, "weight"), self._leaf(copies, "bias"))
-            if isinstance(copies[0], nn.Conv2d)
-            else self.layer(copies)
-            for copies in zip(*(tower.children() for tower in rows), strict=True)
-        ]
-
-    def broadcast(self, copies: Sequence[Any]) -> nn.Module:
-        """A copy of a `Broadcast` layer whose tensors are the stacked ones."""
-        first = copies[0]
-        shell: nn.Module = copy.copy(first)
-        for name in first._parameters:
-            vars(shell)[name] = self._leaf(copies, name)
-        for name, values in first._buffers.items():
-            vars(shell)[name] = self.stacked[id(values)].unsqueeze(1)
-        children = {name: [row._modules[name] for row in copies] for name in first._modules}
-        vars(shell)["_modules"] = {
-            name: self.layers([[one] for one in rows])[0] if type(rows[0]) is nn.Linear else self.broadcast(rows)
-            for name, rows in children.items()
-        }
-        if first._buffers:
-            self.stack.modal.append(shell)
-        return shell
-
-    def _leaf(self, copies: Sequence[nn.Module], name: str) -> Tensor:
-        values = [getattr(module, name) for module in copies]
-        if id(values[0]) in self.stacked:
-            raise ValueError("layers of a Sequential cannot share parameters; put them in a module of your own")
-        view = self._place(values)
-        leaf = (view.unsqueeze(1) if view.dim() == 2 else view).detach().requires_grad_()
-        self.stack.groups.append([leaf])
-        return leaf
-
-    def _place(self, copies: Sequence[Tensor]) -> Tensor:
-        """Gives one parameter the next columns of the flat tensor."""
-        size = copies[0].numel()
-        view = self.stack.params[:, self.used : self.used + size].view(len(copies), *copies[0].shape)
-        self.used += size
-        self.stack.shapes[self.names[id(copies[0])]] = tuple(copies[0].shape)
-        for values, row in zip(copies, view, strict=True):
-            if self.keep_values:
-                row.copy_(values.detach())
-            _point(values, row)
-        self.stacked[id(copies[0])] = view
-        return view
+    def __call__(
+        self, x: Tensor, state: Tensor | None = None, first: Tensor | None = None, training: bool | None = False
+    ) -> tuple[Tensor, Tensor | None]:
+        if x.dim() > 3:
+            return self(x.flatten(1, -2), training=training)[0].unflatten(1, x.shape[1:-1]), state
+        # Vector instructions need a long last axis, which a head's outputs are not. So the batch goes last, unless it
+        # is shorter still.
+        batch_last, fresh = x.shape[1] >= FEW, False
+        x = x.mT if batch_last else x
+        for layer, leaves in self.steps:
+            if leaves:
+                weight, bias = leaves if training else map(Tensor.detach, leaves)
+                x = bias.unsqueeze(2).baddbmm(weight, x) if batch_last else bias.unsqueeze(1).baddbmm(x, weight.mT)
+            else:
+                x = _IN_PLACE.get(type(layer), layer.forward)(x) if fresh else layer.forward(x)
+            fresh = bool(leaves)
+        return x.mT.contiguous() if batch_last else x, state
 
 
-class _EachRow:
-    """Any module, run once a row. Whatever randomness it draws comes from that row's own seed."""
-
-    def __init__(self, modules: Sequence[nn.Module], stack: Stack) -> None:
-        self.modules, self.stack = modules, stack
-        self.random = any(
-            type(part) not in ACTIVATIONS.values() and not type(part).__module__.startswith(_DETERMINISTIC)
-            for part in modules[0].modules()
-        )
-        self.recurrent = any(isinstance(part, nn.RNNBase) for part in modules[0].modules())
-        self.buffers = [
-            (part, name, values)
-            for module in modules
-            for part in module.modules()
-            for name, values in part.named_buffers(recurse=False)
-        ]
-
-    def __call__(self, x: Tensor) -> Tensor:
-        stack, outputs = self.stack, []
-        calls = stack.calls[:, int(stack.training)].add_(1).tolist() if self.random else []
-        generator = torch.cuda.default_generators[x.get_device()] if x.is_cuda else torch.default_generator
-        before = generator.get_state() if self.random else None
-        for row, (module, rows) in enumerate(zip(self.modules, x.unbind(), strict=True)):
-            if self.random:
-                generator.manual_seed(stack.seeds[row] + 2 * calls[row] + stack.training)
-            # cuDNN would move a recurrent module's weights out of the stack, and has no gradient in evaluation mode.
-            with cudnn.flags(enabled=False) if self.recurrent and x.is_cuda else contextlib.nullcontext():
-                outputs.append(module(rows))
-        if before is not None:  # a change would be taken for an env's draw
-            generator.set_state(before)
-        for part, name, home in self.buffers:
-            if (current := getattr(part, name)) is not home:  # the module assigned a new tensor
-                setattr(part, name, home.copy_(current.detach()))
-        return torch.stack(outputs) if len(outputs) > 1 else outputs[0].unsqueeze(0)
+def _is_dense(layer: nn.Module) -> bool:
+    return type(layer) is nn.Linear and _is_plain(layer) and layer.bias is not None
 
 
-def _has_weight_and_bias(module: nn.Module) -> bool:
-    return [name for name, values in module.named_parameters() if values.requires_grad] == ["weight", "bias"]
+def _is_plain(layer: nn.Module) -> bool:
+    return not (layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or "forward" in vars(layer))
 
 
-def _layer_norm(module: nn.LayerNorm, weight: Tensor, bias: Tensor) -> Layer:
-    def forward(x: Tensor) -> Tensor:
-        normalized = F.layer_norm(x.flatten(1, -2), module.normalized_shape, eps=module.eps)
-        return torch.addcmul(bias, normalized, weight).view_as(x)
+def _runs(layers: Sequence[nn.Module]) -> list[list[nn.Module]]:
+    """Dense layers and the others take turns. An activation stays with the layer before it."""
+    runs: list[list[nn.Module]] = []
+    for layer in layers:
+        follows = type(layer) in ACTIVATIONS.values() and _is_plain(layer)
+        if not runs or not (follows or _is_dense(layer) == _is_dense(runs[-1][0])):
+            runs.append([])
+        runs[-1].append(layer)
+    return runs
 
-    return forward
+
+def _pattern(shape: Sequence[int], like: Tensor) -> Tensor:
+    """Uneven numbers on [0, 1), which cost no generator its state."""
+    return torch.arange(torch.Size(shape).numel(), device=like.device).mul(0.618034).frac().view(*shape)
 
 
-def _batch_norm(module: Any, weight: Tensor, bias: Tensor, mean: Tensor, var: Tensor) -> Layer:
-    """Each row's features become features of one wide batch norm, so no statistic mixes rows."""
-
-    def forward(x: Tensor) -> Tensor:
-        training = module.training and x[0, :, 0].numel() > 1  # one sample has no variance
-        wide, state = x.transpose(0, 1).flatten(1, 2), (mean.flatten(), var.flatten(), weight.flatten(), bias.flatten())
-        wide = F.batch_norm(wide, *state, training, module.momentum, module.eps)
-        return wide.unflatten(1, (len(x), -1)).transpose(0, 1)
-
-    return forward
+def _learned(model: nn.Module) -> dict[str, Tensor]:
+    return {name: values for name, values in model.named_parameters() if values.requires_grad}
 
 
 def _fixed_tensors(model: nn.Module) -> Iterator[Tensor]:
@@ -254,12 +198,11 @@ def _fixed_tensors(model: nn.Module) -> Iterator[Tensor]:
     yield from (values for values in model.parameters() if not values.requires_grad)
 
 
-def _point(values: Tensor, home: Tensor) -> None:
-    """Makes a module's tensor a view of `home`, on whatever device that is."""
-    view = home.detach()
-    if weakref.getweakrefs(values):  # as torch's recurrent modules keep, and then a swap is refused
-        values.data = view
-        return
-    torch.utils.swap_tensors(
-        values, nn.Parameter(view, values.requires_grad) if isinstance(values, nn.Parameter) else view
-    )
+def _point(copies: Sequence[Tensor], home: Tensor) -> None:
+    """Makes each row's tensor a view of its row of `home`, on whatever device that is."""
+    for values, row in zip(copies, home, strict=True):
+        view = nn.Parameter(row, values.requires_grad) if isinstance(values, nn.Parameter) else row.detach()
+        if weakref.getweakrefs(values):  # as torch's recurrent modules keep, and then a swap is refused
+            values.data = view
+        else:
+            torch.utils.swap_tensors(values, view)

@@ -107,7 +107,7 @@ def test_cells_match_torch(kind):
 
     carried = Recurrence(RecurrentOptions(**shape), 3)
     twin, first = torch_twin(carried.cells, kind), (torch.arange(6) % 4 == 0).repeat(4)
-    outputs, _ = carried(x.flatten(0, 1), torch.randn(4, carried.state_size), first)
+    outputs, _ = carried(x.flatten(0, 1), torch.randn(4, carried.recurrent_state_size), first)
     assert_close(outputs.view(4, 6, 5), torch.cat([twin(x[:, :4])[0], twin(x[:, 4:])[0]], 1))
 
 

@@ -1,0 +1,169 @@
+"""Runs any modules for all rows: under vmap, or where that would fail or differ, in a loop over the rows."""
+
+import itertools
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._functorch.vmap import vmap_increment_nesting
+from torch.backends import cudnn
+
+from lab.net.forms import Forms
+from lab.net.model import run_layers
+from lab.net.noise import Draws
+from lab.ops.streams import Streams
+
+Result = tuple[Tensor, Any]
+"""The output, and the recurrent state or None."""
+
+
+@dataclass
+class Method:
+    """How a block has to be run, as was observed."""
+
+    why_loop: str = ""
+    seeded: bool = False
+    """Whether its draws cannot be served from streams, so that each row seeds torch's generator."""
+    draws: tuple[bool, ...] = (True, True)
+    """Whether it draws at rest, and in training or with the noise on."""
+
+    def loop(self, reason: str, seeded: bool = False) -> None:
+        self.why_loop, self.seeded = self.why_loop or reason, self.seeded or seeded
+
+
+class Block:
+    """`rows` has each row's own modules. `homes` gives the stacked tensor for the id of each tensor of the first."""
+
+    def __init__(
+        self, rows: Sequence[Sequence[nn.Module]], homes: Mapping[int, Tensor], method: Method, stack: Any
+    ) -> None:
+        self.rows, self.method, self.stack = rows, method, stack
+        self.parts = [list(nn.ModuleList(layers).modules()) for layers in rows]
+        tables = [[table for part in parts for table in (part._parameters, part._buffers)] for parts in self.parts]
+        self.places = [[(table, name) for table in row for name in table if table[name] is not None] for row in tables]
+        self.homes = [homes[id(table[name])] for table, name in self.places[0]]
+
+    def __call__(self, x: Tensor, state: Tensor | None, first: Tensor | None, training: bool | None) -> Result:
+        """With None for `training`, this is a trial, which fills in `method`."""
+        inputs = [x, state, first, *(self.homes if training else map(Tensor.detach, self.homes))]
+        if training is None:
+            return self._try(inputs)
+        noise = self.stack.noise
+        source = cache(lambda: noise.random or Streams(self.stack.next_seeds(training), x.device, block=0))
+        draws = Draws(source, len(x)) if self.method.draws[training or noise.loud] or self.method.draws[0] else None
+        if self.method.why_loop:
+            return self._loop(inputs, training, draws)
+        try:
+            return self._vmap(inputs, training, draws)
+        except RuntimeError as error:  # in a branch that the trial did not take
+            result = self._seeded_loop(inputs, training)
+            self.method.loop(_reason(error), seeded=True)
+            return result
+
+    def note(self) -> str:
+        names = ", ".join(dict.fromkeys(type(layer).__name__ for layer in self.rows[0]))
+        how = "runs once for each session, uncompiled" if self.method.seeded else "runs once for each session"
+        return self.method.why_loop and f"{names} {how}, since {self.method.why_loop}."
+
+    def _vmap(self, inputs: list[Any], training: bool, draws: Draws | None) -> Result:
+        """`torch.func.vmap`, without the cost of its checks."""
+        with vmap_increment_nesting(len(self.rows), "different" if draws else "error") as level, draws or nullcontext():
+            forms = Forms(level, len(self.rows))
+            x, state = self._run(0, list(map(forms.hide_rows, inputs)), training, forms)
+            return forms.show_rows(x), forms.show_rows(state)
+
+    def _loop(self, inputs: list[Any], training: bool, draws: Draws | None) -> Result:
+        if self.method.seeded:
+            return self._seeded_loop(inputs, training)
+        with draws or nullcontext():
+            return self._each_row(inputs, training, draws.begin_row if draws else lambda row: None)
+
+    def _seeded_loop(self, inputs: list[Any], training: bool) -> Result:
+        x, seeds = inputs[0], self.stack.next_seeds(training)
+        generator = torch.cuda.default_generators[x.get_device()] if x.is_cuda else torch.default_generator
+        before = generator.get_state()
+        try:
+            return self._each_row(inputs, training, lambda row: generator.manual_seed(seeds[row]))
+        finally:
+            generator.set_state(before)  # a change would be taken for an env's draw
+
+    def _each_row(self, inputs: list[Any], training: bool, begin: Callable[[int], object]) -> Result:
+        results = []
+        for row, own in enumerate(zip(*(itertools.repeat(None) if x is None else x.unbind() for x in inputs))):  # noqa: B905
+            begin(row)
+            results.append(self._run(row, own, training, Forms()))
+        x, state = (
+            None if each[0] is None else torch.stack(each) if len(each) > 1 else each[0].unsqueeze(0)
+            for each in zip(*results, strict=True)
+        )
+        return x, state  # type: ignore[return-value]
+
+    def _run(self, row: int, inputs: Sequence[Any], training: bool, forms: Forms) -> Result:
+        """One row's modules with these tensors in place of their own. They are left as they were found."""
+        (x, state, first, *homes), places, layers = inputs, self.places[row], self.rows[row]
+        own = [table[name] for table, name in places]
+        lent = [home if forms.level or home.requires_grad else home.detach() for home in homes]  # `.data` may be set
+        caches = [(vars(part), dict(vars(part))) for part in self.parts[row] if isinstance(part, nn.RNNBase)]
+        try:
+            for (table, name), values in zip(places, lent, strict=True):
+                table[name] = values
+            for layer in layers if training else ():
+                layer.train()
+            # cuDNN would move a recurrent module's weights out of the stack.
+            with forms, cudnn.flags(enabled=False) if caches and x.is_cuda else nullcontext():
+                result = run_layers(layers, x, state, first)
+            for (table, name), home, values in zip(places, homes, lent, strict=True):
+                if table[name] is not values or (not forms.level and values.data_ptr() != home.data_ptr()):
+                    home.detach().copy_(table[name].detach())
+            return result
+        finally:
+            for layer in layers if training else ():
+                layer.eval()
+            for (table, name), values in zip(places, own, strict=True):
+                table[name] = values
+            for attributes, kept in caches:
+                attributes.update(kept)
+
+    def _try(self, inputs: list[Any]) -> Result:
+        """The loop is right for any module. vmap is taken if it gives the same, both at rest and in training."""
+        method, drew, rows, device = self.method, list[bool](), len(self.rows), inputs[0].device
+
+        def run(way: Callable[..., Result], training: bool) -> tuple[Tensor, Any, Draws]:
+            draws = Draws(cache(lambda: Streams(range(rows), device, block=0)), rows)
+            with self.stack.noise.on(draws.source(), loud=training), torch.random.fork_rng([]):
+                return *way([x if x is None else x.clone() for x in inputs], training, draws), draws
+
+        for training in (False, True):
+            x, state, draws = run(self._loop, training)
+            drew.append(draws.drew)
+            if draws.obstacle:
+                method.loop(draws.obstacle, seeded=True)
+            before = [dict(vars(part)) for part in self.parts[0]]
+            try:
+                with warnings.catch_warnings():
+                    warnings.filterwarnings("error", "There is a performance drop")  # torch's own, slower loop
+                    found = x if method.why_loop else run(self._vmap, training)[0]
+            except Exception as error:
+                method.loop(_reason(error), seeded="data pointer" in str(error))
+                continue
+            for part, old in zip(self.parts[0], before, strict=True):
+                for name in (name for name, value in vars(part).items() if value is not old.get(name)):
+                    method.loop(f"it sets self.{name}")
+            if not x.is_meta and (found - x).nan_to_num().abs().max() > 1e-3 * x.nan_to_num().abs().max() + 1e-6:
+                method.loop("its sessions differ in something that is neither a parameter nor a buffer")
+        method.draws = tuple(drew)
+        return x, state
+
+
+def _reason(error: Exception) -> str:
+    text = str(error).replace("There is a performance drop because we have not yet implemented", "it lacks")
+    return (
+        text
+        if isinstance(error, NotImplementedError)
+        else f"vmap cannot batch it: {text.partition('. ')[0].rstrip('.')}"
+    )

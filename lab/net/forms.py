@@ -1,0 +1,234 @@
+"""Forms of torch's layers that vmap can batch and the kernels can run, wherever in a module they are called."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C._functorch import _add_batch_dim, _remove_batch_dim
+from torch._functorch.pyfunctorch import temporarily_pop_interpreter_stack
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode, redispatch_function
+
+Sizes = Sequence[int] | int
+
+
+class Forms(TorchFunctionMode):
+    """With the `level` of a vmap over `rows`, or with neither. A form may return NotImplemented, for torch's own."""
+
+    def __init__(self, level: int = 0, rows: int = 1) -> None:
+        super().__init__()
+        self.level, self.rows = level, rows
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        form, kwargs = FORMS.get(function) or (self.level and BATCHED_FORMS.get(function)), kwargs or {}
+        if function is F.multi_head_attention_forward:  # so that the layers inside it are seen too
+            with self:
+                return redispatch_function(function, types, args, kwargs)
+        if form and (result := form(self, *args, **kwargs)) is not NotImplemented:
+            return result
+        return function(*args, **kwargs)
+
+    def show_rows(self, x: Any) -> Any:
+        return x if x is None else _remove_batch_dim(x, self.level, self.rows, 0)
+
+    def hide_rows(self, x: Any) -> Any:
+        return x if x is None else _add_batch_dim(x, 0, self.level)
+
+
+def _linear(forms: Forms, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if not forms.level or weight.dim() != 2:
+        return F.linear(input, weight, bias)
+    x, weight = forms.show_rows(input), forms.show_rows(weight).mT
+    rows = x.reshape(len(x), -1, x.shape[-1])
+    y = rows.bmm(weight) if bias is None else forms.show_rows(bias).unsqueeze(1).baddbmm(rows, weight)
+    return forms.hide_rows(y.view(*x.shape[:-1], -1))
+
+
+def _layer_norm(_: Forms, x: Tensor, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> Tensor:
+    return _scaled(F.layer_norm(x.flatten(-len(shape)), [math.prod(shape)], eps=eps).view_as(x), weight, bias)
+
+
+def _batch_norm(_: Forms, x: Tensor, *running: Any, weight: Any, bias: Any, training: bool, **rates: float) -> Tensor:
+    axes, count, shape = [0, *range(2, x.dim())], x.numel() // x.shape[1], (-1, *[1] * (x.dim() - 2))
+    if running[0] is None or (training and count > 1):  # one sample has no variance
+        centred = x - (mean := x.mean(axes)).view(shape)
+        var = centred.square().mean(axes)
+        for kept, seen in zip(running, (mean, var * (count / max(1, count - 1))), strict=True):
+            if kept is not None:
+                kept += (seen.detach() - kept) * rates["momentum"]
+    else:
+        centred, var = x - running[0].view(shape), running[1]
+    scale = _scaled((var + rates["eps"]).rsqrt(), weight, None)
+    return _scaled(centred, scale.view(shape), None if bias is None else bias.view(shape))
+
+
+def _scaled(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    return x if weight is None else x * weight if bias is None else torch.addcmul(bias, x, weight)
+
+
+def _embedding(_: Forms, index: Tensor, weight: Tensor, padding_idx: int | None, **options: Any) -> Any:
+    if options["max_norm"] or options["scale_grad_by_freq"]:
+        return NotImplemented
+    found = weight.gather(0, index.long().reshape(-1, 1).expand(-1, weight.shape[1])).view(*index.shape, -1)
+    return found if padding_idx is None else found.where(index[..., None] != padding_idx % len(weight), found.detach())
+
+
+def _attention(
+    _: Forms, query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, dropout_p: float = 0.0,
+    is_causal: bool = False, scale: float | None = None, enable_gqa: bool = False,
+) -> Tensor:  # fmt: skip
+    if enable_gqa:
+        key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
+    scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
+    if is_causal:
+        attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
+    if attn_mask is None:
+        return F.dropout(scores.softmax(-1), dropout_p) @ value
+    shift = torch.where(attn_mask, 0.0, -math.inf) if attn_mask.dtype is torch.bool else attn_mask
+    blind = (shift == -math.inf).all(-1, keepdim=True)  # torch gives these zeros
+    return F.dropout((scores + shift.masked_fill(blind, 0)).softmax(-1) * ~blind, dropout_p) @ value
+
+
+def cell_step(kind: str, projected: Tensor, hidden: Tensor, kept: Tensor) -> tuple[Tensor, Tensor]:
+    """From the input's and the last output's shares of the gates: the output, and `kept` (an LSTM's cell state)."""
+    if kind == "LSTM":
+        admit, keep, candidate, emit = (projected + hidden).chunk(4, -1)
+        kept = keep.sigmoid() * kept + admit.sigmoid() * candidate.tanh()
+        return emit.sigmoid() * kept.tanh(), kept
+    if kind == "GRU":
+        (gates, candidate), (more, last) = (x.split(2 * kept.shape[-1], -1) for x in (projected, hidden))
+        reset, keep = (gates + more).sigmoid().chunk(2, -1)
+        candidate = torch.addcmul(candidate, reset, last).tanh()
+        kept = torch.addcmul(candidate, keep, kept - candidate)
+    else:
+        kept = (projected + hidden).relu() if kind == "RNN_RELU" else (projected + hidden).tanh()
+    return kept, kept
+
+
+def _cell(kind: str, forms: Forms, x: Tensor, state: Any, *tensors: Any) -> Any:
+    output, kept = state if kind == "LSTM" else (state, state)
+    result = cell_step(kind, _linear(forms, x, *tensors[::2]), _linear(forms, output, *tensors[1::2]), kept)
+    return result if kind == "LSTM" else result[0]
+
+
+def _recurrent(kind: str, forms: Forms, x: Tensor, start: Any, tensors: Any, *options: Any) -> Any:
+    if not isinstance(options[0], bool):  # a packed sequence
+        return NotImplemented
+    biased, levels, dropout, training, both_ways, batch_first = options
+    starts, ends = list(zip(*(start if kind == "LSTM" else (start, start)), strict=True)), list[Sequence[Tensor]]()
+    x, each = x.transpose(0, 1) if batch_first else x, len(tensors) // len(starts)
+    for level in range(levels):
+        readings = []
+        for order in (1, -1)[: 1 + both_ways]:
+            own, (output, kept), outputs = tensors[len(ends) * each :][:each], starts[len(ends)], []
+            for projected in _linear(forms, x, own[0], own[2] if biased else None).unbind()[::order]:
+                output, kept = cell_step(
+                    kind, projected, _linear(forms, output, own[1], own[3] if biased else None), kept
+                )
+                outputs.append(output := _linear(forms, output, own[-1]) if each % 2 else output)  # for proj_size
+            readings.append(torch.stack(outputs[::order]))
+            ends.append((output, kept)[: 1 + (kind == "LSTM")])
+        x = F.dropout(torch.cat(readings, -1) if both_ways else readings[0], dropout, training and level < levels - 1)
+    return x.transpose(0, 1) if batch_first else x, *map(torch.stack, zip(*ends, strict=True))
+
+
+def is_large(image: Sequence[int]) -> bool:
+    """Whether copying the patches of `[channels, *sides]` costs more than a call of oneDNN for each row."""
+    return min(image[0], 4) * math.prod(image[1:]) > 2**12
+
+
+def _convolution(
+    forms: Forms, input: Tensor, weight: Tensor, bias: Tensor | None = None, stride: Sizes = 1,
+    padding: Sizes | str = 0, dilation: Sizes = 1, groups: int = 1,
+) -> Any:  # fmt: skip
+    if input.dim() != weight.dim():
+        return NotImplemented
+    if is_large(input.shape[1:]):
+        raise NotImplementedError("it has a convolution on large images, which is faster that way")
+    patches = _patches(forms.show_rows(input), weight.shape[2:], stride, padding, dilation)
+    left = forms.show_rows(weight).reshape(forms.rows * groups, len(weight) // groups, -1)
+    right = patches.view(len(left), left.shape[2], -1)
+    y = left.bmm(right) if bias is None else forms.show_rows(bias).reshape(len(left), -1, 1).baddbmm(left, right)
+    return forms.hide_rows(y.view(forms.rows, -1, *patches.shape[3:]).movedim(-1, 1))
+
+
+def _max_pool(forms: Forms, x: Tensor, kernel_size: Sizes, stride: Any = None, **options: Any) -> Any:
+    if options["ceil_mode"] or options["return_indices"] or x.dim() != 4:
+        return NotImplemented
+    window = kernel_size, stride or kernel_size, options["padding"], options["dilation"]
+    best, *others = _patches(forms.show_rows(x), *window, fill=-math.inf).unbind(2)
+    for other in others:
+        best = torch.where((other > best) | other.isnan(), other, best)  # the first of equals gets the gradient
+    return forms.hide_rows(best.movedim(-1, 1))
+
+
+def _mean_pool(forms: Forms, input: Tensor, kernel_size: Sizes, stride: Any = None, *more: Any, **named: Any) -> Any:
+    if named or more[1:] not in ((), (False, True, None)) or input.dim() != 4:
+        return NotImplemented
+    patches = _patches(forms.show_rows(input), kernel_size, stride or kernel_size, more[0] if more else 0, 1)
+    return forms.hide_rows(patches.mean(2).movedim(-1, 1))
+
+
+def _patches(x: Tensor, kernel: Sizes, stride: Sizes, padding: Sizes | str, dilation: Sizes, fill: float = 0) -> Tensor:
+    """From `[S, B, channels, *sides]` to `[S, channels, places in the kernel, *sides, B]`, so vectors run along B."""
+    given = (kernel, stride, 0 if isinstance(padding, str) else padding, dilation)
+    margins, spans = [0, 0], []
+    for side, size, step, margin, gap in zip(
+        x.shape[3:], *(([n] if isinstance(n, int) else list(n)) * 3 for n in given)
+    ):  # noqa: B905
+        reach = gap * (size - 1)
+        margins[2:2] = (reach // 2, reach - reach // 2) if padding == "same" else (margin, margin)
+        spans.append([slice(gap * i, side + sum(margins[2:4]) - reach + gap * i, step) for i in range(size)])
+    x = x.movedim(1, -1).contiguous()
+    with temporarily_pop_interpreter_stack():
+        return _Patches.apply(F.pad(x, margins, value=fill) if any(margins) else x, spans)  # type: ignore[no-any-return]
+
+
+def _windows(x: Tensor, spans: list[list[slice]]) -> Iterator[Tensor]:
+    """What each place in the kernel meets."""
+    return (x[:, :, *place] for place in itertools.product(*spans))
+
+
+class _Patches(torch.autograd.Function):
+    """torch's own gradient would fill a whole image for each window."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, spans: list[list[slice]]) -> Tensor:
+        ctx.shape, ctx.spans = x.shape, spans
+        return torch.stack(list(_windows(x, spans)), 2)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        total = grad.new_zeros(ctx.shape)
+        for window, part in zip(_windows(total, ctx.spans), grad.unbind(2), strict=True):
+            window += part
+        return total, None
+
+
+def _view(_: Forms, x: Tensor, *shape: Any, **named: Any) -> Any:
+    """The forms lay their results out in ways that the module's author could not expect."""
+    return NotImplemented if named or isinstance(shape[0], torch.dtype) else x.reshape(*shape)
+
+
+_KINDS = ("LSTM", "GRU", "RNN_TANH", "RNN_RELU")
+FORMS: dict[Any, Callable[..., Any]] = {
+    F.layer_norm: _layer_norm,
+    F.batch_norm: _batch_norm,
+    F.embedding: _embedding,
+    F.scaled_dot_product_attention: _attention,
+    **{getattr(torch, kind.lower()): partial(_recurrent, kind) for kind in _KINDS},
+    **{getattr(torch, f"{kind.lower()}_cell"): partial(_cell, kind) for kind in _KINDS},
+}
+BATCHED_FORMS: dict[Any, Callable[..., Any]] = {
+    F.linear: _linear,
+    **dict.fromkeys((F.conv1d, F.conv2d, F.conv3d), _convolution),
+    F.max_pool2d: _max_pool,
+    F.avg_pool2d: _mean_pool,
+    Tensor.view: _view,
+    torch.empty: lambda forms, *args, **named: forms.hide_rows(forms.show_rows(torch.empty(*args, **named)).clone()),
+}
+"""Those that are taken under vmap alone."""
