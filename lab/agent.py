@@ -106,7 +106,8 @@ class Agent(Stateful):
         return {"action": action} | ({"outputs": outputs} if self.spec.meta.overlap else {})
 
     def _act_at_random(self, frame: Tensor, first: Tensor) -> dict[str, Tensor]:
-        outputs = self.actor.run(frame, first)
+        with self.nets.noise.on(self.algorithm.random, loud=False):
+            outputs = self.actor.run(frame, first)
         return {"action": self.algorithm.actions.uniform(outputs, self.algorithm.random), "outputs": outputs}
 
     def compile(self) -> None:

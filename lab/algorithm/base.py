@@ -200,7 +200,8 @@ class Algorithm(Stateful):
         """Calls a method that maps tensors to a dict of them, through a compiled program if that is on."""
         compiler = self.compiler
         # A round of whole episodes has random numbers of its own, and another length each time.
-        return compiler(method, *arguments) if compiler and compiler.random is self.random else method(*arguments)
+        with self.setup.nets.noise.on(self.random, loud=False):
+            return compiler(method, *arguments) if compiler and compiler.random is self.random else method(*arguments)
 
     def _on_batch(
         self, batch_of: Callable[..., Any], update: Callable[..., Metrics], data: Any, pick: Tensor

@@ -1,4 +1,4 @@
-"""What a body is given, and what the lab's own layers promise."""
+"""What a body is given."""
 
 import math
 from dataclasses import dataclass
@@ -64,10 +64,3 @@ class Net(nn.Module):
 
 def takes_default_init(body: type) -> bool:
     return bool(getattr(body, "default_init", False))  # a body need not be a Net
-
-
-class Broadcast(nn.Module):
-    """A layer written over its last axes alone, so that it runs unchanged on parameters stacked over sessions.
-
-    Stacked, a vector becomes [S, 1, F], a matrix [S, I, O], and the input has a session axis before its batch axis.
-    """

@@ -144,7 +144,8 @@ class NetFactory(Stateful):
         def stack(*reset: int) -> Stack:
             seeds = [derive_seed(seed, Purpose.WEIGHTS, index, twin, *reset) for seed, twin in rows]
             models = [self._model(design, seed) for seed in seeds]
-            return Stack(models, [derive_seed(seed, Purpose.DROPOUT, index, twin) for seed, twin in rows], self.device)
+            draws = [derive_seed(seed, Purpose.DROPOUT, index, twin) for seed, twin in rows]
+            return Stack(models, draws, self.device, self.noise)
 
         try:
             net = Network(design.name, stack, self.observer, self.actions, design.copies)

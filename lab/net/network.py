@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from lab.net.base import Inputs
-from lab.net.model import Model, run_layers
+from lab.net.model import Model
 from lab.net.observer import Observer
 from lab.net.stack import Stack
 from lab.net.stepper import Stepper
@@ -100,10 +100,7 @@ class Network:
             x = _append_action(x, self.actions.features(action), self.observer.inputs)
         if self.copies > 1:
             x, forbidden = self._repeat(x), None if forbidden is None else self._repeat(forbidden)
-        stack = self.stack
-        stack.train(training)
-        x, state = run_layers(stack.layers, x, state, first)
-        heads = stack.heads(x, forbidden)
+        heads, state = self.stack(x, forbidden, state, first, training)
         if self.copies > 1:
             heads = [head.view(-1, self.copies, *head.shape[1:]) for head in heads]
         return heads[0] if len(heads) == 1 else tuple(heads), state

@@ -81,7 +81,7 @@ class Policy:
                 "Call reset() before changing the size of the batch."
             )
         mask = None if action_mask is None else self._mask(action_mask, batch)
-        with contextlib.nullcontext() if greedy else algorithm.setup.nets.noise.on(self._random, acting=True):
+        with contextlib.nullcontext() if greedy else algorithm.actor.stack.acting(self._random):
             outputs, state = module.outputs(leaves, mask, self._state if module.state_size else None)
         if state is not None:
             self._state = state
