@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 import lab
-from benchmarks.contenders import WORKLOADS
 from benchmarks.pages import fill_section, markdown_table
+from benchmarks.speed import WORKLOADS
 from lab.env.inspection import spaces_of
 from lab.spec.resolve import resolve
 from lab.train.group import SessionGroup
@@ -52,7 +52,14 @@ def over_frames(forward: Callable[..., Tensor], layer: Callable[[], nn.Module], 
 
 
 def recurrent(kind: str) -> dict[str, Any]:
-    return {"type": "RecurrentNet", "cell_type": kind, "seq_len": 4, "fc_hid_layers": [32], "rnn_hidden_size": 32}
+    return {
+        "type": "RecurrentNet",
+        "cell_type": kind,
+        "seq_len": 4,
+        "fc_hid_layers": [32],
+        "rnn_hidden_size": 32,
+        "hid_layers_activation": "relu",
+    }
 
 
 def stepped(x: Tensor, cell: nn.Module) -> Tensor:
@@ -74,7 +81,7 @@ def convolutions(*pooling: nn.Module, size: int) -> Case:
             nn.Sequential(nn.Conv2d(shape[0], 16, 3, 1, 1), nn.ReLU(), *pooling),
             nn.Linear(size, 64 * 1600 // size),
         ],
-        {"type": "ConvNet", "conv_hid_layers": [[16, 3, 1, 1]], "fc_hid_layers": [64]},
+        {"type": "ConvNet", "conv_hid_layers": [[16, 3, 1, 1]], "fc_hid_layers": [64], "hid_layers_activation": "relu"},
         {"name": "lab.env.catch:Catch", "image_downsize": [10, 10]},
     )
 
@@ -111,10 +118,10 @@ CASES = {
     "Conv2d, MaxPool2d": convolutions(nn.MaxPool2d(2), size=400),
     # These are held against MLPs with as many multiply-adds.
     "MultiheadAttention": over_frames(
-        lambda x, m: m(x, x, x)[0].mean(1), lambda: nn.MultiheadAttention(32, 2, batch_first=True), mlp(126, 126)
+        lambda x, m: m(x, x, x)[0].mean(1), lambda: nn.MultiheadAttention(32, 2, batch_first=True), mlp(128, 128)
     ),
     "scaled_dot_product_attention": over_frames(
-        attended, lambda: nn.ModuleList([nn.Linear(32, 96), nn.Linear(32, 32)]), mlp(126, 126)
+        attended, lambda: nn.ModuleList([nn.Linear(32, 96), nn.Linear(32, 32)]), mlp(128, 128)
     ),
     "TransformerEncoderLayer": over_frames(
         lambda x, m: m(x).mean(1),

@@ -1,5 +1,6 @@
 """Lays out a run of steps for the kernels: a row at a time where that is the same, in as little memory as can be."""
 
+import math
 import re
 from collections.abc import Callable, Collection, Sequence
 
@@ -105,12 +106,16 @@ def _loops(step: Instruction, parts: int) -> tuple[list[int], list[list[int]]]:
         for axis, size in enumerate(shape)
     ]
     joined: list[tuple[int, list[int]]] = []
-    for size, strides in sorted((axis for axis in axes if axis[0] > 1), key=lambda axis: axis[1][0]):
+    for size, strides in sorted((axis for axis in axes if axis[0] > 1), key=lambda axis: axis[1][0] or math.inf):
         if joined and strides == [stride * joined[-1][0] for stride in joined[-1][1]]:
             joined[-1] = (joined[-1][0] * size, joined[-1][1])
         else:
             joined.append((size, strides))
     if joined and joined[0][0] < 16:
         joined.insert(0, joined.pop(max(range(len(joined)), key=lambda axis: joined[axis][0])))
+    if step.kind == "map" and len(joined) > 2 and (joined[0][0] < 128 or max(joined[0][1]) > 1):
+        # The kernel takes two loops at once. The second is one along which an operand lies, or else the longest.
+        second = max(joined[1:], key=lambda axis: (axis[0] >= 16 and 1 in axis[1], axis[0]))
+        joined.insert(1, joined.pop(joined.index(second, 1)))
     sizes, strides_by_loop = zip(*reversed(joined or [(1, [0] * len(step.operands))]), strict=True)
     return list(sizes), list(map(list, zip(*strides_by_loop, strict=True)))

@@ -8,17 +8,22 @@ enum Kind { MAP, FOLD, PLACE, PRODUCT, GATHER, SCATTER };
 enum Type { FLOAT32, FLOAT64, INT64, INT32, UINT8, BOOL };
 enum Function {
   COPY, ADD, SUB, MUL, MIN, MAX, ABS, LT, LE, EQ, NE, WHERE, ADD_PRODUCT, GATE,
-  DIV, LERP, SQRT, EXP, LOG, LOG1P, TANH, TANH_SLOPE, FLOOR, ROUND, SIN, COS, ERF, NORMAL_CDF, POW, FMOD
+  DIV, LERP, SQRT, EXP, LOG, LOG1P, TANH, TANH_SLOPE, SIGMOID, FLOOR, ROUND, SIN, COS, ERF, NORMAL_CDF, POW, FMOD, HASH
 };
 
 // A step is this header, the sizes of its loops, then its operands with the result first. Strides are in bytes.
 struct Step { Int kind, function, type, operands, loops, core[3], sizes[]; };
 struct Operand { Int slot, offset, row, type, core[2], strides[]; };
 struct Slot { Int address, repeat; };
-// An operand along the innermost loop.
-struct Run { char *at; Int stride, type; const Int *core; };
+// An operand along the innermost loop. `down` is its stride in the loop around that.
+struct Run {
+  char *at; Int stride, type; const Int *core; Int down;
+  Matrix lines(Int line, Int column) const { return {(float *)(at + line * down + column * stride), down / 4, stride / 4}; }
+};
 
-constexpr int CHUNK = 256, MOST_LOOPS = 16;
+constexpr int CHUNK = 256, TILE = 1024, MOST_LOOPS = 16;
+typedef short Shorts __attribute__((vector_size(2 * LANES)));  // GCC only vectorises one step in width at a time
+#define AS __builtin_convertvector
 typedef unsigned char Bytes __attribute__((vector_size(LANES), aligned(1), may_alias));
 
 template <class To, class From> INLINE void convert(char *to, Int to_stride, const char *from, Int stride, Int count) {
@@ -29,7 +34,7 @@ template <class T> static void load(T *to, const char *from, Int stride, Int typ
   Int i = 0;
   if (sizeof(T) == 4 && type >= UINT8 && stride == 1)
     for (; i + LANES <= count; i += LANES)
-      *(Floats *)(to + i) = __builtin_convertvector(__builtin_convertvector(*(Bytes *)(from + i), Bits), Floats);
+      *(Floats *)(to + i) = AS(AS(AS(*(Bytes *)(from + i), Shorts), Bits), Floats);
 #define FROM(code, From) case code: return convert<T, From>((char *)(to + i), sizeof(T), from + i, stride, count - i)
   switch (type) {
     FROM(FLOAT32, float); FROM(FLOAT64, double); FROM(INT64, Int); FROM(INT32, int);
@@ -41,7 +46,7 @@ template <class T> static void store(char *to, Int stride, Int type, const T *fr
   Int i = 0;
   if (sizeof(T) == 4 && type == BOOL && stride == 1)
     for (; i + LANES <= count; i += LANES)
-      *(Bytes *)(to + i) = __builtin_convertvector(-(*(Floats *)(from + i) != 0.f), Bytes);
+      *(Bytes *)(to + i) = AS(AS(-(*(Floats *)(from + i) != 0.f), Shorts), Bytes);
 #define TO(code, To) case code: return convert<To, T>(to + i, stride, (const char *)(from + i), sizeof(T), count - i)
   switch (type) {
     TO(FLOAT32, float); TO(FLOAT64, double); TO(INT64, Int); TO(INT32, int); TO(UINT8, unsigned char); TO(BOOL, bool);
@@ -74,7 +79,7 @@ template <class T, Type TYPE> static void apply(Int function, Int count, T *resu
     }
   if constexpr (TYPE == FLOAT32) switch (function) {
     VECTORS(EXP, exp_of(a)); VECTORS(LOG, log_of(a)); VECTORS(LOG1P, log1p_of(a)); VECTORS(TANH, tanh_of(a));
-    VECTORS(NORMAL_CDF, normal_cdf_of(a));
+    VECTORS(NORMAL_CDF, normal_cdf_of(a)); VECTORS(SIGMOID, 1 / (1 + exp_of(-a))); VECTORS(HASH, hash_of(a, b, c));
     case SQRT:
       for (; out < end; out++, x += dx) {
         V a = *x;
@@ -91,7 +96,7 @@ template <class T, Type TYPE> static void apply(Int function, Int count, T *resu
     NUMBERS(LOG1P, __builtin_log1p(a)); NUMBERS(TANH, __builtin_tanh(a)); NUMBERS(ERF, __builtin_erf(a));
     NUMBERS(FLOOR, __builtin_floor(a)); NUMBERS(ROUND, __builtin_nearbyint(a));
     NUMBERS(SIN, __builtin_sin(a)); NUMBERS(COS, __builtin_cos(a));
-    NUMBERS(NORMAL_CDF, __builtin_erfc(a * -0.7071067811865476) / 2);
+    NUMBERS(NORMAL_CDF, __builtin_erfc(a * -0.7071067811865476) / 2); NUMBERS(SIGMOID, 1 / (1 + __builtin_exp(-a)));
     NUMBERS(POW, __builtin_pow(a, b)); NUMBERS(FMOD, __builtin_fmod(a, b));
   }
 }
@@ -130,6 +135,30 @@ static void map_as(Int type, Int function, Int operands, const Run *runs, Int si
       function, operands, runs, size);
 }
 
+// A map over two loops. Short lines, and floats that lie the other way round, are gathered into tiles.
+static void map_lines(const Step &step, const Run *runs, Int height, Int size) {
+  bool floats = step.type == FLOAT32, turned = false;
+  for (Int i = 0; i < step.operands; i++)
+    floats &= runs[i].type == FLOAT32, turned |= runs[i].down == 4 && runs[i].stride > 4 && height >= LANES;
+  if (floats && step.function == COPY) return copy(runs[0].lines(0, 0), runs[1].lines(0, 0), height, size);
+  const bool tiled = floats && (turned || size < CHUNK / 2);
+  const Int wide = tiled ? least(size, turned ? TILE / LANES : TILE) : size, tall = tiled ? TILE / wide / (turned ? LANES : 1) * (turned ? LANES : 1) : 1;
+  alignas(64) float tiles[4][TILE];
+  for (Int line = 0; line < height; line += tall)
+    for (Int column = 0; column < size; column += wide) {
+      const Int rows = least(tall, height - line), columns = least(wide, size - column);
+      Run flat[4];
+      for (Int i = 0; i < step.operands; i++) {
+        (flat[i] = runs[i]).at = (char *)runs[i].lines(line, column).at;
+        if (!tiled || runs[i].down == runs[i].stride * columns) continue;
+        flat[i].at = (char *)tiles[i], flat[i].stride = 4;
+        if (i) copy({tiles[i], columns, 1}, runs[i].lines(line, column), rows, columns);
+      }
+      map_as(step.type, step.function, step.operands, flat, rows * columns);
+      if (flat[0].at == (char *)tiles[0]) copy(runs[0].lines(line, column), {tiles[0], columns, 1}, rows, columns);
+    }
+}
+
 static float sum(const float *x, Int count) {
   if (count > 1024) {  // by halves, so that the error stays small
     const Int half = count / 2 / LANES * LANES;
@@ -139,7 +168,7 @@ static float sum(const float *x, Int count) {
   Int i = 0;
   for (; i + 2 * LANES <= count; i += 2 * LANES) even += *(Floats *)(x + i), odd += *(Floats *)(x + i + LANES);
   if (i + LANES <= count) even += *(Floats *)(x + i), i += LANES;
-  float result = total(even + odd);
+  float result = i ? total(even + odd) : 0;
   for (; i < count; i++) result += x[i];
   return result;
 }
@@ -160,6 +189,14 @@ static void fold(const Step &step, const Run *runs, Int size) {
         for (Int k = 0; k < count; k++) result += values[k];
       }
       store(out.at + i * out.stride, 0, out.type, &result, 1);
+    }
+    return;
+  }
+  if (step.function == ADD && out.type == FLOAT32 && in.type == FLOAT32 && out.stride == 4 && in.stride == 4 && size % LANES == 0) {
+    for (Int at = 0; at < size * 4; at += BYTES) {
+      Floats result = *(Floats *)(in.at + at);
+      for (Int k = 1; k < length; k++) result += *(Floats *)(in.at + at + k * in.core[0]);
+      *(Floats *)(out.at + at) = result;
     }
     return;
   }
@@ -194,35 +231,31 @@ template <class T> static bool indexed(const Step &step, const Run *runs, Int si
   for (Int i = 0; i < size; i++) {
     const Int k = *(Int *)(index.at + i * index.stride);
     if (k < 0 || k >= length) return false;
-    if (step.kind == GATHER && !index.stride && out.stride == sizeof(T) && in.stride == sizeof(T))
-      return __builtin_memcpy(out.at, in.at + k * from_next, size * sizeof(T));
+    if (!index.stride && out.stride == sizeof(T) && in.stride == sizeof(T)) {  // a whole line has this index
+      T *to = (T *)(out.at + k * to_next), *from = (T *)(in.at + k * from_next);
+      if (!adds) return __builtin_memcpy(to, from, size * sizeof(T));
+#pragma omp simd
+      for (Int j = 0; j < size; j++) to[j] += from[j];
+      return true;
+    }
     T &to = *(T *)(out.at + i * out.stride + k * to_next), from = *(T *)(in.at + i * in.stride + k * from_next);
     to = adds ? to + from : from;
   }
   return true;
 }
 
-// A copy of floats whose source runs along the outer of two loops. Blocks at an edge overlap those before them.
-static void turn(const Run *runs, Int out_stride, Int rows, Int columns) {
-  for (Int row = 0; row < rows; row += LANES)
-    for (Int column = 0; column < columns; column += LANES) {
-      const Int r = least(row, rows - LANES), c = least(column, columns - LANES);
-      Floats block[LANES];
-      UNROLLED for (int i = 0; i < LANES; i++) block[i] = *(Floats *)(runs[1].at + (c + i) * runs[1].stride + r * 4);
-      transpose(block);
-      UNROLLED for (int i = 0; i < LANES; i++) *(Floats *)(runs[0].at + (r + i) * out_stride + c * 4) = block[i];
-    }
-}
-
-static bool innermost(const Step &step, const Run *runs, Int size) {
+static bool innermost(const Step &step, const Run *runs, Int height, Int size) {
   switch (step.kind) {
-    case MAP: map_as(step.type, step.function, step.operands, runs, size); break;
+    case MAP: height > 1 ? map_lines(step, runs, height, size) : map_as(step.type, step.function, step.operands, runs, size); break;
     case FOLD: fold(step, runs, size); break;
     case PLACE: place(step, runs, size); break;
     case PRODUCT:
       for (Int i = 0; i < size; i++) {
         auto matrix = [&](int n) { return Matrix{(float *)(runs[n].at + i * runs[n].stride), runs[n].core[0] / 4, runs[n].core[1] / 4}; };
-        product(matrix(0), matrix(1), matrix(2), matrix(3), step.core[0], step.core[1], step.core[2]);
+        const Matrix m[4] = {matrix(0), matrix(1), matrix(2), matrix(3)};
+        const Int apart[4] = {runs[0].stride / 4, runs[1].stride / 4, runs[2].stride / 4, runs[3].stride / 4}, *n = step.core;
+        if (i + LANES <= size && n[0] * n[1] * n[2] <= 1024 && side_by_side(m, apart, n[0], n[1], n[2])) i += LANES - 1;
+        else product(m[0], m[1], m[2], m[3], n[0], n[1], n[2]);
       }
       break;
     default:
@@ -248,18 +281,15 @@ extern "C" int run(const Int *code, const Slot *slots, int repeats) {
           const Operand &operand = *(const Operand *)next;
           const Slot &slot = slots[operand.slot];
           char *at = (char *)(slot.address + repeat * slot.repeat + operand.offset + row * operand.row);
-          runs[i] = {at, operand.strides[last], operand.type, operand.core};
+          runs[i] = {at, operand.strides[last], operand.type, operand.core, last ? operand.strides[last - 1] : 0};
           next = (strides[i] = operand.strides) + step.loops;
         }
         Int counters[MOST_LOOPS], loop;
         for (loop = 0; loop < last; loop++) counters[loop] = step.sizes[loop];
-        const bool turns = step.kind == MAP && step.function == COPY && last && runs[0].type == FLOAT32 &&
-                           runs[1].type == FLOAT32 && runs[0].stride == 4 && runs[1].stride > 4 &&
-                           strides[1][last - 1] == 4 && least(step.sizes[last], step.sizes[last - 1]) >= LANES;
+        const bool lines = step.kind == MAP && last;
         do {
-          if (turns) turn(runs, strides[0][last - 1], step.sizes[last - 1], step.sizes[last]);
-          else if (!innermost(step, runs, step.sizes[last])) return 1;
-          for (loop = last - 1 - turns; loop >= 0; loop--) {
+          if (!innermost(step, runs, lines ? step.sizes[last - 1] : 1, step.sizes[last])) return 1;
+          for (loop = last - 1 - lines; loop >= 0; loop--) {
             const Int move = --counters[loop] ? 1 : 1 - (counters[loop] = step.sizes[loop]);
             for (Int i = 0; i < step.operands; i++) runs[i].at += move * strides[i][loop];
             if (move == 1) break;

@@ -23,7 +23,9 @@ def lowered(call: Call, within: tuple[Any, ...] = ()) -> Sequence[Instruction | 
 
 
 def _by_formula(call: Call) -> Sequence[Instruction | Call]:
-    name = call.operation.overloadpacket.__name__.removesuffix("_") if call.operation.namespace == "aten" else ""
+    name = (
+        call.operation.overloadpacket.__name__.removesuffix("_") if call.operation.namespace in ("aten", "lab") else ""
+    )
     results = [view for view in call.results if view]
     if (results and not any(math.prod(view.shape) for view in results)) or "empty" in name.split("_"):
         return []
@@ -138,10 +140,6 @@ def _extreme(function: str) -> Callable[..., Any]:
     return formula
 
 
-def _sigmoid(x: Term) -> Term:
-    return 1 / (1 + (-x)("exp"))
-
-
 def _softmax(x: Term, axis: int, _: bool) -> Term:
     weights = (x - x.fold("max", axis))("exp")
     return weights / weights.fold("add", axis)
@@ -207,13 +205,13 @@ def _gelu_slope(grad: Term, x: Term, approximate: str = "none") -> Term:
 
 
 def _silu_slope(grad: Term, x: Term) -> Term:
-    gate = _sigmoid(x)
+    gate = x("sigmoid")
     return grad * gate * (1 + x * (1 - gate))
 
 
 FORMULAS: dict[str, Callable[..., Any]] = {
     **{name: _one(name) for name in ("mul", "div", "abs", "sqrt", "exp", "log", "log1p", "tanh", "floor", "lerp")},
-    **{name: _one(name) for name in ("sin", "cos", "erf", "fmod", "lt", "le", "eq", "ne", "where")},
+    **{name: _one(name) for name in ("sigmoid", "sin", "cos", "erf", "fmod", "lt", "le", "eq", "ne", "where")},
     **dict.fromkeys(("clone", "_to_copy"), lambda x: x),
     **dict.fromkeys(("zeros", "zeros_like", "new_zeros", "zero"), lambda *_: 0),
     **dict.fromkeys(("ones", "ones_like", "new_ones"), lambda *_: 1),
@@ -229,6 +227,9 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "reciprocal": lambda x: 1 / x,
     "rsqrt": lambda x: 1 / x("sqrt"),
     "pow": _power,
+    "hashed": lambda keys, count: keys.tape.constant(torch.arange(count).float())(
+        "hash", *(Term(keys.tape, keys.view.narrow(1, column, 1)) for column in (0, 1))
+    ),
     "expm1": lambda x: (x * 0.5)("tanh") * (x("exp") + 1),
     "flip": lambda x, axes: Term(
         x.tape, reduce(lambda view, a: view.narrow(a, x.shape[a] - 1, x.shape[a], -1), axes, x.view)
@@ -252,9 +253,8 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "relu": lambda x: x("max", 0),
     "threshold_backward": _one("gate"),
     "tanh_backward": _one("tanh_slope"),
-    "sigmoid": _sigmoid,
     "sigmoid_backward": lambda grad, y: grad * y * (1 - y),
-    "silu": lambda x: x * _sigmoid(x),
+    "silu": lambda x: x * x("sigmoid"),
     "silu_backward": _silu_slope,
     "leaky_relu": lambda x, slope=0.01: x("le", 0)("where", x * slope, x),
     "leaky_relu_backward": lambda grad, x, slope, _: x("le", 0)("where", grad * slope, grad),
@@ -263,10 +263,13 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "gelu": _gelu,
     "gelu_backward": _gelu_slope,
     "softplus": lambda x, beta=1, limit=20: (x * beta)("le", limit)("where", (x * beta)("exp")("log1p") / beta, x),
-    "softplus_backward": lambda grad, x, beta, limit: (x * beta)("le", limit)("where", grad * _sigmoid(x * beta), grad),
+    "softplus_backward": lambda grad, x, beta, limit: (x * beta)("le", limit)(
+        "where", grad * (x * beta)("sigmoid"), grad
+    ),
     "sum": lambda x, axes=None, keepdim=False: x.fold("add", axes),
     "mean": _mean,
     "var": _variance,
+    "var_mean": lambda x, axes=None, **options: (_variance(x, axes, **options), _mean(x, axes)),
     "linalg_vector_norm": _norm,
     "amax": lambda x, axes=None, keepdim=False: x.fold("max", axes),
     "amin": lambda x, axes=None, keepdim=False: x.fold("min", axes),

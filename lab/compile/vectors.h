@@ -46,6 +46,38 @@ INLINE void transpose(Floats (&rows)[LANES]) {
   }
 }
 
+struct Matrix {
+  float *at;
+  Int down, across;
+  float &operator()(Int row, Int column) const { return at[row * down + column * across]; }
+  Matrix from(Int row, Int column) const { return {&(*this)(row, column), down, across}; }
+  Matrix turned() const { return {at, across, down}; }
+};
+
+// Vectors and blocks at an edge overlap those before them.
+static void copy(Matrix to, Matrix from, Int rows, Int columns) {
+  if (to.across != 1 && to.down == 1 && rows >= LANES) return copy(to.turned(), from.turned(), columns, rows);
+  const bool wide = to.across == 1 && columns >= LANES;
+  if (wide && (from.across == 1 || !from.across))
+    for (Int r = 0; r < rows; r++)
+      for (Int column = 0; column < columns; column += LANES) {
+        const Int c = least(column, columns - LANES);
+        *(Floats *)&to.from(r, 0).at[c] = from.across ? *(Floats *)&from.from(r, 0).at[c] : all(from(r, 0));
+      }
+  else if (wide && from.down == 1 && rows >= LANES)
+    for (Int row = 0; row < rows; row += LANES)
+      for (Int column = 0; column < columns; column += LANES) {
+        const Int r = least(row, rows - LANES), c = least(column, columns - LANES);
+        Floats block[LANES];
+        UNROLLED for (int i = 0; i < LANES; i++) block[i] = *(Floats *)&from(r, c + i);
+        transpose(block);
+        UNROLLED for (int i = 0; i < LANES; i++) *(Floats *)&to(r + i, c) = block[i];
+      }
+  else
+    for (Int r = 0; r < rows; r++)
+      for (Int c = 0; c < columns; c++) to(r, c) = from(r, c);
+}
+
 INLINE float total(Floats x) {
   UNROLLED for (int span = 1; span < LANES; span *= 2) x = UNZIP(x, x, 0) + UNZIP(x, x, 1);
   return x[0];
@@ -99,4 +131,14 @@ INLINE Floats log_of(Floats x) {
 INLINE Floats log1p_of(Floats x) {
   const Floats sum = 1 + x, kept = sum - 1, log = log_of(sum);
   return kept == 0.f ? x : kept == x ? log : log * (x / kept);
+}
+
+// `_hashed` of ops/streams.py.
+INLINE Floats hash_of(Floats index, Floats first, Floats second) {
+  typedef unsigned Words __attribute__((vector_size(BYTES)));
+  auto whole = [](Floats x) { return (Words) __builtin_convertvector(x, Bits); };
+  Words x = whole(index) * 0x61C88647 + whole(first * 0x1p24f);
+  x = (x ^ x >> 16) * 0x21F0AAAD ^ whole(second * 0x1p24f);
+  x = (x ^ x >> 15) * 0x735A2D97;
+  return __builtin_convertvector((Bits)((x ^ x >> 15) & 0xFFFFFF), Floats) * 0x1p-24f;
 }

@@ -44,12 +44,19 @@ def _linear(forms: Forms, input: Tensor, weight: Tensor, bias: Tensor | None = N
         return F.linear(input, weight, bias)
     x, weight = forms.show_rows(input), forms.show_rows(weight).mT
     rows = x.reshape(len(x), -1, x.shape[-1])
-    y = rows.bmm(weight) if bias is None else forms.show_rows(bias).unsqueeze(1).baddbmm(rows, weight)
-    return forms.hide_rows(y.view(*x.shape[:-1], -1))
+    bias = x.new_zeros(1, 1, 1) if bias is None else forms.show_rows(bias).unsqueeze(1)
+    # After a convolution the batch lies last, and its gradient should too.
+    y = bias.mT.baddbmm(weight.mT, rows.mT).mT if rows.stride(1) == 1 < rows.stride(2) else bias.baddbmm(rows, weight)
+    return forms.hide_rows(y.view(*x.shape[:-1], y.shape[-1]))
 
 
 def _layer_norm(_: Forms, x: Tensor, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> Tensor:
     return _scaled(F.layer_norm(x.flatten(-len(shape)), [math.prod(shape)], eps=eps).view_as(x), weight, bias)
+
+
+def _group_norm(_: Forms, x: Tensor, groups: int, weight: Any, bias: Any, eps: float) -> Tensor:
+    normal = F.layer_norm(parts := x.reshape(len(x), groups, -1), parts.shape[2:], eps=eps).view(x.shape)
+    return _scaled(normal, weight, bias, x.dim() - 2)
 
 
 def _batch_norm(_: Forms, x: Tensor, *running: Any, weight: Any, bias: Any, training: bool, **rates: float) -> Tensor:
@@ -62,11 +69,11 @@ def _batch_norm(_: Forms, x: Tensor, *running: Any, weight: Any, bias: Any, trai
                 kept += (seen.detach() - kept) * rates["momentum"]
     else:
         centred, var = x - running[0].view(shape), running[1]
-    scale = _scaled((var + rates["eps"]).rsqrt(), weight, None)
-    return _scaled(centred, scale.view(shape), None if bias is None else bias.view(shape))
+    return _scaled(centred, _scaled((var + rates["eps"]).rsqrt(), weight, None), bias, x.dim() - 2)
 
 
-def _scaled(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+def _scaled(x: Tensor, weight: Any, bias: Any, later_axes: int = 0) -> Tensor:
+    weight, bias = (one if one is None else one[..., *[None] * later_axes] for one in (weight, bias))
     return x if weight is None else x * weight if bias is None else torch.addcmul(bias, x, weight)
 
 
@@ -160,9 +167,10 @@ def _max_pool(forms: Forms, x: Tensor, kernel_size: Sizes, stride: Any = None, *
     if options["ceil_mode"] or options["return_indices"] or x.dim() != 4:
         return NotImplemented
     window = kernel_size, stride or kernel_size, options["padding"], options["dilation"]
-    best, *others = _patches(forms.show_rows(x), *window, fill=-math.inf).unbind(2)
-    for other in others:
-        best = torch.where((other > best) | other.isnan(), other, best)  # the first of equals gets the gradient
+    patches = _patches(forms.show_rows(x), *window, fill=-math.inf)
+    best = top = patches.detach().amax(2)
+    for values in reversed(patches.unbind(2)):  # the first of equals gets the gradient
+        best = values.where(values == top, best)
     return forms.hide_rows(best.movedim(-1, 1))
 
 
@@ -217,6 +225,7 @@ def _view(_: Forms, x: Tensor, *shape: Any, **named: Any) -> Any:
 _KINDS = ("LSTM", "GRU", "RNN_TANH", "RNN_RELU")
 FORMS: dict[Any, Callable[..., Any]] = {
     F.layer_norm: _layer_norm,
+    F.group_norm: _group_norm,
     F.batch_norm: _batch_norm,
     F.embedding: _embedding,
     F.scaled_dot_product_attention: _attention,

@@ -11,6 +11,9 @@ from torch import Tensor, nn
 from lab.compile.recording import DispatchMode
 from lab.ops.streams import Streams
 
+_HASHED = range(2**11, 2**24)
+"""So many uniform numbers for a session, as for dropout, are hashed from two."""
+
 
 class Noise:
     """Whose streams an agent's nets draw from. Its noisy layers act as their means unless it is `loud`."""
@@ -46,13 +49,19 @@ class Draws(DispatchMode):
         self.row, self.count = row, 0
 
     def __call__(self, kind: str, shape: Sequence[int]) -> Tensor:
-        self.drew, random = True, self.source()
-        if self.row is None:  # twin nets share their session's stream
-            return random.tensor(kind, (math.prod(shape) // len(random),)).view(*shape)
+        if self.row is None:
+            return self._for_all_rows(kind, math.prod(shape)).view(*shape)
         self.count += 1
         if (key := (self.count, kind, *shape)) not in self.ahead:
-            self.ahead[key] = random.tensor(kind, (self.rows // len(random) * math.prod(shape),))
-        return self.ahead[key].view(self.rows, *shape)[self.row]
+            self.ahead[key] = self._for_all_rows(kind, self.rows * math.prod(shape)).view(self.rows, *shape)
+        return self.ahead[key][self.row]
+
+    def _for_all_rows(self, kind: str, total: int) -> Tensor:
+        self.drew, random = True, self.source()
+        count = total // len(random)  # twin nets share their session's stream
+        if kind == "uniform" and count in _HASHED:
+            return torch.ops.lab.hashed(random.uniform(2), count)  # type: ignore[no-any-return]
+        return random.tensor(kind, (count,))
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, tags, kwargs = operation.overloadpacket.__name__, operation.tags, kwargs or {}

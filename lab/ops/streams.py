@@ -115,3 +115,16 @@ def _draw(generator: np.random.Generator, kind: str, count: int) -> np.ndarray:
     if kind == "normal":
         return generator.standard_normal(count, dtype=np.float32)
     return generator.gumbel(size=count).astype(np.float32)
+
+
+def _hashed(keys: Tensor, count: int) -> Tensor:
+    """`[S, count]` on [0, 1), from two such numbers in each row. The kernels make them far faster than NumPy draws."""
+    first, second = (keys * 2**24).int().split(1, 1)
+    x = torch.arange(count, dtype=torch.int32, device=keys.device) * 0x61C88647 + first
+    x = (x ^ (x >> 16 & 0xFFFF)) * 0x21F0AAAD ^ second
+    x = (x ^ (x >> 15 & 0x1FFFF)) * 0x735A2D97
+    return ((x ^ (x >> 15 & 0x1FFFF)) & 0xFFFFFF) / 2**24
+
+
+torch.library.define("lab::hashed", "(Tensor keys, int count) -> Tensor")
+torch.library.impl("lab::hashed", "CompositeExplicitAutograd", _hashed)
