@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import torch
@@ -31,6 +30,8 @@ class Method:
     """Whether its draws cannot be served from streams, so that each row seeds torch's generator."""
     draws: tuple[bool, ...] = (True, True)
     """Whether it draws at rest, and in training or with the noise on."""
+    formed: bool = False
+    """Whether it calls anything that has a form. Looking for those slows all its other calls."""
 
     def loop(self, reason: str, seeded: bool = False) -> None:
         self.why_loop, self.seeded = self.why_loop or reason, self.seeded or seeded
@@ -47,22 +48,23 @@ class Block:
         tables = [[table for part in parts for table in (part._parameters, part._buffers)] for parts in self.parts]
         self.places = [[(table, name) for table in row for name in table if table[name] is not None] for row in tables]
         self.homes = [homes[id(table[name])] for table, name in self.places[0]]
+        self.fixed = [home.detach() for home in self.homes]
 
     def __call__(self, x: Tensor, state: Tensor | None, first: Tensor | None, training: bool | None) -> Result:
         """With None for `training`, this is a trial, which fills in `method`."""
-        inputs = [x, state, first, *(self.homes if training else map(Tensor.detach, self.homes))]
+        inputs, method, draws = [x, state, first, *(self.homes if training else self.fixed)], self.method, None
         if training is None:
             return self._try(inputs)
-        noise = self.stack.noise
-        source = cache(lambda: noise.random or Streams(self.stack.next_seeds(training), x.device, block=0))
-        draws = Draws(source, len(x)) if self.method.draws[training or noise.loud] or self.method.draws[0] else None
-        if self.method.why_loop:
+        if not method.seeded and (method.draws[0] or method.draws[training or self.stack.noise.loud]):
+            random = self.stack.noise.random or Streams(self.stack.next_seeds(training), x.device, block=0)
+            draws = Draws(random, len(x))
+        if method.why_loop:
             return self._loop(inputs, training, draws)
         try:
             return self._vmap(inputs, training, draws)
         except RuntimeError as error:  # in a branch that the trial did not take
             result = self._seeded_loop(inputs, training)
-            self.method.loop(_reason(error), seeded=True)
+            method.loop(_reason(error), seeded=True)
             return result
 
     def note(self) -> str:
@@ -72,9 +74,10 @@ class Block:
 
     def _vmap(self, inputs: list[Any], training: bool, draws: Draws | None) -> Result:
         """`torch.func.vmap`, without the cost of its checks."""
-        with vmap_increment_nesting(len(self.rows), "different" if draws else "error") as level, draws or nullcontext():
-            forms = Forms(level, len(self.rows))
+        with vmap_increment_nesting(len(self.rows), "different" if draws else "error") as level:
+            forms = Forms(level, len(self.rows), draws)
             x, state = self._run(0, list(map(forms.hide_rows, inputs)), training, forms)
+            self.method.formed |= forms.used
             return forms.show_rows(x), forms.show_rows(state)
 
     def _loop(self, inputs: list[Any], training: bool, draws: Draws | None) -> Result:
@@ -115,7 +118,11 @@ class Block:
             for layer in layers if training else ():
                 layer.train()
             # cuDNN would move a recurrent module's weights out of the stack.
-            with forms, cudnn.flags(enabled=False) if caches and x.is_cuda else nullcontext():
+            needed = forms.draws or not forms.level or self.method.formed
+            with (
+                forms if needed else nullcontext(),
+                cudnn.flags(enabled=False) if caches and x.is_cuda else nullcontext(),
+            ):
                 result = run_layers(layers, x, state, first)
             for (table, name), home, values in zip(places, homes, lent, strict=True):
                 if table[name] is not values or (not forms.level and values.data_ptr() != home.data_ptr()):
@@ -134,10 +141,12 @@ class Block:
         method, drew, rows, device = self.method, list[bool](), len(self.rows), inputs[0].device
 
         def run(way: Callable[..., Result], training: bool) -> tuple[Tensor, Any, Draws]:
-            draws = Draws(cache(lambda: Streams(range(rows), device, block=0)), rows)
-            with self.stack.noise.on(draws.source(), loud=training), torch.random.fork_rng([]):
+            draws = Draws(Streams(range(rows), device, block=0), rows)
+            with self.stack.noise.on(draws.random, loud=training), torch.random.fork_rng([]):
                 return *way([x if x is None else x.clone() for x in inputs], training, draws), draws
 
+        for home in (home.detach() for home in self.homes if home.requires_grad):  # zeros would hide a difference
+            home += 0.01 * torch.arange(home[0].numel(), device=device).sin().view(home.shape[1:])
         for training in (False, True):
             x, state, draws = run(self._loop, training)
             drew.append(draws.drew)

@@ -3,7 +3,8 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from contextlib import nullcontext
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -14,23 +15,26 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode, redispatch_function
 
 Sizes = Sequence[int] | int
+_NOTHING = nullcontext()
 
 
 class Forms(TorchFunctionMode):
     """With the `level` of a vmap over `rows`, or with neither. A form may return NotImplemented, for torch's own."""
 
-    def __init__(self, level: int = 0, rows: int = 1) -> None:
+    def __init__(self, level: int = 0, rows: int = 1, draws: Any = None) -> None:
         super().__init__()
-        self.level, self.rows = level, rows
+        self.level, self.rows, self.draws, self.used = level, rows, draws, False
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         form, kwargs = FORMS.get(function) or (self.level and BATCHED_FORMS.get(function)), kwargs or {}
         if function is F.multi_head_attention_forward:  # so that the layers inside it are seen too
             with self:
                 return redispatch_function(function, types, args, kwargs)
-        if form and (result := form(self, *args, **kwargs)) is not NotImplemented:
-            return result
-        return function(*args, **kwargs)
+        with self.draws if self.draws and _may_draw(getattr(function, "__name__", "")) else _NOTHING:
+            if form and (result := form(self, *args, **kwargs)) is not NotImplemented:
+                self.used = True
+                return result
+            return function(*args, **kwargs)
 
     def show_rows(self, x: Any) -> Any:
         return x if x is None else _remove_batch_dim(x, self.level, self.rows, 0)
@@ -39,15 +43,23 @@ class Forms(TorchFunctionMode):
         return x if x is None else _add_batch_dim(x, 0, self.level)
 
 
+@cache
+def _may_draw(name: str) -> bool:
+    """Watching a call for draws makes it several times slower, so those that torch says have none are spared."""
+    if (packet := getattr(torch.ops.aten, name, None)) is None or name.startswith("__"):
+        return not name.startswith("__")
+    return any(torch.Tag.nondeterministic_seeded in getattr(packet, one).tags for one in packet.overloads())
+
+
 def _linear(forms: Forms, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if not forms.level or weight.dim() != 2:
         return F.linear(input, weight, bias)
     x, weight = forms.show_rows(input), forms.show_rows(weight).mT
-    rows = x.reshape(len(x), -1, x.shape[-1])
+    rows = x if x.dim() == 3 else x.reshape(forms.rows, -1, x.shape[-1])
     bias = x.new_zeros(1, 1, 1) if bias is None else forms.show_rows(bias).unsqueeze(1)
     # After a convolution the batch lies last, and its gradient should too.
     y = bias.mT.baddbmm(weight.mT, rows.mT).mT if rows.stride(1) == 1 < rows.stride(2) else bias.baddbmm(rows, weight)
-    return forms.hide_rows(y.view(*x.shape[:-1], y.shape[-1]))
+    return forms.hide_rows(y if x.dim() == 3 else y.view(*x.shape[:-1], y.shape[-1]))
 
 
 def _layer_norm(_: Forms, x: Tensor, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> Tensor:

@@ -37,9 +37,9 @@ class Noise:
 class Draws(DispatchMode):
     """Serves torch's random operations from streams: under vmap, or after `begin_row` in a loop over rows."""
 
-    def __init__(self, source: Callable[[], Streams], rows: int) -> None:
+    def __init__(self, random: Streams, rows: int) -> None:
         super().__init__()
-        self.source, self.rows, self.drew = source, rows, False
+        self.random, self.rows, self.drew = random, rows, False
         self.row: int | None = None
         self.ahead: dict[Any, Tensor] = {}  # in a loop, the first row to draw does so for all
         self.obstacle = ""
@@ -57,7 +57,7 @@ class Draws(DispatchMode):
         return self.ahead[key][self.row]
 
     def _for_all_rows(self, kind: str, total: int) -> Tensor:
-        self.drew, random = True, self.source()
+        self.drew, random = True, self.random
         count = total // len(random)  # twin nets share their session's stream
         if kind == "uniform" and count in _HASHED:
             return torch.ops.lab.hashed(random.uniform(2), count)  # type: ignore[no-any-return]

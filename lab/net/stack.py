@@ -1,6 +1,7 @@
 """Runs many copies of a model as one: a row of one flat tensor holds each copy's parameters."""
 
 import copy
+import math
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,7 +19,7 @@ from lab.net.model import Model
 from lab.net.noise import Draws, Noise
 from lab.ops.streams import Streams
 
-FEW, TRIED_ROWS = 16, 4
+FEW, TRIED_ROWS = 16, 3
 _IN_PLACE = {nn.ReLU: torch.relu_, nn.Tanh: torch.tanh_}
 
 
@@ -75,8 +76,8 @@ class Stack(Stateful):
         try:
             trial.models, trial.seeds = copy.deepcopy(self.models[:TRIED_ROWS]), self.seeds[:TRIED_ROWS]
             trial._gather(self.params.device)
-            trial.params += 0.02 * _pattern(trial.params.shape, trial.params).sub(0.5)  # zeros would hide differences
-            x = _pattern((len(trial), 4, *self.models[0].input_shape), trial.params)
+            shape = (len(trial), 4, *self.models[0].input_shape)
+            x = torch.arange(math.prod(shape), device=self.params.device).mul(0.618034).frac().view(shape)
             state = x.new_zeros(len(trial), 2, self.models[0].state_size)
             trial(x, None, state, x.new_zeros(len(trial), 4, dtype=torch.bool), None)
         except Exception as error:
@@ -121,7 +122,7 @@ class Stack(Stateful):
     @contextmanager
     def acting(self, random: Streams) -> Iterator[None]:
         """Inside, a plain model explores as the stack does, and draws from this one stream."""
-        (draws := Draws(lambda: random, 1)).begin_row(0)
+        (draws := Draws(random, 1)).begin_row(0)
         drawing = any(any(method.draws) for method in self.methods.values())
         with self.noise.on(random, acting=True), draws if drawing else nullcontext():
             yield
@@ -145,6 +146,7 @@ class Dense:
 
     def __init__(self, layers: Sequence[nn.Module], homes: Mapping[int, Tensor]) -> None:
         self.steps = [(layer, [homes[id(values)] for values in layer.parameters()]) for layer in layers]
+        self.fixed = [(layer, [leaf.detach() for leaf in leaves]) for layer, leaves in self.steps]
 
     def __call__(
         self, x: Tensor, state: Tensor | None = None, first: Tensor | None = None, training: bool | None = False
@@ -155,9 +157,9 @@ class Dense:
         # is shorter still.
         batch_last, fresh = x.shape[1] >= FEW, False
         x = x.mT if batch_last else x
-        for layer, leaves in self.steps:
+        for layer, leaves in self.steps if training else self.fixed:
             if leaves:
-                weight, bias = leaves if training else map(Tensor.detach, leaves)
+                weight, bias = leaves
                 x = bias.unsqueeze(2).baddbmm(weight, x) if batch_last else bias.unsqueeze(1).baddbmm(x, weight.mT)
             else:
                 x = _IN_PLACE.get(type(layer), layer.forward)(x) if fresh else layer.forward(x)
@@ -182,11 +184,6 @@ def _runs(layers: Sequence[nn.Module]) -> list[list[nn.Module]]:
             runs.append([])
         runs[-1].append(layer)
     return runs
-
-
-def _pattern(shape: Sequence[int], like: Tensor) -> Tensor:
-    """Uneven numbers on [0, 1), which cost no generator its state."""
-    return torch.arange(torch.Size(shape).numel(), device=like.device).mul(0.618034).frac().view(*shape)
 
 
 def _learned(model: nn.Module) -> dict[str, Tensor]:

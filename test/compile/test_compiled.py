@@ -166,7 +166,7 @@ def test_without_a_compiler_it_says_so_and_runs_eagerly(monkeypatch):
 
 
 def test_a_net_that_cannot_be_compiled_says_why():
-    net = {"type": "TorchArcNet", "arc": [{"LazyLinear": {"out_features": 8}}, "Dropout"]}
+    net = {"type": "TorchArcNet", "arc": [{"LazyLinear": {"out_features": 8}}, "RReLU"]}
     with pytest.warns(lab.SpecWarning, match="runs once for each session"):
         assert not plan_of(2000, compile=True, net=net).compiled
 

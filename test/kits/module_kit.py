@@ -55,6 +55,12 @@ class Fourier(nn.Module):
         return (x @ self.waves).sin()
 
 
+class Keeping(nn.Module):
+    def forward(self, x):
+        self.last = x.detach()
+        return x
+
+
 def stepped(x, cell):
     state, outputs = None, []
     for step in x.unbind(1):
@@ -139,11 +145,12 @@ BATCHED = {
 DRAWING = {
     "dropout": lambda: nn.Sequential(nn.Dropout(0.3), nn.Dropout1d(0.2), nn.AlphaDropout(0.1)),
     "noise": lambda: Uses(lambda x: x + 0.1 * torch.randn_like(x) + torch.rand(W) + torch.empty(W).normal_(0, 0.1)),
-    "gumbel": lambda: Uses(lambda x: F.gumbel_softmax(x, hard=True)),
+    "gumbel": lambda: Uses(lambda x: F.gumbel_softmax(x)),
     "dropping transformer": transformer,
 }
 LOOPED = {
     "custom gradient": lambda: Uses(lambda x, a: F.dropout(Sign.apply(a(x)), 0.2, a.training), linear()),
+    "hard gumbel": lambda: Uses(lambda x: F.gumbel_softmax(x, hard=True)),
     "plain tensor": Fourier,
     "spectral norm": lambda: nn.utils.parametrizations.spectral_norm(linear()),
 }
@@ -151,7 +158,9 @@ UNCOMPILED = {
     "branch": lambda: Uses(lambda x: x + torch.randn_like(x) if x.sum() > 0 else x),
     "poisson": lambda: Uses(lambda x: x + torch.poisson(x.detach().abs())),
 }
-MODULES = BATCHED | DRAWING | LOOPED | UNCOMPILED
+MODULES = (
+    BATCHED | DRAWING | LOOPED | UNCOMPILED | {"kept output": Keeping, "sorting": lambda: Uses(lambda x: x.sort(1)[0])}
+)
 
 
 @lab.register

@@ -122,7 +122,7 @@ class Dropping(nn.Sequential, lab.Net):
 def test_dropout_and_noise_while_acting_resume_exactly(tmp_path, monkeypatch):
     monkeypatch.setitem(registry.components("net"), "Dropping", Dropping)
     group = assert_resumes_exactly(small_spec("DQN", None, {"agent.net.type": "Dropping"}), tmp_path)
-    assert group.agent.algorithm.actor.stack.calls.all()
+    assert [method.draws for method in group.agent.algorithm.actor.stack.methods.values()] == [(True, True)]
 
 
 @pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1"])
