@@ -18,6 +18,8 @@ _HASHED = range(2**11, 2**24)
 class Noise:
     """Whose streams an agent's nets draw from. Its noisy layers act as their means unless it is `loud`."""
 
+    stored = ""
+
     def __init__(self) -> None:
         self.random: Streams | None = None
         self.loud = self.acting = False
