@@ -99,7 +99,8 @@ class Agent(Stateful):
         return self._with_columns(outputs, self.algorithm.act(outputs, self.algorithm.random))
 
     def _act_at_random(self, frame: Tensor, first: Tensor) -> dict[str, Tensor]:
-        outputs = self.actor.run(frame, first)
+        with self.nets.noise.on(self.algorithm.random, loud=False):
+            outputs = self.actor.run(frame, first)
         return self._with_columns(outputs, self.algorithm.actions.uniform(outputs, self.algorithm.random))
 
     def _with_columns(self, outputs: Tensor, action: Tensor) -> dict[str, Tensor]:
@@ -107,6 +108,13 @@ class Agent(Stateful):
         for name in columns.keys() & {"frame", "final", "idle", "outputs", *Transition._fields}:
             raise ValueError(f"step_columns returned {name!r}, which is a column of the lab's own. Use another name.")
         return columns | {"action": action} | ({"outputs": outputs} if self.notes_behaviour else {})
+
+    def fallbacks(self) -> list[str]:
+        """A sentence for each part of its work that has so far turned out to take a slower way."""
+        notes = [f"agent.net: {note}" for net in self.nets.built for note in net.stack.fallbacks()]
+        programs = [found.program for found in self.updater.compiler.programs.values()] if self.updater.compiler else []
+        names = sorted({name for program in programs for name in getattr(program, "left_to_torch", ())})
+        return notes + [f"meta.compile: there is no native form for {name}, so torch runs it." for name in names]
 
     def compile_obstacle(self) -> str | None:
         """Why it is not worth trying to compile it, if it is not."""

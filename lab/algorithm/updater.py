@@ -104,7 +104,8 @@ class Updater(Stateful):
         """Calls a method that maps tensors to a dict of them, through a compiled program if that is on."""
         compiler = self.compiler
         # A round of whole episodes has random numbers of its own, and another length each time.
-        return compiler(method, *arguments) if compiler and compiler.random is self.random else method(*arguments)
+        with self.noise.on(self.random, loud=False):
+            return compiler(method, *arguments) if compiler and compiler.random is self.random else method(*arguments)
 
     def run(self, update: Update, *arguments: Any) -> Metrics:
         return self.compiled(self._logging, update, *arguments)

@@ -133,6 +133,7 @@ class Worker:
         self.saved_frame, self.save_after = 0, time.monotonic() + CHECKPOINT_SECONDS
         self.told_to_stop, self.filming = job.closing, self.spec.meta.eval.video
         self.splits_for_sure = len(specs) == 1
+        self.told: set[str] = set()
         device = devices.claim(job.plan.device, job.group % job.plan.concurrent)
         frame, self.saved, self.spaces = self._load(device)
         self.policy_files = {trial: PolicyFiles(self.folders[trial], job.specs[trial], self.spaces) for trial in specs}
@@ -233,6 +234,7 @@ class Worker:
                 self._checkpoint()
             if due:
                 self._try_splitting()
+                self._tell_fallbacks()
                 self._report()
                 shrunk = len(self._going_on()) < len(self.folders)
                 # One that is stopped as it starts still takes a step, so that it has a score.
@@ -240,6 +242,12 @@ class Worker:
                     break
             due = group.step() or self.told_to_stop or group.frame >= self.job.until
             gauge.frame = group.frame
+
+    def _tell_fallbacks(self) -> None:
+        for text in self.group.agent.fallbacks() if self.job.group == 0 else ():
+            if text not in self.told:
+                self.told.add(text)
+                self._tell(text, "debug" if self.job.one_of_many else "info")
 
     def _look_for_discoveries(self) -> None:
         """Before anything counts. Until an env first draws from a generator, it cannot matter whose that is."""
