@@ -28,7 +28,7 @@ class Case(NamedTuple):
     layers: Callable[[tuple[int, ...]], list[nn.Module]]
     """From the observation's shape."""
     shipped: dict[str, Any]
-    env: dict[str, Any] = {}  # noqa: RUF012
+    env: dict[str, Any] = {}
 
 
 def mlp(*widths: int, **keys: Any) -> dict[str, Any]:

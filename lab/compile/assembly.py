@@ -111,11 +111,15 @@ def _loops(step: Instruction, parts: int) -> tuple[list[int], list[list[int]]]:
             joined[-1] = (joined[-1][0] * size, joined[-1][1])
         else:
             joined.append((size, strides))
+
+    def bring_forward(place: int) -> None:
+        """The loop along which an operand lies, if that is long, and otherwise the longest."""
+        best = max(joined[place:], key=lambda axis: (axis[0] >= 16 and 1 in axis[1], axis[0]))
+        joined.insert(place, joined.pop(joined.index(best, place)))
+
     if joined and joined[0][0] < 16:
-        joined.insert(0, joined.pop(max(range(len(joined)), key=lambda axis: joined[axis][0])))
+        bring_forward(0)
     if step.kind == "map" and len(joined) > 2 and (joined[0][0] < 128 or max(joined[0][1]) > 1):
-        # The kernel takes two loops at once. The second is one along which an operand lies, or else the longest.
-        second = max(joined[1:], key=lambda axis: (axis[0] >= 16 and 1 in axis[1], axis[0]))
-        joined.insert(1, joined.pop(joined.index(second, 1)))
+        bring_forward(1)  # the kernel takes two loops at once
     sizes, strides_by_loop = zip(*reversed(joined or [(1, [0] * len(step.operands))]), strict=True)
     return list(sizes), list(map(list, zip(*strides_by_loop, strict=True)))

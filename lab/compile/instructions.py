@@ -1,5 +1,6 @@
 """The six kinds of step that the kernels know, and arithmetic that writes itself down as such steps."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -39,8 +40,7 @@ class Tape:
         return Term(self, View.of(values, Buffer(values.nbytes, values.untyped_storage())))
 
     def map(self, function: str, *values: "Term | float", out: View | None = None) -> "Term":
-        if self.dtype is torch.int64 and function not in INTEGER_FUNCTIONS:
-            raise NotImplementedError
+        require(self.dtype is not torch.int64 or function in INTEGER_FUNCTIONS)
         views = [self.term(value).view for value in values]
         if out is None:
             shape = broadcast_shape([view.shape for view in views])
@@ -61,8 +61,7 @@ class Tape:
 
     def product(self, out: View, a: View, b: View, bias: "Term | float") -> None:
         operands, (rows, columns) = [out, a, b, self.term(bias).view.expand(out.shape)], out.shape[-2:]
-        if any(view.dtype is not torch.float32 for view in operands):
-            raise NotImplementedError
+        require(all(view.dtype is torch.float32 for view in operands))
         if columns < 8 and rows > 2 * columns:  # vectors run along the columns
             lead = range(len(out.shape) - 2)
             operands, rows, columns = [operands[i].permute([*lead, -1, -2]) for i in (0, 2, 1, 3)], columns, rows
@@ -109,6 +108,14 @@ class Term:
                 term = Term(self.tape, out)
         return term
 
+    def spread(self, axis: int) -> "Term":
+        """Laid out for several passes across `axis`: if that is short and innermost, vectors cannot run along it."""
+        shape, strides = self.shape, list(self.view.strides)
+        if len(shape) < 3 or strides[axis] != 1 or shape[axis] >= 16 or math.prod(shape[1:]) < 256:
+            return self
+        strides[axis] = 2 * max(strides)
+        return self.tape.map("copy", self, out=View.fresh(shape, self.tape.dtype, strides))
+
     def __neg__(self) -> "Term":
         return self * -1
 
@@ -131,6 +138,12 @@ class Term:
         return self.tape.map("div", other, self)
 
     __radd__, __rmul__ = __add__, __mul__
+
+
+def require(condition: object) -> None:
+    """For a rule that covers only some arguments."""
+    if not condition:
+        raise NotImplementedError
 
 
 def copying(out: View, view: View) -> Instruction:

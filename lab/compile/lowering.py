@@ -1,4 +1,4 @@
-"""torch's operations, written in the kernels' steps. One that is not here stays a call of torch."""
+"""torch's operations, written in the kernels' steps. One with no formula or decomposition stays torch's."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from lab.compile.instructions import TYPES, Instruction, Tape, Term
+from lab.compile.instructions import TYPES, Instruction, Tape, Term, require
+from lab.compile.placing import IN_PARTS
 from lab.compile.recording import Call, decomposed, found_in, mapped
 from lab.compile.views import View
 
@@ -66,18 +67,13 @@ def _computed_in(views: Sequence[View], results: Sequence[View], arguments: Sequ
     return torch.float64 if any(isinstance(value, float) for value in arguments) else torch.int64
 
 
-def _require(condition: object) -> None:
-    if not condition:
-        raise NotImplementedError
-
-
 def _one(function: str) -> Callable[..., Term]:
     return lambda x, *others: (x if isinstance(x, Term) else others[0]).tape.map(function, x, *others)
 
 
 def _flags(function: Callable[..., Term]) -> Callable[..., Term]:
     def formula(*terms: Term) -> Term:
-        _require(all(isinstance(term, Term) and term.view.dtype is torch.bool for term in terms))
+        require(all(isinstance(term, Term) and term.view.dtype is torch.bool for term in terms))
         return function(*terms)
 
     return formula
@@ -98,14 +94,14 @@ def _power(x: Term, exponent: Term | float) -> Term:
 
 
 def _remainder(x: Term, divisor: Term | float) -> Term:
-    _require(isinstance(x, Term))
+    require(isinstance(x, Term))
     rest = x("fmod", divisor)
     wrong_side = rest("lt", 0)("ne", x.tape.map("lt", divisor, 0)) * rest("ne", 0)
     return wrong_side("where", rest + divisor, rest)
 
 
 def _floor_divide(x: Term, divisor: Term | float) -> Term:
-    _require(x.tape.dtype is torch.int64)
+    require(x.tape.dtype is torch.int64)
     return (x - _remainder(x, divisor)) / divisor
 
 
@@ -120,13 +116,13 @@ def _variance(x: Term, axes: Axes = None, correction: float | None = None, keepd
 
 
 def _norm(x: Term, order: float = 2, axes: Axes = None, keepdim: bool = False) -> Term:
-    _require(order == 2)
+    require(order == 2)
     return (x * x).fold("add", axes)("sqrt")
 
 
 def _place(function: str) -> Callable[..., Term]:
     def formula(x: Term, axis: int | None = None, keepdim: bool = False) -> Term:
-        _require(axis is not None and x.shape)
+        require(axis is not None and x.shape)
         return x.fold(function, axis, "place")
 
     return formula
@@ -134,15 +130,20 @@ def _place(function: str) -> Callable[..., Term]:
 
 def _extreme(function: str) -> Callable[..., Any]:
     def formula(x: Term, axis: int | None = None, keepdim: bool = False) -> Any:
-        _require(not isinstance(axis, Term))
+        require(not isinstance(axis, Term))
         return x.fold(function, axis) if axis is None else (x.fold(function, axis), _place(function)(x, axis))
 
     return formula
 
 
 def _softmax(x: Term, axis: int, _: bool) -> Term:
-    weights = (x - x.fold("max", axis))("exp")
+    weights = ((x := x.spread(axis)) - x.fold("max", axis))("exp")
     return weights / weights.fold("add", axis)
+
+
+def _softmax_slope(grad: Term, y: Term, axis: int, _: Any) -> Term:
+    grad, y = grad.spread(axis), y.spread(axis)
+    return (grad - (grad * y).fold("add", axis)) * y
 
 
 def _log_softmax(x: Term, axis: int, _: bool) -> Term:
@@ -151,36 +152,36 @@ def _log_softmax(x: Term, axis: int, _: bool) -> Term:
 
 
 def _huber(x: Term, target: Term, reduction: int = 1, delta: float = 1.0) -> Term:
-    _require(not reduction and delta)
+    require(not reduction and delta)
     size = (x - target)("abs")
     inner = size("min", delta)
     return inner * size("add_product", inner, -0.5)
 
 
 def _huber_slope(grad: Term, x: Term, target: Term, reduction: int, delta: float) -> Term:
-    _require(not reduction and delta)
+    require(not reduction and delta)
     return grad * _clamp(x - target, -delta, delta)
 
 
 def _squared_error(x: Term, target: Term, reduction: int = 1) -> Term:
-    _require(not reduction)
+    require(not reduction)
     return _power(x - target, 2)
 
 
 def _squared_error_slope(grad: Term, x: Term, target: Term, reduction: int) -> Term:
-    _require(not reduction)
+    require(not reduction)
     return (x - target) * (grad * 2)
 
 
 def _layer_norm(x: Term, shape: Sequence[int], weight: None, bias: None, eps: float) -> tuple[Term, ...]:
-    _require(weight is None and bias is None and len(shape) == 1)
+    require(weight is None and bias is None and len(shape) == 1)
     centred = x - (mean := _mean(x, -1))
     scale = 1 / (_mean(centred * centred, -1) + eps)("sqrt")
     return centred * scale, mean, scale
 
 
 def _layer_norm_slope(grad: Term, x: Term, shape: Any, mean: Term, scale: Term, weight: None, *_: Any) -> Any:
-    _require(weight is None and _[0] is None and len(shape) == 1)
+    require(weight is None and _[0] is None and len(shape) == 1)
     normal = (x - mean) * scale
     return (grad - _mean(grad, -1))("add_product", normal, -_mean(grad * normal, -1)) * scale, None, None
 
@@ -195,12 +196,12 @@ def _elu_slope(grad: Term, alpha: float, scale: float, input_scale: float, is_re
 
 
 def _gelu(x: Term, approximate: str = "none") -> Term:
-    _require(approximate == "none")
+    require(approximate == "none")
     return x * x("normal_cdf")
 
 
 def _gelu_slope(grad: Term, x: Term, approximate: str = "none") -> Term:
-    _require(approximate == "none")
+    require(approximate == "none")
     return grad * x("normal_cdf")("add_product", (x * x * -0.5)("exp"), x * (2 * math.pi) ** -0.5)
 
 
@@ -280,7 +281,7 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "max": _extreme("max"),
     "min": _extreme("min"),
     "_softmax": _softmax,
-    "_softmax_backward_data": lambda grad, y, axis, _: (grad - (grad * y).fold("add", axis)) * y,
+    "_softmax_backward_data": _softmax_slope,
     "_log_softmax": _log_softmax,
     "_log_softmax_backward_data": lambda grad, y, axis, _: grad - y("exp") * grad.fold("add", axis),
     "mse_loss": _squared_error,
@@ -293,95 +294,3 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "native_layer_norm_backward": _layer_norm_slope,
 }
 """By the name of the operation, whether it works in place or not: its result, from its arguments."""
-
-
-def _cat(tape: Tape, out: View, parts: Sequence[Term], axis: int = 0) -> None:
-    start = 0
-    for part in (part for part in parts if math.prod(part.shape)):
-        tape.map("copy", part, out=out.narrow(axis, start, part.shape[axis]))
-        start += part.shape[axis]
-
-
-def _roll(tape: Tape, out: View, x: Term, shifts: Sequence[int], axes: Sequence[int] = ()) -> None:
-    _require(len(axes) == 1)
-    size = x.shape[axis := axes[0]]
-    cut = -shifts[0] % size
-    _cat(tape, out, [Term(tape, x.view.narrow(axis, *span)) for span in ((cut, size - cut), (0, cut))], axis)
-
-
-def _slice_slope(tape: Tape, out: View, grad: Term, shape: Any, axis: int, start: int, end: int, step: int) -> None:
-    tape.map("copy", 0, out=out)
-    tape.map("copy", grad, out=out.narrow(axis, range(shape[axis])[start:end].start, grad.shape[axis], step))
-
-
-def _select_slope(tape: Tape, out: View, grad: Term, shape: Any, axis: int, index: int) -> None:
-    tape.map("copy", 0, out=out)
-    tape.map("copy", grad, out=out.select(axis, index % shape[axis]))
-
-
-def _pad(tape: Tape, out: View, x: Term, margins: Sequence[int], value: float = 0) -> None:
-    source, inner = x.view, out
-    for axis, before, after in zip(range(-1, -9, -1), margins[::2], margins[1::2], strict=False):
-        kept = x.shape[axis] + min(before, 0) + min(after, 0)
-        source, inner = source.narrow(axis, max(-before, 0), kept), inner.narrow(axis, max(before, 0), kept)
-    tape.map("copy", value, out=out)
-    tape.map("copy", Term(tape, source), out=inner)
-
-
-def _gather(tape: Tape, out: View, x: Term, axis: int, index: Term, sparse_grad: bool = False) -> None:
-    _require(index.view.dtype is torch.int64 and len(index.shape) == len(x.shape) > 0)
-    tape.along("gather", "copy", axis, out, x.view, index.view)
-
-
-def _spread(index: Term, axis: int, shape: tuple[int, ...]) -> Term:
-    """A list of places along one axis, as gather and scatter take it."""
-    _require(len(index.shape) == 1 and shape)
-    strides = tuple(index.view.strides[0] * (own == axis % len(shape)) for own in range(len(shape)))
-    return Term(index.tape, index.view._replace(shape=shape, strides=strides))
-
-
-def _index(tape: Tape, out: View, x: Term, lists: Sequence[Any], source: Any = None, accumulate: bool = False) -> None:
-    """`x[:, places]`, or with a `source`, an assignment to that."""
-    *before, places = lists
-    _require(not any(before) and places and places.view.dtype is torch.int64)
-    axis, whole = len(before), Tape(torch.int64)
-    places = whole.map("add_product", places, whole.map("lt", places, 0), x.shape[axis])
-    tape.steps += whole.steps
-    places = _spread(places, axis, shape := (*x.shape[:axis], *places.shape, *x.shape[axis + 1 :]))
-    if source is None:
-        return _gather(tape, out, x, axis, places)
-    _require(len(source.shape) <= len(shape))
-    _scatter("add" if accumulate else "copy")(tape, out, x, axis, places, Term(tape, source.view.expand(shape)))
-
-
-def _scatter(function: str) -> Callable[..., None]:
-    def rule(tape: Tape, out: View, x: Term, axis: int, index: Term, source: Term | float) -> None:
-        values = source.view if isinstance(source, Term) else tape.term(source).view.expand(index.shape)
-        _require(values.dtype == out.dtype != torch.bool and index.view.dtype is torch.int64 and index.shape)
-        if x.view != out:
-            tape.map("copy", x, out=out)
-        tape.along("scatter", function, axis, out, values, index.view, indexed=0)
-
-    return rule
-
-
-def _biased_product(tape: Tape, out: View, bias: Term | float, a: Term, b: Term) -> None:
-    tape.product(out, a.view, b.view, bias)
-
-
-IN_PARTS: dict[str, Callable[..., None]] = {
-    **dict.fromkeys(("mm", "bmm"), lambda tape, out, a, b: _biased_product(tape, out, 0, a, b)),
-    **dict.fromkeys(("addmm", "baddbmm"), _biased_product),
-    "cat": _cat,
-    "stack": lambda tape, out, xs, axis=0: _cat(tape, out, [Term(tape, x.view.unsqueeze(axis)) for x in xs], axis),
-    "roll": _roll,
-    "constant_pad_nd": _pad,
-    "slice_backward": _slice_slope,
-    "select_backward": _select_slope,
-    "gather": _gather,
-    "index_select": lambda tape, out, x, axis, index: _gather(tape, out, x, axis, _spread(index, axis, out.shape)),
-    **dict.fromkeys(("index", "index_put"), _index),
-    "scatter": _scatter("copy"),
-    "scatter_add": _scatter("add"),
-}
-"""Those that write their result themselves."""

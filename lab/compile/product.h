@@ -76,17 +76,21 @@ static void product(Matrix out, Matrix a, Matrix b, Matrix bias, Int rows, Int c
 // The sums are taken in the same order as above. Says whether the matrices were small enough.
 static bool side_by_side(const Matrix *m, const Int *apart, Int rows, Int columns, Int depth) {
   constexpr int SPAN = 256;
-  Floats lanes[4][SPAN];
+  alignas(64) Floats lanes[4][SPAN];
   auto span = [&](int n) { return ((n == 2 ? depth : rows) - 1) * m[n].down + ((n == 1 ? depth : columns) - 1) * m[n].across + 1; };
   for (int n = 0; n < 4; n++)
     if (span(0) != rows * columns || span(n) > SPAN) return false;
   for (int n = 1; n < 4; n++) copy({(float *)lanes[n], LANES, 1}, {m[n].at, 1, apart[n]}, span(n), LANES);
   for (Int i = 0; i < rows; i++)
-    for (Int j = 0; j < columns; j++) {
-      const Floats *a = lanes[1] + i * m[1].down, *b = lanes[2] + j * m[2].across;
-      Floats sum = {};
-      for (Int k = 0; k < depth; k++) sum += a[k * m[1].across] * b[k * m[2].down];
-      lanes[0][i * m[0].down + j * m[0].across] = sum + lanes[3][i * m[3].down + j * m[3].across];
+    for (Int first = 0; first < columns; first += TALL) {
+      const Floats *a = lanes[1] + i * m[1].down, *b = lanes[2];
+      Floats sums[TALL] = {};
+      Int j[TALL];
+      UNROLLED for (int n = 0; n < TALL; n++) j[n] = least(first + n, columns - 1);
+      for (Int k = 0; k < depth; k++, a += m[1].across, b += m[2].down)
+        UNROLLED for (int n = 0; n < TALL; n++) sums[n] += *a * b[j[n] * m[2].across];
+      UNROLLED for (int n = 0; n < TALL; n++)
+        lanes[0][i * m[0].down + j[n] * m[0].across] = sums[n] + lanes[3][i * m[3].down + j[n] * m[3].across];
     }
   copy({m[0].at, apart[0], 1}, {(float *)lanes[0], 1, LANES}, LANES, span(0));
   return true;

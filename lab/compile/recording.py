@@ -147,4 +147,6 @@ class _TensorsStayTensors(TorchFunctionMode):
         )
         if name in self.LEAVING or (copied and found_in(args[-1], Tensor)):
             raise Untraceable(f"it turns a tensor into a Python value ({name.strip('_')})")
+        if name == "one_hot" and (count := (*args, *(kwargs or {}).values(), -1)[1]) > 0:  # torch's reads the values
+            return args[0].new_zeros(*args[0].shape, count).scatter(-1, args[0].unsqueeze(-1), 1)
         return function(*args, **(kwargs or {}))

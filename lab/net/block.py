@@ -30,8 +30,10 @@ class Method:
     """Whether its draws cannot be served from streams, so that each row seeds torch's generator."""
     draws: tuple[bool, ...] = (True, True)
     """Whether it draws at rest, and in training or with the noise on."""
-    formed: bool = False
+    formed: bool = True
     """Whether it calls anything that has a form. Looking for those slows all its other calls."""
+    aliased: bool = True
+    """Whether it reaches a parameter other than as a module's attribute, as through a list or a closure."""
 
     def loop(self, reason: str, seeded: bool = False) -> None:
         self.why_loop, self.seeded = self.why_loop or reason, self.seeded or seeded
@@ -39,6 +41,8 @@ class Method:
 
 class Block:
     """`rows` has each row's own modules. `homes` gives the stacked tensor for the id of each tensor of the first."""
+
+    stored = ""
 
     def __init__(
         self, rows: Sequence[Sequence[nn.Module]], homes: Mapping[int, Tensor], method: Method, stack: Any
@@ -49,6 +53,7 @@ class Block:
         self.places = [[(table, name) for table in row for name in table if table[name] is not None] for row in tables]
         self.homes = [homes[id(table[name])] for table, name in self.places[0]]
         self.fixed = [home.detach() for home in self.homes]
+        self.seen: set[str] = set()
 
     def __call__(self, x: Tensor, state: Tensor | None, first: Tensor | None, training: bool | None) -> Result:
         """With None for `training`, this is a trial, which fills in `method`."""
@@ -75,9 +80,8 @@ class Block:
     def _vmap(self, inputs: list[Any], training: bool, draws: Draws | None) -> Result:
         """`torch.func.vmap`, without the cost of its checks."""
         with vmap_increment_nesting(len(self.rows), "different" if draws else "error") as level:
-            forms = Forms(level, len(self.rows), draws)
+            forms = Forms(self.seen, level, len(self.rows), draws)
             x, state = self._run(0, list(map(forms.hide_rows, inputs)), training, forms)
-            self.method.formed |= forms.used
             return forms.show_rows(x), forms.show_rows(state)
 
     def _loop(self, inputs: list[Any], training: bool, draws: Draws | None) -> Result:
@@ -99,7 +103,7 @@ class Block:
         results = []
         for row, own in enumerate(zip(*(itertools.repeat(None) if x is None else x.unbind() for x in inputs))):  # noqa: B905
             begin(row)
-            results.append(self._run(row, own, training, Forms()))
+            results.append(self._run(row, own, training, Forms(self.seen)))
         x, state = (
             None if each[0] is None else torch.stack(each) if len(each) > 1 else each[0].unsqueeze(0)
             for each in zip(*results, strict=True)
@@ -117,11 +121,11 @@ class Block:
                 table[name] = values
             for layer in layers if training else ():
                 layer.train()
-            # cuDNN would move a recurrent module's weights out of the stack.
-            needed = forms.draws or not forms.level or self.method.formed
+            forms.aliases = dict(zip(map(id, own), lent, strict=True)) if self.method.aliased else {}
+            needed = forms.draws or forms.aliases or self.method.formed or not forms.level
             with (
                 forms if needed else nullcontext(),
-                cudnn.flags(enabled=False) if caches and x.is_cuda else nullcontext(),
+                cudnn.flags(enabled=False) if caches and x.is_cuda else nullcontext(),  # it would move the weights
             ):
                 result = run_layers(layers, x, state, first)
             for (table, name), home, values in zip(places, homes, lent, strict=True):
@@ -150,29 +154,24 @@ class Block:
         for training in (False, True):
             x, state, draws = run(self._loop, training)
             drew.append(draws.drew)
-            if draws.obstacle:
-                method.loop(draws.obstacle, seeded=True)
             before = [dict(vars(part)) for part in self.parts[0]]
             try:
                 with warnings.catch_warnings():
                     warnings.filterwarnings("error", "There is a performance drop")  # torch's own, slower loop
-                    found = x if method.why_loop else run(self._vmap, training)[0]
+                    found = run(self._vmap, training)[0]
             except Exception as error:
-                method.loop(_reason(error), seeded="data pointer" in str(error))
+                method.loop(draws.obstacle or _reason(error), bool(draws.obstacle) or "data pointer" in str(error))
                 continue
             for part, old in zip(self.parts[0], before, strict=True):
                 for name in (name for name, value in vars(part).items() if value is not old.get(name)):
                     method.loop(f"it sets self.{name}")
             if not x.is_meta and (found - x).nan_to_num().abs().max() > 1e-3 * x.nan_to_num().abs().max() + 1e-6:
                 method.loop("its sessions differ in something that is neither a parameter nor a buffer")
-        method.draws = tuple(drew)
+        method.draws, method.formed, method.aliased = tuple(drew), "form" in self.seen, "alias" in self.seen
         return x, state
 
 
 def _reason(error: Exception) -> str:
     text = str(error).replace("There is a performance drop because we have not yet implemented", "it lacks")
-    return (
-        text
-        if isinstance(error, NotImplementedError)
-        else f"vmap cannot batch it: {text.partition('. ')[0].rstrip('.')}"
-    )
+    first = text.partition(". ")[0].rstrip(".")
+    return text if isinstance(error, NotImplementedError) else f"vmap cannot batch it: {first}"

@@ -8,11 +8,13 @@ from functools import cache, partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch._C._functorch import _add_batch_dim, _remove_batch_dim
 from torch._functorch.pyfunctorch import temporarily_pop_interpreter_stack
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode, redispatch_function
+
+from lab.compile.recording import found_in, mapped
 
 Sizes = Sequence[int] | int
 _NOTHING = nullcontext()
@@ -21,18 +23,24 @@ _NOTHING = nullcontext()
 class Forms(TorchFunctionMode):
     """With the `level` of a vmap over `rows`, or with neither. A form may return NotImplemented, for torch's own."""
 
-    def __init__(self, level: int = 0, rows: int = 1, draws: Any = None) -> None:
+    stored = ""
+
+    def __init__(self, seen: set[str], level: int = 0, rows: int = 1, draws: Any = None) -> None:
         super().__init__()
-        self.level, self.rows, self.draws, self.used = level, rows, draws, False
+        self.seen, self.level, self.rows, self.draws = seen, level, rows, draws
+        self.aliases: dict[int, Tensor] = {}  # what stands for each parameter, by its id
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self.aliases and function is not Tensor.data_ptr and found_in((args, kwargs), nn.Parameter):
+            self.seen.add("alias")
+            args, kwargs = mapped((args, kwargs), nn.Parameter, lambda x: self.aliases.get(id(x), x))
         form, kwargs = FORMS.get(function) or (self.level and BATCHED_FORMS.get(function)), kwargs or {}
         if function is F.multi_head_attention_forward:  # so that the layers inside it are seen too
             with self:
                 return redispatch_function(function, types, args, kwargs)
         with self.draws if self.draws and _may_draw(getattr(function, "__name__", "")) else _NOTHING:
             if form and (result := form(self, *args, **kwargs)) is not NotImplemented:
-                self.used = True
+                self.seen.add("form")
                 return result
             return function(*args, **kwargs)
 
@@ -104,7 +112,8 @@ def _attention(
         key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
     scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
     if is_causal:
-        attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
+        asking, asked = (torch.arange(size, device=scores.device) for size in scores.shape[-2:])
+        attn_mask = asking[:, None] >= asked
     if attn_mask is None:
         return F.dropout(scores.softmax(-1), dropout_p) @ value
     shift = torch.where(attn_mask, 0.0, -math.inf) if attn_mask.dtype is torch.bool else attn_mask
@@ -196,10 +205,8 @@ def _mean_pool(forms: Forms, input: Tensor, kernel_size: Sizes, stride: Any = No
 def _patches(x: Tensor, kernel: Sizes, stride: Sizes, padding: Sizes | str, dilation: Sizes, fill: float = 0) -> Tensor:
     """From `[S, B, channels, *sides]` to `[S, channels, places in the kernel, *sides, B]`, so vectors run along B."""
     given = (kernel, stride, 0 if isinstance(padding, str) else padding, dilation)
-    margins, spans = [0, 0], []
-    for side, size, step, margin, gap in zip(
-        x.shape[3:], *(([n] if isinstance(n, int) else list(n)) * 3 for n in given)
-    ):  # noqa: B905
+    by_side, margins, spans = (([n] if isinstance(n, int) else list(n)) * 3 for n in given), [0, 0], []
+    for side, size, step, margin, gap in zip(x.shape[3:], *by_side, strict=False):
         reach = gap * (size - 1)
         margins[2:2] = (reach // 2, reach - reach // 2) if padding == "same" else (margin, margin)
         spans.append([slice(gap * i, side + sum(margins[2:4]) - reach + gap * i, step) for i in range(size)])

@@ -39,6 +39,8 @@ class Noise:
 class Draws(DispatchMode):
     """Serves torch's random operations from streams: under vmap, or after `begin_row` in a loop over rows."""
 
+    stored = ""
+
     def __init__(self, random: Streams, rows: int) -> None:
         super().__init__()
         self.random, self.rows, self.drew = random, rows, False

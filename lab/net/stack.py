@@ -58,10 +58,12 @@ class Stack(Stateful):
             self.leaves.append(home.detach().requires_grad_())
         own = (*learned[0].values(), *_fixed_tensors(self.models[0]))
         homes = dict(zip(map(id, own), (*self.leaves, *self.buffers), strict=True))
-        runs = enumerate(zip(*(_runs(model.layers()) for model in self.models), strict=True))
+        runs = list(zip(*(_runs(model.layers()) for model in self.models), strict=True))
         self.layers = [
-            Dense(rows[0], homes) if _is_dense(rows[0][0]) else Block(rows, homes, self.methods[index], self)
-            for index, rows in runs
+            Dense(rows[0], homes, len(runs) == 1)
+            if _is_dense(rows[0][0])
+            else Block(rows, homes, self.methods[index], self)
+            for index, rows in enumerate(runs)
         ]
         heads = enumerate(zip(*([[head] for head in model.heads.values()] for model in self.models), strict=True), 1)
         self.heads = [
@@ -144,7 +146,10 @@ class Stack(Stateful):
 class Dense:
     """A faster form of a block that is only linear layers and activations."""
 
-    def __init__(self, layers: Sequence[nn.Module], homes: Mapping[int, Tensor]) -> None:
+    stored = ""
+
+    def __init__(self, layers: Sequence[nn.Module], homes: Mapping[int, Tensor], alone: bool) -> None:
+        self.alone = alone
         self.steps = [(layer, [homes[id(values)] for values in layer.parameters()]) for layer in layers]
         self.fixed = [(layer, [leaf.detach() for leaf in leaves]) for layer, leaves in self.steps]
 
@@ -154,8 +159,8 @@ class Dense:
         if x.dim() > 3:
             return self(x.flatten(1, -2), training=training)[0].unflatten(1, x.shape[1:-1]), state
         # Vector instructions need a long last axis, which a head's outputs are not. So the batch goes last, unless it
-        # is shorter still.
-        batch_last, fresh = x.shape[1] >= FEW, False
+        # is shorter still, or a block beside these layers has it first.
+        batch_last, fresh = x.shape[1] >= FEW and (self.alone or x.stride(1) == 1), False
         x = x.mT if batch_last else x
         for layer, leaves in self.steps if training else self.fixed:
             if leaves:

@@ -61,6 +61,16 @@ class Keeping(nn.Module):
         return x
 
 
+class Aliasing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(W))
+        self.listed = [self.weight]
+
+    def forward(self, x):
+        return x * self.listed[0]
+
+
 def stepped(x, cell):
     state, outputs = None, []
     for step in x.unbind(1):
@@ -140,6 +150,7 @@ BATCHED = {
     "indexing": lambda: Uses(lambda x: x.flip(1) + x[:, [0, -1, 2, 2]] + x[:, :1].repeat(1, T, 1) + x.cumsum(1)),
     "einsum": lambda: Uses(lambda x, w: torch.einsum("btw,twv->btv", x, w), nn.Parameter(torch.randn(T, W, W) / 3)),
     "shared weights": lambda: nn.Sequential(*[linear(), nn.Tanh()] * 2),
+    "listed parameter": Aliasing,
     "assigned buffer": Averaging,
 }
 DRAWING = {

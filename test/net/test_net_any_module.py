@@ -1,7 +1,6 @@
 """Any torch module is batched, compiled, resumed, packed and exported, as the lab's own are."""
 
 import copy
-import io
 import subprocess
 import sys
 from pathlib import Path
@@ -13,12 +12,11 @@ from module_kit import BATCHED, DRAWING, LOOPED, UNCOMPILED, T
 from torch import nn
 
 import lab
+from lab.cli import main
 from lab.compile.assembly import Assembly
 from lab.core import registry
 from lab.env.inspection import spaces_of
 from lab.ops.streams import Streams
-from lab.policy.export import export_policy
-from lab.policy.saved import SavedPolicy
 from lab.spec.resolve import resolve
 from lab.train.group import SessionGroup
 
@@ -36,7 +34,7 @@ def started(net, compiled=True, sessions=(0, 1, 2), saved=None, algorithm="PPO",
 
 
 def programs(group):
-    return [found.program for found in group.agent.algorithm.compiler.programs.values()]
+    return [found.program for found in group.agent.updater.compiler.programs.values()]
 
 
 def is_native(group):
@@ -80,7 +78,7 @@ def test_twin_critics_draw_from_their_sessions_stream(name):
 def test_what_streams_cannot_serve_still_draws_by_session(name):
     before = torch.get_rng_state()
     group, alone = (advance(started(name, False, numbers), 9) for numbers in ([0, 1], [1]))
-    assert group.agent.algorithm.compile_obstacle() and torch.equal(torch.get_rng_state(), before)
+    assert group.agent.compile_obstacle() and torch.equal(torch.get_rng_state(), before)
     assert_close(weights(group)[1], weights(alone)[0])
 
 
@@ -170,16 +168,14 @@ def test_a_shipped_net_copied_into_a_users_file_makes_the_same_programs_and_bits
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [*BATCHED, "dropout", "dropping transformer"])
-@torch.no_grad()
-def test_it_exports(name):
-    agent = advance(started(name, sessions=[0]), 9).agent
-    content = {"spec": agent.spec.to_dict(), "spaces": agent.spaces.to_dict(), "session": 0, "frame": 0}
-    content |= {"return": None, "wrappers": {}, "endless": False} | agent.weights(0)
-    program, description = export_policy(SavedPolicy.from_content(content, name), "pt2")
-    obs, size = torch.linspace(-1, 1, 21).view(7, 3), description["inputs"][-1]["shape"][1]
-    expected = 2 * agent.algorithm.greedy(agent.algorithm.actor(obs.repeat(1, 1, T)))[0]
-    assert_close(torch.export.load(io.BytesIO(program)).module()(obs, torch.zeros(7, size))[0], expected)
+@pytest.mark.parametrize("part", range(4))
+def test_it_plays_and_exports(part, tmp_path):
+    net = {"type": "Around", "modules": [*BATCHED, "dropout", "dropping transformer"][part::4]}
+    meta = {"max_session": 1, "imports": ["module_kit"], "eval": {"episodes": 0}, "random_baseline": False}
+    run = lab.run(raw_spec(hasty("PPO"), STACKED | {"max_frame": 48}, meta, net=net), data_dir=tmp_path)
+    assert main([str(run.path), "export"]) == 0
+    module, obs = torch.export.load(next(run.path.rglob("*.pt2"))).module(), torch.linspace(-1, 1, 21).view(7, 3)
+    assert_close(module(obs, torch.zeros(7, 1 + 3 * (T - 1)))[0], lab.load_policy(run.path).act(obs.numpy()))
 
 
 @pytest.mark.slow
