@@ -80,7 +80,7 @@ def stepped(x, cell):
 
 
 def heads(x):
-    return x.view(len(x), T, 2, -1).transpose(1, 2)
+    return x.view(x.shape[0], T, 2, -1).transpose(1, 2)
 
 
 def attended(x, linear, **options):
@@ -89,7 +89,7 @@ def attended(x, linear, **options):
 
 def as_image(*layers):
     return Uses(
-        lambda x, net: x + net(x.view(-1, 1, T, W)).view(len(x), -1).mean(1)[:, None, None], nn.Sequential(*layers)
+        lambda x, net: x + net(x.view(-1, 1, T, W)).view(x.shape[0], -1).mean(1)[:, None, None], nn.Sequential(*layers)
     )
 
 
