@@ -1,5 +1,6 @@
 """Several trials in one batch: each learns as it would alone, and can leave or join at a checkpoint."""
 
+import module_kit
 import numpy as np
 import pydash
 import pytest
@@ -30,6 +31,14 @@ CASES = {
         {
             "agent.net": {"type": "RecurrentNet", "optim_spec": SGD, "rnn_hidden_size": 8},
             "agent.algorithm.clip_vloss": True,
+        },
+    ),
+    "a user's module": (
+        "PPO",
+        {
+            "agent.net": {"type": "Around", "modules": ["residual", "dropout", "BatchNorm", "SDPA"], "optim_spec": SGD},
+            "env.frame_op": "stack",
+            "env.frame_op_len": module_kit.T,
         },
     ),
     "early stop": ("PPO", {"agent.algorithm.target_kl": 1e-5, "agent.net.clip_together": True}),
