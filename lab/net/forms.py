@@ -184,8 +184,8 @@ def _convolution(
     return forms.hide_rows(y.view(forms.rows, -1, *patches.shape[3:]).movedim(-1, 1))
 
 
-def _max_pool(forms: Forms, x: Tensor, kernel_size: Sizes, stride: Any = None, **options: Any) -> Any:
-    if options["ceil_mode"] or options["return_indices"] or x.dim() != 4:
+def _max_pool(sides: int, forms: Forms, x: Tensor, kernel_size: Sizes, stride: Any = None, **options: Any) -> Any:
+    if options["ceil_mode"] or options["return_indices"] or x.dim() != 2 + sides:
         return NotImplemented
     window = kernel_size, stride or kernel_size, options["padding"], options["dilation"]
     patches = _patches(forms.show_rows(x), *window, fill=-math.inf)
@@ -195,10 +195,13 @@ def _max_pool(forms: Forms, x: Tensor, kernel_size: Sizes, stride: Any = None, *
     return forms.hide_rows(best.movedim(-1, 1))
 
 
-def _mean_pool(forms: Forms, input: Tensor, kernel_size: Sizes, stride: Any = None, *more: Any, **named: Any) -> Any:
-    if named or more[1:] not in ((), (False, True, None)) or input.dim() != 4:
+def _mean_pool(
+    sides: int, forms: Forms, input: Tensor, kernel_size: Sizes, stride: Any = None, padding: Sizes = 0, *more: Any,
+    **named: Any,
+) -> Any:  # fmt: skip
+    if named or more != (False, True, None)[: len(more)] or input.dim() != 2 + sides:
         return NotImplemented
-    patches = _patches(forms.show_rows(input), kernel_size, stride or kernel_size, more[0] if more else 0, 1)
+    patches = _patches(forms.show_rows(input), kernel_size, stride or kernel_size, padding, 1)
     return forms.hide_rows(patches.mean(2).movedim(-1, 1))
 
 
@@ -246,6 +249,7 @@ FORMS: dict[Any, Callable[..., Any]] = {
     F.layer_norm: _layer_norm,
     F.group_norm: _group_norm,
     F.batch_norm: _batch_norm,
+    torch._is_all_true: lambda *_: True,  # by which distributions check values; a row's NaNs must not stop the others
     F.embedding: _embedding,
     F.scaled_dot_product_attention: _attention,
     **{getattr(torch, kind.lower()): partial(_recurrent, kind) for kind in _KINDS},
@@ -254,8 +258,8 @@ FORMS: dict[Any, Callable[..., Any]] = {
 BATCHED_FORMS: dict[Any, Callable[..., Any]] = {
     F.linear: _linear,
     **dict.fromkeys((F.conv1d, F.conv2d, F.conv3d), _convolution),
-    F.max_pool2d: _max_pool,
-    F.avg_pool2d: _mean_pool,
+    **{getattr(F, f"max_pool{sides}d"): partial(_max_pool, sides) for sides in (1, 2, 3)},
+    **{getattr(F, f"avg_pool{sides}d"): partial(_mean_pool, sides) for sides in (1, 2, 3)},
     Tensor.view: _view,
     torch.empty: lambda forms, *args, **named: forms.hide_rows(forms.show_rows(torch.empty(*args, **named)).clone()),
 }

@@ -142,6 +142,7 @@ BATCHED = {
     "pooling": lambda: as_image(
         nn.Conv2d(1, 3, 1), nn.MaxPool2d(3, 1, 1), nn.AvgPool2d(2, padding=1), nn.AdaptiveAvgPool2d(1)
     ),
+    "pooling in time": lambda: Uses(lambda x: F.max_pool1d(x, 3, 1, 1) + F.avg_pool1d(x, 3, 1, padding=1)),
     "embedding": lambda: Uses(
         lambda x, a, b: x + a(torch.arange(T, device=x.device)) + b(x.argmax(-1)),
         nn.Embedding(T, W),
@@ -156,6 +157,7 @@ BATCHED = {
 DRAWING = {
     "dropout": lambda: nn.Sequential(nn.Dropout(0.3), nn.Dropout1d(0.2), nn.AlphaDropout(0.1)),
     "noise": lambda: Uses(lambda x: x + 0.1 * torch.randn_like(x) + torch.rand(W) + torch.empty(W).normal_(0, 0.1)),
+    "rsample": lambda: Uses(lambda x: torch.distributions.Normal(x, x.sigmoid()).rsample()),
     "gumbel": lambda: Uses(lambda x: F.gumbel_softmax(x)),
     "dropping transformer": transformer,
 }
