@@ -66,12 +66,12 @@ def stepped(x: Tensor, cell: nn.Module) -> Tensor:
     state: Any = None
     for step in x.unbind(1):
         state = cell(step, state)
-    return state[0] if isinstance(state, tuple) else state  # type: ignore[no-any-return]
+    return state[0] if isinstance(state, tuple) else state
 
 
 def attended(x: Tensor, layers: Any) -> Tensor:
     parts = layers[0](x).view(len(x), 4, 3, 2, 16).permute(2, 0, 3, 1, 4)
-    return layers[1](F.scaled_dot_product_attention(*parts).transpose(1, 2).flatten(2)).mean(1)  # type: ignore[no-any-return]
+    return layers[1](F.scaled_dot_product_attention(*parts).transpose(1, 2).flatten(2)).mean(1)
 
 
 def convolutions(*pooling: nn.Module, size: int) -> Case:
@@ -180,7 +180,10 @@ def main() -> None:
     torch.set_flush_denormal(True)
     for name in arguments.cases or CASES:
         ratios = [round(ratio(name, sessions), 2) for sessions in SESSIONS]
-        shipped = ", ".join(str(value if value is not True else key) for key, value in CASES[name].shipped.items())
+        keys = CASES[name].shipped
+        shipped = ", ".join(
+            key if x is True else str(x) for key, x in keys.items() if x != "relu" and type(x) is not int
+        )
         rows.append([name, shipped, *(f"{x:.2f}" if x <= TARGET else f"{x:.2f}, missed" for x in ratios)])
         print(*rows[-1], sep="; ", flush=True)
     if arguments.save:

@@ -119,7 +119,8 @@ def decomposed(call: Call) -> list[Call]:
     views = found_in(call, View)
     if call.operation not in decomposition_table or any(math.prod(view.shape[1:]) > 2**20 for view in views):
         return []
-    recorder, memory = Recorder(), {view.buffer: torch.UntypedStorage(view.buffer.nbytes).fill_(0) for view in views}
+    memory = {view.buffer: torch.zeros(view.buffer.nbytes, dtype=torch.uint8).untyped_storage() for view in views}
+    recorder = Recorder()
     recorder.buffers.update({storage: buffer for buffer, storage in memory.items()})
     _, arguments, keywords, results = mapped(call, View, lambda view: view.tensor(memory[view.buffer]))
     try:

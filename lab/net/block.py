@@ -49,7 +49,7 @@ class Block:
     ) -> None:
         self.rows, self.method, self.stack = rows, method, stack
         self.parts = [list(nn.ModuleList(layers).modules()) for layers in rows]
-        tables = [[table for part in parts for table in (part._parameters, part._buffers)] for parts in self.parts]
+        tables: Any = [[table for part in row for table in (part._parameters, part._buffers)] for row in self.parts]
         self.places = [[(table, name) for table in row for name in table if table[name] is not None] for row in tables]
         self.homes = [homes[id(table[name])] for table, name in self.places[0]]
         self.fixed = [home.detach() for home in self.homes]

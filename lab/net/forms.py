@@ -215,7 +215,7 @@ def _patches(x: Tensor, kernel: Sizes, stride: Sizes, padding: Sizes | str, dila
         spans.append([slice(gap * i, side + sum(margins[2:4]) - reach + gap * i, step) for i in range(size)])
     x = x.movedim(1, -1).contiguous()
     with temporarily_pop_interpreter_stack():
-        return _Patches.apply(F.pad(x, margins, value=fill) if any(margins) else x, spans)  # type: ignore[no-any-return]
+        return _Patches.apply(F.pad(x, margins, value=fill) if any(margins) else x, spans)
 
 
 def _windows(x: Tensor, spans: list[list[slice]]) -> Iterator[Tensor]:

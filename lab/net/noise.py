@@ -64,7 +64,7 @@ class Draws(DispatchMode):
         self.drew, random = True, self.random
         count = total // len(random)  # twin nets share their session's stream
         if kind == "uniform" and count in _HASHED:
-            return torch.ops.lab.hashed(random.uniform(2), count)  # type: ignore[no-any-return]
+            return torch.ops.lab.hashed(random.uniform(2), count)
         return random.tensor(kind, (count,))
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -85,7 +85,7 @@ class Draws(DispatchMode):
 
 
 def _normal(draw: Draws, mean: Any, std: Any = 1.0, shape: Sequence[int] | None = None) -> Tensor:
-    return draw("normal", (torch.as_tensor(mean) + std).shape if shape is None else shape) * std + mean  # type: ignore[no-any-return]
+    return draw("normal", (torch.as_tensor(mean) + std).shape if shape is None else shape) * std + mean
 
 
 def _dropout(draw: Draws, x: Tensor, rate: float, training: bool | None) -> tuple[Tensor, Tensor]:
