@@ -25,7 +25,9 @@ def lowered(call: Call, within: tuple[Any, ...] = ()) -> Sequence[Instruction | 
 
 def _by_formula(call: Call) -> Sequence[Instruction | Call]:
     name = (
-        call.operation.overloadpacket.__name__.removesuffix("_") if call.operation.namespace in ("aten", "lab") else ""
+        call.operation.overloadpacket.__name__.removesuffix("_")
+        if call.operation.namespace in ("aten", "lockstep")
+        else ""
     )
     results = [view for view in call.results if view]
     if (results and not any(math.prod(view.shape) for view in results)) or "empty" in name.split("_"):

@@ -22,7 +22,7 @@ Result = tuple[Tensor, Any]
 
 
 @dataclass
-class Method:
+class Batching:
     """How a block has to be run, as was observed."""
 
     why_loop: str = ""
@@ -39,13 +39,13 @@ class Method:
         self.why_loop, self.seeded = self.why_loop or reason, self.seeded or seeded
 
 
-class Block:
+class LayerBlock:
     """`rows` has each row's own modules. `homes` gives the stacked tensor for the id of each tensor of the first."""
 
     stored = ""
 
     def __init__(
-        self, rows: Sequence[Sequence[nn.Module]], homes: Mapping[int, Tensor], method: Method, stack: Any
+        self, rows: Sequence[Sequence[nn.Module]], homes: Mapping[int, Tensor], method: Batching, stack: Any
     ) -> None:
         self.rows, self.method, self.stack = rows, method, stack
         self.parts = [list(nn.ModuleList(layers).modules()) for layers in rows]

@@ -64,7 +64,7 @@ class Draws(DispatchMode):
         self.drew, random = True, self.random
         count = total // len(random)  # twin nets share their session's stream
         if kind == "uniform" and count in _HASHED:
-            return torch.ops.lab.hashed(random.uniform(2), count)
+            return torch.ops.lockstep.hashed(random.uniform(2), count)
         return random.tensor(kind, (count,))
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from lab.core.errors import describe
 from lab.core.state import Stateful
 from lab.net.base import ACTIVATIONS
-from lab.net.block import Block, Method
+from lab.net.block import Batching, LayerBlock
 from lab.net.heads import Head, read_heads
 from lab.net.model import Model
 from lab.net.noise import Draws, Noise
@@ -30,7 +30,7 @@ class Stack(Stateful):
 
     def __init__(self, models: Sequence[Model], seeds: Sequence[int], device: torch.device, noise: Noise) -> None:
         self.models, self.seeds, self.noise = models, seeds, noise
-        self.methods: dict[int, Method] = defaultdict(Method)  # for each block; stacks of some rows share them
+        self.methods: dict[int, Batching] = defaultdict(Batching)  # for each block; stacks of some rows share them
         self._gather(device)
         if self.methods:
             self._choose_methods()
@@ -62,12 +62,12 @@ class Stack(Stateful):
         self.layers = [
             Dense(rows[0], homes, len(runs) == 1)
             if _is_dense(rows[0][0])
-            else Block(rows, homes, self.methods[index], self)
+            else LayerBlock(rows, homes, self.methods[index], self)
             for index, rows in enumerate(runs)
         ]
         heads = enumerate(zip(*([[head] for head in model.heads.values()] for model in self.models), strict=True), 1)
         self.heads = [
-            None if type(rows[0][0]).forward is Head.forward else Block(rows, homes, self.methods[-index], self)
+            None if type(rows[0][0]).forward is Head.forward else LayerBlock(rows, homes, self.methods[-index], self)
             for index, rows in heads
         ]
 
@@ -89,7 +89,7 @@ class Stack(Stateful):
     def __call__(
         self, x: Tensor, forbidden: Tensor | None, state: Tensor | None, first: Tensor | None, training: bool | None
     ) -> tuple[list[Tensor], Tensor | None]:
-        """`Model.forward` for all rows. The parameters get gradients in training alone. See `Block` for None."""
+        """`Model.forward` for all rows. The parameters get gradients in training alone. See `LayerBlock` for None."""
         for layer in self.layers:
             x, state = layer(x, state, first, training)
         return read_heads(
@@ -131,7 +131,9 @@ class Stack(Stateful):
 
     def fallbacks(self) -> list[str]:
         """A sentence for each block that runs once a row."""
-        return [text for block in (*self.layers, *self.heads) if isinstance(block, Block) and (text := block.note())]
+        return [
+            text for block in (*self.layers, *self.heads) if isinstance(block, LayerBlock) and (text := block.note())
+        ]
 
     def next_seeds(self, training: bool) -> list[int]:
         """A new one for each row, for draws that no stream of the algorithm's serves, as in evaluation."""

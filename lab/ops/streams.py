@@ -126,5 +126,5 @@ def _hashed(keys: Tensor, count: int) -> Tensor:
     return ((x ^ (x >> 15 & 0x1FFFF)) & 0xFFFFFF) / 2**24
 
 
-torch.library.define("lab::hashed", "(Tensor keys, int count) -> Tensor")
-torch.library.impl("lab::hashed", "CompositeExplicitAutograd", _hashed)
+torch.library.define("lockstep::hashed", "(Tensor keys, int count) -> Tensor")
+torch.library.impl("lockstep::hashed", "CompositeExplicitAutograd", _hashed)

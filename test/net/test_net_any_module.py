@@ -108,7 +108,7 @@ def test_the_runs_log_names_each_fallback_once(tmp_path):
 
 
 def test_hashed_numbers_are_even_and_unrelated():
-    first, second = torch.ops.lab.hashed(Streams([0, 1]).uniform(2), 2**16)
+    first, second = torch.ops.lockstep.hashed(Streams([0, 1]).uniform(2), 2**16)
     assert first.min() >= 0 and first.max() < 1
     assert_close(first.histc(8) / 2**16, [1 / 8] * 8, 0.005)
     related = torch.stack([first, second, first.roll(1), first.roll(64)]).corrcoef()
