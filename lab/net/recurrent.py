@@ -6,7 +6,6 @@ from typing import Annotated, Literal, Self
 import torch
 from pydantic import BeforeValidator, model_validator
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from lab.core.options import count_up_to, key_error, match_name
 from lab.core.registry import register
@@ -37,11 +36,12 @@ class RecurrentCell(nn.Module):
     def scan(self, x: Tensor, state: Tensor, first: Tensor | None = None) -> Tensor:
         """The state after each step of `x` [..., N, T, D]. A step flagged in `first` [..., N, T] starts from zero."""
         outputs, cells, (output, kept) = [], [], (state[..., : self.width], state[..., -self.width :])
-        for step, projected in enumerate(F.linear(x, self.weight_input.T, self.bias_input).unbind(-2)):
+        shares = (x.flatten(0, -2) @ self.weight_input + self.bias_input).unflatten(0, x.shape[:-1])
+        for step, projected in enumerate(shares.unbind(-2)):
             if first is not None:
                 output = output.masked_fill(first[..., step, None], 0)
                 kept = kept.masked_fill(first[..., step, None], 0) if self.kind == "LSTM" else output
-            hidden = F.linear(output, self.weight_hidden.T, self.bias_hidden)
+            hidden = output @ self.weight_hidden + self.bias_hidden
             output, kept = cell_step(self.kind, projected, hidden, kept)
             outputs.append(output)
             cells.append(kept)
