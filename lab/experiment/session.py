@@ -134,6 +134,7 @@ class Worker:
         self.saved_frame, self.save_after = 0, time.monotonic() + CHECKPOINT_SECONDS
         self.told_to_stop, self.filming = job.closing, self.spec.meta.eval.video
         self.routine: Level = "debug" if job.quiet else "info"
+        self.told: set[str] = set()
         sessions, device = job.plan.groups[job.group], devices.claim(job.plan.device, job.group % job.plan.concurrent)
         files = {trial: Checkpoints(job.run / f"t{trial}", job.group) for trial in specs}
         self.checkpoints = GroupCheckpoints(files, self.spec, job.spaces, len(sessions), device, self._tell)
@@ -224,6 +225,7 @@ class Worker:
                 verify_after = 4 * seconds
             if due:
                 self.checkpoints.try_splitting(group)
+                self._tell_fallbacks()
                 self._report()
                 shrunk = len(self._going_on()) < len(self.job.specs)
                 # One that is stopped as it starts still takes a step, so that it has a score.
@@ -231,6 +233,12 @@ class Worker:
                     break
             due = group.step() or self.told_to_stop or group.frame >= self.job.until
             gauge.frame = group.frame
+
+    def _tell_fallbacks(self) -> None:
+        for text in self.group.agent.fallbacks() if self.job.group == 0 else ():
+            if text not in self.told:
+                self.told.add(text)
+                self._tell(text, self.routine)
 
     def _look_for_discoveries(self) -> None:
         """Before anything counts. Until an env first draws from a generator, it cannot matter whose that is."""
