@@ -1,25 +1,26 @@
 """Builds an algorithm's networks from the spec's `net` and `critic_net`."""
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple, cast, get_args
+from typing import Any, cast, get_args
 
 import torch
 from pydantic import TypeAdapter, ValidationError
 from torch import nn
 
 from lab.core import registry
-from lab.core.errors import SpecError, describe_with_place
+from lab.core.errors import SpecError, describe_with_place, suggest
 from lab.core.registry import Choice, options_of
 from lab.core.state import State, Stateful, restore
-from lab.net.base import Net, takes_default_init
+from lab.net.base import takes_default_init
 from lab.net.heads import Head, HeadName, named_head
 from lab.net.model import Model
-from lab.net.network import Network, with_action
+from lab.net.network import Network
 from lab.net.noise import DroppedLinear, Noise, NoisyLinear
-from lab.net.observer import Observer
+from lab.net.observer import Observer, Reader
 from lab.net.optimizers import Optimizer
 from lab.net.options import CriticOptions, PolicyHeadOptions, TrainingOptions
 from lab.net.stack import Stack
@@ -27,28 +28,22 @@ from lab.net.stepper import new_stepper
 from lab.net.torch_optimizer import OptimizerSpec
 from lab.ops.streams import Purpose, derive_seed
 from lab.spaces.actions import Actions
+from lab.spaces.leaves import Leaf
 
 NetChoice = Choice[TrainingOptions]
 
 
-def is_dueling(body: NetChoice) -> bool:
-    return bool(getattr(body.cls, "dueling", Net.dueling))  # a body need not be a Net
-
-
-class _Design(NamedTuple):
-    name: str
-    body: NetChoice | None
-    heads: Sequence[Head | HeadName]
-    optimizer: Optimizer | None
-    copies: int = 1
-    spectral_norm: bool = False
-    dropout: float = 0.0
-    noisy_std: float = 0.0
+def is_dueling(body: NetChoice | None) -> bool:
+    return bool(body and getattr(body.cls, "dueling", False))  # a body need not be a Net
 
 
 @dataclass
 class NetFactory(Stateful):
-    """It also checkpoints what it built, wherever the algorithm keeps it."""
+    """It also checkpoints what it built, wherever the algorithm keeps it.
+
+    A net's `inputs` are its arguments, in order. First come "obs", for the keys of the observation that the spec gives
+    it, or other keys as "obs.<key>"; all of those are one argument. Then come "action", or the size of a vector.
+    """
 
     net: NetChoice | None
     critic_net: NetChoice | None
@@ -56,6 +51,8 @@ class NetFactory(Stateful):
     actions: Actions
     seeds: Sequence[int]
     device: torch.device
+    own_keys: bool = True
+    """Whether the observation's keys `policy` and `critic` are each for one net, where the spec does not say."""
     built: list[Network] = field(default_factory=list)
     noise: Noise = field(default_factory=Noise)
 
@@ -64,52 +61,80 @@ class NetFactory(Stateful):
         keys = self.net and self.net.added
         self.policy_keys = keys if isinstance(keys, PolicyHeadOptions) else PolicyHeadOptions()
         self.critic_keys = keys if isinstance(keys, CriticOptions) else CriticOptions()
+        layout = self.observer.layout
+        paired = self.own_keys and layout.by_key.keys() >= {"policy", "critic"}
+        public, privileged = (
+            {*layout.leaves} - {*layout.by_key[key]} if paired else () for key in ("critic", "policy")
+        )
+        self.actor_reads = self._named("net") or public or layout.leaves
+        self.critic_reads = self._named("critic_net") or privileged or self.actor_reads
 
     def actor(self, *heads: Head | HeadName, noisy_std: float = 0.0) -> Network:
         """The net that acts. Its first head is what `act` and `greedy` receive. `noisy_std` is a noisy net's σ₀."""
+
+        def add_noise(model: Model) -> None:
+            if noisy_std:
+                model.wrap_hidden(noisy := partial(NoisyLinear, noise=self.noise, std=noisy_std))
+                model.output = noisy(cast(nn.Linear, model.output))
+
         optimizer = self.critic_keys.actor_optim_spec or (self.net.added.optim_spec if self.net else None)
-        return self._build(_Design("actor", self.net, heads, optimizer, noisy_std=noisy_std))
+        return self._build("actor", self.net, heads, ["obs"], optimizer, 1, add_noise)
 
     def critic(
         self,
         *heads: Head | HeadName,
+        inputs: Sequence[str | int] = ("obs",),
         copies: int = 1,
         spectral_norm: bool = False,
         dropout: float = 0.0,
         **changes: Any,
     ) -> Network:
         """A net from `critic_net`, or else from `net` with `changes` to those options that its body has."""
+
+        def regularize(model: Model) -> None:
+            if spectral_norm:
+                if not (linear := [module for module in model.body.modules() if isinstance(module, nn.Linear)]):
+                    raise SpecError(
+                        "agent.algorithm.spectral_norm: the critic has no hidden linear layer. Turn it off."
+                    )
+                nn.utils.parametrizations.spectral_norm(linear[-1])
+            if dropout and not model.wrap_hidden(partial(DroppedLinear, noise=self.noise, rate=dropout)):
+                raise SpecError(
+                    "agent.algorithm.critic_dropout: the critic has no hidden nn.Linear in a Sequential. Turn it off."
+                )
+
         assert self.net, "an algorithm without a net has no critic"
         body = self.critic_net or self.net.with_options(changes)
         optimizer = self.critic_keys.critic_optim_spec or body.added.optim_spec
-        return self._build(_Design("critic", body, heads, optimizer, copies, spectral_norm, dropout))
+        return self._build("critic", body, heads, inputs, optimizer, copies, regularize)
 
     def extra(
         self,
         name: str,
         *heads: Head | HeadName,
+        inputs: Sequence[str | int] = ("obs",),
         optimizer: Optimizer | Mapping[str, Any] | None = None,
         body: Mapping[str, Any] | None = None,
         copies: int = 1,
     ) -> Network:
         """Another net, such as a model of the env. Without an `optimizer` of its own, it is never trained.
 
-        `optimizer` is written as an `optim_spec`. `body` is a net's `type` with its keys; by default, `agent.net`'s.
+        `optimizer` is written as an `optim_spec`. `body` is a net's `type` with its keys. By default it is
+        `agent.net`'s, or an MLPNet if there is no observation among the `inputs`.
         """
         assert self.net, "an algorithm without a net has no extra one"
-        choice, keys = self.net, dict(body or {})
+        observes = self._reader(name, inputs).layout.leaves
+        choice, keys = self.net, dict(body or ({} if observes else {"type": "MLPNet"}))
         try:
-            if body:
-                kind, cls = registry.find("net", keys.pop("type", self.net.name))
-                spared = {} if cls is self.net.cls or takes_default_init(cls) else {"init_fn": None}
-                choice = Choice(
-                    kind, cls, options_of(cls).model_validate(keys), self.net.added.model_copy(update=spared)
-                )
+            if keys:
+                kind, cls = registry.find("net", keys.pop("type", choice.name))
+                spared = {} if cls is choice.cls or takes_default_init(cls) else {"init_fn": None}
+                choice = Choice(kind, cls, options_of(cls).model_validate(keys), choice.added.model_copy(update=spared))
             rule = None if optimizer is None else TypeAdapter(OptimizerSpec).validate_python(optimizer)
         except ValueError as error:
             cause = error.errors()[0]["msg"] if isinstance(error, ValidationError) else error
             raise SpecError(f"agent.algorithm: the body or the optimiser of its net {name!r}: {cause}") from None
-        return self._build(_Design(name, choice, heads, rule, copies))
+        return self._build(name, choice, heads, inputs, rule, copies, lambda model: None)
 
     @property
     def parameter_count(self) -> int:
@@ -138,69 +163,86 @@ class NetFactory(Stateful):
             yield from ((each, "stack") for each in (net, *net.targets))
             yield from net.stepper.row_attributes(sessions) if net.stepper else ()
 
-    def _build(self, design: _Design) -> Network:
-        index, rows = len(self.built), [(seed, twin) for seed in self.seeds for twin in range(design.copies)]
+    def _named(self, block: str) -> list[Leaf]:
+        """The leaves under the keys that this block of the spec has as its `inputs`."""
+        known, choice = self.observer.layout.by_key, getattr(self, block)
+        keys = (choice and choice.added.inputs) or ()
+        for key in (key for key in keys if key not in known):
+            fix = suggest(key, known) if known else "It is one array, and no Dict, so remove this setting."
+            raise SpecError(f"agent.{block}.inputs: the observation has no key {key!r}. {fix}")
+        return [leaf for key in keys for leaf in known[key]]
+
+    def _reader(self, name: str, inputs: Sequence[str | int]) -> Reader:
+        known: dict[Any, Any] = {f"obs.{key}": leaves for key, leaves in self.observer.layout.by_key.items()}
+        known["obs"], leaves, others = self.critic_reads if name == "critic" else self.actor_reads, [], []
+        for entry in inputs or [None]:
+            if entry == "action" or (hasattr(entry, "__index__") and operator.index(entry) > 0):
+                others.append(self.actions if entry == "action" else operator.index(entry))
+            elif isinstance(entry, str) and entry in known and not others:
+                leaves += known[entry]
+            else:
+                raise SpecError(
+                    f"agent.algorithm: its net {name!r} cannot have the inputs {inputs!r}. List any of "
+                    f"{sorted(known)} first, and then 'action' or sizes."
+                )
+        return Reader(self.observer, leaves, others)
+
+    def _build(
+        self,
+        name: str,
+        body: NetChoice | None,
+        heads: Sequence[Head | HeadName],
+        inputs: Sequence[str | int],
+        optimizer: Optimizer | None,
+        copies: int,
+        adapt: Callable[[Model], None],
+    ) -> Network:
+        index, rows = len(self.built), [(seed, twin) for seed in self.seeds for twin in range(copies)]
+        if "action" not in inputs and any(head.takes_action for head in self._heads(name, body, heads).values()):
+            inputs = [*inputs, "action"]
+        reader = self._reader(name, inputs)
+        if body and self.observer.layout.has_image and not reader.layout.has_image:  # they are for another net's keys
+            body = body.with_options({"conv_hid_layers": []})
+
+        def model(seed: int) -> Model:
+            own, shape = self._heads(name, body, heads), reader.inputs
+            if body is None:
+                return Model(None, shape, own)
+            acting, judging = self.policy_keys.actor_init_std, self.critic_keys.critic_init_std
+            gains = [acting if head.startswith(("policy", "action")) else judging for head in own]
+            with torch.random.fork_rng(devices=[]):
+                torch.default_generator.manual_seed(seed)
+                made = Model(body.cls(body.options, shape), shape, own, body.added.out_layer_activation)
+                made.initialize(body.added.init_fn, body.get("hid_layers_activation") or "relu", gains)
+                adapt(made)
+            return made
 
         def stack(*reset: int) -> Stack:
-            seeds = [derive_seed(seed, Purpose.WEIGHTS, index, twin, *reset) for seed, twin in rows]
-            models = [self._model(design, seed) for seed in seeds]
+            models = [model(derive_seed(seed, Purpose.WEIGHTS, index, twin, *reset)) for seed, twin in rows]
             return Stack(models, [derive_seed(seed, Purpose.DROPOUT, index, twin) for seed, twin in rows], self.device)
 
         try:
-            net = Network(design.name, stack, self.observer, self.actions, design.copies)
+            net = Network(name, stack, reader, copies)
         except SpecError:
             raise
         except Exception as error:
             raise SpecError(
-                f"agent.net: {design.body and design.body.name} cannot be built for inputs of shape "
-                f"{self.observer.inputs.shape} ({describe_with_place(error)})."
+                f"agent.net: {body and body.name} cannot be built for inputs of shape {reader.inputs.shape} "
+                f"({describe_with_place(error)})."
             ) from error
-        if design.body and design.optimizer:
-            keys, shapes = design.body.added, list(net.stack.shapes.values())
-            net.stepper = new_stepper(
-                net.stack.params, shapes, design.optimizer, keys.lr_scheduler_spec, keys.clip_grad_val
-            )
+        if body and optimizer:
+            keys, shapes = body.added, list(net.stack.shapes.values())
+            net.stepper = new_stepper(net.stack.params, shapes, optimizer, keys.lr_scheduler_spec, keys.clip_grad_val)
         self.built.append(net)
         return net
 
-    def _model(self, design: _Design, seed: int) -> Model:
-        body, inputs, heads = design.body, self.observer.inputs, self._heads(design)
-        if body is None:
-            return Model(None, inputs, heads)
-        if any(head.takes_action for head in heads.values()):
-            inputs = with_action(inputs, self.actions.size)
-        gains = [
-            self.policy_keys.actor_init_std
-            if name.startswith(("policy", "action"))
-            else self.critic_keys.critic_init_std
-            for name in heads
-        ]
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
-            model = Model(body.cls(body.options, inputs), inputs, heads, body.added.out_layer_activation)
-            model.initialize(body.added.init_fn, body.get("hid_layers_activation") or "relu", gains)
-            if design.spectral_norm:
-                if not (linear := [module for module in model.body.modules() if isinstance(module, nn.Linear)]):
-                    raise SpecError(
-                        "agent.algorithm.spectral_norm: the critic has no hidden linear layer. Turn it off."
-                    )
-                nn.utils.parametrizations.spectral_norm(linear[-1])
-            if design.dropout and not model.wrap_hidden(partial(DroppedLinear, noise=self.noise, rate=design.dropout)):
-                raise SpecError(
-                    "agent.algorithm.critic_dropout: the critic has no hidden nn.Linear in a Sequential. Turn it off."
-                )
-            if design.noisy_std:
-                model.wrap_hidden(noisy := partial(NoisyLinear, noise=self.noise, std=design.noisy_std))
-                model.output = noisy(cast(nn.Linear, model.output))
-        return model
-
-    def _heads(self, design: _Design) -> dict[str, Head]:
+    def _heads(self, net: str, body: NetChoice | None, wanted: Sequence[Head | HeadName]) -> dict[str, Head]:
         """By their names in a policy file. One of the user's own counts as the policy if it acts, else as a value."""
         heads: dict[str, Head] = {}
-        dueling = bool(design.body and is_dueling(design.body))
-        for index, given in enumerate(design.heads):
+        dueling = is_dueling(body)
+        for index, given in enumerate(wanted):
             if isinstance(given, Head):
-                name, head = "policy" if design.name == "actor" and not index else "value", copy.deepcopy(given)
+                name, head = "policy" if net == "actor" and not index else "value", copy.deepcopy(given)
                 if dueling and type(head) is Head and head.per_action and head.dueling is None:
                     head = Head(*head.shape, per_action=True, dueling=True)
             elif given in get_args(HeadName):

@@ -5,15 +5,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lab.net.base import Inputs
 from lab.net.model import Model, run_layers
-from lab.net.observer import Observer
+from lab.net.observer import Reader
 from lab.net.stack import Stack
 from lab.net.stepper import Stepper
-from lab.spaces.actions import Actions
 
 CHUNK = 2**23
 """Without gradients, larger inputs go through in pieces, so that a rollout of pixels is never all floats at once."""
@@ -22,35 +20,31 @@ CHUNK = 2**23
 class Network:
     """`net(obs)` gives its head's output `[S, B, ...]`, or a tuple if it has several heads.
 
-    With `copies` (twin critics), outputs are `[S, copies, B, ...]`. Dropout and batch norm are in training mode exactly
-    when gradients are being recorded.
+    A net that declares other inputs takes an argument for each, as in `net(obs, action)`. With `copies` (twin critics),
+    outputs are `[S, copies, B, ...]`. Dropout and batch norm are in training mode exactly when gradients are recorded.
     """
 
-    def __init__(
-        self, name: str, build: Callable[..., Stack], observer: Observer, actions: Actions, copies: int
-    ) -> None:
-        self.name, self.build, self.observer, self.actions, self.copies = name, build, observer, actions, copies
-        self.stack = build()
+    def __init__(self, name: str, build: Callable[..., Stack], reader: Reader, copies: int = 1) -> None:
+        self.name, self.build, self.reader, self.copies = name, build, reader, copies
+        self.observer, self.stack = reader.observer, build()
         self.stepper: Stepper | None = None
         self.targets: list[Network] = []
         self.state_size: int = self.stack.models[0].state_size
 
-    def __call__(self, obs: Tensor, action: Tensor | None = None) -> Any:
-        if self.observer.replayed_steps:
-            return self._replay(obs, action, torch.is_grad_enabled())
-        if not torch.is_grad_enabled() and obs.numel() > CHUNK * len(obs) and action is None and obs.shape[1] > 1:
-            halves = [self(half) for half in obs.chunk(2, 1)]
-            axis = 1 + (self.copies > 1)
-            if isinstance(halves[0], Tensor):
-                return torch.cat(halves, axis)
-            return tuple(torch.cat(head, axis) for head in zip(*halves, strict=True))
-        return self._run(obs, action, None, None, torch.is_grad_enabled())[0]
+    def __call__(self, *inputs: Tensor | None) -> Any:
+        return self._result(self._outputs(*self.reader.parted(inputs), torch.is_grad_enabled()))
 
-    def frozen(self, obs: Tensor, action: Tensor | None = None) -> Any:
-        """The net as it acts, in evaluation mode, for a gradient with respect to `action` alone."""
-        if self.observer.replayed_steps:
-            return self._replay(obs, action, False)
-        return self._run(obs, action, None, None, False)[0]
+    def frozen(self, *inputs: Tensor | None) -> Any:
+        """The net as it acts, in evaluation mode, for a gradient with respect to its inputs alone."""
+        return self._result(self._outputs(*self.reader.parted(inputs), False))
+
+    def features(self, *inputs: Tensor | None) -> Any:
+        """What its body gives the heads, `[S, B, feature_size]`."""
+        return self._result(self._outputs(*self.reader.parted(inputs), torch.is_grad_enabled(), heads=False))
+
+    @property
+    def feature_size(self) -> int:
+        return next(part for part in self.stack.models[0].output.modules() if isinstance(part, nn.Linear)).in_features
 
     def unroll(self, obs: Tensor, state: Tensor, first: Tensor) -> tuple[Any, Tensor]:
         """The outputs and the recurrent state after each row.
@@ -60,56 +54,56 @@ class Network:
         """
         if not self.state_size:
             return self(obs), state if state.shape[1] == obs.shape[1] else state.new_zeros(*obs.shape[:2], 0)
-        return self._run(obs, None, state, first, torch.is_grad_enabled())
+        outputs, state = self._run(obs, None, torch.is_grad_enabled(), True, state, first)
+        return self._result(outputs), state
 
-    def _replay(self, obs: Tensor, action: Tensor | None, training: bool) -> Any:
+    def _outputs(self, obs: Tensor | None, others: Tensor | None, training: bool, heads: bool = True) -> list[Tensor]:
+        if obs is not None and self.observer.replayed_steps:
+            return self._replay(obs, others, training, heads)
+        if others is None and not torch.is_grad_enabled() and obs is not None and _is_large(obs):
+            halves = [self._outputs(half, None, False, heads) for half in obs.chunk(2, 1)]
+            return [torch.cat(pair, 1) for pair in zip(*halves, strict=True)]
+        return self._run(obs, others, training, heads)[0]
+
+    def _replay(self, obs: Tensor, others: Tensor | None, training: bool, heads: bool) -> list[Tensor]:
         """The outputs at the ends of replayed sequences (Kapturowski et al. 2019), or at first steps if there are none.
 
-        The state starts from zero, and warms up without gradients. Only the last step is given the action.
+        The state starts from zero, and warms up without gradients. Only the last step is given the other inputs.
         """
         (burn_in, learned), size = self.observer.replayed_steps, self.observer.history * self.observer.layout.frame_size  # type: ignore[misc]
-        count = obs.shape[-1] // (size + 1) or 1
+        count, sequences = obs.shape[-1] // (size + 1) or 1, (obs.shape[1], -1)
         steps = obs[..., : count * size].unflatten(2, (count, size))
         if not self.state_size:
-            return self._run(steps[:, :, -1], action, None, None, training)[0]
-        first = (
-            obs[..., count * size :] != 0 if obs.shape[-1] > size else torch.ones_like(obs[..., :1], dtype=torch.bool)
-        )
+            return self._run(steps[:, :, -1], others, training, heads)[0]
+        first = obs[..., count * size :] != 0 if count * size < obs.shape[-1] else torch.ones_like(obs[..., :1]).bool()
         state = torch.zeros(len(self.stack), obs.shape[1], self.state_size, device=obs.device)
-        actions = None if action is None else F.pad(action.unsqueeze(2), (0, 0, count - 1, 0))
+        others = None if others is None else F.pad(others.unsqueeze(2), (0, 0, count - 1, 0))
         for part in [slice(0, burn_in)] * (count > learned) + [slice(-learned, None)]:
             with torch.set_grad_enabled(part.stop is None and torch.is_grad_enabled()):
-                taken = None if actions is None else actions[:, :, part].flatten(1, 2)
-                starts = self._repeat(first[:, :, part].flatten(1))
-                heads, states = self._run(
-                    steps[:, :, part].flatten(1, 2), taken, state, starts, training and not part.stop
-                )
-                state = states.unflatten(1, (obs.shape[1], -1))[:, :, -1]
-        axis = 1 + (self.copies > 1)
-        last = [
-            head.unflatten(axis, (obs.shape[1], -1)).select(axis + 1, -1)
-            for head in ([heads] if isinstance(heads, Tensor) else heads)
-        ]
-        return last[0] if len(last) == 1 else tuple(last)
+                frames, starts = steps[:, :, part].flatten(1, 2), self._repeat(first[:, :, part].flatten(1))
+                given = None if others is None else others[:, :, part].flatten(1, 2)
+                outputs, states = self._run(frames, given, training and not part.stop, heads, state, starts)
+                state = states.unflatten(1, sequences)[:, :, -1]
+        return [values.unflatten(1, sequences)[:, :, -1] for values in outputs]
 
     def _run(
-        self, obs: Tensor, action: Tensor | None, state: Tensor | None, first: Tensor | None, training: bool
-    ) -> tuple[Any, Any]:
-        x, forbidden = self.observer(obs)
-        if action is not None:
-            x = _append_action(x, self.actions.features(action), self.observer.inputs)
+        self, obs: Any, others: Any, training: bool, heads: bool, state: Any = None, first: Any = None
+    ) -> tuple[list[Tensor], Any]:
+        """With a row for each copy of each session."""
+        x, forbidden = self.reader(obs, others)
         if self.copies > 1:
             x, forbidden = self._repeat(x), None if forbidden is None else self._repeat(forbidden)
-        stack = self.stack
-        stack.train(training)
-        x, state = run_layers(stack.layers, x, state, first)
-        heads = stack.heads(x, forbidden)
-        if self.copies > 1:
-            heads = [head.view(-1, self.copies, *head.shape[1:]) for head in heads]
-        return heads[0] if len(heads) == 1 else tuple(heads), state
+        self.stack.train(training)
+        x, state = run_layers(self.stack.layers if heads else self.stack.body, x, state, first)
+        return self.stack.heads(x, forbidden) if heads else [x], state
 
     def _repeat(self, x: Tensor) -> Tensor:
         return x.unsqueeze(1).expand(-1, self.copies, *x.shape[1:]).flatten(0, 1)
+
+    def _result(self, outputs: list[Tensor]) -> Any:
+        if self.copies > 1:
+            outputs = [values.view(-1, self.copies, *values.shape[1:]) for values in outputs]
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def models(self, session: int) -> Sequence[Model]:
         """One session's plain modules, one for each copy. Their tensors are the live ones."""
@@ -143,7 +137,7 @@ class Network:
 
     def target(self) -> "Network":
         """An untrained copy, for `follow`."""
-        target = Network(f"{self.name} target", self.build, self.observer, self.actions, self.copies)
+        target = Network(f"{self.name} target", self.build, self.reader, self.copies)
         target.follow(self, 1.0)
         self.targets.append(target)
         return target
@@ -158,14 +152,5 @@ class Network:
             ours.copy_(theirs)
 
 
-def with_action(inputs: Inputs, size: int) -> Inputs:
-    """The inputs of a net that takes an action: it joins the vector part."""
-    images = [part for part in inputs.parts if len(part) in (2, 3)]
-    rest = sum(math.prod(part) for part in inputs.parts if len(part) not in (2, 3))
-    return Inputs((*images, (rest + size,)), inputs.steps)
-
-
-def _append_action(x: Tensor, action: Tensor, inputs: Inputs) -> Tensor:
-    if inputs.steps:
-        return torch.cat([x.flatten(3), action.unsqueeze(2).expand(-1, -1, inputs.steps, -1)], -1)
-    return torch.cat([x.flatten(2), action], -1)
+def _is_large(obs: Tensor) -> bool:
+    return obs.numel() > CHUNK * len(obs) and obs.shape[1] > 1

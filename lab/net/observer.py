@@ -1,6 +1,8 @@
-"""From stored frames to what a body takes."""
+"""From stored frames, actions and other values to what a body takes."""
 
 import math
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -8,12 +10,14 @@ from torch import Tensor
 
 from lab.core.state import Stateful
 from lab.net.base import Inputs
-from lab.ops.moments import RunningMoments
+from lab.ops.moments import RunningMoments, std_of
+from lab.spaces.actions import Actions
+from lab.spaces.leaves import Leaf
 from lab.spaces.observations import Observations
 
 
 class Observer(Stateful):
-    """Decodes, normalises and arranges observations inside every call of a net, so memories keep them raw.
+    """What an agent's nets have in common: how frames are stacked and scaled, and the statistics that normalise them.
 
     An observation is `[S, B, history * frame_size]`: the last frames side by side, oldest first.
     """
@@ -33,19 +37,13 @@ class Observer(Stateful):
         normalize: bool = False,
         clip: float | None = None,
     ) -> None:
-        self.layout, self.history, self.scale_pixels, self.clip = layout, history, scale_pixels, clip
-        joined = tuple((part[0] * history, *part[1:]) for part in layout.parts)
-        self.inputs = Inputs(layout.parts, history) if time_axis else Inputs(joined)
-        self.sizes = [math.prod(part) for part in layout.parts]
-        normalize = normalize and layout.feature_count > 0
-        self.moments = RunningMoments(sessions, layout.feature_count) if normalize else None
-        self.mean = torch.zeros(sessions, 1, 1, layout.feature_count if normalize else 0, device=device)
+        self.layout, self.history, self.time_axis = layout, history, time_axis
+        self.scale_pixels, self.clip, features = scale_pixels, clip, layout.feature_count * normalize
+        self.moments = RunningMoments(sessions, features) if features else None
+        self.mean = torch.zeros(sessions, 1, 1, features, device=device)
         self.std = torch.ones_like(self.mean)
         self.replayed_steps: tuple[int, int] | None = None
         """If a replay gives sequences: how many of their steps burn in, and how many learn."""
-        self.passes_through = not (
-            normalize or clip or layout.pixel_count or layout.mask_size or len(self.inputs.shape) > 1 or len(joined) > 1
-        )
 
     def record(self, frames: np.ndarray) -> None:
         if self.moments:
@@ -53,43 +51,103 @@ class Observer(Stateful):
 
     def refresh(self, rows: slice = slice(None)) -> None:
         """Puts what was recorded into use. Between rounds only, so that one policy collects a whole rollout."""
-        if self.moments:
-            self.moments.merge()
-            self.mean[rows].copy_(torch.from_numpy(self.moments.mean[rows]).unsqueeze(1), non_blocking=True)
-            self.std[rows].copy_(torch.from_numpy(self.moments.std[rows]).unsqueeze(1), non_blocking=True)
+        if moments := self.moments:
+            moments.merge()
+            for used, now in ((self.mean, moments.mean.numpy()), (self.std, std_of(moments.variance.numpy()))):
+                used[rows].copy_(torch.from_numpy(now[rows, None]), non_blocking=True)
 
     def load_row(self, row: int, mean: Tensor, std: Tensor, count: int) -> None:
         if mean.numel() != self.mean.shape[-1]:
             raise ValueError("one normalises observations and the other does not, or their sizes differ")
         self.mean[row], self.std[row] = mean, std
-        if self.moments:
-            self.moments.count = count
-            self.moments.mean[row], self.moments.variance[row] = mean.numpy(), std.square().numpy()
+        if moments := self.moments:
+            moments.count[row], moments.mean[row], moments.variance[row] = count, mean, std.square()
 
-    def __call__(self, obs: Tensor) -> tuple[Tensor, Tensor | None]:
+
+class Reader:
+    """Makes one net's input, inside every call of it, so that memories keep observations raw.
+
+    The net reads some `leaves` of the observation, and then `others`: actions, or a number of floats. `source` is the
+    layout of the frames that it is given, if those are not the env's whole ones.
+    """
+
+    def __init__(
+        self,
+        observer: Observer,
+        leaves: Collection[Leaf],
+        others: Sequence[Actions | int] = (),
+        source: Observations | None = None,
+    ) -> None:
+        self.observer, self.others, self.source = observer, others, source or observer.layout
+        self.layout = Observations(tuple(leaf for leaf in self.source.leaves if leaf in leaves))
+        self.pixels, self.features = self.source.spans(leaves)
+        self.statistics, parts = observer.layout.spans(leaves)[1], self.layout.parts
+        joined = tuple((part[0] * observer.history, *part[1:]) for part in parts)
+        self.inputs = self.seen = Inputs(parts, observer.history) if observer.time_axis and parts else Inputs(joined)
+        self.sizes = [other if isinstance(other, int) else sum(other.choices) + other.reals for other in others]
+        if others:  # they join the vector part
+            images = [part for part in self.seen.parts if len(part) in (2, 3)]
+            rest = sum(math.prod(part) for part in self.seen.parts if len(part) not in (2, 3))
+            self.inputs = replace(self.seen, parts=(*images, (rest + sum(self.sizes),)))
+        plain = self.layout == self.source and len(self.seen.shape) == len(parts) == 1 and not self.pixels
+        self.passes_through = plain and not (observer.moments or observer.clip)
+
+    def parted(self, arguments: Sequence[Tensor | None]) -> tuple[Tensor | None, Tensor | None]:
+        """A call's observation, and its other arguments as one vector. Either is None if the net takes none."""
+        given = [values for values in arguments if values is not None]
+        obs = given.pop(0) if given and self.layout.leaves else None
+        vectors = [
+            values.reshape(*values.shape[:2], -1).float() if isinstance(other, int) else other.features(values)
+            for other, values in zip(self.others, given, strict=False)
+        ]
+        if len(given) != len(self.sizes) or [vector.shape[-1] for vector in vectors] != self.sizes:
+            wanted = [f"[S, B, {other}]" if isinstance(other, int) else "action" for other in self.others]
+            raise TypeError(
+                f"this net takes ({', '.join(['obs'] * bool(self.layout.leaves) + wanted)}), and was given "
+                f"{[list(values.shape) for values in arguments if values is not None]}. Declare its inputs."
+            )
+        return obs, torch.cat(vectors, -1) if len(vectors) > 1 else next(iter(vectors), None)
+
+    def __call__(self, obs: Tensor | None, others: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
         """The body's input `[S, B, *inputs.shape]`, and which actions are forbidden."""
-        if self.passes_through:
-            return obs, None
-        layout, frames = self.layout, obs.unflatten(-1, (self.history, -1))
-        pieces, forbidden = [], None
-        if layout.pixel_count:
-            pixels = frames[..., : layout.pixel_count].to(torch.float32, copy=True)
-            pieces.append(pixels.mul_(1 / 255) if self.scale_pixels else pixels)
-        if layout.feature_count or layout.mask_size:
-            floats = frames[..., layout.pixel_count :]
-            if floats.dtype == torch.uint8:
-                floats = floats.flatten().clone().view(torch.float32).view(*floats.shape[:-1], -1)
-            if layout.feature_count:
-                pieces.append(self._normalized(floats[..., : layout.feature_count]))
-            if layout.mask_size:
-                forbidden = floats[..., -1, layout.feature_count :] == 0
-                forbidden = forbidden & ~forbidden.all(-1, keepdim=True)  # final states often forbid everything
-        x = torch.cat(pieces, -1) if len(pieces) > 1 else pieces[0]
-        if len(self.sizes) > 1 and not self.inputs.steps:
-            x = torch.cat([part.flatten(2) for part in x.split(self.sizes, -1)], -1)
-        return x.reshape(*obs.shape[:2], *self.inputs.shape), forbidden
+        if obs is None:
+            assert others is not None
+            return others, None
+        x, forbidden = (obs, None) if self.passes_through else self._decoded(obs)
+        if others is None:
+            return x, forbidden
+        if steps := self.inputs.steps:
+            others = others.unsqueeze(2).expand(-1, -1, steps, -1)
+        return torch.cat([x.flatten(others.dim() - 1), others], -1), forbidden
 
-    def _normalized(self, features: Tensor) -> Tensor:
-        if self.moments:
-            features = (features - self.mean) / self.std
-        return features.clamp(-self.clip, self.clip) if self.clip else features
+    def _decoded(self, obs: Tensor) -> tuple[Tensor, Tensor | None]:
+        observer, source, pieces, forbidden = self.observer, self.source, [], None
+        frames = obs.unflatten(-1, (observer.history, -1))
+        if self.pixels:
+            pixels = _taken(frames, self.pixels).to(torch.float32, copy=True)
+            pieces.append(pixels.mul_(1 / 255) if observer.scale_pixels else pixels)
+        floats = frames[..., source.pixel_count :] if source.pixel_count else frames
+        if floats.dtype == torch.uint8 and (self.features or source.mask_size):
+            floats = floats.flatten().clone().view(torch.float32).view(*floats.shape[:-1], -1)
+        if self.features:
+            features = _taken(floats, self.features)
+            if observer.moments:
+                features = (features - _taken(observer.mean, self.statistics)) / _taken(observer.std, self.statistics)
+            pieces.append(features.clamp(-observer.clip, observer.clip) if observer.clip else features)
+        if source.mask_size:
+            forbidden = ruled_out(floats[..., -1, source.feature_count :])
+        x = torch.cat(pieces, -1) if len(pieces) > 1 else pieces[0]
+        if len(parts := self.layout.parts) > 1 and not self.seen.steps:
+            x = torch.cat([part.flatten(2) for part in x.split(list(map(math.prod, parts)), -1)], -1)
+        return x.reshape(*obs.shape[:2], *self.seen.shape), forbidden
+
+
+def ruled_out(mask: Tensor) -> Tensor:
+    forbidden = mask == 0
+    return forbidden & ~forbidden.all(-1, keepdim=True)  # final states often forbid everything
+
+
+def _taken(values: Tensor, spans: Sequence[slice]) -> Tensor:
+    if len(spans) > 1:
+        return torch.cat([values[..., span] for span in spans], -1)
+    return values if spans[0] == slice(0, values.shape[-1]) else values[..., spans[0]]

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from lab.core.options import Fraction, Options, PerRow, Positive, PositiveCount, Real, idle_if, key_error, match_name
 from lab.net.base import Activation
@@ -13,11 +13,20 @@ from lab.ops.schedules import RateSchedulerSpec
 
 INITIALISERS = ("orthogonal_", "xavier_uniform_", "xavier_normal_", "kaiming_uniform_", "kaiming_normal_")
 Initialiser = Annotated[str, BeforeValidator(lambda name: match_name(f"{str(name).rstrip('_')}_", INITIALISERS))]
+Keys = Annotated[
+    list[str], Field(min_length=1), BeforeValidator(lambda keys: [keys] if isinstance(keys, str) else keys)
+]
 
 
 class TrainingOptions(Options):
     """Keys of any net that is trained."""
 
+    inputs: Keys | None = None
+    """The keys of a Dict observation that this net reads, with dots for nested ones.
+
+    Null: the actor reads all keys, and the critic those of the actor. Where there are keys `policy` and `critic`, each
+    net leaves out the other's.
+    """
     init_fn: Initialiser | None = None
     """A `torch.nn.init` function for all weights, with the activation's gain; biases start at 0. Null: torch's own."""
     out_layer_activation: Activation | None = None

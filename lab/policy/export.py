@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
 
 from lab.core.errors import RunError, SpecError, describe
 from lab.core.extras import require_extra
@@ -23,27 +22,11 @@ EXAMPLE_BATCH = 2
 """torch takes an axis of size 1 to be fixed."""
 
 
-class _Positional(nn.Module):
-    """Takes the observation's arrays, the mask and the state as plain arguments, leaving out those not needed."""
-
-    def __init__(self, policy: Standalone, masked: bool) -> None:
-        super().__init__()
-        self.policy, self.masked = policy, masked
-        self.eval()
-
-    def forward(self, *inputs: Tensor) -> Tensor | tuple[Tensor, ...]:
-        count = len(self.policy.layout.leaves)
-        mask, state = inputs[count] if self.masked else None, inputs[-1] if self.policy.state_size else None
-        actions, state = self.policy(inputs[:count], mask, state)
-        results = (*actions, *([] if state is None else [state]))
-        return results if len(results) > 1 else results[0]
-
-
 def export_policy(saved: SavedPolicy, form: str) -> tuple[bytes, dict[str, Any]]:
     """The greedy policy for any batch size as the content of a file, and a description of how to call it."""
     if form == "onnx":
         require_extra("onnx", "onnxscript", needed_by="--format onnx")
-    policy = Standalone(saved.build_agent())
+    policy = Standalone(saved)
     if not policy.algorithm.has_greedy:
         name = saved.spec["agent"]["algorithm"]["name"]
         raise SpecError(f"{saved.source}: {name} has no greedy action, so there is nothing to export.")
@@ -55,7 +38,7 @@ def export_policy(saved: SavedPolicy, form: str) -> tuple[bytes, dict[str, Any]]
     try:
         with _quietly(), torch.no_grad():
             shapes = (tuple({0: torch.export.Dim.DYNAMIC} for _ in examples),)
-            program = torch.export.export(_Positional(policy, saved.masked), examples, dynamic_shapes=shapes)
+            program = torch.export.export(policy, examples, dynamic_shapes=shapes)
             return _as_onnx(program, description) if form == "onnx" else _as_pt2(program), description
     except Exception as error:
         raise RunError(
@@ -90,7 +73,7 @@ def _describe(saved: SavedPolicy, policy: Standalone) -> dict[str, Any]:
     actions = saved.spaces.actions
     inputs = [
         entry(".".join(["observation", *map(str, leaf.path)]), leaf.env_shape, leaf.env_dtype, path=list(leaf.path))
-        for leaf in policy.layout.leaves
+        for leaf in policy.leaves
     ]
     outputs = [
         entry(".".join(["action", *map(str, path)]), part.env_shape, part.env_dtype)

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+from collections.abc import Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -13,7 +14,7 @@ from torch import Tensor
 from lab.ops.streams import Purpose, Streams, derive_seed
 from lab.policy.saved import SavedPolicy
 from lab.policy.standalone import Standalone
-from lab.spaces.leaves import Leaf
+from lab.spaces.leaves import Leaf, nested
 from lab.spaces.masks import mask_flags
 from lab.spec.env_options import is_atari
 
@@ -27,7 +28,7 @@ class Policy:
     """
 
     def __init__(self, saved: SavedPolicy) -> None:
-        self._saved, self._module = saved, Standalone(saved.build_agent())
+        self._saved, self._module = saved, Standalone(saved)
         self._state: Tensor | None = None
         self.reset(seed=saved.spec["meta"]["seed"])
 
@@ -67,11 +68,12 @@ class Policy:
     def act(self, observation: Any, *, greedy: bool = True, action_mask: Any = None) -> Any:
         """The action for one observation, or an array of actions for a batch, laid out as a vector env gives it.
 
+        Of a Dict observation, it needs only the keys that the actor reads. If that is one array, it may come bare.
         Without `greedy`, it explores as training did at `frame`. `action_mask` is the env's `info["action_mask"]`.
         """
         module, algorithm = self._module, self._module.algorithm
-        leaves, batch = self._leaves(observation)
-        count = len(leaves[0])
+        given, batch = self._tensors(observation, module.leaves if action_mask is None else module.layout.leaves)
+        count = batch[0] if batch else 1
         if self._state is None or (not module.state_size and len(self._state) != count):
             self._state = torch.zeros(count, module.state_size)
             algorithm.episode_state = torch.zeros(1, count, algorithm.episode_state.shape[-1])
@@ -82,11 +84,11 @@ class Policy:
             )
         mask = None if action_mask is None else self._mask(action_mask, batch)
         with contextlib.nullcontext() if greedy else algorithm.setup.nets.noise.on(self._random, acting=True):
-            outputs, state = module.outputs(leaves, mask, self._state if module.state_size else None)
+            outputs, state = module.outputs(given, mask, self._state if module.state_size else None)
         if state is not None:
             self._state = state
         chosen = algorithm.greedy(outputs) if greedy and algorithm.has_greedy else algorithm.act(outputs, self._random)
-        parts = [values.numpy() for values in module.to_env(chosen)]
+        parts = [values.numpy() for values in module.actions.tensors_to_env(chosen[0])]
         kinds = [part.kind for _, part in module.actions.parts] or [module.actions.kind]
         if not batch:
             parts = [int(x[0]) if kind == "Discrete" else x[0, ...] for x, kind in zip(parts, kinds, strict=True)]  # type: ignore[misc]
@@ -97,9 +99,10 @@ class Policy:
         trained = f"{spec['agent']['algorithm']['name']} on {spec['env']['name']}"
         return f"<Policy: {trained}, session {self.session}, frame {self.frame}>"
 
-    def _leaves(self, observation: Any) -> tuple[list[Tensor], tuple[int, ...]]:
-        """Each array of the observation with a batch axis, and the batch's shape as given: () or (N,)."""
-        leaves = self._module.layout.leaves
+    def _tensors(self, observation: Any, leaves: Sequence[Leaf]) -> tuple[dict[Leaf, Tensor], tuple[int, ...]]:
+        """These arrays of the observation with a batch axis, and the batch's shape as given: () or (N,)."""
+        if len(leaves) == 1 and isinstance(observation, np.ndarray | Tensor) and str in map(type, leaves[0].path):
+            observation = nested([(leaves[0].path, observation)])
         arrays = [self._array(leaf, observation) for leaf in leaves]
         pairs, batch = list(zip(leaves, arrays, strict=True)), arrays[0].shape[:1]
         exact = all(values.shape == (*batch, *leaf.env_shape) for leaf, values in pairs)
@@ -108,13 +111,13 @@ class Policy:
             batch = ()
         if batch == (0,):
             raise ValueError(f"{leaves[0].label} has shape {arrays[0].shape}, which is an empty batch.")
-        tensors = []
+        tensors = {}
         for leaf, values in pairs:
             dtype = np.int64 if leaf.kind == "one_hot" else np.float64 if leaf.origin else np.float32
             values = np.array(leaf.conform(values, batch), dtype, order="C")
             if not np.isfinite(values).all():
                 raise ValueError(f"{leaf.label} is not finite.")
-            tensors.append(torch.from_numpy(values.reshape(-1, *leaf.env_shape)))
+            tensors[leaf] = torch.from_numpy(values.reshape(-1, *leaf.env_shape))
         return tensors, batch
 
     def _array(self, leaf: Leaf, observation: Any) -> np.ndarray:
@@ -126,6 +129,6 @@ class Policy:
 
     def _mask(self, mask: Any, batch: tuple[int, ...]) -> Tensor:
         actions = self._module.actions
-        if not self._module.layout.mask_size:
+        if not actions.choices:
             raise ValueError(f"action_mask cannot apply to {actions.kind} actions.")
         return torch.from_numpy(mask_flags(actions, mask, batch) != 0).view(-1, actions.size)

@@ -112,14 +112,12 @@ class Actions:
         )
 
     def features(self, action: Tensor) -> Tensor:
-        """Actions as a net's input `[..., size]`: choices become one-hot codes."""
+        """Actions `[S, B, ...]` as a net's input: a one-hot code for each choice, and then any continuous parts."""
         if self.continuous:
             return action
-        parts = [action] if self.kind == "Discrete" else action.unbind(-1)
-        codes = (
-            part[..., None] == torch.arange(n, device=part.device) for part, n in zip(parts, self.choices, strict=True)
-        )
-        return torch.cat(list(codes), -1).float()
+        columns = action.reshape(*action.shape[:2], -1).split(1, -1)
+        codes = [x == torch.arange(n, device=x.device) for x, n in zip(columns, self.choices, strict=False)]
+        return torch.cat([*codes, *columns[len(codes) :]], -1).float()
 
     def uniform(self, outputs: Tensor, random: Streams) -> Tensor:
         """A uniformly random action for each row of `outputs`, among those that its mask allows."""

@@ -9,7 +9,6 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from gymnasium import spaces
-from torch import Tensor
 
 from lab.core.errors import SpecError
 from lab.spaces.images import convert_image
@@ -97,44 +96,38 @@ class Leaf:
         middle = np.nan_to_num(np.median(readings, 0).ravel(), posinf=0, neginf=0)
         return replace(self, origin=tuple((middle * far).tolist())) if (far := np.abs(middle) > FAR).any() else self
 
-    def shifted(self, values: np.ndarray) -> np.ndarray:
-        return values - np.reshape(self.origin, self.env_shape) if self.origin else values
-
-    def encode(self, values: Tensor) -> Tensor:
-        """[N, *env_shape] to [N, size] floats."""
+    def encode(self, values: Any, library: Any = torch) -> Any:
+        """`[..., *env_shape]` to the numbers `[N, size]` that a net sees. `library` is NumPy for arrays."""
         if self.kind == "one_hot":
-            if len(self.shape) == 3:  # a plane for each value of a grid's cells
-                cells = values.reshape(-1, 1, len(self.counts)) - torch.tensor(self.starts)
-                return (cells == torch.arange(self.shape[0])[:, None]).flatten(1).float()
-            columns = values.reshape(-1, len(self.counts)).split(1, 1)
-            ranges = (torch.arange(start, start + n) for start, n in zip(self.starts, self.counts, strict=True))
-            return torch.cat([column == options for column, options in zip(columns, ranges, strict=True)], 1).float()
+            cells, choices = map(library.asarray, self._codes)
+            return values.reshape(-1, len(self.counts))[:, cells] == choices
         if self.origin:
-            values = values.double() - torch.tensor(self.origin, dtype=torch.float64).view(self.env_shape)
-        values, stacked = values.float(), len(self.env_shape) == 4 and len(self.shape) == 3
-        if stacked:
-            values = values.flatten(0, 1)
+            values = values - library.asarray(self._origin)
         if self.channels_last:
-            values = values.permute(0, 3, 1, 2)
-        if self.kind == "pixels":
-            each = (self.shape[0] // self.env_shape[0], *self.shape[1:]) if stacked else self.shape
-            values = convert_image(values if values.dim() == 4 else values.unsqueeze(1), each)
+            values = library.moveaxis(values, -1, -3)
+        if self.kind == "pixels" and self._converts:
+            image = values.float() if library is torch else torch.from_numpy(np.array(values, np.float32))
+            stacked = self.env_shape[0] if len(self.env_shape) == 4 else 1
+            image = image.reshape(-1, image.shape[-3] if len(self.env_shape) > 2 else 1, *image.shape[-2:])
+            values = library.asarray(convert_image(image, (self.shape[0] // stacked, *self.shape[1:])))
         return values.reshape(-1, self.size)
 
-    def write(self, observation: Any, out: np.ndarray) -> None:
-        """`encode` for one observation, without torch's overhead where that is most of the cost."""
-        values = self.conform(self.pick(observation))
-        if self.kind == "one_hot" and len(self.shape) == 1:
-            out[:] = 0
-            offset = 0
-            for item, start, count in zip(values.ravel().tolist(), self.starts, self.counts, strict=True):
-                out[offset + int(item) - start] = 1
-                offset += count
-        elif self.kind == "floats":
-            values = self.shifted(values)
-            out[:] = (np.moveaxis(values, -1, -3) if self.channels_last else values).ravel()
-        else:
-            out[:] = self.encode(torch.from_numpy(np.array(values, np.float32, order="C")[None]))[0].numpy()
+    @cached_property
+    def _converts(self) -> bool:
+        sides = self.env_shape[-3:-1] if self.channels_last else self.env_shape[-2:]
+        return sides != self.shape[1:] or math.prod(self.env_shape) != self.size
+
+    @cached_property
+    def _codes(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each flag, the cell that it is about and the value that sets it. A grid has a plane for each value."""
+        cells = np.arange(len(self.counts))
+        if len(self.shape) == 3:
+            return np.tile(cells, self.shape[0]), np.add.outer(np.arange(self.shape[0]), self.starts).ravel()
+        return cells.repeat(self.counts), np.concatenate(list(map(np.arange, *self._ranges)))
+
+    @cached_property
+    def _origin(self) -> np.ndarray:
+        return np.reshape(self.origin, self.env_shape)
 
     @cached_property
     def _ranges(self) -> tuple[tuple[int, ...], list[int]]:

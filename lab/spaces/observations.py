@@ -4,13 +4,13 @@ A frame is float32, or bytes if it has pixels; the floats then follow as four by
 every memory and algorithm free of spaces and masks.
 """
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-import torch
 from gymnasium import spaces
 
 from lab.core.errors import SpecError
@@ -55,7 +55,7 @@ class Observations:
     def dtype(self) -> type:
         return np.uint8 if self.pixel_count else np.float32
 
-    @property
+    @cached_property
     def parts(self) -> tuple[tuple[int, ...], ...]:
         """The shapes that a net sees: each image, then everything else as one vector."""
         if len(self.leaves) == 1:
@@ -64,43 +64,53 @@ class Observations:
         rest = sum(leaf.size for leaf in self.leaves if len(leaf.shape) != 3)
         return (*images, (rest,)) if rest else tuple(images)
 
+    @property
+    def has_image(self) -> bool:
+        return any(len(part) in (2, 3) for part in self.parts)
+
+    @cached_property
+    def by_key(self) -> dict[str, list[Leaf]]:
+        """The leaves under each key, with dots between nested ones."""
+        found: dict[str, list[Leaf]] = {}
+        for leaf in self.leaves:
+            for depth in range(len(leaf.path)):
+                found.setdefault(".".join(map(str, leaf.path[: depth + 1])), []).append(leaf)
+        return found
+
+    def spans(self, leaves: Collection[Leaf]) -> tuple[list[slice], list[slice]]:
+        """Where some leaves lie among a frame's pixels, and among its `floats`. Neighbours make one span."""
+        found: tuple[list[slice], list[slice]] = [], []
+        for leaf, place in (entry for entry in self._places if entry[0] in leaves):
+            spans = found[leaf.kind != "pixels"]
+            spans.append(slice(spans.pop().start, place.stop) if spans and spans[-1].stop == place.start else place)
+        return found
+
     def floats(self, frames: np.ndarray) -> np.ndarray:
         """A view of the features and mask of some frames."""
         return frames[..., self.pixel_count :].view(np.float32) if self.pixel_count else frames
 
-    def write(self, observation: Any, frame: np.ndarray) -> None:
-        """All but the mask. Raises ValueError if the observation does not fit."""
-        if type(observation) is np.ndarray and observation.shape == self._plain_shape and observation.dtype.kind == "f":
-            frame[:] = observation
+    def write(self, observation: Any, frames: np.ndarray) -> None:
+        """All but the mask, of one observation or of a vector env's batch. Raises ValueError if it does not fit."""
+        fits = self._is_plain and getattr(observation, "shape", None) == frames.shape
+        if fits and getattr(observation.dtype, "kind", "f") in "biuf":
+            frames[:] = observation
             return
-        pixels, floats = frame, self.floats(frame)
-        for leaf in self.leaves:
-            if leaf.kind == "pixels":
-                out, pixels = pixels[: leaf.size], pixels[leaf.size :]
-            else:
-                out, floats = floats[: leaf.size], floats[leaf.size :]
-            leaf.write(observation, out)
-
-    def write_all(self, observations: Any, frames: np.ndarray) -> None:
-        """`write` for a batch, as a vector env lays it out."""
-        if getattr(observations, "shape", ())[1:] == self._plain_shape:
-            frames[:] = observations
-            return
-        pixels, floats = frames, self.floats(frames)
-        for leaf in self.leaves:
-            if leaf.kind == "pixels":
-                out, pixels = pixels[:, : leaf.size], pixels[:, leaf.size :]
-            else:
-                out, floats = floats[:, : leaf.size], floats[:, leaf.size :]
-            values = leaf.conform(leaf.pick(observations), frames.shape[:1])
-            as_it_is = leaf.kind != "one_hot" and leaf.shape == leaf.env_shape and not leaf.channels_last
-            out[:] = leaf.shifted(values).reshape(out.shape) if as_it_is else leaf.encode(torch.tensor(values)).numpy()
+        floats, batch = self.floats(frames), frames.shape[:-1]
+        for leaf, place in self._places:
+            values = leaf.encode(leaf.conform(leaf.pick(observation), batch), np)
+            (frames if leaf.kind == "pixels" else floats)[..., place] = values
 
     def blank(self, count: int) -> np.ndarray:
         return np.zeros((count, self.frame_size), self.dtype)
 
     @cached_property
-    def _plain_shape(self) -> tuple[int, ...] | None:
-        """The shape of an observation that is a frame as it stands."""
-        plain = [(x.path, x.kind, len(x.env_shape), x.origin) for x in self.leaves] == [((), "floats", 1, ())]
-        return (self.frame_size,) if plain and not self.mask_size else None
+    def _places(self) -> list[tuple[Leaf, slice]]:
+        totals = itertools.accumulate(leaf.size for leaf in self.leaves)
+        ends = (total - self.pixel_count if total > self.pixel_count else total for total in totals)
+        return [(leaf, slice(end - leaf.size, end)) for leaf, end in zip(self.leaves, ends, strict=True)]
+
+    @cached_property
+    def _is_plain(self) -> bool:
+        """Whether an observation is a frame as it stands."""
+        leaves = [(leaf.path, leaf.kind, len(leaf.env_shape), leaf.origin) for leaf in self.leaves]
+        return leaves == [((), "floats", 1, ())] and not self.mask_size

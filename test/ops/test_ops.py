@@ -10,6 +10,9 @@ from torch import distributions as reference
 from torch import tensor
 
 import lab
+from lab.compile.assembly import Assembly
+from lab.compile.program import Program
+from lab.compile.recording import Recorder
 from lab.ops import distributions, losses, returns, schedules
 from lab.ops.moments import RunningMoments
 from lab.ops.streams import Streams
@@ -187,3 +190,16 @@ def test_running_moments_match_numpy():
     moments.merge()
     assert_close(moments.mean, values.mean(1, keepdims=True), 1e-8)
     assert_close(moments.variance, values.var(1, keepdims=True), 1e-8)
+
+
+def test_running_moments_are_updated_by_a_native_program():
+    values, moments = 1e6 + torch.randn(2, 40, 3, generator=torch.Generator().manual_seed(0)), RunningMoments(2, 3)
+    recorder = Recorder()
+    first = recorder.given(values[:, :8].clone())
+    program = Program(recorder.run(lambda: moments.update(first) or []), 2)
+    for block in values[:, 8:].split(8, 1):
+        program([block.contiguous()])
+    assert [type(part) for part in program.parts] == [Assembly]
+    assert moments.count.tolist() == [[[40]]] * 2
+    assert_close(moments.mean, values.double().mean(1, keepdim=True), 1e-12)
+    assert_close(moments.variance, values.double().var(1, keepdim=True, correction=0), 1e-8)

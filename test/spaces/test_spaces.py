@@ -33,7 +33,7 @@ def seen(space, *observations, net=None, **env):
     frames = np.zeros((len(observations), layout.frame_size), layout.dtype)
     for observation, frame in zip(observations, frames, strict=True):
         layout.write(observation, frame)
-    return agent.observer(torch.from_numpy(frames).view(1, 1, -1))[0][0, 0]
+    return agent.algorithm.actor.reader(torch.from_numpy(frames).view(1, 1, -1))[0][0, 0]
 
 
 @pytest.mark.slow
