@@ -56,7 +56,15 @@ class Agent(Stateful):
         numbers: list[RowNumber] = []
         spec = for_rows(rows or [spec], numbers)
         self.observer = _observer(spec, spaces, len(seeds), device)
-        self.nets = NetFactory(spec.net, spec.critic_net, self.observer, spaces.actions, weight_seeds or seeds, device)
+        self.nets = NetFactory(
+            spec.net,
+            spec.critic_net,
+            self.observer,
+            spaces.actions,
+            weight_seeds or seeds,
+            device,
+            spec.meta.defaults != "1.1",
+        )
         env, gamma = spec.env, discount_of(spec.algorithm.options)
         shape = (len(seeds), env.num_envs * spaces.agents)
         self.rewards = RewardShaper(env.reward_scale, env.normalize_reward, env.clip_reward, gamma, shape)
@@ -149,7 +157,8 @@ class Agent(Stateful):
         ]
         observer = self.observer
         normalizer = {name: getattr(observer, name)[row].flatten().to(CPU, copy=True) for name in ("mean", "std")}
-        return {"nets": nets, "normalizer": normalizer | {"count": observer.moments.count if observer.moments else 0}}
+        count = int(observer.moments.count[row]) if observer.moments else 0
+        return {"nets": nets, "normalizer": normalizer | {"count": count}}
 
     def load_weights(self, row: int, weights: dict[str, Any]) -> None:
         """The reverse of `weights`. Raises ValueError or RuntimeError if they do not fit. Target nets become copies."""

@@ -140,7 +140,7 @@ class OffPolicy(Algorithm):
         """One update on demonstrations, whose samples count as frames."""
         assert self._demos
         before, observer = self.frame, self.setup.nets.observer
-        if observer.moments and not observer.moments.count:
+        if observer.moments and not observer.moments.count.any():
             for frames in np.array_split(self._demos.steps.obs, len(self._demos.steps.obs) // 4096 + 1):
                 observer.record(np.broadcast_to(frames, (self.setup.sessions, *frames.shape)))
                 observer.refresh()

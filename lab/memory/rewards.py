@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lab.core.row_values import Column
 from lab.core.state import Stateful
-from lab.ops.moments import RunningMoments
+from lab.ops.moments import RunningMoments, std_of
 from lab.ops.streams import to_device
 
 Array = TypeVar("Array", np.ndarray, Tensor)
@@ -26,7 +26,7 @@ class RewardScale:
     @property
     def std(self) -> np.ndarray:
         """`[S, 1]`."""
-        return self.moments.std[..., 0]
+        return std_of(self.moments.variance.numpy()[..., 0])
 
     def __call__(self, reward: Array) -> Array:
         """Divides and clips the rewards `[S, N]` of single steps."""

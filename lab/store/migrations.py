@@ -39,6 +39,8 @@ def upgrade_policy(policy: dict[str, Any]) -> None:
         state["heads.policy.log_std"] = state.pop("heads.log_std")
     policy.setdefault("wrappers", {})
     policy.setdefault("endless", False)
+    if "spec" in policy:  # a file has one, and a checkpoint's policy has none
+        policy["spec"]["meta"].setdefault("defaults", "1.1")
 
 
 def _group_to_format_3(group: State, spaces: Spaces) -> None:
@@ -49,6 +51,10 @@ def _group_to_format_3(group: State, spaces: Spaces) -> None:
         session["unlogged"] |= session.pop("unlogged_info", {})
         for policy in session["policies"].values():
             upgrade_policy(policy)
+    for agent in filter(None, (group["agent"], (group.get("overlap") or {}).get("collector"))):
+        for moments in filter(None, (agent["observer"]["moments"], agent["rewards"]["moments"])):
+            moments |= {name: moments[name][ARRAY] for name in ("mean", "variance")}
+            moments["count"] = torch.full_like(moments["mean"][..., :1], moments["count"])
     envs = group["envs"]
     for values in envs.get("info", {}).values():  # they were each copy's, and are now each seat's
         values[ARRAY] = values[ARRAY].unsqueeze(1).repeat(1, spaces.agents, 1)
