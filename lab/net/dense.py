@@ -18,8 +18,7 @@ class Dense:
         self.squashes: list[Callable[[Tensor], Tensor] | None] = []
 
     def add_linear(self, weight: Tensor, bias: Tensor) -> None:
-        self.leaves += [weight, bias]
-        self.squashes.append(None)
+        self.leaves, self.squashes = [*self.leaves, weight, bias], [*self.squashes, None]
 
     def absorb(self, module: nn.Module) -> bool:
         """Makes `module` the last layer's activation, if it can be."""

@@ -39,9 +39,9 @@ class Model(nn.Module):
         self.activation = nn.Sequential(ACTIVATIONS[activation]()) if activation else nn.Sequential()
         self.heads: Any = nn.ModuleDict(heads)
 
-    def layers(self) -> list[nn.Module]:
+    def layers(self, parts: str = "body flatten output activation") -> list[nn.Module]:
         """Everything before the heads."""
-        return [layer for part in (self.body, self.flatten, self.output, self.activation) for layer in layers_of(part)]
+        return [layer for part in parts.split() for layer in layers_of(getattr(self, part))]
 
     def forward(
         self, x: Tensor, forbidden: Tensor | None = None, state: Tensor | None = None, first: Tensor | None = None

@@ -50,7 +50,8 @@ class Stack(Stateful):
         self.shapes: dict[str, tuple[int, ...]] = {}  # of each parameter, by name, in the order of the columns
         self.parts: dict[tuple[int, int], Stack] = {}
         builder = _Builder(self, keep_values)
-        self.layers = builder.layers([model.eval().layers() for model in self.models])
+        self.body = builder.layers([model.eval().layers("body flatten") for model in self.models])
+        self.layers = builder.layers([model.layers("output activation") for model in self.models], self.body)
         heads = list(zip(*(model.heads.values() for model in self.models), strict=True))
         self.heads = HeadReader((copies[0] for copies in heads), [builder.layer(copies) for copies in heads])
         self.leaves = [leaf for group in self.groups for leaf in group]
@@ -101,8 +102,8 @@ class _Builder:
             zip(map(id, _fixed_tensors(stack.models[0])), stack.buffers, strict=True)
         )
 
-    def layers(self, rows: Sequence[Sequence[nn.Module]]) -> list[Layer]:
-        layers: list[Layer] = []
+    def layers(self, rows: Sequence[Sequence[nn.Module]], before: Sequence[Layer] = ()) -> list[Layer]:
+        layers: list[Layer] = [copy.copy(layer) if isinstance(layer, Dense) else layer for layer in before]
         for copies in zip(*rows, strict=True):
             first, dense = copies[0], layers[-1] if layers and isinstance(layers[-1], Dense) else None
             if type(first) is nn.Linear and _has_weight_and_bias(first):
