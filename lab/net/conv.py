@@ -35,7 +35,7 @@ class ImageEncoder(nn.Module):
 
     def __init__(self, inputs: Inputs, rows: Sequence[Sequence[int]], activation: str, batch_norm: bool) -> None:
         super().__init__()
-        if all(len(part) not in (2, 3) for part in inputs.parts):
+        if rows and all(len(part) not in (2, 3) for part in inputs.parts):
             raise SpecError(
                 f"agent.net.conv_hid_layers: convolutions need an image, but observations have shape "
                 f"{inputs.step_shape}. Use MLPNet, or set env.from_pixels."
@@ -52,7 +52,7 @@ class ImageEncoder(nn.Module):
             self.towers.append(tower)
             self.size += size
         images = [math.prod(part) for part in inputs.parts if len(part) in (2, 3)]
-        self.is_small_and_plain = max(images) <= patches.LARGEST and not (batch_norm and len(rows) > 1)
+        self.is_small_and_plain = max(images, default=0) <= patches.LARGEST and not (batch_norm and len(rows) > 1)
 
     def forward(self, x: Tensor) -> Tensor:
         leading = x.shape[: -len(self.inputs.step_shape)]
