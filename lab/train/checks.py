@@ -179,7 +179,7 @@ def _inspect(spec: Spec, depth: str, here: bool) -> Findings:
 
 
 def _hint_at_convolutions(spec: Spec, agent: Agent) -> None:
-    images = [leaf for leaf in agent.spaces.observations.leaves if leaf.kind == "pixels" or len(leaf.env_shape) > 2]
+    images = [leaf for leaf in agent.actor.net.reader.layout.leaves if leaf.kind == "pixels" or len(leaf.env_shape) > 2]
     if images and spec.net and not spec.net_was_named and min(images[0].env_shape[:2]) > 1 and images[0].size >= 100:
         text = (
             f"agent.net.type: the observation has an image of shape {images[0].env_shape}, which {spec.net.name} "

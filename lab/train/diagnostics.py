@@ -35,7 +35,7 @@ def diagnosing(group: SessionGroup, say: Callable[[str], None]) -> Iterator[None
 
 
 def _describe(group: SessionGroup) -> str:
-    observations, actions, inputs = group.spaces.observations, group.spaces.actions, group.agent.observer.inputs
+    observations, actions, inputs = group.spaces.observations, group.spaces.actions, group.agent.actor.net.reader.inputs
     leaves = ", ".join(
         f"{'.'.join(map(str, leaf.path))} {leaf.env_dtype}{list(leaf.env_shape)}".strip()
         for leaf in observations.leaves

@@ -26,7 +26,7 @@ class Rivals(Stateful):
 
     def __init__(self, agent: Agent, seeds: Sequence[int]) -> None:
         self.agent, self.seeds, actor, options = agent, seeds, agent.algorithm.actor, agent.spec.env.self_play
-        self.nets = [Network("rival", actor.build, actor.observer, actor.actions, 1) for _ in range(options.copies)]
+        self.nets = [Network("rival", actor.build, actor.reader) for _ in range(options.copies)]
         self.stacks, self.made = [net.stack for net in self.nets], 0
         self.interval = options.interval or max(1, agent.spec.session_frames // 20)
 

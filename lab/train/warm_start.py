@@ -19,7 +19,7 @@ from lab.spaces.spaces import Spaces
 KEY = "meta.init_from"
 _UNSEEN_KEYS = (
     *("agent.net.hid_layers_activation", "agent.net.out_layer_activation", "agent.net.normalize"),
-    "env.clip_obs",
+    *("agent.net.inputs", "env.clip_obs"),
 )
 Copies = Sequence[dict[str, Tensor]]
 

@@ -57,6 +57,8 @@ OTHER = {
 }
 """By key. Without an entry: the opposite, each other choice, a whole number plus one, or a share of a real one."""
 ELSEWHERE = {
+    "agent.net.inputs": "test_the_spec_says_which_keys_each_net_reads",
+    "agent.critic_net.inputs": "test_the_spec_says_which_keys_each_net_reads",
     "agent.net.gpu": "test_asking_for_a_gpu_where_there_is_none_draws_a_warning",
     "meta.max_session": "test_a3c_workers_split_the_budget_and_end_with_each_others_learning",
     "meta.seed": "test_every_env_starts_differently_and_the_same_on_a_rerun",
@@ -302,6 +304,7 @@ def test_each_option_outside_the_agent_and_env_names_a_test_that_exists():
         name: cls.Options for name, cls in registry.components("tracker").items() if registry.is_built_in(cls)
     }
     options = {leaf for path, model in models.items() for leaf in leaves(model, path)}
+    options |= {"agent.net.inputs", "agent.critic_net.inputs"}
     assert options | {"agent.net.gpu", "env.self_play", "env.log_info", "env.curriculum"} == {
         path for paths in ELSEWHERE for path in paths.split()
     }

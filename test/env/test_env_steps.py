@@ -84,7 +84,7 @@ def test_rewards_are_divided_by_the_spread_of_the_discounted_return():
 
 def test_observations_are_standardised_then_clipped():
     group = advance(start({"name": "A2C", "training_frequency": 6}, counter() | {"normalize_obs": True}), 6)
-    seen, _ = group.agent.observer(torch.tensor([0.0, 1, 1000]).expand(2, 3).unsqueeze(-1))
+    seen, _ = group.agent.algorithm.actor.reader(torch.tensor([0.0, 1, 1000]).expand(2, 3).unsqueeze(-1))
     assert_close(seen[0, :, 0], [-1 / np.std([0, 1, 2]), 0, 10])
 
 
@@ -106,7 +106,7 @@ def test_an_atari_episode_is_a_whole_game_whose_lives_end_it_for_the_learner(nam
     group = start({"name": "DQN", "explore_var_spec": 1}, name, 1, **SMALL)
     ale = group.envs.copies.copies[0].env.unwrapped.ale
     before = ale.getEpisodeFrameNumber()
-    assert group.agent.observer.inputs.shape == (4, 84, 84)
+    assert group.agent.algorithm.actor.reader.inputs.shape == (4, 84, 84)
     assert advance(group, 1) and ale.getEpisodeFrameNumber() == before + 4
     while not group.sessions[0].episodes:
         advance(group, 1)

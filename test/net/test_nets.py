@@ -42,9 +42,9 @@ def seeded():
 def test_a_stacked_net_trains_and_acts_like_its_plain_modules(observations, net):
     net = net | {"optim_spec": {"name": "SGD", "lr": 0.1}}
     agent = start("DQN", sampler(observations, Discrete(4)), sessions=3, net=net).agent
-    stacked, shape = agent.algorithm.actor, agent.observer.inputs.shape
+    stacked, shape = agent.algorithm.actor, agent.algorithm.actor.reader.inputs.shape
     plain = [copy.deepcopy(stacked.models(row)[0]).train() for row in range(3)]
-    obs, pull = torch.randn(3, 20, agent.observer.inputs.size), torch.randn(3, 20, 4)
+    obs, pull = torch.randn(3, 20, stacked.reader.inputs.size), torch.randn(3, 20, 4)
     agent.algorithm.descend(stacked(obs) * pull, stacked)
     for model, x, direction in zip(plain, obs, pull, strict=True):
         (model(x.view(-1, *shape))[0][0] * direction).mean().backward()
