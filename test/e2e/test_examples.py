@@ -7,9 +7,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
-from group_kit import advance, start, weights
+from group_kit import advance, assert_close, hasty, start, weights
+from policy_kit import command
+from resume_kit import stop_at
 
 import lab
 from lab.env.array import ArrayCopies
@@ -78,6 +81,50 @@ def test_own_parts_can_be_searched_and_opening_the_results_runs_no_code(tmp_path
     run = lab.load_run(path)
     assert (run.status, run.summary.status.tolist()) == ("done", ["done", "done"])
     assert run.train.groupby("trial").q_loss.last().nunique() == 2
+
+
+def test_a_critic_that_sees_the_weather_teaches_the_actor_sooner(tmp_path):
+    eight = {"meta.max_session": 8, "meta.cores": 1}
+    seeing, blind = (
+        lab.run(lab.load_spec(EXAMPLES / "privileged_critic.json", name, eight), data_dir=tmp_path)
+        for name in ("privileged_critic", "blind_critic")
+    )
+    assert seeing.summary.score[0] < 0.11 < blind.summary.score[0]
+    assert seeing.train.value_loss.min() < 0.2 * blind.train.value_loss.min()
+    steer = lab.load_policy(seeing.path).act({"policy": np.float32([[-0.5], [0.5]])})
+    assert steer[0] > 0.5 > -0.5 > steer[1]
+
+
+def test_the_latent_loss_falls_and_the_variant_compiles_resumes_and_exports(tmp_path, capsys):
+    assert len((EXAMPLES / "latent_sac.py").read_text().splitlines()) <= 40
+    brief = {"env.max_frame": 600, "agent.algorithm.training_start_step": 100, "meta.log_frequency": 50}
+    brief |= {"meta.max_session": 2, "meta.compile": True, "meta.eval.frequency": 600}
+    spec = lab.load_spec(EXAMPLES / "variants.json", "latent_sac", brief)
+    whole, stopped = (
+        lab.run(spec, data_dir=tmp_path / "a"),
+        lab.run(spec, data_dir=tmp_path / "b", callback=stop_at(300)),
+    )
+    assert "eagerly" not in (whole.path / "run.log").read_text()
+    assert stopped.train.frame.max() < 600
+    assert lab.resume(stopped.path).train.drop(columns="wall_t").equals(whole.train.drop(columns="wall_t"))
+    loss = whole.train.groupby("frame").latent_loss.mean().dropna()
+    assert loss.iloc[-1] < 0.2 * loss.iloc[0]
+    observations, file = np.float32([[1, 0, 0], [0, 1, 2]]), command(capsys, whole.path, "export")[1][-1]
+    assert_close(
+        torch.export.load(file).module()(torch.from_numpy(observations)), lab.load_policy(whole.path).act(observations)
+    )
+
+
+def test_the_latent_variant_passes_the_checks_and_compiles_to_what_it_does_eagerly():
+    lab.load_spec(EXAMPLES / "variants.json", "latent_sac")
+    lab.testing.check_probes("LatentSAC")
+    lab.testing.check_isolation("LatentSAC")
+    eager, compiled, plain = (start(hasty(name), "Pendulum-v1") for name in ("LatentSAC", "LatentSAC", "SAC"))
+    compiled.agent.compile()
+    assert_close(weights(advance(compiled, 16)), weights(advance(eager, 16)), 2e-4)
+    assert compiled.agent.algorithm.compiler.programs and not compiled.agent.algorithm.uncompiled
+    ours, theirs = (group.agent.algorithm.actor.stack.params for group in (eager, advance(plain, 16)))
+    assert not torch.allclose(ours, theirs, atol=1e-4)
 
 
 NOTEBOOK = """
