@@ -61,13 +61,10 @@ class NetFactory(Stateful):
         keys = self.net and self.net.added
         self.policy_keys = keys if isinstance(keys, PolicyHeadOptions) else PolicyHeadOptions()
         self.critic_keys = keys if isinstance(keys, CriticOptions) else CriticOptions()
-        layout = self.observer.layout
-        paired = self.own_keys and layout.by_key.keys() >= {"policy", "critic"}
-        public, privileged = (
-            {*layout.leaves} - {*layout.by_key[key]} if paired else () for key in ("critic", "policy")
-        )
-        self.actor_reads = self._named("net") or public or layout.leaves
-        self.critic_reads = self._named("critic_net") or privileged or self.actor_reads
+        known, whole = self.observer.layout.by_key, set(self.observer.layout.leaves)
+        paired = self.own_keys and known.keys() >= {"policy", "critic"}
+        self.actor_reads = self._named("net") or whole - set(known["critic"] if paired else ())
+        self.critic_reads = self._named("critic_net") or (whole - set(known["policy"]) if paired else self.actor_reads)
 
     def actor(self, *heads: Head | HeadName, noisy_std: float = 0.0) -> Network:
         """The net that acts. Its first head is what `act` and `greedy` receive. `noisy_std` is a noisy net's σ₀."""
@@ -172,7 +169,7 @@ class NetFactory(Stateful):
             raise SpecError(f"agent.{block}.inputs: the observation has no key {key!r}. {fix}")
         return [leaf for key in keys for leaf in known[key]]
 
-    def _reader(self, name: str, inputs: Sequence[str | int]) -> Reader:
+    def _reader(self, name: str, inputs: Sequence[Any]) -> Reader:
         known: dict[Any, Any] = {f"obs.{key}": leaves for key, leaves in self.observer.layout.by_key.items()}
         known["obs"], leaves, others = self.critic_reads if name == "critic" else self.actor_reads, [], []
         for entry in inputs or [None]:

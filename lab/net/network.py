@@ -57,10 +57,10 @@ class Network:
         outputs, state = self._run(obs, None, torch.is_grad_enabled(), True, state, first)
         return self._result(outputs), state
 
-    def _outputs(self, obs: Tensor | None, others: Tensor | None, training: bool, heads: bool = True) -> list[Tensor]:
+    def _outputs(self, obs: Any, others: Tensor | None, training: bool, heads: bool = True) -> list[Tensor]:
         if obs is not None and self.observer.replayed_steps:
             return self._replay(obs, others, training, heads)
-        if others is None and not torch.is_grad_enabled() and obs is not None and _is_large(obs):
+        if others is None and not torch.is_grad_enabled() and obs.numel() > CHUNK * len(obs) and obs.shape[1] > 1:
             halves = [self._outputs(half, None, False, heads) for half in obs.chunk(2, 1)]
             return [torch.cat(pair, 1) for pair in zip(*halves, strict=True)]
         return self._run(obs, others, training, heads)[0]
@@ -150,7 +150,3 @@ class Network:
             self.stack.params.lerp_(online.stack.params, share)
         for ours, theirs in zip(self.stack.buffers, online.stack.buffers, strict=True):
             ours.copy_(theirs)
-
-
-def _is_large(obs: Tensor) -> bool:
-    return obs.numel() > CHUNK * len(obs) and obs.shape[1] > 1

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import replace
+from dataclasses import InitVar, dataclass, replace
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from lab.spaces.leaves import Leaf
 from lab.spaces.observations import Observations
 
 
+@dataclass(eq=False)
 class Observer(Stateful):
     """What an agent's nets have in common: how frames are stacked and scaled, and the statistics that normalise them.
 
@@ -25,25 +26,22 @@ class Observer(Stateful):
     stored = "moments mean std"
     by_row = "mean std"
 
-    def __init__(
-        self,
-        layout: Observations,
-        sessions: int,
-        device: torch.device,
-        *,
-        history: int = 1,
-        time_axis: bool = False,
-        scale_pixels: bool = True,
-        normalize: bool = False,
-        clip: float | None = None,
-    ) -> None:
-        self.layout, self.history, self.time_axis = layout, history, time_axis
-        self.scale_pixels, self.clip, features = scale_pixels, clip, layout.feature_count * normalize
+    layout: Observations
+    sessions: InitVar[int]
+    device: InitVar[torch.device]
+    history: int = 1
+    time_axis: bool = False
+    scale_pixels: bool = True
+    normalize: bool = False
+    clip: float | None = None
+    replayed_steps: tuple[int, int] | None = None
+    """If a replay gives sequences: how many of their steps burn in, and how many learn."""
+
+    def __post_init__(self, sessions: int, device: torch.device) -> None:
+        features = self.layout.feature_count if self.normalize else 0
         self.moments = RunningMoments(sessions, features) if features else None
         self.mean = torch.zeros(sessions, 1, 1, features, device=device)
         self.std = torch.ones_like(self.mean)
-        self.replayed_steps: tuple[int, int] | None = None
-        """If a replay gives sequences: how many of their steps burn in, and how many learn."""
 
     def record(self, frames: np.ndarray) -> None:
         if self.moments:
@@ -94,6 +92,8 @@ class Reader:
 
     def parted(self, arguments: Sequence[Tensor | None]) -> tuple[Tensor | None, Tensor | None]:
         """A call's observation, and its other arguments as one vector. Either is None if the net takes none."""
+        if len(arguments) == 1 and not self.others:
+            return arguments[0], None
         given = [values for values in arguments if values is not None]
         obs = given.pop(0) if given and self.layout.leaves else None
         vectors = [

@@ -1,11 +1,9 @@
 """Writes a policy as a program that runs without this package."""
 
-import contextlib
 import io
 import json
 import logging
 import warnings
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -35,8 +33,11 @@ def export_policy(saved: SavedPolicy, form: str) -> tuple[bytes, dict[str, Any]]
         torch.zeros(EXAMPLE_BATCH, *entry["shape"][1:], dtype=getattr(torch, entry["dtype"]))
         for entry in description["inputs"]
     )
+    # The exporters warn of their own internals, and of optional packages that no policy uses.
+    disabled = logging.root.manager.disable
+    logging.disable(logging.WARNING)
     try:
-        with _quietly(), torch.no_grad():
+        with warnings.catch_warnings(action="ignore"), torch.no_grad():
             shapes = (tuple({0: torch.export.Dim.DYNAMIC} for _ in examples),)
             program = torch.export.export(policy, examples, dynamic_shapes=shapes)
             return _as_onnx(program, description) if form == "onnx" else _as_pt2(program), description
@@ -45,6 +46,8 @@ def export_policy(saved: SavedPolicy, form: str) -> tuple[bytes, dict[str, Any]]
             f"{saved.source}: torch could not export this net as {form} ({describe(error)}). "
             "A net of your own must not branch on a tensor's values, or on the size of the batch."
         ) from error
+    finally:
+        logging.disable(disabled)
 
 
 def _as_pt2(program: torch.export.ExportedProgram) -> bytes:
@@ -96,15 +99,3 @@ def _describe(saved: SavedPolicy, policy: Standalone) -> dict[str, Any]:
         "env": masked(saved.spec["env"]),
         "wrapper_statistics": json.loads(json.dumps(saved.statistics, default=lambda values: values.tolist())),
     }
-
-
-@contextlib.contextmanager
-def _quietly() -> Iterator[None]:
-    """The exporters warn of their own internals, and of optional packages that no policy uses."""
-    before = logging.root.manager.disable
-    logging.disable(logging.WARNING)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logging.disable(before)

@@ -29,6 +29,8 @@ class Policy:
 
     def __init__(self, saved: SavedPolicy) -> None:
         self._saved, self._module = saved, Standalone(saved)
+        self.session, self.frame = saved.session, saved.frame
+        """Its session's number, and how many frames it had trained for."""
         self._state: Tensor | None = None
         self.reset(seed=saved.spec["meta"]["seed"])
 
@@ -36,15 +38,6 @@ class Policy:
     def spec(self) -> dict[str, Any]:
         """The spec that it was trained with."""
         return copy.deepcopy(self._saved.spec)
-
-    @property
-    def session(self) -> int:
-        return self._saved.session
-
-    @property
-    def frame(self) -> int:
-        """How many frames it had trained for."""
-        return self._saved.frame
 
     def make_env(self, render_mode: str | None = None) -> gym.Env[Any, Any]:
         """The env as it was trained on, with its arguments, wrappers, frame skip and time limit."""
@@ -88,11 +81,11 @@ class Policy:
         if state is not None:
             self._state = state
         chosen = algorithm.greedy(outputs) if greedy and algorithm.has_greedy else algorithm.act(outputs, self._random)
-        parts = [values.numpy() for values in module.actions.tensors_to_env(chosen[0])]
-        kinds = [part.kind for _, part in module.actions.parts] or [module.actions.kind]
-        if not batch:
-            parts = [int(x[0]) if kind == "Discrete" else x[0, ...] for x, kind in zip(parts, kinds, strict=True)]  # type: ignore[misc]
-        return module.actions.assembled(parts) if module.actions.parts else parts[0]
+        parts, entries = module.actions.parts or [((), module.actions)], []
+        for (path, part), tensor in zip(parts, module.actions.tensors_to_env(chosen[0]), strict=True):
+            values = tensor.numpy() if batch else tensor.numpy()[0, ...]
+            entries.append((path, int(values) if part.kind == "Discrete" and not batch else values))
+        return nested(entries)
 
     def __repr__(self) -> str:
         spec = self._saved.spec

@@ -1,7 +1,7 @@
 """Actions in the agent's units: indices from 0, or a flat vector that spans [-1, 1] between a Box's bounds."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
@@ -159,15 +159,11 @@ class Actions:
         """One flat action in the env's units, or a batch, in the form of the env's Dict or Tuple."""
         if not self.parts:
             return action
-        pieces = (
-            piece.astype(part.env_dtype).reshape((*action.shape[:-1], *part.env_shape))
-            for part, piece in self._pieces(action)
-        )
-        return self.assembled([piece[()] if piece.dtype == np.int64 else piece for piece in pieces])
-
-    def assembled(self, pieces: Sequence[Any]) -> Any:
-        """From a value for each of `parts`."""
-        return nested([(path, piece) for (path, _), piece in zip(self.parts, pieces, strict=True)])
+        entries = []
+        for (path, _), (part, piece) in zip(self.parts, self._pieces(action), strict=True):
+            values = piece.astype(part.env_dtype).reshape((*action.shape[:-1], *part.env_shape))
+            entries.append((path, values[()] if values.dtype == np.int64 else values))
+        return nested(entries)
 
     def _pieces(self, action: Any) -> Iterator[tuple["Actions", Any]]:
         ends = itertools.accumulate(len(part.low) for _, part in self.parts)

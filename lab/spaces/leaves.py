@@ -1,21 +1,28 @@
 """The arrays that an observation is made of: how each is checked, and what a net sees of it."""
 
+import itertools
 import math
-from collections.abc import Iterator, Sequence
+import operator
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, Literal
 
 import numpy as np
 import torch
 from gymnasium import spaces
+from torch import Tensor
 
 from lab.core.errors import SpecError
-from lab.spaces.images import convert_image
 
 Path = tuple[str | int, ...]
 FAR = 1024
 """Beyond this, float32 can no longer tell a ten-thousandth."""
+_WRAP = "Use a wrapper that offers Box, Discrete, MultiDiscrete, MultiBinary, or a Dict or Tuple of those."
+_LEAVE_OUT = (
+    "Leave {!r} out by adding to env.wrappers "
+    '{{"name": "FilterObservation", "kwargs": {{"filter_keys": [the keys to keep]}}}}.'
+)
 
 
 @dataclass(frozen=True)
@@ -76,8 +83,9 @@ class Leaf:
                 )
             values = values.reshape(shape)
         if self.kind == "one_hot":
-            items, (lows, ends) = values.ravel().tolist(), self._ranges
-            if not all(lows[i % len(lows)] <= x < ends[i % len(lows)] and x % 1 == 0 for i, x in enumerate(items)):
+            items = values.ravel().tolist()
+            items = [int(x) if x.is_integer() else x for x in items] if values.dtype.kind == "f" else items
+            if not all(map(operator.contains, itertools.cycle(self._ranges), items)):
                 raise ValueError(f"{self.label} is {values}, which is outside its space. Make the two agree.")
         elif self.kind == "pixels" and values.dtype != np.uint8:
             low, high = values.min(), values.max()
@@ -99,8 +107,8 @@ class Leaf:
     def encode(self, values: Any, library: Any = torch) -> Any:
         """`[..., *env_shape]` to the numbers `[N, size]` that a net sees. `library` is NumPy for arrays."""
         if self.kind == "one_hot":
-            cells, choices = map(library.asarray, self._codes)
-            return values.reshape(-1, len(self.counts))[:, cells] == choices
+            (cells, choices), values = self._codes, values.reshape(-1, len(self.counts))
+            return (values[:, library.asarray(cells)] if len(self.counts) > 1 else values) == library.asarray(choices)
         if self.origin:
             values = values - library.asarray(self._origin)
         if self.channels_last:
@@ -109,7 +117,7 @@ class Leaf:
             image = values.float() if library is torch else torch.from_numpy(np.array(values, np.float32))
             stacked = self.env_shape[0] if len(self.env_shape) == 4 else 1
             image = image.reshape(-1, image.shape[-3] if len(self.env_shape) > 2 else 1, *image.shape[-2:])
-            values = library.asarray(convert_image(image, (self.shape[0] // stacked, *self.shape[1:])))
+            values = library.asarray(_converted(image, (self.shape[0] // stacked, *self.shape[1:])))
         return values.reshape(-1, self.size)
 
     @cached_property
@@ -123,15 +131,15 @@ class Leaf:
         cells = np.arange(len(self.counts))
         if len(self.shape) == 3:
             return np.tile(cells, self.shape[0]), np.add.outer(np.arange(self.shape[0]), self.starts).ravel()
-        return cells.repeat(self.counts), np.concatenate(list(map(np.arange, *self._ranges)))
+        return cells.repeat(self.counts), np.concatenate([np.arange(x.start, x.stop) for x in self._ranges])
 
     @cached_property
     def _origin(self) -> np.ndarray:
         return np.reshape(self.origin, self.env_shape)
 
     @cached_property
-    def _ranges(self) -> tuple[tuple[int, ...], list[int]]:
-        return self.starts, [start + count for start, count in zip(self.starts, self.counts, strict=True)]
+    def _ranges(self) -> list[range]:
+        return [range(start, start + count) for start, count in zip(self.starts, self.counts, strict=True)]
 
 
 def nested(entries: Sequence[tuple[Path, Any]]) -> Any:
@@ -143,53 +151,62 @@ def nested(entries: Sequence[tuple[Path, Any]]) -> Any:
     return tuple(built[key] for key in range(len(keys))) if set(keys) == set(range(len(keys))) else built
 
 
-def leaves_of(space: Any, resize: Sequence[int] | None, grey: bool, convolutional: bool) -> list[Leaf]:
+def leaves_of(whole: Any, resize: Sequence[int] | None, grey: bool, convolutional: bool) -> list[Leaf]:
     """For a `convolutional` net, whatever can be taken as an image is."""
-    leaves = list(_leaves(space, (), resize, grey, convolutional))
+
+    def leaves_in(space: Any, path: Path) -> list[Leaf]:
+        if isinstance(space, spaces.Dict | spaces.Tuple):
+            parts = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
+            return [leaf for key, part in parts for leaf in leaves_in(part, (*path, key))]
+        if not isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
+            fix = _LEAVE_OUT.format(path[0]) if len(path) == 1 and isinstance(path[0], str) else _WRAP
+            raise SpecError(f"env.name: {type(space).__name__} observations are not supported. {fix}")
+        shape, dtype = tuple(map(int, space.shape or ())), str(space.dtype)
+        if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+            counts = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).tolist()
+            starts = np.ravel(space.start).tolist()
+            return [Leaf(path, "one_hot", shape, dtype, (sum(counts),), starts=tuple(starts), counts=tuple(counts))]
+        stacked = len(shape) == 4 and (convolutional or bool(resize) or grey)
+        frames, sides = (shape[0], shape[1:]) if stacked else (1, shape)
+        square = convolutional and len(sides) == 3 and sides[0] == sides[1] > 4
+        channels_last = len(sides) == 3 and (sides[2] < min(sides[:2]) or square)
+        seen = (sides[2], *sides[:2]) if channels_last else sides or (1,)
+        if isinstance(space, spaces.Box) and dtype == "uint8" and len(sides) in (2, 3) and space.high.max() == 255:
+            colour = seen[0] == 3 or (seen[0] == 4 and channels_last)  # four leading channels are stacked frames
+            channels = 1 if len(sides) == 2 or (grey and colour) else seen[0]
+            size = resize[::-1] if resize else seen[-2:]
+            return [Leaf(path, "pixels", shape, dtype, (frames * channels, *size), channels_last)]
+        return [Leaf(path, "floats", shape, dtype, (frames * seen[0], *seen[1:]), channels_last)]
+
+    leaves = leaves_in(whole, ())
     if convolutional and all(len(leaf.shape) != 3 for leaf in leaves):  # else a table beside an image stays a table
-        leaves = [_as_grid(leaf, alone=len(leaves) == 1) for leaf in leaves]
+        for index, leaf in enumerate(leaves):
+            if len(leaf.env_shape) == 2 and (leaf.counts or len(leaves) > 1):
+                leaves[index] = replace(leaf, shape=(max(leaf.counts, default=1), *leaf.env_shape))
     return leaves
 
 
-def _as_grid(leaf: Leaf, alone: bool) -> Leaf:
-    if len(leaf.env_shape) != 2:
-        return leaf
-    if leaf.kind == "one_hot":
-        return replace(leaf, shape=(max(leaf.counts), *leaf.env_shape))
-    return leaf if alone else replace(leaf, shape=(1, *leaf.env_shape))
+def _converted(image: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """[N, C, H, W] pixels, as floats, made to fit `shape` = (channels, height, width).
+
+    The arithmetic is of whole numbers, so that training and an exported policy see the same pixels.
+    """
+    channels, height, width = shape
+    if channels == 1 and image.shape[1] > 1:
+        image = ((77 * image[:, :1] + 150 * image[:, 1:2] + 29 * image[:, 2:3] + 128) / 256).floor()
+    if image.shape[2:] != (height, width):
+        rows, columns = _overlaps(image.shape[2], height), _overlaps(image.shape[3], width)
+        total = torch.from_numpy(rows) @ image.reshape(-1, rows.shape[1], image.shape[3])
+        total = total.reshape(-1, columns.shape[1]) @ torch.from_numpy(columns).T
+        area = float(rows.shape[1] * columns.shape[1])
+        image = (total / area + 0.5).floor().reshape(-1, image.shape[1], height, width)
+    return image
 
 
-def _leaves(space: Any, path: Path, resize: Sequence[int] | None, grey: bool, convolutional: bool) -> Iterator[Leaf]:
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        for key, part in space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces):
-            yield from _leaves(part, (*path, key), resize, grey, convolutional)
-        return
-    if not isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
-        raise SpecError(f"env.name: {type(space).__name__} observations are not supported. {_way_round(path)}")
-    shape, dtype = tuple(map(int, space.shape or ())), str(space.dtype)
-    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-        counts = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).tolist()
-        starts = np.ravel(space.start).tolist()
-        yield Leaf(path, "one_hot", shape, dtype, (sum(counts),), starts=tuple(starts), counts=tuple(counts))
-        return
-    stacked = len(shape) == 4 and (convolutional or bool(resize) or grey)
-    frames, sides = (shape[0], shape[1:]) if stacked else (1, shape)
-    square = convolutional and len(sides) == 3 and sides[0] == sides[1] > 4
-    channels_last = len(sides) == 3 and (sides[2] < min(sides[:2]) or square)
-    seen = (sides[2], *sides[:2]) if channels_last else sides or (1,)
-    if isinstance(space, spaces.Box) and dtype == "uint8" and len(sides) in (2, 3) and space.high.max() == 255:
-        colour = seen[0] == 3 or (seen[0] == 4 and channels_last)  # four leading channels are stacked frames
-        channels = 1 if len(sides) == 2 or (grey and colour) else seen[0]
-        size = resize[::-1] if resize else seen[-2:]
-        yield Leaf(path, "pixels", shape, dtype, (frames * channels, *size), channels_last)
-    else:
-        yield Leaf(path, "floats", shape, dtype, (frames * seen[0], *seen[1:]), channels_last)
-
-
-def _way_round(path: Path) -> str:
-    if len(path) == 1 and isinstance(path[0], str):
-        return (
-            f"Leave {path[0]!r} out by adding to env.wrappers "
-            '{"name": "FilterObservation", "kwargs": {"filter_keys": [the keys to keep]}}.'
-        )
-    return "Use a wrapper that offers Box, Discrete, MultiDiscrete, MultiBinary, or a Dict or Tuple of those."
+@cache
+def _overlaps(source: int, target: int) -> np.ndarray:
+    """[new, old]: how much of each old pixel lies under each new one, for the shortest span that then repeats."""
+    repeats = math.gcd(source, target)
+    source, target = source // repeats, target // repeats
+    old, new = np.arange(source + 1) * target, np.arange(target + 1)[:, None] * source
+    return (np.minimum(old[1:], new[1:]) - np.maximum(old[:-1], new[:-1])).clip(0).astype(np.float32)

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from lab.spec.spec import Spec
-from lab.testing.shown import with_demos
 from lab.testing.training import ENVS, AgentBlock, action_kinds, quick_spec, started
 
 ROUNDING = 0.02
@@ -26,8 +25,7 @@ def check_isolation(agent: AgentBlock, env: Mapping[str, Any] | None = None, *, 
     own = [{"name": "lab.testing.tasks:WanderEnv", "kwargs": {"kind": kind}} | env for kind in action_kinds(agent)]
     for block in [env] if "name" in env else own:
         for compiled in (False, True):
-            with with_demos(quick_spec(agent, block)) as spec:
-                _check(spec, compiled)
+            _check(quick_spec(agent, block), compiled)
 
 
 def _check(spec: Spec, compiled: bool) -> None:

@@ -11,7 +11,6 @@ from lab.algorithm.base import discount_of
 from lab.core.errors import SpecError, suggest
 from lab.ops.streams import Purpose, env_seed
 from lab.spec.spec import Spec
-from lab.testing.shown import with_demos
 from lab.testing.tasks import BOX_ACTIONS, TASKS, Task, miss, observation
 from lab.testing.training import ENVS, AgentBlock, action_kinds, quick_spec, started
 
@@ -32,8 +31,7 @@ def check_probes(agent: AgentBlock, *, probes: Sequence[str] | None = None, fram
     problems = []
     for kind in action_kinds(agent):
         env = {"name": "lab.testing.tasks:TaskEnv", "kwargs": {"kind": kind, "by_seed": {}}}
-        spec = quick_spec(agent, env | {"num_envs": ENVS, "max_frame": frames})
-        spec = replace(spec, meta=spec.meta.model_copy(update={"seed": seed}))
+        spec = quick_spec(agent, env | {"num_envs": ENVS, "max_frame": frames}, seed)
         answerable = _answerable(spec, names)
         for together in [[name] for name in answerable] if spec.offline else [answerable]:  # all rows share the demos
             problems += _learn(spec, kind, together)
@@ -42,7 +40,7 @@ def check_probes(agent: AgentBlock, *, probes: Sequence[str] | None = None, fram
 
 
 def _answerable(spec: Spec, names: list[str]) -> list[str]:
-    with with_demos(spec) as spec, started(spec, [0]) as group:
+    with started(spec, [0]) as group:
         has_values = _value(group.agent, group.envs.obs) is not None
     if answerable := [name for name in names if has_values or TASKS[name].has_choices]:
         return answerable
@@ -57,7 +55,7 @@ def _learn(spec: Spec, kind: str, names: list[str]) -> list[str]:
         for env in range(ENVS)
     }
     spec = replace(spec, env=spec.env.model_copy(update={"kwargs": {"kind": kind, "by_seed": by_seed}}))
-    with with_demos(spec, int(next(iter(by_seed)))) as spec, started(spec, range(len(names))) as group:
+    with started(spec, range(len(names)), demo_seed=int(next(iter(by_seed)))) as group:
         while not group.finished:
             group.step()
         return [

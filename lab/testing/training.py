@@ -14,6 +14,7 @@ from lab.core.processes import torch_threads
 from lab.env.inspection import spaces_of
 from lab.spec.resolve import AGENT_KEYS, resolve
 from lab.spec.spec import Spec
+from lab.testing.demos import with_demos
 from lab.train.group import SessionGroup
 
 AgentBlock = str | Mapping[str, Any]
@@ -36,9 +37,9 @@ def action_kinds(agent: AgentBlock) -> list[str]:
     raise SpecError(f"agent.algorithm.name: {algorithm.name} takes neither Discrete nor Box actions, as the checks do.")
 
 
-def quick_spec(agent: AgentBlock, env: Mapping[str, Any]) -> Spec:
+def quick_spec(agent: AgentBlock, env: Mapping[str, Any], seed: int = 0) -> Spec:
     """Small nets, short rounds and a high learning rate, for those keys that the agent has and does not set."""
-    given, meta = _blocks(agent), {"distributed": False}
+    given, meta = _blocks(agent), {"distributed": False, "seed": seed}
     plain = resolve({"agent": given, "env": dict(env), "meta": meta})
     quick: dict[str, dict[str, Any]] = {
         "algorithm": {
@@ -84,10 +85,10 @@ def quick_spec(agent: AgentBlock, env: Mapping[str, Any]) -> Spec:
 
 
 @contextmanager
-def started(spec: Spec, numbers: Sequence[int], compiled: bool = True) -> Iterator[SessionGroup]:
-    """A group ready to step, on one thread as in a run."""
-    with torch.no_grad(), np.errstate(all="ignore"), ExitStack() as stack:
-        stack.enter_context(torch_threads(1))
+def started(spec: Spec, numbers: Sequence[int], compiled: bool = True, demo_seed: int = 0) -> Iterator[SessionGroup]:
+    """A group ready to step, on one thread as in a run, and with demonstrations if it needs some."""
+    with torch.no_grad(), np.errstate(all="ignore"), torch_threads(1), ExitStack() as stack:
+        spec = stack.enter_context(with_demos(spec, demo_seed))
         group = SessionGroup(spec, spaces_of(spec), numbers)
         stack.callback(group.envs.close)
         if compiled and not group.agent.algorithm.compile_obstacle():
