@@ -45,6 +45,8 @@ class NetFactory(Stateful):
     it, or other keys as "obs.<key>"; all of those are one argument. Then come "action", or the size of a vector.
     """
 
+    stored = ""
+
     net: NetChoice | None
     critic_net: NetChoice | None
     observer: Observer

@@ -24,6 +24,8 @@ class Network:
     outputs are `[S, copies, B, ...]`. Dropout and batch norm are in training mode exactly when gradients are recorded.
     """
 
+    stored = ""  # the factory that built it saves it
+
     def __init__(self, name: str, build: Callable[..., Stack], reader: Reader, copies: int = 1) -> None:
         self.name, self.build, self.reader, self.copies = name, build, reader, copies
         self.observer, self.stack = reader.observer, build()

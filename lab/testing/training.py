@@ -91,7 +91,7 @@ def started(spec: Spec, numbers: Sequence[int], compiled: bool = True, demo_seed
         spec = stack.enter_context(with_demos(spec, demo_seed))
         group = SessionGroup(spec, spaces_of(spec), numbers)
         stack.callback(group.envs.close)
-        if compiled and not group.agent.algorithm.compile_obstacle():
+        if compiled and not group.agent.compile_obstacle():
             stack.enter_context(warnings.catch_warnings())
             warnings.filterwarnings("ignore", "meta.compile")  # what cannot be compiled is checked as it would run
             group.agent.compile()
