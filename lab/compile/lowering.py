@@ -1,20 +1,32 @@
-"""torch's operations, written in the kernels' steps. One that is not here stays a call of torch."""
+"""torch's operations, written in the kernels' steps. One with no formula or decomposition stays torch's."""
 
 import math
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any
 
 import torch
 
-from lab.compile.instructions import TYPES, Instruction, Tape, Term
-from lab.compile.recording import Call, found_in, mapped
+from lab.compile.instructions import TYPES, Instruction, Tape, Term, require
+from lab.compile.placing import IN_PARTS
+from lab.compile.recording import Call, decomposed, found_in, mapped
 from lab.compile.views import View
 
 Axes = Sequence[int] | int | None
 
 
-def lowered(call: Call) -> Sequence[Instruction | Call]:
-    name = call.operation.overloadpacket.__name__.removesuffix("_")
+def lowered(call: Call, within: tuple[Any, ...] = ()) -> Sequence[Instruction | Call]:
+    """By a formula, or else by torch's own account of it in simpler operations, if all of those can be native."""
+    if (items := _by_formula(call)) == [call] and call.operation not in within and (parts := decomposed(call)):
+        steps = [step for part in parts for step in lowered(part, (*within, call.operation))]
+        return items if any(isinstance(step, Call) for step in steps) else steps
+    return items
+
+
+def _by_formula(call: Call) -> Sequence[Instruction | Call]:
+    name = (
+        call.operation.overloadpacket.__name__.removesuffix("_") if call.operation.namespace in ("aten", "lab") else ""
+    )
     results = [view for view in call.results if view]
     if (results and not any(math.prod(view.shape) for view in results)) or "empty" in name.split("_"):
         return []
@@ -27,7 +39,9 @@ def lowered(call: Call) -> Sequence[Instruction | Call]:
     tape = Tape(_computed_in(views, results, (*call.arguments, *keywords.values())))
     arguments, keywords = mapped((call.arguments, keywords), View, lambda view: Term(tape, view))
     try:
-        if name in IN_PARTS:
+        if name and not views and name not in FORMULAS:  # such as arange
+            tape.map("copy", tape.constant(call.operation(*call.arguments, **call.keywords)), out=results[0])
+        elif name in IN_PARTS:
             IN_PARTS[name](tape, results[0], *arguments, **keywords)
         else:
             values = FORMULAS[name](*arguments, **keywords)
@@ -53,18 +67,13 @@ def _computed_in(views: Sequence[View], results: Sequence[View], arguments: Sequ
     return torch.float64 if any(isinstance(value, float) for value in arguments) else torch.int64
 
 
-def _require(condition: object) -> None:
-    if not condition:
-        raise NotImplementedError
-
-
 def _one(function: str) -> Callable[..., Term]:
     return lambda x, *others: (x if isinstance(x, Term) else others[0]).tape.map(function, x, *others)
 
 
 def _flags(function: Callable[..., Term]) -> Callable[..., Term]:
     def formula(*terms: Term) -> Term:
-        _require(all(isinstance(term, Term) and term.view.dtype is torch.bool for term in terms))
+        require(all(isinstance(term, Term) and term.view.dtype is torch.bool for term in terms))
         return function(*terms)
 
     return formula
@@ -85,14 +94,14 @@ def _power(x: Term, exponent: Term | float) -> Term:
 
 
 def _remainder(x: Term, divisor: Term | float) -> Term:
-    _require(isinstance(x, Term))
+    require(isinstance(x, Term))
     rest = x("fmod", divisor)
     wrong_side = rest("lt", 0)("ne", x.tape.map("lt", divisor, 0)) * rest("ne", 0)
     return wrong_side("where", rest + divisor, rest)
 
 
 def _floor_divide(x: Term, divisor: Term | float) -> Term:
-    _require(x.tape.dtype is torch.int64)
+    require(x.tape.dtype is torch.int64)
     return (x - _remainder(x, divisor)) / divisor
 
 
@@ -101,14 +110,19 @@ def _mean(x: Term, axes: Axes = None, keepdim: bool = False) -> Term:
     return total / (math.prod(x.shape) // math.prod(total.shape))
 
 
+def _variance(x: Term, axes: Axes = None, correction: float | None = None, keepdim: bool = False) -> Term:
+    squares = _power(x - _mean(x, axes), 2).fold("add", axes)
+    return squares / max(0, math.prod(x.shape) // math.prod(squares.shape) - (1 if correction is None else correction))
+
+
 def _norm(x: Term, order: float = 2, axes: Axes = None, keepdim: bool = False) -> Term:
-    _require(order == 2)
+    require(order == 2)
     return (x * x).fold("add", axes)("sqrt")
 
 
 def _place(function: str) -> Callable[..., Term]:
     def formula(x: Term, axis: int | None = None, keepdim: bool = False) -> Term:
-        _require(axis is not None and x.shape)
+        require(axis is not None and x.shape)
         return x.fold(function, axis, "place")
 
     return formula
@@ -116,19 +130,20 @@ def _place(function: str) -> Callable[..., Term]:
 
 def _extreme(function: str) -> Callable[..., Any]:
     def formula(x: Term, axis: int | None = None, keepdim: bool = False) -> Any:
-        _require(not isinstance(axis, Term))
+        require(not isinstance(axis, Term))
         return x.fold(function, axis) if axis is None else (x.fold(function, axis), _place(function)(x, axis))
 
     return formula
 
 
-def _sigmoid(x: Term) -> Term:
-    return 1 / (1 + (-x)("exp"))
-
-
 def _softmax(x: Term, axis: int, _: bool) -> Term:
-    weights = (x - x.fold("max", axis))("exp")
+    weights = ((x := x.spread(axis)) - x.fold("max", axis))("exp")
     return weights / weights.fold("add", axis)
+
+
+def _softmax_slope(grad: Term, y: Term, axis: int, _: Any) -> Term:
+    grad, y = grad.spread(axis), y.spread(axis)
+    return (grad - (grad * y).fold("add", axis)) * y
 
 
 def _log_softmax(x: Term, axis: int, _: bool) -> Term:
@@ -137,36 +152,36 @@ def _log_softmax(x: Term, axis: int, _: bool) -> Term:
 
 
 def _huber(x: Term, target: Term, reduction: int = 1, delta: float = 1.0) -> Term:
-    _require(not reduction and delta)
+    require(not reduction and delta)
     size = (x - target)("abs")
     inner = size("min", delta)
     return inner * size("add_product", inner, -0.5)
 
 
 def _huber_slope(grad: Term, x: Term, target: Term, reduction: int, delta: float) -> Term:
-    _require(not reduction and delta)
+    require(not reduction and delta)
     return grad * _clamp(x - target, -delta, delta)
 
 
 def _squared_error(x: Term, target: Term, reduction: int = 1) -> Term:
-    _require(not reduction)
+    require(not reduction)
     return _power(x - target, 2)
 
 
 def _squared_error_slope(grad: Term, x: Term, target: Term, reduction: int) -> Term:
-    _require(not reduction)
+    require(not reduction)
     return (x - target) * (grad * 2)
 
 
 def _layer_norm(x: Term, shape: Sequence[int], weight: None, bias: None, eps: float) -> tuple[Term, ...]:
-    _require(weight is None and bias is None and len(shape) == 1)
+    require(weight is None and bias is None and len(shape) == 1)
     centred = x - (mean := _mean(x, -1))
     scale = 1 / (_mean(centred * centred, -1) + eps)("sqrt")
     return centred * scale, mean, scale
 
 
 def _layer_norm_slope(grad: Term, x: Term, shape: Any, mean: Term, scale: Term, weight: None, *_: Any) -> Any:
-    _require(weight is None and _[0] is None and len(shape) == 1)
+    require(weight is None and _[0] is None and len(shape) == 1)
     normal = (x - mean) * scale
     return (grad - _mean(grad, -1))("add_product", normal, -_mean(grad * normal, -1)) * scale, None, None
 
@@ -181,18 +196,23 @@ def _elu_slope(grad: Term, alpha: float, scale: float, input_scale: float, is_re
 
 
 def _gelu(x: Term, approximate: str = "none") -> Term:
-    _require(approximate == "none")
-    return x * 0.5 * (1 + (x * math.sqrt(0.5))("erf"))
+    require(approximate == "none")
+    return x * x("normal_cdf")
+
+
+def _gelu_slope(grad: Term, x: Term, approximate: str = "none") -> Term:
+    require(approximate == "none")
+    return grad * x("normal_cdf")("add_product", (x * x * -0.5)("exp"), x * (2 * math.pi) ** -0.5)
 
 
 def _silu_slope(grad: Term, x: Term) -> Term:
-    gate = _sigmoid(x)
+    gate = x("sigmoid")
     return grad * gate * (1 + x * (1 - gate))
 
 
 FORMULAS: dict[str, Callable[..., Any]] = {
     **{name: _one(name) for name in ("mul", "div", "abs", "sqrt", "exp", "log", "log1p", "tanh", "floor", "lerp")},
-    **{name: _one(name) for name in ("sin", "cos", "erf", "fmod", "lt", "le", "eq", "ne", "where")},
+    **{name: _one(name) for name in ("sigmoid", "sin", "cos", "erf", "fmod", "lt", "le", "eq", "ne", "where")},
     **dict.fromkeys(("clone", "_to_copy"), lambda x: x),
     **dict.fromkeys(("zeros", "zeros_like", "new_zeros", "zero"), lambda *_: 0),
     **dict.fromkeys(("ones", "ones_like", "new_ones"), lambda *_: 1),
@@ -208,6 +228,13 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "reciprocal": lambda x: 1 / x,
     "rsqrt": lambda x: 1 / x("sqrt"),
     "pow": _power,
+    "hashed": lambda keys, count: keys.tape.constant(torch.arange(count).float())(
+        "hash", *(Term(keys.tape, keys.view.narrow(1, column, 1)) for column in (0, 1))
+    ),
+    "expm1": lambda x: (x * 0.5)("tanh") * (x("exp") + 1),
+    "flip": lambda x, axes: Term(
+        x.tape, reduce(lambda view, a: view.narrow(a, x.shape[a] - 1, x.shape[a], -1), axes, x.view)
+    ),
     "round": lambda x: x("round"),
     "ceil": lambda x: -(-x)("floor"),
     "remainder": _remainder,
@@ -227,19 +254,23 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "relu": lambda x: x("max", 0),
     "threshold_backward": _one("gate"),
     "tanh_backward": _one("tanh_slope"),
-    "sigmoid": _sigmoid,
     "sigmoid_backward": lambda grad, y: grad * y * (1 - y),
-    "silu": lambda x: x * _sigmoid(x),
+    "silu": lambda x: x * x("sigmoid"),
     "silu_backward": _silu_slope,
     "leaky_relu": lambda x, slope=0.01: x("le", 0)("where", x * slope, x),
     "leaky_relu_backward": lambda grad, x, slope, _: x("le", 0)("where", grad * slope, grad),
     "elu": _elu,
     "elu_backward": _elu_slope,
     "gelu": _gelu,
+    "gelu_backward": _gelu_slope,
     "softplus": lambda x, beta=1, limit=20: (x * beta)("le", limit)("where", (x * beta)("exp")("log1p") / beta, x),
-    "softplus_backward": lambda grad, x, beta, limit: (x * beta)("le", limit)("where", grad * _sigmoid(x * beta), grad),
+    "softplus_backward": lambda grad, x, beta, limit: (x * beta)("le", limit)(
+        "where", grad * (x * beta)("sigmoid"), grad
+    ),
     "sum": lambda x, axes=None, keepdim=False: x.fold("add", axes),
     "mean": _mean,
+    "var": _variance,
+    "var_mean": lambda x, axes=None, **options: (_variance(x, axes, **options), _mean(x, axes)),
     "linalg_vector_norm": _norm,
     "amax": lambda x, axes=None, keepdim=False: x.fold("max", axes),
     "amin": lambda x, axes=None, keepdim=False: x.fold("min", axes),
@@ -250,7 +281,7 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "max": _extreme("max"),
     "min": _extreme("min"),
     "_softmax": _softmax,
-    "_softmax_backward_data": lambda grad, y, axis, _: (grad - (grad * y).fold("add", axis)) * y,
+    "_softmax_backward_data": _softmax_slope,
     "_log_softmax": _log_softmax,
     "_log_softmax_backward_data": lambda grad, y, axis, _: grad - y("exp") * grad.fold("add", axis),
     "mse_loss": _squared_error,
@@ -263,79 +294,3 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "native_layer_norm_backward": _layer_norm_slope,
 }
 """By the name of the operation, whether it works in place or not: its result, from its arguments."""
-
-
-def _cat(tape: Tape, out: View, parts: Sequence[Term], axis: int = 0) -> None:
-    start = 0
-    for part in (part for part in parts if math.prod(part.shape)):
-        tape.map("copy", part, out=out.narrow(axis, start, part.shape[axis]))
-        start += part.shape[axis]
-
-
-def _roll(tape: Tape, out: View, x: Term, shifts: Sequence[int], axes: Sequence[int] = ()) -> None:
-    _require(len(axes) == 1)
-    size = x.shape[axis := axes[0]]
-    cut = -shifts[0] % size
-    _cat(tape, out, [Term(tape, x.view.narrow(axis, *span)) for span in ((cut, size - cut), (0, cut))], axis)
-
-
-def _slice_slope(tape: Tape, out: View, grad: Term, shape: Any, axis: int, start: int, end: int, step: int) -> None:
-    tape.map("copy", 0, out=out)
-    tape.map("copy", grad, out=out.narrow(axis, range(shape[axis])[start:end].start, grad.shape[axis], step))
-
-
-def _select_slope(tape: Tape, out: View, grad: Term, shape: Any, axis: int, index: int) -> None:
-    tape.map("copy", 0, out=out)
-    tape.map("copy", grad, out=out.select(axis, index % shape[axis]))
-
-
-def _pad(tape: Tape, out: View, x: Term, margins: Sequence[int], value: float = 0) -> None:
-    source, inner = x.view, out
-    for axis, before, after in zip(range(-1, -9, -1), margins[::2], margins[1::2], strict=False):
-        kept = x.shape[axis] + min(before, 0) + min(after, 0)
-        source, inner = source.narrow(axis, max(-before, 0), kept), inner.narrow(axis, max(before, 0), kept)
-    tape.map("copy", value, out=out)
-    tape.map("copy", Term(tape, source), out=inner)
-
-
-def _gather(tape: Tape, out: View, x: Term, axis: int, index: Term, sparse_grad: bool = False) -> None:
-    _require(index.view.dtype is torch.int64 and len(index.shape) == len(x.shape) > 0)
-    tape.along("gather", "copy", axis, out, x.view, index.view)
-
-
-def _index_select(tape: Tape, out: View, x: Term, axis: int, index: Term) -> None:
-    _require(len(index.shape) == 1 and x.shape)
-    strides = tuple(index.view.strides[0] * (own == axis % len(x.shape)) for own in range(len(x.shape)))
-    _gather(tape, out, x, axis, Term(tape, index.view._replace(shape=out.shape, strides=strides)))
-
-
-def _scatter(function: str) -> Callable[..., None]:
-    def rule(tape: Tape, out: View, x: Term, axis: int, index: Term, source: Term | float) -> None:
-        values = source.view if isinstance(source, Term) else tape.term(source).view.expand(index.shape)
-        _require(values.dtype == out.dtype != torch.bool and index.view.dtype is torch.int64 and index.shape)
-        if x.view != out:
-            tape.map("copy", x, out=out)
-        tape.along("scatter", function, axis, out, values, index.view, indexed=0)
-
-    return rule
-
-
-def _biased_product(tape: Tape, out: View, bias: Term | float, a: Term, b: Term) -> None:
-    tape.product(out, a.view, b.view, bias)
-
-
-IN_PARTS: dict[str, Callable[..., None]] = {
-    **dict.fromkeys(("mm", "bmm"), lambda tape, out, a, b: _biased_product(tape, out, 0, a, b)),
-    **dict.fromkeys(("addmm", "baddbmm"), _biased_product),
-    "cat": _cat,
-    "stack": lambda tape, out, xs, axis=0: _cat(tape, out, [Term(tape, x.view.unsqueeze(axis)) for x in xs], axis),
-    "roll": _roll,
-    "constant_pad_nd": _pad,
-    "slice_backward": _slice_slope,
-    "select_backward": _select_slope,
-    "gather": _gather,
-    "index_select": _index_select,
-    "scatter": _scatter("copy"),
-    "scatter_add": _scatter("add"),
-}
-"""Those that write their result themselves."""

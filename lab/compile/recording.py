@@ -1,5 +1,6 @@
 """Records the tensor operations of one call of a function, those of its backward pass included."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -7,6 +8,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
+from torch._decomp import decomposition_table
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -47,15 +49,17 @@ def found_in(value: Any, kind: type) -> list[Any]:
     return found
 
 
-class Recorder(TorchDispatchMode):
+class DispatchMode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or torch imports it, which takes longer than all the rest
+
+
+class Recorder(DispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.recording = Recording()
         self.buffers: WeakKeyDictionary[torch.UntypedStorage, Buffer] = WeakKeyDictionary()
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # or torch imports it, which takes longer than all the rest
 
     def given(self, values: Tensor) -> Tensor:
         """Marks a contiguous tensor with a storage of its own as the next input."""
@@ -73,6 +77,9 @@ class Recorder(TorchDispatchMode):
         if operation is aten.lift_fresh.default:  # a constant, which the function may go on to change
             operation = aten.clone.default
         kwargs, tags = kwargs or {}, operation.tags
+        if operation.namespace == "prims":  # of a decomposition; each is written in the usual operations too
+            with self:
+                return operation.impl_aten(*args, **kwargs)
         if operation.is_view or operation is aten._unsafe_view.default or torch.Tag.inplace_view in tags:
             return self._viewed(operation, args, kwargs)
         if torch.Tag.nondeterministic_seeded in tags:
@@ -107,6 +114,26 @@ class Recorder(TorchDispatchMode):
         return View.of(values, self.buffers[storage])
 
 
+def decomposed(call: Call) -> list[Call]:
+    """The same in simpler operations, where torch's table has them. Large tensors are better left to its kernels."""
+    views = found_in(call, View)
+    if call.operation not in decomposition_table or any(math.prod(view.shape[1:]) > 2**20 for view in views):
+        return []
+    recorder, memory = Recorder(), {view.buffer: torch.UntypedStorage(view.buffer.nbytes).fill_(0) for view in views}
+    recorder.buffers.update({storage: buffer for buffer, storage in memory.items()})
+    _, arguments, keywords, results = mapped(call, View, lambda view: view.tensor(memory[view.buffer]))
+    try:
+        with recorder, torch.no_grad():
+            found = decomposition_table[call.operation](*arguments, **keywords)
+            for out, values in zip(results, found if isinstance(found, list | tuple) else (found,), strict=True):
+                if out is not None and out is not values and out.numel():
+                    out.copy_(values)
+    except Exception:  # it does not cover these arguments
+        return []
+    calls, most = recorder.recording.calls, 16 * max(math.prod(view.shape) for view in views)
+    return [] if any(math.prod(view.shape) > most for view in found_in(calls, View)) else calls  # as cumsum's squares
+
+
 class _TensorsStayTensors(TorchFunctionMode):
     """What leaves for Python, or is kept beside a tensor, would be a constant in the program."""
 
@@ -120,4 +147,6 @@ class _TensorsStayTensors(TorchFunctionMode):
         )
         if name in self.LEAVING or (copied and found_in(args[-1], Tensor)):
             raise Untraceable(f"it turns a tensor into a Python value ({name.strip('_')})")
+        if name == "one_hot" and (count := (*args, *(kwargs or {}).values(), -1)[1]) > 0:  # torch's reads the values
+            return args[0].new_zeros(*args[0].shape, count).scatter(-1, args[0].unsqueeze(-1), 1)
         return function(*args, **(kwargs or {}))

@@ -218,7 +218,8 @@ class NetFactory(Stateful):
 
         def stack(*reset: int) -> Stack:
             models = [model(derive_seed(seed, Purpose.WEIGHTS, index, twin, *reset)) for seed, twin in rows]
-            return Stack(models, [derive_seed(seed, Purpose.DROPOUT, index, twin) for seed, twin in rows], self.device)
+            draws = [derive_seed(seed, Purpose.DROPOUT, index, twin) for seed, twin in rows]
+            return Stack(models, draws, self.device, self.noise)
 
         try:
             net = Network(name, stack, reader, copies)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lab.net.model import Model, run_layers
+from lab.net.model import Model
 from lab.net.observer import Reader
 from lab.net.stack import Stack
 from lab.net.stepper import Stepper
@@ -95,9 +95,11 @@ class Network:
         x, forbidden = self.reader(obs, others)
         if self.copies > 1:
             x, forbidden = self._repeat(x), None if forbidden is None else self._repeat(forbidden)
-        self.stack.train(training)
-        x, state = run_layers(self.stack.layers if heads else self.stack.body, x, state, first)
-        return self.stack.heads(x, forbidden) if heads else [x], state
+        return (
+            self.stack(x, forbidden, state, first, training)
+            if heads
+            else self.stack.features(x, state, first, training)
+        )
 
     def _repeat(self, x: Tensor) -> Tensor:
         return x.unsqueeze(1).expand(-1, self.copies, *x.shape[1:]).flatten(0, 1)
