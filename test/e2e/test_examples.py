@@ -122,7 +122,7 @@ def test_the_latent_variant_passes_the_checks_and_compiles_to_what_it_does_eager
     eager, compiled, plain = (start(hasty(name), "Pendulum-v1") for name in ("LatentSAC", "LatentSAC", "SAC"))
     compiled.agent.compile()
     assert_close(weights(advance(compiled, 16)), weights(advance(eager, 16)), 2e-4)
-    assert compiled.agent.algorithm.updater.compiler.programs and not compiled.agent.algorithm.updater.uncompiled
+    assert compiled.agent.updater.compiler.programs and not compiled.agent.updater.uncompiled
     ours, theirs = (group.agent.algorithm.actor.stack.params for group in (eager, advance(plain, 16)))
     assert not torch.allclose(ours, theirs, atol=1e-4)
 

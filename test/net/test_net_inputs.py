@@ -27,7 +27,7 @@ def trained(algorithm, env, steps=20, saved=None, **agent):
     spec = resolve(raw_spec(hasty(algorithm), env, **agent))
     group = SessionGroup(spec, spaces_of(spec), [0, 1], compiled=True)
     group.start(saved)
-    assert not advance(group, steps).agent.algorithm.updater.uncompiled
+    assert not advance(group, steps).agent.updater.uncompiled
     return group
 
 
