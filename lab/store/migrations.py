@@ -37,8 +37,6 @@ def upgrade_policy(policy: dict[str, Any]) -> None:
     policy.setdefault("wrappers", {})
     policy.setdefault("attributes", {})
     policy.setdefault("endless", False)
-    if "spec" in policy:  # a file has one, and a checkpoint's policy has none
-        policy["spec"]["meta"].setdefault("defaults", "1.1")
 
 
 def _group_to_format_3(group: State, spec: Spec, spaces: Spaces) -> None:
