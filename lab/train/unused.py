@@ -1,23 +1,23 @@
 """Settings that another block, the env's spaces or the nets as they were built leave without effect."""
 
-import warnings
 from collections.abc import Iterator
 
 from torch import nn
 
 from lab.agent import Agent
-from lab.core import registry
-from lab.core.errors import SpecWarning
+from lab.core.errors import warn
 from lab.env.array import find_array_env
+from lab.net.arc import ArcOptions
 from lab.net.base import ACTIVATIONS
 from lab.net.heads import GaussianHead, StateDependentHead
+from lab.net.mlp import LayerOptions
 from lab.net.renorm import BatchRenorm1d
 from lab.spec.env_options import is_atari
-from lab.spec.idle import Reasons, chosen, idle_in_blocks, warn_of
-from lab.spec.search_space import searched_idle
+from lab.spec.search_space import warn_of_unused_dimensions
+from lab.spec.unused import Reasons, unused_in, warn_of_unused
 
 Rules = Iterator[tuple[str, object, str]]
-"""Paths with spaces between them, whether they are idle, and why."""
+"""Paths with spaces between them, whether they are unused, and why."""
 _NORMS: dict[str, tuple[type[nn.Module], ...]] = {
     "batch_norm": (nn.BatchNorm1d, nn.BatchNorm2d),
     "batch_renorm": (BatchRenorm1d,),
@@ -25,24 +25,20 @@ _NORMS: dict[str, tuple[type[nn.Module], ...]] = {
 }
 
 
-def warn_of_idle_settings(agent: Agent) -> None:
+def warn_of_unused_settings(agent: Agent) -> None:
     """Loading a spec has already warned of what a block can tell alone."""
-    spec = agent.spec
-    idle = chosen(spec, idle_in_agent(agent))
-    warn_of(spec, {path: why for path, why in idle.items() if path.rpartition(".")[2] not in spec.implied_keys})
+    warn_of_unused(agent.spec, _unused(agent))
     for text in agent.algorithm.cautions():
-        warnings.warn(f"{spec.source}: {text}", SpecWarning, stacklevel=1)
-    if spec.search:
-        warn_of(spec, searched_idle(spec, lambda trial: idle_in_agent(Agent(trial, agent.spaces, [0]))), searched=True)
+        warn(agent.spec.source, text)
+    warn_of_unused_dimensions(agent.spec, lambda trial: _unused(Agent(trial, agent.spaces, [0])))
 
 
-def idle_in_agent(agent: Agent) -> Reasons:
+def _unused(agent: Agent) -> Reasons:
     """Whatever their values."""
     rules = (*_observation_rules(agent), *_env_rules(agent), *_head_rules(agent), *_body_rules(agent))
-    reasons = {path: why for paths, idle, why in rules if idle for path in paths.split()}
-    reasons |= agent.algorithm.idle_settings()
-    known = idle_in_blocks(agent.spec)
-    return {path: why for path, why in reasons.items() if path not in known}
+    reasons = {path: why for paths, unused, why in rules if unused for path in paths.split()}
+    known = unused_in(agent.spec.blocks())
+    return {path: why for path, why in (reasons | agent.algorithm.idle_settings()).items() if path not in known}
 
 
 def _observation_rules(agent: Agent) -> Rules:
@@ -54,14 +50,18 @@ def _observation_rules(agent: Agent) -> Rules:
     yield "env.grayscale", grey and not is_atari(spec.env.name), "the observations hold no colour image"
     window = any(net.get("seq_len") for net in (spec.net, spec.critic_net) if net)
     yield "env.frame_op env.frame_op_len", window, "the window of seq_len takes its place"
-    yield "env.frame_op", spec.env.frame_op == "concat" and agent.observer.history == 1, "frame_op_len is 1"
+    yield (
+        "env.frame_op",
+        spec.env.frame_op == "concat" and (spec.env.frame_op_len or 1) == 1 and not window,
+        "frame_op_len is 1",
+    )
 
 
 def _env_rules(agent: Agent) -> Rules:
     env = agent.spec.env
     positive = isinstance(env.reward_scale, float) and env.reward_scale > 0
     yield "env.reward_scale", positive and env.normalize_reward, "normalize_reward divides it out again"
-    low, high = agent.rewards.bounds or (0, 0)
+    low, high = (-env.clip_reward, env.clip_reward) if isinstance(env.clip_reward, float) else env.clip_reward or (0, 0)
     within = env.reward_scale == "sign" and not env.normalize_reward and low <= -1 and high >= 1
     yield "env.clip_reward", within, "the signs of rewards lie within it"
     if not env.array_env:
@@ -89,7 +89,7 @@ def _head_rules(agent: Agent) -> Rules:
     yield "agent.critic_net agent.net.critic_optim_spec", not has_critic, "there is no separate critic"
     following = "agent.net.update_type agent.net.update_frequency agent.net.polyak_coef"
     yield following, not any(net.targets for net in built), "there is no target net"
-    options, critic_has_own = spec.net.added, agent.nets.critic_keys.critic_optim_spec
+    options, critic_has_own = spec.net.added, getattr(spec.net.added, "critic_optim_spec", None)
     yield "agent.critic_net.optim_spec", critic_has_own, "agent.net.critic_optim_spec takes its place"
     # A critic_net takes from net's optimiser whatever it does not say itself.
     inherited = spec.critic_net and not critic_has_own and spec.critic_net.added.optim_spec.name
@@ -100,14 +100,14 @@ def _head_rules(agent: Agent) -> Rules:
 def _body_rules(agent: Agent) -> Rules:
     spec = agent.spec
     for block, choice in (("net", spec.net), ("critic_net", spec.critic_net)):
-        if not (choice and registry.is_built_in(choice.cls)):  # a user's net may mean anything by these keys
+        if not (choice and isinstance(choice.options, LayerOptions | ArcOptions)):  # which say what these keys mean
             continue
         nets = [
             net
             for net in agent.nets.built
             if block == ("critic_net" if spec.critic_net and net.name == "critic" else "net")
         ]
-        layers = [layer for net in nets for layer in net.stack.models[0].body.modules()]
+        layers = [layer for net in nets for layer in net.models(0)[0].body.modules()]
         for key, kind in _NORMS.items():
             missing = choice.get(key) and not any(isinstance(layer, kind) for layer in layers)
             follows = "second convolution" if key == "batch_norm" and "Conv" in choice.name else "hidden linear layer"
