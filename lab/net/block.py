@@ -22,7 +22,7 @@ Result = tuple[Tensor, Any]
 
 
 @dataclass
-class Method:
+class Batching:
     """How a block has to be run, as was observed."""
 
     why_loop: str = ""
@@ -39,17 +39,17 @@ class Method:
         self.why_loop, self.seeded = self.why_loop or reason, self.seeded or seeded
 
 
-class Block:
+class LayerBlock:
     """`rows` has each row's own modules. `homes` gives the stacked tensor for the id of each tensor of the first."""
 
     stored = ""
 
     def __init__(
-        self, rows: Sequence[Sequence[nn.Module]], homes: Mapping[int, Tensor], method: Method, stack: Any
+        self, rows: Sequence[Sequence[nn.Module]], homes: Mapping[int, Tensor], method: Batching, stack: Any
     ) -> None:
         self.rows, self.method, self.stack = rows, method, stack
         self.parts = [list(nn.ModuleList(layers).modules()) for layers in rows]
-        tables = [[table for part in parts for table in (part._parameters, part._buffers)] for parts in self.parts]
+        tables: Any = [[table for part in row for table in (part._parameters, part._buffers)] for row in self.parts]
         self.places = [[(table, name) for table in row for name in table if table[name] is not None] for row in tables]
         self.homes = [homes[id(table[name])] for table, name in self.places[0]]
         self.fixed = [home.detach() for home in self.homes]
