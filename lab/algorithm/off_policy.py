@@ -117,7 +117,7 @@ class OffPolicy(Algorithm):
     def learn_offline(self) -> None:
         """One update on demonstrations, whose samples count as frames."""
         before, observer, demos = self.frame, self.setup.nets.observer, cast(WithDemos, self.memory).demos
-        if observer.moments and not observer.moments.count:
+        if observer.moments and not observer.moments.count.any():
             for frames in np.array_split(demos.steps.obs, len(demos.steps.obs) // 4096 + 1):
                 observer.record(np.broadcast_to(frames, (self.setup.sessions, *frames.shape)))
                 observer.refresh()

@@ -42,9 +42,10 @@ class Model(nn.Module):
         self.activation = nn.Sequential(ACTIVATIONS[activation]()) if activation else nn.Sequential()
         self.heads: Any = nn.ModuleDict(heads)
 
-    def layers(self) -> list[nn.Module]:
-        """Everything before the heads."""
-        return [layer for part in (self.body, self.flatten, self.output, self.activation) for layer in layers_of(part)]
+    def layers(self, body_only: bool = False) -> list[nn.Module]:
+        """Everything before the heads, or only what makes the features."""
+        parts = (self.body, self.flatten) if body_only else (self.body, self.flatten, self.output, self.activation)
+        return [layer for part in parts for layer in layers_of(part)]
 
     def forward(
         self, x: Tensor, forbidden: Tensor | None = None, state: Tensor | None = None, first: Tensor | None = None

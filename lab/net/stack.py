@@ -58,17 +58,20 @@ class Stack(Stateful):
             self.leaves.append(home.detach().requires_grad_())
         own = (*learned[0].values(), *_fixed_tensors(self.models[0]))
         homes = dict(zip(map(id, own), (*self.leaves, *self.buffers), strict=True))
-        runs = list(zip(*(_runs(model.layers()) for model in self.models), strict=True))
-        self.layers = [
-            Dense(rows[0], homes, len(runs) == 1)
-            if _is_dense(rows[0][0])
-            else LayerBlock(rows, homes, self.methods[index], self)
-            for index, rows in enumerate(runs)
-        ]
+        self.layers, self.body = self._blocks(homes, body_only=False), self._blocks(homes, body_only=True)
         heads = enumerate(zip(*([[head] for head in model.heads.values()] for model in self.models), strict=True), 1)
         self.heads = [
             None if type(rows[0][0]).forward is Head.forward else LayerBlock(rows, homes, self.methods[-index], self)
             for index, rows in heads
+        ]
+
+    def _blocks(self, homes: Mapping[int, Tensor], body_only: bool) -> "list[Dense | LayerBlock]":
+        runs = list(zip(*(_runs(model.layers(body_only)) for model in self.models), strict=True))
+        return [
+            Dense(rows[0], homes, len(runs) == 1)
+            if _is_dense(rows[0][0])
+            else LayerBlock(rows, homes, self.methods[index], self)
+            for index, rows in enumerate(runs)
         ]
 
     @torch.no_grad()
@@ -98,6 +101,14 @@ class Stack(Stateful):
             forbidden,
             [block and (lambda part, run=block: run(part, None, None, training)[0]) for block in self.heads],
         ), state
+
+    def features(
+        self, x: Tensor, state: Tensor | None, first: Tensor | None, training: bool
+    ) -> tuple[list[Tensor], Tensor | None]:
+        """A call that stops after the body."""
+        for layer in self.body:
+            x, state = layer(x, state, first, training)
+        return [x], state
 
     def __len__(self) -> int:
         return len(self.models)

@@ -51,6 +51,9 @@ def _group_to_format_3(group: State, spec: Spec, spaces: Spaces) -> None:
     group["stale"] = False
     for agent in filter(None, (group["agent"], (group.get("overlap") or {}).get("collector"))):
         _agent_to_format_3(agent, len(agent["algorithm"]["opt_steps"][ARRAY]), spec.env.num_envs * spaces.agents)
+        for moments in filter(None, (agent["observer"]["moments"], agent["rewards"]["moments"])):
+            moments |= {name: moments[name][ARRAY] for name in ("mean", "variance")}
+            moments["count"] = torch.full_like(moments["mean"][..., :1], moments["count"])
     envs = group["envs"]
     for values in envs.get("info", {}).values():  # they were each copy's, and are now each seat's
         values[ARRAY] = values[ARRAY].unsqueeze(1).repeat(1, spaces.agents, 1)
