@@ -17,7 +17,7 @@ from lab.compile.compiler import Compiler
 from lab.core.errors import RunError, SpecError
 from lab.core.row_values import RowNumber, RowsDiffer
 from lab.core.secrecy import expanded
-from lab.core.state import State, Stateful, fill, state_of
+from lab.core.state import State, Stateful, copied, fill, state_of
 from lab.env.make import make_env
 from lab.memory.base import Memory, Transition
 from lab.memory.replay import Replay
@@ -113,7 +113,7 @@ class Agent(Stateful):
 
     def _with_columns(self, outputs: Tensor, action: Tensor) -> dict[str, Tensor]:
         columns = self.algorithm.step_columns(outputs, action)
-        for name in columns.keys() & {"frame", "final", "idle", "outputs", *Transition._fields}:
+        for name in columns.keys() & {"frame", "final", "absent", "outputs", *Transition._fields}:
             raise ValueError(f"step_columns returned {name!r}, which is a column of the lab's own. Use another name.")
         return columns | {"action": action} | ({"outputs": outputs} if self.notes_behaviour else {})
 
@@ -140,11 +140,11 @@ class Agent(Stateful):
             memory.compile()
 
     def observe(self, transition: Transition[np.ndarray], columns: Columns | None = None) -> None:
-        """`columns` are the env's. Nothing is learned from the agents that its `idle` flags as absent."""
+        """`columns` are the env's. Nothing is learned from the agents that its column `absent` flags."""
         memory = self.algorithm.memory
         if memory and (columns or self.columns):
             columns = self.columns | (columns or {})
-            if "idle" in columns and not self.algorithm.skips_absent and columns["idle"].any():
+            if "absent" in columns and not self.algorithm.skips_absent and columns["absent"].any():
                 raise RunError(CANNOT_SKIP)
             memory.note(columns)
         if self.rewards.changes_rewards:
@@ -206,13 +206,15 @@ class Agent(Stateful):
         observer = self.observer
         normalizer = {name: getattr(observer, name)[row].flatten().to(CPU, copy=True) for name in ("mean", "std")}
         count = int(observer.moments.count[row]) if observer.moments else 0
-        return {"nets": nets, "normalizer": normalizer | {"count": count}}
+        modules = [[model.attributes(net.stack.built) for model in net.models(row)] for net in self.nets.built]
+        return {"nets": nets, "modules": copied(modules), "normalizer": normalizer | {"count": count}}
 
     def load_weights(self, row: int, weights: dict[str, Any]) -> None:
         """The reverse of `weights`. Raises ValueError or RuntimeError if they do not fit. Target nets become copies."""
-        for net, saved in zip(self.nets.built, weights["nets"], strict=True):
-            for model, state in zip(net.models(row), saved, strict=True):
+        for net, *saved in zip(self.nets.built, weights["nets"], weights["modules"], strict=True):
+            for model, state, attributes in zip(net.models(row), *saved, strict=True):
                 model.load_state_dict(state)
+                model.load_attributes(attributes)
             for target in net.targets:
                 target.follow(net, 1.0)
             if net.stepper:  # Lookahead would pull back towards the weights that were replaced

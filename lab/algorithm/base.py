@@ -1,6 +1,6 @@
 """What every algorithm must provide, and what it gets for that."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,7 +11,6 @@ from lab.algorithm.setup import Setup
 from lab.algorithm.updater import Learner, Metrics, Update, descend
 from lab.core import options as base_options
 from lab.core.options import Fraction
-from lab.core.row_values import RowNumber
 from lab.core.state import Stateful
 from lab.memory.base import MemoryKind, Transition
 from lab.net import options as net_options
@@ -158,11 +157,8 @@ class Algorithm(Stateful):
         if self.episode_state.shape[-1] and first.any():
             self.episode_state.masked_fill_(to_device(first, self.setup.device).unsqueeze(-1), 0)
 
-    def row_attributes(self, sessions: int) -> Iterator[tuple[object, str]]:
-        for part in (super(), self.setup.nets, self.setup.rewards):
-            yield from part.row_attributes(sessions)
-        numbers = (*self.setup.row_numbers, *self.scheduled.values())
-        yield from ((number, "values") for number in numbers if isinstance(number, RowNumber))
+    def row_parts(self) -> list[Any]:
+        return [self.setup.nets, self.setup.rewards, *self.setup.row_numbers, *self.scheduled.values()]
 
     # What it tells the checks and the plan before a run
 

@@ -22,7 +22,7 @@ from lab.core.state import SCALARS, SETTINGS, attributes, capture, generator_sta
 _FOUNDATIONS = frozenset(("torch", "numpy", "pydantic", "typing_extensions", *sys.stdlib_module_names))
 _INSTALLED = tuple(sysconfig.get_path(kind) for kind in ("purelib", "platlib"))
 _EFFECTS = ("print", "open", "write", "breakpoint")
-_MODULE_PLUMBING = frozenset((*vars(nn.Module()), "_flat_weights", "_flat_weight_refs"))
+MODULE_PLUMBING = frozenset((*vars(nn.Module()), "_flat_weights", "_flat_weight_refs", "_recipe"))
 _ABSENT = object()
 
 
@@ -161,7 +161,7 @@ def _insides(thing: Any) -> dict[Any, Any] | None:
     if isinstance(thing, (Tensor, *SETTINGS)) or is_closed(thing) or is_generator(thing):
         return None
     held = attributes(thing)
-    return {key: held[key] for key in held.keys() - _MODULE_PLUMBING} if held and isinstance(thing, nn.Module) else held
+    return {key: held[key] for key in held.keys() - MODULE_PLUMBING} if held and isinstance(thing, nn.Module) else held
 
 
 def _is_opaque(value: Any) -> bool:

@@ -7,11 +7,26 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from lab.core.row_values import RowsDiffer
-from lab.core.state import CLASS, Stateful, capture, copied, equal, has_rows, restore
+from lab.core.state import (
+    CLASS,
+    SCALARS,
+    SETTINGS,
+    Stateful,
+    attributes,
+    capture,
+    copied,
+    declared,
+    equal,
+    has_state_dict,
+    is_closed,
+    restore,
+    saved_attributes,
+)
 
 
 class Part(NamedTuple):
@@ -72,16 +87,38 @@ def _is_keyed_by_data(state: Any) -> bool:
     return not all(isinstance(key, str) for key in state)
 
 
+def row_attributes(owner: Any, sessions: int, seen: set[int]) -> Iterator[tuple[object, str]]:
+    """Each holder and name of what leads with the session axis, however deep in the state.
+
+    An object that has rows in parts which it does not save gives those, or their holders and names, in `row_parts`.
+    """
+    if id(owner) in seen or isinstance(owner, SETTINGS) or not (held := attributes(owner)):
+        return
+    seen.add(id(owner))
+    common, saved = declared(type(owner), "not_by_row"), saved_attributes(owner)
+    for name, value in held.items():
+        if type(value) in SCALARS or name in common:
+            continue
+        if _has_rows(value, sessions):
+            yield owner, name
+        elif name in saved and (
+            isinstance(value, Stateful) or not (is_closed(value) or callable(value) or has_state_dict(value))
+        ):
+            yield from row_attributes(value, sessions, seen)
+    for part in getattr(owner, "row_parts", tuple)():
+        yield from [part] if isinstance(part, tuple) else row_attributes(part, sessions, seen)
+
+
 @contextmanager
 def narrowed(root: Stateful, rows: slice, sessions: int) -> Iterator[None]:
     """Inside, `root` has only these sessions. Its attributes are views, so what changes there changes in the whole."""
-    wholes = {(id(owner), name): (owner, getattr(owner, name)) for owner, name in root.row_attributes(sessions)}
+    wholes = {(id(owner), name): (owner, getattr(owner, name)) for owner, name in row_attributes(root, sessions, set())}
     parts = {place: _view(whole, rows, sessions) for place, (_, whole) in wholes.items()}
     for place, (owner, _) in wholes.items():
         object.__setattr__(owner, place[1], parts[place])
     try:
         yield
-        for owner, name in root.row_attributes(1):
+        for owner, name in row_attributes(root, 1, set()):
             part, now = parts.get((id(owner), name)), getattr(owner, name)
             if now is not part and (len(now) == 1 if part is None else not _filled(part, now)):
                 raise ValueError(
@@ -101,10 +138,18 @@ def others_put_back(root: Stateful, rows: slice, sessions: int) -> Iterator[None
         spans = [span for span in (slice(0, rows.start), slice(rows.stop, sessions)) if span.start < span.stop]
         return [[_view(getattr(*place), span, sessions) for span in spans] for place in places]
 
-    places = list(root.row_attributes(sessions))
+    places = list(row_attributes(root, sessions, set()))
     kept = copied(capture(others()))
     yield
     restore(others(), kept)
+
+
+def _has_rows(value: Any, sessions: int) -> bool:
+    """Twin nets give a session several entries."""
+    if isinstance(value, dict | list | tuple):
+        items = list(value.values() if isinstance(value, dict) else value)
+        return bool(items) and all(_has_rows(item, sessions) for item in items)
+    return isinstance(value, Tensor | np.ndarray) and value.ndim > 0 and len(value) % sessions == 0
 
 
 def _rows_of(values: Any, rows: slice, sessions: int) -> Any:
@@ -115,9 +160,9 @@ def _rows_of(values: Any, rows: slice, sessions: int) -> Any:
 def _view(value: Any, rows: slice, sessions: int) -> Any:
     if isinstance(value, dict):
         return {key: _view(item, rows, sessions) for key, item in value.items()}
-    if isinstance(value, list | tuple) and has_rows(value, sessions):
+    if isinstance(value, list | tuple) and _has_rows(value, sessions):
         return getattr(value, "_make", type(value))(_view(item, rows, sessions) for item in value)
-    return value if getattr(value, "ndim", None) == 0 else _rows_of(value, rows, sessions)
+    return _rows_of(value, rows, sessions)
 
 
 def _filled(view: Any, now: Any) -> bool:

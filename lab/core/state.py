@@ -77,17 +77,13 @@ class Stateful:
     def saved_attributes(self) -> dict[str, Any]:
         return saved_attributes(self)
 
-    def row_attributes(self, sessions: int) -> Iterator[tuple[object, str]]:
-        """Each owner and name of what leads with the session axis, however deep."""
-        return _row_attributes(self, sessions, set())
-
     def note_settings(self) -> None:
         """Call it once built. A number that never changes is then not saved, so that it follows a changed spec."""
         _class.cache_clear()  # a notebook may have defined its classes anew
         self._built = {name: value for name, value in self.saved_attributes().items() if type(value) in SCALARS}
 
 
-def state_of(owner: Stateful, held: dict[str, Any]) -> State:
+def state_of(owner: Any, held: dict[str, Any]) -> State:
     """These attributes of it, as they are saved. A number that is as `note_settings` found it is left out."""
     built, state = vars(owner).get("_built", {}), _captured(owner, held)
     state = {name: value for name, value in state.items() if name not in built or not equal(built[name], value)}
@@ -340,28 +336,6 @@ def equal(a: Any, b: Any) -> bool:
     if isinstance(a, list | tuple) and type(a) is type(b):
         return len(a) == len(b) and all(map(equal, a, b))
     return type(a) is type(b) and (a == b or (a != a and b != b))
-
-
-def has_rows(value: Any, sessions: int) -> bool:
-    """Whether it can lead with the session axis. Twin nets give a session several entries."""
-    if isinstance(value, dict | list | tuple):
-        items = list(value.values() if isinstance(value, dict) else value)
-        return bool(items) and all(has_rows(item, sessions) for item in items)
-    return isinstance(value, Tensor | np.ndarray) and value.ndim > 0 and len(value) % sessions == 0
-
-
-def _row_attributes(owner: Any, sessions: int, seen: set[int]) -> Iterator[tuple[object, str]]:
-    seen.add(id(owner))
-    common, saved = declared(type(owner), "not_by_row"), saved_attributes(owner)
-    for name, value in (attributes(owner) or {}).items():
-        if type(value) in SCALARS or name in common or id(value) in seen:
-            continue
-        if has_rows(value, sessions):
-            yield owner, name
-        elif name in saved and isinstance(value, Stateful):
-            yield from value.row_attributes(sessions)
-        elif name in saved and not (callable(value) or isinstance(value, SETTINGS) or is_closed(value)):
-            yield from _row_attributes(value, sessions, seen) if attributes(value) and not has_state_dict(value) else ()
 
 
 def tensors_in(saved: Any) -> Iterator[Tensor]:

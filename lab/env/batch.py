@@ -142,8 +142,8 @@ class EnvBatch(Stateful):
             self.info.add(info)
         if columns:
             self.columns = {name: values.reshape(*shape, *values.shape[1:]) for name, values in columns.items()}
-            if "idle" in columns:
-                self.began += columns["idle"].reshape(len(self.began), -1).all(1)
+            if "absent" in columns:
+                self.began += columns["absent"].reshape(len(self.began), -1).all(1)
         before, first, seats = self.obs, self.first, self.spaces.agents
         self.obs = after = obs.reshape(before.shape)
         if obs is not next_obs:

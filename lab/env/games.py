@@ -127,7 +127,7 @@ class TeamAdapter(SingleAdapter):
 
     @staticmethod
     def columns(spaces: Spaces) -> Sequence[tuple[str, tuple[int, ...], str]]:
-        return ("idle", (), "bool"), ("away", (), "bool")
+        return ("absent", (), "bool"), ("away", (), "bool")
 
     def given(self, actions: np.ndarray) -> Any:
         return list(map(self.spaces.actions.nested, self.spaces.actions.each(actions)))
@@ -148,7 +148,7 @@ class TeamAdapter(SingleAdapter):
             self.frames,
         )
         self.truncated[:], self.restarted[:] = seats.truncated | (over & staying), over | ~staying
-        columns["idle"][self.rows], columns["away"][self.rows] = ~seats.acted, ~(seats.playing | over)
+        columns["absent"][self.rows], columns["away"][self.rows] = ~seats.acted, ~(seats.playing | over)
         return over
 
 
@@ -253,7 +253,7 @@ class LatePay(Stateful):
 
     If it `lingers`, its episode goes on until the game ends or it returns, with moves that do nothing. That suits a
     learner of returns. One that bootstraps would have only its last view to go by, so there its last move is held back
-    until then, and takes the place of the seat's idle step as an episode of one step, with all the pay.
+    until then, and takes the place of the seat's absent step as an episode of one step, with all the pay.
     """
 
     stored = "seen held moves"
@@ -264,20 +264,20 @@ class LatePay(Stateful):
         self.lingers = lingers
 
     def credited(self, step: Transition[np.ndarray], columns: Columns) -> Transition[np.ndarray]:
-        """Changes the column `idle` to match."""
-        idle, away, held = columns["idle"], columns["away"], self.held
-        self.seen |= (idle & (step.reward != 0)).any(1, keepdims=True)
+        """Changes the column `absent` to match."""
+        absent, away, held = columns["absent"], columns["away"], self.held
+        self.seen |= (absent & (step.reward != 0)).any(1, keepdims=True)
         if not self.seen.any():
             return step
-        leaving, due = self.seen & ~idle & away, held & ~away
+        leaving, due = self.seen & ~absent & away, held & ~away
         self.held = (held & away) | leaving
         if self.lingers:
-            columns["idle"] = idle & ~held
+            columns["absent"] = absent & ~held
             ends = {"terminated": step.terminated & ~self.held, "truncated": step.truncated & ~self.held}
             return step._replace(first=step.first & ~held, **ends)
         moves = Transition(*self.moves or step)
         moves = moves._replace(reward=moves.reward + held * step.reward)
-        self.moves, columns["idle"] = _either(leaving, step, moves), (idle & ~due) | leaving
+        self.moves, columns["absent"] = _either(leaving, step, moves), (absent & ~due) | leaving
         step = step._replace(terminated=step.terminated | leaving, truncated=step.truncated & ~leaving)
         return _either(due, moves, step)._replace(first=step.first | leaving)
 

@@ -112,7 +112,9 @@ def _declared(env: gym.Env[Any, Any], options: EnvOptions, convolutional: bool) 
         raise SpecError(f"env.self_play: {options.name} is no turn-based PettingZoo game. Remove it.")
     agents = len(cast(Any, env.unwrapped).names) if form == "team" else 1
     adapts = follows_progress(env, options)
-    return Spaces(layout, Actions.of(env.action_space), form=form, agents=agents, adapts=adapts, idles=form == "team")
+    return Spaces(
+        layout, Actions.of(env.action_space), form=form, agents=agents, adapts=adapts, has_absences=form == "team"
+    )
 
 
 @contextlib.contextmanager
@@ -251,7 +253,9 @@ class _Tryout:
         name, width, findings = self.options.name, core.adapted.num_envs, self.findings
         mode = core.lanes.mode or self._reset_mode(core)
         fixed = None if takes_width(self.options) else width
-        findings.spaces = replace(findings.spaces, idles=mode in (None, AutoresetMode.NEXT_STEP), fixed_width=fixed)
+        findings.spaces = replace(
+            findings.spaces, has_absences=mode in (None, AutoresetMode.NEXT_STEP), fixed_width=fixed
+        )
         if fixed not in (None, self.options.num_envs):
             self._note("env.num_envs", f"has {width} copies, of which only one is used. Set this key to {width}.")
         if in_processes(core.adapted.unwrapped, "obs_rms"):

@@ -39,7 +39,7 @@ class Step(NamedTuple):
     info: Columns
     """The logged keys of `info`, with NaN for a seat that gave none."""
     columns: Columns
-    """For memories. `idle`: the step meant nothing for this seat, and is marked as an episode that terminates at once.
+    """For memories. `absent`: the step meant nothing for this seat, and is marked as an episode that ends at once.
 
     `away`: nor will the next step of this episode. The others are `Spaces.goal_columns`.
     """

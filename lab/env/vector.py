@@ -64,7 +64,7 @@ class Lanes:
 
     def assume(self, spaces: Spaces) -> None:
         """Takes what a try of the env has shown of a mode that it does not declare."""
-        self.mode = self.mode or (None if spaces.idles else AutoresetMode.SAME_STEP)
+        self.mode = self.mode or (None if spaces.has_absences else AutoresetMode.SAME_STEP)
 
     def reset(self, seed: int | None, which: np.ndarray | None = None) -> tuple[Any, dict[str, Any]]:
         how: dict[str, Any] = {"seed": seed} if which is None else {"options": {"reset_mask": which.copy()}}
@@ -147,14 +147,14 @@ class OneCopy(gym.Env[Any, Any]):
 
 
 class VectorAdapter(Replayed):
-    """One session's vector env. A copy that resets at its next step is idle for that step.
+    """One session's vector env. A copy that resets at its next step is absent for that step.
 
     Its copies share no moment between episodes, so a resume is exact only if its attributes show all of its state.
     """
 
     @staticmethod
     def columns(spaces: Spaces) -> Sequence[tuple[str, tuple[int, ...], str]]:
-        return [("idle", (), "bool")] * spaces.idles
+        return [("absent", (), "bool")] * spaces.has_absences
 
     def make(self) -> VectorEnv:
         return self.pool.setup.make(len(self.live), self.seed)
@@ -172,25 +172,25 @@ class VectorAdapter(Replayed):
             if isinstance(self.env.unwrapped, AsyncVectorEnv) and not has_state_dict(self.env):
                 self.score = math.nan  # its state is in other processes, so a replay need not be tried
         self.record += actions.tobytes()
-        idle, ended = self.waiting, self.ended
+        absent, ended = self.waiting, self.ended
         with self.globals:
             step = self.lanes.step(self.spaces.actions.nested(actions))
         self.reward[:], self.terminated[:], self.truncated[:] = step[1:4]
         self.recorded, self.score = self.recorded + 1, self.score + self.reward.sum()
         ended[:] = self.terminated | self.truncated
-        if (idle & (ended | (self.reward != 0))).any():
+        if (absent & (ended | (self.reward != 0))).any():
             raise EnvFault("step", f"the step after an episode's end paid or ended, so it was no reset. {DECLARE}")
         if step.endings:
             self.last[:] = self.frames  # the nearest that there is, for a copy that gives no last observation
         self.write(step.obs, step.info, self.frames)
-        self.log(step.info, 0, len(idle))
+        self.log(step.info, 0, len(absent))
         for values in self.pool.info.values():
-            values[self.rows][idle | ended if step.endings else idle] = math.nan
+            values[self.rows][absent | ended if step.endings else absent] = math.nan
         for index, (last, info) in step.endings.items():
             self.log(info, index)
             if last is not None:
                 self.write(last, info, self.last[index])
-        self.waiting = np.zeros_like(idle)
+        self.waiting = np.zeros_like(absent)
         if not step.endings and ended.any():
             self.last[:] = self.frames
             if self.lanes.mode == AutoresetMode.DISABLED:
@@ -199,9 +199,9 @@ class VectorAdapter(Replayed):
                 self.frames[~ended] = self.last[~ended]
             else:
                 self.waiting[:] = ended
-        self.terminated[:], self.restarted[:] = self.terminated | idle, ended | idle
-        if self.spaces.idles:
-            self.pool.columns["idle"][self.rows] = idle
+        self.terminated[:], self.restarted[:] = self.terminated | absent, ended | absent
+        if self.spaces.has_absences:
+            self.pool.columns["absent"][self.rows] = absent
 
     def write(self, observation: Any, info: dict[str, Any], frames: np.ndarray) -> None:
         if (masks := self.mask(info)) is not None and frames.ndim > 1 and not _all_give_all(info, KEYS):

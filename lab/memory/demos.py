@@ -17,7 +17,7 @@ class Demonstrations(Replay):
     """The data is read at first use, so that a saved policy does without it."""
 
     def __init__(self, source: str, options: ReplayOptions, setup: MemorySetup, rewarded: bool) -> None:
-        spaces = replace(setup.spaces, agents=1, idles=False)
+        spaces = replace(setup.spaces, agents=1, has_absences=False)
         super().__init__(
             options.model_copy(update={"use_cer": False}), replace(setup, sessions=1, envs=1, spaces=spaces)
         )

@@ -123,9 +123,9 @@ class PrioritizedReplay(Replay):
         """Gives what came since the last sample the highest priority so far, so that it is soon replayed."""
         if self.ranked < frame:
             steps, priority = np.arange(max(self.ranked, frame - self.size), frame)[None], self.highest
-            if self.setup.spaces.idles:
+            if self.setup.spaces.has_absences:
                 priority = np.where(
-                    self.ring.read("idle", self.ring.locate(*np.divmod(steps, self.setup.envs))), 1e-12, priority
+                    self.ring.read("absent", self.ring.locate(*np.divmod(steps, self.setup.envs))), 1e-12, priority
                 )
             self.tree.set(steps % self.size, priority)
             self.ranked = frame

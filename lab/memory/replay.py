@@ -69,12 +69,12 @@ class Replay(RingMemory):
     def without_absent(self, steps: np.ndarray, random: Streams) -> np.ndarray:
         """Draws again in place of each step that its agent was away for."""
         ring, envs = self.ring, self.setup.envs
-        for _ in range(MOST_DRAWS if self.setup.spaces.idles else 0):
-            if not (idle := ring.read("idle", ring.locate(*np.divmod(steps, envs)))).any():
+        for _ in range(MOST_DRAWS if self.setup.spaces.has_absences else 0):
+            if not (absent := ring.read("absent", ring.locate(*np.divmod(steps, envs)))).any():
                 break
-            for row in np.flatnonzero(idle.any(1)):
-                steps[row, idle[row]] = random.generators[row].integers(
-                    ring.oldest * envs, ring.time * envs, idle[row].sum()
+            for row in np.flatnonzero(absent.any(1)):
+                steps[row, absent[row]] = random.generators[row].integers(
+                    ring.oldest * envs, ring.time * envs, absent[row].sum()
                 )
         return steps
 

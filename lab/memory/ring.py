@@ -32,7 +32,7 @@ class Ring(Stateful):
         self.add_column("frame", observations.dtype, observations.frame_size)
         self.add_column("action", actions.dtype, *actions.shape)
         self.add_column("reward", np.float32)
-        for flag in ("terminated", "truncated", "first", *["idle"] * setup.spaces.idles):
+        for flag in ("terminated", "truncated", "first", *["absent"] * setup.spaces.has_absences):
             self.add_column(flag, np.bool_)
         self.add_column("final", np.int32)  # the row of `finals` with this step's next frame; 0 for none
         self.noted: list[str] = []

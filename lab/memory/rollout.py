@@ -65,7 +65,7 @@ class OnPolicyBatchReplay(OnPolicyMemory):
 
     def rollouts(self) -> Iterator[Rollout]:
         rows = self.ring.latest_rows(self.setup.horizon)
-        absent = self.ring.read("idle", rows) if self.setup.spaces.idles else np.zeros(0)
+        absent = self.ring.read("absent", rows) if self.setup.spaces.has_absences else np.zeros(0)
         yield self.read(rows, self.setup.envs, absent=absent if absent.any() else None)
 
     @property
@@ -100,8 +100,8 @@ class OnPolicyReplay(OnPolicyMemory):
                 self.ring.grow(2 * self.ring.capacity)
         self.ring.add(transition)
         ended = transition.terminated | transition.truncated
-        if self.setup.spaces.idles:
-            ended &= ~self.ring.at("idle", self.ring.time - 1)
+        if self.setup.spaces.has_absences:
+            ended &= ~self.ring.at("absent", self.ring.time - 1)
         for session, env in np.argwhere(ended).tolist() if np.count_nonzero(ended) else ():
             self.episodes[session].append((env, int(self.starts[session, env]), self.ring.time))
             self.starts[session, env] = self.ring.time

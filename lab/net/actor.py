@@ -15,7 +15,7 @@ class Actor(Stateful):
     Training and each evaluation have their own, so neither disturbs the other.
     """
 
-    stored = by_row = "past state"
+    stored = "past state"
 
     def __init__(self, net: Network, sessions: int, envs: int, device: torch.device) -> None:
         self.net, self.device, observer = net, device, net.observer

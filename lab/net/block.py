@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from torch._functorch.vmap import vmap_increment_nesting
 from torch.backends import cudnn
 
+from lab.core.state import copied, equal
 from lab.net.forms import Forms
-from lab.net.model import run_layers
+from lab.net.model import own_attributes, run_layers
 from lab.net.noise import Draws
 from lab.ops.streams import Streams
 
@@ -154,7 +155,7 @@ class LayerBlock:
         for training in (False, True):
             x, state, draws = run(self._loop, training)
             drew.append(draws.drew)
-            before = [dict(vars(part)) for part in self.parts[0]]
+            before = [(dict(vars(part)), copied(own_attributes(part))) for part in self.parts[0]]
             try:
                 with warnings.catch_warnings():
                     warnings.filterwarnings("error", "There is a performance drop")  # torch's own, slower loop
@@ -162,8 +163,11 @@ class LayerBlock:
             except Exception as error:
                 method.loop(draws.obstacle or _reason(error), bool(draws.obstacle) or "data pointer" in str(error))
                 continue
-            for part, old in zip(self.parts[0], before, strict=True):
-                for name in (name for name, value in vars(part).items() if value is not old.get(name)):
+            for part, (old, saved) in zip(self.parts[0], before, strict=True):
+                replaced = [name for name, value in vars(part).items() if value is not old.get(name)]
+                for name in replaced or [
+                    key for key, x in own_attributes(part).items() if not equal(saved.get(key), x)
+                ]:
                     method.loop(f"it sets self.{name}")
             if not x.is_meta and (found - x).nan_to_num().abs().max() > 1e-3 * x.nan_to_num().abs().max() + 1e-6:
                 method.loop("its sessions differ in something that is neither a parameter nor a buffer")

@@ -1,8 +1,7 @@
 """Builds an algorithm's networks from the spec's `net` and `critic_net`."""
 
-import copy
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, cast, get_args
@@ -156,11 +155,9 @@ class NetFactory(Stateful):
     def load_state_dict(self, state: State) -> None:
         restore(self.saved_attributes(), state)
 
-    def row_attributes(self, sessions: int) -> Iterator[tuple[object, str]]:
-        yield from self.observer.row_attributes(sessions)
-        for net in self.built:
-            yield from ((each, "stack") for each in (net, *net.targets))
-            yield from net.stepper.row_attributes(sessions) if net.stepper else ()
+    def row_parts(self) -> list[Any]:
+        stacks = [(each, "stack") for net in self.built for each in (net, *net.targets)]
+        return [self.observer, *stacks, *(net.stepper for net in self.built)]
 
     def _named(self, block: str) -> list[Leaf]:
         """The leaves under the keys that this block of the spec has as its `inputs`."""
@@ -204,7 +201,7 @@ class NetFactory(Stateful):
             body = body.with_options({"conv_hid_layers": []})
 
         def model(seed: int) -> Model:
-            own, shape = self._heads(name, body, heads), reader.inputs
+            own, shape = self._heads(name, body, heads, seed), reader.inputs
             if body is None:
                 return Model(None, shape, own)
             acting, judging = self.policy_keys.actor_init_std, self.critic_keys.critic_init_std
@@ -236,13 +233,18 @@ class NetFactory(Stateful):
         self.built.append(net)
         return net
 
-    def _heads(self, net: str, body: NetChoice | None, wanted: Sequence[Head | HeadName]) -> dict[str, Head]:
+    def _heads(
+        self, net: str, body: NetChoice | None, wanted: Sequence[Head | HeadName], seed: int = 0
+    ) -> dict[str, Head]:
         """By their names in a policy file. One of the user's own counts as the policy if it acts, else as a value."""
         heads: dict[str, Head] = {}
         dueling = is_dueling(body)
         for index, given in enumerate(wanted):
             if isinstance(given, Head):
-                name, head = "policy" if net == "actor" and not index else "value", copy.deepcopy(given)
+                name, head = (
+                    "policy" if net == "actor" and not index else "value",
+                    given.for_session(derive_seed(seed, index)),
+                )
                 if dueling and type(head) is Head and head.per_action and head.dueling is None:
                     head = Head(*head.shape, per_action=True, dueling=True)
             elif given in get_args(HeadName):

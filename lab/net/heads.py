@@ -1,13 +1,15 @@
 """Heads: what a net's last linear layer is read as."""
 
+import copy
 import math
 from collections.abc import Collection, Sequence
 from itertools import zip_longest
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
 
+from lab.core.state import equal
 from lab.ops.distributions import FORBIDDEN
 from lab.spaces.actions import Actions
 
@@ -23,6 +25,25 @@ class Head(nn.Module):
     too, they are V + A - mean(A) (Wang et al. 2016). None leaves that to the net's type. With `takes_action`, the
     net is called as `net(obs, action)`.
     """
+
+    _recipe: tuple[Any, ...]
+
+    def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
+        head = super().__new__(cls)
+        vars(head)["_recipe"] = arguments, keywords, torch.get_rng_state()
+        return head
+
+    def for_session(self, seed: int) -> Self:
+        """A copy, whose random starting values come from this seed. Any that were set after `__init__` stay."""
+        own, (arguments, keywords, began) = copy.deepcopy(self), self._recipe
+        if given := self.state_dict():
+            with torch.random.fork_rng(devices=[]):
+                torch.set_rng_state(began)
+                untouched = type(self)(*arguments, **keywords).state_dict()
+                torch.default_generator.manual_seed(seed)
+                seeded = type(self)(*arguments, **keywords).state_dict()
+            own.load_state_dict({key: x for key, x in seeded.items() if equal(given.get(key), untouched[key])}, False)
+        return own
 
     def __init__(
         self, *shape: int, per_action: bool = False, takes_action: bool = False, dueling: bool | None = None

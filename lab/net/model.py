@@ -6,6 +6,8 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
+from lab.compile.guards import MODULE_PLUMBING
+from lab.core.state import State, equal, fill, saved_attributes, state_of, tensors_in
 from lab.net.base import ACTIVATIONS, Inputs
 from lab.net.heads import Head, StateDependentHead, read_heads
 from lab.net.sde import StateDependentOutput
@@ -41,6 +43,26 @@ class Model(nn.Module):
         self.output: nn.Module = Zeros(size) if body is None else nn.Linear(features[0].numel(), size)
         self.activation = nn.Sequential(ACTIVATIONS[activation]()) if activation else nn.Sequential()
         self.heads: Any = nn.ModuleDict(heads)
+
+    def attributes(self, built: State | None = None) -> State:
+        """What its modules hold beside parameters and buffers, as it is saved, by module.
+
+        A value without tensors is left out if it is as in `built`, which an earlier call gave.
+        """
+        found = {}
+        for path, module in self.named_modules():
+            state, before = own_attributes(module), (built or {}).get(path, {})
+            if own := {
+                name: value
+                for name, value in state.items()
+                if name not in before or next(tensors_in(value), None) is not None or not equal(before[name], value)
+            }:
+                found[path] = own
+        return found
+
+    def load_attributes(self, saved: State) -> None:
+        for path, state in saved.items():
+            fill(self.get_submodule(path), state)
 
     def layers(self, body_only: bool = False) -> list[nn.Module]:
         """Everything before the heads, or only what makes the features."""
@@ -121,3 +143,7 @@ def run_layers(
         else:
             x = layer(x)
     return x, state
+
+
+def own_attributes(module: nn.Module) -> State:
+    return state_of(module, {key: x for key, x in saved_attributes(module).items() if key not in MODULE_PLUMBING})

@@ -24,7 +24,6 @@ class Observer(Stateful):
     """
 
     stored = "moments mean std"
-    by_row = "mean std"
 
     layout: Observations
     sessions: InitVar[int]

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from lab.core.errors import describe
-from lab.core.state import Stateful
+from lab.core.state import State, Stateful, copied
 from lab.net.base import ACTIVATIONS
 from lab.net.block import Batching, LayerBlock
 from lab.net.heads import Head, read_heads
@@ -32,6 +32,7 @@ class Stack(Stateful):
         self.models, self.seeds, self.noise = models, seeds, noise
         self.methods: dict[int, Batching] = defaultdict(Batching)  # for each block; stacks of some rows share them
         self._gather(device)
+        self.built = copied(models[0].attributes())
         if self.methods:
             self._choose_methods()
 
@@ -109,6 +110,14 @@ class Stack(Stateful):
         for layer in self.body:
             x, state = layer(x, state, first, training)
         return [x], state
+
+    def state_dict(self) -> State:
+        return super().state_dict() | {"modules": [model.attributes(self.built) for model in self.models]}
+
+    def load_state_dict(self, state: State) -> None:
+        super().load_state_dict({name: value for name, value in state.items() if name != "modules"})
+        for model, saved in zip(self.models, state.get("modules", ()), strict=False):
+            model.load_attributes(saved)
 
     def __len__(self) -> int:
         return len(self.models)

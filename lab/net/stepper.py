@@ -1,7 +1,7 @@
 """Clips a gradient and applies an optimiser to flat parameters `[rows, P]`."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -92,9 +92,8 @@ class TorchStepper(Stepper):
             for row, rate in zip(self.params.detach(), self.rate[:, 0].tolist(), strict=True)
         ]
 
-    def row_attributes(self, sessions: int) -> Iterator[tuple[object, str]]:
-        yield from super().row_attributes(sessions)
-        yield self, "instances"
+    def row_parts(self) -> list[tuple[object, str]]:
+        return [(self, "instances")]
 
     def _apply(self, grad: Tensor, where: Tensor | None) -> None:
         for row, (instance, rate) in enumerate(zip(self.instances, self.rate[:, 0].tolist(), strict=True)):

@@ -13,8 +13,6 @@ class RunningMoments(Stateful):
     """The count `[S, 1, 1]`, and the mean and variance `[S, 1, features]`, of everything that a session has seen."""
 
     BLOCK = 256
-    stored = "count mean variance waiting"
-    by_row = "mean variance"
 
     def __init__(self, sessions: int, features: int) -> None:
         self.count = torch.zeros(sessions, 1, 1, dtype=torch.float64, device="cpu")

@@ -49,7 +49,6 @@ class Streams(Stateful):
     """
 
     stored = "generators blocks"
-    listed = "generators"
 
     def __init__(self, seeds: Sequence[int], device: torch.device | str = "cpu", block: int = BLOCK) -> None:
         self.device, self.block = torch.device(device), block

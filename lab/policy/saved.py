@@ -47,7 +47,7 @@ class SavedPolicy:
 
     @classmethod
     def from_content(cls, content: dict[str, Any], source: str) -> "SavedPolicy":
-        weights = {key: content[key] for key in ("nets", "normalizer", "attributes")}
+        weights = {key: content[key] for key in ("nets", "modules", "normalizer", "attributes")}
         spaces = Spaces.from_dict(content["spaces"])
         origin = content["spec"], spaces, content["session"], content["frame"], content["return"]
         return cls(*origin, weights, source, restore(None, content["wrappers"]), content["endless"])

@@ -104,7 +104,7 @@ class CallerLink:
 class Steering(Searcher, tune.Stopper, tune.Callback):
     """As a searcher it gives Tune the jobs, as a stopper it sees their results, and as a callback their faults.
 
-    Tune ends a worker at once unless another job is waiting for one. So one that is through idles until then.
+    Tune ends a worker at once unless another job is waiting for one. So one that is through waits until then.
     """
 
     def __init__(self, caller: CallerLink, on_caller: Any) -> None:

@@ -27,7 +27,7 @@ class Spaces:
     """How many seats each copy of it has."""
     adapts: bool = False
     """Whether it follows the progress of training."""
-    idles: bool = False
+    has_absences: bool = False
     """Whether a step may mean nothing for a seat: its agent is away, or its copy of a vector env is being reset."""
     fixed_width: int | None = None
     """The copies of a vector env that is made with a number of its own."""

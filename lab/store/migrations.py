@@ -28,14 +28,15 @@ def upgrade_checkpoint(state: State | None, spec: Spec, spaces: Spaces) -> State
 
 
 def upgrade_policy(policy: dict[str, Any]) -> None:
-    """Format 1 had no names for heads, and format 2 no statistics of wrappers or attributes of the algorithm."""
+    """Format 1 had no names for heads, and format 2 no statistics of wrappers or attributes of the parts."""
     for state in (state for net in policy["nets"] for state in net if "heads.log_std" in state):
         state["heads.policy.log_std"] = state.pop("heads.log_std")
-    policy.setdefault("wrappers", {})
-    policy.setdefault("attributes", {})
-    policy.setdefault("endless", False)
+    modules: list[list[State]] = [[{} for _ in net] for net in policy["nets"]]
+    policy |= {"wrappers": {}, "attributes": {}, "modules": modules, "endless": False} | policy
     if policy.get("spaces", {}).get("form") == "duel":
         policy["spaces"]["form"] = "turn_based"
+    if "idles" in policy.get("spaces", {}):
+        policy["spaces"]["has_absences"] = policy["spaces"].pop("idles")
 
 
 def _group_to_format_3(group: State, spec: Spec, spaces: Spaces) -> None:
@@ -48,7 +49,7 @@ def _group_to_format_3(group: State, spec: Spec, spaces: Spaces) -> None:
         for policy in session["policies"].values():
             upgrade_policy(policy)
     del group["changed"]
-    group["stale"] = False
+    group |= {"stale": False, "opponents": group.pop("rivals", None)}
     for agent in filter(None, (group["agent"], (group.get("overlap") or {}).get("collector"))):
         _agent_to_format_3(agent, len(agent["algorithm"]["opt_steps"][ARRAY]), spec.env.num_envs * spaces.agents)
         for moments in filter(None, (agent["observer"]["moments"], agent["rewards"]["moments"])):
@@ -62,7 +63,7 @@ def _group_to_format_3(group: State, spec: Spec, spaces: Spaces) -> None:
     if overlap := group.get("overlap"):
         for index, (*fields, outputs, absent) in enumerate(overlap["steps"]):
             columns = {"outputs": outputs} if spec.algorithm.cls.reads_behaviour else {}
-            overlap["steps"][index] = (*fields, columns | ({} if absent is None else {"idle": absent}))
+            overlap["steps"][index] = (*fields, columns | ({} if absent is None else {"absent": absent}))
 
 
 def _env_to_format_3(entries: list[Any]) -> Any:
@@ -118,6 +119,7 @@ def _ring_by_session(ring: State, sessions: int, envs: int) -> State:
     entries = []
     for row in range(sessions):
         columns = {name: x[ARRAY].unflatten(0, (-1, sessions, envs))[:, row] for name, x in ring["columns"].items()}
+        columns = {name.replace("idle", "absent"): values for name, values in columns.items()}
         finals = ring["finals"][ARRAY][columns["final"][columns["final"] > 0]]
         entries.append(
             {"columns": {name: {ARRAY: x} for name, x in columns.items()}, "finals": {ARRAY: finals}, "capacity": 0}

@@ -11,7 +11,7 @@ from pydash import get, pick
 
 from lab.agent import CPU, Agent
 from lab.core.rows import Part, regrouped
-from lab.core.state import State, Stateful, capture, copied, tensors_in
+from lab.core.state import State, Stateful, capture, copied
 from lab.env.batch import EnvBatch
 from lab.env.parallel import Helpers
 from lab.env.pool import Fault
@@ -36,7 +36,7 @@ UNSCORED = "Trial {trial}, session {session} has no score, since none of its las
 class SessionGroup(Stateful):
     """The same sessions of each of some trials, in lockstep. One that ends keeps its row, but its envs stand still."""
 
-    stored = "sessions agent envs elapsed overlap rivals stale"
+    stored = "sessions agent envs elapsed overlap opponents stale"
 
     def __init__(
         self,
@@ -67,9 +67,10 @@ class SessionGroup(Stateful):
             self.spec.env.model_copy(update={"max_frame": self.spec.session_frames}),
             self.spec.env.num_envs,
             compiled=compiled and device.type == "cpu",
-            vectorised=not spaces.idles or self.agent.algorithm.skips_absent,
+            vectorised=not spaces.has_absences or self.agent.algorithm.skips_absent,
             on_policy=bool(self.spec.memory and self.spec.memory.cls.kind in ("rollout", "episodes")),
-            opponent=self.rivals and (lambda *position: self.rivals(*position)),  # they are built anew with the agent
+            opponent=self.opponents
+            and (lambda *position: self.opponents(*position)),  # they are built anew with the agent
         )
         self.changed: list[int] = []  # rows that have failed or may have reached the goal, and are yet to be reported
         self.stale = False  # whether a compiled program has been found wrong, so that the run stays eager
@@ -89,7 +90,7 @@ class SessionGroup(Stateful):
             agent.compile()
         self.agent, self.clock = agents[0], agents[-1].algorithm
         self.overlap = Overlap(*agents) if self.spec.meta.overlap else None
-        self.rivals: Any = Opponents(agents[-1], self.seeds) if self.spaces.form == "turn_based" else None
+        self.opponents: Any = Opponents(agents[-1], self.seeds) if self.spaces.form == "turn_based" else None
         changes = (change.frame for spec in self.specs.values() for change in spec.meta.value_schedule)
         self.next_change = min((at for at in changes if at > frame), default=math.inf)
 
@@ -106,10 +107,10 @@ class SessionGroup(Stateful):
     ) -> None:
         """From `state_dict`, or afresh with these `statistics` for the wrappers. `failed` sessions stay so."""
         if saved:
-            shapes = [x.shape for net in self.agent.nets.built for x in tensors_in(net.stack.state_dict())]
+            shapes = [x.shape for net in self.agent.nets.built for x in (net.stack.params, *net.stack.buffers)]
             self.load_state_dict({name: value for name, value in saved.items() if name != "envs"})
             self.changed = [row for row, session in enumerate(self.sessions) if session.changed]
-            if shapes != [x.shape for net in self.agent.nets.built for x in tensors_in(net.stack.state_dict())]:
+            if shapes != [x.shape for net in self.agent.nets.built for x in (net.stack.params, *net.stack.buffers)]:
                 raise ValueError("the nets have other sizes than the checkpoint's. Put their code back as it was.")
         ends = {(state.trial, state.session): state for state in failed}
         for row, session in enumerate(self.sessions):
@@ -123,8 +124,8 @@ class SessionGroup(Stateful):
         else:
             if self.overlap:
                 self.overlap.hand_over()
-            if self.rivals:
-                self.rivals.keep_up(0)
+            if self.opponents:
+                self.opponents.keep_up(0)
             envs = range(self.spec.env.num_envs)
             self.envs.reset(
                 [env_seed(seed, Purpose.TRAINING_ENV, env) for seed in self.seeds for env in envs], statistics
@@ -136,12 +137,12 @@ class SessionGroup(Stateful):
         """One vector step of every session, and any learning that is due. Says whether a `report` is due."""
         if self.frame >= self.next_change:
             self.verify()
-            state = pick(self.state_dict(), "agent", "overlap", "rivals")
+            state = pick(self.state_dict(), "agent", "overlap", "opponents")
             self._build_agent(self.frame)
             self.load_state_dict(state)
         agent, envs = self.agent, self.envs
-        if self.rivals:
-            self.rivals.keep_up(self.frame)
+        if self.opponents:
+            self.opponents.keep_up(self.frame)
         if self.offline:
             agent.learn_offline()
         elif self.overlap:
@@ -304,15 +305,15 @@ class SessionGroup(Stateful):
     def _evaluate(self, rows: list[int], episodes: int) -> Iterator[Event]:
         knew = any(session.endless for session in self.sessions)
         scores, name = self._play(rows, episodes), self.spec.meta.score.name
-        against = self._play(list(scores), episodes, opponent=self.rivals) if self.rivals else scores
+        against = self._play(list(scores), episodes, opponent=self.opponents) if self.opponents else scores
         if not knew and any(session.endless for session in self.sessions):
             yield Note(CUT.format(env=self.spec.eval_env.name))
         for row in sorted(against):
             session = self.sessions[row]
-            session.evaluation = scores[row] | ({"return_vs_earlier": against[row]["return"]} if self.rivals else {})
+            session.evaluation = scores[row] | ({"return_vs_earlier": against[row]["return"]} if self.opponents else {})
             best, sign = session.policies.get("best"), self.spec.meta.score.sign
-            unrivalled = best is None or not self.spec.meta.eval.episodes
-            if name in scores[row] and (unrivalled or sign * scores[row][name] >= sign * best["return"]):  # type: ignore[index]
+            only_one = best is None or not self.spec.meta.eval.episodes
+            if name in scores[row] and (only_one or sign * scores[row][name] >= sign * best["return"]):  # type: ignore[index]
                 self.keep(row, "best", scores[row][name])
             yield self._row(session, "eval", session.evaluation)
         self._share_evaluations()

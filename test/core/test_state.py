@@ -203,3 +203,50 @@ def test_a_column_comes_back_with_its_own_step_compiled_and_after_a_resume(name,
     resumed.start(copy.deepcopy(advance(whole, 13).state_dict()))
     assert torch.equal(weights(advance(resumed, 20)), weights(advance(whole, 20)))
     assert [row["gap"] for row in resumed.agent.report([0, 1])] == pytest.approx([0, 0], abs=1e-6)
+
+
+@lab.register
+class Fourier(torch.nn.Module):
+    """Its projection is a plain attribute, and it counts its updates."""
+
+    def __init__(self, options, inputs):
+        super().__init__()
+        self.projection, self.linear, self.calls = torch.randn(inputs.shape[0], 8), torch.nn.Linear(8, 8), Counter()
+
+    def forward(self, x):
+        self.calls["training"] += self.training
+        return self.linear((x @ self.projection).sin()) * (1 + 0.1 * self.calls["training"])
+
+
+class Scaled(lab.Head):
+    def __init__(self):
+        super().__init__(2, per_action=True)
+        self.scale, self.shift = torch.nn.Parameter(torch.rand(2)), torch.nn.Parameter(torch.rand(2))
+
+    def forward(self, outputs):
+        return outputs * self.scale + self.shift
+
+
+@lab.register
+class ScaledDQN(lab.DQN):
+    def build_actor(self):
+        torch.nn.init.constant_((head := Scaled()).shift, 0.25)
+        return self.setup.nets.actor(head)
+
+
+def test_a_modules_plain_attributes_come_back_at_a_resume_and_in_a_policy():
+    whole, resumed, other = (start(hasty("DQN"), sessions=rows, net={"type": "Fourier"}) for rows in (2, 2, [5]))
+    resumed.start(through_a_file(advance(whole, 20).state_dict()))
+    assert torch.equal(weights(advance(resumed, 20)), weights(advance(whole, 20)))
+    other.agent.load_weights(0, through_a_file(resumed.policy(1)))
+    with torch.no_grad():
+        ours, theirs = (group.agent.algorithm.actor(torch.ones(len(group.seeds), 1, 4)) for group in (whole, other))
+    assert theirs[0, 0].tolist() == pytest.approx(ours[1, 0].tolist(), rel=1e-5)
+    assert other.agent.algorithm.actor.models(0)[0].body.calls["training"] == 8
+
+
+def test_a_heads_random_start_is_its_own_sessions_and_what_was_set_later_stays():
+    among, alone = (start("ScaledDQN", sessions=sessions).agent.algorithm.actor for sessions in ([0, 1], [1]))
+    scales = [net.parameter("heads.policy.scale") for net in (among, alone)]
+    assert torch.equal(scales[0][1], scales[1][0]) and not torch.equal(*scales[0])
+    assert (among.parameter("heads.policy.shift") == 0.25).all()

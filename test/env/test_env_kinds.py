@@ -119,7 +119,7 @@ def test_self_play_finds_the_winning_moves(algorithm):
     frames = torch.cat([torch.ones(4, 2), torch.eye(8)[sticks], torch.ones(4, 2)], 1).expand(2, -1, -1)
     with torch.no_grad():
         assert (group.agent.algorithm.actor(frames).argmax(-1) + 1 == sticks % 3).all()
-    assert len({stack.params[0].sum().item() for stack in group.rivals.stacks}) == 5
+    assert len({stack.params[0].sum().item() for stack in group.opponents.stacks}) == 5
 
 
 def test_a_game_that_is_cut_short_ends_on_the_learners_own_turn():
