@@ -10,6 +10,7 @@ from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
 
+from pydash import get, has
 from rich.console import Console
 from rich.progress import track
 
@@ -20,15 +21,18 @@ from lab.core.processes import torch_threads
 from lab.core.secrecy import masked
 from lab.env.make import has_display
 from lab.policy import export
-from lab.policy.choosing import find_policy, find_trial, read_for_use, run_of, runs_with_policies, sound_sessions
+from lab.policy.choosing import find_policy, find_trial, read_policy, run_of, runs_with_policies, sound_sessions
 from lab.policy.episodes import PlayedEpisode, score, with_overrides
 from lab.policy.playback import Playback
 from lab.policy.recording import DatasetRecorder
 from lab.policy.saved import SavedPolicy
 from lab.policy.scoring import by_column
 from lab.results.statistics import mean_interval
-from lab.spec.load import load_specs
+from lab.spec.load import SpecFile
+from lab.spec.overrides import variables_in
+from lab.spec.plain import walk
 from lab.spec.read import parse_assignments
+from lab.spec.slm.upgrade import unlisted
 from lab.store.files import write_atomic
 from lab.store.records import FORMAT_VERSION, write_json
 from lab.train.console import logging_to_stderr
@@ -123,9 +127,7 @@ def _choose_policies(targets: list[str], mode: str, arguments: Namespace) -> Ite
     overrides = parse_assignments(arguments.set or [])
     source = _saved_target(targets, arguments)
     if source is None:
-        variables = {key: value for key, value in overrides.items() if "." not in key and not isinstance(value, dict)}
-        overrides = {key: value for key, value in overrides.items() if key not in variables}
-        source = _newest_run(targets, variables, data_dir(arguments))
+        source, overrides = _newest_run(targets, overrides, data_dir(arguments))
     if overrides and mode == "export":
         raise SpecError(f"--set {next(iter(overrides))}: cannot apply to an export. Remove it.")
     if arguments.session == "all" and mode != "eval":
@@ -133,7 +135,7 @@ def _choose_policies(targets: list[str], mode: str, arguments: Namespace) -> Ite
     every = arguments.session == "all"
     for session in sound_sessions(find_trial(source, arguments.trial)) if every else [arguments.session]:
         file = find_policy(source, arguments.trial, session, arguments.which or "best")
-        saved, run = read_for_use(file), run_of(file)
+        saved, run = read_policy(file), run_of(file)
         log.info("Policy %s, from frame %s", file, f"{saved.frame:,}")
         folder = (run or file.absolute().parent) / mode
         name = "_".join((*file.absolute().parts[-3:-1], file.stem)) if run else file.stem
@@ -151,15 +153,30 @@ def _saved_target(targets: list[str], arguments: Namespace) -> Path | None:
     return path if path.suffix == ".pt" or (path.parent != Path() and not path.suffix and not path.is_file()) else None
 
 
-def _newest_run(targets: list[str], variables: dict[str, Any], data: Path) -> Path:
-    specs = load_specs(targets[0], targets[1] if len(targets) > 1 else None, variables)
-    runs = runs_with_policies(data, {spec.name for spec in specs})
+def _newest_run(targets: list[str], given: dict[str, Any], data: Path) -> tuple[Path, dict[str, Any]]:
+    """Of those trained with these variables, and with these overrides if any was. Also returns the overrides."""
+    variables = {key: value for key, value in given.items() if "." not in key and not isinstance(value, dict)}
+    overrides = {key: value for key, value in given.items() if key not in variables}
+    file = SpecFile.open(targets[0], variables)
+    choices = file.choose(targets[1] if len(targets) > 1 else None)
+    wanted = {spec["name"]: spec for spec in (file.build(*choice).to_dict() for choice in choices)}
+    paths = [unlisted(path) for path, x in walk(file.specs[choices[0][0]]) if isinstance(x, str) and variables_in(x)]
+
+    def fits(spec: dict[str, Any], path: str) -> bool:
+        ours = wanted.get(spec["name"]) or next(iter(wanted.values()))
+        while "." in path and not has(ours, path):  # another dialect's key
+            path = path.rpartition(".")[0]
+        path += next((key for key in (".name", ".type") if has(ours, path + key)), "")  # "PPO" stands for a block
+        return bool(get(spec, path) == get(ours, path))
+
+    runs = [run for run in runs_with_policies(data, set(wanted)) if all(fits(run[1], path) for path in paths)]
     if not runs:
+        values = "".join(f" with {key}={value}" for key, value in variables.items())
         raise SpecError(
-            f"{data}: has no run of {specs[0].name!r} with a saved policy. "
-            "Train it first, or give the --data-dir that it was trained with."
+            f"{data}: has no run of {next(iter(wanted))!r}{values} with a saved policy. "
+            "Train it first, or give the --data-dir that it was trained with, or the run's folder."
         )
-    return runs[0]
+    return max(runs, key=lambda run: all(get(run[1], path) == x for path, x in overrides.items()))[0], overrides
 
 
 def _with_progress(episodes: Iterable[PlayedEpisode], count: int) -> Iterable[PlayedEpisode]:

@@ -1,10 +1,13 @@
 """Finds components by the names that specs use."""
 
 import importlib
+import inspect
+import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Generic, Literal, Self, TypeVar, get_args, overload
 
+from lab.core import snapshot
 from lab.core.errors import SpecError
 from lab.core.options import Options, match_name
 from lab.core.secrecy import VARIABLE, expanded
@@ -15,7 +18,7 @@ Component = TypeVar("Component", bound=type)
 Added = TypeVar("Added", bound=Options, covariant=True)
 
 # Importing one of these packages registers what the lab ships of that kind.
-_BUILT_IN = {
+_PACKAGES = {
     "algorithm": "lab.algorithm",
     "net": "lab.net",
     "memory": "lab.memory",
@@ -34,7 +37,10 @@ _KIND_OF_BASE: dict[str, Kind] = {
     "pettingzoo.utils.env.ParallelEnv": "env",
     "pettingzoo.utils.env.AECEnv": "env",
 }
-_entries: dict[Kind, dict[str, type]] = {kind: {} for kind in KINDS}
+# Names come in three layers: the base, which nothing displaces; the caller's; and those of the current snapshot.
+_base: dict[Kind, dict[str, Any]] = {kind: {} for kind in KINDS}
+callers: dict[tuple[str, str], Any] = {}
+"""By kind and name."""
 
 
 @dataclass(frozen=True)
@@ -90,23 +96,32 @@ def register(component: Any, /, *names: str) -> Any:
     """
     if isinstance(component, str):
         return lambda cls: register(cls, component, *names)
-    kind = _kind_of(component)
-    for name in names or [component.__name__]:
-        if not is_built_in(component):
-            for taken, owner in list(components(kind).items()):
-                if taken.lower() == name.lower():
-                    if is_built_in(owner):
-                        raise SpecError(f"The lab's own {kind} is called {taken!r}. Register yours by another name.")
-                    del _entries[kind][taken]  # a notebook cell that runs again replaces its classes
-        _entries[kind][name] = component
+    kind, names = _kind_of(component), names or (component.__name__,)
+    base, package = shipped(kind), _PACKAGES.get(kind)
+    if package and getattr(importlib.import_module(package).__spec__, "_initializing", False):
+        base.update(dict.fromkeys(names, component))
+        return component
+    layer = _layer_of_importer()
+    for name in names:
+        for taken in (taken for taken in base if taken.lower() == name.lower()):
+            raise SpecError(f"The lab's own {kind} is called {taken!r}. Register yours by another name.")
+        for key in [key for key in layer if (key[0], key[1].lower()) == (kind, name.lower())]:
+            del layer[key]  # a notebook cell that runs again replaces its classes
+        layer[kind, name] = component
     return component
 
 
+def shipped(kind: Kind) -> dict[str, Any]:
+    """The base layer: the names that every spec can use, aliases included."""
+    if kind in _PACKAGES:
+        importlib.import_module(_PACKAGES[kind])
+    return _base[kind]
+
+
 def components(kind: Kind) -> dict[str, Any]:
-    """Every registered name of one kind, aliases included."""
-    if kind in _BUILT_IN:
-        importlib.import_module(_BUILT_IN[kind])
-    return _entries[kind]
+    """Every name of one kind that is registered here, aliases included."""
+    layers = (*snapshot.loaded_classes().items(), *callers.items(), *snapshot.current().classes.items())
+    return shipped(kind) | dict({name.lower(): (name, cls) for (of, name), cls in layers if of == kind}.values())
 
 
 def find(kind: Kind, name: Any) -> tuple[str, Any]:
@@ -116,13 +131,14 @@ def find(kind: Kind, name: Any) -> tuple[str, Any]:
     return name, known[name]
 
 
-def is_built_in(component: type) -> bool:
-    return component.__module__.startswith("lab.")
-
-
-def user_components() -> list[tuple[type, str]]:
-    """What users have registered, as arguments for `register`."""
-    return [(cls, name) for entries in _entries.values() for name, cls in entries.items() if not is_built_in(cls)]
+def _layer_of_importer() -> dict[tuple[str, str], Any]:
+    """What a snapshot's code registers is its own. An installed package runs only once, so it registers for all."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if isinstance(loader := frame.f_globals.get("__loader__"), snapshot.Snapshot):
+            return loader.classes
+        if frame.f_code.co_name == "<module>":
+            break
+    return callers
 
 
 def _kind_of(component: Any) -> Kind:

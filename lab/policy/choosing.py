@@ -1,10 +1,12 @@
 """Finds and reads the policy files of a run."""
 
+import contextlib
 import math
 import warnings
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
+from typing import Any
 
 from pydash import get
 
@@ -15,21 +17,12 @@ from lab.policy.saved import SavedPolicy
 from lab.store.files import numbered_folders
 from lab.store.policy_files import no_policy, read_policy_file
 from lab.store.records import read_record
-from lab.store.run_folder import read_run_record, saved_spec
-from lab.store.user_code import changed_files
+from lab.store.run_folder import read_run_record
+from lab.store.user_code import of_policy
 
 
 def open_policy(path: Path, trial: int | None = None, session: int | None = None, which: str = "best") -> Policy:
-    return Policy(read_for_use(find_policy(path, trial, session, which)))
-
-
-def read_for_use(file: Path) -> SavedPolicy:
-    """Warns if the code that will run it is not what it was trained with."""
-    saved = read_policy(file)
-    if run := run_of(file):
-        for changed in changed_files(run, saved.spec["meta"]["imports"]):
-            warnings.warn(f"{changed} has changed since this policy trained. {run}/imports has a copy.", stacklevel=1)
-    return saved
+    return Policy(read_policy(find_policy(path, trial, session, which)))
 
 
 def find_policy(path: Path, trial: int | None = None, session: int | None = None, which: str = "best") -> Path:
@@ -92,11 +85,12 @@ def best_session(trial_folder: Path) -> int:
 
 
 def read_policy(file: Path) -> SavedPolicy:
-    content = read_policy_file(file)
+    """Runs none of its code."""
+    content, run = read_policy_file(file), run_of(file)
     try:
         saved = SavedPolicy.from_content(content, str(file))
-        spec = unmasked(saved.spec, read_record(file.absolute().parent.parent / "spec.json") if run_of(file) else {})
-        return replace(saved, spec=saved_spec(run_of(file) or file.parent, spec))
+        spec = unmasked(saved.spec, read_record(file.absolute().parent.parent / "spec.json") if run else {})
+        return replace(saved, spec=spec, code=of_policy(content.get("code"), run))
     except (LookupError, TypeError):
         raise no_policy(file) from None
 
@@ -107,17 +101,15 @@ def run_of(file: Path) -> Path | None:
     return run if (run / "run.json").is_file() else None
 
 
-def runs_with_policies(data_dir: Path, names: set[str]) -> list[Path]:
-    """The runs of the specs with these names, newest first, except that dev runs come last."""
+def runs_with_policies(data_dir: Path, names: set[str]) -> list[tuple[Path, dict[str, Any]]]:
+    """The runs of the specs with these names, each with its spec. The newest is first, but dev runs come last."""
     found = []
-    for path in data_dir.glob("*/run.json"):
-        try:
-            record = read_record(path)
-            if record["name"] in names and any(path.parent.glob("t*/s*/*.pt")):
-                found.append((record["mode"] != "dev", datetime.fromisoformat(record["created"]), path.parent))
-        except (SpecError, LookupError, TypeError, ValueError):
-            continue  # not every folder here need be a sound run
-    return [run for *_, run in sorted(found, reverse=True)]
+    for run in (path.parent for path in data_dir.glob("*/run.json")):
+        with contextlib.suppress(SpecError, LookupError, TypeError, ValueError):  # not every folder need be sound
+            if (record := read_record(run / "run.json"))["name"] in names and any(run.glob("t*/s*/*.pt")):
+                age = record["mode"] != "dev", datetime.fromisoformat(record["created"])
+                found.append((age, run, read_record(run / "spec.json")))
+    return [(run, spec) for _, run, spec in sorted(found, reverse=True)]
 
 
 def _best_trial(run: Path) -> int:

@@ -53,7 +53,8 @@ def with_overrides(saved: SavedPolicy, overrides: Mapping[str, Any]) -> SavedPol
     for path in overrides:
         if not any(path == key or path.startswith((f"{key}.", f"{key}[")) for key in CHANGEABLE):
             raise SpecError(f"--set {path}: cannot apply to a saved policy; only {', '.join(CHANGEABLE)} can.")
-    changed = spec_from_dict(saved.acting_spec(), overrides, source="--set").to_dict()
+    with saved.code:
+        changed = spec_from_dict(saved.acting_spec(), overrides, source="--set").to_dict()
     changed["meta"]["imports"] = list(dict.fromkeys([*saved.spec["meta"]["imports"], *changed["meta"]["imports"]]))
     return replace(saved, spec=changed)
 

@@ -2,7 +2,7 @@
 
 import copy
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,23 +10,18 @@ import gymnasium as gym
 
 from lab.agent import Agent
 from lab.core import registry
+from lab.core.code_files import SCRIPT
 from lab.core.errors import SpecError, blaming, describe
 from lab.core.processes import torch_threads
 from lab.core.secrecy import VARIABLE
+from lab.core.snapshot import Snapshot, current
 from lab.core.state import State, restore
 from lab.env.make import make_env
 from lab.env.statistics import Statistics
 from lab.spaces.spaces import Spaces
 from lab.spec.env_options import EnvOptions
-from lab.spec.imports import run_imports
 from lab.spec.resolve import resolve
-
-_COMPONENTS: tuple[tuple[registry.Kind, str, str], ...] = (
-    ("algorithm", "algorithm", "name"),
-    ("memory", "memory", "name"),
-    ("net", "net", "type"),
-    ("net", "critic_net", "type"),
-)
+from lab.store.user_code import agent_parts, require_same_unstored
 
 
 @dataclass(frozen=True)
@@ -44,6 +39,7 @@ class SavedPolicy:
     """Those of the env's wrappers."""
     endless: bool
     """Whether its episodes have been seen not to end."""
+    code: Snapshot = field(default_factory=current)
 
     @classmethod
     def from_content(cls, content: dict[str, Any], source: str) -> "SavedPolicy":
@@ -69,11 +65,12 @@ class SavedPolicy:
     def build_agent(self, maskable: bool = True) -> Agent:
         """One session, on the CPU, at the saved frame. If `maskable`, any choices take a mask, trained with or not."""
         # Nothing lies beside the null device, so no file that happens to share the env's module name is run.
-        spec = resolve(self.acting_spec(), folder=Path(os.devnull), source=self.source)
+        with self.code:
+            spec = resolve(self.acting_spec(), folder=Path(os.devnull), source=self.source)
         actions, layout = self.spaces.actions, self.spaces.observations
         if maskable and not actions.continuous:
             layout = replace(layout, mask_size=actions.size)
-        with blaming(self.source), torch_threads(1):
+        with self.code, blaming(self.source), torch_threads(1):
             agent = Agent(spec, replace(self.spaces, observations=layout), [0])
             try:
                 agent.load_weights(0, self.weights)
@@ -87,34 +84,57 @@ class SavedPolicy:
         return agent
 
     def make_env(self, render_mode: str | None = None) -> gym.Env[Any, Any]:
-        failures = [failure for entry in self.spec["meta"]["imports"] if (failure := _import_failure(entry))]
-        with blaming(self.source):
+        failures = list(filter(None, map(self._import, [*self.spec["meta"]["imports"], *self._script])))
+        with self.code, blaming(self.source):
             try:
                 env = make_env(options := EnvOptions.model_validate(self.spec["env"]), render_mode)
             except SpecError as error:
                 raise (failures[0] if failures else error) from None
-        Statistics(env, options, self.spaces).load(self.statistics, frozen=True)
-        return env
+            Statistics(env, options, self.spaces).load(self.statistics, frozen=True)
+        return _InItsSnapshot(env, self.code) if self.code.env_ids or self.code.working_directory else env
+
+    @property
+    def _script(self) -> list[str]:
+        return [SCRIPT] * (SCRIPT in self.code.files)
+
+    def _import(self, entry: str) -> SpecError | None:
+        """A failure is passed over, since what is being built may not need that entry."""
+        try:
+            self.code.run([entry])
+        except SpecError as error:
+            self.code.done[entry] = error
+        return self.code.done[entry]
 
     def _import_agent_parts(self) -> None:
-        """Runs imports only while a part is unknown, and passes over those that fail: they may be the env's."""
-        failures = []
-        for entry in self.spec["meta"]["imports"]:
-            if not self._knows_agent_parts() and (failure := _import_failure(entry)):
+        """Runs imports only while a part is unknown. The caller's class stands in only for one that was not stored."""
+        lacking, failures = {part for part in agent_parts(self.spec) if part[1] not in registry.shipped(part[0])}, []
+        for entry in (*self._script, *self.spec["meta"]["imports"]):
+            if (entry == SCRIPT or lacking - self.code.classes.keys()) and (failure := self._import(entry)):
                 failures.append(failure)
-        if failures and not self._knows_agent_parts():
-            raise SpecError(
-                f"{self.source}: {failures[0]} To open this policy, first import the code that registers its parts."
-            )
+        if not self.code.unstored:  # else it is training, with the very classes
+            require_same_unstored(self.code)
+        unstored = {(kind, name) for kind, name, _, stored in self.code.parts if not stored}
+        for part in lacking - self.code.classes.keys():
+            if part not in registry.callers or (self.code.fingerprints and part not in unstored):
+                cause = failures[0] if failures else f"its {part[0]} {part[1]} was not stored with it."
+                raise SpecError(f"{self.source}: {cause} To open this policy, first import the code that it needs.")
 
-    def _knows_agent_parts(self) -> bool:
-        names = ((kind, (self.spec["agent"].get(block) or {}).get(key)) for kind, block, key in _COMPONENTS)
-        return all(name is None or name in registry.components(kind) for kind, name in names)
 
+class _InItsSnapshot(gym.Wrapper[Any, Any, Any, Any]):
+    """For an env that may make another by an id of the run's, or whose relative paths lead elsewhere from here."""
 
-def _import_failure(entry: str) -> SpecError | None:
-    try:
-        run_imports([entry])
-    except SpecError as error:
-        return error
-    return None
+    def __init__(self, env: gym.Env[Any, Any], code: Snapshot) -> None:
+        super().__init__(env)
+        self._code = code
+
+    def reset(self, **kwargs: Any) -> Any:
+        with self._code:
+            return self.env.reset(**kwargs)
+
+    def step(self, action: Any) -> Any:
+        with self._code:
+            return self.env.step(action)
+
+    def render(self) -> Any:
+        with self._code:
+            return self.env.render()

@@ -7,11 +7,13 @@ from typing import Any
 
 from lab.core.errors import SpecError, describe
 from lab.core.secrecy import masked
+from lab.core.snapshot import current
 from lab.core.state import capture
 from lab.spaces.spaces import Spaces
 from lab.store.checkpoints import Damaged, load_tensors, save_tensors
 from lab.store.migrations import upgrade_policy
 from lab.store.records import require_format
+from lab.store.user_code import for_policy
 
 
 @dataclass
@@ -22,7 +24,7 @@ class PolicyFiles:
 
     def content(self, session: int, policy: dict[str, Any]) -> dict[str, Any]:
         """A policy is made to be shared, so its spec has no secrets."""
-        own = policy | {"wrappers": capture(policy["wrappers"])}
+        own = policy | {"wrappers": capture(policy["wrappers"]), "code": for_policy(current())}
         return {"spec": masked(self.spec), "spaces": self.spaces.to_dict(), "session": session, **own}
 
     def save(self, session: int, policies: dict[str, dict[str, Any]]) -> None:

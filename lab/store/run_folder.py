@@ -5,7 +5,7 @@ import logging
 import platform
 import shutil
 import subprocess
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from datetime import datetime
 from importlib import metadata
 from pathlib import Path
@@ -14,7 +14,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from lab.core.errors import SpecError
-from lab.spec.imports import stand_ins
+from lab.core.snapshot import current
 from lab.spec.spec import Spec
 from lab.store.files import numbered_folders
 from lab.store.records import FORMAT_VERSION, read_record, write_json, write_spec
@@ -31,11 +31,10 @@ def read_run_record(path: Path) -> dict[str, Any]:
     return read_record(path / "run.json")
 
 
-def saved_spec(path: Path, spec: dict[str, Any] | None = None) -> dict[str, Any]:
-    """A run's spec. Where an imported file has gone, as on another machine, the run's copy of it stands in."""
-    if not (spec := spec or read_record(path / "spec.json")):
+def saved_spec(path: Path) -> dict[str, Any]:
+    if not (spec := read_record(path / "spec.json")):
         raise SpecError(f"{path}: is not a whole run folder, since it has no spec.json. Restore it from a copy.")
-    return spec | {"meta": spec["meta"] | {"imports": stand_ins(path, spec["meta"].get("imports", []))}}
+    return spec
 
 
 def trial_records(run: Path) -> dict[Path, dict[str, Any]]:
@@ -64,8 +63,8 @@ class RunFolder:
         self.path, self.record = path.absolute(), read_run_record(path)
 
     @classmethod
-    def create(cls, spec: Spec, mode: str, path: Path, trained: Sequence[Spec] = (), **entries: Any) -> "RunFolder":
-        """In an empty folder. `trained` has a study's specs."""
+    def create(cls, spec: Spec, mode: str, path: Path, **entries: Any) -> "RunFolder":
+        """In an empty folder. It keeps the current snapshot of the user's code."""
         record = {
             "format_version": FORMAT_VERSION,
             "name": spec.name,
@@ -82,7 +81,7 @@ class RunFolder:
             with _locked(path):
                 if not (path / "run.json").exists():  # another job that was given this folder may have been quicker
                     write_spec(path, spec.to_dict())
-                    keep_code(path, trained or [spec], record)
+                    keep_code(path, current(), record)
                     write_json(path / "run.json", record)
         except OSError as error:
             shutil.rmtree(path, ignore_errors=True)

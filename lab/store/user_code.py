@@ -1,113 +1,290 @@
-"""The user's own code behind a run: its copies in imports/, its fingerprint, and how it has changed."""
+"""Takes the snapshot of a run's code, keeps it in imports/ and in policy files, and brings it back."""
 
 import contextlib
-import hashlib
+import dataclasses
 import inspect
+import json
 import logging
+import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from datetime import datetime
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import gymnasium as gym
 
-from lab.core import registry
-from lab.spec.imports import files_behind, folder_apart, is_users_file
-from lab.spec.spec import Spec
+from lab.core import registry, sources
+from lab.core.code_files import SCRIPT, callers_module, digest, module_name
+from lab.core.errors import SpecError, describe
+from lab.core.scripts import Script, Unstorable
+from lab.core.snapshot import RECORDED, Snapshot, of_disk, run_imports
 from lab.store.files import write_atomic
+from lab.store.records import read_record
 
 log = logging.getLogger("lab")
-Sources = dict[str, bytes]
-"""By name below imports/."""
+POLICY_DATA = 2**20
+"""Each policy file has a copy of the env's data files if they come to no more bytes than this."""
+_ENV_KINDS = ("env", "array_env", "wrapper", "id", "main")
+Part = tuple[str, str, Any]
+"""The kind and name of something that a spec names, and that thing."""
 
 
-def keep_code(
-    run: Path, specs: Sequence[Spec], record: dict[str, Any], when: str = "since this run last trained"
-) -> None:
-    """Brings imports/ and `record`, the content of run.json, up to the code as it is now. Earlier copies stay."""
-    roles = _sources(specs)
+def take_snapshot(spec: dict[str, Any], code: Snapshot | None = None) -> Snapshot:
+    """All of the user's code that this spec can reach. At a resume, `code` is the run's, and gains what it lacks."""
+    imports, text = spec["meta"]["imports"], json.dumps(spec | {"name": "", "meta": spec["meta"] | {"notes": ""}})
+    with code or of_disk(imports) as code:
+        run_imports(imports)
+        trackers: set[tuple[Any, str]] = {("tracker", block["name"]) for block in spec["meta"]["trackers"]}
+        for kind, name in agent_parts(spec) | trackers:
+            if name not in registry.components(kind):
+                raise SpecError(
+                    f"meta.imports: only another spec's imports register the {kind} {name!r}. Add its file."
+                )
+        words = {json.loads(word) for word in re.findall(r'"(?:[^"\\]|\\.)*"', text)}
+        with_ids = [word.partition(":")[0] for word in sorted(words) if re.fullmatch(r"[\w.]+:.+-v\d+", word)]
+        for module in filter(lambda name: code.reach([name]), with_ids):
+            with contextlib.suppress(Exception, SystemExit):  # making the env reports it
+                code.module(module)
+        modules = with_ids + [x.partition(":")[0] for x in sorted(words) if re.fullmatch(sources.CLASS_NAME, x)]
+        parts = list(_named(words, code))
+        for part in (part for part in parts if _is_callers(*part, code)):  # it may name others, as in `gym.make(id)`
+            inner = {getattr(node, "value", None) for node in sources.nodes(_hash(part, _script_folder(code))[1])}
+            found = _named({word for word in inner if isinstance(word, str)}, code)
+            parts += [other for other in found if other[:2] not in [known[:2] for known in parts]]
+        roles: dict[str, list[str]] = {"agent": [], "env": modules}
+        for kind, _, thing in parts:
+            made_by = thing.entry_point if kind == "id" else thing
+            homes = [getattr(base, "__module__", "") for base in getattr(made_by, "__mro__", [made_by])]
+            roles[_role(kind)] += [*homes, str(made_by).partition(":")[0]]
+        own = {role: code.reach(names) for role, names in roles.items()}
+        stored = {(kind, name) for kind, name, *_ in code.parts}
+        new = [part for part in parts if part[:2] not in stored and _is_callers(*part, code)]
+        code.unstored = [part for part in parts if any(part[:2] == (x[0], x[1]) and not x[3] for x in code.parts)]
+        if new:
+            _store_script(new, code, own)
+        if not code.sealed:
+            own["env"] += code.add_data(json.dumps([spec["env"], spec["meta"]["eval"], spec.get("study")]).encode())
+            _add_data(code, own)
+        _fingerprint(code, own)
+    code.sealed = True
+    return code
+
+
+def agent_parts(spec: dict[str, Any]) -> set[tuple[Any, str]]:
+    """The kind and name of its algorithm, memory and nets."""
+    blocks = {key: block for key, block in spec["agent"].items() if block and isinstance(block, dict)}
+    return {("net", block["type"]) if key.endswith("net") else (key, block["name"]) for key, block in blocks.items()}
+
+
+def _named(words: set[str], code: Snapshot) -> Iterator[Part]:
+    """The agent's parts come first, so that a policy can be rebuilt where its env cannot."""
+    known = {word.strip().lower() for word in words}
+    for kind in sorted(registry.KINDS, key=_ENV_KINDS.__contains__):
+        if any(key[0] == kind for key in (*registry.callers, *code.classes)):
+            added = registry.components(kind).items() - registry.shipped(kind).items()
+            yield from ((kind, name, cls) for name, cls in sorted(added) if name.lower() in known)
+    for module, _, name in (word.rpartition(":") for word in sorted(words)):
+        if module == "__main__" and hasattr(code.module(module), name):
+            yield "main", name, getattr(code.module(module), name)
+        elif found := gym.registry.get(name):
+            home, _, short = str(found.entry_point).partition(":")
+            made_by = getattr(code.module(home), short, None) if home == "__main__" else None
+            yield "id", name, dataclasses.replace(found, entry_point=made_by or found.entry_point)
+
+
+def _is_callers(kind: str, name: str, thing: Any, code: Snapshot) -> bool:
+    """Whether the spec's imports alone would not bring it back."""
+    if kind != "id":
+        return (kind, name) not in code.classes and not (kind == "main" and SCRIPT in code.done)
+    gymnasiums = f'"{name}"'.encode() in (sources.read(gym.envs.__file__) or b"")
+    return not (name in code.env_ids or gymnasiums or str(thing.entry_point).startswith("ale_py"))
+
+
+def _store_script(parts: list[Part], code: Snapshot, own: dict[str, list[str]]) -> None:
+    """A part that cannot be stored still trains, and reaches other processes as a pickle."""
+    folder, earlier = _script_folder(code), code.files.get(SCRIPT, b"")
+    stored: list[Part] = []
+    for part in parts:
+        with Snapshot():  # as the caller sees things
+            try:
+                code.files[SCRIPT] = earlier + _script([*stored, part], code)
+                code.origins[SCRIPT] = str(folder / SCRIPT)
+                stored.append(part)
+            except Exception as error:
+                code.unstored.append(part)
+                log.log(
+                    logging.DEBUG if part[0] == "tracker" else logging.WARNING,
+                    "%s cannot be stored with the run: %s. It trains, but to resume the run or use its policy in a "
+                    "new process, define it there first. To store it, move it to a file that meta.imports names.",
+                    *(part[1], error if isinstance(error, Unstorable) else describe(error)),
+                )
+            hashed, text = _hash(part, folder)
+        code.parts.append([*part[:2], hashed, any(one is part for one in stored)])
+        own[_role(part[0])] += [*code.reach(sources.modules_named(text, [], folder)), *code.add_data(text, [folder])]
+    if stored and not earlier:
+        code.reach([module_name(SCRIPT)])
+        with code:
+            if code.are_the_callers():  # its own objects then train, in this process and in forked ones
+                code.done[SCRIPT] = None
+            code.run([SCRIPT])
+
+
+def _script(parts: list[Part], code: Snapshot) -> bytes:
+    """Raises unless it rebuilds them."""
+    script = Script(folder := _script_folder(code))
+    for part in parts:
+        script.add(*part)
+    for name in sources.modules_named(source := bytes(script), [], folder):
+        for key in filter(None, map(code.key_of, sources.prefixes(name))):
+            if module_name(key) in sys.modules and not callers_module(key, code.origins[key]):
+                raise Unstorable(f"it uses another {key} than the spec does")
+    if script.defines:
+        Snapshot({SCRIPT: source}, {SCRIPT: str(folder / SCRIPT)}).run([SCRIPT])
+    return source
+
+
+def _script_folder(code: Snapshot) -> Path:
+    return Path(code.origins.get(SCRIPT) or getattr(sys.modules["__main__"], "__file__", "cell")).resolve().parent
+
+
+def _role(kind: str) -> str:
+    return "env" if kind in _ENV_KINDS else "agent"
+
+
+def _hash(part: Part, folder: Path) -> tuple[str, bytes]:
+    """Of what only the caller has of it, which is "" if it lies whole in a file. Also returns its own script."""
+    entry = getattr(part[2], "entry_point", None)
+    if isinstance(entry, str) and not entry.startswith("gymnasium.") and not sources.home_of(entry.split(":")[0], None):
+        return "", b""  # an installed package's id
+    with contextlib.suppress(Exception):
+        (script := Script(folder, to_compare=True)).add(*part)
+        return digest(bytes(script)) if script.defines else "", bytes(script)
+    made_by = entry or part[2]
+    members = [x for cls in getattr(made_by, "__mro__", ())[:1] for x in vars(cls).values()] or [made_by]
+    texts = []
+    for function in filter(inspect.isfunction, members):
+        own, known = function.__code__, function.__globals__
+        cells = [cell.cell_contents for cell in function.__closure__ or ()]
+        values = (*own.co_consts, *cells, *map(known.get, own.co_names))
+        texts.append((own.co_code, own.co_names, [x for x in values if isinstance(x, int | float)]))
+    return digest(repr(texts).encode()), b""
+
+
+def _add_data(code: Snapshot, own: dict[str, list[str]]) -> None:
+    for key in (key for key in code.code if key != SCRIPT):
+        data = list(code.add_data(code.files[key], [Path(code.origins[key]).parent, code.root_of(key)]))
+        for keys in own.values():
+            keys += data * (key in keys)
+
+
+def _fingerprint(code: Snapshot, own: dict[str, list[str]]) -> None:
+    """A file that neither the agent nor the env reaches counts as the agent's."""
+    for role, keys in own.items():
+        keys += [key for key in code.fingerprints.get(role, ()) if key in code.files]
+    own["agent"] += [key for key in code.files if key not in own["env"]]
+    code.fingerprints = {role: {k: digest(code.files[k]) for k in keys if k != SCRIPT} for role, keys in own.items()}
+    for kind, name, hashed, _ in code.parts:
+        in_a_file = kind == "id" and any(name.encode() in x for key, x in code.files.items() if key != SCRIPT)
+        if hashed and kind != "tracker" and not in_a_file:
+            code.fingerprints[_role(kind)][name] = hashed
+
+
+def keep_code(run: Path, code: Snapshot, record: dict[str, Any]) -> None:
+    """Brings imports/ and `record`, the content of run.json, up to this snapshot. Earlier copies stay."""
     changes = record.setdefault("code_changes", [])
-    for name, source in (roles["agent"] | roles["env"]).items():
-        if (copy := run / "imports" / name).is_file():
-            if _same(before := copy.read_bytes(), source):
+    for name, content in code.files.items():
+        if (before := sources.read(copy := run / "imports" / name)) is not None:
+            if digest(before) == digest(content):
                 continue
-            kept = f"imports/earlier-{len(changes) + 1}/{name}"
-            write_atomic(run / kept, before, sync=True)
+            write_atomic(run / (kept := f"imports/earlier-{len(changes) + 1}/{name}"), before, sync=True)
             changes.append({"file": name, "time": datetime.now().astimezone().isoformat(), "kept": kept})
-            log.warning("%s has changed %s, so its results mix two versions. The other is in %s.", name, when, kept)
-        write_atomic(copy, source, sync=True)
-    record["code"] = {role: {name: _digest(text) for name, text in found.items()} for role, found in roles.items()}
+            text = "%s has changed since this run last trained, so its results mix two versions. The other is in %s."
+            log.warning(text, name, kept)
+        write_atomic(copy, content, sync=True)
+    record |= {"code": code.fingerprints, "snapshot": code.to_dict()}
 
 
-def changed_files(run: Path, imports: list[str]) -> list[Path]:
-    """Those of the imported files that are not as the run's copies are. Runs nothing."""
-    copies = {path: run / "imports" / name for path, name in _names(_imported(imports)).items()}
-    return [path for path, copy in copies.items() if copy.is_file() and not _same(copy.read_bytes(), path.read_bytes())]
+def resumed_code(run: Path, edited: bool) -> Snapshot:
+    """The code that a run began with. With `edited`, each file that is still there is taken as it is now."""
+    code = stored_code(run)
+    redefined = changed_parts(code)
+    if not edited:
+        for role in code.fingerprints.values():
+            for name in (name for name in role if name in code.origins):
+                if name not in code.files or digest(code.files[name]) != role[name]:
+                    raise SpecError(
+                        f"{run / 'imports' / name}: is not as the run stored it. Restore it, or resume with "
+                        "--edited-code (edited_code=True in Python)."
+                    )
+        require_same_unstored(code)
+        if names := [*code.changed(), *redefined]:
+            text = (
+                "%s changed since this run began, and it goes on with its own copy. To take the edits, resume with %s."
+            )
+            log.warning(text, ", ".join(names), "--edited-code (edited_code=True in Python)")
+        return code
+    for key, origin in list(code.origins.items()):
+        code.add(key, Path(origin))
+    if redefined:
+        code.files.pop(SCRIPT, None)
+        code.parts = []
+    own = {role: [key for key in code.fingerprints.get(role, ()) if key in code.files] for role in ("agent", "env")}
+    own = {role: keys + code.reach(map(module_name, keys)) for role, keys in own.items()}
+    _add_data(code, own)
+    _fingerprint(code, own)
+    return code
 
 
-def _sources(specs: Sequence[Spec]) -> dict[str, Sources]:
-    """The code of the agent and of the env. An imported file that defines neither counts as the agent's."""
-    learners = [choice.cls for s in specs for choice in (s.algorithm, s.memory, s.net, s.critic_net) if choice]
-    parts = {"agent": learners, "env": [cls for spec in specs for cls in _env_classes(spec)]}
-    classes = {role: dict.fromkeys(base for cls in found for base in cls.__mro__) for role, found in parts.items()}
-    files = {role: {file: root for cls in found for file, root in _files_of(cls)} for role, found in classes.items()}
-    imported = _imported(specs[0].meta.imports)
-    files["agent"] |= {file: root for file, root in imported.items() if file not in files["env"]}
-    names = _names(files["agent"] | files["env"] | imported, first=list(imported))
-    return {
-        role: {names[file]: file.read_bytes() for file in files[role]}
-        | {f"{cls.__name__}.script.txt": _methods(cls) for cls in classes[role] if cls.__module__ == "__main__"}
-        for role in parts
+def changed_parts(code: Snapshot) -> list[str]:
+    """Those that the caller now defines otherwise than the run had them."""
+    with Snapshot() as bare:
+        words = {f"__main__:{name}" if kind == "main" else name for kind, name, *_ in code.parts}
+        now = {part[:2]: _hash(part, _script_folder(code))[0] for part in _named(words, bare)}
+    return [name for kind, name, hashed, _ in code.parts if now.get((kind, name), hashed) != hashed]
+
+
+def require_same_unstored(code: Snapshot) -> None:
+    unstored = dataclasses.replace(code, parts=[part for part in code.parts if not part[3] and part[0] != "tracker"])
+    for name in changed_parts(unstored) if unstored.parts else ():
+        raise SpecError(
+            f"{name} could not be stored with this run, and is not defined as it was then. Define it as it was."
+        )
+
+
+def stored_code(run: Path) -> Snapshot:
+    record, folder = read_record(run / "run.json"), run / "imports"
+    if not (kept := record.get("snapshot")):  # formats 1 and 2 have the files, and the paths in the spec
+        imports = [
+            Path(x) for x in read_record(run / "spec.json").get("meta", {}).get("imports", []) if x.endswith(".py")
+        ]
+        homes = {PureWindowsPath(entry).name: entry.parent for entry in imports}
+        keys = [path.relative_to(folder).as_posix() for path in folder.glob("**/*.py")]
+        usual = imports[0].parent if imports else Path.cwd()
+
+        def home(key: str) -> Path:
+            return homes.get(key) or sources.home_of(module_name(key), usual) or usual
+
+        kept = {"origins": {key: str(home(key) / key) for key in keys if not key.startswith("earlier-")}}
+    files = {key: content for key in kept["origins"] if (content := sources.read(folder / key)) is not None}
+    return Snapshot(files, **{key: kept[key] for key in RECORDED if key in kept}, sealed=True)
+
+
+def for_policy(code: Snapshot) -> dict[str, Any]:
+    data = {key for key in code.files if not key.endswith(".py") and key not in code.fingerprints.get("agent", ())}
+    left_out = data if sum(len(code.files[key]) for key in data) > POLICY_DATA else ()
+    # As text, since torch's safe reader refuses empty bytes.
+    return code.to_dict() | {
+        "files": {key: x.decode("latin-1") for key, x in code.files.items() if key not in left_out}
     }
 
 
-def _env_classes(spec: Spec) -> Iterator[type]:
-    entry = getattr(gym.registry.get(spec.env.name.rpartition(":")[2]), "entry_point", None)
-    for name in (entry, *spec.env.names, *spec.eval_env.names):
-        module, _, short = str(name).rpartition(":")
-        found = [name, getattr(sys.modules.get(module), short, None)]
-        found += [registry.components(kind).get(str(name)) for kind in ("env", "array_env", "wrapper")]
-        yield from (cls for cls in found if isinstance(cls, type))
-
-
-def _files_of(cls: type) -> Iterator[tuple[Path, Path]]:
-    file = getattr(sys.modules.get(cls.__module__), "__file__", None)
-    if file and cls.__module__ != "__main__" and is_users_file(path := Path(file).resolve()):
-        depth = cls.__module__.count(".") + (path.name == "__init__.py")
-        yield from dict.fromkeys(files_behind(path, path.parents[depth]), path.parents[depth]).items()
-
-
-def _imported(imports: list[str]) -> dict[Path, Path]:
-    """Each file, with the folder that its imports start from."""
-    files = [Path(entry) for entry in imports if entry.endswith(".py") and Path(entry).is_file()]
-    return {found: file.parent for file in files for found in files_behind(file, file.parent)}
-
-
-def _names(roots: dict[Path, Path], first: list[Path] | None = None) -> dict[Path, str]:
-    names: dict[Path, str] = {}
-    for file in dict.fromkeys([*(first or ()), *roots]):
-        name = file.relative_to(roots[file]).as_posix()
-        names[file] = f"{folder_apart(roots[file])}/{name}" if name in names.values() else name
-    return names
-
-
-def _methods(cls: type) -> bytes:
-    """A class in a script or a notebook has no file of its own."""
-    texts = []
-    for member in vars(cls).values():
-        if inspect.isfunction(function := getattr(member, "__func__", None) or getattr(member, "fget", member)):
-            code = function.__code__
-            text = repr((code.co_code, code.co_names, [c for c in code.co_consts if not inspect.iscode(c)]))
-            with contextlib.suppress(OSError):
-                text = inspect.getsource(function)
-            texts.append(text)
-    return "\n".join(texts).encode(errors="backslashreplace")
-
-
-def _same(before: bytes, after: bytes) -> bool:
-    return _digest(before) == _digest(after)
-
-
-def _digest(source: bytes) -> str:
-    return hashlib.sha256(source.replace(b"\r\n", b"\n")).hexdigest()
+def of_policy(kept: dict[str, Any] | None, run: Path | None) -> Snapshot:
+    """It borrows no module from the caller, who may change that later. Policies of formats 1 and 2 hold no code."""
+    code = stored_code(run) if run else Snapshot()
+    if kept:
+        files = {key: x for key, x in code.files.items() if key in kept["origins"]}
+        files |= {key: text.encode("latin-1") for key, text in kept["files"].items()}
+        code = Snapshot(files, **{key: kept[key] for key in RECORDED}, sealed=True)
+    code.borrows = False
+    return code
