@@ -102,7 +102,7 @@ ELSEWHERE = {
 
 
 def shipped(kind):
-    return {cls.__name__: cls for cls in registry.components(kind).values() if registry.is_built_in(cls)}
+    return {cls.__name__: cls for cls in registry.shipped(kind).values()}
 
 
 def spec_of(algorithm, box=None, **changes):
@@ -298,9 +298,7 @@ def leaves(model, path):
 
 
 def test_each_option_outside_the_agent_and_env_names_a_test_that_exists():
-    models = {"meta": MetaOptions} | {
-        name: cls.Options for name, cls in registry.components("tracker").items() if registry.is_built_in(cls)
-    }
+    models = {"meta": MetaOptions} | {name: cls.Options for name, cls in registry.shipped("tracker").items()}
     options = {leaf for path, model in models.items() for leaf in leaves(model, path)}
     assert options | {"agent.net.gpu", "env.self_play", "env.log_info", "env.curriculum"} == {
         path for paths in ELSEWHERE for path in paths.split()

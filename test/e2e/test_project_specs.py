@@ -42,4 +42,4 @@ def test_every_speed_workload_builds(name):
 def test_every_algorithm_has_a_shipped_spec():
     written = [json.loads((ROOT / "specs" / f"{name}.json").read_text())[name] for name in SHIPPED]
     covered = {registry.find("algorithm", spec["agent"]["algorithm"]["name"])[1] for spec in written}
-    assert covered == set(filter(registry.is_built_in, registry.components("algorithm").values()))
+    assert covered == set(registry.shipped("algorithm").values())

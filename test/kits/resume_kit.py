@@ -27,7 +27,7 @@ SMALL = {
 
 def built_in(kind):
     """One name for each shipped class."""
-    classes = {cls for cls in registry.components(kind).values() if registry.is_built_in(cls)}
+    classes = set(registry.shipped(kind).values())
     return sorted(cls.__name__ for cls in classes)
 
 

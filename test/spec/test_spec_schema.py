@@ -37,7 +37,7 @@ def test_shipped_specs_fit_the_schema(validator):
 
 def test_saved_specs_fit_the_schema(validator):
     for name, cls in registry.components("algorithm").items():
-        if registry.is_built_in(cls):
+        if cls in registry.shipped("algorithm").values():
             validator.validate(spec_from_dict(ours({"agent.algorithm.name": name})).to_dict())
 
 

@@ -131,9 +131,7 @@ def test_a_spec_keeps_its_meaning_and_warns_only_once(case):
     assert upgraded(resolved) == (resolved, "")
 
 
-@pytest.mark.parametrize(
-    "name", [n for n, cls in registry.components("algorithm").items() if registry.is_built_in(cls)]
-)
+@pytest.mark.parametrize("name", list(registry.shipped("algorithm")))
 def test_our_own_specs_pass_silently(name):
     resolved, warned = upgraded(ours({f"{A}.name": name}))
     assert not warned

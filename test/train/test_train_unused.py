@@ -65,8 +65,8 @@ def test_an_unused_setting_draws_one_warning_with_its_file_key_and_reason(
 @pytest.mark.slow
 @pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1"])
 def test_defaults_draw_none_whether_left_out_or_saved(env):
-    for name, cls in registry.components("algorithm").items():
-        if registry.is_built_in(cls) and ("Box" if "Pendulum" in env else "Discrete") in cls.kinds_of_action():
+    for name, cls in registry.shipped("algorithm").items():
+        if ("Box" if "Pendulum" in env else "Discrete") in cls.kinds_of_action():
             saved = spec_from_dict(raw := raw_spec(name, env)).to_dict()
             assert checked(raw) + checked(saved) + checked(saved, {"env.max_frame": 50_000}) == []
 
