@@ -21,6 +21,7 @@ import torch
 import torch.multiprocessing
 
 from lab.core.errors import RunError, SpecError, SpecWarning
+from lab.core.snapshot import Snapshot, current
 
 STALL_SECONDS = 120.0
 """An env that does nothing for this long is named in a warning."""
@@ -39,7 +40,7 @@ def start_child(target: Callable[..., None], *arguments: Any) -> tuple[Any, Conn
     """Runs `target(pipe, *arguments)` in a process that may start others. Returns it, and this end of the pipe."""
     context, this = process_context(), multiprocessing.current_process()
     pipe, far_end = context.Pipe()
-    process = context.Process(target=_live, args=(os.getpid(), target, far_end, *arguments), daemon=False)
+    process = context.Process(target=_live, args=(os.getpid(), current(), target, far_end, *arguments), daemon=False)
     # A Pool's worker may have no children, lest they be orphaned. Ours end with their parent.
     daemonic, this.daemon = this.daemon, False
     try:
@@ -122,10 +123,11 @@ def torch_threads(count: int) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-def _live(parent: int, target: Callable[..., None], *arguments: Any) -> None:
+def _live(parent: int, code: Snapshot, target: Callable[..., None], *arguments: Any) -> None:
     """A child's whole life. It does not wait for threads or processes that an env has left running."""
     gc.freeze()  # the parent's garbage may own threads that this process lacks, as ALE's vector env does
     _exit_with_parent(parent)
+    code.install()
     target(*arguments)
     for child in multiprocessing.active_children():
         child.kill()

@@ -24,6 +24,7 @@ from torch import Tensor
 
 from lab.core.errors import SpecError
 from lab.core.options import Options
+from lab.core.snapshot import current
 
 State = dict[str, Any]
 ARRAY, CLASS, REBUILT = "__array__", "__class__", "<not saved>"
@@ -311,7 +312,7 @@ def _class(name: str) -> type:
     """One that the program has defined already: nothing is imported, and no constructor runs on saved values."""
     module, _, title = name.partition(":")
     found = [cls for cls in _subclasses(object) if cls.__qualname__ == title and not hasattr(cls, "__del__")]
-    # A run's own modules are in a namespace that an edit changes.
+    found = list(filter(current().defines, found)) or found  # another project may have a class of that name
     found = [cls for cls in found if cls.__module__.rpartition(".")[2] == module.rpartition(".")[2]] or found
     if not found:
         raise ValueError(f"the checkpoint holds a {title}, which the run's code does not define")

@@ -13,7 +13,7 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.vector import VectorEnv
 
-from lab.core import registry
+from lab.core import registry, snapshot
 from lab.core.errors import SpecError, describe, describe_with_place, suggest
 from lab.core.extras import require_extra
 from lab.env import arguments
@@ -198,7 +198,7 @@ def _wrap(env: gym.Env[Any, Any], wrapper: WrapperOptions, path: str) -> gym.Env
 
 def _module(name: str, path: str) -> Any:
     try:
-        return importlib.import_module(name)
+        return snapshot.current().module(name)
     except ImportError as error:
         raise SpecError(
             f"{path}: {describe(error)}. Install it, or put {name.replace('.', '/')}.py beside the spec."

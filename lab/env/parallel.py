@@ -13,10 +13,10 @@ import numpy as np
 import torch
 
 from lab.core.processes import end_child, process_context, start_child
+from lab.core.snapshot import run_imports
 from lab.core.state import State
 from lab.env.base import Copies, Fault, Step
 from lab.env.carried import GlobalDraws
-from lab.env.components import ShippedComponents
 from lab.env.gym_copies import NOBODY, GymCopies, Marker
 from lab.spaces.spaces import Columns, Spaces
 from lab.spec.env_options import EnvOptions
@@ -33,7 +33,7 @@ class Helpers:
         self.slots = itertools.count()
         for _ in range(count):
             busy = process_context().RawValue("i", NOBODY)
-            child = start_child(_serve, busy, ShippedComponents(imports))
+            child = start_child(_serve, busy, imports)
             self.members.append((*child, busy))
 
     def draws(self) -> tuple[str, ...]:
@@ -147,11 +147,11 @@ def _answer(copies: GymCopies, method: str, arguments: list[Any], *standing: Any
     return (result, arguments[1]) if method == "load" else result, copies.faults
 
 
-def _serve(pipe: Connection, busy: Any, components: ShippedComponents) -> None:
+def _serve(pipe: Connection, busy: Any, imports: Sequence[str]) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _carry_on)
     torch.set_num_threads(1)
-    components.install()
+    run_imports(imports)
     held: dict[int, GymCopies] = {}
     draws = GlobalDraws()
     with contextlib.suppress(EOFError, OSError):

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from lab.core import processes
-from lab.env.components import ShippedComponents
 from lab.env.gym_copies import NOBODY
 from lab.spaces.spaces import Spaces
 from lab.store.trial_record import SessionState
@@ -46,7 +45,6 @@ class Segment:
 class Job(Segment):
     """One worker's part of a segment: a group of sessions, of each of some trials."""
 
-    components: ShippedComponents
     spaces: Spaces
     plan: Plan
     group: int

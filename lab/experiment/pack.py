@@ -19,7 +19,6 @@ from typing import Any
 from lab.agent import Agent
 from lab.core.processes import end_child, how_it_ended, start_child, torch_threads
 from lab.core.row_values import RowsDiffer
-from lab.env.components import ShippedComponents
 from lab.env.gym_copies import NOBODY
 from lab.experiment.job import Job, Segment, WorkerHandle
 from lab.experiment.session import GPU_FULL, after_mishap, run_worker, work
@@ -80,9 +79,9 @@ class Pack:
         self.ended = {(state.trial, state.session): state for state in segment.failed}
         self.workers: list[WorkerHandle] = []
         folder = segment.run / f"t{next(iter(self.specs))}"
-        components, model = ShippedComponents(self.spec.meta.imports), self._shared_model(folder)
+        model = self._shared_model(folder)
         begun = [group for group in self.groups if segment.closing and Checkpoints(folder, group).paths()]
-        job = partial(Job, **vars(segment), components=components, spaces=self.spaces, plan=self.plan, model=model)
+        job = partial(Job, **vars(segment), spaces=self.spaces, plan=self.plan, model=model)
         groups = [group for group in begun or self.groups if not segment.done >= set(self.plan.groups[group])]
         self.waiting = [job(group=group, diagnose=self.diagnose) for group in groups]
         self._record_plan()

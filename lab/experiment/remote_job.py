@@ -49,7 +49,7 @@ class RemoteJob:
         self.outbox: queue.SimpleQueue[tuple[Sequence[int], Sequence[Event], str]] = queue.SimpleQueue()
         """Trials, their events, and whether the job is then training, waiting or over."""
         self.replies: queue.SimpleQueue[Reply] = queue.SimpleQueue()
-        threading.Thread(target=self._run, args=(code, scratch), daemon=True).start()
+        threading.Thread(target=self._run, args=(code,), daemon=True).start()
 
     def collect(self) -> tuple[bytes, bool]:
         """The messages since the last call, and whether the job is over."""
@@ -72,12 +72,13 @@ class RemoteJob:
             self.state = "training"
             self.replies.put(Reply(False, rows_written))
 
-    def _run(self, code: Any, scratch: Path) -> None:
+    def _run(self, code: Any) -> None:
         log.setLevel(logging.DEBUG)
         log.filters = [self._forward]
         warnings.simplefilter("ignore", SpecWarning)  # the caller has shown them
         try:
-            self._train(code, scratch)
+            with code:
+                self._train()
         except BaseException as error:
             log.debug("%s", traceback.format_exc())
             failure = Failure(str(error)) if isinstance(error, SpecError) else Failure(describe(error), field=DIED)
@@ -86,11 +87,10 @@ class RemoteJob:
             log.filters = []
             self.outbox.put(([], [], "over"))
 
-    def _train(self, code: Any, scratch: Path) -> None:
+    def _train(self) -> None:
         if not self.reservation.gpu:
             os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Ray would leave it the GPUs that others have reserved
         raw, run = self.segment.specs, self.mirror.copy if self.mirror else self.segment.run
-        raw = dict(zip(raw, code.install(list(raw.values()), scratch), strict=True))
         pack = Pack(
             {number: replace(spec_from_dict(own), source=f"t{number}/spec.json") for number, own in raw.items()},
             cores=max(1, int(self.reservation.cpu)),
@@ -100,7 +100,7 @@ class RemoteJob:
             shares_gpu=0 < self.reservation.gpu < 1,
             fixed=self.fixed,
         )
-        pack.run(replace(self.segment, run=run, specs=raw), self._hear, self.interrupt)
+        pack.run(replace(self.segment, run=run), self._hear, self.interrupt)
 
     def _hear(self, trials: Sequence[int], events: Sequence[Event]) -> Reply:
         waits = self.awaits_reports or Checkpointing in map(type, events)

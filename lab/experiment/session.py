@@ -93,7 +93,6 @@ def work(send: Send, job: Job, gauge: Gauge) -> None:
         torch.set_flush_denormal(True)  # Adam's moments decay into denormals, which are many times slower
         stack.callback(torch.set_flush_denormal, False)
         try:
-            job.components.install()
             specs = {trial: resolve(spec) for trial, spec in job.specs.items()}
             first, session = job.rows[0]
             seed = derive_seed(specs[first].session_seed(session), Purpose.GLOBAL)
