@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from lab.spec import load
-from lab.spec.imports import forget_edited_files
 from lab.spec.study import study_cells
 from lab.train.events import Callback
 
@@ -24,7 +23,6 @@ def load_spec(path: AnyPath, name: str | None = None, overrides: Mapping[str, An
     """
     from lab.train.checks import check
 
-    forget_edited_files()
     spec = load.load_spec(path, name, overrides)
     check(study_cells(spec)[0].spec if spec.study else spec, depth="reset")
     return spec.to_dict()
@@ -46,7 +44,6 @@ def run(
     """
     from lab.experiment.run import start_run
 
-    forget_edited_files()
     return _opened(start_run(load.spec_from_dict(spec), mode, data_dir, callback, ray_address, run_dir))
 
 
@@ -56,12 +53,15 @@ def resume(
     *,
     callback: Callback | None = None,
     ray_address: str | None = None,
+    edited_code: bool = False,
 ) -> "Run":
-    """Continues a run or a search from its checkpoints. A larger `env.max_frame` in `overrides` extends a run."""
+    """Continues a run or a search from its checkpoints. A larger `env.max_frame` in `overrides` extends a run.
+
+    It runs the code that the run began with, unless `edited_code` asks for your files and classes as they are now.
+    """
     from lab.experiment.run import resume_run
 
-    forget_edited_files()
-    return _opened(resume_run(Path(path), overrides, callback, ray_address))
+    return _opened(resume_run(Path(path), overrides, callback, ray_address, edited_code=edited_code))
 
 
 def load_policy(
@@ -70,7 +70,6 @@ def load_policy(
     """A saved policy, from a run folder or a policy file. None picks the best trial, and its best session."""
     from lab.policy.choosing import open_policy
 
-    forget_edited_files()
     return open_policy(Path(path), trial, session, which)
 
 

@@ -23,8 +23,8 @@ _WRITING = ("set", "data_dir")
 _PICKING = (*_WRITING, "trial", "session", "which")
 MODES = {
     "dev": ("training", _WRITING),
-    **dict.fromkeys(("train", "search", "study"), ("training", (*_WRITING, "ray_address", "run_dir"))),
-    "resume": ("training", (*_WRITING, "ray_address")),
+    **dict.fromkeys(("train", "search", "study"), ("training", (*_WRITING, "ray_address", "run_dir", "edited_code"))),
+    "resume": ("training", (*_WRITING, "ray_address", "edited_code")),
     "check": ("checking", _WRITING),
     **dict.fromkeys(("enjoy", "record"), ("playing", (*_PICKING, "episodes", "format"))),
     "eval": ("playing", (*_PICKING, "episodes")),
@@ -147,6 +147,7 @@ def _parser() -> argparse.ArgumentParser:
     add("-s", "--set", action="append", metavar="PATH=VALUE", help="set a spec path or a ${variable}; repeatable")
     add("--data-dir", metavar="DIR", help="where run folders go (default: ./data)")
     add("--run-dir", metavar="DIR", help="use this folder (within any --data-dir), and resume it if it holds this run")
+    add("--edited-code", action="store_true", default=None, help="resume with your code as it is now, not as it was")
     add("--episodes", type=_positive, metavar="N", help="episodes to play in enjoy, eval and record")
     add("--trial", type=int, metavar="N", help="whose policy to use (default: the best trial)")
     add("--session", type=session, metavar="N", help="whose policy to use (default: the best); eval also takes all")

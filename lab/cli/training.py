@@ -14,7 +14,8 @@ from lab.train.console import logging_to_stderr
 
 def resume_mode(targets: list[str], arguments: Namespace) -> bool:
     overrides = parse_assignments(arguments.set or [])
-    return _conclude(resume_run(run_target(targets, "resume", arguments), overrides, ray_address=arguments.ray_address))
+    run, edited = run_target(targets, "resume", arguments), bool(arguments.edited_code)
+    return _conclude(resume_run(run, overrides, ray_address=arguments.ray_address, edited_code=edited))
 
 
 def _start(targets: list[str], arguments: Namespace) -> bool:
@@ -24,7 +25,9 @@ def _start(targets: list[str], arguments: Namespace) -> bool:
     if arguments.run_dir is not None and (len(specs) > 1 or not arguments.run_dir):
         raise SpecError("--run-dir: takes one folder, for one spec. Give a folder, and name one of spec_params.")
     for spec in specs:
-        path = start_run(spec, mode, arguments.data_dir, ray_address=arguments.ray_address, run_dir=arguments.run_dir)
+        path = start_run(
+            spec, mode, arguments.data_dir, None, arguments.ray_address, arguments.run_dir, bool(arguments.edited_code)
+        )
         if mode == "dev" and has_display():
             from lab.policy.playback import show_if_possible
 

@@ -12,6 +12,7 @@ from typing import Any
 from lab.algorithm.base import AlgorithmOptions
 from lab.core.errors import Interrupted, RunError, SpecError, blaming, describe
 from lab.core.secrecy import expanded
+from lab.core.snapshot import current
 from lab.experiment.pack import Pack
 from lab.experiment.progress import FreshReport, showing_progress
 from lab.experiment.trial import Trial, deliver, next_segment
@@ -25,7 +26,7 @@ from lab.store.files import given_folder, new_folder
 from lab.store.records import read_record, write_spec
 from lab.store.run_folder import RunFolder, read_run_record, trial_records, write_labels
 from lab.store.trial_record import Failure, is_settled
-from lab.store.user_code import keep_code
+from lab.store.user_code import keep_code, resumed_code, take_snapshot
 from lab.train.checkpointing import require_nothing_lost
 from lab.train.checks import check, check_for_cluster
 from lab.train.console import catching_signals, logging_to_stderr
@@ -46,6 +47,7 @@ def start_run(
     callback: Callback | None = None,
     ray_address: str | None = None,
     run_dir: str | os.PathLike[str] | None = None,
+    edited_code: bool = False,
 ) -> Path:
     """Everything that can be checked is checked before the folder is made. A `run_dir` that holds this run resumes."""
     if mode not in MODES:
@@ -55,12 +57,12 @@ def start_run(
     if run_dir and os.path.isfile(run_dir / "run.json"):  # noqa: PTH113 (never raises)
         if (held := read_run_record(run_dir)["mode"]) != mode:
             raise SpecError(f"{run_dir}: holds a run in {held} mode, not {mode}. Choose another --run-dir.")
-        return resume_run(run_dir, None, callback, ray_address, spec)
-    with logging_to_stderr(), ExitStack() as stack:
+        return resume_run(run_dir, None, callback, ray_address, spec, edited_code)
+    with logging_to_stderr(), take_snapshot(spec.to_dict()), ExitStack() as stack:
         fill, specs = _prepare(spec, mode, None, callback, ray_address, stack)
         entries = _demos_entry(specs) | ({"derived": spec.derived_paths} if mode in ("search", "study") else {})
         path = given_folder(run_dir) if run_dir else new_folder(Path(data_dir or "data").expanduser(), spec.name)
-        folder = RunFolder.create(spec, mode, path, specs, **entries)
+        folder = RunFolder.create(spec, mode, path, **entries)
         with folder.writing():
             return _carry_out(folder, fill)
 
@@ -71,9 +73,10 @@ def resume_run(
     callback: Callback | None = None,
     ray_address: str | None = None,
     wanted: Spec | None = None,
+    edited_code: bool = False,
 ) -> Path:
     folder = RunFolder(path)
-    with logging_to_stderr(), folder.writing(), ExitStack() as stack:
+    with logging_to_stderr(), folder.writing(), resumed_code(folder.path, edited_code) as code, ExitStack() as stack:
         (spec, changed), mode = resumed_spec(folder, overrides or {}, wanted), folder.record["mode"]
         relabelled = bool(changed) and all(path.startswith(LABELS) for path in changed)
         if relabelled:  # no training needs to go on for that
@@ -90,9 +93,10 @@ def resume_run(
         for trial, record in trial_records(folder.path).items() if mode != "study" else ():
             if not (mode == "search" and is_settled(record)):
                 require_nothing_lost(trial, record)
+        take_snapshot(spec.to_dict(), code)
         fill, specs = _prepare(spec, mode, folder, callback, ray_address, stack)
         folder.record |= _demos_entry(specs, folder.record)
-        keep_code(folder.path, specs, folder.record)
+        keep_code(folder.path, code, folder.record)
         if changed:
             write_spec(folder.path, spec.to_dict())
         return _carry_out(folder, fill)
@@ -150,7 +154,6 @@ def _prepare(
     from lab.search.placement import Placement, env_key, least_reservation, may_use_gpu
     from lab.search.ray_process import RayProcess, cluster_address, this_machine
     from lab.search.sampling import Sampler
-    from lab.search.shipping import Shipment
 
     if mode == "dev":
         raise SpecError("ray_address: a dev run stays on this machine. Remove it, or use train or search.")
@@ -179,15 +182,11 @@ def _prepare(
             Sampler(space, spec).check()
 
     def fill(folder: RunFolder, interrupt: threading.Event) -> str:
-        try:
-            with closing(ray or RayProcess(None)) as process:
-                code = Shipment.of(spec, with_files=bool(address))
-                dispatcher = Dispatcher(spec, folder, process, code, placement, interrupt, callback)
-                if cells:
-                    return Study(spec, cells, dispatcher).run()
-                return Search(spec, space, dispatcher).run() if space else dispatcher.train_spread(spec)
-        finally:
-            keep_code(folder.path, specs, folder.record, "while this run trained")  # each new worker reads them afresh
+        with closing(ray or RayProcess(None)) as process:
+            dispatcher = Dispatcher(spec, folder, process, current(), placement, interrupt, callback)
+            if cells:
+                return Study(spec, cells, dispatcher).run()
+            return Search(spec, space, dispatcher).run() if space else dispatcher.train_spread(spec)
 
     return fill, specs
 

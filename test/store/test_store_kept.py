@@ -217,9 +217,8 @@ def test_changed_code_is_named_recorded_and_kept(project, tmp_path, capsys):
     path, name = lab.run(spec, data_dir=tmp_path).path, f"{table.parent.name}/table.py"
     before = json.loads((path / "run.json").read_text())
     table.write_text("PRICE = 9\n")
-    with pytest.warns(UserWarning, match="table.py has changed since this policy trained"):
-        lab.load_policy(path)
-    assert set(lab.resume(path, LONGER).eval["return"]) == {5, 45}
+    assert lab.load_policy(path).make_env().unwrapped.pay(0) == 1
+    assert set(lab.resume(path, LONGER, edited_code=True).eval["return"]) == {5, 45}
     assert f"warning: {name} has changed since this run last trained" in capsys.readouterr().err
     after = json.loads((path / "run.json").read_text())
     (change,) = after["code_changes"]
@@ -234,5 +233,5 @@ def test_an_env_whose_spaces_have_changed_is_refused(project, tmp_path):
         file.write("    def __init__(self):\n        super().__init__()\n        self.action_space.n = 2\n")
     before = contents(path)
     with pytest.raises(lab.SpecError, match="no longer those that this run trained on"):
-        lab.resume(path, LONGER)
+        lab.resume(path, LONGER, edited_code=True)
     assert contents(path) == before
