@@ -88,7 +88,7 @@ class CodeFiles:
         """The small files that `source` names, from the working directory or from `folders`."""
         for folder, path in sources.data_named(source, [Path(self.folder), *folders]):
             key = path.relative_to(folder).as_posix() if path.is_relative_to(folder) else apart(path)
-            known = next((known for known, origin in self.origins.items() if origin == str(path)), None)
+            known = next((known for known, origin in self.origins.items() if origin == str(path)), "")
             if known or self.add(known := apart(path) if key in self.files else key, path):
                 self.relative += [known] * (folder == Path(self.folder) and known not in self.relative)
                 yield known

@@ -148,7 +148,7 @@ class Script:
         try:
             own = copyreg.dispatch_table.get(type(thing))
             make, arguments, state, items, pairs = (*(own(thing) if own else thing.__reduce_ex__(4)), *[None] * 3)[:5]
-            call = f"{self.value(make)}(*{self.value(tuple(arguments), name)})"
+            call = f"{self.value(make)}(*{self.value(tuple(arguments or ()), name)})"
         except (TypeError, ValueError, RuntimeError, pickle.PicklingError):
             raise Unstorable(f"{name} holds a {type(thing).__name__}, which is not plain data") from None
         rest = [f".append({self.value(item)})" for item in items or ()]
