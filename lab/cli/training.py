@@ -42,7 +42,7 @@ dev_mode = train_mode = search_mode = study_mode = _start
 
 def _conclude(path: Path) -> bool:
     from lab.report.run import load_run
-    from lab.report.table import results_table, show
+    from lab.report.tables import results_table, show
 
     run = load_run(path)
     show(results_table(run))

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from lab.agent import Agent
+from lab.compile.toolchain import kernels
 from lab.core.processes import end_child, how_it_ended, start_child, torch_threads
 from lab.core.row_values import RowsDiffer
 from lab.env.gym_copies import NOBODY
@@ -96,7 +97,8 @@ class Pack:
 
     def _record_plan(self) -> None:
         placed = {"visible_devices": os.environ.get("CUDA_VISIBLE_DEVICES")}
-        self.hear(list(self.specs), [Recorded(asdict(self.plan) | placed)])
+        build = kernels().build if self.plan.compiled and self.plan.device == "cpu" else None
+        self.hear(list(self.specs), [Recorded(asdict(self.plan) | placed | {"kernels": build})])
 
     @torch_threads(1)
     def _shared_model(self, folder: Path) -> SharedModel | None:
