@@ -3,12 +3,12 @@
 import operator
 import pickle
 import threading
-from types import SimpleNamespace
 
 import pytest
 from resume_kit import results, small_spec
 
 import lab
+from lab.core.snapshot import Snapshot
 from lab.experiment.remote_job import RemoteJob
 from lab.experiment.trial import Trial, deliver, next_segment
 from lab.search.placement import Reservation
@@ -24,7 +24,7 @@ def train(tmp_path, monkeypatch, caplog):
     """Trains one segment in a mirror, as on a cluster. `answer` gives each reply, from the trial."""
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # a job sets these two for its process
     caplog.set_level("DEBUG", "lab")
-    code = SimpleNamespace(install=lambda specs, scratch: specs)
+    code = Snapshot()
 
     def train(answer):
         trial = Trial(tmp_path / "run", 0, spec_from_dict(small_spec(changes=CHANGES)), threading.Event())
