@@ -63,7 +63,8 @@ def _built(folder: Path, compiler: str, target: str) -> Kernels:
     except OSError as error:
         raise NoKernels(f"the kernels cannot be kept in {folder} (XDG_CACHE_HOME can move it): {error}") from None
     library.run.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int)
-    library.run.build = f"{' '.join(command)} ({version.decode(errors='replace').splitlines()[0]})"  # type: ignore[attr-defined]
+    release = version.decode(errors="replace").partition("\n")[0]
+    library.run.build = f"{' '.join(command)} ({release})"  # type: ignore[attr-defined]
     return library.run
 
 

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from lab.core.processes import end_child, process_context, start_child
-from lab.env.components import ShippedComponents
+from lab.core.snapshot import run_imports
 from lab.env.generators import GlobalDraws
 from lab.env.pool import NOBODY, EnvSetup, Fault, Marker, Pool, Step
 
@@ -30,7 +30,7 @@ class Helpers:
         self.slots = itertools.count()
         for _ in range(count):
             busy = process_context().RawValue("i", NOBODY)
-            child = start_child(_serve, busy, ShippedComponents(imports))
+            child = start_child(_serve, busy, imports)
             self.members.append((*child, busy))
 
     def draws(self) -> tuple[str, ...]:
@@ -119,11 +119,11 @@ def _send(pipe: Connection, message: Any) -> None:
     pipe.send_bytes(pickle.dumps(message))
 
 
-def _serve(pipe: Connection, busy: Any, components: ShippedComponents) -> None:
+def _serve(pipe: Connection, busy: Any, imports: Sequence[str]) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _carry_on)
     torch.set_num_threads(1)
-    components.install()
+    run_imports(imports)
     held: dict[int, Pool] = {}
     draws = GlobalDraws()
     with contextlib.suppress(EOFError, OSError):

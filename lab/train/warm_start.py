@@ -67,7 +67,7 @@ def _load(agent: Agent, row: int, saved: SavedPolicy) -> list[str]:
     for index, net in enumerate(agent.nets.built):
         offered = saved.weights["nets"][index] if index < len(saved.weights["nets"]) else []
         if not (misfit := _misfit(offered, weights["nets"][index])):
-            weights["nets"][index] = offered
+            weights["nets"][index], weights["modules"][index] = offered, saved.weights["modules"][index]
         elif net is agent.algorithm.actor:
             raise SpecError(
                 f"the actor in {saved.source} ({_trained(saved.spec)}) does not fit this one: {misfit}. "

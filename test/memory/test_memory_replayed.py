@@ -94,6 +94,8 @@ def test_a_users_memory_from_a_released_checkpoint_is_not_scaled_twice():
     stored = copy.deepcopy(group.state_dict())
     stored["agent"]["actor"]["frames"] = {"__array__": torch.zeros(2, 1, 1, 1)}
     stored["agent"]["algorithm"]["metrics"] = {"totals": {}}
+    moments = stored["agent"]["rewards"]["moments"]
+    moments |= {name: {"__array__": moments[name]} for name in ("mean", "variance")} | {"count": 30}
     stored |= {"sessions": [], "changed": [], "envs": {"copies": []}}
     state = upgrade_checkpoint({"format_version": 1, "group": stored}, group.spec, group.spaces)
     group.agent.load_state_dict(state["group"]["agent"])
