@@ -53,6 +53,7 @@ class ActorCritic(Stochastic, OnPolicy):
     NetOptions = SharedBodyOptions
     action_kinds = (*OnPolicy.action_kinds, "Dict or Tuple")
     traceable = carries_state = trains_rows_apart = True
+    unsaved = ("nets",)
     options: ActorCriticOptions
 
     def __init__(self, options: ActorCriticOptions, setup: Setup) -> None:

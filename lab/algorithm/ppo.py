@@ -63,7 +63,7 @@ class PPO(Stochastic, OnPolicy):
     action_kinds = (*OnPolicy.action_kinds, "Dict or Tuple")
     memory_kinds = ("rollout",)
     traceable = carries_state = reads_behaviour = True
-    unsaved = ("near",)
+    unsaved = ("near", "nets")
     options: PPOOptions  # type: ignore[assignment]
 
     def __init__(self, options: PPOOptions, setup: Setup) -> None:

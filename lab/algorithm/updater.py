@@ -90,6 +90,8 @@ class MetricLog(Stateful):
 
 
 class Updater(Stateful):
+    stored = "metrics uncompiled"
+
     def __init__(self, random: Streams, noise: Noise) -> None:
         self.random, self.noise, self.metrics = random, noise, MetricLog(len(random), random.device)
         self.logged: Metrics = {}

@@ -24,7 +24,7 @@ class PolicyFiles:
 
     def content(self, session: int, policy: dict[str, Any]) -> dict[str, Any]:
         """A policy is made to be shared, so its spec has no secrets."""
-        own = policy | {"wrappers": capture(policy["wrappers"]), "code": for_policy(current())}
+        own = {"code": for_policy(current())} | policy | {"wrappers": capture(policy["wrappers"])}
         return {"spec": masked(self.spec), "spaces": self.spaces.to_dict(), "session": session, **own}
 
     def save(self, session: int, policies: dict[str, dict[str, Any]]) -> None:

@@ -10,6 +10,7 @@ import torch
 from pydash import get, pick
 
 from lab.agent import CPU, Agent
+from lab.core import snapshot
 from lab.core.rows import Part, regrouped
 from lab.core.state import State, Stateful, capture, copied
 from lab.env.batch import EnvBatch
@@ -24,6 +25,7 @@ from lab.spec.packing import at_frame
 from lab.spec.spec import Spec
 from lab.store.logs import Report
 from lab.store.trial_record import Failure, SessionState, Status
+from lab.store.user_code import for_policy
 from lab.train.evaluation import CUT, GOAL_EPISODES, USUAL_EPISODES, evaluate, training_misleads
 from lab.train.events import Event, Note, Standing
 from lab.train.opponents import Opponents
@@ -230,7 +232,12 @@ class SessionGroup(Stateful):
             fresh = self._fresh._replace(state=self._fresh.state["agent"]["algorithm"])
             learned = regrouped([Part(learned, slice(row, row + 1), len(self.sessions))], fresh, strict=False)
         acting["attributes"] = copied(learned)
-        return {"frame": self.frame, "return": None, **self.agent.weights(row), **acting}
+        return {"frame": self.frame, "return": None, "code": self._code, **self.agent.weights(row), **acting}
+
+    @cached_property
+    def _code(self) -> State:
+        """A policy keeps the code that it was scored with, even if the run goes on with edited code."""
+        return for_policy(snapshot.current())
 
     def verify(self) -> None:
         """Raises Stale if a compiled program has come to differ from its code."""

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from resume_kit import small_spec
 from synthetic_runs import edit
 
 import lab
@@ -61,3 +62,20 @@ def test_an_env_in_a_package_is_found_beside_the_spec_and_in_a_copied_run(tmp_pa
     first = trained(tmp_path, mine / "spec.json")
     shutil.rmtree(mine)
     assert trained(tmp_path, first.path / "spec.json").train["return"].equals(first.train["return"])
+
+
+def test_a_best_policy_from_before_an_edit_keeps_the_code_that_it_was_scored_with(tmp_path):
+    source = (
+        "import gymnasium as gym\n"
+        "class Pay(gym.Env):\n"
+        "    observation_space = action_space = gym.spaces.Discrete(2)\n"
+        "    def reset(self, *, seed=None, options=None): return 0, {}\n"
+        "    def step(self, action): return 0, 1.0, True, False, {}\n"
+    )
+    (file := tmp_path / "pay.py").write_text(source)
+    changes = {"meta.imports": [str(file)], "meta.cores": 1, "meta.max_session": 1}
+    run = lab.run(small_spec("DQN", "pay:Pay", changes), data_dir=tmp_path)
+    file.write_text(source.replace("1.0", "-9.0"))
+    lab.resume(run.path, {"env.max_frame": 260}, edited_code=True)
+    envs = [lab.load_policy(run.path, which=which).make_env() for which in ("best", "last")]
+    assert [env.reset() and env.step(0)[1] for env in envs] == [1, -9]

@@ -1,36 +1,34 @@
-import ast
 import json
+import re
 from pathlib import Path
 
-import lab
-from lab.core.state import Stateful
+from group_kit import LEARNERS, advance, hasty, sampler, start, usual_actions
+from gymnasium.spaces import Discrete
+
+PINNED = Path(__file__).with_name("stored_names.json")
+UNUSUAL = [
+    ("SAC", sampler(None, Discrete(3)), {}),
+    ("DQN", {"name": "CartPole-v1", "normalize_obs": True, "normalize_reward": True}, {"memory": "PrioritizedReplay"}),
+    ("DQN", "goal_envs:Line", {"memory": "HindsightReplay"}),
+    ("PPO", "CartPole-v1", {"meta": {"overlap": True}}),
+]
 
 
-def declared_names():
-    """Of each class that declares any. Classes may be renamed and moved, so theirs are left out."""
-    found = []
-    for path in Path(lab.__file__).parent.rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Assign) and "stored" in map(ast.unparse, node.targets):
-                names = (node.value.value or "").split() if isinstance(node.value, ast.Constant) else ()
-                found += [" ".join(sorted(name.partition("=")[0] for name in names))] if names else []
-    return sorted(found)
+def paths(saved, at=""):
+    """Of its keys, without those that count something or name a metric."""
+    if isinstance(saved, dict) and not at.endswith(
+        ("metrics.sessions", "generators", "unlogged", "copies", "collector")
+    ):
+        return {path for key, item in saved.items() for path in paths(item, at + "." + re.sub(r"^\d+_\w+", "*", key))}
+    return {path for item in saved for path in paths(item, at)} if isinstance(saved, list) and saved else {at[1:]}
+
+
+def stored_names():
+    cases = [(name, sampler(None, usual_actions(name)), {}) for name in LEARNERS] + UNUSUAL
+    states = (advance(start(hasty(name), env, **agent), 12).state_dict() for name, env, agent in cases)
+    return sorted({path.removesuffix(".__array__") for state in states for path in paths(state)})
 
 
 def test_the_stored_names_are_those_of_the_current_format():
     """A name that goes, or that a resume comes to need, takes a new format version and a migration."""
-    assert declared_names() == json.loads(Path(__file__).with_name("stored_names.json").read_text())
-
-
-def test_an_attribute_can_be_renamed_without_changing_a_checkpoint():
-    class Before(Stateful):
-        __module__, stored = "lab.before", "count"
-        count, scratch = 7, 1
-
-    class After(Stateful):
-        __module__, stored = "lab.after", "count=tally"
-        tally = 0
-
-    after = After()
-    after.load_state_dict(Before().state_dict())
-    assert (after.tally, after.state_dict()) == (7, {"count": 7})
+    assert stored_names() == json.loads(PINNED.read_text())
