@@ -16,11 +16,11 @@ from lab.algorithm.updater import Updater
 from lab.compile.compiler import Compiler
 from lab.core.errors import RunError, SpecError
 from lab.core.row_values import RowNumber, RowsDiffer
+from lab.core.rows import without_rows
 from lab.core.secrecy import expanded
 from lab.core.state import State, Stateful, copied, fill, state_of
 from lab.env.make import make_env
 from lab.memory.base import Memory, Transition
-from lab.memory.replay import Replay
 from lab.memory.rewards import RewardShaper
 from lab.net.actor import Actor
 from lab.net.factory import NetFactory, is_dueling
@@ -82,9 +82,10 @@ class Agent(Stateful):
         self.columns: Columns = {}
         """The algorithm's own, of the step that it has just chosen."""
         self._require_fitting_nets()
-        if isinstance(memory := self.algorithm.memory, Replay) and memory.length:
-            self.observer.replayed_steps = (memory.options.burn_in, memory.options.bptt_steps)
+        self.observer.replayed_steps = self.algorithm.memory.replayed_steps if self.algorithm.memory else None
         self.actor = self.new_actor(shape[1])
+        if len(seeds) > 1 and spec.memory and spec.memory.cls.kind == "episodes":
+            setup.without_rows.update(without_rows(self.algorithm, Agent(self.spec, spaces, seeds[:1]).algorithm))
 
     def new_actor(self, envs: int) -> Actor:
         return Actor(self.algorithm.actor, self.algorithm.setup.sessions, envs, self.device)
@@ -113,7 +114,7 @@ class Agent(Stateful):
 
     def _with_columns(self, outputs: Tensor, action: Tensor) -> dict[str, Tensor]:
         columns = self.algorithm.step_columns(outputs, action)
-        for name in columns.keys() & {"frame", "final", "absent", "outputs", *Transition._fields}:
+        for name in columns.keys() & {"outputs", *Transition._fields, *(self.algorithm.memory or Memory).own_columns}:
             raise ValueError(f"step_columns returned {name!r}, which is a column of the lab's own. Use another name.")
         return columns | {"action": action} | ({"outputs": outputs} if self.notes_behaviour else {})
 
@@ -206,7 +207,7 @@ class Agent(Stateful):
         observer = self.observer
         normalizer = {name: getattr(observer, name)[row].flatten().to(CPU, copy=True) for name in ("mean", "std")}
         count = int(observer.moments.count[row]) if observer.moments else 0
-        modules = [[model.attributes(net.stack.built) for model in net.models(row)] for net in self.nets.built]
+        modules = [[model.attributes(net.stack.usual) for model in net.models(row)] for net in self.nets.built]
         return {"nets": nets, "modules": copied(modules), "normalizer": normalizer | {"count": count}}
 
     def load_weights(self, row: int, weights: dict[str, Any]) -> None:
@@ -214,7 +215,7 @@ class Agent(Stateful):
         for net, *saved in zip(self.nets.built, weights["nets"], weights["modules"], strict=True):
             for model, state, attributes in zip(net.models(row), *saved, strict=True):
                 model.load_state_dict(state)
-                model.load_attributes(attributes)
+                model.load_attributes(attributes, net.stack.usual)
             for target in net.targets:
                 target.follow(net, 1.0)
             if net.stepper:  # Lookahead would pull back towards the weights that were replaced
@@ -233,7 +234,8 @@ class Agent(Stateful):
         if any(net.state_size for net in built) and not self.algorithm.carries_state:
             raise SpecError(
                 f"agent.net.seq_len: {spec.algorithm.name} cannot carry recurrent state through an episode. "
-                "Set seq_len to read a window of observations, or use PPO, A2C, or the lab's own replay."
+                "Set seq_len to read a window of observations, or use PPO, A2C, or a memory that replays sequences, "
+                "as Replay does. For that, a net of your own sets recurrent = True."
             )
         heads = [head for net in built for head in net.models(0)[0].heads.values()]
         if spec.net and is_dueling(spec.net) and not any(head.dueling for head in heads):

@@ -117,7 +117,7 @@ class Algorithm(Stateful):
 
     def optimize_each(self, update: Update, batch_of: Callable[..., Any], data: Any, picks: Tensor) -> None:
         """`optimize(update, batch_of(data, pick))` for each pick along the first axis."""
-        if not self.setup.updater.compiler or type(self).optimize is not Algorithm.optimize:
+        if not self.setup.updater.compiles or type(self).optimize is not Algorithm.optimize:
             for pick in picks:
                 self.optimize(update, batch_of(data, pick))
             return

@@ -10,7 +10,6 @@ from lab.algorithm.updater import Metrics
 from lab.core.errors import SpecError
 from lab.core.options import Count, Fraction, Options, PerRow, PositiveCount, idle_if
 from lab.memory.base import MemoryKind, Sample, Transition
-from lab.memory.replay import Replay
 from lab.memory.wrappers import WithDemos
 from lab.net.options import NetOptions, RegressionOptions, TargetOptions
 from lab.ops.schedules import crossed
@@ -62,12 +61,16 @@ class OffPolicy(Algorithm):
 
     @property
     def carries_state(self) -> bool:  # type: ignore[override]
-        return isinstance(self.memory, Replay)
+        return self.memory.replayed_steps is not None
 
     def idle_settings(self) -> dict[str, str]:
         paths = ("agent.memory.burn_in", "agent.memory.bptt_steps")
         return (
-            idle_if(self.carries_state and not self.memory.setup.recurrent, "no net carries recurrent state", *paths)
+            idle_if(
+                "burn_in" in dict(self.memory.options) and not self.carries_state,
+                "no net carries recurrent state",
+                *paths,
+            )
             | idle_if(not self.setup.demos, "agent.demos is not set", "agent.algorithm.demo_share")
             | idle_if(self.is_offline(self.options), "no env is stepped in offline learning", *_ONLINE_PATHS)
         )

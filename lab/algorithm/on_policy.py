@@ -75,10 +75,10 @@ class OnPolicy(Algorithm):
         rows = slice(None) if row is None else slice(row, row + 1)
         with ExitStack() as stack:
             if row is not None and self.trains_rows_apart:
-                stack.enter_context(narrowed(self, rows, setup.sessions))
+                stack.enter_context(narrowed(self, rows, setup.sessions, setup.without_rows))
                 self.setup = replace(setup, seeds=setup.seeds[rows])
             elif row is not None:
-                stack.enter_context(others_put_back(self, rows, setup.sessions))
+                stack.enter_context(others_put_back(self, rows, setup.sessions, setup.without_rows))
                 rollout = mapped(rollout, Tensor, lambda values: values.repeat_interleave(setup.sessions, 0))
             seeds = [derive_seed(seed, Purpose.LEARNER, self.frame) for seed in self.setup.seeds]
             self.random = Streams(seeds, setup.device)

@@ -1,7 +1,7 @@
 """What every algorithm is built from."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, cast
 
 import torch
@@ -13,11 +13,10 @@ from lab.core.registry import Choice
 from lab.core.row_values import Column, RowNumber, column
 from lab.memory.base import Memory, MemorySetup
 from lab.memory.demos import Demonstrations
-from lab.memory.replay import Replay, ReplayOptions
+from lab.memory.replay import ReplayOptions
 from lab.memory.rewards import RewardShaper
 from lab.memory.wrappers import WithDemos, WithScaledRewards
 from lab.net.factory import NetFactory
-from lab.net.recurrent import RecurrentNet
 from lab.spaces.spaces import Spaces
 
 
@@ -46,6 +45,8 @@ class Setup:
     """All that are among its options."""
     make_env: Any
     demos: str | None
+    without_rows: set[tuple[type, str]] = field(default_factory=set)
+    """The tensors that a round of one session has to leave whole, by their holder's class and their name."""
 
     stored = ""
 
@@ -68,34 +69,36 @@ class Setup:
             return cast(Memory, None)
         nets, rewards, cls = self.nets, self.rewards, self.memory.cls
         bodies = filter(None, (nets.net, nets.critic_net))
-        recurrent = any(issubclass(body.cls, RecurrentNet) and not body.get("seq_len") for body in bodies)
+        recurrent = any(getattr(body.cls, "recurrent", False) and not body.get("seq_len") for body in bodies)
         sizes = self.sessions, self.envs, self.spaces, nets.observer.history
         timing = discount_of(algorithm.options), algorithm.horizon, self.max_frame
         setup = MemorySetup(*sizes, *timing, self.device, rewards.scale, recurrent, rewards.fixed, self.make_env)
-        memory: Any = self._with_demos(algorithm, setup) if self.demos else cls(self.memory.options, setup)
+        options, demos = self.memory.options, None
+        if self.demos and cls.kind == "replay":  # the checks refuse any other, and say which algorithms take them
+            options, demos = self._shared_with_demos(algorithm, setup)
+        memory = cls(options, setup)
         rewards.deferred = bool(rewards.scale) and (cls.scales_rewards or cls.kind == "replay")
-        return cast(
-            Memory, WithScaledRewards(memory, rewards) if rewards.deferred and not cls.scales_rewards else memory
-        )
+        if rewards.deferred and not cls.scales_rewards:
+            memory = WithScaledRewards(memory, rewards)
+        return cast(Memory, WithDemos(memory, demos) if demos else memory)
 
-    def _with_demos(self, algorithm: Any, setup: MemorySetup) -> Any:
-        """They take their share of its batches."""
+    def _shared_with_demos(self, algorithm: Any, setup: MemorySetup) -> tuple[Options, Demonstrations]:
+        """They take their share of its batches. Returns the memory's options for the rest."""
         assert self.memory and self.demos
         cls, options, offline = self.memory.cls, self.memory.options, algorithm.is_offline(algorithm.options)
-        if cls.kind != "replay":  # the checks refuse this, and say which algorithms take them
-            return cls(options, setup)
-        if not isinstance(options, ReplayOptions) or (offline and cls is not Replay):
-            others = "" if offline else ", PrioritizedReplay or HindsightReplay"
+        unused = offline and (cls.relabels or cls.update_priorities is not Memory.update_priorities)
+        if not (size := self.memory.get("batch_size")) or unused:
+            cause = "offline learning draws evenly from them" if unused else "it has no option batch_size to share"
             raise SpecError(
-                f"agent.memory.name: {cls.__name__} does not go with these agent.demos. Use Replay{others}."
+                f"agent.memory.name: {cls.__name__} does not go with agent.demos, since {cause}. Use Replay."
             )
-        size = options.batch_size
         count = size if offline else round(size * getattr(algorithm.options, "demo_share", 0.5))
         if not (offline or 0 < count < size):
             raise SpecError(
                 f"agent.algorithm.demo_share: gives {count} of a batch of {size} to agent.demos. Give each side some, "
                 "set it to 1 to learn offline, or remove agent.demos."
             )
-        theirs, ours = (options.model_copy(update={"batch_size": n or size}) for n in (count, size - count))
-        demos = Demonstrations(self.demos, theirs, setup, getattr(algorithm, "reads_rewards", True))
-        return WithDemos(cls(ours, setup), demos)
+        shared = {key: value for key, value in options if key in ReplayOptions.model_fields} | {"batch_size": count}
+        rewarded = getattr(algorithm, "reads_rewards", True)
+        demos = Demonstrations(self.demos, ReplayOptions.model_construct(**shared), setup, rewarded)
+        return options.model_copy(update={"batch_size": size - count or size}), demos

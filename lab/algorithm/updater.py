@@ -102,12 +102,15 @@ class Updater(Stateful):
         self.uncompiled: list[str] = []
         """The methods that have turned out not to be traceable."""
 
+    @property
+    def compiles(self) -> bool:
+        """A round of whole episodes never does. It has random numbers of its own, and another length each time."""
+        return self.compiler is not None and self.compiler.random is self.random
+
     def compiled(self, method: Update, *arguments: Any) -> Metrics:
         """Calls a method that maps tensors to a dict of them, through a compiled program if that is on."""
         compiler = self.compiler
-        # A round of whole episodes has random numbers of its own, and another length each time.
-        with self.noise.on(self.random, loud=False):
-            return compiler(method, *arguments) if compiler and compiler.random is self.random else method(*arguments)
+        return compiler(method, *arguments) if compiler and self.compiles else method(*arguments)
 
     def run(self, update: Update, *arguments: Any) -> Metrics:
         return self.compiled(self._logging, update, *arguments)

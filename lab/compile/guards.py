@@ -197,7 +197,7 @@ class Guards:
 
     def __init__(self, watch: Watch) -> None:
         self.watch, reads = watch, watch.reads()
-        self.summaries = {read.label: _summary(read.value) for read in reads.values()}
+        self.summaries = [(read.label, _summary(read.value)) for read in reads.values()]
         self.kept = reads  # so that no other object takes the id of one of these
         self._prepare(reads)
 
@@ -232,9 +232,14 @@ class Guards:
         except LookupError:
             pass
         reads = self.watch.reads()
-        now = {read.label: _summary(read.value) for read in reads.values()}
-        for label in self.summaries | now:
-            if self.summaries.get(label) != now.get(label):
+        now = [(read.label, _summary(read.value)) for read in reads.values()]
+        for label, _ in (*now, *self.summaries) if now != self.summaries else ():
+            if _of(label, now) != _of(label, self.summaries):
                 return label
         self._prepare(reads)
         return None
+
+
+def _of(label: str, summaries: list[tuple[str, Any]]) -> list[Any]:
+    """Two modules of one class give the same labels."""
+    return [summary for other, summary in summaries if other == label]

@@ -3,7 +3,7 @@
 Tensors and arrays lead with the session axis, as may a list. Numbers and text are common to all rows.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -26,6 +26,7 @@ from lab.core.state import (
     is_closed,
     restore,
     saved_attributes,
+    tensors_in,
 )
 
 
@@ -109,16 +110,31 @@ def row_attributes(owner: Any, sessions: int, seen: set[int]) -> Iterator[tuple[
         yield from [part] if isinstance(part, tuple) else row_attributes(part, sessions, seen)
 
 
+def without_rows(root: Stateful, single: Stateful) -> set[tuple[type, str]]:
+    """The class and name of each tensor that has the same shape in `single`, which is its like with one session."""
+
+    def shapes(side: Stateful) -> set[tuple[type, str, str]]:
+        held = [(owner, name, getattr(owner, name)) for owner, name in row_attributes(side, 1, set())]
+        found = [(owner, name, tensors_in(capture(value))) for owner, name, value in held if _has_rows(value, 1)]
+        return {(type(owner), name, repr([x.shape for x in tensors])) for owner, name, tensors in found}
+
+    return {entry[:2] for entry in shapes(root) & shapes(single)}
+
+
+def _places(root: Stateful, sessions: int, common: Container[tuple[type, str]]) -> list[tuple[object, str]]:
+    return [(owner, name) for owner, name in row_attributes(root, sessions, set()) if (type(owner), name) not in common]
+
+
 @contextmanager
-def narrowed(root: Stateful, rows: slice, sessions: int) -> Iterator[None]:
+def narrowed(root: Stateful, rows: slice, sessions: int, common: Container[tuple[type, str]]) -> Iterator[None]:
     """Inside, `root` has only these sessions. Its attributes are views, so what changes there changes in the whole."""
-    wholes = {(id(owner), name): (owner, getattr(owner, name)) for owner, name in row_attributes(root, sessions, set())}
+    wholes = {(id(owner), name): (owner, getattr(owner, name)) for owner, name in _places(root, sessions, common)}
     parts = {place: _view(whole, rows, sessions) for place, (_, whole) in wholes.items()}
     for place, (owner, _) in wholes.items():
         object.__setattr__(owner, place[1], parts[place])
     try:
         yield
-        for owner, name in row_attributes(root, 1, set()):
+        for owner, name in _places(root, 1, common):
             part, now = parts.get((id(owner), name)), getattr(owner, name)
             if now is not part and (len(now) == 1 if part is None else not _filled(part, now)):
                 raise ValueError(
@@ -131,14 +147,14 @@ def narrowed(root: Stateful, rows: slice, sessions: int) -> Iterator[None]:
 
 
 @contextmanager
-def others_put_back(root: Stateful, rows: slice, sessions: int) -> Iterator[None]:
+def others_put_back(root: Stateful, rows: slice, sessions: int, common: Container[tuple[type, str]]) -> Iterator[None]:
     """Inside, `root` has all its sessions. Afterwards, all but these are as they were."""
 
     def others() -> list[list[Any]]:
         spans = [span for span in (slice(0, rows.start), slice(rows.stop, sessions)) if span.start < span.stop]
         return [[_view(getattr(*place), span, sessions) for span in spans] for place in places]
 
-    places = list(row_attributes(root, sessions, set()))
+    places = _places(root, sessions, common)
     kept = copied(capture(others()))
     yield
     restore(others(), kept)

@@ -1,5 +1,6 @@
 """Captures and restores everything that changes during training, as values that `torch.load` reads safely."""
 
+import copy
 import datetime
 import io
 import logging
@@ -7,12 +8,13 @@ import random
 import re
 import threading
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from decimal import Decimal
 from enum import Enum
 from fractions import Fraction
 from functools import cache, partial
+from operator import attrgetter
 from pathlib import PurePath
 from types import BuiltinMethodType, CellType, FunctionType, MethodType, MethodWrapperType, ModuleType
 from typing import Any, ClassVar
@@ -31,17 +33,18 @@ ARRAY, CLASS, REBUILT = "__array__", "__class__", "<not saved>"
 """A saved array is {ARRAY: tensor}, and another type {CLASS: name, "value": contents}. REBUILT holds a place."""
 
 SCALARS = (bool, int, float, str, type(None))
-SETTINGS = (Options, type, ModuleType, PurePath, re.Pattern, range, slice, np.dtype, torch.dtype, torch.device)
+SETTINGS = (Options, type, ModuleType, PurePath, re.Pattern, np.dtype, torch.dtype, torch.device)
 SETTINGS += (logging.Logger, io.IOBase, type(threading.Lock()), type(threading.RLock()))  # type: ignore[assignment]
 """These hold nothing that training changes, so a resume builds them again."""
 _AS_TEXT: dict[type, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
+    **{kind: (attrgetter("start", "stop", "step"), lambda x, kind=kind: kind(*x)) for kind in (range, slice)},  # type: ignore[misc]
     bytes: (bytes.hex, bytes.fromhex),
     datetime.timedelta: (lambda x: (x.days, x.seconds, x.microseconds), lambda x: datetime.timedelta(*x)),
     **{kind: (str, kind) for kind in (complex, Decimal, Fraction)},
     **{kind: (str, kind.fromisoformat) for kind in (datetime.date, datetime.time)},
     datetime.datetime: (lambda x: (str(x), x.fold, getattr(x.tzinfo, "key", None)), lambda x: _datetime(*x)),
 }
-_holders: ContextVar[tuple[int, ...]] = ContextVar("holders", default=())
+_holders: ContextVar[frozenset[int]] = ContextVar("holders", default=frozenset())
 
 
 class Unsavable(SpecError):
@@ -70,7 +73,9 @@ class Stateful:
     """The tensors and arrays that do not lead with the session axis."""
 
     def state_dict(self) -> State:
-        return state_of(self, self.saved_attributes())
+        built, state = vars(self).get("_built", {}), state_of(self, self.saved_attributes())
+        state = {name: value for name, value in state.items() if name not in built or not equal(built[name], value)}
+        return state | ({"not_by_row": common} if (common := declared(type(self), "not_by_row")) else {})
 
     def load_state_dict(self, state: State) -> None:
         fill(self, vars(self).get("_built", {}) | state)
@@ -82,13 +87,6 @@ class Stateful:
         """Call it once built. A number that never changes is then not saved, so that it follows a changed spec."""
         _class.cache_clear()  # a notebook may have defined its classes anew
         self._built = {name: value for name, value in self.saved_attributes().items() if type(value) in SCALARS}
-
-
-def state_of(owner: Any, held: dict[str, Any]) -> State:
-    """These attributes of it, as they are saved. A number that is as `note_settings` found it is left out."""
-    built, state = vars(owner).get("_built", {}), _captured(owner, held)
-    state = {name: value for name, value in state.items() if name not in built or not equal(built[name], value)}
-    return state | ({"not_by_row": common} if (common := declared(type(owner), "not_by_row")) else {})
 
 
 def _declared(cls: type, kind: str) -> tuple[str, ...]:
@@ -163,7 +161,7 @@ def capture(value: Any) -> Any:
     if kind in SCALARS:
         return value
     if isinstance(value, Tensor):
-        return value.detach()
+        return REBUILT if id(value) in _holders.get() else value.detach()
     if kind in (list, tuple):
         return kind(map(capture, value))
     if kind is dict and all(type(key) in SCALARS for key in value):
@@ -182,7 +180,7 @@ def capture(value: Any) -> Any:
 
 def _contents(value: Any) -> Any:
     if type(value) in _AS_TEXT:
-        return _AS_TEXT[type(value)][0](value)
+        return capture(_AS_TEXT[type(value)][0](value))
     if isinstance(value, Enum):
         return capture(value.value)
     if isinstance(value, np.ndarray | np.generic):
@@ -193,12 +191,12 @@ def _contents(value: Any) -> Any:
         return capture(list(value)), getattr(value, "maxlen", None)
     if isinstance(value, int | float | str):
         return str.__str__(value) if isinstance(value, str) else value + 0
-    return _captured(value, saved_attributes(value)) or REBUILT
+    return state_of(value, saved_attributes(value)) or REBUILT
 
 
-def _captured(owner: Any, held: dict[str, Any]) -> State:
-    """A reference back to whatever holds `owner` is left out."""
-    state, outer = {}, _holders.set((*_holders.get(), id(owner)))
+def state_of(owner: Any, held: dict[str, Any], elsewhere: Iterable[int] = ()) -> State:
+    """These attributes of it, as they are saved. It leaves out whatever holds `owner`, or has an id in `elsewhere`."""
+    state, outer = {}, _holders.set(_holders.get().union(elsewhere, [id(owner)]))
     try:
         for name, value in held.items():
             if (saved := capture(value)) is not REBUILT:
@@ -262,7 +260,7 @@ def _outline(thing: Any) -> Any:
 
 def _rebuilt(current: Any, kind: Any, contents: Any) -> Any:
     if kind in _AS_TEXT:
-        return _AS_TEXT[kind][1](contents)
+        return _AS_TEXT[kind][1](restore(None, contents))
     if issubclass(kind, np.ndarray | np.generic):
         array = np.array(restore(None, contents[1]), contents[0])
         return array if issubclass(kind, np.ndarray) else array[()]
@@ -273,7 +271,7 @@ def _rebuilt(current: Any, kind: Any, contents: Any) -> Any:
     if issubclass(kind, list | tuple | set | frozenset | deque):
         saved, limit = contents
         known = current if isinstance(current, list | tuple) and len(current) == len(saved) else [None] * len(saved)
-        items = list(map(restore, known, saved))
+        items = _restored(known, saved)
         if type(current) is kind and isinstance(current, list | set | deque):
             current.clear()
             (current.update if isinstance(current, set) else current.extend)(items)
@@ -288,18 +286,29 @@ def _rebuilt(current: Any, kind: Any, contents: Any) -> Any:
 
 def _refilled(current: dict[Any, Any], pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
     fresh = current.default_factory if isinstance(current, defaultdict) and current.default_factory else lambda: None
-    known = dict(current)
+    keys = [restore(None, key) for key, _ in pairs]
+    items = _restored([current[key] if key in current else fresh() for key in keys], [item for _, item in pairs])
     current.clear()
-    for key, item in ((restore(None, key), item) for key, item in pairs):
-        current[key] = restore(known[key] if key in known else fresh(), item)
+    for key, item in zip(keys, items, strict=True):
+        current[key] = item
     return current
+
+
+def _restored(currents: Iterable[Any], saved: Iterable[Any]) -> list[Any]:
+    """Places that began with one object, and have come to differ, each get their own."""
+    first: dict[int, Any] = {}
+    items = []
+    for current, value in zip(currents, saved, strict=True):
+        earlier = value if type(current) in SCALARS else first.setdefault(id(current), value)
+        items.append(restore(current if earlier is value or equal(earlier, value) else copy.deepcopy(current), value))
+    return items
 
 
 def fill(thing: Any, state: State) -> Any:
     """Restores some attributes."""
     held, left_out = attributes(thing) or {}, ("not_by_row", *declared(type(thing), "unsaved"))
-    for name, saved in state.items():
-        value = REBUILT if name in left_out else restore(held.get(name), saved)
+    names = [name for name in state if name not in left_out]
+    for name, value in zip(names, _restored(map(held.get, names), map(state.get, names)), strict=True):
         if value is not REBUILT and value is not held.get(name, held):
             object.__setattr__(thing, name, value)
     return thing
@@ -331,7 +340,7 @@ def _subclasses(cls: Any) -> Iterator[type]:
 def equal(a: Any, b: Any) -> bool:
     """Of two captured values."""
     if isinstance(a, Tensor) and isinstance(b, Tensor):
-        return a.shape == b.shape and bool(((a == b.to(a.device)) | a.isnan()).all())
+        return a.shape == b.shape and bool(((a == (b := b.to(a.device))) | (a.isnan() & b.isnan())).all())
     if isinstance(a, dict) and isinstance(b, dict):
         return a.keys() == b.keys() and all(equal(a[key], b[key]) for key in a)
     if isinstance(a, list | tuple) and type(a) is type(b):

@@ -1,6 +1,6 @@
 """The transition, and what every memory offers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, Literal, NamedTuple
 
@@ -92,6 +92,11 @@ class Memory(Stateful):
     """Whether it passes over the steps that an agent was away for."""
     gamma_by_row: ClassVar[bool] = False
     """Whether trials with different discounts may share it."""
+
+    replayed_steps: tuple[int, int] | None = None
+    """If a sample's observations are sequences: how many of their steps burn in, and how many learn."""
+    own_columns: Collection[str] = ()
+    """The names that it uses itself."""
 
     def __init__(self, options: Any, setup: MemorySetup) -> None:
         self.options, self.setup = options, setup

@@ -111,10 +111,7 @@ class PrioritizedReplay(Replay):
         return self.read(steps)._replace(weight=self.ring.tensor(weight.astype(np.float32)))
 
     def update_priorities(self, errors: Tensor) -> None:
-        """Any that follow those of its own samples are of demonstrations."""
-        sizes = np.nan_to_num(np.abs(errors.detach().cpu().numpy()[:, : self.sampled.shape[1]]), nan=1.0).astype(
-            np.float64
-        )
+        sizes = np.nan_to_num(np.abs(errors.detach().cpu().numpy()), nan=1.0).astype(np.float64)
         priority = np.maximum((sizes + self.options.epsilon) ** self.options.alpha, 1e-12)
         self.tree.set(self.sampled, priority)
         np.maximum(self.highest, priority.max(1, keepdims=True), out=self.highest)

@@ -54,6 +54,10 @@ class Replay(RingMemory):
         self.reader: Callable[..., Sequence[np.ndarray]] = self._read
         self.finals: np.ndarray | None = None
 
+    @property
+    def replayed_steps(self) -> tuple[int, int] | None:  # type: ignore[override]
+        return (self.options.burn_in, self.options.bptt_steps) if self.length else None
+
     def compile(self) -> None:
         self.compiled = self.setup.device.type == "cpu"
 

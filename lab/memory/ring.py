@@ -248,5 +248,9 @@ class RingMemory(Memory):
         self.ring.note(columns)
 
     @property
+    def own_columns(self) -> set[str]:  # type: ignore[override]
+        return self.ring.layout.keys() - self.ring.noted
+
+    @property
     def nbytes(self) -> int:
         return self.ring.nbytes

@@ -45,7 +45,7 @@ class WithScaledRewards(MemoryWrapper):
 
 
 class WithDemos(MemoryWrapper):
-    """Each sample is followed by steps of the demonstrations. Their weight is 1, and a column that they lack is NaN."""
+    """Each sample is followed by steps of the demonstrations. Their weight is 1, and their columns are NaN or 0."""
 
     def __init__(self, memory: Memory, demos: Demonstrations) -> None:
         vars(self).update(memory=memory, demos=demos)
@@ -54,13 +54,15 @@ class WithDemos(MemoryWrapper):
         own, demos = self.memory.sample(random), self.demos.sample(random)
 
         def padded(values: torch.Tensor, filler: float) -> torch.Tensor:
-            return torch.cat(
-                [values, torch.full((*demos.reward.shape, *values.shape[2:]), filler).to(values.device)], 1
-            )
+            shape = *demos.reward.shape, *values.shape[2:]
+            return torch.cat([values, values.new_full(shape, filler if values.is_floating_point() else 0)], 1)
 
         fields = (torch.cat(pair, 1) for pair in zip(own[:5], demos[:5], strict=True))
         weight = None if own.weight is None else padded(own.weight, 1.0)
         return Sample._make((*fields, weight, {name: padded(x, torch.nan) for name, x in own.columns.items()}))
+
+    def update_priorities(self, errors: torch.Tensor) -> None:
+        self.memory.update_priorities(errors[:, : -self.demos.options.batch_size])
 
     def compile(self) -> None:
         self.memory.compile()

@@ -151,7 +151,7 @@ class LayerBlock:
                 return *way([x if x is None else x.clone() for x in inputs], training, draws), draws
 
         for home in (home.detach() for home in self.homes if home.requires_grad):  # zeros would hide a difference
-            home += 0.01 * torch.arange(home[0].numel(), device=device).sin().view(home.shape[1:])
+            home += 0.01 * torch.arange(home[0].numel(), device=device).cos().view(home.shape[1:])
         for training in (False, True):
             x, state, draws = run(self._loop, training)
             drew.append(draws.drew)

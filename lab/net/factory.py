@@ -1,5 +1,6 @@
 """Builds an algorithm's networks from the spec's `net` and `critic_net`."""
 
+import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -216,9 +217,10 @@ class NetFactory(Stateful):
         def stack(*reset: int) -> Stack:
             models = [model(derive_seed(seed, Purpose.WEIGHTS, index, twin, *reset)) for seed, twin in rows]
             draws = [derive_seed(seed, Purpose.DROPOUT, index, twin) for seed, twin in rows]
-            return Stack(models, draws, self.device, self.noise)
+            return Stack(models, usual, draws, self.device, self.noise)
 
         try:
+            usual = model(0).attributes()
             net = Network(name, stack, reader, copies)
         except SpecError:
             raise
@@ -245,8 +247,8 @@ class NetFactory(Stateful):
                     "policy" if net == "actor" and not index else "value",
                     given.for_session(derive_seed(seed, index)),
                 )
-                if dueling and type(head) is Head and head.per_action and head.dueling is None:
-                    head = Head(*head.shape, per_action=True, dueling=True)
+                if dueling and head.per_action and head.dueling is None and type(head).forward is Head.forward:
+                    head.dueling, head.size = True, head.size + math.prod(head.shape[1:])
             elif given in get_args(HeadName):
                 name, head = given, named_head(given, self.actions, dueling, self.policy_keys.log_std_init)
             else:

@@ -1,6 +1,6 @@
 """One session's net as an ordinary module: a body, a linear layer, and the heads that read it."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
 import torch
@@ -44,14 +44,14 @@ class Model(nn.Module):
         self.activation = nn.Sequential(ACTIVATIONS[activation]()) if activation else nn.Sequential()
         self.heads: Any = nn.ModuleDict(heads)
 
-    def attributes(self, built: State | None = None) -> State:
+    def attributes(self, usual: State | None = None) -> State:
         """What its modules hold beside parameters and buffers, as it is saved, by module.
 
-        A value without tensors is left out if it is as in `built`, which an earlier call gave.
+        `usual` is that of a model as it is built. A value that is as there, and holds no tensor, is left out.
         """
-        found = {}
+        found, parts = {}, list(map(id, (*self.modules(), *self.parameters(), *self.buffers())))
         for path, module in self.named_modules():
-            state, before = own_attributes(module), (built or {}).get(path, {})
+            state, before = own_attributes(module, parts), (usual or {}).get(path, {})
             if own := {
                 name: value
                 for name, value in state.items()
@@ -60,9 +60,10 @@ class Model(nn.Module):
                 found[path] = own
         return found
 
-    def load_attributes(self, saved: State) -> None:
-        for path, state in saved.items():
-            fill(self.get_submodule(path), state)
+    def load_attributes(self, saved: State | None, usual: State) -> None:
+        """Earlier formats saved none, and the model then stays as it was built."""
+        for path in () if saved is None else usual | saved:
+            fill(self.get_submodule(path), usual.get(path, {}) | (saved or {}).get(path, {}))
 
     def layers(self, body_only: bool = False) -> list[nn.Module]:
         """Everything before the heads, or only what makes the features."""
@@ -126,7 +127,7 @@ def _spare_the_mask(_: nn.Module, args: Any, kwargs: Any) -> Any:
 
 def layers_of(module: nn.Module) -> Iterator[nn.Module]:
     """A module as a flat run of layers. Only a `Sequential` that keeps its own `forward` is opened."""
-    if isinstance(module, nn.Sequential) and type(module).forward is nn.Sequential.forward:
+    if isinstance(module, nn.Sequential) and type(module).forward is nn.Sequential.forward and is_plain(module):
         for child in module:
             yield from layers_of(child)
     else:
@@ -145,5 +146,11 @@ def run_layers(
     return x, state
 
 
-def own_attributes(module: nn.Module) -> State:
-    return state_of(module, {key: x for key, x in saved_attributes(module).items() if key not in MODULE_PLUMBING})
+def own_attributes(module: nn.Module, elsewhere: Iterable[int] = ()) -> State:
+    held = {name: value for name, value in saved_attributes(module).items() if name not in MODULE_PLUMBING}
+    return state_of(module, held, elsewhere)
+
+
+def is_plain(layer: nn.Module) -> bool:
+    """Whether a call does just what its class says."""
+    return not (layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or "forward" in vars(layer))

@@ -125,6 +125,8 @@ class RecurrentNet(nn.Sequential, Net):
     """An encoder for each step, then a GRU, LSTM or RNN: over a window of observations, or over the whole episode."""
 
     Options, default_init = RecurrentOptions, True
+    recurrent = True
+    """It has a layer with a `recurrent_state_size`, unless it reads a window. So a replay has to give sequences."""
 
     def __init__(self, options: RecurrentOptions, inputs: Inputs) -> None:
         encoder: list[nn.Module] = []

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from lab.core.errors import describe
-from lab.core.state import State, Stateful, copied
+from lab.core.state import State, Stateful, equal
 from lab.net.base import ACTIVATIONS
 from lab.net.block import Batching, LayerBlock
 from lab.net.heads import Head, read_heads
-from lab.net.model import Model
+from lab.net.model import Model, is_plain
 from lab.net.noise import Draws, Noise
 from lab.ops.streams import Streams
 
@@ -28,13 +28,16 @@ class Stack(Stateful):
 
     stored = "calls buffers params"
 
-    def __init__(self, models: Sequence[Model], seeds: Sequence[int], device: torch.device, noise: Noise) -> None:
-        self.models, self.seeds, self.noise = models, seeds, noise
+    def __init__(
+        self, models: Sequence[Model], usual: State, seeds: Sequence[int], device: torch.device, noise: Noise
+    ) -> None:
+        """`usual` has the attributes of such a model as it is built under a fixed seed."""
+        self.models, self.usual, self.seeds, self.noise = models, usual, seeds, noise
         self.methods: dict[int, Batching] = defaultdict(Batching)  # for each block; stacks of some rows share them
         self._gather(device)
-        self.built = copied(models[0].attributes())
         if self.methods:
             self._choose_methods()
+            self._loop_where_rows_differ()
 
     def _gather(self, device: torch.device) -> None:
         self.calls = torch.zeros(len(self), 2, dtype=torch.int64)  # see `next_seeds`; on the host
@@ -90,6 +93,15 @@ class Stack(Stateful):
             for method in self.methods.values():
                 method.loop(f"it could not be tried on a copy ({describe(error)})", seeded=True)
 
+    def _loop_where_rows_differ(self) -> None:
+        """vmap runs the first row's modules, so it would read that row's attributes for all."""
+        first, *others = (model.attributes(self.usual) for model in self.models)
+        paths = {path for other in others for path in first | other if not equal(first.get(path), other.get(path))}
+        differing = {id(self.models[0].get_submodule(path)) for path in paths}
+        for block in (block for block in (*self.layers, *self.heads) if isinstance(block, LayerBlock)):
+            if any(id(part) in differing for part in block.parts[0]):
+                block.method.loop("its sessions differ in something that is neither a parameter nor a buffer")
+
     def __call__(
         self, x: Tensor, forbidden: Tensor | None, state: Tensor | None, first: Tensor | None, training: bool | None
     ) -> tuple[list[Tensor], Tensor | None]:
@@ -112,12 +124,12 @@ class Stack(Stateful):
         return [x], state
 
     def state_dict(self) -> State:
-        return super().state_dict() | {"modules": [model.attributes(self.built) for model in self.models]}
+        return super().state_dict() | {"modules": [model.attributes(self.usual) for model in self.models]}
 
     def load_state_dict(self, state: State) -> None:
         super().load_state_dict({name: value for name, value in state.items() if name != "modules"})
         for model, saved in zip(self.models, state.get("modules", ()), strict=False):
-            model.load_attributes(saved)
+            model.load_attributes(saved, self.usual)
 
     def __len__(self) -> int:
         return len(self.models)
@@ -195,18 +207,14 @@ class Dense:
 
 
 def _is_dense(layer: nn.Module) -> bool:
-    return type(layer) is nn.Linear and _is_plain(layer) and layer.bias is not None
-
-
-def _is_plain(layer: nn.Module) -> bool:
-    return not (layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or "forward" in vars(layer))
+    return type(layer) is nn.Linear and is_plain(layer) and layer.bias is not None
 
 
 def _runs(layers: Sequence[nn.Module]) -> list[list[nn.Module]]:
     """Dense layers and the others take turns. An activation stays with the layer before it."""
     runs: list[list[nn.Module]] = []
     for layer in layers:
-        follows = type(layer) in ACTIVATIONS.values() and _is_plain(layer)
+        follows = type(layer) in ACTIVATIONS.values() and is_plain(layer)
         if not runs or not (follows or _is_dense(layer) == _is_dense(runs[-1][0])):
             runs.append([])
         runs[-1].append(layer)

@@ -27,7 +27,7 @@ class Purpose(IntEnum):
     DROPOUT = 5
     GLOBAL = 6
     COLLECTOR = 7
-    RIVAL = 8
+    OPPONENT = 8
     GOAL = 9
     RUNG = 10
 

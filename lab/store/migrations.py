@@ -31,7 +31,7 @@ def upgrade_policy(policy: dict[str, Any]) -> None:
     """Format 1 had no names for heads, and format 2 no statistics of wrappers or attributes of the parts."""
     for state in (state for net in policy["nets"] for state in net if "heads.log_std" in state):
         state["heads.policy.log_std"] = state.pop("heads.log_std")
-    modules: list[list[State]] = [[{} for _ in net] for net in policy["nets"]]
+    modules = [[None for _ in net] for net in policy["nets"]]
     policy |= {"wrappers": {}, "attributes": {}, "modules": modules, "endless": False} | policy
     if policy.get("spaces", {}).get("form") == "duel":
         policy["spaces"]["form"] = "turn_based"

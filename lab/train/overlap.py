@@ -110,6 +110,9 @@ class Overlap(Stateful):
         for net, learned in zip(ours.nets.built, theirs.nets.built, strict=True):
             for copy, original in zip((net, *net.targets), (learned, *learned.targets), strict=True):
                 copy.follow(original, 1)
+            if not net.stack.batched:  # only then can a module have attributes that change
+                for model, source in zip(net.stack.models, learned.stack.models, strict=True):
+                    model.load_attributes(source.attributes(net.stack.usual), net.stack.usual)
         if self.handed is not None and not equal(self.handed, ours.learned()):
             raise RunError(f"meta.overlap: {OWN_STATE.format(name=ours.spec.algorithm.name)}. Remove it.")
         ours.take_learned(theirs.learned())

@@ -20,7 +20,7 @@ from resume_kit import small_spec
 import lab
 import lab.cli
 from lab.core.row_values import RowsDiffer
-from lab.core.state import Stateful, capture, restore
+from lab.core.state import Stateful, capture, equal, restore
 from lab.env.inspection import spaces_of
 from lab.spec.load import spec_from_dict
 from lab.train.group import SessionGroup
@@ -250,3 +250,62 @@ def test_a_heads_random_start_is_its_own_sessions_and_what_was_set_later_stays()
     scales = [net.parameter("heads.policy.scale") for net in (among, alone)]
     assert torch.equal(scales[0][1], scales[1][0]) and not torch.equal(*scales[0])
     assert (among.parameter("heads.policy.shift") == 0.25).all()
+
+
+def test_attributes_that_began_as_one_object_or_as_nan_come_back_apart():
+    def fresh():
+        zeros = torch.zeros(2)
+        return {"best": zeros, "last": zeros, "rows": [np.zeros(1)] * 2, "span": slice(1)}
+
+    used = {
+        "best": torch.ones(2),
+        "last": torch.full((2,), 5.0),
+        "rows": [np.ones(1), np.zeros(1)],
+        "span": slice(2, 9),
+    }
+    assert repr(restore(fresh(), through_a_file(capture(used)))) == repr(used)
+    nan = torch.tensor(torch.nan)
+    assert equal(nan, nan.clone()) and not equal(nan, torch.tensor(1.0))
+
+
+@lab.register
+class Shuffled(torch.nn.Sequential):
+    """Its order is drawn, a gate that starts shut hides that, and a hook doubles its output."""
+
+    class Gated(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.order, self.gate = torch.randperm(8).tolist(), torch.nn.Parameter(torch.zeros(()))
+
+        def forward(self, x):
+            return x + (self.gate > 0.5) * self.gate * x[..., self.order]
+
+    def __init__(self, options, inputs):
+        super().__init__(torch.nn.Linear(inputs.shape[0], 8), self.Gated())
+        self.register_forward_hook(lambda module, given, output: 2 * output)
+
+
+@torch.no_grad()
+def test_each_session_runs_and_saves_its_own_module_with_what_it_drew_and_its_hooks():
+    group, other = (start("DQN", sessions=rows, net={"type": "Shuffled"}) for rows in (5, [9]))
+    actor, obs = group.agent.algorithm.actor, torch.ones(5, 1, 4)
+    for model in actor.stack.models:
+        model.body[1].gate.fill_(1)
+    for row, outputs in enumerate(actor(obs)):
+        (model,) = actor.models(row)
+        torch.testing.assert_close(outputs, model.output(model.body(obs[row])))
+        other.agent.load_weights(0, through_a_file(group.policy(row)))
+        torch.testing.assert_close(other.agent.algorithm.actor(obs[:1])[0], outputs)
+
+
+def test_a_constant_as_long_as_the_sessions_stays_whole_in_one_sessions_round():
+    class Costly(lab.Reinforce):
+        def __init__(self, options, setup):
+            super().__init__(options, setup)
+            self.costs, self.seen = torch.tensor([1.0, 5.0]), set()
+
+        def advantages(self, rollout):
+            self.seen.add((len(rollout.steps.reward), *self.costs.tolist()))
+            return super().advantages(rollout)
+
+    assert (1, 1, 5) in advance(start(lab.register(Costly).__name__), 100).agent.algorithm.seen

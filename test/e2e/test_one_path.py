@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from group_kit import advance, hasty, start, weights
+from group_kit import advance, hasty, raw_spec, start, weights
 
 import lab
 
@@ -52,6 +52,23 @@ def test_a_copy_of_a_shipped_algorithm_net_and_memory_trains_alike(file, name, t
     assert type(theirs.agent.algorithm).__module__ == f"my_{file}" and theirs.agent.algorithm.opt_steps.all()
     assert torch.equal(weights(theirs), weights(ours))
     assert work(theirs) == work(ours) != []
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error:meta.compile")
+def test_copies_of_the_recurrent_net_and_the_replay_train_alike_with_demonstrations(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    for source in ("net/recurrent.py", "memory/replay.py"):
+        copied(LAB / source, tmp_path)
+    demos = raw_spec("BC")["agent"]["demos"]
+    theirs, ours = (
+        trained(
+            "DQN", f"{prefix}RecurrentNet", {"memory": {"name": f"{prefix}Replay", "batch_size": 8}, "demos": demos}
+        )
+        for prefix in ("My", "")
+    )
+    assert theirs.agent.observer.replayed_steps == (8, 8) and theirs.agent.algorithm.opt_steps.all()
+    assert torch.equal(weights(theirs), weights(ours)) and work(theirs) == work(ours)
 
 
 def test_no_code_asks_whether_a_class_is_the_labs():

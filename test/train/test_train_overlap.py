@@ -12,6 +12,7 @@ import lab
 from lab.env.inspection import spaces_of
 from lab.spec.resolve import resolve
 from lab.train.group import SessionGroup
+from lab.train.overlap import check_overlap
 
 
 def started(algorithm, saved=None, compiled=True, gammas=(0.99,), **env):
@@ -87,3 +88,28 @@ def test_a_variant_that_acts_in_its_own_way_is_handed_every_net():
     overlap = advance(started("Guided"), 20).overlap
     assert overlap.learner.algorithm.opt_steps.all()
     assert torch.equal(*(agent.algorithm.critics.stack.params for agent in (overlap.learner, overlap.collector)))
+
+
+def test_acting_follows_what_the_learner_keeps_in_attributes_and_may_not_change_them():
+    @lab.register
+    class Phased(lab.DQN):
+        def __init__(self, options, setup):
+            super().__init__(options, setup)
+            self.phase = 0
+
+        def begin_round(self):
+            self.phase = 1 - self.phase
+
+    @lab.register
+    class Restless(Phased):
+        def act(self, outputs, random):
+            self.phase += 1
+            return super().act(outputs, random)
+
+    group, phases = started("Phased", compiled=False), []
+    for _ in range(8):
+        advance(group, group.overlap.length)
+        phases.append((group.agent.algorithm.phase, group.overlap.collector.algorithm.phase))
+    assert set(phases[3:]) == {(0, 0), (1, 1)}
+    with pytest.raises(lab.SpecError, match="Restless changes its attributes as it acts"):
+        check_overlap(started("Restless").agent)
