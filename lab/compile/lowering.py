@@ -36,7 +36,7 @@ def _by_formula(call: Call) -> Sequence[Instruction | Call]:
     views = found_in((call.arguments, keywords), View)
     hollow = name != "cat" and not all(math.prod(view.shape) for view in views)
     casts_first = name in ("sum", "mean") and call.keywords.get("dtype") not in (None, *TYPES[:2])
-    if hollow or casts_first or any(view.dtype not in TYPES for view in (*views, *results)):
+    if hollow or casts_first or any(view.dtype not in TYPES or view.negated for view in (*views, *results)):
         return [call]
     tape = Tape(_computed_in(views, results, (*call.arguments, *keywords.values())))
     arguments, keywords = mapped((call.arguments, keywords), View, lambda view: Term(tape, view))

@@ -69,7 +69,7 @@ class Recorder(DispatchMode):
 
     def run(self, function: Callable[[], Sequence[Tensor]]) -> Recording:
         with _TensorsStayTensors(), self:
-            results = function()
+            results = [values.resolve_neg() for values in function()]
         self.recording.outputs = list(map(self._view, results))
         return self.recording
 

@@ -24,10 +24,14 @@ class View(NamedTuple):
     offset: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
+    conjugated: bool = False
+    negated: bool = False
+    """torch's lazy flags: the values are the conjugates, or the negatives, of what the memory holds."""
 
     @classmethod
     def of(cls, values: Tensor, buffer: Buffer) -> "View":
-        return cls(buffer, values.dtype, int(values.storage_offset()), tuple(values.shape), values.stride())
+        place = int(values.storage_offset()), tuple(values.shape), values.stride()
+        return cls(buffer, values.dtype, *place, values.is_conj(), values.is_neg())
 
     @classmethod
     def fresh(cls, shape: Sequence[int], dtype: torch.dtype, like: Sequence[int] = ()) -> "View":
@@ -61,4 +65,6 @@ class View(NamedTuple):
         return self._replace(shape=(*shape[:at], 1, *shape[at:]), strides=(*strides[:at], 0, *strides[at:]))
 
     def tensor(self, storage: torch.UntypedStorage) -> Tensor:
-        return torch.empty(0, dtype=self.dtype).set_(storage, self.offset, self.shape, self.strides)
+        values = torch.empty(0, dtype=self.dtype).set_(storage, self.offset, self.shape, self.strides)
+        values = values.conj() if self.conjugated else values
+        return torch._neg_view(values) if self.negated else values

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from lab.compile.guards import MODULE_PLUMBING
 from lab.core.state import State, equal, fill, saved_attributes, state_of, tensors_in
+from lab.net.adoption import learn_in_floats
 from lab.net.base import ACTIVATIONS, Inputs
 from lab.net.heads import Head, StateDependentHead, read_heads
 from lab.net.sde import StateDependentOutput
@@ -35,14 +36,19 @@ class Model(nn.Module):
         for part in self.body.modules():
             if isinstance(part, nn.TransformerEncoder):
                 part.register_forward_pre_hook(_spare_the_mask, with_kwargs=True)
-        x, state = torch.zeros(2, *inputs.shape), torch.zeros(2, self.state_size)
         with torch.no_grad():
-            features, _ = run_layers(list(layers_of(self.body.eval())), x, state, torch.ones(2, dtype=torch.bool))
+            features = self._probe()
         self.flatten = nn.Sequential(nn.Flatten()) if features.dim() > 2 else nn.Sequential()
         size = sum(head.size for head in heads.values())
         self.output: nn.Module = Zeros(size) if body is None else nn.Linear(features[0].numel(), size)
         self.activation = nn.Sequential(ACTIVATIONS[activation]()) if activation else nn.Sequential()
         self.heads: Any = nn.ModuleDict(heads)
+        learn_in_floats(self, torch.no_grad()(self._probe))
+
+    def _probe(self) -> Tensor:
+        """The features of two observations."""
+        x, state = torch.zeros(2, *self.input_shape), torch.zeros(2, self.state_size)
+        return run_layers(list(layers_of(self.body.eval())), x, state, torch.ones(2, dtype=torch.bool))[0]
 
     def attributes(self, usual: State | None = None) -> State:
         """What its modules hold beside parameters and buffers, as it is saved, by module.

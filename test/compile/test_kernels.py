@@ -202,3 +202,19 @@ def test_an_index_out_of_range_raises(index):
     program = program_of(lambda x, at: [x.gather(0, at)], normal(4), torch.tensor([0]))
     with pytest.raises(IndexError):
         program([normal(4), torch.tensor([index])])
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, y: torch.complex(x, y).conj().imag,
+        lambda x, y: torch.complex(x, y).conj().imag * 2,
+        lambda x, y: (torch.complex(x, y) * torch.complex(y, x.sin())).real,
+        lambda x, y: (torch.complex(x, y) @ torch.complex(y, x.sin()).mH).imag,
+        lambda x, y: torch.fft.irfft(torch.fft.rfft(x) * torch.fft.rfft(y)),
+    ],
+)
+def test_lazy_conjugates_and_negatives_keep_their_signs(function):
+    inputs, both = [normal(2, 4, 6), normal(2, 4, 6, seed=1)], with_gradients(function)
+    program = program_of(both, *(values.flip(-1) for values in inputs))
+    torch.testing.assert_close(program(inputs), [x.detach() for x in both(*(x.clone() for x in inputs))])
