@@ -2,7 +2,7 @@
 
 import itertools
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -12,14 +12,19 @@ from torch import Tensor, nn
 from torch._functorch.vmap import vmap_increment_nesting
 from torch.backends import cudnn
 
-from lab.core.state import copied, equal
+from lab.core.errors import RunError
+from lab.core.state import State, copied, equal
 from lab.net.forms import Forms
-from lab.net.model import own_attributes, run_layers
+from lab.net.model import hooks_backward, own_attributes, run_layers
 from lab.net.noise import Draws
 from lab.ops.streams import Streams
 
 Result = tuple[Tensor, Any]
 """The output, and the recurrent state or None."""
+FROZEN_LATER = (
+    "agent.net: requires_grad of its parameter {} changed during the run, but what is trained is fixed when a net is "
+    "built. Leave it trainable, and detach what it computes while it should stay as it is."
+)
 
 
 @dataclass
@@ -129,7 +134,9 @@ class LayerBlock:
                 cudnn.flags(enabled=False) if caches and x.is_cuda else nullcontext(),  # it would move the weights
             ):
                 result = run_layers(layers, x, state, first)
-            for (table, name), home, values in zip(places, homes, lent, strict=True):
+            for (table, name), home, values, kept in zip(places, homes, lent, own, strict=True):
+                if values.requires_grad and isinstance(kept, nn.Parameter) and not kept.requires_grad:
+                    raise RunError(FROZEN_LATER.format(name))
                 if table[name] is not values or (not forms.level and values.data_ptr() != home.data_ptr()):
                     home.detach().copy_(table[name].detach())
             return result
@@ -138,8 +145,8 @@ class LayerBlock:
                 layer.eval()
             for (table, name), values in zip(places, own, strict=True):
                 table[name] = values
-            for attributes, kept in caches:
-                attributes.update(kept)
+            for attributes, cache in caches:
+                attributes.update(cache)
 
     def _try(self, inputs: list[Any]) -> Result:
         """The loop is right for any module. vmap is taken if it gives the same, both at rest and in training."""
@@ -147,32 +154,56 @@ class LayerBlock:
 
         def run(way: Callable[..., Result], training: bool) -> tuple[Tensor, Any, Draws]:
             draws = Draws(Streams(range(rows), device, block=0), rows)
-            with self.stack.noise.on(draws.random, loud=training), torch.random.fork_rng([]):
+            with (
+                self.stack.noise.on(draws.random, loud=training),
+                torch.random.fork_rng([]),
+                torch.set_grad_enabled(training),
+            ):
                 return *way([x if x is None else x.clone() for x in inputs], training, draws), draws
 
         for home in (home.detach() for home in self.homes if home.requires_grad):  # zeros would hide a difference
             home += 0.01 * torch.arange(home[0].numel(), device=device).cos().view(home.shape[1:])
+        inputs = [inputs[0].detach().requires_grad_(inputs[0].is_floating_point()), *inputs[1:3], *self.homes]
         for training in (False, True):
             x, state, draws = run(self._loop, training)
             drew.append(draws.drew)
+            if "hook" in self.seen or any(map(hooks_backward, self.parts[0])):  # under vmap, none would be called
+                method.loop("it has a hook on a gradient")
             before = [(dict(vars(part)), copied(own_attributes(part))) for part in self.parts[0]]
             try:
                 with warnings.catch_warnings():
                     warnings.filterwarnings("error", "There is a performance drop")  # torch's own, slower loop
                     found = run(self._vmap, training)[0]
+                for name in _changed(self.parts[0], before):
+                    method.loop(f"it sets self.{name}")
+                if _differ(found, x, 1e-3):
+                    method.loop("its sessions differ in something that is neither a parameter nor a buffer")
+                if x.requires_grad and not method.why_loop and _differ(*(_slopes(y, inputs) for y in (found, x)), 1e-2):
+                    method.loop("vmap gives it other gradients")
             except Exception as error:
                 method.loop(draws.obstacle or _reason(error), bool(draws.obstacle) or "data pointer" in str(error))
-                continue
-            for part, (old, saved) in zip(self.parts[0], before, strict=True):
-                replaced = [name for name, value in vars(part).items() if value is not old.get(name)]
-                for name in replaced or [
-                    key for key, x in own_attributes(part).items() if not equal(saved.get(key), x)
-                ]:
-                    method.loop(f"it sets self.{name}")
-            if not x.is_meta and (found - x).nan_to_num().abs().max() > 1e-3 * x.nan_to_num().abs().max() + 1e-6:
-                method.loop("its sessions differ in something that is neither a parameter nor a buffer")
         method.draws, method.formed, method.aliased = tuple(drew), "form" in self.seen, "alias" in self.seen
-        return x, state
+        return x.detach(), state if state is None else state.detach()
+
+
+def _changed(parts: Sequence[nn.Module], before: Sequence[tuple[dict[str, Any], State]]) -> Iterator[str]:
+    """The attributes that are other objects than before, or else hold other values."""
+    for part, (old, saved) in zip(parts, before, strict=True):
+        replaced = [name for name, value in vars(part).items() if value is not old.get(name)]
+        yield from replaced or (key for key, x in own_attributes(part).items() if not equal(saved.get(key), x))
+
+
+@torch.enable_grad()
+def _slopes(output: Tensor, inputs: Sequence[Tensor | None]) -> Tensor:
+    """The gradients of an uneven sum of the outputs, side by side."""
+    pull = torch.arange(output.numel(), device=output.device).cos().view(output.shape)
+    leaves = [x for x in inputs if x is not None and x.requires_grad]
+    return torch.cat([x.flatten() for x in torch.autograd.grad((output * pull).sum(), leaves, materialize_grads=True)])
+
+
+def _differ(found: Tensor, expected: Tensor, share: float) -> bool:
+    error, size = (x.nan_to_num().abs().max() for x in (found - expected, expected))
+    return not expected.is_meta and bool(error > share * size + 1e-6)
 
 
 def _reason(error: Exception) -> str:

@@ -251,6 +251,7 @@ FORMS: dict[Any, Callable[..., Any]] = {
     F.batch_norm: _batch_norm,
     torch._is_all_true: lambda *_: True,  # by which distributions check values; a row's NaNs must not stop the others
     F.embedding: _embedding,
+    Tensor.register_hook: lambda forms, *_, **__: forms.seen.add("hook") or NotImplemented,
     F.scaled_dot_product_attention: _attention,
     **{getattr(torch, kind.lower()): partial(_recurrent, kind) for kind in _KINDS},
     **{getattr(torch, f"{kind.lower()}_cell"): partial(_cell, kind) for kind in _KINDS},

@@ -1,6 +1,5 @@
 """Heads: what a net's last linear layer is read as."""
 
-import copy
 import math
 from collections.abc import Collection, Sequence
 from itertools import zip_longest
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lab.core.state import equal
+from lab.net.adoption import with_hooks_copied
 from lab.ops.distributions import FORBIDDEN
 from lab.spaces.actions import Actions
 
@@ -35,7 +35,7 @@ class Head(nn.Module):
 
     def for_session(self, seed: int) -> Self:
         """A copy, whose random starting values come from this seed. Any that were set after `__init__` stay."""
-        own, (arguments, keywords, began) = copy.deepcopy(self), self._recipe
+        own, (arguments, keywords, began) = with_hooks_copied(self), self._recipe
         if given := self.state_dict():
             with torch.random.fork_rng(devices=[]):
                 torch.set_rng_state(began)

@@ -159,4 +159,8 @@ def own_attributes(module: nn.Module, elsewhere: Iterable[int] = ()) -> State:
 
 def is_plain(layer: nn.Module) -> bool:
     """Whether a call does just what its class says."""
-    return not (layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or "forward" in vars(layer))
+    return not (layer._forward_hooks or layer._forward_pre_hooks or hooks_backward(layer) or "forward" in vars(layer))
+
+
+def hooks_backward(layer: nn.Module) -> bool:
+    return bool(layer._backward_hooks or layer._backward_pre_hooks)

@@ -6,14 +6,15 @@ import weakref
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
-from lab.core.errors import describe
+from lab.core.errors import RunError, describe
 from lab.core.state import State, Stateful, equal
 from lab.net.base import ACTIVATIONS
-from lab.net.block import Batching, LayerBlock
+from lab.net.block import FROZEN_LATER, Batching, LayerBlock
 from lab.net.heads import Head, read_heads
 from lab.net.model import Model, is_plain
 from lab.net.noise import Draws, Noise
@@ -60,6 +61,8 @@ class Stack(Stateful):
                 row.copy_(values.detach())
             _point(copies, home)
             self.leaves.append(home.detach().requires_grad_())
+            if any(values._backward_hooks for values in copies):
+                self.leaves[-1].register_hook(partial(_through_hooks, copies))
         own = (*learned[0].values(), *_fixed_tensors(self.models[0]))
         homes = dict(zip(map(id, own), (*self.leaves, *self.buffers), strict=True))
         self.layers, self.body = self._blocks(homes, body_only=False), self._blocks(homes, body_only=True)
@@ -124,6 +127,9 @@ class Stack(Stateful):
         return [x], state
 
     def state_dict(self) -> State:
+        for model in self.models:
+            for name in sorted(_learned(model).keys() ^ self.shapes.keys()):
+                raise RunError(FROZEN_LATER.format(name))
         return super().state_dict() | {"modules": [model.attributes(self.usual) for model in self.models]}
 
     def load_state_dict(self, state: State) -> None:
@@ -219,6 +225,18 @@ def _runs(layers: Sequence[nn.Module]) -> list[list[nn.Module]]:
             runs.append([])
         runs[-1].append(layer)
     return runs
+
+
+def _through_hooks(copies: Sequence[Tensor], grad: Tensor | None) -> Tensor | None:
+    """Each row of a leaf's gradient, after the hooks of that row's own parameter."""
+    if grad is None:
+        return None
+    rows = []
+    for values, row in zip(copies, grad.unbind(), strict=True):
+        for hook in (values._backward_hooks or {}).values():
+            row = row if (changed := hook(row)) is None else changed
+        rows.append(row)
+    return torch.stack(rows)
 
 
 def _learned(model: nn.Module) -> dict[str, Tensor]:

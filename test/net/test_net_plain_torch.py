@@ -7,7 +7,7 @@ from module_kit import MODULES, T, Uses, W, linear
 from test_net_any_module import started
 from torch import nn
 
-from lab.core.errors import SpecError
+from lab.core.errors import RunError, SpecError
 
 pytestmark = pytest.mark.filterwarnings("error:meta.compile")
 OBS, PULL = torch.randn(2, 3, 17, 3 * T, generator=torch.Generator().manual_seed(0))
@@ -47,3 +47,79 @@ def test_a_module_that_needs_double_parameters_is_refused_with_the_fix(start):
     with pytest.raises(SpecError, match=r"body.inner.0.part0.bias is torch.float64.*cast them in forward"):
         start(lambda: Uses(lambda x, layer: layer(x.double()).float(), linear().double()))
     assert weights(advance(start(lambda: Uses(torch.mul, nn.Parameter(torch.ones(W).double()))), 9)).isfinite().all()
+
+
+def stop_at_output(x, layer):
+    if (y := layer(x)).requires_grad:
+        y.register_hook(lambda grad: grad * 0)
+    return x + y
+
+
+def stop_at_node(x, layer):
+    if node := (y := layer(x) * 2).grad_fn:
+        node.register_prehook(lambda grads: (grads[0] * 0,))
+    return x + y
+
+
+def stopped_by(register):
+    getattr(stop := nn.Identity(), register)(lambda _, grads, *more: (grads[0] * 0,))
+    return Uses(lambda x, layer, stop: x + stop(layer(x)), linear(), stop)
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda: Uses(stop_at_output, linear()), "a hook on a gradient"),
+        (lambda: Uses(stop_at_node, linear()), "other gradients"),
+        (lambda: stopped_by("register_full_backward_hook"), "a hook on a gradient"),
+        (lambda: stopped_by("register_full_backward_pre_hook"), "a hook on a gradient"),
+    ],
+)
+def test_a_hook_on_a_gradient_is_called(make, cause, start):
+    net = (group := start(make)).agent.algorithm.actor
+    held, free = (net.parameter(f"body.{name}.weight").clone() for name in ("inner.0.part0", "entry"))
+    advance(group, 17)
+    assert torch.equal(net.parameter("body.inner.0.part0.weight"), held) and cause in net.stack.fallbacks()[0]
+    assert not torch.equal(net.parameter("body.entry.weight"), free)
+
+
+def test_a_parameters_hook_masks_its_own_sessions_gradient_and_stays_batched(start):
+    def make():
+        layer, mask = linear(), torch.rand(W, W) < 0.5
+        layer.weight.register_hook(lambda grad: grad * mask)
+        layer.register_buffer("mask", mask.clone())
+        return layer
+
+    net = (group := start(make)).agent.algorithm.actor
+    before = net.parameter("body.inner.0.weight").clone()
+    advance(group, 17)
+    masks = torch.stack([net.models(row)[0].body.inner[0].mask for row in range(3)])
+    assert torch.equal(net.parameter("body.inner.0.weight") != before, masks) and net.stack.batched
+
+
+def test_a_hook_that_waits_for_the_grad_attribute_is_refused(start):
+    def make():
+        (layer := linear()).bias.register_post_accumulate_grad_hook(print)
+        return layer
+
+    with pytest.raises(SpecError, match=r"never fills body.inner.0.bias.grad"):
+        start(make)
+
+
+class Thawing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.updates = linear().requires_grad_(False), 0
+
+    def forward(self, x):
+        self.updates += self.training
+        return self.layer.requires_grad_(self.updates > 4)(x)
+
+
+def test_unfreezing_during_a_run_stops_it(start):
+    with pytest.raises(RunError, match="requires_grad of its parameter weight changed"):
+        advance(start(Thawing, False), 41)
+    group = start(lambda: linear().requires_grad_(False))
+    group.agent.algorithm.actor.models(2)[0].requires_grad_()
+    with pytest.raises(RunError, match=r"requires_grad of its parameter body.inner.0.bias changed"):
+        group.state_dict()
