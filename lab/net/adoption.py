@@ -2,7 +2,8 @@
 
 import copy
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any, TypeVar
 
 import torch
@@ -11,7 +12,7 @@ from torch.nn.utils import parametrize
 
 from lab.core.errors import SpecError, describe
 
-M = TypeVar("M", bound=nn.Module)
+M = TypeVar("M", bound=nn.Module | Tensor)
 
 
 class _Complex(nn.Module):
@@ -22,13 +23,49 @@ class _Complex(nn.Module):
         return values.real.clone(), values.imag.clone()
 
 
-def with_hooks_copied(module: M, memo: dict[int, Any] | None = None) -> M:
+def with_hooks_copied(thing: M, memo: dict[int, Any] | None = None) -> M:
     """A deep copy. torch's own drops the hooks of parameters."""
-    own = copy.deepcopy(module, memo)
-    for ours, theirs in zip(own.parameters(), module.parameters(), strict=True):
+    own = copy.deepcopy(thing, memo)
+    tensors: Any = (x.parameters() if isinstance(x, nn.Module) else [x] for x in (own, thing))
+    for ours, theirs in zip(*tensors, strict=True):
         for hook in () if ours._backward_hooks else (theirs._backward_hooks or {}).values():
             ours.register_hook(hook)
     return own
+
+
+def unshare(body: nn.Module, other: nn.Module) -> list[Tensor]:
+    """Gives `body` its own copy of what another body has too, as of a module that was built once, at import.
+
+    Returns the trainable originals.
+    """
+    holders = (part for part in other.modules() if any(True for _ in chain(part.parameters(), part.buffers())))
+    shared, memo = set(map(id, (*holders, *other.parameters(), *other.buffers()))), dict[int, Any]()
+    if shared.isdisjoint(map(id, chain(body.parameters(), body.buffers()))):
+        return []
+    originals = [values for values in body.parameters() if id(values) in shared and values.requires_grad]
+
+    def own(value: Any) -> Any:
+        if type(value) in (list, tuple, dict):
+            items = dict(value) if type(value) is dict else dict(enumerate(value))
+            found = {key: own(item) for key, item in items.items()}
+            if any(found[key] is not item for key, item in items.items()):
+                return found if type(value) is dict else type(value)(found.values())
+        return with_hooks_copied(value, memo) if id(value) in shared else value
+
+    for part in [part for part in body.modules() if id(part) not in shared]:
+        vars(part).update(own(vars(part)))
+    return originals
+
+
+def require_unused(originals: Sequence[Tensor], probe: Callable[[], Tensor]) -> None:
+    """Or the copies would be trained, and never read."""
+    with torch.enable_grad():
+        total = probe().sum() if originals else torch.zeros(())
+    if total.requires_grad and any(x is not None for x in torch.autograd.grad(total, originals, allow_unused=True)):
+        raise SpecError(
+            "agent.net: it holds a trainable module that was built outside it, and calls it by its global name. "
+            "Each session trains a copy, so call it through the attribute that holds it."
+        )
 
 
 def learn_in_floats(model: nn.Module, probe: Callable[[], object]) -> None:

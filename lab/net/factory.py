@@ -15,6 +15,7 @@ from lab.core import registry
 from lab.core.errors import SpecError, describe_with_place, suggest
 from lab.core.registry import Choice, options_of
 from lab.core.state import State, Stateful, restore
+from lab.net.adoption import require_unused, unshare
 from lab.net.base import takes_default_init
 from lab.net.heads import Head, HeadName, named_head
 from lab.net.model import Model
@@ -209,7 +210,9 @@ class NetFactory(Stateful):
             gains = [acting if head.startswith(("policy", "action")) else judging for head in own]
             with torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(seed)
-                made = Model(body.cls(body.options, shape), shape, own, body.added.out_layer_activation)
+                originals = unshare(layers := body.cls(body.options, shape), sample)
+                made = Model(layers, shape, own, body.added.out_layer_activation)
+                require_unused(originals, made.probe)
                 made.initialize(body.added.init_fn, body.get("hid_layers_activation") or "relu", gains)
                 adapt(made)
             return made
@@ -220,6 +223,8 @@ class NetFactory(Stateful):
             return Stack(models, usual, draws, self.device, self.noise)
 
         try:
+            with torch.random.fork_rng(devices=[]):
+                sample: Any = body and body.cls(body.options, reader.inputs)  # to see what all bodies share
             usual = model(0).attributes()
             net = Network(name, stack, reader, copies)
         except SpecError:

@@ -37,15 +37,15 @@ class Model(nn.Module):
             if isinstance(part, nn.TransformerEncoder):
                 part.register_forward_pre_hook(_spare_the_mask, with_kwargs=True)
         with torch.no_grad():
-            features = self._probe()
+            features = self.probe()
         self.flatten = nn.Sequential(nn.Flatten()) if features.dim() > 2 else nn.Sequential()
         size = sum(head.size for head in heads.values())
         self.output: nn.Module = Zeros(size) if body is None else nn.Linear(features[0].numel(), size)
         self.activation = nn.Sequential(ACTIVATIONS[activation]()) if activation else nn.Sequential()
         self.heads: Any = nn.ModuleDict(heads)
-        learn_in_floats(self, torch.no_grad()(self._probe))
+        learn_in_floats(self, torch.no_grad()(self.probe))
 
-    def _probe(self) -> Tensor:
+    def probe(self) -> Tensor:
         """The features of two observations."""
         x, state = torch.zeros(2, *self.input_shape), torch.zeros(2, self.state_size)
         return run_layers(list(layers_of(self.body.eval())), x, state, torch.ones(2, dtype=torch.bool))[0]

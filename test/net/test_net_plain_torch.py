@@ -1,5 +1,7 @@
 """What plain torch allows in a module does the same in a stack, or is refused with its cause."""
 
+import copy
+
 import pytest
 import torch
 from group_kit import advance, assert_close, weights
@@ -8,6 +10,7 @@ from test_net_any_module import started
 from torch import nn
 
 from lab.core.errors import RunError, SpecError
+from lab.net.adoption import with_hooks_copied
 
 pytestmark = pytest.mark.filterwarnings("error:meta.compile")
 OBS, PULL = torch.randn(2, 3, 17, 3 * T, generator=torch.Generator().manual_seed(0))
@@ -123,3 +126,22 @@ def test_unfreezing_during_a_run_stops_it(start):
     group.agent.algorithm.actor.models(2)[0].requires_grad_()
     with pytest.raises(RunError, match=r"requires_grad of its parameter body.inner.0.bias changed"):
         group.state_dict()
+
+
+def test_each_session_and_net_trains_its_own_copy_of_a_module_built_at_import(start):
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        shared, scale = nn.Sequential(linear(), nn.BatchNorm1d(T)), nn.Parameter(torch.ones(W))
+    shared[0].bias.register_hook(torch.zeros_like)
+    before = copy.deepcopy(shared)
+
+    def holding(layers, scale):
+        return Uses(lambda x, layers, scale: layers(x) * scale, layers, scale)
+
+    group = advance(start(lambda: holding(shared, scale)), 17)
+    copying = advance(start(lambda: holding(with_hooks_copied(shared), nn.Parameter(torch.ones(W)))), 17)
+    assert torch.equal(weights(group), weights(copying))
+    assert (group.agent.algorithm.actor.parameter("body.inner.0.part0.0.bias") == before[0].bias).all()
+    torch.testing.assert_close([shared.state_dict(), scale.data], [before.state_dict(), torch.ones(W)], rtol=0, atol=0)
+    with pytest.raises(SpecError, match="calls it by its global name"):
+        start(lambda: Uses(lambda x, _: shared(x), shared))
