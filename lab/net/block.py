@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch._functorch.vmap import vmap_increment_nesting
+from torch.autograd.graph import disable_saved_tensors_hooks
 from torch.backends import cudnn
 
 from lab.core.errors import RunError
@@ -21,6 +22,8 @@ from lab.ops.streams import Streams
 
 Result = tuple[Tensor, Any]
 """The output, and the recurrent state or None."""
+_ENGINE: Any = torch.autograd.Variable._execution_engine
+_CHECKPOINT = "it uses torch.utils.checkpoint, or other hooks on saved tensors"
 FROZEN_LATER = (
     "agent.net: requires_grad of its parameter {} changed during the run, but what is trained is fixed when a net is "
     "built. Leave it trainable, and detach what it computes while it should stay as it is."
@@ -42,7 +45,20 @@ class Batching:
     """Whether it reaches a parameter other than as a module's attribute, as through a list or a closure."""
 
     def loop(self, reason: str, seeded: bool = False) -> None:
-        self.why_loop, self.seeded = self.why_loop or reason, self.seeded or seeded
+        if not self.why_loop or seeded > self.seeded:
+            self.why_loop, self.seeded = reason, seeded
+
+
+class _Apart(torch.autograd.Function):
+    """The same memory, but no view: a module may change its weights in place, and that is no change to other rows."""
+
+    @staticmethod
+    def forward(ctx: Any, row: Tensor) -> Tensor:
+        return row.data
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad
 
 
 class LayerBlock:
@@ -57,7 +73,9 @@ class LayerBlock:
         self.parts = [list(nn.ModuleList(layers).modules()) for layers in rows]
         tables: Any = [[table for part in row for table in (part._parameters, part._buffers)] for row in self.parts]
         self.places = [[(table, name) for table in row for name in table if table[name] is not None] for row in tables]
-        self.homes = [homes[id(table[name])] for table, name in self.places[0]]
+        self.own = [[table[name] for table, name in row] for row in self.places]
+        self.recurrent = [[part for part in row if isinstance(part, nn.RNNBase)] for row in self.parts]
+        self.homes = [homes[id(values)] for values in self.own[0]]
         self.fixed = [home.detach() for home in self.homes]
         self.seen: set[str] = set()
 
@@ -85,7 +103,10 @@ class LayerBlock:
 
     def _vmap(self, inputs: list[Any], training: bool, draws: Draws | None) -> Result:
         """`torch.func.vmap`, without the cost of its checks."""
-        with vmap_increment_nesting(len(self.rows), "different" if draws else "error") as level:
+        with (
+            vmap_increment_nesting(len(self.rows), "different" if draws else "error") as level,
+            disable_saved_tensors_hooks(_CHECKPOINT) if torch.is_grad_enabled() else nullcontext(),
+        ):
             forms = Forms(self.seen, level, len(self.rows), draws)
             x, state = self._run(0, list(map(forms.hide_rows, inputs)), training, forms)
             return forms.show_rows(x), forms.show_rows(state)
@@ -118,35 +139,49 @@ class LayerBlock:
 
     def _run(self, row: int, inputs: Sequence[Any], training: bool, forms: Forms) -> Result:
         """One row's modules with these tensors in place of their own. They are left as they were found."""
-        (x, state, first, *homes), places, layers = inputs, self.places[row], self.rows[row]
-        own = [table[name] for table, name in places]
-        lent = [home if forms.level or home.requires_grad else home.detach() for home in homes]  # `.data` may be set
-        caches = [(vars(part), dict(vars(part))) for part in self.parts[row] if isinstance(part, nn.RNNBase)]
+        (x, state, first, *homes), places, own = inputs, self.places[row], self.own[row]
+        lent = homes if forms.level else [_Apart.apply(home) if home.requires_grad else home.data for home in homes]
+        starts = None if forms.level else [values.data_ptr() for values in lent]  # `.data` may be set
+        forms.aliases = dict(zip(map(id, own), lent, strict=True)) if self.method.aliased else {}
+        needed = forms.draws or forms.aliases or self.method.formed or not forms.level
+        take_back = self._lend(row, lent, training)
         try:
-            for (table, name), values in zip(places, lent, strict=True):
-                table[name] = values
-            for layer in layers if training else ():
-                layer.train()
-            forms.aliases = dict(zip(map(id, own), lent, strict=True)) if self.method.aliased else {}
-            needed = forms.draws or forms.aliases or self.method.formed or not forms.level
             with (
                 forms if needed else nullcontext(),
-                cudnn.flags(enabled=False) if caches and x.is_cuda else nullcontext(),  # it would move the weights
+                cudnn.flags(enabled=False) if self.recurrent[row] and x.is_cuda else nullcontext(),  # it moves weights
             ):
-                result = run_layers(layers, x, state, first)
-            for (table, name), home, values, kept in zip(places, homes, lent, own, strict=True):
-                if values.requires_grad and isinstance(kept, nn.Parameter) and not kept.requires_grad:
+                result = run_layers(self.rows[row], x, state, first)
+            for index, ((table, name), values) in enumerate(zip(places, lent, strict=True)):
+                if values.requires_grad and isinstance(own[index], nn.Parameter) and not own[index].requires_grad:
                     raise RunError(FROZEN_LATER.format(name))
-                if table[name] is not values or (not forms.level and values.data_ptr() != home.data_ptr()):
-                    home.detach().copy_(table[name].detach())
-            return result
+                if table[name] is not values or (starts and values.data_ptr() != starts[index]):
+                    (homes[index].data if starts else values.detach()).copy_(table[name].detach())
         finally:
+            take_back()
+        if "checkpoint" in self.seen:  # backward runs the modules again, and has to find them as forward did
+            for output in (y for y in result if y is not None and y.requires_grad):
+                output.register_hook(lambda _: _ENGINE.queue_callback(self._lend(row, lent, training)))
+        return result
+
+    def _lend(self, row: int, tensors: Sequence[Tensor], training: bool) -> Callable[[], None]:
+        """Returns what undoes it."""
+        places, layers = self.places[row], self.rows[row]
+        caches = [(vars(part), part._flat_weights, part._flat_weight_refs) for part in self.recurrent[row]]
+
+        def take_back() -> None:
             for layer in layers if training else ():
                 layer.eval()
-            for (table, name), values in zip(places, own, strict=True):
+            for (table, name), values in zip(places, self.own[row], strict=True):
                 table[name] = values
-            for attributes, cache in caches:
-                attributes.update(cache)
+            for attributes, weights, references in caches:
+                attributes.update(_flat_weights=weights, _flat_weight_refs=references)
+
+        for (table, name), values in zip(places, tensors, strict=True):
+            table[name] = values
+        for layer in layers:
+            if training or layer.training:
+                layer.train(training)
+        return take_back
 
     def _try(self, inputs: list[Any]) -> Result:
         """The loop is right for any module. vmap is taken if it gives the same, both at rest and in training."""
@@ -167,6 +202,8 @@ class LayerBlock:
         for training in (False, True):
             x, state, draws = run(self._loop, training)
             drew.append(draws.drew)
+            if "checkpoint" in self.seen:  # which replays torch's generator, and no stream
+                method.loop(_CHECKPOINT, seeded=True)
             if "hook" in self.seen or any(map(hooks_backward, self.parts[0])):  # under vmap, none would be called
                 method.loop("it has a hook on a gradient")
             before = [(dict(vars(part)), copied(own_attributes(part))) for part in self.parts[0]]

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._C._autograd import _top_saved_tensors_default_hooks
 from torch._C._functorch import _add_batch_dim, _remove_batch_dim
 from torch._functorch.pyfunctorch import temporarily_pop_interpreter_stack
 from torch.nn import functional as F
@@ -34,6 +35,9 @@ class Forms(TorchFunctionMode):
         if self.aliases and function is not Tensor.data_ptr and found_in((args, kwargs), nn.Parameter):
             self.seen.add("alias")
             args, kwargs = mapped((args, kwargs), nn.Parameter, lambda x: self.aliases.get(id(x), x))
+        if not self.level and _top_saved_tensors_default_hooks(True):  # backward may run this again, without forms
+            self.seen.add("checkpoint")
+            return function(*args, **(kwargs or {}))
         form, kwargs = FORMS.get(function) or (self.level and BATCHED_FORMS.get(function)), kwargs or {}
         if function is F.multi_head_attention_forward:  # so that the layers inside it are seen too
             with self:

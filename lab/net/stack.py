@@ -159,6 +159,12 @@ class Stack(Stateful):
         """Whether a block may use torch's generator, which is then seeded for each row and call."""
         return any(method.seeded for method in self.methods.values())
 
+    @property
+    def compile_obstacle(self) -> str | None:
+        """Why a block that `may_draw` runs as it does."""
+        reasons = (method.why_loop for method in self.methods.values() if method.seeded)
+        return next((f"a layer of the net runs once for each session, since {reason}" for reason in reasons), None)
+
     @contextmanager
     def acting(self, random: Streams) -> Iterator[None]:
         """Inside, a plain model explores as the stack does, and draws from this one stream."""

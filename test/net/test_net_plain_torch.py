@@ -8,6 +8,7 @@ from group_kit import advance, assert_close, weights
 from module_kit import MODULES, T, Uses, W, linear
 from test_net_any_module import started
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from lab.core.errors import RunError, SpecError
 from lab.net.adoption import with_hooks_copied
@@ -145,3 +146,62 @@ def test_each_session_and_net_trains_its_own_copy_of_a_module_built_at_import(st
     torch.testing.assert_close([shared.state_dict(), scale.data], [before.state_dict(), torch.ones(W)], rtol=0, atol=0)
     with pytest.raises(SpecError, match="calls it by its global name"):
         start(lambda: Uses(lambda x, _: shared(x), shared))
+
+
+def following(x, student, teacher):
+    if student.training:
+        for ours, theirs in zip(teacher.parameters(), student.parameters(), strict=True):
+            ours.data = 0.5 * ours.data + 0.5 * theirs.data
+    return student(x) + teacher(x)
+
+
+def clipping(x, layer):
+    layer.weight.data = layer.weight.data.clamp(-0.2, 0.2)
+    return layer(x)
+
+
+def recomputed(*more):
+    layers = nn.Sequential(linear(), nn.BatchNorm1d(T), nn.LayerNorm(W), *more)
+    return Uses(lambda x, layers: checkpoint(layers, x, use_reentrant=False), layers)
+
+
+CHANGING = {
+    "checkpoint": recomputed,
+    "max_norm": lambda: Uses(lambda x, table: x * table(x.argmax(-1)), nn.Embedding(W, W, max_norm=1)),
+    "teacher": lambda: Uses(following, linear(), linear().requires_grad_(False)),
+    "clipping": lambda: Uses(clipping, linear()),
+}
+
+
+@pytest.mark.parametrize("name", CHANGING)
+def test_a_module_that_recomputes_or_changes_its_weights_does_as_in_plain_torch(name, start):
+    group = start(CHANGING[name], False)
+    plain = [copy.deepcopy((net := group.agent.algorithm.actor).models(row)[0]).train() for row in range(3)]
+    grads = gradients(net)
+    for row, model in enumerate(plain):
+        (model(OBS[row].view(-1, T, 3))[0][0] * PULL[row, :, :2]).sum().backward()
+        for path, grad in grads.items():
+            assert_close(grad[row], model.get_parameter(path).grad, 1e-4)
+        torch.testing.assert_close(net.models(row)[0].state_dict(), model.state_dict())
+        assert not any(part.training for part in net.models(row)[0].modules())
+    if not group.agent.compile_obstacle():
+        assert_close(*(weights(advance(start(CHANGING[name], compiled), 17)) for compiled in (True, False)))
+
+
+def test_a_checkpoint_repeats_its_dropout_and_serves_a_frozen_critic(start):
+    def unsaved():
+        poisson = Uses(lambda x: x + 0 * torch.poisson(torch.ones(0)).sum())  # so that it too seeds torch's generator
+        return nn.Sequential(linear(), nn.LayerNorm(W), nn.Dropout(0.5), poisson)
+
+    saving, recomputing = (
+        advance(start(make, False, algorithm="SAC"), 12)
+        for make in (unsaved, lambda: Uses(lambda x, net: checkpoint(net, x, use_reentrant=False), unsaved()))
+    )
+    assert_close(weights(saving), weights(recomputing))
+
+
+def test_the_obstacle_to_compiling_is_the_true_one(start):
+    stack = start(lambda: nn.BatchNorm1d(T, momentum=None), False).agent.algorithm.actor.stack
+    assert "since it turns a tensor into a Python value" in stack.compile_obstacle
+    assert "torch.utils.checkpoint" in start(recomputed, False).agent.algorithm.actor.stack.compile_obstacle
+    assert start(linear, False).agent.algorithm.actor.stack.compile_obstacle is None
