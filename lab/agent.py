@@ -129,8 +129,8 @@ class Agent(Stateful):
         """Why it is not worth trying to compile it, if it is not."""
         if not self.algorithm.traceable:
             return f"{type(self.algorithm).__name__} is not marked as traceable"
-        if any(net.stack.may_draw for net in self.nets.built):
-            return "a layer of the net runs once for each session, with random numbers of its own"
+        for obstacle in filter(None, (net.stack.compile_obstacle for net in self.nets.built)):
+            return obstacle
         if any(isinstance(stepper, TorchStepper) for stepper in self.steppers):
             return "one of torch's optimisers runs once for each session"
         return None
