@@ -7,6 +7,7 @@ import warnings
 from typing import Any
 
 import torch
+from torch.distributions import Distribution
 
 from lab.core.errors import RunError, SpecError, describe
 from lab.core.extras import require_extra
@@ -36,6 +37,8 @@ def export_policy(saved: SavedPolicy, form: str) -> tuple[bytes, dict[str, Any]]
     # The exporters warn of their own internals, and of optional packages that no policy uses.
     disabled = logging.root.manager.disable
     logging.disable(logging.WARNING)
+    validating = Distribution._validate_args  # a distribution's check of its arguments branches on their values
+    Distribution.set_default_validate_args(False)
     try:
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
             shapes = (tuple({0: torch.export.Dim.DYNAMIC} for _ in examples),)
@@ -48,6 +51,7 @@ def export_policy(saved: SavedPolicy, form: str) -> tuple[bytes, dict[str, Any]]
         ) from error
     finally:
         logging.disable(disabled)
+        Distribution.set_default_validate_args(validating)
 
 
 def _as_pt2(program: torch.export.ExportedProgram) -> bytes:

@@ -171,9 +171,12 @@ UNCOMPILED = {
     "branch": lambda: Uses(lambda x: x + torch.randn_like(x) if x.sum() > 0 else x),
     "poisson": lambda: Uses(lambda x: x + torch.poisson(x.detach().abs())),
 }
-MODULES = (
-    BATCHED | DRAWING | LOOPED | UNCOMPILED | {"kept output": Keeping, "sorting": lambda: Uses(lambda x: x.sort(1)[0])}
-)
+OTHERS = {
+    "kept output": Keeping,
+    "sorting": lambda: Uses(lambda x: x.sort(1)[0]),
+    "normal mean": lambda: Uses(lambda x: torch.distributions.Normal(x, x.sigmoid()).mean),
+}
+MODULES = BATCHED | DRAWING | LOOPED | UNCOMPILED | OTHERS
 
 
 @lab.register

@@ -170,7 +170,7 @@ def test_a_shipped_net_copied_into_a_users_file_makes_the_same_programs_and_bits
 @pytest.mark.slow
 @pytest.mark.parametrize("part", range(4))
 def test_it_plays_and_exports(part, tmp_path):
-    net = {"type": "Around", "modules": [*BATCHED, "dropout", "dropping transformer"][part::4]}
+    net = {"type": "Around", "modules": [*BATCHED, "dropout", "dropping transformer", "normal mean"][part::4]}
     meta = {"max_session": 1, "imports": ["module_kit"], "eval": {"episodes": 0}, "random_baseline": False}
     run = lab.run(raw_spec(hasty("PPO"), STACKED | {"max_frame": 48}, meta, net=net), data_dir=tmp_path)
     assert main([str(run.path), "export"]) == 0
