@@ -15,15 +15,17 @@ from lab.algorithm.setup import Setup, discount_of
 from lab.algorithm.updater import Updater
 from lab.compile.compiler import Compiler
 from lab.core.errors import RunError, SpecError
+from lab.core.links import Links, places
 from lab.core.row_values import RowNumber, RowsDiffer
 from lab.core.rows import without_rows
 from lab.core.secrecy import expanded
-from lab.core.state import State, Stateful, copied, fill, state_of
+from lab.core.state import State, Stateful, capture, copied, fill, restore, state_of
 from lab.env.make import make_env
 from lab.memory.base import Memory, Transition
 from lab.memory.rewards import RewardShaper
 from lab.net.actor import Actor
 from lab.net.factory import NetFactory, is_dueling
+from lab.net.model import Model
 from lab.net.observer import Observer
 from lab.net.stepper import Stepper, TorchStepper
 from lab.ops.streams import Purpose, Streams, derive_seed, to_device
@@ -78,6 +80,7 @@ class Agent(Stateful):
         self.algorithm: Algorithm = _form(spec, spaces)(spec.algorithm.options, setup)
         for part in (self.algorithm, *self.memories):
             part.note_settings()
+        self.links = Links(self.algorithm)
         self.notes_behaviour = self.algorithm.reads_behaviour and bool(spec.meta.distributed or spec.meta.overlap)
         self.columns: Columns = {}
         """The algorithm's own, of the step that it has just chosen."""
@@ -181,19 +184,25 @@ class Agent(Stateful):
             for row, means in zip(sessions, self.updater.metrics.take(sessions), strict=True)
         ]
 
+    def state_dict(self) -> State:
+        return super().state_dict() | {"links": capture(self.links.changes())}
+
     def load_state_dict(self, state: State) -> None:
-        super().load_state_dict(state)
+        with self.links.restoring(restore(None, state.get("links", {}))):
+            super().load_state_dict({name: value for name, value in state.items() if name != "links"})
         self.algorithm.advance(0)
 
     def learned(self) -> State:
         """The algorithm's own attributes, which `act` and `greedy` may read. They are not copies."""
         held = self.algorithm.saved_attributes()
-        others = {"frame", "opt_steps", "random", "episode_state"}
-        others |= {name for name, value in held.items() if isinstance(value, Memory)}
-        return state_of(self.algorithm, {name: value for name, value in held.items() if name not in others})
+        others = {"frame", "random", "episode_state", *(name for name, x in held.items() if isinstance(x, Memory))}
+        optimizers = [id(x) for _, x, _ in places(self.algorithm, others) if isinstance(x, torch.optim.Optimizer)]
+        own = state_of(self.algorithm, {name: x for name, x in held.items() if name not in others}, optimizers)
+        return {"algorithm": own, "links": capture(self.links.changes(others))}
 
     def take_learned(self, state: State) -> None:
-        fill(self.algorithm, state)
+        with self.links.restoring(restore(None, state.get("links", {}))):
+            fill(self.algorithm, state.get("algorithm", {}))
 
     def weights(self, row: int) -> dict[str, Any]:
         """One session's nets as plain state dicts (a list, for twins), and its normaliser. All are copies."""
@@ -207,7 +216,7 @@ class Agent(Stateful):
         observer = self.observer
         normalizer = {name: getattr(observer, name)[row].flatten().to(CPU, copy=True) for name in ("mean", "std")}
         count = int(observer.moments.count[row]) if observer.moments else 0
-        modules = [[model.attributes(net.stack.usual) for model in net.models(row)] for net in self.nets.built]
+        modules = [[_besides(model, net.stack.usual) for model in net.models(row)] for net in self.nets.built]
         return {"nets": nets, "modules": copied(modules), "normalizer": normalizer | {"count": count}}
 
     def load_weights(self, row: int, weights: dict[str, Any]) -> None:
@@ -215,7 +224,9 @@ class Agent(Stateful):
         for net, *saved in zip(self.nets.built, weights["nets"], weights["modules"], strict=True):
             for model, state, attributes in zip(net.models(row), *saved, strict=True):
                 model.load_state_dict(state)
-                model.load_attributes(attributes, net.stack.usual)
+                model.load_attributes(attributes and attributes["attributes"], net.stack.usual)
+                for name, values in attributes["buffers"].items() if attributes else ():
+                    model.get_buffer(name).copy_(values)
             for target in net.targets:
                 target.follow(net, 1.0)
             if net.stepper:  # Lookahead would pull back towards the weights that were replaced
@@ -243,6 +254,15 @@ class Agent(Stateful):
                 f"agent.net.type: a dueling head needs Q values of discrete actions, and this {spec.algorithm.name} "
                 f"has none to split. Use {spec.net.name.removeprefix('Dueling')}."
             )
+
+
+def _besides(model: Model, usual: State) -> State:
+    """What its `state_dict` leaves out."""
+    known = model.state_dict()
+    return {
+        "attributes": model.attributes(usual),
+        "buffers": {k: x for k, x in model.named_buffers() if k not in known},
+    }
 
 
 def _form(spec: Spec, spaces: Spaces) -> type[Algorithm]:

@@ -133,8 +133,8 @@ class Algorithm(Stateful):
         descend(loss, nets, self.setup.sessions, getattr(self.setup.net, "clip_together", False), where)
 
     def log(self, **metrics: Tensor) -> None:
-        """Adds columns to train.csv, from anywhere inside an update."""
-        self.setup.updater.logged.update(metrics)
+        """Adds columns to train.csv, each with the mean of the values since the last row."""
+        self.setup.updater.log(metrics)
 
     def begin_round(self) -> None:
         """Brings the learning rates up to the current frame."""

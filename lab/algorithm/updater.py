@@ -94,8 +94,8 @@ class Updater(Stateful):
 
     def __init__(self, random: Streams, noise: Noise) -> None:
         self.random, self.noise, self.metrics = random, noise, MetricLog(len(random), random.device)
-        self.logged: Metrics = {}
-        """What the present update has passed to `log`."""
+        self.logged: Metrics | None = None
+        """During an update, what it has passed to `log`."""
         self.rows = slice(None)
         """The sessions whose round this is."""
         self.compiler: Compiler | None = None
@@ -120,13 +120,19 @@ class Updater(Stateful):
         assert self.compiler
         self.compiler.repeat(self._on_batch, (batch_of, update, data), picks)
 
+    def log(self, metrics: Metrics) -> None:
+        self.metrics.add(metrics, self.rows) if self.logged is None else self.logged.update(metrics)
+
     def _on_batch(self, batch_of: Callable[..., Any], update: Update, data: Any, pick: Tensor) -> Metrics:
         self._logging(update, batch_of(data, pick))
         return {}
 
     def _logging(self, update: Update, *arguments: Any) -> Metrics:
-        with self.noise.on(self.random):
-            metrics = update(*arguments) | self.logged
-        self.logged.clear()
+        self.logged = logged = dict[str, Tensor]()
+        try:
+            with self.noise.on(self.random):
+                metrics = update(*arguments) | logged
+        finally:
+            self.logged = None
         self.metrics.add(metrics, self.rows)
         return metrics

@@ -1,13 +1,16 @@
 """Finds the Python values that a traced function reads. Its program is right only while they stay as they were."""
 
+import builtins
 import io
 import random
 import sys
 import sysconfig
+import threading
 import zlib
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from enum import Enum
 from operator import getitem, is_
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -23,7 +26,7 @@ _FOUNDATIONS = frozenset(("torch", "numpy", "pydantic", "typing_extensions", *sy
 _INSTALLED = tuple(sysconfig.get_path(kind) for kind in ("purelib", "platlib"))
 _EFFECTS = ("print", "open", "write", "breakpoint")
 MODULE_PLUMBING = frozenset((*vars(nn.Module()), "_flat_weights", "_flat_weight_refs", "_recipe"))
-_ABSENT = object()
+_ABSENT, _GETATTR, _ONE_AT_A_TIME = object(), getattr, threading.RLock()
 
 
 class Read(NamedTuple):
@@ -59,16 +62,28 @@ class Watch:
         self.first_held: dict[int, tuple[Any, set[Any]]] = {}
         """Each object that was reached, and the names that it had then."""
         self.before: dict[tuple[int, Any], Any] = {}
-        self.effect = ""
+        self.effect, self.busy, self.reads_all = "", False, False
+        self.lent: set[int] = set()
+        """The modules of nets, whose mode is set for each call."""
 
     @contextmanager
     def running(self) -> Iterator[None]:
+        def noting(thing: Any, name: str, *default: Any) -> Any:
+            """A name that is put together as the code runs is in none of its constants."""
+            if id(thing) in self.first_held and name not in self.names and not self.busy:
+                self.names.add(name)
+                self._note_values()
+            return _GETATTR(thing, name, *default)
+
         earlier, generators = sys.getprofile(), _global_generators()
-        sys.setprofile(self._note)
-        try:
-            yield
-        finally:
-            sys.setprofile(earlier)
+        with _ONE_AT_A_TIME:
+            builtins.getattr = noting  # type: ignore[assignment]
+            sys.setprofile(self._note)
+            try:
+                yield
+            finally:
+                sys.setprofile(earlier)
+                builtins.getattr = _GETATTR
         if _global_generators() != generators:
             self.effect = "it draws from a global random generator"
 
@@ -82,8 +97,18 @@ class Watch:
         if self.effect:
             raise Untraceable(self.effect)
 
+    def _note_values(self) -> None:
+        """Before the code that names them can change them."""
+        self.busy = True
+        for place, read in self.reads().items():
+            if place not in self.before and place[1] in self.first_held.setdefault(place[0], (None, {place[1]}))[1]:
+                self.before[place] = _summary(read.value)
+        self.busy = False
+
     def _note(self, frame: FrameType, event: str, called: object) -> None:
         code, package = frame.f_code, _package(frame)
+        if self.busy or frame.f_globals is globals():
+            return
         if event == "c_call" and package not in _FOUNDATIONS and getattr(called, "__name__", "") in _EFFECTS:
             self.effect = f"it calls {called.__name__}"  # type: ignore[attr-defined]
         if event != "call":
@@ -97,13 +122,13 @@ class Watch:
             return
         if new_root:
             self.roots[id(owner)] = type(owner).__name__, owner
+            self.lent |= {id(owner)} - self.first_held.keys()
         self.codes.add(code)
         self.names.update(code.co_names, code.co_freevars, (text for text in code.co_consts if type(text) is str))
         if package not in _FOUNDATIONS and (watched or not code.co_filename.startswith(_INSTALLED)):
             self.globals |= {(id(frame.f_globals), name): frame.f_globals for name in code.co_names}
-        for place, read in self.reads().items():  # before this code can change them
-            if place not in self.before and place[1] in self.first_held.setdefault(place[0], (None, {place[1]}))[1]:
-                self.before[place] = _summary(read.value)
+        self.reads_all |= not {"vars", "__dict__"}.isdisjoint(code.co_names) and package not in _FOUNDATIONS
+        self._note_values()
 
     def reads(self) -> dict[tuple[int, Any], Read]:
         """As things stand, by their holder's id and their key."""
@@ -118,19 +143,31 @@ class Watch:
             if type(thing) in SCALARS or id(thing) in self.holders or (held := _insides(thing)) is None:
                 return
             contained = isinstance(thing, dict | list | tuple | deque)
+            if isinstance(thing, nn.Module) and id(thing) not in self.lent:
+                held["training"] = thing.training
             own = getattr(thing, "__dict__", {})
             space = thing if contained else own if held.keys() <= own.keys() else Attributes(thing)
             if isinstance(thing, FunctionType):  # its cells never change, but what they hold may
                 for name in held.keys() & self.names:
                     visit(held[name], name)
+                if thing.__code__ in self.codes:
+                    for part in filter(None, (thing.__defaults__, thing.__kwdefaults__, vars(thing))):
+                        visit(part, thing.__name__)
                 return
             self.holders[id(thing)] = space
             self.first_held.setdefault(id(thing), (thing, set(held)))
             for key, value in held.items():
                 if key == "cell_contents":
                     read(thing, label, space, key, value)
-                elif contained or key in self.names or key in ("__self__", "func", "args", "keywords"):
+                elif (
+                    contained
+                    or key in self.names
+                    or (self.reads_all and not isinstance(thing, type | ModuleType))
+                    or key in ("__self__", "func", "args", "keywords")
+                ):
                     read(thing, f"{label}[{key!r}]" if contained else f"{label}.{key}", space, key, value)
+            if contained and own:
+                visit(own, label)
             for cls in () if contained else type(thing).__mro__[:-1]:
                 visit(cls, cls.__name__)
 
@@ -165,7 +202,9 @@ def _insides(thing: Any) -> dict[Any, Any] | None:
 
 
 def _is_opaque(value: Any) -> bool:
-    return isinstance(value, Iterator | io.IOBase) and not is_closed(value) and not attributes(value)
+    known = isinstance(value, (Tensor, dict, list, tuple, set, deque, Enum, *SETTINGS)) or is_generator(value)
+    hidden = not known and attributes(value) is None and hasattr(value, "__dict__")
+    return hidden or (isinstance(value, Iterator | io.IOBase) and not is_closed(value) and not attributes(value))
 
 
 def _is_whole_and_mutable(value: Any) -> bool:
@@ -215,6 +254,8 @@ class Guards:
         self.sized = [
             space for space in self.watch.holders.values() if isinstance(space, dict | list | deque | Attributes)
         ]
+        self.tensors = [value for value in self.values if isinstance(value, Tensor)]
+        self.addresses = list(map(Tensor.data_ptr, self.tensors))
         self.sizes = list(map(len, self.sized))
         self.whole = [
             (read.value, _summary(read.value)) for read in reads.values() if _is_whole_and_mutable(read.value)
@@ -226,6 +267,7 @@ class Guards:
             if (
                 list(map(len, self.sized)) == self.sizes
                 and all(map(is_, map(getitem, self.spaces, self.keys), self.values))
+                and list(map(Tensor.data_ptr, self.tensors)) == self.addresses
                 and not (self.whole and any(_summary(value) != summary for value, summary in self.whole))
             ):
                 return None

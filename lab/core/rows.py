@@ -60,12 +60,20 @@ def regrouped(parts: Sequence[Part], fresh: Part, strict: bool = True, path: str
         guide = fresh.at(key) if known else fresh._replace(state=None)
         return regrouped([part.at(key) for part in parts], guide, strict, f"{path}.{key}")
 
+    if type(first) is float and strict and ".algorithm." in path and not equal(first, like):
+        raise RowsDiffer(f"{path[1:]} is one number for all sessions, and changes")
     if not isinstance(first, dict | list | tuple | Tensor) or (isinstance(first, Tensor) and not first.ndim):
         return first
-    sized = isinstance(like, list) or (isinstance(like, Tensor) and like.ndim)
+    if (
+        isinstance(first, dict)
+        and isinstance(like, dict)
+        and [*first, *like] == [*range(sessions), *range(fresh.sessions)]
+    ):
+        return dict(enumerate(entry for part in parts for entry in list(part.state.values())[part.rows]))
+    sized = isinstance(like, list | tuple) or (isinstance(like, Tensor) and like.ndim)
     in_proportion = sized and len(first) * fresh.sessions == len(like) * sessions > 0
-    if isinstance(first, list) and in_proportion:
-        return [entry for part in parts for entry in part.taken]
+    if isinstance(first, list | tuple) and in_proportion:
+        return type(first)(entry for part in parts for entry in part.taken)
     if isinstance(first, Tensor):
         if in_proportion or (len(first) == sessions and not (sized and like.shape == first.shape)):
             return torch.cat([part.taken for part in parts])

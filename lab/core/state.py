@@ -1,6 +1,7 @@
 """Captures and restores everything that changes during training, as values that `torch.load` reads safely."""
 
 import copy
+import csv
 import datetime
 import io
 import logging
@@ -8,25 +9,36 @@ import random
 import re
 import threading
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, MappingView
+from concurrent.futures import Executor
 from contextvars import ContextVar
 from decimal import Decimal
 from enum import Enum
 from fractions import Fraction
-from functools import cache, partial
+from functools import cache, partial, reduce
 from operator import attrgetter
 from pathlib import PurePath
-from types import BuiltinMethodType, CellType, FunctionType, MethodType, MethodWrapperType, ModuleType
+from types import (
+    BuiltinMethodType,
+    CellType,
+    FunctionType,
+    MappingProxyType,
+    MethodType,
+    MethodWrapperType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any, ClassVar
 from zoneinfo import ZoneInfo
 
 import numpy as np
 import torch
-from torch import Tensor
+from numpy.lib.format import descr_to_dtype, dtype_to_descr
+from torch import Tensor, nn
 
+from lab.core import snapshot
 from lab.core.errors import SpecError
 from lab.core.options import Options
-from lab.core.snapshot import current
 
 State = dict[str, Any]
 ARRAY, CLASS, REBUILT = "__array__", "__class__", "<not saved>"
@@ -35,6 +47,7 @@ ARRAY, CLASS, REBUILT = "__array__", "__class__", "<not saved>"
 SCALARS = (bool, int, float, str, type(None))
 SETTINGS = (Options, type, ModuleType, PurePath, re.Pattern, np.dtype, torch.dtype, torch.device)
 SETTINGS += (logging.Logger, io.IOBase, type(threading.Lock()), type(threading.RLock()))  # type: ignore[assignment]
+SETTINGS += (random.SystemRandom, Executor, type(csv.writer(io.StringIO())), MappingProxyType, MappingView)  # type: ignore[assignment]
 """These hold nothing that training changes, so a resume builds them again."""
 _AS_TEXT: dict[type, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
     **{kind: (attrgetter("start", "stop", "step"), lambda x, kind=kind: kind(*x)) for kind in (range, slice)},  # type: ignore[misc]
@@ -44,6 +57,8 @@ _AS_TEXT: dict[type, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
     **{kind: (str, kind.fromisoformat) for kind in (datetime.date, datetime.time)},
     datetime.datetime: (lambda x: (str(x), x.fold, getattr(x.tzinfo, "key", None)), lambda x: _datetime(*x)),
 }
+_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
+_BESIDES = "__besides__"
 _holders: ContextVar[frozenset[int]] = ContextVar("holders", default=frozenset())
 
 
@@ -113,11 +128,17 @@ def attributes(thing: Any) -> dict[str, Any] | None:
         names += ["func", "args", "keywords"]
     elif isinstance(thing, CellType):
         return {} if thing == CellType() else {"cell_contents": thing.cell_contents}
-    elif callable(thing) and not (names or hasattr(thing, "__dict__")):
-        return {}
-    elif not (names or hasattr(thing, "__dict__")):
-        return None
+    elif not (names or hasattr(thing, "__dict__")) or _hides_state(type(thing)):
+        return {} if callable(thing) else None
     return {name: getattr(thing, name) for name in names if hasattr(thing, name)} | getattr(thing, "__dict__", {})
+
+
+@cache
+def _hides_state(cls: type) -> bool:
+    """Whether a base class is written in C, with fields of its own, as under a DataFrame."""
+    immutable = 1 << 8
+    in_c = (base for base in cls.__mro__ if base.__flags__ & immutable and base is not SimpleNamespace)
+    return any(base.__basicsize__ > object.__basicsize__ for base in in_c)
 
 
 def saved_attributes(thing: Any) -> dict[str, Any]:
@@ -134,8 +155,7 @@ def has_state_dict(value: Any) -> bool:
 
 
 def is_generator(value: Any) -> bool:
-    kinds = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
-    return isinstance(value, kinds) and not isinstance(value, random.SystemRandom)
+    return isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom)
 
 
 def generator_state(generator: Any) -> Any:
@@ -170,23 +190,33 @@ def capture(value: Any) -> Any:
         return {ARRAY: torch.from_numpy(np.require(value, requirements=["C", "W"]))}
     if isinstance(value, SETTINGS) or id(value) in _holders.get():
         return REBUILT
+    if isinstance(value, nn.ModuleList):  # it may have an entry for each session
+        return capture(list(value))
     if has_state_dict(value):
         return capture(_outline(value))
-    if is_generator(value):
-        return capture(generator_state(value))
-    contents = _contents(value)
-    return REBUILT if contents is REBUILT else {CLASS: f"{kind.__module__}:{kind.__qualname__}", "value": contents}
+    if (contents := _contents(value)) is REBUILT:
+        return REBUILT
+    own = state_of(value, vars(value)) if isinstance(value, dict | list | deque) and hasattr(value, "__dict__") else {}
+    return {CLASS: _name(kind), "value": contents} | ({"attributes": own} if own else {})
+
+
+def _name(cls: type) -> str:
+    return f"{cls.__module__}:{cls.__qualname__}"
 
 
 def _contents(value: Any) -> Any:
     if type(value) in _AS_TEXT:
         return capture(_AS_TEXT[type(value)][0](value))
+    if is_generator(value):
+        return capture(generator_state(value))
     if isinstance(value, Enum):
         return capture(value.value)
     if isinstance(value, np.ndarray | np.generic):
-        return value.dtype.str, capture(value.astype(np.int64).tolist() if value.dtype.kind in "mM" else value.tolist())
+        items = value.astype(np.int64) if value.dtype.kind in "mM" else value
+        return dtype_to_descr(value.dtype), capture(items.tolist())
     if isinstance(value, dict):
-        return capture(list(value.items()))
+        factory = getattr(value, "default_factory", None)
+        return [*capture(list(value.items())), *([_name(factory)] if isinstance(factory, type) else [])]
     if isinstance(value, list | tuple | set | frozenset | deque):
         return capture(list(value)), getattr(value, "maxlen", None)
     if isinstance(value, int | float | str):
@@ -223,12 +253,18 @@ def restore(current: Any, saved: Any) -> Any:
     """The value that `saved` captured. `current` is filled in place where it fits, so that views of it stay valid."""
     if type(saved) is str and saved == REBUILT and current is not None:
         return current
+    if isinstance(current, nn.ModuleList) and isinstance(saved, list):
+        _restored(current, saved)
+        return current
     if has_state_dict(current) and saved is not None:
-        current.load_state_dict(saved if isinstance(current, Stateful) else restore(_outline(current), saved))
+        state = saved if isinstance(current, Stateful) else restore(_outline(current), saved)
+        for path, value in state.pop(_BESIDES, {}).items() if isinstance(current, nn.Module) else ():
+            *holders, name = path.split(".")
+            setattr(reduce(getattr, holders, current), name, value)
+        current.load_state_dict(state)
         return current
-    if is_generator(current) and saved is not None:
-        set_generator_state(current, restore(None, saved))
-        return current
+    if is_generator(current) and saved is not None and CLASS not in (saved if isinstance(saved, dict) else ()):
+        return _rebuilt(current, type(current), saved)  # as formats 1 and 2 have it
     if isinstance(saved, Tensor):
         if not isinstance(current, Tensor):
             return saved.clone()
@@ -245,7 +281,10 @@ def restore(current: Any, saved: Any) -> Any:
         return array.copy()
     if isinstance(saved, dict) and CLASS in saved:
         same = type(current).__qualname__ == saved[CLASS].partition(":")[2]
-        return _rebuilt(current if same else None, type(current) if same else _class(saved[CLASS]), saved["value"])
+        value = _rebuilt(current if same else None, type(current) if same else _class(saved[CLASS]), saved["value"])
+        for name, item in saved.get("attributes", {}).items():
+            setattr(value, name, restore(getattr(value, name, None), item))
+        return value
     if isinstance(saved, dict):
         return _refilled(current if isinstance(current, dict) else {}, list(saved.items()))
     if isinstance(saved, list | tuple):
@@ -254,20 +293,33 @@ def restore(current: Any, saved: Any) -> Any:
 
 
 def _outline(thing: Any) -> Any:
+    """A module's `state_dict` lacks its settings and its gradients, which training may change too."""
     state = thing.state_dict()
+    if isinstance(thing, nn.Module):
+        held = ((f"{path}.{key}", x) for path, part in thing.named_modules() for key, x in vars(part).items())
+        besides = {path.lstrip("."): x for path, x in held if type(x) in SCALARS and "._" not in path}
+        grads = {f"{path}.grad": x.grad for path, x in thing.named_parameters() if x.grad is not None}
+        return {**state, _BESIDES: besides | grads}
     return dict(state) if isinstance(state, dict) else state
 
 
 def _rebuilt(current: Any, kind: Any, contents: Any) -> Any:
     if kind in _AS_TEXT:
         return _AS_TEXT[kind][1](restore(None, contents))
+    if issubclass(kind, _GENERATORS):
+        state = restore(None, contents)
+        if current is None:
+            current = kind(getattr(np.random, state["bit_generator"])()) if kind is np.random.Generator else kind()
+        set_generator_state(current, state)
+        return current
     if issubclass(kind, np.ndarray | np.generic):
-        array = np.array(restore(None, contents[1]), contents[0])
+        array = np.array(restore(None, contents[1]), descr_to_dtype(contents[0]))
         return array if issubclass(kind, np.ndarray) else array[()]
     if issubclass(kind, Enum | int | float | str):
         return kind(restore(None, contents))
     if issubclass(kind, dict):
-        return _refilled(kind() if current is None else current, contents)
+        factory = [_class(name) for name in contents[-1:] if isinstance(name, str)]
+        return _refilled(kind(*factory) if current is None else current, contents[: len(contents) - len(factory)])
     if issubclass(kind, list | tuple | set | frozenset | deque):
         saved, limit = contents
         known = current if isinstance(current, list | tuple) and len(current) == len(saved) else [None] * len(saved)
@@ -319,7 +371,7 @@ def _class(name: str) -> type:
     """One that the program has defined already: nothing is imported, and no constructor runs on saved values."""
     module, _, title = name.partition(":")
     found = [cls for cls in _subclasses(object) if cls.__qualname__ == title and not hasattr(cls, "__del__")]
-    found = list(filter(current().defines, found)) or found  # another project may have a class of that name
+    found = list(filter(snapshot.current().defines, found)) or found  # another project may have a class of that name
     found = [cls for cls in found if cls.__module__.rpartition(".")[2] == module.rpartition(".")[2]] or found
     if not found:
         raise ValueError(f"the checkpoint holds a {title}, which the run's code does not define")

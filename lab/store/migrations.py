@@ -98,6 +98,7 @@ def _agent_to_format_3(agent: State, sessions: int, envs: int) -> None:
     algorithm = agent["algorithm"]
     totals = {name: values.tolist() for name, values in algorithm.pop("metrics")["totals"].items()}
     metrics = {"sessions": [{name: totals[name][row] for name in totals} for row in range(sessions)]}
+    agent["links"] = {}
     agent["updater"] = {"metrics": metrics, "uncompiled": algorithm.pop("uncompiled", [])}
     agent["rewards"]["deferred"] = algorithm.pop("takes_raw_rewards")
     if "steps" in (algorithm.get("behaviour") or {}):  # only Hogwild had any, and they are worked out again

@@ -228,9 +228,9 @@ class SessionGroup(Stateful):
         """A session's present one, as a policy file has it."""
         acting = {"wrappers": self.envs.statistics(row), "endless": self.sessions[row].endless}
         learned = self.agent.learned()
-        if len(self.sessions) > 1 and learned:
-            fresh = self._fresh._replace(state=self._fresh.state["agent"]["algorithm"])
-            learned = regrouped([Part(learned, slice(row, row + 1), len(self.sessions))], fresh, strict=False)
+        if len(self.sessions) > 1:
+            part = Part(learned, slice(row, row + 1), len(self.sessions))
+            learned = regrouped([part], self._fresh.at("agent"), strict=False)
         acting["attributes"] = copied(learned)
         return {"frame": self.frame, "return": None, "code": self._code, **self.agent.weights(row), **acting}
 
