@@ -7,7 +7,7 @@ setup(
     packages=[*find_packages(include=["lab", "lab.*"]), "lab.shipped_specs"],
     package_dir={"lab.shipped_specs": "specs"},
     package_data={
-        "lab": ["py.typed"],
+        "lab": ["py.typed", "*.pyi"],
         "lab.shipped_specs": ["*.json"],
         "lab.compile": ["*.cpp", "*.h"],
         "lab.report": ["*.css", "*.js", "*.html"],
