@@ -117,11 +117,6 @@ class EnvOptions(Options):
     """For a turn-based game of two."""
 
     @property
-    def names(self) -> list[str]:
-        """Of the env and its wrappers."""
-        return [self.name, *(wrapper.name for wrapper in self.wrappers)]
-
-    @property
     def time_limit(self) -> int | None:
         """That which the spec sets, in either way."""
         limit = self.max_t or self.kwargs.get("max_episode_steps")

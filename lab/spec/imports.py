@@ -7,9 +7,7 @@ from pathlib import Path, PureWindowsPath
 
 from lab.core import registry, sources
 from lab.core.code_files import SCRIPT, apart
-from lab.core.snapshot import current, run_imports
-
-__all__ = ["locate_imports", "run_imports"]
+from lab.core.snapshot import current
 
 
 def locate_imports(entries: Iterable[str], class_names: Iterable[object], folder: Path) -> list[str]:

@@ -93,7 +93,8 @@ class SpecFile:
         for message in draft.messages():
             warn(source, message)
         if draft.version:  # an upgrade has its own account of what a block ignores
-            return replace(spec, implied_keys=_key_names(draft.raw) - _key_names([raw, paths]))
+            now, written = ({at.rpartition(".")[2] for at, _ in walk(tree)} for tree in (draft.raw, [raw, paths]))
+            return replace(spec, implied_keys=frozenset(now - written))
         warn_of_unused(spec, unused_in(spec.blocks()))
         return spec
 
@@ -149,10 +150,6 @@ def _forget_swapped_defaults(raw: dict[str, Any], paths: dict[str, Any], spec: S
     common = ["meta.distributed"] if "agent.algorithm" in blocks and spec.is_default("meta.distributed") else []
     for path in (*spec.default_paths(*blocks), *common):
         pydash.unset(raw, path)
-
-
-def _key_names(value: Any) -> frozenset[str]:
-    return frozenset(path.rpartition(".")[2] for path, _ in walk(value))
 
 
 def _plain_overrides(overrides: Overrides) -> dict[str, Any]:

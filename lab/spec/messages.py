@@ -35,34 +35,24 @@ _HINTS = {
 
 
 def validate(model: type[Model], values: dict[str, Any], path: str) -> Model:
+    """Names the first problem. Where a key takes several types, pydantic reports one for each."""
     try:
         return model.model_validate(values)
     except ValidationError as error:
-        raise SpecError(_explain(error, path)) from None
-
-
-def unknown_key(path: str, key: str, fix: str) -> SpecError:
-    where = f"{path}.{key}" if path else key
-    return SpecError(f"{where}: {_with_home(key, f'unknown key. {fix}', where)}")
-
-
-def _explain(error: ValidationError, path: str) -> str:
-    """The first problem, as `path: what is wrong`. Where a key takes several types, pydantic reports one for each."""
-    first = error.errors()[0]
-    where = _place(first, path)
+        problems = error.errors()
+    first, where = problems[0], _place(problems[0], path)
     if first["type"] == "missing":
-        return f"{where}: is required. Add it."
+        raise SpecError(f"{where}: is required. Add it.")
     if first["type"] == "key":
-        return f"{where}: {_with_home(first['ctx']['key'], first['msg'], where)}"
-    wanted = [_reworded(problem["msg"]) for problem in error.errors() if _place(problem, path) == where]
+        raise key_refusal(where, first["ctx"]["key"], first["msg"])
+    wanted = [_reworded(problem["msg"]) for problem in problems if _place(problem, path) == where]
     message = ", or ".join(dict.fromkeys([wanted[0], *(text.removeprefix("should be ") for text in wanted[1:])]))
-    ending = "" if message.endswith((".", "?")) else f" (it is {as_json(first['input'])})."
-    return f"{where}: {message}{ending}{hint(where)}"
+    raise value_refusal(where, first["input"], message)
 
 
-def hint(path: str) -> str:
-    """What someone who gave `path` a wrong value most likely wanted."""
-    return f" {_HINTS[path]}" if path in _HINTS else ""
+def value_refusal(where: str, value: Any, message: str) -> SpecError:
+    ending = "" if message.endswith((".", "?")) else f" (it is {as_json(value)})."
+    return SpecError(f"{where}: {message}{ending} {_HINTS.get(where, '')}".rstrip())
 
 
 def as_json(value: Any) -> str:
@@ -70,33 +60,28 @@ def as_json(value: Any) -> str:
     return f"{json.dumps(value, ensure_ascii=False, default=str):.80}"
 
 
-def _with_home(key: str, message: str, where: str) -> str:
+def key_refusal(where: str, key: str, message: str) -> SpecError:
     """For an unknown key that resembles none here, names the block that has it in place of listing the choices."""
-    if where == f"agent.algorithm.{key}" and message.startswith("unknown key"):
-        owners = [cls.__name__ for cls in registry.components("algorithm").values() if key in cls.Options.model_fields]
-        if owners:
-            return f"{message} It is a key of {', '.join(list(dict.fromkeys(owners))[:4])}, but not of this algorithm."
-    if not message.startswith("unknown key") or "Did you mean" in message:
-        return message
-    homes: list[tuple[str, type[Options]]] = [("env", EnvOptions), ("meta", MetaOptions)]
-    for kind in ("algorithm", "memory", "net"):
-        homes += [(f"agent.{kind}", getattr(cls, "Options", Options)) for cls in registry.components(kind).values()]
-    homes += [("agent.net", cls.NetOptions or Options) for cls in registry.components("algorithm").values()]
-    homes += [("agent.net.optim_spec", Adam)]
-    home = next((home for home, model in homes if key in getattr(model, "model_fields", ())), None)
-    return f"unknown key here. Did you mean '{home}.{key}'?" if home and f"{home}.{key}" != where else message
+    if message.startswith("unknown key"):
+        algorithms = registry.components("algorithm").values()
+        owners = list(dict.fromkeys(cls.__name__ for cls in algorithms if key in cls.Options.model_fields))
+        homes: list[tuple[str, Any]] = [("env", EnvOptions), ("meta", MetaOptions)]
+        for kind in ("algorithm", "memory", "net"):
+            homes += [(f"agent.{kind}", getattr(cls, "Options", None)) for cls in registry.components(kind).values()]
+        homes += [*(("agent.net", cls.NetOptions) for cls in algorithms), ("agent.net.optim_spec", Adam)]
+        home = next((f"{at}.{key}" for at, model in homes if key in getattr(model, "model_fields", ())), where)
+        if owners and where == f"agent.algorithm.{key}":
+            message += f" It is a key of {', '.join(owners[:4])}, but not of this algorithm."
+        elif home != where and "Did you mean" not in message:
+            message = f"unknown key here. Did you mean '{home}'?"
+    return SpecError(f"{where}: {message}")
 
 
 def _place(problem: Any, path: str) -> str:
-    if problem["type"] == "key":
-        parts = [*problem["loc"], problem["ctx"]["key"]]
-    else:
-        parts = [part for part in problem["loc"] if not _is_type_label(part)]
+    """Without the labels that pydantic gives to the types that a key takes."""
+    parts = [part for part in problem["loc"] if not re.search(r"\[|^(bool|float|int|str)$", str(part))]
+    parts = [*problem["loc"], problem["ctx"]["key"]] if problem["type"] == "key" else parts
     return path + "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in parts)
-
-
-def _is_type_label(part: str | int) -> bool:
-    return isinstance(part, str) and ("[" in part or part in ("bool", "float", "int", "str"))
 
 
 def _reworded(text: str) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from lab.core.errors import SpecError, blaming
+from lab.core.errors import SpecError
 from lab.core.registry import Choice
 from lab.core.row_values import RowNumber, fixed_part, merged
 from lab.spec.load import with_values
@@ -54,14 +54,11 @@ def check_value_schedule(spec: Spec) -> None:
     if spec.meta.value_schedule and spec.meta.distributed:
         raise SpecError("meta.value_schedule: workers of one model cannot change their values. Remove it.")
     for index, change in enumerate(spec.meta.value_schedule):
-        with blaming(f"meta.value_schedule[{index}]"):
-            try:
-                changed = at_frame(spec, change.frame)
-            except SpecError as error:
-                raise SpecError(str(error).removeprefix(f"{spec.source}: ")) from None
-            if pack_key(changed) != pack_key(spec) or any(path.startswith("meta") for path in change.values):
-                raise SpecError(
-                    f"one of {', '.join(change.values)} changes a shape, the timing, or a user's plain option. Only "
-                    "keys that can differ within a pack, such as learning rates and gamma, can change in a run. "
-                    "One that is null has to be given a number from the start."
-                )
+        where = f"meta.value_schedule[{index}]"
+        changed = at_frame(replace(spec, source=where), change.frame)
+        if pack_key(changed) != pack_key(spec) or any(path.startswith("meta") for path in change.values):
+            raise SpecError(
+                f"{where}: one of {', '.join(change.values)} changes a shape, the timing, or a user's plain option. "
+                "Only keys that can differ within a pack, such as learning rates and gamma, can change in a run. "
+                "One that is null has to be given a number from the start."
+            )

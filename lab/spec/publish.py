@@ -8,9 +8,10 @@ import inspect
 import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
-from pydantic.fields import FieldInfo
+from pydantic_core import PydanticUndefined
+from pydash import group_by
 
 from lab.algorithm.temperature import EntropyAnneal
 from lab.core import registry
@@ -20,16 +21,8 @@ from lab.net.optimizers import OPTIMIZERS
 from lab.net.torch_optimizer import TorchOptimizer
 from lab.ops.losses import LOSSES
 from lab.ops.schedules import RATE_SCHEDULERS, Schedule
-from lab.spec.env_options import EnvOptions, SelfPlayOptions, WrapperOptions
-from lab.spec.meta_options import (
-    SCHEDULERS,
-    EvalOptions,
-    MetaOptions,
-    ScoreOptions,
-    SearchResources,
-    StudyOptions,
-    ValueChange,
-)
+from lab.spec.env_options import EnvOptions
+from lab.spec.meta_options import SCHEDULERS, MetaOptions, StudyOptions
 from lab.spec.schema import model_schema, spec_schema
 
 EXAMPLE_FRAMES = EnvOptions.model_fields["max_frame"].default
@@ -47,19 +40,8 @@ _NAMED_BLOCKS: dict[str, tuple[type[Options], ...]] = {
     "Losses (loss_spec)": LOSSES,
     "Search schedulers (meta.search_scheduler)": SCHEDULERS,
 }
-_BLOCKS: dict[str, type[Options]] = {
-    "env": EnvOptions,
-    "env.wrappers": WrapperOptions,
-    "env.self_play": SelfPlayOptions,
-    "meta": MetaOptions,
-    "meta.score": ScoreOptions,
-    "meta.eval": EvalOptions,
-    "meta.value_schedule": ValueChange,
-    "meta.search_resources": SearchResources,
-    "study": StudyOptions,
-    "schedule": Schedule,
-    "entropy_anneal": EntropyAnneal,
-}
+_BLOCKS: dict[str, type[Options]] = {"env": EnvOptions, "meta": MetaOptions, "study": StudyOptions}
+_BLOCKS |= {"schedule": Schedule, "entropy_anneal": EntropyAnneal}
 _TYPE_WORDS = {"integer": "whole number", "string": "text", "boolean": "true or false", "object": "block"}
 _MODEL_WORDS = {
     "Schedule": "schedule",
@@ -90,23 +72,29 @@ class Entry(NamedTuple):
 def catalog() -> dict[str, list[Entry]]:
     """Entries by heading."""
     found = {heading: list(_components(kind)) for heading, kind in _KINDS.items()}
-    for heading, models in _NAMED_BLOCKS.items():
-        found[heading] = [Entry([_name(model)], _summary(model), _options(model, skip="name")) for model in models]
-    found["Other blocks"] = [Entry([name], _summary(model), _options(model)) for name, model in _BLOCKS.items()]
+    found |= {heading: list(map(_named_block, models)) for heading, models in _NAMED_BLOCKS.items()}
+    found["Other blocks"] = [entry for path, model in _BLOCKS.items() for entry in _blocks(path, model)]
     return {heading: entries for heading, entries in found.items() if entries}
 
 
-def _name(model: type[Options]) -> str:
-    name = model.model_fields["name"]
-    return model.__name__ if name.is_required() else str(name.default)
+def _named_block(model: type[Options]) -> Entry:
+    name, options = model.model_fields["name"], [option for option in _options(model) if option.key != "name"]
+    return Entry([model.__name__ if name.is_required() else name.default], _summary(model), options)
+
+
+def _blocks(path: str, annotation: Any) -> Iterator[Entry]:
+    """Those in a type, and in their keys. Schedules and named blocks are described once, elsewhere."""
+    if annotation is _BLOCKS.get(path) or Options in getattr(annotation, "__bases__", ()):
+        yield Entry([path], _summary(annotation), _options(annotation))
+        for key, field in annotation.model_fields.items():
+            yield from _blocks(f"{path}.{key}", field.annotation)
+    for inner in get_args(annotation):
+        yield from _blocks(path, inner)
 
 
 def _components(kind: registry.Kind) -> Iterator[Entry]:
-    names: dict[Any, list[str]] = {}
-    for name, cls in registry.components(kind).items():
-        names.setdefault(cls, []).append(name)
-    for cls in sorted(names, key=lambda cls: names[cls][0].lower()):
-        own = names[cls]
+    classes = registry.components(kind)
+    for cls, own in sorted(group_by(list(classes), classes.get).items(), key=lambda item: item[1][0].lower()):
         yield _algorithm(cls, own) if kind == "algorithm" else Entry(own, _summary(cls), _options(options_of(cls)))
 
 
@@ -129,22 +117,13 @@ def _algorithm(cls: Any, names: list[str]) -> Entry:
     return Entry(names, _summary(cls), _options(options_of(cls), defaults.get("algorithm")), facts, elsewhere)
 
 
-def _options(model: type[Options], defaults: dict[str, Any] | None = None, skip: str = "") -> list[Option]:
-    properties = model_schema(model)["properties"]
-    return [
-        Option(
-            key,
-            _type_text(properties[key]),
-            _json(defaults[key]) if defaults and key in defaults else _default(info),
-            " ".join((info.description or "").split()) + " Packs." * (key in per_row_keys(model)),
-        )
-        for key, info in model.model_fields.items()
-        if key != skip
-    ]
-
-
-def _default(info: FieldInfo) -> str:
-    return "required" if info.is_required() else _json(info.get_default(call_default_factory=True))
+def _options(model: type[Options], defaults: dict[str, Any] | None = None) -> list[Option]:
+    schemas, options = model_schema(model)["properties"], []
+    for key, info in model.model_fields.items():
+        default = (defaults or {}).get(key, info.get_default(call_default_factory=True))
+        doc = " ".join((info.description or "").split()) + " Packs." * (key in per_row_keys(model))
+        options.append(Option(key, _type_text(schemas[key]), _json(default), doc))
+    return options
 
 
 def _json(value: Any) -> str:
@@ -153,7 +132,7 @@ def _json(value: Any) -> str:
     elif isinstance(value, Options):
         name = {"name": value.name} if hasattr(value, "name") else {}
         value = name | value.model_dump(mode="json", exclude_defaults=True)
-    return json.dumps(value, default=str)
+    return "required" if value is PydanticUndefined else json.dumps(value, default=str)
 
 
 def _type_text(schema: dict[str, Any]) -> str:
@@ -182,34 +161,25 @@ def _reference() -> str:
         f"and `run-lab NAME list` prints one entry. {DEFAULTS_NOTE}",
     ]
     for heading, entries in sections.items():
-        parts += [f"## {heading}", *(part for entry in entries for part in _entry(entry))]
+        parts.append(f"## {heading}")
+        for names, doc, options, facts, elsewhere in entries:
+            rows = [(f"`{key}`", kind, f"`{default}`", meaning) for key, kind, default, meaning in options]
+            parts += [f"### {', '.join(names)}", " ".join([doc, *facts]).strip()]
+            parts.append(_table(["Key", "Type", "Default", "Meaning"], rows))
+            if keys := ", ".join(f"`{option.key}: {option.default}`" for option in elsewhere):
+                parts.append(f"[Adds](#keys-that-algorithms-add) {keys}.")
     added = {option.key: option for entries in sections.values() for entry in entries for option in entry.elsewhere}
-    rows = [f"| `{key}` | {_cell(option.type)} | {_cell(option.doc)} |" for key, option in sorted(added.items())]
     parts += [
         "## Keys that algorithms add",
         "These go in `agent.net` and `agent.memory`. Each algorithm above lists those it takes, with its defaults.",
-        "\n".join(["| Key | Type | Meaning |", "|---|---|---|", *rows]),
+        _table(["Key", "Type", "Meaning"], [(f"`{key}`", one.type, one.doc) for key, one in sorted(added.items())]),
     ]
     return "\n\n".join(filter(None, parts)) + "\n"
 
 
-def _entry(entry: Entry) -> list[str]:
-    added = ", ".join(f"`{option.key}: {option.default}`" for option in entry.elsewhere)
-    return [
-        f"### {', '.join(entry.names)}",
-        " ".join([entry.doc, *entry.facts]).strip(),
-        _table(entry.options) if entry.options else "",
-        added and f"[Adds](#keys-that-algorithms-add) {added}.",
-    ]
-
-
-def _table(options: list[Option]) -> str:
-    rows = [f"| `{key}` | {_cell(kind)} | `{default}` | {_cell(doc)} |" for key, kind, default, doc in options]
-    return "\n".join(["| Key | Type | Default | Meaning |", "|---|---|---|---|", *rows])
-
-
-def _cell(text: str) -> str:
-    return text.replace("|", "\\|")
+def _table(headings: list[str], rows: Sequence[Sequence[str]]) -> str:
+    top, *lines = ("| " + " | ".join(cell.replace("|", "\\|") for cell in row) + " |" for row in (headings, *rows))
+    return "\n".join([top, "|---" * len(headings) + "|", *lines]) if rows else ""
 
 
 if __name__ == "__main__":

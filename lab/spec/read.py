@@ -29,8 +29,7 @@ _TRAILING_COMMA = re.compile(r""""(?:[^"\\\n]|\\.)*+"?|'(?:[^'\\\n]|\\.)*+'?|[\[
 
 def read_file(path: Path, source: str) -> Any:
     with blaming(source):
-        text = _decode(_bytes(path), source).replace("\r\n", "\n").replace("\r", "\n")
-        text = _CODE_FENCE.sub("", text)
+        text = _CODE_FENCE.sub("", re.sub("\r\n?", "\n", _text(path, source)))
         if not text.strip():
             raise SpecError("is empty. Write a spec in it.")
         suffix = path.suffix.lower()
@@ -84,7 +83,7 @@ def parse(text: str, is_yaml: bool = False) -> Any:
         raise SpecError(f"holds a value that cannot be read ({str(error).partition(';')[0]:.200}).") from None
 
 
-def _bytes(path: Path) -> bytes:
+def _text(path: Path, source: str) -> str:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -92,10 +91,6 @@ def _bytes(path: Path) -> bytes:
         raise SpecError(f"cannot be read ({error.strerror}).") from None
     if len(data) > MAX_BYTES:
         raise SpecError(f"is larger than {MAX_BYTES:,} bytes, the limit for a spec file. Split it up.")
-    return data
-
-
-def _decode(data: bytes, source: str) -> str:
     readings = from_bytes(data, cp_isolation=ENCODINGS, threshold=math.inf, language_threshold=1)
     # Its favourite can garble a short file, such as UTF-8 with a lone €, so 8-bit text takes the first that fits.
     read = min(readings, key=lambda each: 0 if b"\0" in data else ENCODINGS.index(each.encoding), default=None)

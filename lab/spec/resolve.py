@@ -15,11 +15,12 @@ from lab.core.errors import SpecError, blaming, suggest
 from lab.core.options import Options, over_defaults
 from lab.core.registry import Choice, options_of
 from lab.core.secrecy import VARIABLE, is_secret
+from lab.core.snapshot import run_imports
 from lab.net.base import takes_default_init
 from lab.net.options import CriticOptions, SharedBodyOptions, TrainingOptions
 from lab.spec.env_options import EnvOptions
-from lab.spec.imports import locate_imports, run_imports
-from lab.spec.messages import as_json, hint, unknown_key, validate
+from lab.spec.imports import locate_imports
+from lab.spec.messages import key_refusal, validate, value_refusal
 from lab.spec.meta_options import MetaOptions, StudyOptions
 from lab.spec.plain import walk
 from lab.spec.released import complete_saved, earlier_defaults
@@ -43,9 +44,14 @@ def resolve(raw: Any, *, folder: Path | None = None, source: str = "spec") -> Sp
 
 def locate_files(raw: dict[str, Any], folder: Path | None) -> None:
     """Makes the paths in `raw` absolute, so that it works from anywhere, and runs the code that it names."""
-    _check_environment_variables(raw)
     folder, names = folder or Path.cwd(), list[Any]()
     for path, value in walk(raw):
+        # Elsewhere a value has to be stored, or the run could not say what it did.
+        if isinstance(value, str) and VARIABLE.search(value) and not (re.search(_READ_LATE, path) or is_secret(path)):
+            raise SpecError(
+                f"{path}: an environment variable is never stored, so it can stand only in the kwargs of an env or a "
+                "wrapper, in agent.demos, in a tracker's options, and for a secret. Give this value with -s."
+            )
         if re.fullmatch(_MAY_NAME_A_CLASS, path):
             names += value if isinstance(value, dict) else [value]  # a study's labels name its envs
         for key in value if isinstance(value, dict) else ():
@@ -109,7 +115,7 @@ class _Blocks:
         added = {key: field for model in models[1:] for key, field in model.model_fields.items()}
         fields = models[0].model_fields | added
         for key in (key for key in given if key not in fields):
-            raise unknown_key(path, key, suggest(key, fields))
+            raise key_refusal(f"{path}.{key}", key, f"unknown key. {suggest(key, fields)}")
         usual = {key: field.default for key, field in fields.items() if field.default is not PydanticUndefined}
         shared = {key: usual[key] for key in models[0].model_fields if key in usual and key in added}  # they must agree
         defaults = shared | {key: value for key, value in offered.items() if key in fields and key != declined}
@@ -172,10 +178,8 @@ def _nets(
 
 def _demos(source: Any, algorithm: Choice) -> str | None:
     if source is not None and not (isinstance(source, str) and source.strip()):
-        raise SpecError(
-            f"agent.demos: should be a Minari dataset's id or path, or an .npz, HDF5, CSV or Parquet file "
-            f"(it is {as_json(source)})."
-        )
+        wanted = "should be a Minari dataset's id or path, or an .npz, HDF5, CSV or Parquet file"
+        raise value_refusal("agent.demos", source, wanted)
     if source and not issubclass(algorithm.cls, OffPolicy):
         raise SpecError(
             f"agent.demos: {algorithm.name} cannot learn from demonstrations. Use an off-policy algorithm, or train BC "
@@ -191,16 +195,6 @@ def _complete_from_study(raw: dict[str, Any], study: StudyOptions) -> None:
     for own in list(study.variants.values())[:1]:
         if named := own.get("agent.algorithm.name", own.get("agent.algorithm")):
             raw["agent"].setdefault("algorithm", named.get("name", named) if isinstance(named, dict) else named)
-
-
-def _check_environment_variables(raw: dict[str, Any]) -> None:
-    """Elsewhere a value has to be stored, or the run could not say what it did."""
-    for path, value in walk(raw):
-        if isinstance(value, str) and VARIABLE.search(value) and not (re.search(_READ_LATE, path) or is_secret(path)):
-            raise SpecError(
-                f"{path}: an environment variable is never stored, so it can stand only in the kwargs of an env or a "
-                "wrapper, in agent.demos, in a tracker's options, and for a secret. Give this value with -s."
-            )
 
 
 def _check_score(meta: MetaOptions, env: EnvOptions) -> None:
@@ -230,8 +224,8 @@ def _block(value: Any, path: str, keys: tuple[str, ...] = ()) -> dict[str, Any]:
     if value is None:
         return {}
     if not isinstance(value, dict):
-        raise SpecError(f"{path or 'the spec'}: should be a block of keys (it is {as_json(value)}).{hint(path)}")
+        raise value_refusal(path or "the spec", value, "should be a block of keys")
     for key in (key for key in value if keys and key not in keys):
         fix = f"Did you mean 'agent.{key}'?" if key in (*AGENT_KEYS, "demos") else suggest(key, keys)
-        raise unknown_key(path, key, fix)
+        raise key_refusal(f"{path}.{key}".removeprefix("."), key, f"unknown key. {fix}")
     return value

@@ -69,17 +69,18 @@ def spec_schema() -> Schema:
     def component(kind: registry.Kind, selector: str, added: list[type[Options]], default: str = "") -> Schema:
         """A name, or a block with the keys of the component that it names and those that algorithms add."""
         shared = dict(ChainMap(*(described(model)["properties"] for model in added)))
-        cases, owned = [], {key for cls in _registered(kind).values() for key in options_of(cls).model_fields}
+        classes, cases = registry.components(kind), []
+        owned = {key for cls in classes.values() for key in options_of(cls).model_fields}
         contested = {key: shared.pop(key) for key in list(shared) if key in owned}  # a component's own form counts
-        for name, cls in _registered(kind).items():
+        for name, cls in sorted(classes.items()):
             own = contested | described(options_of(cls))["properties"]
             named = {"properties": {selector: {"const": name}}, "required": [selector] * (name != default)}
             keys = dict.fromkeys([selector, *shared], True) | own
             cases.append({"if": named, "then": {"properties": keys, "additionalProperties": False}})
-        name_schema = {"type": "string", "examples": list(_registered(kind))}
+        name_schema = {"type": "string", "examples": sorted(classes)}
         return {"type": ["object", "string"], "properties": {selector: name_schema} | shared, "allOf": cases}
 
-    algorithms = _registered("algorithm").values()
+    algorithms = [cls for _, cls in sorted(registry.components("algorithm").items())]
     definitions["algorithm"] = component("algorithm", "name", []) | {"required": ["name"]}
     definitions["memory"] = component("memory", "name", [cls.MemoryOptions for cls in algorithms])
     definitions["net"] = component("net", "type", [cls.NetOptions for cls in algorithms if cls.NetOptions], "MLPNet")
@@ -114,10 +115,6 @@ def spec_schema() -> Schema:
     }
 
 
-def _registered(kind: registry.Kind) -> dict[str, Any]:
-    return dict(sorted(registry.components(kind).items()))
-
-
 def _block(properties: Schema, *required: str) -> Schema:
     return {"type": "object", "properties": properties, "required": list(required), "additionalProperties": False}
 
@@ -127,5 +124,5 @@ def _references(*names: str) -> Schema:
 
 
 def _known_names(part: Any) -> Schema:
-    names, selector = {"enum": list(_registered(part.removeprefix("critic_")))}, AGENT_KEYS[part]
+    names, selector = {"enum": sorted(registry.components(part.removeprefix("critic_")))}, AGENT_KEYS[part]
     return {"if": {"type": "string"}, "then": names, "else": {"properties": {selector: names}}}

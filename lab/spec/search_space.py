@@ -160,21 +160,19 @@ def _dimension(leaf: str, arguments: Any) -> Dimension:
         meant = [f"{key.removesuffix(f'_{known}')}__{known}" for known in SUFFIXES if key.endswith(f"_{known}")]
         fix = f"Did you mean {meant[0]!r}?" if meant else f"Write it as in {key}__choice: [...]."
         raise SpecError(f"search.{leaf}: needs two underscores and a suffix that says how to draw it. {fix}")
-    try:
+    with blaming(f"search.{leaf}"):
         if suffix not in SUFFIXES:
-            raise ValueError(f"unknown suffix {suffix!r}. {suggest(suffix, SUFFIXES)}")
+            raise SpecError(f"unknown suffix {suffix!r}. {suggest(suffix, SUFFIXES)}")
         block, _, key = path.partition(".")
         if block not in ("agent", "env", "meta") or not key:
-            raise ValueError("should name a key inside agent, env or meta.")
+            raise SpecError("should name a key inside agent, env or meta.")
         if any(_within(path, fixed) for fixed in _FIXED):
-            raise ValueError("is the same for every trial of a search. Set it in meta.")
+            raise SpecError("is the same for every trial of a search. Set it in meta.")
         if suffix not in ("choice", "grid_search"):
             return _numeric(path, suffix, arguments)
         if not isinstance(arguments, list) or not arguments:
-            raise ValueError(f"should be a list of one or more values (it is {arguments!r:.80}).")
+            raise SpecError(f"should be a list of one or more values (it is {arguments!r:.80}).")
         return Choices(path, arguments, suffix == "grid_search")
-    except ValueError as error:
-        raise SpecError(f"search.{path}__{suffix}: {error}") from None
 
 
 def _numeric(path: str, suffix: str, arguments: Any) -> Range | NormalDraw:
@@ -183,26 +181,26 @@ def _numeric(path: str, suffix: str, arguments: Any) -> Range | NormalDraw:
     numbers = [_number(item) for item in arguments] if isinstance(arguments, list) else []
     if len(numbers) != len(names) or not all(math.isfinite(x) and (not whole or x == int(x)) for x in numbers):
         kind = "whole numbers" if whole else "numbers"
-        raise ValueError(f"should be the {kind} [{', '.join(names)}] (it is {arguments!r:.80}).")
+        raise SpecError(f"should be the {kind} [{', '.join(names)}] (it is {arguments!r:.80}).")
     first, second, step = numbers[0], numbers[1], numbers[2] if len(numbers) == 3 else None
     if step is not None and step <= 0:
-        raise ValueError(f"its step should be above 0 (it is {step}).")
+        raise SpecError(f"its step should be above 0 (it is {step}).")
     if normal:
         if second <= 0:
-            raise ValueError(f"its std should be above 0 (it is {second}).")
+            raise SpecError(f"its std should be above 0 (it is {second}).")
         return NormalDraw(path, NormalDist(first, second), step)
     if first >= second:
-        raise ValueError(f"its low should be below its high (they are {first} and {second}).")
+        raise SpecError(f"its low should be below its high (they are {first} and {second}).")
     if log and first <= 0:
-        raise ValueError(f"its low should be above 0 on a log scale (it is {first}).")
+        raise SpecError(f"its low should be above 0 on a log scale (it is {first}).")
     if not math.isfinite((float(second) - float(first)) / (step or 1)):
-        raise ValueError("spans more than can be drawn from. Narrow it.")
+        raise SpecError("spans more than can be drawn from. Narrow it.")
     if step is None:
         return Range(path, first, second - 1, log, 1) if whole else Range(path, first, second, log, None)
     lowest, highest = math.ceil(round(first / step, 9)), math.floor(round(second / step, 9))
     lowest = max(lowest, 1) if log else lowest
     if lowest > highest:
-        raise ValueError(f"no multiple of {step} lies between {first} and {second}. Choose a smaller step.")
+        raise SpecError(f"no multiple of {step} lies between {first} and {second}. Choose a smaller step.")
     return Range(path, _rounded(lowest * step, step), _rounded(highest * step, step), log, step)
 
 

@@ -86,9 +86,8 @@ def _find(kind: registry.Kind, name: Any) -> Any:
 def _algorithm(draft: Draft, algorithm: Any, accepted: Collection[str], explores: bool) -> None:
     if algorithm.NetOptions is None:
         if draft.version:
-            draft.ignore(ALGORITHM, ["action_pdtype", "action_policy"])
-            draft.disregard("agent", "memory")
-            draft.disregard("agent", "net")
+            draft.ignore(ALGORITHM, "action_pdtype", "action_policy")
+            draft.disregard("agent", memory=True, net=True)
     elif explores:
         _value_exploration(draft)
     else:
@@ -105,12 +104,9 @@ def _algorithm(draft: Draft, algorithm: Any, accepted: Collection[str], explores
         block["entropy_coef_spec"] = 0.0
     if block.get("clip_val_loss"):
         draft.note(f"{ALGORITHM}.clip_val_loss", "has no effect. The key that clips the value loss is clip_vloss.")
-    draft.ignore(ALGORITHM, ["clip_val_loss", "normalize_state"])
+    draft.ignore(ALGORITHM, "clip_val_loss", "normalize_state")
     if draft.version:
-        draft.ignore_misplaced(ALGORITHM, _ALGORITHM_KEYS, accepted)
-        draft.drop_nulls(ALGORITHM, keep="lam")
-        _precedence(draft, accepted)
-        draft.fill(ALGORITHM, pick(_algorithm_defaults(draft, accepted), *accepted))
+        _algorithm_as_slm_reads_it(draft, accepted)
 
 
 def _value_exploration(draft: Draft) -> None:
@@ -141,24 +137,19 @@ def _distribution(draft: Draft, *also: str) -> Any:
     raise SpecError(f"{ALGORITHM}.action_pdtype: this algorithm has no {name!r:.40} policy. {hint}")
 
 
-def _precedence(draft: Draft, accepted: Collection[str]) -> None:
-    """Where two keys contradict each other, SLM Lab lets one win."""
+def _algorithm_as_slm_reads_it(draft: Draft, accepted: Collection[str]) -> None:
     block = draft.block(ALGORITHM)
-    if block.get("lam") is not None:
-        draft.disregard(ALGORITHM, "num_step_returns")
-    elif "lam" in block and "num_step_returns" not in accepted:
+    draft.ignore_misplaced(ALGORITHM, _ALGORITHM_KEYS, accepted)
+    # Where two keys contradict each other, SLM Lab lets one win.
+    draft.disregard(ALGORITHM, num_step_returns=block.get("lam") is not None)
+    draft.disregard(ALGORITHM, training_frequency=block.get("num_step_returns"))
+    draft.disregard(ALGORITHM, normalize_v_targets=block.get("clip_vloss") is True)
+    if block.get("lam", 0) is None and "num_step_returns" not in accepted:
         block["lam"] = 1.0  # plain returns
-    if block.get("num_step_returns"):
-        draft.disregard(ALGORITHM, "training_frequency")
-    if block.get("clip_vloss") is True:
-        draft.disregard(ALGORITHM, "normalize_v_targets")
     centring = f"{ALGORITHM}.center_return"
     if draft.version == 5 and draft.get(centring) is False and not draft.is_overridden(centring):
-        draft.ignore(ALGORITHM, ["center_return"])
+        draft.ignore(ALGORITHM, "center_return")
 
-
-def _algorithm_defaults(draft: Draft, accepted: Collection[str]) -> dict[str, Any]:
-    block = draft.block(ALGORITHM)
     defaults: dict[str, Any] = {"minibatch_size": 4} if "time_horizon" in block else {}
     if isinstance(start := draft.get(f"{MEMORY}.batch_size"), int | float):
         soft = draft.version == 5 and "target_entropy" in accepted
@@ -166,14 +157,13 @@ def _algorithm_defaults(draft: Draft, accepted: Collection[str]) -> dict[str, An
     if draft.version == 4:
         with_gae = block.get("lam") is not None
         defaults |= {"center_return": False, "scale_return": False, "standardize_advantages": with_gae}
-    return defaults
+    draft.fill(ALGORITHM, pick(defaults, *accepted))
 
 
 def _memory(draft: Draft, algorithm: Any) -> None:
     block = draft.block(MEMORY)
-    imitates = "batch_size" in algorithm.MemoryOptions.model_fields
-    if not imitates:
-        draft.ignore(MEMORY, ["sil_replay_name"])
+    if "batch_size" not in algorithm.MemoryOptions.model_fields:  # it does not imitate itself
+        draft.ignore(MEMORY, "sil_replay_name")
     elif (second := block.pop("sil_replay_name", "Replay")) != "Replay":
         raise SpecError(
             f"{MEMORY}.sil_replay_name: self-imitation replays uniformly, not by {second!r:.40}. Use Replay."
@@ -186,9 +176,7 @@ def _memory(draft: Draft, algorithm: Any) -> None:
         draft.note(f"{MEMORY}.name", f"this algorithm learns from a fixed number of steps, so it uses {block['name']}.")
     if memory := _find("memory", block.get("name")):
         accepted = options_of(memory).model_fields | algorithm.MemoryOptions.model_fields
-        draft.drop_nulls(MEMORY)
-        if "batch_size" not in accepted:
-            draft.disregard(MEMORY, "max_size")
+        draft.disregard(MEMORY, max_size="batch_size" not in accepted)
         draft.ignore_misplaced(MEMORY, _MEMORY_KEYS, accepted)
         draft.fill(MEMORY, pick({"beta_spec": 0.0}, *accepted))  # SLM Lab has no importance weights
 
@@ -220,14 +208,14 @@ def _split_actor_and_critic(draft: Draft, algorithm: Any) -> None:
     """`actor_X` and `critic_X` override X for one net. Here the critic's differences go in `critic_net`."""
     net, accepted = draft.block(NET), algorithm.NetOptions.model_fields
     if "shared" not in accepted:
-        draft.ignore(NET, ["use_same_optim"])
+        draft.ignore(NET, "use_same_optim")
     if "critic_optim_spec" not in accepted:
         return
     own = [key for key in _KEYS_OF_EACH_NET if f"actor_{key}" in net or f"critic_{key}" in net]
     copies_actor = net.pop("use_same_optim", None) is True
     if copies_actor or (draft.version and "shared" in accepted and net.get("shared") is True):
-        draft.ignore(NET, [f"critic_{key}" for key in (*own, "loss_spec")])
-        draft.disregard(NET, "critic_optim_spec")
+        draft.ignore(NET, *(f"critic_{key}" for key in (*own, "loss_spec")))
+        draft.disregard(NET, critic_optim_spec=True)
         if "critic_optim_spec" not in net:
             draft.unsearchable.append(f"{NET}.critic_optim_spec")
         own += ["loss_spec", *(["optim_spec"] if copies_actor else [])]
@@ -240,7 +228,7 @@ def _split_actor_and_critic(draft: Draft, algorithm: Any) -> None:
             for key in own:
                 draft.move(f"{NET}.critic_{key}", f"{CRITIC}.{key}")
             draft.fill(CRITIC, copy.deepcopy(common))
-        draft.ignore(NET, ["actor_loss_spec"])
+        draft.ignore(NET, "actor_loss_spec")
         _replace(draft, "critic_loss_spec", "loss_spec")
     for key in own:
         _replace(draft, f"actor_{key}", key)
@@ -255,39 +243,33 @@ def _replace(draft: Draft, old: str, new: str) -> None:
 def _as_slm_reads_it(draft: Draft, path: str, body: str, accepted: Collection[str]) -> None:
     """`body` is the one of SLM Lab's nets that this is or inherits from, if any."""
     net = draft.block(path)
-    draft.drop_nulls(path)
     if path == CRITIC:  # these hold for both nets here
         for key in ("gpu", "normalize", "loss_spec"):
             if key in net and net[key] == draft.get(f"{NET}.{key}"):
                 del net[key]
     draft.ignore_misplaced(path, _NET_KEYS, [*accepted, "type"])
     has_norms = body == "MLPNet" and draft.version == 5
-    if body and not has_norms and "Conv" not in body:
-        draft.disregard(path, "batch_norm")
-    if body and (not has_norms or net.get("batch_norm")):
-        draft.disregard(path, "layer_norm")
-    if body == "RecurrentNet":
-        draft.disregard(path, "batch_renorm")
-    if "MLP" in body:
-        draft.disregard(path, "normalize")
-    if net.get("update_type") == "polyak" and draft.version == 5 and net.get("update_frequency") != 1:
-        draft.disregard(path, "update_frequency")
+    draft.disregard(path, batch_norm=body and not has_norms and "Conv" not in body)
+    draft.disregard(path, layer_norm=body and (not has_norms or net.get("batch_norm")))
+    draft.disregard(path, batch_renorm=body == "RecurrentNet", normalize="MLP" in body)
+    is_polyak = net.get("update_type") == "polyak"
+    draft.disregard(path, update_frequency=is_polyak and draft.version == 5 and net.get("update_frequency") != 1)
     if draft.version == 5 and draft.get(f"{path}.lr_scheduler_spec.name") in ("StepLR", "MultiStepLR", "ExponentialLR"):
         draft.note(f"{path}.lr_scheduler_spec", "counts frames here, where SLM Lab 5 counted training rounds.")
 
     defaults: dict[str, Any] = _NET_DEFAULTS | {"optim_spec": {}}
     if body:
         defaults |= {"batch_norm": body == "ConvNet", "normalize": "MLP" in body}
-    if net.get("update_type") == "polyak":
+    if is_polyak:
         defaults["polyak_coef"] = 0  # which validation refuses, with the reason
     if draft.version == 4:
         defaults["gpu"] = False
     draft.fill(path, pick(defaults, *accepted))
     draft.fill(f"{path}.optim_spec", {"name": "Adam"})  # with a name, it takes none of the algorithm's own defaults
     if net.get("seq_len"):
-        draft.disregard("env", "frame_op")
+        draft.disregard("env", frame_op=True)
         if draft.get("env.frame_op") is None:
-            draft.ignore("env", ["frame_op_len"])
+            draft.ignore("env", "frame_op_len")
             draft.fill("env", {"frame_op": None})
 
 

@@ -1,6 +1,6 @@
 """A spec on its way from SLM Lab's dialects to ours, with a record of what was changed."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -59,25 +59,24 @@ class Draft:
             if self.get(new) != value:
                 self.ignored.append(old)
 
-    def ignore(self, path: str, keys: Iterable[str]) -> None:
+    def ignore(self, path: str, *keys: str) -> None:
         """Drops keys that have no effect. One that is null says nothing, so it goes unreported."""
-        for key in list(keys):
-            if self.block(path).pop(key, None) is not None:
-                self.ignored.append(f"{path}.{key}".lstrip("."))
+        self.ignored += [f"{path}.{key}".lstrip(".") for key in keys if self.block(path).pop(key, None) is not None]
 
     def ignore_misplaced(self, path: str, slm_keys: Collection[str], accepted: Collection[str]) -> None:
         """SLM Lab lets a block hold other components' keys. A key that it does not know either stays an error."""
-        self.ignore(path, [key for key in self.block(path) if key in slm_keys and key not in accepted])
+        self.ignore(path, *(key for key in self.block(path) if key in slm_keys and key not in accepted))
+        self.drop_nulls(path)
 
-    def disregard(self, path: str, key: str) -> None:
-        """Drops a key that works here but not in SLM Lab, unless an override asks for it."""
-        if not self.is_overridden(f"{path}.{key}") and self.take(f"{path}.{key}"):
-            self.ignored.append(f"{path}.{key}")
+    def disregard(self, path: str, **conditions: object) -> None:
+        """Drops keys that work here but, under their conditions, not in SLM Lab, unless an override asks for them."""
+        paths = (f"{path}.{key}" for key, holds in conditions.items() if holds)
+        self.ignored += [at for at in paths if not self.is_overridden(at) and self.take(at)]
 
-    def drop_nulls(self, path: str, *, keep: str = "") -> None:
-        """In SLM Lab, a null stands for the default."""
+    def drop_nulls(self, path: str) -> None:
+        """In SLM Lab, a null stands for the default, but for `lam`, which it turns off."""
         for key, value in list(self.block(path).items()):
-            if value is None and key != keep and not self.is_overridden(f"{path}.{key}"):
+            if value is None and (at := f"{path}.{key}") != "agent.algorithm.lam" and not self.is_overridden(at):
                 del self.block(path)[key]
 
     def is_overridden(self, path: str) -> bool:

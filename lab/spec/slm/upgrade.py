@@ -80,12 +80,12 @@ def reshape(draft: Draft) -> None:
             draft.version, raw[key] = 4, listed[0]
     agent = draft.block("agent")
     if isinstance(agent.get("name"), str) and "algorithm" in agent:
-        draft.ignore("agent", ["name"])
+        draft.ignore("agent", "name")
         if "memory" in agent and "net" in agent:  # SLM Lab needs all of these
             draft.version = draft.version or 5
     raw.pop("spec_params", None)
     if draft.version:
-        draft.ignore("", ["body"])
+        draft.ignore("", "body")
 
 
 def translate(draft: Draft) -> None:
@@ -99,25 +99,31 @@ def _env(draft: Draft) -> None:
     if isinstance(env.get("name"), str):
         env["name"] = _current_id(draft, env["name"])
     if is_atari(env.get("name")):
-        draft.ignore("env", ["normalize_state"])
+        draft.ignore("env", "normalize_state")
     else:
         if env.get("normalize_state"):
             draft.note("env.normalize_state", "runs as normalize_obs, with a mean and a variance for each feature.")
         draft.move("env.normalize_state", "env.normalize_obs")
-    draft.ignore("env", ["unity"])
+    draft.ignore("env", "unity")
     for key in [key for key in env if key not in EnvOptions.model_fields]:
         if key in _CONSTRUCTOR_KEYS and draft.version != 4:
             draft.move(f"env.{key}", f"env.kwargs.{key}")
         elif draft.version and not _is_typo(key):
             if draft.version == 4 or key == "device":
-                draft.ignore("env", [key])
+                draft.ignore("env", key)
             else:
                 draft.fill("env.kwargs", {key: env.pop(key)})
                 draft.renamed[f"env.{key}"] = f"env.kwargs.{key}"
                 draft.note(f"env.{key}", "goes to the env's constructor, as env.kwargs would send it.")
     draft.renamed |= {f"env.{key}": f"env.kwargs.{key}" for key in _CONSTRUCTOR_KEYS}
     if draft.version:
-        _env_defaults(draft)
+        draft.drop_nulls("env")
+        if is_atari(env.get("name")) and draft.version == 4:
+            draft.fill("env", {"frame_op": None, "reward_scale": None})
+        elif is_atari(env.get("name")):
+            clips = env.get("num_envs", 1) != 1  # v5 clips the rewards of vector envs only
+            draft.fill("env", {"life_loss_info": False, "reward_scale": "sign" if clips else None})
+        draft.disregard("env", frame_op_len=draft.version == 4 and not env.get("frame_op"))
 
 
 def _current_id(draft: Draft, name: str) -> str:
@@ -137,35 +143,9 @@ def _is_typo(key: str) -> bool:
     return bool(difflib.get_close_matches(key.lower()[:100], [*EnvOptions.model_fields, "normalize_state"], 1, 0.78))
 
 
-def _env_defaults(draft: Draft) -> None:
-    env = draft.block("env")
-    draft.drop_nulls("env")
-    if is_atari(env.get("name")) and draft.version == 4:
-        draft.fill("env", {"frame_op": None, "reward_scale": None})
-    elif is_atari(env.get("name")):
-        clips = env.get("num_envs", 1) != 1  # v5 clips the rewards of vector envs only
-        draft.fill("env", {"life_loss_info": False, "reward_scale": "sign" if clips else None})
-    if draft.version == 4 and not env.get("frame_op"):
-        draft.disregard("env", "frame_op_len")
-
-
 def _meta(draft: Draft) -> None:
     meta = draft.block("meta")
-    _evaluation(draft)
-    draft.move("meta.num_cpus", "meta.search_resources.cpu")
-    if draft.version == 4:
-        draft.move("meta.num_gpus", "meta.search_resources.gpu")
-    draft.ignore("meta", ["num_gpus"])
-    if draft.version:
-        draft.ignore("meta", ["search", "train_mode"])
-        draft.ignore("meta", [key for key in meta if key in _WRITTEN_AT_RUN_TIME or key.endswith("prepath")])
-        draft.drop_nulls("meta")
-    if draft.version == 5 and draft.raw.get("search"):
-        draft.fill("meta", {"search_sampler": "tpe"})
-
-
-def _evaluation(draft: Draft) -> None:
-    """`eval_frequency` counts only with `rigorous_eval`, which plays one episode in each evaluation env."""
+    # `eval_frequency` counts only with `rigorous_eval`, which plays one episode in each evaluation env.
     if rigorous := draft.take("meta.rigorous_eval"):
         counts_envs = draft.version != 5 and rigorous is not True
         draft.move("meta.eval_frequency", "meta.eval.frequency")
@@ -173,6 +153,16 @@ def _evaluation(draft: Draft) -> None:
         draft.fill("meta.eval", {"frequency": 10_000, "episodes": episodes})
     elif draft.take("meta.eval_frequency") is not None:
         draft.ignored.append("meta.eval_frequency (without rigorous_eval; ours is meta.eval.frequency)")
+    draft.move("meta.num_cpus", "meta.search_resources.cpu")
+    if draft.version == 4:
+        draft.move("meta.num_gpus", "meta.search_resources.gpu")
+    draft.ignore("meta", "num_gpus")
+    if draft.version:
+        draft.ignore("meta", "search", "train_mode")
+        draft.ignore("meta", *(key for key in meta if key in _WRITTEN_AT_RUN_TIME or key.endswith("prepath")))
+        draft.drop_nulls("meta")
+    if draft.version == 5 and draft.raw.get("search"):
+        draft.fill("meta", {"search_sampler": "tpe"})
 
 
 def _search(draft: Draft) -> None:
