@@ -22,10 +22,9 @@ from lab.report.table import ResultTable, Row, TableCell
 from lab.report.tables import variant_cell
 from lab.results.comparison import ComparisonResult, is_comparison
 from lab.results.curves import trial_curve
-from lab.results.identity import differing_files
 from lab.results.run import seed_warning
 from lab.results.scales import References
-from lab.results.settings import differing
+from lab.results.settings import differing, differing_files
 from lab.results.significance import POWER, Significance
 from lab.results.tasks import scoring_notes
 from lab.results.wording import brief, counted, listed, short_paths

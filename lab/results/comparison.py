@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from pydash import group_by
 
-from lab.results.identity import differing_files
 from lab.results.ranking import ended, importance
 from lab.results.run import RESULT_TYPES, RunResult, results
 from lab.results.scales import References, scale_of
+from lab.results.settings import differing_files
 from lab.results.significance import Contrast, Significance
 from lab.results.statistics import AGGREGATES, Estimate
 from lab.results.tasks import ENV_RETURN_NOTE, by_task, unclear_files

@@ -10,7 +10,7 @@ from typing import Any
 
 import pandas as pd
 from filelock import FileLock
-from pydash import get, has
+from pydash import get, has, uniq
 
 from lab.core.errors import SpecError, suggest
 from lab.store.records import read_record
@@ -27,12 +27,11 @@ def list_runs(data_dir: str | os.PathLike[str] = "data", where: Mapping[str, Any
     for key in where or {}:
         if runs and key not in COLUMNS and not any(has(spec, key) for _, spec in runs):
             raise SpecError(f"{key}: is neither a column nor a key of any run's spec. {suggest(key, COLUMNS)}")
+    for key, wanted in (where or {}).items():
+        runs = [(row, spec) for row, spec in runs if _matches(row.get(key, get(spec, key, ...)), wanted)]
     rows = [
         row | {"env": ", ".join(row["env"]), "algorithm": ", ".join(row["algorithm"]), "size": _size(row["path"])}
-        for row, spec in runs
-        if all(
-            _matches(row[key] if key in row else get(spec, key, ...), wanted) for key, wanted in (where or {}).items()
-        )
+        for row, _ in runs
     ]
     return pd.DataFrame(sorted(rows, key=lambda row: (row["created"], row["path"])), columns=list(COLUMNS))
 
@@ -54,17 +53,11 @@ def _read(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
         cells = record.get("cells") or [{"env": spec["env"]["name"], "variant": spec["agent"]["algorithm"]["name"]}]
         row |= {"name": record["name"], "mode": record["mode"], "created": str(record.get("created", ""))}
         row |= {"tags": spec["meta"].get("tags", []), "notes": spec["meta"].get("notes", "")}
-        row |= {
-            key: list(dict.fromkeys(cell[own] for cell in cells))
-            for key, own in (("env", "env"), ("algorithm", "variant"))
-        }
+        row |= {"env": uniq([cell["env"] for cell in cells]), "algorithm": uniq([cell["variant"] for cell in cells])}
+        if record["mode"] != "study":
+            row["score"] = _score(folder / "summary.csv", -1 if get(spec, "meta.score.mode") == "min" else 1)
         killed = record["status"] == "running" and _is_abandoned(folder / ".lock")
-        score = (
-            math.nan
-            if record["mode"] == "study"
-            else _score(folder / "summary.csv", -1 if get(spec, "meta.score.mode") == "min" else 1)
-        )
-        return row | {"status": "interrupted" if killed else record["status"], "score": score}, spec
+        return row | {"status": "interrupted" if killed else record["status"]}, spec
     return row, {}
 
 
@@ -79,22 +72,15 @@ def _is_abandoned(lock: Path) -> bool:
 def _score(summary: Path, sign: int) -> float:
     """A search's is its winner's, on fresh seeds if it has that. One over several tasks has none."""
 
-    def value(row: dict[str, str], column: str) -> float:
-        return sign * float(row[column]) if row[column] not in ("", "n/a") else -math.inf
+    def standing(row: dict[str, str]) -> tuple[float, ...]:
+        finished = row["status"] == "done" or row["stop_reason"] == "stop_at_return"
+        merits = (-math.inf if x in ("", "n/a") else sign * float(x) for x in (row["retrain_score"], row["score"]))
+        return row.get("winner") == "true", finished, *merits
 
     with contextlib.suppress(OSError, ValueError, LookupError, csv.Error), summary.open(encoding="utf-8-sig") as file:
         rows = [row for row in csv.DictReader(file) if not row["retrain_of"] and "task" not in row]
-        *_, fresh, score = max(
-            (
-                row.get("winner") == "true",
-                row["status"] == "done" or row["stop_reason"] == "stop_at_return",
-                value(row, "retrain_score"),
-                value(row, "score"),
-            )
-            for row in rows
-            if row["status"] != "failed" or len(rows) == 1
-        )
-        return sign * next(filter(math.isfinite, (fresh, score)), math.nan)
+        _, _, *merits = max(standing(row) for row in rows if row["status"] != "failed" or len(rows) == 1)
+        return sign * next(filter(math.isfinite, merits), math.nan)
     return math.nan
 
 

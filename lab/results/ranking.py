@@ -19,7 +19,11 @@ def standings(trials: list[TrialResult]) -> list[TrialResult]:
     The order means something only within a task. Across tasks it serves to pick a trial where one must be picked.
     """
     originals = [trial for trial in trials if trial.retrain_of is None]
-    contenders = sorted((trial for trial in originals if trial.scored), key=_merit, reverse=True)
+    contenders = sorted(
+        (trial for trial in originals if trial.scored),
+        key=lambda one: (one.finished, one.runoff.merit if one.runoff else -math.inf, one.merit, one.mean_return),
+        reverse=True,
+    )
     return contenders + [trial for trial in originals if not trial.scored]
 
 
@@ -81,8 +85,3 @@ def is_number(value: Any) -> bool:
 def is_continuous(values: Sequence[Any]) -> bool:
     """Numbers that repeat, and take only a few values, are choices."""
     return all(map(is_number, values)) and (len(set(values)) > MAX_CHOICES or len(set(values)) == len(values) > 2)
-
-
-def _merit(trial: TrialResult) -> tuple[float, ...]:
-    fresh_score = trial.runoff.merit if trial.runoff else -math.inf
-    return trial.finished, fresh_score, trial.merit, trial.mean_return

@@ -1,5 +1,6 @@
 """One run folder: its trials by task, the rows of its summary, and what its reader must be told."""
 
+import hashlib
 import math
 from collections.abc import Sequence
 from functools import cached_property
@@ -10,9 +11,9 @@ from typing import Any
 from pydash import pick
 
 from lab.core.errors import SpecError
-from lab.results.identity import Identity, read_identity
 from lab.results.metrics import METRICS
 from lab.results.ranking import is_flattered, no_single_winner, standings_by_task
+from lab.results.settings import Identity
 from lab.results.significance import ENOUGH_SEEDS
 from lab.results.tasks import ENV_RETURN_NOTE
 from lab.results.trial import TrialResult, read_trials, searched_paths
@@ -49,7 +50,16 @@ class RunResult:
 
     @cached_property
     def identity(self) -> Identity:
-        return read_identity(self.path, self.record)
+        """The only reader of these keys of run.json. Format 1 has none, so its copies of the code stand in."""
+        data = self.record.get("demos", {}) | self.record.get("init_from", {})
+        if "code" in self.record:
+            agent, env = (self.record["code"].get(role, {}) for role in ("agent", "env"))
+            return Identity(agent | env, frozenset(agent), frozenset(env), data)
+        try:
+            copies = sorted(self.path.glob("imports/*.py"))
+            return Identity({one.name: hashlib.sha256(one.read_bytes()).hexdigest() for one in copies}, data=data)
+        except OSError as error:
+            raise SpecError(f"Cannot read {error.filename}: {error.strerror}. It tells this run from others.") from None
 
     @property
     def is_search(self) -> bool:

@@ -1,12 +1,24 @@
-"""Specs as values by dotted path, how several of them differ, and labels that say so."""
+"""What runs were made from (settings by dotted path, code and data), how they differ, and labels that say so."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from lab.results.identity import Identity
 from lab.results.wording import brief, exact, short_paths, shortened
 
 Settings = Mapping[str, Any]
+
+
+class Identity(NamedTuple):
+    files: Mapping[str, str] = {}
+    """The hash of each file of code. One that is neither the agent's nor the env's has no recorded role."""
+    agent: frozenset[str] = frozenset()
+    env: frozenset[str] = frozenset()
+    data: Mapping[str, str] = {}
+    """The hash of the demonstrations and of the starting weights, by the path that the spec gives."""
+
+    def hashes(self, names: Sequence[str]) -> frozenset[str]:
+        """Of those of these files that it has, so that a file may be renamed and stay the same."""
+        return frozenset(digest for name, digest in self.files.items() if name in names)
 
 
 def flatten(tree: Settings, prefix: str = "") -> dict[str, Any]:
@@ -30,6 +42,12 @@ def differing(settings: Sequence[Settings]) -> list[str]:
         (path for path in paths if any(own.get(path, ...) != settings[0].get(path, ...) for own in settings)),
         key=lambda path: (not all(path in own for own in settings), not path.endswith((".name", ".type"))),
     )
+
+
+def differing_files(identities: Sequence[Identity]) -> list[str]:
+    """The files whose content is not in every one of these, under whatever name."""
+    common = set.intersection(*(set(one.files.values()) for one in identities))
+    return sorted({name for one in identities for name, digest in one.files.items() if digest not in common})
 
 
 def traits(settings: Sequence[Settings], identities: Sequence[Identity] = (), files: Sequence[str] = ()) -> list[str]:

@@ -5,7 +5,7 @@ handful of seeds those hold the truth far less often than they claim. A stratum 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -35,13 +35,6 @@ class Estimate(NamedTuple):
         return {name: self.value, f"{name}{separator}low": self.low, f"{name}{separator}high": self.high}
 
 
-def iqm(values: ArrayLike) -> np.ndarray:
-    """Interquartile mean along the last axis: drops the lowest and highest quarter, rounded down."""
-    ordered = np.sort(np.asarray(values, dtype=float), axis=-1)
-    count = ordered.shape[-1]
-    return ordered[..., count // 4 : count - count // 4].mean(axis=-1)
-
-
 def mean_interval(values: ArrayLike) -> Estimate:
     """The mean and its Student's t interval. One value has no interval."""
     return aggregate_mean([values])
@@ -49,33 +42,27 @@ def mean_interval(values: ArrayLike) -> Estimate:
 
 def aggregate_mean(strata: Sequence[ArrayLike]) -> Estimate:
     """The mean of the strata's means, so that a task does not weigh more for having more seeds."""
-    parts = _sorted(strata)
-    if not _all_scored(parts):
+    if not (parts := _scored(strata)):
         return Estimate()
     value = float(np.mean([part.mean() for part in parts]))
-    if min(map(len, parts)) < 2:
-        return Estimate(value)
-    margin = _margin([part.var(ddof=1) / len(part) for part in parts], parts) / len(parts)
+    margin = _margin(parts, lambda part: part.var(ddof=1) / len(part)) / len(parts)
     return Estimate(value, value - margin, value + margin)
 
 
 def aggregate_iqm(strata: Sequence[ArrayLike]) -> Estimate:
-    """The interquartile mean of all strata's scores, pooled. Its variance is Yuen's, from winsorised scores."""
-    parts = _sorted(strata)
-    if not _all_scored(parts):
+    """The mean of all strata's scores, pooled, without the lowest and the highest quarter, rounded down."""
+    if not (parts := _scored(strata)):
         return Estimate()
-    pooled = np.sort(np.concatenate(parts))
-    value, count = float(iqm(pooled)), len(pooled)
-    if min(map(len, parts)) < 2:
-        return Estimate(value)
+    count = len(pooled := np.sort(np.concatenate(parts)))
     middle = pooled[count // 4 : count - count // 4]
-    scale = (count - 1) / (count * len(middle) * (len(middle) - 1))
-    variances = []
-    for part in parts:
-        winsorised = scale * part.clip(middle[0], middle[-1]).var(ddof=1)
+
+    def variance(part: np.ndarray) -> float:
+        """Yuen's, from winsorised scores."""
+        scale = (count - 1) / (count * len(middle) * (len(middle) - 1))
         plain = part.var(ddof=1) / count**2 if len(part) <= FEW_SCORES else 0
-        variances.append(len(part) * max(winsorised, plain))
-    margin = _margin(variances, parts)
+        return len(part) * max(scale * part.clip(middle[0], middle[-1]).var(ddof=1), plain)
+
+    value, margin = float(middle.mean()), _margin(parts, variance)
     if len(parts) > 1:  # where strata lie far apart, rounding the quarters down is a bias that no spread shows
         shares = np.diff(np.arange(count + 1).clip(count / 4, 3 * count / 4))
         margin += abs(float(np.average(pooled - value, weights=shares)))
@@ -92,7 +79,7 @@ AGGREGATES = {"iqm": aggregate_iqm, "mean": aggregate_mean, "optimality_gap": op
 
 def performance_profile(strata: Sequence[ArrayLike], thresholds: np.ndarray) -> np.ndarray:
     """The share of seeds above each threshold, averaged over strata; then its lower and upper limits."""
-    parts = _sorted(strata)
+    parts = _scored(strata)
     shares = np.mean([(part[:, None] > thresholds).mean(0) for part in parts], 0)
     return np.array([_proportion(share, list(map(len, parts))) for share in shares]).T
 
@@ -113,9 +100,8 @@ def probability_of_improvement(ours: Sequence[ArrayLike], theirs: Sequence[Array
     It varies most when one side's scores are constant, and is then a proportion of the other side's seeds. So its
     interval is Clopper and Pearson's for a proportion of the smaller side.
     """
-    if not _all_scored(_sorted([*ours, *theirs])):
+    if not (pairs := list(zip(_scored(ours), _scored(theirs), strict=False))):
         return Estimate()
-    pairs = list(zip(_sorted(ours), _sorted(theirs), strict=True))
     value = float(np.mean([wins(a, b).mean() for a, b in pairs]))
     return _proportion(value, [min(len(a), len(b)) for a, b in pairs])
 
@@ -131,27 +117,25 @@ def _proportion(value: float, counts: Sequence[int]) -> Estimate:
     return Estimate(value, float(low), float(high))
 
 
-def _margin(variances: Sequence[float], parts: Sequence[np.ndarray]) -> float:
+def _margin(parts: Sequence[np.ndarray], variance: Callable[[np.ndarray], float]) -> float:
     """Half of Welch's interval for a sum of independent terms, each with its variance estimated from one part.
 
     A small part that happens to look steady would be taken not to matter. So the degrees of freedom are also worked
     out from each variance's upper confidence limit, and the fewer count.
     """
-    if not (total := sum(variances)):
+    if not (freedoms := np.array([len(part) - 1 for part in parts])).all():
+        return math.nan
+    if not (total := sum(seen := np.array(list(map(variance, parts))))):
         return 0.0
-    freedoms, seen = np.array([len(part) - 1 for part in parts]), np.array(variances)
     feared = seen * freedoms / chdtri(freedoms, 1 - ALPHA)
     freedom = min(1 / ((each / each.sum()) ** 2 / freedoms).sum() for each in (seen, feared))
     return float(stdtrit(freedom, 1 - ALPHA / 2) * math.sqrt(total))
 
 
-def _sorted(strata: Sequence[ArrayLike]) -> list[np.ndarray]:
-    """So that not even rounding depends on the order of the sessions."""
-    return [np.sort(np.asarray(stratum, dtype=float)) for stratum in strata]
-
-
-def _all_scored(parts: list[np.ndarray]) -> bool:
-    return bool(parts) and all(len(part) and np.isfinite(part).all() for part in parts)
+def _scored(strata: Sequence[ArrayLike]) -> list[np.ndarray]:
+    """Empty if any score is missing. Sorted, so that not even rounding depends on the order of the sessions."""
+    parts = [np.sort(np.asarray(stratum, dtype=float)) for stratum in strata]
+    return parts if all(len(part) and np.isfinite(part).all() for part in parts) else []
 
 
 def wins(a: np.ndarray, b: np.ndarray) -> np.ndarray:

@@ -9,8 +9,7 @@ from typing import Any
 
 from pydash import get, group_by
 
-from lab.results.identity import differing_files
-from lab.results.settings import Settings, flatten, hashable, traits
+from lab.results.settings import Settings, differing_files, flatten, hashable, traits
 from lab.results.trial import TrialResult
 from lab.results.wording import brief, distinct
 

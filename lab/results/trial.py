@@ -12,8 +12,8 @@ import pandas as pd
 from pydash import get, set_
 
 from lab.core.secrecy import masked
-from lab.results.identity import Identity
 from lab.results.metrics import Columns, closing_return, trial_metrics
+from lab.results.settings import Identity
 from lab.results.statistics import Estimate, aggregate_iqm, mean_interval
 from lab.store.files import numbered_folders
 from lab.store.logs import read_log

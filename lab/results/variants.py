@@ -14,10 +14,9 @@ from typing import Any
 
 from pydash import get, group_by, omit
 
-from lab.results.identity import differing_files
 from lab.results.ranking import is_flattered
 from lab.results.run import RunResult
-from lab.results.settings import differing, flatten, hashable, traits
+from lab.results.settings import differing, differing_files, flatten, hashable, traits
 from lab.results.trial import TrialResult
 from lab.results.wording import brief, distinct
 
@@ -148,18 +147,6 @@ class Variant:
         entries = [entry for task in tasks or self.by_task for entry in self.by_task.get(task, ())]
         return ", ".join(dict.fromkeys(remark for entry in entries for remark in entry.remarks))
 
-    def is_like(self, entry: RunEntry) -> bool:
-        return self.by_task.get(entry.task, [entry])[0].recipe == entry.recipe
-
-    def agrees_with(self, entry: RunEntry) -> bool:
-        return all(self.scores.get(seed, score) == score for seed, score in entry.scores.items())
-
-    def add(self, entry: RunEntry) -> None:
-        self.repeated[entry] = sum(seed in self.scores for seed in entry.scores)
-        self.scores |= entry.scores
-        self.entries.append(entry)
-        self.by_task.setdefault(entry.task, []).append(entry)
-
 
 def variants_of(entries: Sequence[RunEntry]) -> list[Variant]:
     """In the order of their first entries, each with a label of its own."""
@@ -185,10 +172,15 @@ def _pooled(entries: Sequence[RunEntry]) -> list[Variant]:
     """One seed with two scores shows a difference that nothing recorded, so such entries stay apart."""
     pools: list[Variant] = []
     for entry in entries:
-        alike = sorted((one for one in pools if one.is_like(entry)), key=lambda one: one.entries[0].name != entry.name)
-        if not (pool := next((one for one in alike if one.agrees_with(entry)), None)):
+        alike = [one for one in pools if one.by_task.get(entry.task, [entry])[0].recipe == entry.recipe]
+        alike.sort(key=lambda one: one.entries[0].name != entry.name)
+        agreeing = (one for one in alike if all(one.scores.get(seed, x) == x for seed, x in entry.scores.items()))
+        if not (pool := next(agreeing, None)):
             pools.append(pool := Variant(disputed=bool(alike)))
-        pool.add(entry)
+        pool.repeated[entry] = len(entry.scores.keys() & pool.scores.keys())
+        pool.scores |= entry.scores
+        pool.entries.append(entry)
+        pool.by_task.setdefault(entry.task, []).append(entry)
     return pools
 
 

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from scipy.special import ndtr
+from scipy.stats import trim_mean
 
 from lab.results import statistics
 
@@ -47,7 +48,7 @@ def test_scores_iqm_and_bands(sessions):
 def test_aggregates(tasks):
     rng = np.random.default_rng(0)
     draws = [rng.normal(mean, spread, (DRAWS, sessions)) for sessions, mean, spread in tasks]
-    true_mean, true_iqm = np.mean([mean for _, mean, _ in tasks]), statistics.iqm(np.hstack(draws).ravel())
+    true_mean, true_iqm = np.mean([mean for _, mean, _ in tasks]), trim_mean(np.hstack(draws).ravel(), 0.25)
     assert_honest([statistics.aggregate_mean(strata) for strata in zip(*draws, strict=True)], true_mean, 2.1)
     assert_honest([statistics.aggregate_iqm(strata) for strata in zip(*draws, strict=True)], true_iqm, 2.6)
 
@@ -69,6 +70,6 @@ if __name__ == "__main__":
     shapes = {"Normal": noise, "Skewed (exponential)": -np.log(chance), "Very skewed (log-normal)": np.exp(noise)}
     shapes |= {f"Two peaks, {share:.0%} of seeds fail": noise + 20 * (chance > share) for share in (0.5, 0.1)}
     for shape, sample in shapes.items():
-        truths = {statistics.mean_interval: sample.mean(), iqm_interval: statistics.iqm(sample.ravel())}
+        truths = {statistics.mean_interval: sample.mean(), iqm_interval: trim_mean(sample.ravel(), 0.25)}
         cells = [coverage(list(map(f, sample[:, :n])), truth) for f, truth in truths.items() for n in (3, 4, 10)]
         print(f"| {shape} |", *(f"{cell:.0%} |" for cell in cells))

@@ -5,7 +5,7 @@ import pytest
 
 from lab.results import statistics
 from lab.results.significance import Significance
-from lab.results.statistics import iqm, mean_band, mean_interval, probability_of_improvement
+from lab.results.statistics import mean_band, mean_interval, probability_of_improvement
 
 
 def test_interval_of_a_mean_is_students():
@@ -32,7 +32,7 @@ def test_missing_values_give_no_estimate(values):
 
 @pytest.mark.parametrize(("values", "expected"), [([1, 2, 4, 1000], 3), ([1, 2, 9], 4), ([0, 0, 1, 2, 3, 6, 9, 99], 3)])
 def test_iqm_drops_the_outer_quarters(values, expected):
-    assert iqm(values) == expected
+    assert statistics.aggregate_iqm([values]).value == expected
 
 
 def test_the_gap_between_tasks_is_not_uncertainty():
