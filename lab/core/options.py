@@ -36,19 +36,15 @@ class Options(BaseModel):
     def _check_keys_and_complete_blocks(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
+        for key in (key for key in given if key not in cls.model_fields):
+            raise key_error(key, f"unknown key. {suggest(key, cls.model_fields)}")
         completed = dict(given)
-        for key, value in given.items():
-            if key not in cls.model_fields:
-                raise key_error(key, f"unknown key. {suggest(key, cls.model_fields)}")
-            if isinstance(default := cls.model_fields[key].default, Options):
-                completed[key] = over_default(value, default.model_dump(exclude_unset=True))
-        for key, field in cls.model_fields.items():  # a block's default may be written as a spec would have it
-            if (
-                isinstance(field.default, dict)
-                and isinstance(field.annotation, type)
-                and issubclass(field.annotation, Options)
-            ):
-                completed[key] = over_default(given.get(key, {}), field.default)
+        for key, field in cls.model_fields.items():
+            default, kind = field.default, field.annotation
+            if key in given and isinstance(default, Options):
+                completed[key] = over_default(given[key], default.model_dump(exclude_unset=True))
+            elif isinstance(default, dict) and isinstance(kind, type) and issubclass(kind, Options):
+                completed[key] = over_default(given.get(key, {}), default)  # written as a spec would have it
         return completed
 
     def idle_keys(self) -> dict[str, str]:

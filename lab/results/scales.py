@@ -25,7 +25,6 @@ _GYMNASIUM = {
     "LunarLanderContinuous-v3": (-212.7, 200),
     "BipedalWalker-v3": (-102.8, 300),
 }
-_PENDULUM = (-1208, -157)
 _D4RL = {
     "HalfCheetah": (-280.178953, 12135.0),
     "Hopper": (-20.272305, 3234.3),
@@ -83,7 +82,7 @@ def known_scores(env: str) -> tuple[float, float, str] | None:
     if env in _GYMNASIUM:
         return *_GYMNASIUM[env], "a random policy, and Gymnasium's reward threshold"
     if env == "Pendulum-v1":
-        return *_PENDULUM, "a random policy, and SAC in RL Baselines3 Zoo"
+        return -1208, -157, "a random policy, and SAC in RL Baselines3 Zoo"
     if (body := re.fullmatch(r"(\w+)-v[45]", env)) and body[1] in _D4RL:
         return *_D4RL[body[1]], "D4RL's random and expert policies (Fu et al. 2020), on v2 of the env"
     game = re.fullmatch(r"(?:ale_py:)?(?:ALE/(\w+)-v5|(\w+)NoFrameskip-v4)", env)

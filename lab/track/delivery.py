@@ -28,7 +28,8 @@ def tracking(spec: Spec, folder: Path, trial: int) -> Iterator[Callable[[Report]
 
     def track(report: Report) -> None:
         for thread in threads:
-            thread.send(report)
+            if not thread.dropped:
+                thread.waiting.put(report)
 
     try:
         for choice in spec.trackers:
@@ -38,7 +39,10 @@ def tracking(spec: Spec, folder: Path, trial: int) -> Iterator[Callable[[Report]
         yield track
     finally:
         for thread in threads:
-            thread.finish(_status(folder))
+            status = "running"
+            with contextlib.suppress(SpecError):
+                status = read_record(folder / "trial.json").get("status", status)
+            thread.finish("failed" if status == "running" else status)
 
 
 class _TrackerThread(threading.Thread):
@@ -53,10 +57,6 @@ class _TrackerThread(threading.Thread):
         self.start()
         if not self.ready.wait(PATIENCE_SECONDS):
             self._drop(f"it did not start within {PATIENCE_SECONDS:g} seconds")
-
-    def send(self, report: Report) -> None:
-        if not self.dropped:
-            self.waiting.put(report)
 
     def finish(self, status: str) -> None:
         self.waiting.put(status)
@@ -107,11 +107,3 @@ class _TrackerThread(threading.Thread):
             self.dropped = True
             reason = scrubbed(reason, self.spec.to_dict())
             log.warning("Trial %d goes on without its %s tracker: %s", self.trial, self.choice.name, reason)
-
-
-def _status(folder: Path) -> str:
-    try:
-        status = read_record(folder / "trial.json").get("status", "running")
-    except SpecError:
-        return "failed"
-    return "failed" if status == "running" else str(status)
