@@ -93,7 +93,7 @@ def _blocks(path: str, annotation: Any) -> Iterator[Entry]:
 
 
 def _components(kind: registry.Kind) -> Iterator[Entry]:
-    classes = registry.components(kind)
+    classes: Any = registry.components(kind)
     for cls, own in sorted(group_by(list(classes), classes.get).items(), key=lambda item: item[1][0].lower()):
         yield _algorithm(cls, own) if kind == "algorithm" else Entry(own, _summary(cls), _options(options_of(cls)))
 

@@ -52,13 +52,16 @@ class _Loader(yaml.SafeLoader):
         block.repeated = self.repeated[node]
         return block
 
+    def decimal(self, node: yaml.ScalarNode) -> int:
+        return int(self.text(node))
+
     def text(self, node: yaml.ScalarNode) -> str:
         return str(self.construct_scalar(node)).replace(_OPEN, "{").replace(_CLOSE, "}")
 
 
 _Loader.add_implicit_resolver(f"{_TAG}int", _INTEGER, list("-+0123456789"))
 _Loader.add_implicit_resolver(f"{_TAG}float", _REAL, list("-+.0123456789"))
-_Loader.add_constructor(f"{_TAG}int", lambda loader, node: int(loader.text(node)))
+_Loader.add_constructor(f"{_TAG}int", _Loader.decimal)
 _Loader.add_constructor(f"{_TAG}str", _Loader.text)
 _Loader.add_constructor(f"{_TAG}map", _Loader.block)
 
