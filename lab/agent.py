@@ -19,7 +19,7 @@ from lab.core.links import Links, places
 from lab.core.row_values import RowNumber, RowsDiffer
 from lab.core.rows import without_rows
 from lab.core.secrecy import expanded
-from lab.core.state import State, Stateful, capture, copied, fill, restore, state_of
+from lab.core.state import State, Stateful, capture, copied, restore, state_of
 from lab.env.make import make_env
 from lab.memory.base import Memory, Transition
 from lab.memory.rewards import RewardShaper
@@ -202,7 +202,7 @@ class Agent(Stateful):
 
     def take_learned(self, state: State) -> None:
         with self.links.restoring(restore(None, state.get("links", {}))):
-            fill(self.algorithm, state.get("algorithm", {}))
+            self.algorithm.load_state_dict(state.get("algorithm", {}) | {"frame": self.algorithm.frame})
 
     def weights(self, row: int) -> dict[str, Any]:
         """One session's nets as plain state dicts (a list, for twins), and its normaliser. All are copies."""

@@ -1,6 +1,5 @@
 """Finds the Python values that a traced function reads. Its program is right only while they stay as they were."""
 
-import builtins
 import io
 import random
 import sys
@@ -8,7 +7,7 @@ import sysconfig
 import threading
 import zlib
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from enum import Enum
 from operator import getitem, is_
@@ -20,13 +19,15 @@ import torch
 from torch import Tensor, nn
 
 from lab.core.errors import Untraceable
-from lab.core.state import SCALARS, SETTINGS, attributes, capture, generator_state, is_closed, is_generator
+from lab.core.objects import SCALARS, SETTINGS, attributes, generator_state, is_closed, is_generator
+from lab.core.state import capture
 
 _FOUNDATIONS = frozenset(("torch", "numpy", "pydantic", "typing_extensions", *sys.stdlib_module_names))
 _INSTALLED = tuple(sysconfig.get_path(kind) for kind in ("purelib", "platlib"))
 _EFFECTS = ("print", "open", "write", "breakpoint")
 MODULE_PLUMBING = frozenset((*vars(nn.Module()), "_flat_weights", "_flat_weight_refs", "_recipe"))
-_ABSENT, _GETATTR, _ONE_AT_A_TIME = object(), getattr, threading.RLock()
+_ABSENT, _ONE_AT_A_TIME = object(), threading.RLock()
+_BUILTINS: dict[str, Any] = {"getattr": getattr, "vars": vars}
 
 
 class Read(NamedTuple):
@@ -63,27 +64,21 @@ class Watch:
         """Each object that was reached, and the names that it had then."""
         self.before: dict[tuple[int, Any], Any] = {}
         self.effect, self.busy, self.reads_all = "", False, False
+        self.builtins: list[dict[str, Any]] = []
         self.lent: set[int] = set()
         """The modules of nets, whose mode is set for each call."""
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        def noting(thing: Any, name: str, *default: Any) -> Any:
-            """A name that is put together as the code runs is in none of its constants."""
-            if id(thing) in self.first_held and name not in self.names and not self.busy:
-                self.names.add(name)
-                self._note_values()
-            return _GETATTR(thing, name, *default)
-
         earlier, generators = sys.getprofile(), _global_generators()
         with _ONE_AT_A_TIME:
-            builtins.getattr = noting  # type: ignore[assignment]
             sys.setprofile(self._note)
             try:
                 yield
             finally:
                 sys.setprofile(earlier)
-                builtins.getattr = _GETATTR
+                for names in self.builtins:
+                    names.update(_BUILTINS)
         if _global_generators() != generators:
             self.effect = "it draws from a global random generator"
 
@@ -96,6 +91,21 @@ class Watch:
                 raise Untraceable(f"it uses {read.label}, a {type(read.value).__name__}, whose state is hidden")
         if self.effect:
             raise Untraceable(self.effect)
+
+    def _getattr(self, thing: Any, name: str, *default: Any) -> Any:
+        """It stands in for `getattr`, since a name that is built as the code runs is in none of its constants."""
+        self._note_names(thing, [name])
+        return _BUILTINS["getattr"](thing, name, *default)
+
+    def _vars(self, *things: Any) -> Any:
+        held = _BUILTINS["vars"](*things) if things else sys._getframe(1).f_locals
+        self._note_names(things and things[0], () if things and isinstance(things[0], nn.Module) else held)
+        return held
+
+    def _note_names(self, thing: Any, names: Iterable[str]) -> None:
+        if id(thing) in self.first_held and not self.busy and not self.names.issuperset(names):
+            self.names.update(names)
+            self._note_values()
 
     def _note_values(self) -> None:
         """Before the code that names them can change them."""
@@ -113,6 +123,9 @@ class Watch:
             self.effect = f"it calls {called.__name__}"  # type: ignore[attr-defined]
         if event != "call":
             return
+        if not _BUILTINS.keys().isdisjoint(code.co_names) and frame.f_builtins.get("vars") is _BUILTINS["vars"]:
+            self.builtins.append(frame.f_builtins)
+            frame.f_builtins.update(getattr=self._getattr, vars=self._vars)
         if package == "logging" and frame.f_back and _package(frame.f_back) not in _FOUNDATIONS:
             self.effect = "it logs"
         owner = frame.f_locals.get("self") if code.co_varnames[:1] == ("self",) else None
@@ -127,7 +140,7 @@ class Watch:
         self.names.update(code.co_names, code.co_freevars, (text for text in code.co_consts if type(text) is str))
         if package not in _FOUNDATIONS and (watched or not code.co_filename.startswith(_INSTALLED)):
             self.globals |= {(id(frame.f_globals), name): frame.f_globals for name in code.co_names}
-        self.reads_all |= not {"vars", "__dict__"}.isdisjoint(code.co_names) and package not in _FOUNDATIONS
+        self.reads_all |= "__dict__" in code.co_names and package not in _FOUNDATIONS
         self._note_values()
 
     def reads(self) -> dict[tuple[int, Any], Read]:
@@ -166,7 +179,7 @@ class Watch:
                     or key in ("__self__", "func", "args", "keywords")
                 ):
                     read(thing, f"{label}[{key!r}]" if contained else f"{label}.{key}", space, key, value)
-            if contained and own:
+            if contained and own and not is_closed(thing):
                 visit(own, label)
             for cls in () if contained else type(thing).__mro__[:-1]:
                 visit(cls, cls.__name__)

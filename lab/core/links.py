@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from lab.core.objects import SCALARS, SETTINGS, attributes, has_state_dict, is_closed, saved_attributes
 from lab.core.options import Options
-from lab.core.state import SCALARS, SETTINGS, Stateful, attributes, has_state_dict, is_closed, saved_attributes
+from lab.core.state import Stateful
 
 Place = tuple[Any, ...]
 """Names, keys and indices, from the root down."""
@@ -52,6 +53,7 @@ class Links:
 
     def __init__(self, root: Any) -> None:
         self.root, self.built = root, {place: (value, first) for place, value, first in places(root)}
+        self.names = list(vars(root))
 
     def changes(self, without: Container[str] = ()) -> dict[Place, Link]:
         found, now = dict[Place, Link](), list(places(self.root, without))
@@ -68,8 +70,7 @@ class Links:
                 found[place] = "lost", f"a {type(value).__name__} that __init__ did not put there"
             elif tied_to != place:
                 found[place] = ("apart",)
-        gone = (place for place in self.built if len(place) == 1 and not hasattr(self.root, place[0]))
-        return found | dict.fromkeys(gone, ("deleted",))
+        return found | {(name,): ("deleted",) for name in self.names if name not in vars(self.root)}
 
     @contextlib.contextmanager
     def restoring(self, links: dict[Place, Link]) -> Iterator[None]:

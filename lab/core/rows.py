@@ -11,23 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lab.core.objects import SCALARS, SETTINGS, attributes, declared, has_state_dict, is_closed, saved_attributes
 from lab.core.row_values import RowsDiffer
-from lab.core.state import (
-    CLASS,
-    SCALARS,
-    SETTINGS,
-    Stateful,
-    attributes,
-    capture,
-    copied,
-    declared,
-    equal,
-    has_state_dict,
-    is_closed,
-    restore,
-    saved_attributes,
-    tensors_in,
-)
+from lab.core.state import CLASS, Stateful, capture, copied, equal, restore, tensors_in
 
 
 class Part(NamedTuple):

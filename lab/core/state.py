@@ -1,32 +1,18 @@
 """Captures and restores everything that changes during training, as values that `torch.load` reads safely."""
 
 import copy
-import csv
 import datetime
-import io
-import logging
-import random
-import re
-import threading
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, MappingView
-from concurrent.futures import Executor
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from decimal import Decimal
 from enum import Enum
 from fractions import Fraction
 from functools import cache, partial, reduce
 from operator import attrgetter
-from pathlib import PurePath
 from types import (
-    BuiltinMethodType,
-    CellType,
     FunctionType,
-    MappingProxyType,
     MethodType,
-    MethodWrapperType,
-    ModuleType,
-    SimpleNamespace,
 )
 from typing import Any, ClassVar
 from zoneinfo import ZoneInfo
@@ -37,44 +23,36 @@ from numpy.lib.format import descr_to_dtype, dtype_to_descr
 from torch import Tensor, nn
 
 from lab.core import snapshot
-from lab.core.errors import SpecError
-from lab.core.options import Options
+from lab.core.objects import (
+    GENERATORS,
+    SCALARS,
+    SETTINGS,
+    Unsavable,
+    attributes,
+    declared,
+    generator_state,
+    has_state_dict,
+    is_closed,
+    is_generator,
+    saved_attributes,
+    set_generator_state,
+)
 
 State = dict[str, Any]
 ARRAY, CLASS, REBUILT = "__array__", "__class__", "<not saved>"
 """A saved array is {ARRAY: tensor}, and another type {CLASS: name, "value": contents}. REBUILT holds a place."""
 
-SCALARS = (bool, int, float, str, type(None))
-SETTINGS = (Options, type, ModuleType, PurePath, re.Pattern, np.dtype, torch.dtype, torch.device)
-SETTINGS += (logging.Logger, io.IOBase, type(threading.Lock()), type(threading.RLock()))  # type: ignore[assignment]
-SETTINGS += (random.SystemRandom, Executor, type(csv.writer(io.StringIO())), MappingProxyType, MappingView)  # type: ignore[assignment]
-"""These hold nothing that training changes, so a resume builds them again."""
 _AS_TEXT: dict[type, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
-    **{kind: (attrgetter("start", "stop", "step"), lambda x, kind=kind: kind(*x)) for kind in (range, slice)},  # type: ignore[misc]
+    range: (attrgetter("start", "stop", "step"), lambda x: range(*x)),
+    slice: (attrgetter("start", "stop", "step"), lambda x: slice(*x)),
     bytes: (bytes.hex, bytes.fromhex),
     datetime.timedelta: (lambda x: (x.days, x.seconds, x.microseconds), lambda x: datetime.timedelta(*x)),
     **{kind: (str, kind) for kind in (complex, Decimal, Fraction)},
     **{kind: (str, kind.fromisoformat) for kind in (datetime.date, datetime.time)},
     datetime.datetime: (lambda x: (str(x), x.fold, getattr(x.tzinfo, "key", None)), lambda x: _datetime(*x)),
 }
-_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
 _BESIDES = "__besides__"
 _holders: ContextVar[frozenset[int]] = ContextVar("holders", default=frozenset())
-
-
-class Unsavable(SpecError):
-    """A value has state that cannot be read, as an iterator does."""
-
-    def __init__(self, kind: str, owner: str = "", path: tuple[str, ...] = ()) -> None:
-        super().__init__(kind, owner, path)
-
-    def __str__(self) -> str:
-        kind, owner, path = self.args
-        return (
-            f"{'.'.join((owner, *path))} holds a value of type {kind}, which a checkpoint cannot. Keep numbers, text, "
-            "arrays, tensors and containers of those, or give their owner state_dict and load_state_dict. If a resume "
-            f"may build it afresh, add unsaved = {path[:1]} to {owner}."
-        )
 
 
 class Stateful:
@@ -88,8 +66,7 @@ class Stateful:
     """The tensors and arrays that do not lead with the session axis."""
 
     def state_dict(self) -> State:
-        built, state = vars(self).get("_built", {}), state_of(self, self.saved_attributes())
-        state = {name: value for name, value in state.items() if name not in built or not equal(built[name], value)}
+        state = state_of(self, self.saved_attributes())
         return state | ({"not_by_row": common} if (common := declared(type(self), "not_by_row")) else {})
 
     def load_state_dict(self, state: State) -> None:
@@ -104,84 +81,18 @@ class Stateful:
         self._built = {name: value for name, value in self.saved_attributes().items() if type(value) in SCALARS}
 
 
-def _declared(cls: type, kind: str) -> tuple[str, ...]:
-    shares = (share for base in reversed(cls.__mro__) if isinstance(share := vars(base).get(kind), str | tuple | list))
-    return tuple(name for share in shares for name in (share.split() if isinstance(share, str) else share))
-
-
-declared: Callable[[type, str], tuple[str, ...]] = cache(_declared)
-
-
-def is_closed(thing: Any) -> bool:
-    """Whether its class lists in `stored` all that changes in it."""
-    return isinstance(getattr(type(thing), "stored", None), str)
-
-
-def attributes(thing: Any) -> dict[str, Any] | None:
-    """What an object holds, by name: a function holds the variables that it closed over. None if that is hidden."""
-    if isinstance(thing, FunctionType):
-        return dict(zip(thing.__code__.co_freevars, thing.__closure__ or (), strict=True))
-    names = [name for name in declared(type(thing), "__slots__") if not name.startswith("__")]
-    if isinstance(thing, MethodType | BuiltinMethodType | MethodWrapperType):
-        return {"__self__": thing.__self__}
-    if isinstance(thing, partial):
-        names += ["func", "args", "keywords"]
-    elif isinstance(thing, CellType):
-        return {} if thing == CellType() else {"cell_contents": thing.cell_contents}
-    elif not (names or hasattr(thing, "__dict__")) or _hides_state(type(thing)):
-        return {} if callable(thing) else None
-    return {name: getattr(thing, name) for name in names if hasattr(thing, name)} | getattr(thing, "__dict__", {})
-
-
-@cache
-def _hides_state(cls: type) -> bool:
-    """Whether a base class is written in C, with fields of its own, as under a DataFrame."""
-    immutable = 1 << 8
-    in_c = (base for base in cls.__mro__ if base.__flags__ & immutable and base is not SimpleNamespace)
-    return any(base.__basicsize__ > object.__basicsize__ for base in in_c)
-
-
-def saved_attributes(thing: Any) -> dict[str, Any]:
-    if is_closed(thing):
-        return {name: getattr(thing, name) for name in declared(type(thing), "stored")}
-    if (held := attributes(thing)) is None:
-        raise Unsavable(type(thing).__name__)
-    left_out = ("_built", *declared(type(thing), "unsaved"))
-    return {name: value for name, value in held.items() if name not in left_out}
-
-
-def has_state_dict(value: Any) -> bool:
-    return hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict")
-
-
-def is_generator(value: Any) -> bool:
-    return isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom)
-
-
-def generator_state(generator: Any) -> Any:
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    if isinstance(generator, np.random.RandomState):
-        return generator.get_state(legacy=False)
-    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
-
-
-def set_generator_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    elif isinstance(generator, random.Random):
-        generator.setstate(state)
-    else:
-        generator.set_state(state.cpu() if isinstance(state, Tensor) else state)
-
-
 def capture(value: Any) -> Any:
     """`value` as plain values and tensors. Tensors and arrays are not copied. Raises Unsavable."""
     kind = type(value)
     if kind in SCALARS:
         return value
-    if isinstance(value, Tensor):
-        return REBUILT if id(value) in _holders.get() else value.detach()
+    if isinstance(value, Tensor) and id(value) not in _holders.get():
+        gathered = isinstance(value, nn.Parameter) and value.grad is not None
+        return (
+            {CLASS: _name(kind), "value": value.detach(), "attributes": {"grad": value.grad}}
+            if gathered
+            else value.detach()
+        )
     if kind in (list, tuple):
         return kind(map(capture, value))
     if kind is dict and all(type(key) in SCALARS for key in value):
@@ -227,9 +138,10 @@ def _contents(value: Any) -> Any:
 def state_of(owner: Any, held: dict[str, Any], elsewhere: Iterable[int] = ()) -> State:
     """These attributes of it, as they are saved. It leaves out whatever holds `owner`, or has an id in `elsewhere`."""
     state, outer = {}, _holders.set(_holders.get().union(elsewhere, [id(owner)]))
+    built = getattr(owner, "__dict__", {}).get("_built", {})
     try:
         for name, value in held.items():
-            if (saved := capture(value)) is not REBUILT:
+            if (saved := capture(value)) is not REBUILT and not (name in built and equal(built[name], saved)):
                 state[name] = saved
     except Unsavable as error:
         kind, inner, path = error.args
@@ -306,7 +218,9 @@ def _outline(thing: Any) -> Any:
 def _rebuilt(current: Any, kind: Any, contents: Any) -> Any:
     if kind in _AS_TEXT:
         return _AS_TEXT[kind][1](restore(None, contents))
-    if issubclass(kind, _GENERATORS):
+    if issubclass(kind, nn.Parameter):
+        return kind(contents.clone()) if current is None else restore(current, contents)
+    if issubclass(kind, GENERATORS):
         state = restore(None, contents)
         if current is None:
             current = kind(getattr(np.random, state["bit_generator"])()) if kind is np.random.Generator else kind()

@@ -17,7 +17,8 @@ import gymnasium as gym
 import numpy as np
 from torch import Tensor
 
-from lab.core.state import SCALARS, capture, copied, declared, equal, has_state_dict, is_data, is_generator, restore
+from lab.core.objects import SCALARS, declared, has_state_dict, is_generator
+from lab.core.state import capture, copied, equal, is_data, restore
 
 LARGE = 2**16
 """From these bytes on, a value is looked at only for a checkpoint. Arrays may have 8 times as many."""

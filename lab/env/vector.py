@@ -10,7 +10,8 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
 from gymnasium.vector.utils import concatenate, create_empty_array
 
 from lab.core.errors import SpecError
-from lab.core.state import State, has_state_dict, restore
+from lab.core.objects import has_state_dict
+from lab.core.state import State, restore
 from lab.env.boundary import EnvFault, write
 from lab.env.info import givers
 from lab.env.layers import owner_of, parts

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from lab.compile.guards import MODULE_PLUMBING
-from lab.core.state import State, equal, fill, saved_attributes, state_of, tensors_in
+from lab.core.objects import saved_attributes
+from lab.core.state import State, equal, fill, state_of, tensors_in
 from lab.net.base import ACTIVATIONS, Inputs
 from lab.net.heads import Head, StateDependentHead, read_heads
 from lab.net.sde import StateDependentOutput

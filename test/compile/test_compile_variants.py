@@ -6,7 +6,7 @@ import os
 import random
 import time
 import warnings
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import numpy as np
@@ -107,6 +107,10 @@ FROZEN = {
     "iterator's method": (lambda self, q: self.following(), "following.__self__"),
     "scheduler": (lambda self, q: self.scheduler.get_last_lr()[0], "scheduler._last_lr"),
     "closure": (lambda self, q: self.closed(), "level"),
+    "built name": (lambda self, q: getattr(self, "".join(["out", "side"][: q.dim()])), "outside"),
+    "asdict": (lambda self, q: sum(asdict(self.slotted).values()), "slotted.value"),
+    "mode": (lambda self, q: 1 + self.switch.training, "switch.training"),
+    "new data": (lambda self, q: self.swapped, "swapped"),
     "later branch": (lambda self, q: 1 if self.outside < 2 else 5, "outside"),
 }
 
@@ -128,7 +132,7 @@ def weighted_by(weight):
             self.slotted, self.numbers, self.following = Slotted(), itertools.count(), itertools.count().__next__
             self.beta, self.scaled = Slotted().read, functools.partial(sum, [0])
             self.scheduler = torch.optim.lr_scheduler.StepLR(torch.optim.SGD([torch.zeros(1)], 1.0), 1, 0.5)
-            level = 0
+            self.switch, self.swapped, level = torch.nn.Identity(), torch.zeros(()), 0
 
             def closed(more=0):
                 nonlocal level
@@ -146,6 +150,8 @@ def change_outside(algorithm):
     algorithm.outside += 1
     SETTINGS["scale"] += 1
     algorithm.beta.__self__.value += 1
+    algorithm.switch.train(not algorithm.switch.training)
+    algorithm.swapped.data = algorithm.swapped + 1
     algorithm.scaled.args[0].append(algorithm.closed(1))
     algorithm.scheduler.optimizer.step(), algorithm.scheduler.step()
     algorithm.slotted.value = algorithm.later = algorithm.outside

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from group_kit import advance, hasty, raw_spec, start, weights
@@ -309,3 +310,66 @@ def test_a_constant_as_long_as_the_sessions_stays_whole_in_one_sessions_round():
             return super().advantages(rollout)
 
     assert (1, 1, 5) in advance(start(lab.register(Costly).__name__), 100).agent.algorithm.seen
+
+
+def mean_squares(x):
+    return x * x
+
+
+@lab.register
+class Switching(lab.DQN):
+    """From frame 10 on, much of it is not as it was built."""
+
+    def __init__(self, options, setup):
+        super().__init__(options, setup)
+        self.stages, self.huber, self.weight = (
+            [Tally(), Tally()],
+            torch.nn.HuberLoss(),
+            torch.nn.Parameter(torch.ones(1)),
+        )
+        self.stage, self.phase, self.loss, self.early, self.sessions = self.stages[0], self.warm, abs, 1, setup.sessions
+
+    def warm(self):
+        return "warm"
+
+    def main(self):
+        return "main"
+
+    def observe(self, transition):
+        if self.frame == 10:
+            self.stage, self.phase, self.loss = self.stages[1], self.main, mean_squares
+            self.options, self.dice = self.options.model_copy(update={"gamma": 0.5}), np.random.default_rng(0)
+            self.counts, self.table = defaultdict(int), np.zeros(1, [("n", "i4"), ("x", "f4")])
+            del self.early
+        if self.frame >= 10:
+            self.counts[self.dice.integers(99).item()] += 1
+            self.table["n"] += 1
+        self.stage.add()
+        self.huber.delta *= 0.9
+        with torch.enable_grad():
+            self.weight.sum().backward()
+        return super().observe(transition)
+
+    def seen(self):
+        tied = [stage.steps for stage in self.stages], self.stage is self.stages[1], self.phase(), self.loss(-3)
+        return *tied, self.options.gamma, self.counts, self.table.tolist(), self.huber.delta, self.weight.grad.item()
+
+
+def test_what_was_swapped_tied_or_made_later_is_so_again_at_a_resume_and_in_a_policy():
+    whole, resumed, policy = (start(hasty("Switching"), sessions=rows) for rows in (2, 2, 1))
+    resumed.start(through_a_file(advance(whole, 15).state_dict()))
+    ours, theirs = (advance(group, 15).agent.algorithm for group in (resumed, whole))
+    assert ours.seen() == theirs.seen() and ours.seen()[:5] == ([9, 21], True, "main", 9, 0.5)
+    assert not hasattr(ours, "early")
+    policy.agent.take_learned(through_a_file(whole.policy(1))["attributes"])
+    assert policy.agent.algorithm.seen() == theirs.seen() and policy.agent.algorithm.sessions == 1
+
+
+def test_a_module_that_came_later_or_a_data_frame_is_never_dropped_in_silence():
+    first, second = start("DQN"), start("DQN")
+    first.agent.algorithm.model = torch.nn.Linear(1, 1)
+    with pytest.raises(ValueError, match=r"DQN\.model had come to hold a Linear that __init__ did not put there"):
+        second.start(through_a_file(first.state_dict()))
+    first.agent.algorithm.visits = pd.DataFrame({"n": [0]})
+    with pytest.raises(lab.SpecError, match=r"DQN\.visits.*which a checkpoint cannot"):
+        first.state_dict()

@@ -17,7 +17,7 @@ UNUSUAL = [
 def paths(saved, at=""):
     """Of its keys, without those that count something or name a metric."""
     if isinstance(saved, dict) and not at.endswith(
-        ("metrics.sessions", "generators", "unlogged", "copies", "collector")
+        ("links", "metrics.sessions", "generators", "unlogged", "copies", "collector")
     ):
         return {path for key, item in saved.items() for path in paths(item, at + "." + re.sub(r"^\d+_\w+", "*", key))}
     return {path for item in saved for path in paths(item, at)} if isinstance(saved, list) and saved else {at[1:]}
