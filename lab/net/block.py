@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._functorch.vmap import vmap_increment_nesting
+from torch._C._functorch import _vmap_decrement_nesting, _vmap_increment_nesting
 from torch.autograd.graph import disable_saved_tensors_hooks
 from torch.backends import cudnn
 
@@ -103,13 +103,14 @@ class LayerBlock:
 
     def _vmap(self, inputs: list[Any], training: bool, draws: Draws | None) -> Result:
         """`torch.func.vmap`, without the cost of its checks."""
-        with (
-            vmap_increment_nesting(len(self.rows), "different" if draws else "error") as level,
-            disable_saved_tensors_hooks(_CHECKPOINT) if torch.is_grad_enabled() else nullcontext(),
-        ):
+        level = _vmap_increment_nesting(len(self.rows), "different" if draws else "error")
+        try:
             forms = Forms(self.seen, level, len(self.rows), draws)
-            x, state = self._run(0, list(map(forms.hide_rows, inputs)), training, forms)
+            with disable_saved_tensors_hooks(_CHECKPOINT) if torch.is_grad_enabled() else nullcontext():
+                x, state = self._run(0, list(map(forms.hide_rows, inputs)), training, forms)
             return forms.show_rows(x), forms.show_rows(state)
+        finally:
+            _vmap_decrement_nesting()
 
     def _loop(self, inputs: list[Any], training: bool, draws: Draws | None) -> Result:
         if self.method.seeded:

@@ -42,6 +42,8 @@ class Forms(TorchFunctionMode):
         if function is F.multi_head_attention_forward:  # so that the layers inside it are seen too
             with self:
                 return redispatch_function(function, types, args, kwargs)
+        if not (form or self.draws):
+            return function(*args, **kwargs)
         with self.draws if self.draws and _may_draw(getattr(function, "__name__", "")) else _NOTHING:
             if form and (result := form(self, *args, **kwargs)) is not NotImplemented:
                 self.seen.add("form")
@@ -75,7 +77,9 @@ def _linear(forms: Forms, input: Tensor, weight: Tensor, bias: Tensor | None = N
 
 
 def _layer_norm(_: Forms, x: Tensor, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> Tensor:
-    return _scaled(F.layer_norm(x.flatten(-len(shape)), [math.prod(shape)], eps=eps).view_as(x), weight, bias)
+    if len(shape) == 1:
+        return _scaled(torch.layer_norm(x, shape, eps=eps), weight, bias)
+    return _scaled(torch.layer_norm(x.flatten(-len(shape)), [math.prod(shape)], eps=eps).view_as(x), weight, bias)
 
 
 def _group_norm(_: Forms, x: Tensor, groups: int, weight: Any, bias: Any, eps: float) -> Tensor:
@@ -92,12 +96,13 @@ def _batch_norm(_: Forms, x: Tensor, *running: Any, weight: Any, bias: Any, trai
             if kept is not None:
                 kept += (seen.detach() - kept) * rates["momentum"]
     else:
-        centred, var = x - running[0].view(shape), running[1]
+        centred, var = x - (running[0].view(shape) if x.dim() > 2 else running[0]), running[1]
     return _scaled(centred, _scaled((var + rates["eps"]).rsqrt(), weight, None), bias, x.dim() - 2)
 
 
 def _scaled(x: Tensor, weight: Any, bias: Any, later_axes: int = 0) -> Tensor:
-    weight, bias = (one if one is None else one[..., *[None] * later_axes] for one in (weight, bias))
+    if later_axes:
+        weight, bias = (one if one is None else one[..., *[None] * later_axes] for one in (weight, bias))
     return x if weight is None else x * weight if bias is None else torch.addcmul(bias, x, weight)
 
 
