@@ -69,7 +69,7 @@ def require_unused(originals: Sequence[Tensor], probe: Callable[[], Tensor]) -> 
 
 
 def learn_in_floats(model: nn.Module, probe: Callable[[], object]) -> None:
-    """A complex parameter becomes two real ones, as torch's optimisers treat it. Others are cast, if `probe` runs so."""
+    """A complex parameter becomes two real ones, as in torch's optimisers. Others are cast, if `probe` runs so."""
     named = dict(model.named_parameters(remove_duplicate=False))
     odd = {path: x for path, x in named.items() if x.requires_grad and x.dtype is not torch.float32}
     uses = Counter(map(id, odd.values()))

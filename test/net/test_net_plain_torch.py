@@ -42,8 +42,8 @@ def test_a_complex_parameter_learns_both_its_parts(start):
     assert torch.equal(model.body.inner[0].part0, first)
     outputs = model.output(filtered(model.body.entry(OBS[1].view(-1, T, 3)), own := nn.Parameter(first)).flatten(1))
     (expected,) = torch.autograd.grad((model.heads["policy"](outputs) * PULL[1, :, :2]).sum(), own)
-    assert_close([grad[1] for name, grad in gradients(net).items() if "part0" in name][0], expected.real)
-    assert_close([grad[1] for name, grad in gradients(net).items() if "part0" in name][1], expected.imag)
+    real, imaginary = (grad[1] for name, grad in gradients(net).items() if "part0" in name)
+    torch.testing.assert_close(torch.complex(real, imaginary), expected)
     assert_close(weights(advance(group, 17)), weights(advance(eager, 17)))
 
 
