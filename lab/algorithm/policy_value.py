@@ -128,10 +128,15 @@ class PolicyValue(Stateful):
         experience = Experience(*seen, rollout.columns)
         return experience if absent is None else experience.without(absent, self.algorithm.random)
 
+    def _at_rest(self, obs: Tensor, state: Tensor, first: Tensor) -> tuple[Distribution, Tensor, Any]:
+        """A net that draws even outside training has to do so from the streams, or this could not be compiled."""
+        with self.algorithm.setup.updater.noise.on(self.algorithm.random, loud=False):
+            return self(obs, state, first)
+
     def _look_back(self, rollout: Rollout) -> dict[str, Tensor]:
         steps = rollout.steps
         start = torch.zeros_like(self.recurrent_state[:, :1]) if rollout.whole_episodes else self.recurrent_state
-        policy, value, after = self(steps.obs, start, steps.first)
+        policy, value, after = self._at_rest(steps.obs, start, steps.first)
         if self.recurrent:
             before = torch.cat([start.unsqueeze(2), rollout.by_time(after)[:, :, :-1]], 2).flatten(1, 2)
             self.recurrent_state.copy_(rollout.by_time(after)[:, :, -1])
@@ -170,7 +175,7 @@ class PolicyValue(Stateful):
         self, values: Tensor, next_obs: Tensor, after: Tensor, index: Tensor, cut: Tensor
     ) -> dict[str, Tensor]:
         obs, state = (steps.gather(1, index.unsqueeze(2).expand(-1, -1, steps.shape[2])) for steps in (next_obs, after))
-        _, fresh, _ = self(obs, state, torch.zeros_like(cut))
+        _, fresh, _ = self._at_rest(obs, state, torch.zeros_like(cut))
         return {"next_value": values.scatter(1, index, torch.where(cut, fresh, values.gather(1, index)))}
 
     def _track_scale(self, target: Tensor, scale: Tensor) -> None:
