@@ -42,7 +42,7 @@ def unshare(body: nn.Module, other: nn.Module) -> list[Tensor]:
     shared, memo = set(map(id, (*holders, *other.parameters(), *other.buffers()))), dict[int, Any]()
     if shared.isdisjoint(map(id, chain(body.parameters(), body.buffers()))):
         return []
-    originals = [values for values in body.parameters() if id(values) in shared and values.requires_grad]
+    originals: list[Tensor] = [x for x in body.parameters() if id(x) in shared and x.requires_grad]
 
     def own(value: Any) -> Any:
         if type(value) in (list, tuple, dict):

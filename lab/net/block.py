@@ -216,7 +216,8 @@ class LayerBlock:
                     method.loop(f"it sets self.{name}")
                 if _differ(found, x, 1e-3):
                     method.loop("its sessions differ in something that is neither a parameter nor a buffer")
-                if x.requires_grad and not method.why_loop and _differ(*(_slopes(y, inputs) for y in (found, x)), 1e-2):
+                undecided = x.requires_grad and not method.why_loop
+                if undecided and _differ(_slopes(found, inputs), _slopes(x, inputs), 1e-2):
                     method.loop("vmap gives it other gradients")
             except Exception as error:
                 method.loop(draws.obstacle or _reason(error), bool(draws.obstacle) or "data pointer" in str(error))

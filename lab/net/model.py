@@ -14,6 +14,9 @@ from lab.net.base import ACTIVATIONS, Inputs
 from lab.net.heads import Head, StateDependentHead, read_heads
 from lab.net.sde import StateDependentOutput
 
+UNLISTED = "_buffers"
+"""The key, among a module's saved attributes, of its buffers with `persistent=False`."""
+
 
 class Zeros(nn.Module):
     """Stands in for the layers of an algorithm that has no net."""
@@ -54,23 +57,32 @@ class Model(nn.Module):
     def attributes(self, usual: State | None = None) -> State:
         """What its modules hold beside parameters and buffers, as it is saved, by module.
 
+        That includes buffers with `persistent=False`, which may be random, and which `state_dict` leaves out.
         `usual` is that of a model as it is built. A value that is as there, and holds no tensor, is left out.
         """
         found, parts = {}, list(map(id, (*self.modules(), *self.parameters(), *self.buffers())))
         for path, module in self.named_modules():
             state, before = own_attributes(module, parts), (usual or {}).get(path, {})
-            if own := {
+            own = {
                 name: value
                 for name, value in state.items()
                 if name not in before or next(tensors_in(value), None) is not None or not equal(before[name], value)
-            }:
+            }
+            buffers = module.named_buffers(recurse=False)
+            unlisted = {name: x.detach().cpu() for name, x in buffers if name in module._non_persistent_buffers_set}
+            if not equal(unlisted, before.get(UNLISTED, {})):
+                own[UNLISTED] = unlisted
+            if own:
                 found[path] = own
         return found
 
     def load_attributes(self, saved: State | None, usual: State) -> None:
         """Earlier formats saved none, and the model then stays as it was built."""
         for path in () if saved is None else usual | saved:
-            fill(self.get_submodule(path), usual.get(path, {}) | (saved or {}).get(path, {}))
+            module, state = self.get_submodule(path), usual.get(path, {}) | (saved or {}).get(path, {})
+            for name, values in state.pop(UNLISTED, {}).items():
+                module.get_buffer(name).copy_(values)
+            fill(module, state)
 
     def layers(self, body_only: bool = False) -> list[nn.Module]:
         """Everything before the heads, or only what makes the features."""

@@ -16,7 +16,7 @@ from lab.core.state import State, Stateful, equal
 from lab.net.base import ACTIVATIONS
 from lab.net.block import FROZEN_LATER, Batching, LayerBlock
 from lab.net.heads import Head, read_heads
-from lab.net.model import Model, is_plain
+from lab.net.model import UNLISTED, Model, is_plain
 from lab.net.noise import Draws, Noise
 from lab.ops.streams import Streams
 
@@ -99,7 +99,13 @@ class Stack(Stateful):
     def _loop_where_rows_differ(self) -> None:
         """vmap runs the first row's modules, so it would read that row's attributes for all."""
         first, *others = (model.attributes(self.usual) for model in self.models)
-        paths = {path for other in others for path in first | other if not equal(first.get(path), other.get(path))}
+        blank = {UNLISTED: None}  # those are stacked
+        paths = {
+            path
+            for other in others
+            for path in first | other
+            if not equal(first.get(path, {}) | blank, other.get(path, {}) | blank)
+        }
         differing = {id(self.models[0].get_submodule(path)) for path in paths}
         for block in (block for block in (*self.layers, *self.heads) if isinstance(block, LayerBlock)):
             if any(id(part) in differing for part in block.parts[0]):

@@ -205,3 +205,15 @@ def test_the_obstacle_to_compiling_is_the_true_one(start):
     assert "since it turns a tensor into a Python value" in stack.compile_obstacle
     assert "torch.utils.checkpoint" in start(recomputed, False).agent.algorithm.actor.stack.compile_obstacle
     assert start(linear, False).agent.algorithm.actor.stack.compile_obstacle is None
+
+
+def test_a_sessions_weights_include_a_random_buffer_that_is_not_persistent(start):
+    def make():
+        module = Uses(lambda x, waves: (x @ waves).sin(), torch.zeros(0))
+        module.register_buffer("part0", torch.randn(W, W), persistent=False)
+        return module
+
+    group, other = start(make, False), start(make, False, [7])
+    other.agent.load_weights(0, group.agent.weights(2))
+    assert_close(other.agent.algorithm.actor(OBS[2:])[0], group.agent.algorithm.actor(OBS)[2])
+    assert group.agent.nets.batched
