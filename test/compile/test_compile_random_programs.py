@@ -97,7 +97,7 @@ def test_modules_their_gradients_and_their_buffers(names, rows, batch, seed):
         torch.manual_seed(seed)
         inputs, options = Inputs(((3,),), T), SimpleNamespace(modules=names)
         models = [Model(Around(options, inputs), inputs, {"value": Head(2)}) for _ in range(rows)]
-    stack, random = Stack(models, range(rows), torch.device("cpu"), Noise()), Streams(range(rows))
+    stack, random = Stack(models, {}, range(rows), torch.device("cpu"), Noise()), Streams(range(rows))
     recorder, drawn = Recorder(), []
 
     def function(x):

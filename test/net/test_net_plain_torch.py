@@ -99,6 +99,8 @@ def test_a_parameters_hook_masks_its_own_sessions_gradient_and_stays_batched(sta
     advance(group, 17)
     masks = torch.stack([net.models(row)[0].body.inner[0].mask for row in range(3)])
     assert torch.equal(net.parameter("body.inner.0.weight") != before, masks) and net.stack.batched
+    net.stack.move_to(torch.empty_like(net.stack.params), keep_values=True)  # as a Hogwild worker does
+    assert torch.equal(gradients(net)["body.inner.0.weight"] != 0, masks)
 
 
 def test_a_hook_that_waits_for_the_grad_attribute_is_refused(start):
