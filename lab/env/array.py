@@ -102,11 +102,12 @@ class ArrayAdapter(Adapter):
         if self.gives_info:
             self.log(dict(zip(self.pool.keys, self.info, strict=True)), 0, len(actions))
         if 1 in self.ended.tobytes():
-            for index in self.ended.nonzero()[0].tolist():
+            for index in (ended := self.ended.nonzero()[0].tolist()):
                 self.state[index], self.ages[index] = self.dynamics.start(self.randoms[index]), 0
             self.last[:] = self.frames
             self._write(self.dynamics, self.state, self.fresh)
-            np.copyto(self.frames, self.fresh, where=self.ended[:, None])  # the others keep their bits
+            for index in ended:  # the others keep their bits
+                self.frames[index] = self.fresh[index]
 
     def _advance(self, dynamics: ArrayEnv, *arrays: Any, randoms: Any = None, all_live: bool = False) -> None:
         """In place, so that it can be compiled. That goes without generators, so an env that draws stays in NumPy."""

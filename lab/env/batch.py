@@ -20,9 +20,9 @@ from lab.memory.base import Transition
 from lab.spaces.spaces import Columns, Spaces
 from lab.spec.env_options import EnvOptions
 
-FEW = 64
+FEW = 24
+_ABSENT, _AWAY = ("absent", (), "bool"), ("away", (), "bool")
 _DIVERGED = "the policy gave an action that is not finite, so training has diverged"
-_NOT_FINITE = "the observation is not finite"
 
 
 class Episode(NamedTuple):
@@ -64,13 +64,16 @@ class EnvBatch(Stateful):
     ) -> None:
         """`mark` is told the session whose env is about to run. `make` stands in for the spec's env."""
         self.spaces, self.shape, self.width = spaces, (sessions, width * spaces.agents), width
-        count, made = sessions * width, make or partial(make_env, options, told=False)
-        setup = usual = EnvSetup(SingleAdapter, made, options, spaces, 1, cut_at, compiled, opponent)
+        count, goals, made = sessions * width, spaces.goal_columns, make or partial(make_env, options, told=False)
+        setup = usual = EnvSetup(SingleAdapter, made, options, spaces, 1, cut_at, compiled, opponent, goals)
         bare = options.is_bare and not (options.time_limit or spaces.needs_single_copies)
-        if spaces.form == "team" or opponent:
-            setup = setup._replace(kind=SelfPlayAdapter if opponent else TeamAdapter)
+        if opponent:
+            setup = setup._replace(kind=SelfPlayAdapter)
+        elif spaces.form == "team":
+            setup = setup._replace(kind=TeamAdapter, columns=[_ABSENT, _AWAY])
         elif vectorised and spaces.form == "vector" and bare and spaces.fixed_width in (None, width):
-            setup = setup._replace(kind=VectorAdapter, make=partial(make_vector, options), width=width)
+            vector, columns = partial(make_vector, options), [_ABSENT] * spaces.has_absences
+            setup = setup._replace(kind=VectorAdapter, make=vector, width=width, columns=columns)
         elif not make and (dynamics := find_array_env(options, spaces)):
             apart = sessions > 1 and keeps_state(dynamics(), spaces)
             setup = setup._replace(kind=ArrayAdapter, make=dynamics, width=width if apart else count)
@@ -92,6 +95,7 @@ class EnvBatch(Stateful):
         """Those of the last step, `[S, E, ...]`."""
         self.obs = np.zeros((*self.shape, 0))
         self.first = np.ones(self.shape, np.bool_)
+        self.action_shape, self.flag_shape = (-1, *spaces.actions.shape), (4, *self.shape)
         self.steps = 0
         self.inexact = False
         """Whether some env could not be put back at the last resume."""
@@ -123,20 +127,20 @@ class EnvBatch(Stateful):
         """`statistics` has those that each session's wrappers start from."""
         self.pool.progress = 0, self.evaluations
         frames = self.pool.reset(seeds, [own for own in statistics for _ in range(self.width)] or [{}] * len(seeds))
-        self._require_finite(self.floats(frames), "observation", _NOT_FINITE)
+        self._require_finite(self.floats(frames), "observation")
         self.obs = frames.reshape(*self.shape, -1)
 
     def step(self, action: np.ndarray) -> Transition[np.ndarray]:
         """`action` is in the agent's units, and the reward in the env's."""
         shape, actions = self.shape, self.spaces.actions
-        flat = action.reshape(-1, *actions.shape)
+        flat = action.reshape(self.action_shape)
         if actions.reals:
-            self._require_finite(flat, "action", _DIVERGED)
+            self._require_finite(flat, "action")
         self.steps += 1
         self.pool.progress = self.steps * self.width, self.evaluations
         next_obs, obs, reward, flags, env_return, info, columns = self.pool.step(actions.to_env(flat))
-        self._require_finite(self.floats(next_obs), "observation", _NOT_FINITE)
-        self._require_finite(reward, "reward", "the reward is not finite")
+        self._require_finite(self.floats(next_obs), "observation")
+        self._require_finite(reward, "reward")
         self.scores += reward if shape[1] == self.width else reward.reshape(len(self.scores), -1).mean(1)
         if info:
             self.info.add(info)
@@ -144,17 +148,17 @@ class EnvBatch(Stateful):
             self.columns = {name: values.reshape(*shape, *values.shape[1:]) for name, values in columns.items()}
             if "absent" in columns:
                 self.began += columns["absent"].reshape(len(self.began), -1).all(1)
-        before, first, seats = self.obs, self.first, self.spaces.agents
+        before, first = self.obs, self.first
         self.obs = after = obs.reshape(before.shape)
         if obs is not next_obs:
-            self._require_finite(self.floats(obs), "observation", _NOT_FINITE)
-            after = next_obs.reshape(before.shape)
+            self._require_finite(self.floats(obs), "observation")
+            after, seats = next_obs.reshape(before.shape), self.spaces.agents
             for env in flags[ENDED, ::seats].nonzero()[0].tolist():
                 score, length = self.scores.item(env), self.steps - self.began.item(env)
                 own, logged = env_return.item(env * seats), self.info.take(env)
                 self.ended.append(Episode(env // self.width, env % self.width, score, length, own, logged))
                 self.scores[env], self.began[env] = 0, self.steps
-        flags, reward = flags.reshape(4, *shape), reward.reshape(shape)
+        flags, reward = flags.reshape(self.flag_shape), reward.reshape(shape)
         transition = Transition(before, action, reward, flags[TERMINATED], flags[TRUNCATED], after, first)
         self.first = flags[RESTARTED]
         return self.late_pay.credited(transition, self.columns) if self.late_pay else transition
@@ -191,7 +195,7 @@ class EnvBatch(Stateful):
             self.late_pay.forget(lost.repeat(self.spaces.agents).reshape(self.shape))
         self.inexact = bool(lost.any())
 
-    def _require_finite(self, values: np.ndarray, field: str, message: str) -> None:
+    def _require_finite(self, values: np.ndarray, field: str) -> None:
         """Stops and reports each env whose values are not, and puts zeros in their place."""
         # One call covers the usual case. Python's own is the cheaper for a few values.
         if math.isfinite(sum(values.ravel().tolist()) if values.size <= FEW else np.vdot(values, values)):
@@ -199,5 +203,5 @@ class EnvBatch(Stateful):
         for index in np.flatnonzero(~np.isfinite(values).reshape(len(values), -1).all(1)).tolist():
             if self.pool.live[env := index // self.spaces.agents]:
                 self.pool.live[env] = False
-                self.pool.faults.append(Fault(env, field, message))
+                self.faults.append(Fault(env, field, _DIVERGED if field == "action" else f"the {field} is not finite"))
             values[index] = 0

@@ -15,7 +15,7 @@ from lab.env.single import SingleAdapter
 from lab.memory.base import Transition
 from lab.spaces.actions import Actions
 from lab.spaces.masks import KEYS, allowed_action, mask_in
-from lab.spaces.spaces import Columns, Spaces
+from lab.spaces.spaces import Columns
 
 MOST_MOVES = 10_000
 
@@ -125,10 +125,6 @@ class Team(Game):
 class TeamAdapter(SingleAdapter):
     """It has a row for each seat."""
 
-    @staticmethod
-    def columns(spaces: Spaces) -> Sequence[tuple[str, tuple[int, ...], str]]:
-        return ("absent", (), "bool"), ("away", (), "bool")
-
     def given(self, actions: np.ndarray) -> Any:
         return list(map(self.spaces.actions.nested, self.spaces.actions.each(actions)))
 
@@ -141,12 +137,8 @@ class TeamAdapter(SingleAdapter):
         for seat, own in enumerate(seats.infos):
             self.log(own or {}, seat)
         over, staying, columns = terminated or truncated, seats.acted & seats.playing, self.pool.columns
-        self.reward[:], self.terminated[:], self.ended[:], self.last[:] = (
-            seats.reward,
-            seats.terminated,
-            over,
-            self.frames,
-        )
+        self.reward[:], self.terminated[:] = seats.reward, seats.terminated
+        self.ended[:], self.last[:] = over, self.frames
         self.truncated[:], self.restarted[:] = seats.truncated | (over & staying), over | ~staying
         columns["absent"][self.rows], columns["away"][self.rows] = ~seats.acted, ~(seats.playing | over)
         return over

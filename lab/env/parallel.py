@@ -16,7 +16,7 @@ import torch
 from lab.core.processes import end_child, process_context, start_child
 from lab.core.snapshot import run_imports
 from lab.env.generators import GlobalDraws
-from lab.env.pool import NOBODY, EnvSetup, Fault, Marker, Pool, Step
+from lab.env.pool import NOBODY, EnvSetup, Fault, Marker, Pool
 
 WORTHWHILE_SECONDS = 600e-6
 """A vector step that is quicker than this loses more to messages between processes than it gains."""
@@ -100,9 +100,9 @@ class ParallelPool:
 
 
 def _joined(shares: Sequence[Any], sizes: list[int]) -> Any:
-    if isinstance(first := shares[0], tuple):
-        flags = first.flags if isinstance(first, Step) else None  # its seats are on its second axis
-        return [np.hstack(own) if own[0] is flags else _joined(own, sizes) for own in zip(*shares, strict=True)]
+    if isinstance(first := shares[0], tuple):  # flags have their seats on the last axis
+        parts = zip(*shares, strict=True)
+        return [np.hstack(own) if getattr(own[0], "dtype", "") == "bool" else _joined(own, sizes) for own in parts]
     if isinstance(first, dict):  # a share lacks the keys of `info` that none of its envs gave
         pairs, keys = list(zip(shares, sizes, strict=True)), dict.fromkeys(itertools.chain(*shares))
         return {key: np.concatenate([own.get(key, np.full(size, np.nan)) for own, size in pairs]) for key in keys}

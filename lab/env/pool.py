@@ -24,27 +24,6 @@ TERMINATED, TRUNCATED, RESTARTED, ENDED = range(4)
 It has ended if the episode of its whole env is over."""
 
 
-class Step(NamedTuple):
-    """What one step gave, with a row for each seat. An env has one seat, or one for each of its agents."""
-
-    next_obs: np.ndarray
-    """The frames that the step really led to."""
-    obs: np.ndarray
-    """The frames to act on next: `next_obs`, but for the envs that were reset."""
-    reward: np.ndarray
-    flags: np.ndarray
-    """`[4, seats]`, in the order above."""
-    env_return: np.ndarray
-    """Where an episode has ended, the return beneath the spec's wrappers, or NaN. This array alone is used again."""
-    info: Columns
-    """The logged keys of `info`, with NaN for a seat that gave none."""
-    columns: Columns
-    """For memories. `absent`: the step meant nothing for this seat, and is marked as an episode that ends at once.
-
-    `away`: nor will the next step of this episode. The others are `Spaces.goal_columns`.
-    """
-
-
 class Fault(NamedTuple):
     env: int
     field: str
@@ -65,6 +44,8 @@ class EnvSetup(NamedTuple):
     """Where the episodes of an evaluation are cut. Such envs are never saved."""
     compiled: bool = False
     opponent: Opponent | None = None
+    columns: Sequence[tuple[str, tuple[int, ...], str]] = ()
+    """The name, shape and dtype of each entry of `Pool.columns`."""
 
 
 class Adapter:
@@ -83,11 +64,6 @@ class Adapter:
         self.frames, self.last, self.reward = pool.frames[rows], pool.last[rows], pool.reward[rows]
         self.flags, self.live = pool.flags[:, rows], pool.live[envs]
         self.terminated, self.truncated, self.restarted, self.ended = self.flags
-
-    @staticmethod
-    def columns(spaces: Spaces) -> Sequence[tuple[str, tuple[int, ...], str]]:
-        """The name, shape and dtype of each entry of `pool.columns` that it fills."""
-        return ()
 
     def reset(self, seeds: Sequence[int], statistics: State) -> None:
         """Makes the env, with these statistics in its wrappers, and writes `frames`."""
@@ -133,10 +109,13 @@ class Pool:
         self.progress: tuple[int, list[dict[str, float] | None] | None] = 0, None
         """The frame, and in training the latest evaluation of each env's session."""
         self.frames, self.last = (setup.spaces.observations.blank(seats) for _ in range(2))
-        self.reward, self.env_return = np.zeros(seats), np.full(seats, math.nan)
-        self.flags = np.zeros((4, seats), np.bool_)
+        self.reward, self.flags = np.zeros(seats), np.zeros((4, seats), np.bool_)
+        self.env_return = np.full(seats, math.nan)
+        """Where an episode has ended, the return beneath the spec's wrappers, if it has any."""
         self.ended, self.keys, self.info = self.flags[ENDED], keys_to_read(setup.options, setup.spaces.form), Columns()
-        self.columns = {name: np.zeros((seats, *shape), kind) for name, shape, kind in setup.kind.columns(setup.spaces)}
+        self.columns = {name: np.zeros((seats, *shape), kind) for name, shape, kind in setup.columns}
+        """For memories. `absent`: the step meant nothing for this seat, and is marked as an episode that ends at once.
+        `away`: nor will the next step of this episode. The others are `Spaces.goal_columns`."""
         self.digests: dict[int, Any] = {}
         """Of large attributes, which envs may share, while all are being made or saved."""
         self.adapters = [setup.kind(self, slice(at, at + setup.width)) for at in range(0, count, setup.width)]
@@ -145,19 +124,26 @@ class Pool:
         """`statistics` has those of each env's wrappers."""
         return self._start(lambda adapter: adapter.reset(seeds[adapter.envs], statistics[adapter.envs.start]))
 
-    def step(self, actions: np.ndarray) -> Step:
+    def step(self, actions: np.ndarray) -> tuple[Any, ...]:
+        """Each result has a row for each seat. An env has one seat, or one for each of its agents.
+
+        The first are the frames that the step really led to. The second are those to act on next, and are the same
+        array unless some env was reset. In `info`, a seat that did not give a key has NaN.
+        """
         self.reward.fill(0)
         self.flags.fill(False)
         self.info = {}
         if self.columns:
             self.columns = {name: np.zeros_like(values) for name, values in self.columns.items()}
         self._move(self.adapters, actions)
-        if self.setup.opponent:
-            self._let_opponents_move(1)
+        if opponent := self.setup.opponent:
+            self._let_opponents_move(opponent, 1)
         next_obs = obs = self.frames.copy()
         if 1 in self.ended.tobytes():  # several times quicker than `any`
-            next_obs = np.where(self.ended[:, None], self.last, obs)
-        return Step(next_obs, obs, self.reward.copy(), self.flags.copy(), self.env_return, self.info, self.columns)
+            next_obs = obs.copy()
+            for seat in self.ended.nonzero()[0].tolist():
+                next_obs[seat] = self.last[seat]
+        return next_obs, obs, self.reward.copy(), self.flags.copy(), self.env_return, self.info, self.columns
 
     def save(self) -> list[Any]:
         """An entry for each env."""
@@ -185,12 +171,10 @@ class Pool:
         (frame, evaluations), options = self.progress, self.setup.options
         return Progress(frame, options.max_frame, evaluations[env], True) if evaluations else Progress.final(options)
 
-    def _let_opponents_move(self, turn: int) -> None:
+    def _let_opponents_move(self, opponent: Opponent, turn: int) -> None:
         """In all games at once, until each is the learner's to move."""
-        while self.setup.opponent and (
-            waiting := [one for one in self.adapters if one.live[0] and one.awaits_opponent]
-        ):
-            self._move(waiting, self.setup.opponent(self.frames, self.progress[0], turn))
+        while waiting := [one for one in self.adapters if one.live[0] and one.awaits_opponent]:
+            self._move(waiting, opponent(self.frames, self.progress[0], turn))
             turn += 2
 
     def _move(self, adapters: Sequence[Adapter], actions: np.ndarray) -> None:
@@ -213,7 +197,8 @@ class Pool:
                 self._stop(adapter, fault_of("reset", error))
         self.mark(NOBODY)
         self.digests.clear()
-        self._let_opponents_move(0)
+        if opponent := self.setup.opponent:
+            self._let_opponents_move(opponent, 0)
         return self.frames.copy()
 
     def _stop(self, adapter: Adapter, fault: EnvFault) -> None:

@@ -17,7 +17,6 @@ from lab.env.pool import Adapter
 from lab.env.statistics import Statistics
 from lab.env.wrappers import OwnReturn
 from lab.spaces.masks import mask_in
-from lab.spaces.spaces import Spaces
 
 SNAPSHOT_STEPS = 256
 """The fewest steps between two snapshots, so that short episodes do not pay for one each."""
@@ -111,10 +110,6 @@ class Replayed(Adapter):
 
 class SingleAdapter(Replayed):
     """Its snapshots are taken just before a reset, when nothing of a simulator's state matters."""
-
-    @staticmethod
-    def columns(spaces: Spaces) -> Sequence[tuple[str, tuple[int, ...], str]]:
-        return spaces.goal_columns
 
     def begin(self) -> list[Any]:
         env, layers = self.env, parts(self.env)

@@ -1,7 +1,7 @@
 """Envs that are already vectorised: their adapter, and such an env one copy wide, as an ordinary one."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -151,10 +151,6 @@ class VectorAdapter(Replayed):
 
     Its copies share no moment between episodes, so a resume is exact only if its attributes show all of its state.
     """
-
-    @staticmethod
-    def columns(spaces: Spaces) -> Sequence[tuple[str, tuple[int, ...], str]]:
-        return [("absent", (), "bool")] * spaces.has_absences
 
     def make(self) -> VectorEnv:
         return self.pool.setup.make(len(self.live), self.seed)

@@ -86,8 +86,7 @@ class Spaces:
 
     def write(self, observation: Any, mask: Any, frames: np.ndarray) -> None:
         """One observation into one frame, or a batch into rows of frames. Raises ValueError if it does not fit."""
-        layout, batch = self.observations, frames.shape[:-1]
-        layout.write(observation, frames)
+        (layout := self.observations).write(observation, frames)
         if layout.mask_size:
             mask = observation[layout.mask_path[0]] if layout.mask_path else mask
-            layout.floats(frames)[..., layout.feature_count :] = mask_flags(self.actions, mask, batch)
+            layout.floats(frames)[..., layout.feature_count :] = mask_flags(self.actions, mask, frames.shape[:-1])
