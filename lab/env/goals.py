@@ -2,7 +2,7 @@
 
 import copy
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -12,10 +12,10 @@ from lab.env import boundary
 from lab.env.boundary import EnvFault
 from lab.env.generators import GLOBAL_GENERATORS, OwnGlobals
 from lab.env.layers import has, parts
+from lab.memory.hindsight import GOALS, NO_GOAL_ENV
 from lab.spaces.spaces import Columns, Spaces
 
 KEY = "agent.memory.name: HindsightReplay"
-GOALS = ("achieved_goal", "desired_goal")
 TRIES = 8
 FOLLOW = (
     "Let a wrapper that reshapes rewards define compute_reward too, or use env.reward_scale, env.clip_reward and "
@@ -61,7 +61,8 @@ class GoalTap:
 class _ReadKeys(dict[str, Any]):
     """An `info` that notes which of its keys are read."""
 
-    read: set[str]
+    def __init__(self) -> None:
+        self.read: set[str] = set()
 
     def __getitem__(self, key: str) -> Any:
         self.read.add(key)
@@ -72,27 +73,16 @@ class _ReadKeys(dict[str, Any]):
         return super().get(key, default)
 
 
-class _Try(NamedTuple):
-    observation: Any
-    paid: float
-    own: float
-    """The reward beneath the wrappers."""
-    explained: float
-
-
 def with_goal_facts(env: gym.Env[Any, Any], spaces: Spaces) -> Spaces:
     """Raises SpecError if a step cannot be given another goal. It changes `env`, which is not to be used again."""
     leaves = {leaf.path: leaf for leaf in spaces.observations.leaves}
     achieved, desired = (leaves.get((key,)) for key in GOALS)
     if not achieved or replace(achieved, path=(GOALS[1],)) != desired or spaces.form in ("team", "turn_based"):
-        raise SpecError(
-            f"{KEY} needs a goal env of one agent: a Dict observation whose achieved_goal and desired_goal have the "
-            "same space. Use Replay."
-        )
+        raise SpecError(NO_GOAL_ENV)
     tap, info, gains = GoalTap(env), _ReadKeys(), []
-    info.read = set()
+    frames_suffice = achieved.kind == "floats" and not spaces.observation_wrappers
     if isinstance(tap.judge, gym.vector.VectorEnv):  # its frames have to do
-        if spaces.observation_wrappers or achieved.kind != "floats":
+        if not frames_suffice:
             raise SpecError(f"{KEY} needs a vector env's goals as Boxes that no wrapper changes. Use Replay.")
         return spaces
     try:
@@ -113,9 +103,7 @@ def with_goal_facts(env: gym.Env[Any, Any], spaces: Spaces) -> Spaces:
     for name in (name for name, values in read.items() if values.dtype.kind not in "biuf"):
         raise SpecError(f"{KEY}: compute_reward reads {name}, which holds no numbers, and so cannot be replayed.")
     spaces = replace(spaces, goal_gain=float(f"{np.median(gains):.6g}"))
-    if not (
-        read or spaces.observation_wrappers or spaces.adapts or achieved.kind != "floats" or achieved.channels_last
-    ):
+    if frames_suffice and not (read or spaces.adapts or achieved.channels_last):
         return spaces
     columns = [(name, goal.shape, str(goal.dtype)) for name, goal in zip(GOALS, tap.goals, strict=True)]
     columns += [(name, values.shape, "float64") for name, values in read.items()]
@@ -125,32 +113,30 @@ def with_goal_facts(env: gym.Env[Any, Any], spaces: Spaces) -> Spaces:
 def _gain(env: gym.Env[Any, Any], tap: GoalTap, seed: int) -> list[float]:
     """Takes one step as it is, and again as if it had reached its goal. Empty if that is worth nothing."""
 
-    def play(reaching: bool = False, owed: float = 0.0) -> _Try:
+    def play(reaching: bool = False, owed: float = 0.0) -> tuple[Any, float, float, float]:
+        """The observation, what the agent is paid, the reward beneath the wrappers, and `compute_reward`."""
         with OwnGlobals(GLOBAL_GENERATORS, seed):
             boundary.reset(env, seed)
             env.action_space.seed(seed)
             tap.reaching, tap.owed = reaching, owed
             observation, paid, *_ = boundary.step(env, env.action_space.sample())
             tap.reaching, tap.owed = False, 0.0
-        return _Try(copy.deepcopy(observation), paid, boundary.as_reward(tap.reward), tap.explained())
+        return copy.deepcopy(observation), paid, boundary.as_reward(tap.reward), tap.explained()
 
-    plain, again = play(), play()
-    if not (worth := tap.explained(reached=True) - again.explained):
+    (seen, paid, *beneath), (_, paid_again, own, explained) = play(), play()
+    if not (worth := tap.explained(reached=True) - explained):
         return []
-    if plain[2:] != again[2:]:  # it does not repeat from its seed
-        return [1.0 if np.isclose(again.paid, again.explained) else np.nan]
-    if (reached := play(reaching=True)).own == plain.own:  # its step does not call compute_reward
-        if not np.isclose(plain.own, plain.explained, 1e-3, 1e-5):
+    if beneath != [own, explained]:  # it does not repeat from its seed
+        return [1.0 if np.isclose(paid_again, explained) else np.nan]
+    seen_at_goal, paid_at_goal, own_at_goal, _ = play(reaching=True)
+    if own_at_goal == own:  # its step does not call compute_reward
+        if not np.isclose(own, explained, 1e-3, 1e-5):
             raise SpecError(f"{KEY}: the env's rewards differ from its compute_reward. Call that in step.")
-        reached = play(reaching=True, owed=worth)
-    expected = plain.observation | {GOALS[1]: plain.observation[GOALS[0]]}
-    if any(not np.allclose(reached.observation[key], x, 1e-5) for key, x in expected.items() if not _nests(x)):
+        seen_at_goal, paid_at_goal, *_ = play(reaching=True, owed=worth)
+    expected = {key: x for key, x in (seen | {GOALS[1]: seen[GOALS[0]]}).items() if not isinstance(x, dict | tuple)}
+    if not all(np.allclose(seen_at_goal[key], x, 1e-5) for key, x in expected.items()):
         raise SpecError(
             f"{KEY}: a wrapper treats the two goals differently, changes over time, or shows the goal elsewhere, so "
             "another goal cannot be put in. Remove it, or use env.normalize_obs in its place."
         )
-    return [(reached.paid - plain.paid) / worth if plain.paid == again.paid else np.nan]
-
-
-def _nests(value: Any) -> bool:
-    return isinstance(value, dict | tuple)
+    return [(paid_at_goal - paid) / worth if paid == paid_again else np.nan]

@@ -21,12 +21,13 @@ from lab.env.array import find_array_env, first_step
 from lab.env.boundary import EnvFault
 from lab.env.curriculum import follows_progress
 from lab.env.generators import GLOBAL_GENERATORS, GlobalDraws, OwnGlobals
-from lab.env.goals import GOALS, with_goal_facts
+from lab.env.goals import with_goal_facts
 from lab.env.info import UNASKED, numbers_in, value_in
 from lab.env.layers import in_processes, owner_of
 from lab.env.make import decoded, form_of, hint_for, make_env, takes_width
 from lab.env.statistics import watch_wrappers
 from lab.env.vector import DECLARE, OneCopy, lane
+from lab.memory.hindsight import GOALS
 from lab.ops.streams import Streams
 from lab.spaces.actions import Actions
 from lab.spaces.masks import mask_flags, mask_in, mask_path, random_action, require_known_order

@@ -22,6 +22,7 @@ from lab.spaces.spaces import Spaces
 LARGEST = np.finfo(np.float32).max
 OVERSHOOT = 0.25
 """The share of its range by which an action may be out of bounds, and be clipped. More suggests other units."""
+_CORRECT = "Correct it, or remove that episode."
 _HDF5 = (".hdf5", ".h5")
 _SUFFIXES = (".npz", ".csv", ".tsv", ".txt", ".parquet", *_HDF5)
 
@@ -33,7 +34,7 @@ def read_dataset(
     with blaming(f"agent.demos: {source}"), ExitStack() as files:
         fields = _read_file(Path(source), files) if _is_file(source) else _read_minari(source, spaces)
         try:
-            return _steps(fields, spaces, rewarded, stacked, cache(time_limit))
+            return _steps(Episodes(fields, spaces, cache(time_limit)), spaces, rewarded, stacked)
         except ValueError as error:
             raise SpecError(f"does not fit the env: {error}") from None
 
@@ -144,21 +145,16 @@ def _episode_arrays(episode: Any) -> dict[str, np.ndarray]:
 
 
 def _bounds_of(actions: Actions) -> list[Any]:
-    """Of each part, to a precision that float32 and float64 share."""
-    parts = actions.parts or [((), actions)]
-    bounds = (np.float32(np.clip([part.low, part.high], -HUGE, HUGE)).tolist() for _, part in parts)
-    return [(path, part.continuous, limits) for (path, part), limits in zip(parts, bounds, strict=True)]
+    """With the parts that they belong to, at a precision that float32 and float64 share."""
+    bounds = np.float32(np.clip([actions.low, actions.high], -HUGE, HUGE)).tolist()
+    return [bounds, actions.continuous, *((path, part.continuous, len(part.low)) for path, part in actions.parts)]
 
 
-def _steps(
-    fields: Fields, spaces: Spaces, rewarded: bool, stacked: bool, time_limit: TimeLimit
-) -> Transition[np.ndarray]:
-    episodes = Episodes(fields, spaces)
-    rows, count, last = episodes.rows, len(episodes.rows), episodes.last
+def _steps(episodes: Episodes, spaces: Spaces, rewarded: bool, stacked: bool) -> Transition[np.ndarray]:
+    fields, rows, count, last = episodes.fields, episodes.rows, len(episodes.rows), episodes.last
     if not count:
         raise SpecError("it has no steps, only padding.")
-    parts = spaces.actions.parts or [((), spaces.actions)]
-    action = np.concatenate([_actions(episodes, *part) for part in parts], 1)
+    action = np.hstack([_actions(episodes, *part) for part in spaces.actions.parts or [((), spaces.actions)]])
     action = action.astype(spaces.actions.dtype).reshape(count, *spaces.actions.shape)
     obs = _frames(episodes, spaces, "", episodes.seen)
     _require_allowed(episodes, spaces, obs, action)
@@ -170,13 +166,13 @@ def _steps(
     if rewarded and episodes.flags["terminations"] is None and episodes.flags["dones"] is None:
         fields.need("terminations")
     if rewarded or stacked:
-        episodes.require_ends(time_limit)
+        episodes.require_ends()
     if stacked and episodes.scattered:
         raise SpecError(
             "most rows do not follow from the next_observations of the row before, and a frame stack or a recurrent "
             "net needs whole episodes. Put the steps in the order in which they were taken."
         )
-    terminated, following = episodes.terminated(time_limit), np.where(last, episodes.final, np.roll(episodes.seen, -1))
+    terminated, following = episodes.terminated(), np.where(last, episodes.final, np.roll(episodes.seen, -1))
     kept: Any = slice(None)
     if episodes.next_observations:
         next_obs = _frames(episodes, spaces, "next_", rows)
@@ -197,17 +193,16 @@ def _actions(episodes: Episodes, path: leaves.Path, space: Actions) -> np.ndarra
     rows, low, high = episodes.rows, np.array(space.low), np.array(space.high)
     values = episodes.flat("actions", episodes.fields.need("actions", path, len(low)))[rows]
     _require_finite(episodes, "actions", values, rows)
-    if values[0].size == len(low):  # or else from_env names the shapes
-        values = values.reshape(len(rows), -1)
-        slack = OVERSHOOT * np.where(high - low < HUGE, high - low, 2) * space.continuous
-        wrong = (values < low - slack) | (values > high + slack) | ((values % 1 != 0) & (not space.continuous))
-        for index in np.flatnonzero(wrong.any(1)):
-            raise ValueError(
-                f"{episodes.action(index)} is {_shown(values[index])}, and the env's run from {_shown(low)} to "
-                f"{_shown(high)}. Convert them to the env's {'units' if space.continuous else 'whole numbers'}."
-            )
-        # In their own precision, so that the others keep their bits.
-        values = values.clip(low, high).astype(np.result_type(values, np.float32)) if space.continuous else values
+    if values[0].size != len(low):
+        raise ValueError(f"an action has shape {values.shape[1:]}, and the env's have shape {space.env_shape}.")
+    values = values.reshape(len(rows), -1)
+    slack = OVERSHOOT * np.where(high - low < HUGE, high - low, 2) * space.continuous
+    wrong = (values < low - slack) | (values > high + slack) | ((values % 1 != 0) & (not space.continuous))
+    for index in np.flatnonzero(wrong.any(1)):
+        raise ValueError(
+            f"{episodes.action(index)} is {_shown(values[index])}, and the env's run from {_shown(low)} to "
+            f"{_shown(high)}. Convert them to the env's {'units' if space.continuous else 'whole numbers'}."
+        )
     return space.from_env(values)
 
 
@@ -246,10 +241,8 @@ def _require_finite(episodes: Episodes, name: str, values: np.ndarray, index: np
         values = values.reshape(len(values), -1)
         row, column = np.argwhere(~(np.abs(values) <= LARGEST))[0]
         found = "no number" if np.isnan(values[row, column]) else values[row, column]
-        raise SpecError(
-            f"{name} should hold finite numbers, and {episodes.place(index[row], seen)} has "
-            f"{found}. Correct it, or remove that episode."
-        )
+        place = episodes.place(index[row], seen)
+        raise SpecError(f"{name} should hold finite numbers, and {place} has {found}. {_CORRECT}")
 
 
 def _shown(values: np.ndarray) -> str:

@@ -22,8 +22,8 @@ class Episodes:
     `[episode, step, ...]` are indexed as if those two axes were one.
     """
 
-    def __init__(self, fields: Fields, spaces: Spaces) -> None:
-        self.fields, self.leaves = fields, spaces.observations.leaves
+    def __init__(self, fields: Fields, spaces: Spaces, time_limit: TimeLimit) -> None:
+        self.fields, self.leaves, self.time_limit = fields, spaces.observations.leaves, time_limit
         path, part = (spaces.actions.parts or [((), spaces.actions)])[0]
         actions, sizes = fields.need("actions", path, len(part.low)), [math.prod(x.env_shape) for x in self.leaves]
         self.parts = [(leaf.path, size) for leaf, size in zip(self.leaves, sizes, strict=True)]
@@ -93,19 +93,19 @@ class Episodes:
         # In a table, people leave the cell empty for false, and then write no false at all.
         return np.nan_to_num(values) if self.fields.lines is not None and values.all() else values
 
-    def terminated(self, time_limit: TimeLimit) -> np.ndarray:
+    def terminated(self) -> np.ndarray:
         if self.flags["terminations"] is not None or self.flags["dones"] is None:
             return self.flag("terminations") != 0
-        cut = self._ages() == time_limit() if self.flags["truncations"] is None else self.flag("truncations") != 0
+        cut = self._ages() == self.time_limit() if self.flags["truncations"] is None else self.flag("truncations") != 0
         return (self.flag("dones") != 0) & ~cut
 
-    def require_ends(self, time_limit: TimeLimit) -> None:
+    def require_ends(self) -> None:
         """Refuses data in which one episode may run into the next."""
         if self.next_observations or self.marks_cuts:
             return
         if not self._flagged().any():
             problem = "it marks no episode's end"
-        elif (longest := self._ages().max()) > (limit := time_limit() or math.inf):
+        elif (longest := self._ages().max()) > (limit := self.time_limit() or math.inf):
             problem = f"it marks no end in {longest} steps, though the env's episodes stop at {limit}"
         else:
             return
@@ -245,10 +245,8 @@ class Episodes:
             else:
                 same &= _all(trio[1] == trio[2])
         with np.errstate(all="ignore"):  # numbers that are not finite are refused later, by row
-            joined = [
-                np.nan_to_num(np.hstack(x, dtype=np.float32), posinf=0, neginf=0) for x in zip(*floats, strict=True)
-            ]
-            return same & _within_rounding(*joined) if floats else same
+            joined = (np.hstack(side, dtype=np.float32) for side in zip(*floats, strict=True))
+            return same & _within_rounding(*(np.nan_to_num(x, posinf=0, neginf=0) for x in joined)) if floats else same
 
 
 _ADD_LENGTHS = "Add an array lengths, with each episode's number of steps."

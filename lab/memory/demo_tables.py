@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 from charset_normalizer import from_bytes
+from pandas.api.types import is_numeric_dtype
 
 from lab.core.errors import SpecError
 from lab.memory.demo_fields import Fields, field_of
@@ -27,16 +28,15 @@ _MIXED = "has a point, where other numbers have decimal commas. Use one mark, an
 
 def read_csv(path: Path) -> Fields:
     decoded = from_bytes(path.read_bytes(), cp_isolation=_ENCODINGS, threshold=math.inf).best()
-    text = io.StringIO(str(decoded or "").lstrip("\ufeff").rstrip("\x1a"), newline=None)
-    skipped, separator, names = _header([text.readline() for _ in range(_MOST_TITLE_LINES)])
-    text.seek(0)
-    for _ in range(skipped):
-        text.readline()
+    text = io.StringIO(str(decoded or "").lstrip("\ufeff").rstrip("\x1a"), newline=None).read()
+    lines = text.split("\n", _MOST_TITLE_LINES)
+    skipped, separator, names = _header(lines[:_MOST_TITLE_LINES])
     # The skipped lines stay as empty ones, so that rows keep their numbers. A spare column takes trailing separators.
+    body = io.StringIO("\n" * skipped + "\n".join(lines[skipped:]))
     width, options = len(names), {"skipinitialspace": True, "skip_blank_lines": False, "low_memory": False}
     fix = "Correct it. If its numbers have decimal commas, save the table with semicolons between its cells."
     try:
-        table = pd.read_csv(io.StringIO("\n" * skipped + text.read()), sep=separator, names=range(width + 1), **options)
+        table = pd.read_csv(body, sep=separator, names=range(width + 1), **options)
     except pd.errors.ParserError as error:
         raise SpecError(f"a row does not fit the header ({str(error).split('error: ')[-1].strip()}). {fix}") from None
     table = table.set_axis(np.arange(1, len(table) + 1)).dropna(how="all")
@@ -67,7 +67,7 @@ def _header(lines: list[str]) -> tuple[int, str, list[str]]:
         (number, separator, [name.strip() for name in cells])
         for number, line in enumerate(lines, 1)
         for separator in _SEPARATORS
-        for cells in csv.reader([line.lstrip("# ").rstrip("\n")], delimiter=separator, skipinitialspace=True)
+        for cells in csv.reader([line.lstrip("# ")], delimiter=separator, skipinitialspace=True)
         if len(cells) > 1
     ]
     best = max(options, key=known, default=None)
@@ -85,7 +85,7 @@ def _fields(names: list[str], table: pd.DataFrame) -> Fields:
     texts = {
         name: _cleaned(column)
         for name, column in columns.items()
-        if not pd.api.types.is_numeric_dtype(column) and not isinstance(_first(column), np.ndarray)
+        if not is_numeric_dtype(column) and not isinstance(next(iter(column.dropna()), 0), np.ndarray)
     }
     commas = any(text.str.fullmatch(_DECIMAL_COMMA).any() for text in texts.values())
 
@@ -98,17 +98,13 @@ def _fields(names: list[str], table: pd.DataFrame) -> Fields:
             return np.where(labels < 0, np.nan, labels)
         if name in texts:
             return _numbers(name, texts[name], commas)
-        if not pd.api.types.is_numeric_dtype(column):
+        if not is_numeric_dtype(column):
             return _stacked(name, column)
         if commas and column.dtype.kind == "f":  # as 1.234 for a thousand and more
             _refuse(name, column[column % 1 > 0], _MIXED)
         return column.to_numpy()
 
     return Fields(names, read, table.index.to_numpy())
-
-
-def _first(column: pd.Series) -> object:
-    return next(iter(column.dropna()), None)
 
 
 def _cleaned(column: pd.Series) -> pd.Series:
@@ -140,11 +136,8 @@ def _stacked(name: str, column: pd.Series) -> np.ndarray:
     """From a column that holds a list in each cell. An empty cell gives NaN."""
     cells = column.dropna()
     lengths = cells.map(len)
-    _refuse(
-        name,
-        cells[lengths != lengths.iloc[0]],
-        f"does not have {lengths.iloc[0]} values, as the first row has. Give each step a row",
-    )
+    uneven = cells[lengths != (usual := lengths.iloc[0])]
+    _refuse(name, uneven, f"does not have {usual} values, as the first row has. Give each step a row")
     values = np.concatenate(cells.to_numpy())
     if values.dtype == object:
         values = _stacked(name, pd.Series(values, cells.index.repeat(lengths)))

@@ -18,9 +18,8 @@ class Demonstrations(Replay):
 
     def __init__(self, source: str, options: ReplayOptions, setup: MemorySetup, rewarded: bool) -> None:
         spaces = replace(setup.spaces, agents=1, has_absences=False)
-        super().__init__(
-            options.model_copy(update={"use_cer": False}), replace(setup, sessions=1, envs=1, spaces=spaces)
-        )
+        alone = replace(setup, sessions=1, envs=1, spaces=spaces)
+        super().__init__(options.model_copy(update={"use_cer": False}), alone)
         self.source, self.rewarded = source, rewarded
 
     @cached_property

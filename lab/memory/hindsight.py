@@ -1,16 +1,24 @@
 """Hindsight experience replay (Andrychowicz et al. 2017)."""
 
+from collections.abc import Callable
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
+from lab.core.errors import SpecError
 from lab.core.options import NonNegative, PerRow, Real
 from lab.core.registry import register
 from lab.memory.base import MemorySetup, Sample, Transition
-from lab.memory.goals import Goals
 from lab.memory.replay import Replay, ReplayOptions
 from lab.ops.streams import Streams
+from lab.spaces.spaces import Columns
+
+GOALS = ("achieved_goal", "desired_goal")
+NO_GOAL_ENV = (
+    "agent.memory.name: HindsightReplay needs a goal env of one agent: a Dict observation whose achieved_goal and "
+    "desired_goal have the same space. Use Replay."
+)
 
 
 class HindsightOptions(ReplayOptions):
@@ -20,6 +28,51 @@ class HindsightOptions(ReplayOptions):
     """k, the samples with a new goal for each that keeps its own."""
     success_reward: Real | None = None
     """The `compute_reward` above which an episode ends. Null: as `compute_terminated` says, or else as is seen."""
+
+
+class GoalTask:
+    """Where the goals lie in a frame, and what the env makes of any pair of them."""
+
+    def __init__(self, setup: MemorySetup) -> None:
+        self.make_env, self.batched = setup.make_env, dict[str, bool]()
+        layout, start, places = setup.spaces.observations, 0, {}
+        for leaf in layout.leaves:
+            size = leaf.size * (4 if layout.pixel_count and leaf.kind != "pixels" else 1)
+            places[leaf.path], start = (slice(start, start + size), leaf.env_shape), start + size
+        if any((key,) not in places for key in GOALS) or setup.spaces.agents > 1:
+            raise SpecError(NO_GOAL_ENV)
+        (self.achieved, self.shape), (self.desired, _) = (places[key,] for key in GOALS)
+
+    @cached_property
+    def env(self) -> Any:
+        """One of its own, at the end of any curriculum, which is never trained on. A saved policy never makes it."""
+        env = self.make_env()
+        env.reset(seed=0)
+        return env
+
+    @cached_property
+    def terminates(self) -> bool:
+        """Whether the env says which goals end an episode."""
+        return bool(self.env.has_wrapper_attr("compute_terminated"))
+
+    def goals(self, frames: np.ndarray, place: slice) -> np.ndarray:
+        """`[N, ...]` as the env gave them, where it has no columns for that."""
+        return frames[..., place].view(np.float32).reshape(-1, *self.shape)
+
+    def outcome(self, achieved: np.ndarray, desired: np.ndarray, info: Columns) -> tuple[np.ndarray, np.ndarray]:
+        """For N pairs, `compute_reward`, and `compute_terminated` if the env has it."""
+        infos = [{key: values[row] for key, values in info.items()} for row in range(len(achieved))]
+        reward = self._ask("compute_reward", achieved, desired, infos)
+        over = self._ask("compute_terminated", achieved, desired, infos) if self.terminates else np.zeros(len(infos))
+        return reward.astype(np.float32), over.astype(bool)
+
+    def _ask(self, name: str, achieved: np.ndarray, desired: np.ndarray, infos: list[Any]) -> np.ndarray:
+        method = self.env.get_wrapper_attr(name)
+        if infos and name not in self.batched:
+            self.batched[name] = _takes_batches(method, achieved[0], infos[0])
+        if infos and self.batched[name]:
+            return np.reshape(method(achieved, desired, infos), -1)
+        return np.reshape(list(map(method, achieved, desired, infos)), -1)
 
 
 @register
@@ -33,7 +86,7 @@ class HindsightReplay(Replay):
 
     def __init__(self, options: HindsightOptions, setup: MemorySetup) -> None:
         super().__init__(options, setup)
-        self.task = Goals(setup)
+        self.task = GoalTask(setup)
         self.ring.add_column("start", np.int64)  # the time of the episode's first step
         self.ring.add_column("stop", np.int64)  # and the time after its last; 0 until it has ended
         # What the goal does not explain, such as a crash and its cost, holds for any other goal too.
@@ -54,8 +107,7 @@ class HindsightReplay(Replay):
         if self.given:
             outcome = ring.at("explained", now), ring.at("reached", now)
         else:
-            goals = (task.achieved(transition.next_obs), task.desired(transition.obs))
-            achieved, desired = (task.as_given(own.reshape(self.starts.size, -1)) for own in goals)
+            achieved, desired = task.goals(transition.next_obs, task.achieved), task.goals(transition.obs, task.desired)
             outcome = task.outcome(achieved, desired, {})
         explained, reached = (values.reshape(self.starts.shape) for values in outcome)
         for best, steps in ((self.best_going_on, ~transition.terminated), (self.best_ending, transition.terminated)):
@@ -85,8 +137,11 @@ class HindsightReplay(Replay):
             return self.scaled(reward), over
 
         obs, *middle, next_obs = self.assemble(steps, outcome)
-        for frames in map(self._frames, (obs, next_obs)):
-            task.desired(frames)[changed] = task.achieved(self._next_frame(sources))[:, None]
+        new_goals = self._next_frame(sources)[:, None, task.achieved]
+        count, size = self.setup.history * (self.length or 1), self.setup.spaces.observations.frame_size
+        for stacks in (obs, next_obs):  # or sequences, which end with their flags
+            frames = stacks[..., : count * size].reshape(*steps.shape, count, size, copy=False)
+            frames[changed, :, task.desired] = new_goals
         return self.as_sample((obs, *middle, next_obs), steps)
 
     def _success_reward(self) -> float | np.ndarray:
@@ -100,16 +155,22 @@ class HindsightReplay(Replay):
         """As the env itself has them."""
         if self.given:
             return self.ring.read("achieved_goal", rows)
-        return self.task.as_given(self.task.achieved(self._next_frame(rows)))
+        return self.task.goals(self._next_frame(rows), self.task.achieved)
 
     def _next_frame(self, rows: np.ndarray) -> np.ndarray:
-        return self.ring.next_obs(rows)[..., -self._frame_size :]
+        return self.ring.next_obs(rows)[..., -self.setup.spaces.observations.frame_size :]
 
-    def _frames(self, obs: np.ndarray) -> np.ndarray:
-        """A view `[S, B, frames, size]` of stacks or sequences."""
-        count = self.setup.history * (self.length or 1)
-        return obs[..., : count * self._frame_size].reshape(*obs.shape[:2], count, -1, copy=False)
 
-    @cached_property
-    def _frame_size(self) -> int:
-        return self.setup.spaces.observations.frame_size
+def _takes_batches(method: Callable[..., Any], like: np.ndarray, info: dict[str, Any]) -> bool:
+    """Gymnasium's goal envs promise this of rewards alone, and a norm over a whole batch raises nothing."""
+    count = max(like.shape, default=1) + 2
+    achieved = np.random.default_rng(0).integers(2, size=(count, *like.shape))
+    goals = [own.astype(like.dtype) for own in (achieved, np.concatenate([achieved[:1], 1 - achieved[1:]]))]
+    # Each row has other values, so that a method which reads only the first info is found out.
+    infos = [{key: value + row for key, value in info.items()} for row in range(count)]
+    try:
+        each = np.ravel([method(*pair) for pair in zip(*goals, infos, strict=True)])
+        together = np.asarray(method(*goals, infos))
+    except Exception:
+        return False
+    return together.shape == each.shape and np.allclose(together, each)

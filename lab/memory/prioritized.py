@@ -103,18 +103,15 @@ class PrioritizedReplay(Replay):
         steps = self.without_absent(self.with_newest(frame - 1 - (frame - 1 - places) % self.size), random)
         self.sampled = steps % self.size
         priority = self.tree.get(self.sampled)
-        beta = evaluated(
-            self.options.beta_spec,
-            lambda schedule: schedule.at(frame // self.setup.spaces.agents, self.setup.max_frame),
-        )
+        now, end = frame // self.setup.spaces.agents, self.setup.max_frame
+        beta = evaluated(self.options.beta_spec, lambda schedule: schedule.at(now, end))
         weight = (priority.min(1, keepdims=True) / priority) ** beta
         return self.read(steps)._replace(weight=self.ring.tensor(weight.astype(np.float32)))
 
     def update_priorities(self, errors: Tensor) -> None:
         """Any that follow those of its own samples are of demonstrations."""
-        sizes = np.nan_to_num(np.abs(errors.detach().cpu().numpy()[:, : self.sampled.shape[1]]), nan=1.0).astype(
-            np.float64
-        )
+        own = errors.numpy(force=True)[:, : self.sampled.shape[1]]
+        sizes = np.nan_to_num(np.abs(own), nan=1.0).astype(np.float64)
         priority = np.maximum((sizes + self.options.epsilon) ** self.options.alpha, 1e-12)
         self.tree.set(self.sampled, priority)
         np.maximum(self.highest, priority.max(1, keepdims=True), out=self.highest)
@@ -124,9 +121,7 @@ class PrioritizedReplay(Replay):
         if self.ranked < frame:
             steps, priority = np.arange(max(self.ranked, frame - self.size), frame)[None], self.highest
             if self.setup.spaces.has_absences:
-                priority = np.where(
-                    self.ring.read("absent", self.ring.locate(*np.divmod(steps, self.setup.envs))), 1e-12, priority
-                )
+                priority = np.where(self.ring.read("absent", self.ring.rows_of(steps)), 1e-12, priority)
             self.tree.set(steps % self.size, priority)
             self.ranked = frame
 

@@ -70,16 +70,15 @@ class Replay(RingMemory):
         """Draws again in place of each step that its agent was away for."""
         ring, envs = self.ring, self.setup.envs
         for _ in range(MOST_DRAWS if self.setup.spaces.has_absences else 0):
-            if not (absent := ring.read("absent", ring.locate(*np.divmod(steps, envs)))).any():
+            if not (absent := ring.read("absent", ring.rows_of(steps))).any():
                 break
             for row in np.flatnonzero(absent.any(1)):
-                steps[row, absent[row]] = random.generators[row].integers(
-                    ring.oldest * envs, ring.time * envs, absent[row].sum()
-                )
+                count = absent[row].sum()
+                steps[row, absent[row]] = random.generators[row].integers(ring.oldest * envs, ring.time * envs, count)
         return steps
 
     def with_newest(self, steps: np.ndarray) -> np.ndarray:
-        """Applies `use_cer`. A step's number counts a session's transitions: time * envs + env."""
+        """Applies `use_cer`."""
         if self.options.use_cer:
             count, end = min(self.setup.envs, max(1, steps.shape[1] // 2)), self.ring.time * self.setup.envs
             steps[:, -count:] = end - 1 - (np.arange(count) + self.ring.time * count) % self.setup.envs
@@ -93,7 +92,7 @@ class Replay(RingMemory):
 
     def as_sample(self, fields: Sequence[np.ndarray], steps: np.ndarray) -> Sample:
         ring = self.ring
-        columns = ring.noted_at(ring.locate(*np.divmod(steps, self.setup.envs))) if ring.noted else {}
+        columns = ring.noted_at(ring.rows_of(steps)) if ring.noted else {}
         return Sample._make((*map(ring.tensor, fields), None, columns))
 
     def outcome(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -121,11 +120,6 @@ class Replay(RingMemory):
             reward += np.where(going, discount * more, 0)
             discount = np.where(going, discount * gamma, discount)
         discount = np.where(over, 0, discount)
-        if self.length:
-            obs, next_obs = (
-                ring.sequence(rows, self.length, next_obs=False),
-                ring.sequence(last, self.length, next_obs=True),
-            )
-        else:
-            obs, next_obs = ring.obs(rows), ring.next_obs(last)
+        obs = ring.sequence(rows, self.length, next_obs=False) if self.length else ring.obs(rows)
+        next_obs = ring.sequence(last, self.length, next_obs=True) if self.length else ring.next_obs(last)
         return obs, ring.read("action", rows), reward, discount, next_obs

@@ -135,6 +135,10 @@ class Ring(Stateful):
         """The rows of some steps. Both arguments broadcast to `[S, B]`."""
         return time % self.places * self.setup.envs + (self.starts + env)
 
+    def rows_of(self, steps: np.ndarray) -> np.ndarray:
+        """A step's number counts a session's transitions: time * envs + env."""
+        return self.locate(*np.divmod(steps, self.setup.envs))
+
     def following(self, rows: np.ndarray, steps: np.ndarray | int = 1) -> np.ndarray:
         return rows - rows % self.span + (rows + steps * self.setup.envs) % self.span
 
@@ -161,9 +165,8 @@ class Ring(Stateful):
         if self.setup.history == 1:
             frames = newest = self.read("frame", self.following(rows))
         else:
-            frames = self.read(
-                "frame", np.stack([*self._history(rows, self.setup.history - 1), self.following(rows)], -1)
-            )
+            earlier = self._history(rows, self.setup.history - 1)
+            frames = self.read("frame", np.stack([*earlier, self.following(rows)], -1))
             newest = frames[..., -1, :]
         final = self.read("final", rows)
         if self.setup.spaces.observations.pixel_count:

@@ -54,9 +54,8 @@ class WithDemos(MemoryWrapper):
         own, demos = self.memory.sample(random), self.demos.sample(random)
 
         def padded(values: torch.Tensor, filler: float) -> torch.Tensor:
-            return torch.cat(
-                [values, torch.full((*demos.reward.shape, *values.shape[2:]), filler).to(values.device)], 1
-            )
+            more = torch.full((*demos.reward.shape, *values.shape[2:]), filler)
+            return torch.cat([values, more.to(values.device)], 1)
 
         fields = (torch.cat(pair, 1) for pair in zip(own[:5], demos[:5], strict=True))
         weight = None if own.weight is None else padded(own.weight, 1.0)

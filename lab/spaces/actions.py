@@ -147,8 +147,6 @@ class Actions:
     def from_env(self, action: np.ndarray) -> np.ndarray:
         """[N, *env_shape] in the env's units to [N, dimensions] in the agent's."""
         centre, radius, low, high = self._scaling
-        if action[0].size != len(low):
-            raise ValueError(f"an action has shape {action.shape[1:]}, and the env's have shape {self.env_shape}.")
         return (action.reshape(len(action), -1).clip(low, high) - centre) / np.where(radius, radius, 1)
 
     def each(self, actions: np.ndarray) -> Any:
