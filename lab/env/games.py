@@ -126,7 +126,7 @@ class TeamAdapter(SingleAdapter):
     """It has a row for each seat."""
 
     def given(self, actions: np.ndarray) -> Any:
-        return list(map(self.spaces.actions.nested, self.spaces.actions.each(actions)))
+        return list(self.spaces.actions.each(actions))
 
     def show(self, observation: Any, info: dict[str, Any]) -> None:
         for seen, told, frame in zip(observation, info["infos"], self.frames, strict=True):

@@ -14,13 +14,7 @@ from lab.spaces.spaces import Columns, Spaces
 from lab.spec.env_options import EnvOptions
 
 UNASKED = {"is_success": "last"}
-_COMBINED: dict[str, Any] = {
-    "sum": np.add,
-    "mean": np.add,
-    "min": np.minimum,
-    "max": np.maximum,
-    "last": lambda _, new: new,
-}
+_COMBINED: Any = {"sum": np.add, "mean": np.add, "min": np.minimum, "max": np.maximum, "last": lambda _, x: x}
 STEPS = " steps"
 """After a key whose value is the mean of several steps: how many."""
 

@@ -7,9 +7,8 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, cast
+from typing import Any
 
-import gymnasium as gym
 import numpy as np
 from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector import AutoresetMode
@@ -77,20 +76,12 @@ def inspect_env(
     with _refusing(options), OwnGlobals(GLOBAL_GENERATORS, seed):
         draws = GlobalDraws()
         with contextlib.closing(make_env(options)) as env:
-            trial, changing = _Tryout(env, options, _declared(env, options, convolutional), keys), watch_wrappers(env)
+            findings = _Tryout(env, options, convolutional, keys, thorough).run(seed, steps, GOALS * goals)
+            findings.spaces = spaces = findings.spaces.drawing_from(draws.take())
             try:
-                trial.play(seed, MOST_STEPS if thorough else steps, thorough)
-            except EnvFault as fault:
-                if thorough or not fault.raised or not trial.began:
-                    raise
-            findings = trial.conclude(GOALS * goals)
-            spaces = replace(findings.spaces, observation_wrappers=tuple(sorted(changing))).drawing_from(draws.take())
-            findings.spaces = spaces
-            if goals:
-                try:
-                    findings.spaces = with_goal_facts(env, spaces)
-                except SpecError as error:
-                    findings.doubts.append(str(error))
+                findings.spaces = with_goal_facts(env, spaces) if goals else spaces
+            except SpecError as error:
+                findings.doubts.append(str(error))
         if dynamics := find_array_env(options, findings.spaces):
             draws.take()
             with contextlib.suppress(Exception):  # its sessions will say what is wrong
@@ -101,21 +92,6 @@ def inspect_env(
                     "sessions would share. Draw from the generators that it is given."
                 )
     return findings
-
-
-def _declared(env: gym.Env[Any, Any], options: EnvOptions, convolutional: bool) -> Spaces:
-    layout = Observations.of(env.observation_space, options.image_downsize, options.grayscale, convolutional)
-    if (options.image_downsize or options.grayscale) and not layout.pixel_count:
-        key = "image_downsize" if options.image_downsize else "grayscale"
-        raise SpecError(f"env.{key}: {options.name} has no uint8 images. Remove it, or set env.from_pixels.")
-    form = form_of(env)
-    if options.self_play != SelfPlayOptions() and form != "turn_based":
-        raise SpecError(f"env.self_play: {options.name} is no turn-based PettingZoo game. Remove it.")
-    agents = len(cast(Any, env.unwrapped).names) if form == "team" else 1
-    adapts = follows_progress(env, options)
-    return Spaces(
-        layout, Actions.of(env.action_space), form=form, agents=agents, adapts=adapts, has_absences=form == "team"
-    )
 
 
 @contextlib.contextmanager
@@ -138,22 +114,57 @@ def _refusing(options: EnvOptions) -> Iterator[None]:
 
 
 class _Tryout:
-    def __init__(self, env: gym.Env[Any, Any], options: EnvOptions, spaces: Spaces, keys: Sequence[str]) -> None:
-        self.env, self.options, self.team = env, options, spaces.form == "team"
-        self.spaces, self.findings = spaces, Findings(spaces)
+    def __init__(self, env: Any, options: EnvOptions, convolutional: bool, keys: Sequence[str], thorough: bool) -> None:
+        layout = Observations.of(env.observation_space, options.image_downsize, options.grayscale, convolutional)
+        if (options.image_downsize or options.grayscale) and not layout.pixel_count:
+            key = "image_downsize" if options.image_downsize else "grayscale"
+            raise SpecError(f"env.{key}: {options.name} has no uint8 images. Remove it, or set env.from_pixels.")
+        if (form := form_of(env)) != "turn_based" and options.self_play != SelfPlayOptions():
+            raise SpecError(f"env.self_play: {options.name} is no turn-based PettingZoo game. Remove it.")
+        self.env, self.options, self.thorough, self.team = env, options, thorough, form == "team"
+        self.layout, self.actions, self.frame = layout, Actions.of(env.action_space), layout.blank(1)[0]
+        seats, adapts = len(env.unwrapped.names) if self.team else 1, follows_progress(env, options)
+        self.spaces = Spaces(layout, self.actions, form=form, agents=seats, adapts=adapts, has_absences=self.team)
+        self.findings = Findings(self.spaces)
         self.unseen, self.seen_keys, self.flags = list(keys), set[str](), set[str]()
-        self.layout, self.actions, self.random = spaces.observations, spaces.actions, Streams([0])
-        self.frame: np.ndarray = np.zeros(self.layout.frame_size, self.layout.dtype)
         self.readings: list[list[np.ndarray]] = []
-        self.began, self.blank = False, self.layout.pixel_count > 0
-        self.masks: list[np.ndarray | None] = []  # by seat
-        self.mask_path = mask_path(self.layout.leaves)
-        self.gives_mask, self.mask_problem = owner_of(env, "action_masks") is not None, ""
+        self.began, self.blank = False, layout.pixel_count > 0
+        self.mask_path, self.mask_problem = mask_path(layout.leaves), ""
+        self.gives_mask = owner_of(env, "action_masks") is not None
 
-    def play(self, seed: int, steps: int, thorough: bool) -> None:
+    def run(self, seed: int, steps: int, as_they_are: Sequence[str]) -> Findings:
+        """The parts of the observation named in `as_they_are` get no origin."""
+        env, options, actions, findings = self.env, self.options, self.actions, self.findings
+        changing, self.random = watch_wrappers(env), Streams([seed])
+        try:
+            self._play(seed, MOST_STEPS if self.thorough else steps)
+        except EnvFault as fault:
+            if self.thorough or not fault.raised or not self.began:
+                raise
+        if self.mask_problem:
+            findings.doubts.append(f"env.action_mask: {options.name} cannot be obeyed, since {self.mask_problem}")
+        if self.blank and findings.step_seconds:
+            text = "gave only blank pictures. Check that it can draw here, and SDL_VIDEODRIVER if that is set."
+            self._note("env.from_pixels" if options.from_pixels else "env.name", text)
+        bound = max(map(abs, actions.low + actions.high), default=0)
+        if actions.continuous and actions.bounded and bound >= LARGE_BOUND:
+            self._note("env.name", f"has an action bound of {bound:g}, which its actions will span. For none, use inf.")
+        leaves = tuple(
+            leaf.centred_on(own) if options.normalize_obs and leaf.path[:1] not in zip(as_they_are) else leaf
+            for leaf, *own in zip(self.layout.leaves, *self.readings, strict=True)
+        )
+        masked = options.action_mask and self.gives_mask and not self.mask_problem
+        layout = Observations(leaves, actions.size, self.mask_path) if masked else Observations(leaves)
+        spaces = replace(self.spaces, observations=layout, gives_mask=self.gives_mask, flags=tuple(sorted(self.flags)))
+        if isinstance(core := env.unwrapped, OneCopy):
+            spaces = self._try_vector(core, spaces)
+        findings.spaces = replace(spaces, observation_wrappers=tuple(sorted(changing)))
+        return findings
+
+    def _play(self, seed: int, steps: int) -> None:
         boundary.seed_what_reset_may_not(self.env, seed)
-        self._see(*boundary.reset(self.env, seed), thorough)
-        self.began, self.random, until, episodes = True, Streams([seed]), time.monotonic() + MOST_SECONDS, 0
+        self._see(*boundary.reset(self.env, seed))
+        self.began, until, episodes = True, time.monotonic() + MOST_SECONDS, 0
         whole = self.team and steps > 0  # agents may leave late in an episode
         for step in range(MOST_STEPS):
             if (step >= steps and (episodes or not whole) and not self.unseen) or (self.unseen and episodes >= 20):
@@ -161,17 +172,17 @@ class _Tryout:
             action, began = self._random_action(), time.perf_counter()
             observation, reward, terminated, truncated, info = boundary.step(self.env, action)
             self.findings.step_seconds.append(time.perf_counter() - began)
-            if thorough and not math.isfinite(reward):
+            if self.thorough and not math.isfinite(reward):
                 raise EnvFault("reward", f"the reward is {reward}. Return a finite number.")
-            self._see(observation, info, thorough)
+            self._see(observation, info)
             self.findings.has_gaps |= self.team and not info["seats"].acted.all()
             for own in info["seats"].infos if self.team else [info]:
                 self._read(own or {})
-            if episodes and thorough and not self.unseen:
+            if episodes and self.thorough and not self.unseen:
                 return
             if terminated or truncated:
                 episodes += 1
-                self._see(*boundary.reset(self.env, None), thorough)
+                self._see(*boundary.reset(self.env, None))
             elif time.monotonic() > until:
                 break
         for key in self.unseen if episodes else ():
@@ -180,53 +191,22 @@ class _Tryout:
                 f"env.log_info.{key}: {self.options.name} did not put it in the info of any step, in {episodes} "
                 f"episodes of random play. {fix}"
             )
-        if thorough and not episodes:
-            self._note(
-                "env.max_t",
-                f"had not ended an episode after {len(self.findings.step_seconds):,} random steps, so its end was not "
-                "checked. If it never ends, set this key.",
-            )
-
-    def conclude(self, as_they_are: Sequence[str]) -> Findings:
-        """The parts of the observation named in `as_they_are` get no origin."""
-        actions, findings = self.actions, self.findings
-        if self.mask_problem:
-            findings.doubts.append(f"env.action_mask: {self.options.name} cannot be obeyed, since {self.mask_problem}")
-        if self.blank and findings.step_seconds:
-            key = "env.from_pixels" if self.options.from_pixels else "env.name"
-            self._note(
-                key, "gave only blank pictures. Check that it can draw here, and SDL_VIDEODRIVER if that is set."
-            )
-        if (
-            actions.bounded
-            and (bound := max(map(abs, actions.low + actions.high))) >= LARGE_BOUND
-            and actions.continuous
-        ):
-            self._note("env.name", f"has an action bound of {bound:g}, which its actions will span. For none, use inf.")
-        leaves = tuple(
-            leaf.centred_on(own) if self.options.normalize_obs and leaf.path[:1] not in zip(as_they_are) else leaf
-            for leaf, *own in zip(self.layout.leaves, *self.readings, strict=True)
-        )
-        spaces = replace(self.spaces, gives_mask=self.gives_mask, flags=tuple(sorted(self.flags)))
-        masked = self.options.action_mask and self.gives_mask and not self.mask_problem
-        layout = Observations(leaves, actions.size, self.mask_path) if masked else Observations(leaves)
-        findings.spaces = replace(spaces, observations=layout)
-        if isinstance(core := self.env.unwrapped, OneCopy):
-            self._try_vector(core)
-        return findings
+        if self.thorough and not episodes:
+            text = f"had not ended an episode after {len(self.findings.step_seconds):,} random steps, so its end was"
+            self._note("env.max_t", f"{text} not checked. If it never ends, set this key.")
 
     def _random_action(self) -> Any:
         actions = [random_action(self.actions, mask, self.random) for mask in self.masks]
         return actions if self.team else actions[0]
 
-    def _see(self, observation: Any, info: dict[str, Any], thorough: bool) -> None:
+    def _see(self, observation: Any, info: dict[str, Any]) -> None:
         seats = zip(observation, info["infos"], strict=True) if self.team else [(observation, info)]
-        self.masks = [self._see_seat(seen, told, thorough) for seen, told in seats]
+        self.masks = [self._see_seat(*seat) for seat in seats]
 
-    def _see_seat(self, observation: Any, info: dict[str, Any], thorough: bool) -> np.ndarray | None:
+    def _see_seat(self, observation: Any, info: dict[str, Any]) -> np.ndarray | None:
         """Returns its mask."""
         boundary.write(self.spaces, observation, None, self.frame)
-        if thorough and not np.isfinite(self.layout.floats(self.frame)).all():
+        if self.thorough and not np.isfinite(self.layout.floats(self.frame)).all():
             raise EnvFault("observation", "the observation is not finite. Return finite numbers, within float32.")
         if len(self.readings) < FIRST_READINGS:
             self.readings.append([leaf.conform(leaf.pick(observation)).copy() for leaf in self.layout.leaves])
@@ -250,27 +230,24 @@ class _Tryout:
         self.flags.update(key for key in given if key in UNASKED or np.asarray(value_in(info, key)).dtype == bool)
         self.seen_keys.update(map(str, info))
 
-    def _try_vector(self, core: OneCopy) -> None:
-        name, width, findings = self.options.name, core.adapted.num_envs, self.findings
-        mode = core.lanes.mode or self._reset_mode(core)
+    def _try_vector(self, core: OneCopy, spaces: Spaces) -> Spaces:
+        name, width, mode = self.options.name, core.adapted.num_envs, core.lanes.mode or self._reset_mode(core)
         fixed = None if takes_width(self.options) else width
-        findings.spaces = replace(
-            findings.spaces, has_absences=mode in (None, AutoresetMode.NEXT_STEP), fixed_width=fixed
-        )
         if fixed not in (None, self.options.num_envs):
             self._note("env.num_envs", f"has {width} copies, of which only one is used. Set this key to {width}.")
         if in_processes(core.adapted.unwrapped, "obs_rms"):
-            findings.doubts.append(
+            self.findings.doubts.append(
                 f"env.name: {name} normalises observations in other processes, whose statistics cannot be saved with "
                 "a policy. Use env.normalize_obs in its place."
             )
+        return replace(spaces, has_absences=mode in (None, AutoresetMode.NEXT_STEP), fixed_width=fixed)
 
     def _reset_mode(self, core: OneCopy) -> AutoresetMode | None:
         """Of a vector env that declares none, from the steps around an episode's end. None if that shows nothing."""
         (observation, info), until = core.lanes.reset(0), time.monotonic() + MOST_SECONDS
         start, first_pays, ended, looked_new = copy.deepcopy(lane(observation, 0)), False, False, False
         for count in itertools.takewhile(lambda _: time.monotonic() < until, range(MOST_STEPS)):
-            self._see(lane(observation, 0), lane(info, 0), thorough=False)
+            self._see(lane(observation, 0), lane(info, 0))
             step = core.lanes.step(core.batch_of(self._random_action()))
             observation, info, ends = step.obs, step.info, bool(step.terminated[0] or step.truncated[0])
             looks_new = data_equivalence(lane(observation, 0), start, exact=True)

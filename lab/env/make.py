@@ -7,7 +7,7 @@ import os
 import sys
 import warnings
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -23,7 +23,7 @@ from lab.env.games import Team, TurnBased
 from lab.env.masks import MaskInInfo
 from lab.env.vector import OneCopy, is_envpool
 from lab.env.wrappers import AllSteps, AtariGame, FrameSkip, OwnReturn, Pictures
-from lab.spec.env_options import EnvOptions, WrapperOptions, is_atari
+from lab.spec.env_options import EnvOptions, is_atari
 
 _EXTRAS = {"gymnasium.envs.box2d": ("box2d", "Box2D"), "gymnasium.envs.mujoco": ("mujoco", "mujoco")}
 _REGISTERING = (
@@ -58,7 +58,6 @@ def make_env(options: EnvOptions, render_mode: str | None = None, *, told: bool 
         own = {"max_episode_steps": limit} if limit and _takes(found.entry_point, "max_episode_steps") else {}
         limit = -1 if options.max_t else limit
         env = gym.make(_adapting(found, options, own), max_episode_steps=limit, disable_env_checker=True, **kwargs)
-    wrappers = [] if form_of(env) in ("team", "turn_based") else options.wrappers
     if atari:
         env = AtariGame(env, options.frame_skip)
     elif options.frame_skip > 1:
@@ -67,12 +66,9 @@ def make_env(options: EnvOptions, render_mode: str | None = None, *, told: bool 
         env = Pictures(env)
     if options.from_pixels:
         env = gym.wrappers.AddRenderObservation(env, render_only=True)
-    if wrappers:
-        env = beneath = OwnReturn(env, options)
-    for index, wrapper in enumerate(wrappers):
-        env = _wrap(env, wrapper, f"env.wrappers[{index}]")
-    if wrappers and options.log_info:
-        env = AllSteps(env, beneath)
+    if options.wrappers and form_of(env) not in ("team", "turn_based"):
+        env = _wrapped(beneath := OwnReturn(env, options), options)
+        env = AllSteps(env, beneath) if options.log_info else env
     if options.action_mask and form_of(env) == "single":
         env = MaskInInfo(env)
     env = gym.wrappers.TimeLimit(env, options.max_t) if options.max_t else env
@@ -93,9 +89,8 @@ def make_vector(options: EnvOptions, count: int, seed: int) -> Any:
 
 def _create(found: EnvSpec, kwargs: dict[str, Any], count: int, seed: int) -> Any:
     """An env of any kind. A vector env has `count` copies, if whatever makes it can be told."""
-    if found.entry_point is None:
+    if (creator := getattr(found.entry_point, "func", None)) is None:
         return gym.make_vec(found, count, "vector_entry_point", **kwargs)
-    creator: Any = cast(partial[Any], found.entry_point).func
     if is_envpool(creator):
         kwargs = {"num_threads": 1} | kwargs | {"seed": seed}
     return creator(**kwargs | ({"num_envs": count} if _takes_width(creator) else {}))
@@ -103,8 +98,7 @@ def _create(found: EnvSpec, kwargs: dict[str, Any], count: int, seed: int) -> An
 
 def takes_width(options: EnvOptions) -> bool:
     """Of a vector env: whether it can be made with any number of copies."""
-    creator = getattr(_find(options.name).entry_point, "func", None)
-    return creator is None or _takes_width(creator)
+    return _takes_width(getattr(_find(options.name).entry_point, "func", gym.make_vec))
 
 
 def _takes_width(creator: Any) -> bool:
@@ -130,12 +124,10 @@ def _adapting(found: EnvSpec, options: EnvOptions, more: dict[str, Any]) -> EnvS
             return OneCopy(env, partial(_create, found, kwargs, 1), options)
         if not (zoo and isinstance(env, zoo.ParallelEnv | zoo.AECEnv)):
             return env
-        for key in ("from_pixels",) * options.from_pixels + ("frame_skip",) * (options.frame_skip > 1):
-            raise SpecError(
-                f"env.{key}: cannot apply to a PettingZoo env. Remove it, or use a wrapper of PettingZoo's."
-            )
-        for index, wrapper in enumerate(options.wrappers):
-            env = _wrap(env, wrapper, f"env.wrappers[{index}]")
+        if options.from_pixels or options.frame_skip > 1:
+            key = "env.from_pixels" if options.from_pixels else "env.frame_skip"
+            raise SpecError(f"{key}: cannot apply to a PettingZoo env. Remove it, or use a wrapper of PettingZoo's.")
+        env = _wrapped(env, options)
         return (Team if isinstance(env, zoo.ParallelEnv) else TurnBased)(env, options.action_mask)
 
     return EnvSpec(found.id, create) if found.entry_point is None or isinstance(found.entry_point, partial) else found
@@ -181,27 +173,28 @@ def _relay_mujoco_warning(text: str) -> None:
         print(f"warning: MuJoCo: {text}", file=sys.stderr)
 
 
-def _wrap(env: gym.Env[Any, Any], wrapper: WrapperOptions, path: str) -> gym.Env[Any, Any]:
-    module, _, short = wrapper.name.rpartition(":")
-    shipped = {name: cls for name, cls in vars(gym.wrappers).items() if isinstance(cls, type)}
-    known = vars(_module(module, path)) if module else shipped | registry.components("wrapper")
-    if short not in known:
-        raise SpecError(f"{path}: unknown wrapper {wrapper.name!r}. {suggest(short, known)}")
-    kwargs = _as_annotated(known[short], decoded(wrapper.kwargs, f"{path}.kwargs"))
-    try:
-        return known[short](env, **kwargs)
-    except Exception as error:
-        problem = describe_with_place(error) + hint_for(kwargs)
-        raise SpecError(f"{path}: {wrapper.name} could not wrap the env: {problem}") from error
+def _wrapped(env: Any, options: EnvOptions) -> Any:
+    for index, wrapper in enumerate(options.wrappers):
+        path, (module, _, short) = f"env.wrappers[{index}]", wrapper.name.rpartition(":")
+        shipped = {name: cls for name, cls in vars(gym.wrappers).items() if isinstance(cls, type)}
+        known = vars(_module(module, path)) if module else shipped | registry.components("wrapper")
+        if short not in known:
+            raise SpecError(f"{path}: unknown wrapper {wrapper.name!r}. {suggest(short, known)}")
+        kwargs = _as_annotated(known[short], decoded(wrapper.kwargs, f"{path}.kwargs"))
+        try:
+            env = known[short](env, **kwargs)
+        except Exception as error:
+            problem = describe_with_place(error) + hint_for(kwargs)
+            raise SpecError(f"{path}: {wrapper.name} could not wrap the env: {problem}") from error
+    return env
 
 
 def _module(name: str, path: str) -> Any:
     try:
         return snapshot.current().module(name)
     except ImportError as error:
-        raise SpecError(
-            f"{path}: {describe(error)}. Install it, or put {name.replace('.', '/')}.py beside the spec."
-        ) from None
+        fix = f"Install it, or put {name.replace('.', '/')}.py beside the spec."
+        raise SpecError(f"{path}: {describe(error)}. {fix}") from None
 
 
 def decoded(value: Any, path: str) -> Any:

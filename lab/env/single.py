@@ -142,7 +142,7 @@ class SingleAdapter(Replayed):
 
     def given(self, actions: np.ndarray) -> Any:
         """As the env takes them."""
-        return self.spaces.actions.nested(self.spaces.actions.each(actions)[0])
+        return self.spaces.actions.each(actions)[0]
 
     def show(self, observation: Any, info: dict[str, Any]) -> None:
         boundary.write(self.spaces, observation, self.mask(info) if info else None, self.frame)

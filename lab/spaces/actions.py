@@ -109,9 +109,8 @@ class Actions:
     def by_part(self, outputs: Tensor) -> Tensor:
         """`[..., size]` as `[..., dimensions, choices]`. One with fewer choices is filled with forbidden ones."""
         parts = outputs.split(list(self.choices), -1)
-        return torch.stack(
-            [F.pad(part, (0, max(self.choices) - part.shape[-1]), value=FORBIDDEN) for part in parts], -2
-        )
+        padded = [F.pad(part, (0, max(self.choices) - part.shape[-1]), value=FORBIDDEN) for part in parts]
+        return torch.stack(padded, -2)
 
     def features(self, action: Tensor) -> Tensor:
         """Actions `[S, B, ...]` as a net's input: a one-hot code for each choice, and then any continuous parts."""
@@ -150,10 +149,10 @@ class Actions:
         return (action.reshape(len(action), -1).clip(low, high) - centre) / np.where(radius, radius, 1)
 
     def each(self, actions: np.ndarray) -> Any:
-        """The rows of what `to_env` gave: each a plain int, or an array that the env may change."""
+        """The rows of what `to_env` gave, as the env takes them: plain ints, or arrays that it may change."""
         if actions.ndim == 1:
             return actions.tolist() if actions.dtype == np.int64 else [np.array(action) for action in actions]
-        return actions
+        return list(map(self.nested, actions)) if self.parts else actions
 
     def nested(self, action: Any) -> Any:
         """One flat action in the env's units, or a batch, in the form of the env's Dict or Tuple."""

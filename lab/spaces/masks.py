@@ -71,8 +71,7 @@ def random_action(actions: Actions, flags: np.ndarray | None, random: Streams) -
     outputs = torch.zeros(1, 1, actions.size)
     if flags is not None:
         outputs[0, 0, torch.from_numpy(flags == 0)] = -torch.inf
-    (action,) = actions.each(actions.to_env(actions.uniform(outputs, random).numpy()[0]))
-    return actions.nested(action)
+    return actions.each(actions.to_env(actions.uniform(outputs, random).numpy()[0]))[0]
 
 
 def _flags(mask: Any, parts: Parts, batch: tuple[int, ...], library: Any) -> Any:
