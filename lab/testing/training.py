@@ -28,11 +28,8 @@ _ROUND = {"replay": ENVS, "rollout": 4, "sequences": 8, "episodes": 16}
 def action_kinds(agent: AgentBlock) -> list[str]:
     """Those of Discrete and Box that the algorithm takes."""
     algorithm = resolve({"agent": _blocks(agent), "env": {"name": "any"}}).algorithm
-    if kinds := [
-        kind
-        for kind in ("Discrete", "Box")[bool(algorithm.get("use_sde")) :]
-        if kind in algorithm.cls.kinds_of_action()
-    ]:
+    tried = ["Box"] if algorithm.get("use_sde") else ["Discrete", "Box"]
+    if kinds := [kind for kind in tried if kind in algorithm.cls.kinds_of_action()]:
         return kinds
     raise SpecError(f"agent.algorithm.name: {algorithm.name} takes neither Discrete nor Box actions, as the checks do.")
 

@@ -16,6 +16,7 @@ GPU_PARAMETERS, GPU_TRIAL_PARAMETERS = 50_000, 1_000_000
 PROCESS_BYTES = 1.5e9
 """What a process takes of a GPU beside its tensors: the CUDA context, its kernels and the libraries' workspaces."""
 _HIDING = ("", "-1")
+_NO_MEMORY = "out of memory|ALLOC_FAILED|can't allocate|bad_alloc"
 
 
 def wants_gpu(spec: Spec, spaces: Spaces, parameters: int) -> bool:
@@ -84,9 +85,7 @@ def ran_out_of_memory(error: BaseException | None) -> bool:
     """Whether that is the cause of `error`. Only torch's own allocator for GPUs has a class for it."""
     if error is None:
         return False
-    said = isinstance(error, RuntimeError) and re.search(
-        "out of memory|ALLOC_FAILED|can't allocate|bad_alloc", str(error)
-    )
+    said = isinstance(error, RuntimeError) and re.search(_NO_MEMORY, str(error))
     return bool(said) or isinstance(error, MemoryError | torch.OutOfMemoryError) or ran_out_of_memory(error.__cause__)
 
 

@@ -76,18 +76,12 @@ class _GradientWatch:
             return f"  {self.net.name}: PROBLEM: it was never updated"
         norms = torch.stack(self.norms).cpu()
         whole, silent = norms.norm(dim=1), int((norms == 0).all(0).sum())
-        problem = (
-            "some are not finite"
-            if not norms.isfinite().all()
-            else f"{silent} parameter tensor(s) never got one"
-            if silent
-            else ""
-        )
-        return (
-            f"  {self.net.name}: {len(whole):,} updates, norm median {whole.median():.3g}, largest {whole.max():.3g}; "
-            + (f"PROBLEM: {problem}" if problem else "all finite, and every parameter tensor got one")
-            + "".join(
-                f"\n    {name}: median {own.median():.3g}, largest {own.max():.3g}"
-                for name, own in zip(self.net.stack.shapes, norms.T, strict=True)
-            )
-        )
+        problem = f"{silent} parameter tensor(s) never got one" if silent else ""
+        problem = problem if norms.isfinite().all() else "some are not finite"
+        finding = f"PROBLEM: {problem}" if problem else "all finite, and every parameter tensor got one"
+        lines = [f"    {name}: {_spread(own)}" for name, own in zip(self.net.stack.shapes, norms.T, strict=True)]
+        return "\n".join([f"  {self.net.name}: {len(whole):,} updates, norm {_spread(whole)}; {finding}", *lines])
+
+
+def _spread(norms: Tensor) -> str:
+    return f"median {norms.median():.3g}, largest {norms.max():.3g}"

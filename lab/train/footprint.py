@@ -83,28 +83,28 @@ def require_room(
 ) -> None:
     """Raises SpecError, with the key to lower, unless the bytes that are `needed` fit into `room`."""
     if (size := needed(measure(spec, spaces))) > room:
-        path = _culprit(spec, spaces, needed, room)
-        raise SpecError(f"{path}: {who} {size / 1e9:,.1f} GB, and {where} {room / 1e9:,.1f} GB. {_advice(path)}")
+        raise _too_much(spec, spaces, needed, room, f"{who} {size / 1e9:,.1f} GB, and {where} {room / 1e9:,.1f} GB")
 
 
 def require_an_end(spec: Spec, spaces: Spaces) -> None:
     """Raises SpecError, with the key to lower, if the run would make too many updates ever to end."""
     most = max(MOST_UPDATES_PER_FRAME, MOST_UPDATES / spec.session_frames)
     if (rate := measure(spec, spaces).updates_per_frame) > most:
-        path = _culprit(spec, spaces, lambda footprint: footprint.updates_per_frame, most)
         total = f"{rate * spec.session_frames:,.0f}" if rate < math.inf else f"rounds of over {MOST_CALLS:,}"
-        raise SpecError(f"{path}: a session would make {total} updates, so the run could not finish. {_advice(path)}")
+        problem = f"a session would make {total} updates, so the run could not finish"
+        raise _too_much(spec, spaces, lambda one: one.updates_per_frame, most, problem)
 
 
-def _culprit(spec: Spec, spaces: Spaces, cost: Callable[[Footprint], float], most: float) -> str:
-    """The size whose lowering helps the most."""
+def _too_much(spec: Spec, spaces: Spaces, cost: Callable[[Footprint], float], most: float, problem: str) -> SpecError:
+    """It names the size whose lowering helps the most."""
     path, least = "agent", 0.9 * cost(measure(spec, spaces))
     for suspect, smaller in itertools.islice(_smaller_specs(spec), MOST_SUSPECTS):
         if (footprint := measure(smaller, spaces)).nets and cost(footprint) < least:
             path, least = suspect, cost(footprint)
             if least <= most:
                 break
-    return path
+    what = "the size of its nets, its memory or its rounds" if path == "agent" else "it"
+    return SpecError(f"{path}: {problem}. Lower {what}.")
 
 
 def _smaller_specs(spec: Spec) -> Iterator[tuple[str, Spec]]:
@@ -126,10 +126,6 @@ def _smaller_specs(spec: Spec) -> Iterator[tuple[str, Spec]]:
             yield path, spec.adjusted({path: usual})
         elif isinstance(value, int) and value > 1:
             yield path, spec.adjusted({path: min(value // 2, 64)})
-
-
-def _advice(path: str) -> str:
-    return "Lower the size of its nets, its memory or its rounds." if path == "agent" else "Lower it."
 
 
 def _measure(spec: Spec, spaces: Spaces) -> Footprint:
@@ -222,9 +218,7 @@ class _Tally(TorchDispatchMode):
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
-        self.device, self.peak = device, 0
-        self.sizes: dict[int, int] = {}
-        self.live = 0
+        self.device, self.sizes, self.live, self.peak = device, dict[int, int](), 0, 0
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:

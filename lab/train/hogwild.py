@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from lab.agent import Agent
+from lab.core.state import copied, tensors_in
 
 SharedModel = list[tuple[Tensor, dict[str, Tensor]]]
 """For each trained net, its parameters and its optimiser's state."""
@@ -10,13 +11,10 @@ SharedModel = list[tuple[Tensor, dict[str, Tensor]]]
 
 def share_model(agent: Agent) -> SharedModel:
     """A copy of a one-session agent's nets in memory that other processes can write."""
-    return [
-        (
-            stepper.params.clone().share_memory_(),
-            {name: values.clone().share_memory_() for name, values in stepper.moments.items()},
-        )
-        for stepper in agent.steppers
-    ]
+    model = copied([(stepper.params, stepper.moments) for stepper in agent.steppers])
+    for values in tensors_in(model):
+        values.share_memory_()
+    return list(model)
 
 
 def join_model(agent: Agent, model: SharedModel, mode: str) -> None:

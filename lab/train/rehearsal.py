@@ -41,7 +41,7 @@ class Rehearsal:
         self.algorithm, self.last_frame, self.step_frames = algorithm, agent.spec.session_frames, agent.spec.step_frames
         self.calls: Counter[Any] = Counter()
         """Of the present round."""
-        self.rounds, self.endless, self.deadline = 0, False, math.inf
+        self.endless, self.deadline = False, math.inf
         algorithm.descend = self._counted(algorithm.descend, real=math.inf)
         algorithm.optimize = self._counted(algorithm.optimize, real=2)
         each, passes = algorithm.optimize_each, getattr(algorithm, "optimize_epochs", None)
@@ -68,16 +68,13 @@ class Rehearsal:
             with contextlib.suppress(_LongRound):
                 step()
             if self.calls:
-                self.rounds += 1
                 return True
         return False
 
     def skip_ahead(self) -> None:
         """To near the end of the run, which is past any warm-up of the algorithm's own."""
-        steps = (self.last_frame - self.algorithm.frame) // self.step_frames
-        self.algorithm.advance(
-            max(0, steps - min(MOST_STEPS, self.algorithm.frame // self.step_frames)) * self.step_frames
-        )
+        frame, step = self.algorithm.frame, self.step_frames
+        self.algorithm.advance(max(0, (self.last_frame - frame) // step - min(MOST_STEPS, frame // step)) * step)
 
     def _counted(self, method: Callable[..., Any], real: float) -> Callable[..., Any]:
         results: dict[Any, Any] = {}
@@ -130,7 +127,7 @@ def rehearse(spec: Spec, spaces: Spaces) -> None:
     subject = f"agent.algorithm: {spec.algorithm.name}"
     short = hastened(_capped(spec, {"env.num_envs": 4, "agent.memory.batch_size": 1024}), 1024)
 
-    def play() -> int:
+    def play() -> bool:
         try:
             with offstage():
                 return _play(SessionGroup(short, spaces, range(min(3, spec.meta.max_session))))
@@ -145,25 +142,13 @@ def rehearse(spec: Spec, spaces: Spaces) -> None:
         warn(spec.source, f"{subject} made no update in a short trial, so its losses were not checked.")
 
 
-def _play(group: SessionGroup) -> int:
-    """Returns how many rounds there were."""
-    with contextlib.closing(group.envs):
-        group.start()
-        rehearsal, steps = Rehearsal(group.agent), _steps(group)
-        rehearsal.play_round(steps)
-        if not rehearsal.endless:
-            rehearsal.skip_ahead()
-            rehearsal.play_round(steps)
-    return rehearsal.rounds
-
-
-def _steps(group: SessionGroup) -> Callable[[], object]:
-    """The env is stepped only a few times, since it may be slow. Those steps then come again, as an episode."""
+def _play(group: SessionGroup) -> bool:
+    """Whether it learned. The env is stepped only a few times, since it may be slow. Those steps then come again."""
     agent, seen, places = group.agent, list[Any](), itertools.cycle(range(REAL_STEPS))
     observe = agent.observe
 
     def record(transition: Any, *rest: Any) -> None:
-        if len(seen) == REAL_STEPS - 1:
+        if len(seen) == REAL_STEPS - 1:  # so that they make an episode
             transition = transition._replace(truncated=~transition.terminated)
         seen.append(copy.deepcopy((transition, *rest)))
         observe(transition, *rest)
@@ -177,4 +162,10 @@ def _steps(group: SessionGroup) -> Callable[[], object]:
             observe(transition, *rest)
 
     agent.observe = record  # type: ignore[method-assign, assignment]
-    return step
+    with contextlib.closing(group.envs):
+        group.start()
+        learned = (rehearsal := Rehearsal(agent)).play_round(step)
+        if not rehearsal.endless:
+            rehearsal.skip_ahead()
+            learned |= rehearsal.play_round(step)
+    return learned

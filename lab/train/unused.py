@@ -50,11 +50,8 @@ def _observation_rules(agent: Agent) -> Rules:
     yield "env.grayscale", grey and not is_atari(spec.env.name), "the observations hold no colour image"
     window = any(net.get("seq_len") for net in (spec.net, spec.critic_net) if net)
     yield "env.frame_op env.frame_op_len", window, "the window of seq_len takes its place"
-    yield (
-        "env.frame_op",
-        spec.env.frame_op == "concat" and (spec.env.frame_op_len or 1) == 1 and not window,
-        "frame_op_len is 1",
-    )
+    single = spec.env.frame_op == "concat" and (spec.env.frame_op_len or 1) == 1
+    yield "env.frame_op", single and not window, "frame_op_len is 1"
 
 
 def _env_rules(agent: Agent) -> Rules:
@@ -79,11 +76,8 @@ def _head_rules(agent: Agent) -> Rules:
     read = any(isinstance(head, GaussianHead | StateDependentHead) for head in heads.values())
     own = agent.spaces.actions.continuous and not read
     yield "agent.net.log_std_init", own, "the policy's head is the algorithm's own"
-    yield (
-        "agent.net.actor_init_std agent.net.log_std_init",
-        not heads.keys() & {"policy", "action"},
-        "no net has a policy",
-    )
+    has_policy = heads.keys() & {"policy", "action"}
+    yield "agent.net.actor_init_std agent.net.log_std_init", not has_policy, "no net has a policy"
     yield "agent.net.critic_init_std", not heads.keys() & {"q", "value"}, "no net gives values"
     has_critic = any(net.name == "critic" for net in built)
     yield "agent.critic_net agent.net.critic_optim_spec", not has_critic, "there is no separate critic"
@@ -99,14 +93,11 @@ def _head_rules(agent: Agent) -> Rules:
 
 def _body_rules(agent: Agent) -> Rules:
     spec = agent.spec
+    critics = [net for net in agent.nets.built if spec.critic_net and net.name == "critic"]
     for block, choice in (("net", spec.net), ("critic_net", spec.critic_net)):
         if not (choice and isinstance(choice.options, LayerOptions | ArcOptions)):  # which say what these keys mean
             continue
-        nets = [
-            net
-            for net in agent.nets.built
-            if block == ("critic_net" if spec.critic_net and net.name == "critic" else "net")
-        ]
+        nets = [net for net in agent.nets.built if (net in critics) == (block == "critic_net")]
         layers = [layer for net in nets for layer in net.models(0)[0].body.modules()]
         for key, kind in _NORMS.items():
             missing = choice.get(key) and not any(isinstance(layer, kind) for layer in layers)

@@ -1,7 +1,6 @@
 """Starts a run's sessions from the weights of another's."""
 
 import hashlib
-import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ from pydash import get, has
 from torch import Tensor
 
 from lab.agent import Agent
-from lab.core.errors import SpecError, SpecWarning, blaming
+from lab.core.errors import SpecError, blaming, warn
 from lab.core.state import State
 from lab.policy.choosing import find_trial, read_policy, sound_sessions
 from lab.policy.saved import SavedPolicy
@@ -41,7 +40,7 @@ def check_initial_weights(agent: Agent) -> None:
         files = _source_files(agent.spec.meta.init_from)[: agent.spec.meta.max_session]
         notes = [note for file in files for note in _load(agent, 0, read_policy(file))]
     for note in dict.fromkeys(notes):
-        warnings.warn(f"{agent.spec.source}: {KEY}: {note}", SpecWarning, stacklevel=1)
+        warn(agent.spec.source, f"{KEY}: {note}")
 
 
 def weights_hash(source: str) -> str:
