@@ -10,42 +10,39 @@ import torch
 
 from lab.core.state import State
 
-GLOBAL_GENERATORS = ("python", "numpy", "torch")
+_ACCESS: dict[str, Any] = {
+    "python": (random.getstate, random.setstate, lambda seed: random.Random(seed).getstate()),
+    "numpy": (np.random.get_bit_generator, np.random.set_bit_generator, np.random.MT19937),  # type: ignore[attr-defined]
+    "torch": (torch.get_rng_state, torch.set_rng_state, lambda seed: torch.Generator().manual_seed(seed).get_state()),
+}
+"""How each is read, how it is replaced, and how a replacement is made from a seed."""
+GLOBAL_GENERATORS = tuple(_ACCESS)
 
 
 class OwnGlobals:
     """Inside `with`, the named global generators are this object's own. Envs that use them then never touch."""
 
     def __init__(self, names: Sequence[str], seed: int) -> None:
-        self.python = random.Random(seed).getstate() if "python" in names else None
-        self.numpy: Any = np.random.MT19937(seed) if "numpy" in names else None
-        self.torch = torch.Generator().manual_seed(seed).get_state() if "torch" in names else None
+        self.own = {name: seeded(seed) for name, (_, _, seeded) in _ACCESS.items() if name in names}
 
-    def __enter__(self) -> None:
+    def __enter__(self, *error: object) -> None:
         """Swaps them, so that a second call swaps them back."""
-        if (python := self.python) is not None:
-            self.python = random.getstate()
-            random.setstate(python)
-        if (numpy := self.numpy) is not None:
-            self.numpy = np.random.get_bit_generator()  # type: ignore[attr-defined]
-            np.random.set_bit_generator(numpy)  # type: ignore[attr-defined]
-        if (state := self.torch) is not None:
-            self.torch = torch.get_rng_state()
-            torch.set_rng_state(state)
+        for name, own in self.own.items():
+            read, replace, _ = _ACCESS[name]
+            self.own[name] = read()
+            replace(own)
 
-    def __exit__(self, *_: object) -> None:
-        self.__enter__()
+    __exit__ = __enter__
 
     def state(self) -> State:
         """Call it outside `with`."""
-        states = {"python": self.python, "numpy": self.numpy and self.numpy.state, "torch": self.torch}
-        return {name: state for name, state in states.items() if state is not None}
+        return {name: own.state if name == "numpy" else own for name, own in self.own.items()}
 
     def load(self, state: State) -> None:
         """One that `state` lacks had not been drawn from by then."""
-        self.python, self.torch = state.get("python", self.python), state.get("torch", self.torch)
+        self.own |= {name: saved for name, saved in state.items() if name != "numpy"}
         if "numpy" in state:
-            self.numpy.state = state["numpy"]
+            self.own["numpy"].state = state["numpy"]
 
 
 class GlobalDraws:

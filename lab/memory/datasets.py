@@ -61,31 +61,6 @@ def _is_file(source: str) -> bool:
     return source.lower().endswith(_SUFFIXES) or os.path.isfile(source)  # noqa: PTH113 (never raises)
 
 
-def _read_file(path: Path, files: ExitStack) -> Fields:
-    if (suffix := path.suffix.lower()) not in _SUFFIXES:
-        raise SpecError(f"the lab does not read this kind of file. Save the steps as one of {', '.join(_SUFFIXES)}.")
-    with _reading():
-        if suffix == ".npz":
-            arrays: Any = np.lib.npyio.NpzFile(files.enter_context(path.open("rb")), allow_pickle=False)
-            names = list(arrays)
-        elif suffix in _HDF5:
-            require_extra("minari", "h5py", needed_by="an HDF5 file")
-            import h5py
-
-            arrays, names = files.enter_context(h5py.File(files.enter_context(path.open("rb")), "r")), []
-            arrays.visititems(lambda name, item: names.append(name) if isinstance(item, h5py.Dataset) else None)
-        else:
-            from lab.memory.demo_tables import read_csv, read_parquet  # pandas is slow to import
-
-            return read_parquet(path) if suffix == ".parquet" else read_csv(path)
-
-    def read(name: str) -> np.ndarray:
-        with _reading():
-            return np.asarray(arrays[name])
-
-    return Fields(names, read)
-
-
 @contextmanager
 def _reading() -> Iterator[None]:
     try:
@@ -99,6 +74,26 @@ def _reading() -> Iterator[None]:
         if "allow_pickle" in str(error):
             fix = "Save arrays of numbers, and join episodes of different lengths with numpy.concatenate."
         raise SpecError(f"cannot be read ({describe(error)}). {fix}") from None
+
+
+@_reading()
+def _read_file(path: Path, files: ExitStack) -> Fields:
+    if (suffix := path.suffix.lower()) not in _SUFFIXES:
+        raise SpecError(f"the lab does not read this kind of file. Save the steps as one of {', '.join(_SUFFIXES)}.")
+    if suffix == ".npz":
+        arrays: Any = np.lib.npyio.NpzFile(files.enter_context(path.open("rb")), allow_pickle=False)
+        names = list(arrays)
+    elif suffix in _HDF5:
+        require_extra("minari", "h5py", needed_by="an HDF5 file")
+        import h5py
+
+        arrays, names = files.enter_context(h5py.File(files.enter_context(path.open("rb")), "r")), []
+        arrays.visititems(lambda name, item: names.append(name) if isinstance(item, h5py.Dataset) else None)
+    else:
+        from lab.memory.demo_tables import read_csv, read_parquet  # pandas is slow to import
+
+        return read_parquet(path) if suffix == ".parquet" else read_csv(path)
+    return Fields(names, _reading()(lambda name: np.asarray(arrays[name])))  # each is read only when it is asked for
 
 
 def _minari_folder(source: str) -> Path:
