@@ -146,7 +146,7 @@ def counting(env, *_):
 def test_an_array_env_that_a_program_would_freeze_stays_as_it_is(wind):
     pair, action = [copies_of(Windy(wind), compiled) for compiled in (True, False)], np.ones((5, 1), np.float32)
     for _ in range(70):
-        np.testing.assert_allclose(*(copies.step(action).obs for copies in pair), atol=1e-5)
+        np.testing.assert_allclose(*(copies.step(action)[1] for copies in pair), atol=1e-5)
 
 
 def plan_of(frames, compile="auto", **agent):
