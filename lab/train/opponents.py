@@ -46,7 +46,6 @@ class Opponents(Stateful):
             older = self.nets[(self.made - 1 - age) % count](obs[:, age::count])
             outputs[:, age::count] = older[0] if isinstance(older, tuple) else older
         # Not from a running stream, since how often this is called depends on the other sessions' games.
-        random = Streams(
-            [derive_seed(seed, Purpose.OPPONENT, frame, turn) for seed in self.seeds], self.agent.device, 0
-        )
+        seeds = [derive_seed(seed, Purpose.OPPONENT, frame, turn) for seed in self.seeds]
+        random = Streams(seeds, self.agent.device, 0)
         return algorithm.actions.to_env(algorithm.act(outputs, random).flatten(0, 1).numpy(force=True))

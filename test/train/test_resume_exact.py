@@ -119,8 +119,8 @@ class Dropping(nn.Sequential, lab.Net):
         super().__init__(nn.Linear(inputs.shape[0], 8), nn.Dropout(0.5), Noise(), nn.ReLU())
 
 
-def test_dropout_and_noise_while_acting_resume_exactly(tmp_path, monkeypatch):
-    monkeypatch.setitem(registry.components("net"), "Dropping", Dropping)
+def test_dropout_and_noise_while_acting_resume_exactly(tmp_path):
+    lab.register(Dropping)
     group = assert_resumes_exactly(small_spec("DQN", None, {"agent.net.type": "Dropping"}), tmp_path)
     assert [method.draws for method in group.agent.algorithm.actor.stack.methods.values()] == [(True, True)]
 
