@@ -17,7 +17,6 @@ from lab.env.pool import Adapter
 from lab.env.statistics import Statistics
 from lab.env.wrappers import OwnReturn
 from lab.spaces.masks import mask_in
-from lab.spaces.spaces import Spaces
 
 SNAPSHOT_STEPS = 256
 """The fewest steps between two snapshots, so that short episodes do not pay for one each."""
@@ -112,10 +111,6 @@ class Replayed(Adapter):
 class SingleAdapter(Replayed):
     """Its snapshots are taken just before a reset, when nothing of a simulator's state matters."""
 
-    @staticmethod
-    def columns(spaces: Spaces) -> Sequence[tuple[str, tuple[int, ...], str]]:
-        return spaces.goal_columns
-
     def begin(self) -> list[Any]:
         env, layers = self.env, parts(self.env)
         self.core, self.frame, self.cut_at = env.unwrapped, self.frames[0], self.pool.setup.cut_at or math.inf
@@ -147,7 +142,7 @@ class SingleAdapter(Replayed):
 
     def given(self, actions: np.ndarray) -> Any:
         """As the env takes them."""
-        return self.spaces.actions.nested(self.spaces.actions.each(actions)[0])
+        return self.spaces.actions.each(actions)[0]
 
     def show(self, observation: Any, info: dict[str, Any]) -> None:
         boundary.write(self.spaces, observation, self.mask(info) if info else None, self.frame)
