@@ -28,7 +28,7 @@ from lab.core.code_files import SCRIPT, CodeFiles, displaced, module_name
 from lab.core.errors import RunError, SpecError, describe_with_place
 from lab.core.sources import read
 
-RECORDED = ("origins", "folder", "relative", "parts", "fingerprints")
+RECORDED = ("origins", "folder", "relative", "hashes", "unstored", "fingerprints")
 _open: ContextVar[tuple["Snapshot", ...]] = ContextVar("snapshots", default=())
 _lock = threading.RLock()
 
@@ -37,8 +37,10 @@ _lock = threading.RLock()
 class Snapshot(CodeFiles):
     """It is also the finder and the loader of its modules."""
 
-    parts: list[list[Any]] = field(default_factory=list)
-    """The kind, name and hash of each thing that came from the caller, and whether SCRIPT rebuilds it."""
+    hashes: dict[str, str] = field(default_factory=dict)
+    """Of each class or env id that came from the caller and not from an import, by "kind:name"."""
+    unstored: list[str] = field(default_factory=list)
+    """Those of them that SCRIPT cannot rebuild."""
     fingerprints: dict[str, dict[str, str]] = field(default_factory=dict)
     """The hashes of the agent's code and of the env's."""
     borrows: bool = True
@@ -49,7 +51,7 @@ class Snapshot(CodeFiles):
         self.classes: dict[tuple[str, str], Any] = {}  # by kind and name
         self.env_ids: dict[str, Any] = {}
         self.done: dict[str, SpecError | None] = {}  # each entry that has run, with a failure that was passed over
-        self.unstored: Any = []  # the parts that SCRIPT lacks; on their way to a worker, their pickle
+        self.live: Any = []  # the caller's own objects for `unstored`; on their way to a worker, their pickle
         self.drivers_folder = ""
 
     def to_dict(self) -> dict[str, Any]:
@@ -58,8 +60,8 @@ class Snapshot(CodeFiles):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """For another process of the same run. A forked one has everything already."""
-        unstored = self.unstored if isinstance(self.unstored, bytes) else cloudpickle.dumps(self.unstored)
-        return _arrive, (cloudpickle.dumps((self.files, self.to_dict(), unstored, str(Path.cwd()))),)
+        live = self.live if isinstance(self.live, bytes) else cloudpickle.dumps(self.live)
+        return _arrive, (cloudpickle.dumps((self.files, self.to_dict(), live, str(Path.cwd()))),)
 
     def __enter__(self) -> Self:
         _open.set((*_open.get(), self))
@@ -186,7 +188,7 @@ class Snapshot(CodeFiles):
             # An installed package registers its ids only once, so they have to stay.
             if found is not before.get(name) and (name in before or home in self.names()):
                 self.env_ids[name] = found
-                _Process.env_ids.setdefault(name, before.get(name))
+                _Process.undo.callback(_put, gym.registry, name, before.get(name))
 
 
 class _Process:
@@ -196,9 +198,8 @@ class _Process:
     entries: Sequence[str] = ()
     """Those that `latest` was made for."""
     loaded: dict[tuple[str, str], Any] = {}
-    env_ids: dict[str, Any] = {}
-    folders: set[str] = set()
-    outside = contextlib.ExitStack()
+    undo = contextlib.ExitStack()
+    """Puts back all that the active one has changed."""
 
 
 def current() -> Snapshot:
@@ -234,9 +235,9 @@ def run_imports(entries: Sequence[str]) -> None:
         _Process.loaded |= current().classes
     code = current()
     code.run([*entries, *[SCRIPT] * (code.sealed and SCRIPT in code.files)])
-    if isinstance(code.unstored, bytes):
-        code.unstored = cloudpickle.loads(code.unstored)  # from this run's own driver, never from a file
-        for kind, name, thing in code.unstored:
+    if isinstance(code.live, bytes):
+        code.live = cloudpickle.loads(code.live)  # from this run's own driver, never from a file
+        for kind, name, thing in code.live:
             {"id": gym.registry, "main": vars(code.module("__main__"))}.get(kind, {})[name] = thing
             code.classes[kind, name] = thing
 
@@ -254,39 +255,41 @@ def _unpack(packed: bytes) -> Snapshot:
     """A Ray worker that serves a run again does not run its files again."""
     files, recorded, *rest = cloudpickle.loads(packed)
     code = Snapshot(files, **recorded, sealed=True)
-    code.unstored, code.drivers_folder = rest
+    code.live, code.drivers_folder = rest
     return code
 
 
 def _activate() -> None:
     """Brings `sys.modules`, Gymnasium's ids and the working directory in line with the current snapshot."""
     with _lock:
-        if (code := current()) is not _Process.active:
-            _deactivate()
-            _Process.active, _Process.env_ids = code, {name: gym.registry.get(name) for name in code.env_ids}
-            gym.registry.update(code.env_ids)
+        code, undo = current(), _Process.undo
+        if code is not _Process.active:
+            undo.close()
+            _Process.active = code
+            for name, found in code.env_ids.items():
+                undo.callback(_put, gym.registry, name, gym.registry.get(name))
+                gym.registry[name] = found
             if code.sealed and code.working_directory:
-                _Process.outside.enter_context(contextlib.chdir(code.working_directory))
+                undo.enter_context(contextlib.chdir(code.working_directory))
         if new := code.names() - displaced.keys():
-            displaced.update({name: sys.modules.pop(name, None) for name in new})
+            for name in new:
+                displaced[name] = sys.modules.pop(name, None)
+                undo.callback(_put, sys.modules, name, displaced[name])
+            undo.callback(displaced.clear)
             callers = {name: module for name in new - code.modules.keys() if (module := displaced[name])}
             if callers and code.borrows and code.are_the_callers():
                 code.modules |= callers
             sys.modules.update({name: code.modules[name] for name in new & code.modules.keys()})
             sys.meta_path[:0] = [code] * (code not in sys.meta_path)
+            undo.callback(_remove, sys.meta_path, [code])
             # For what it cannot hold: compiled extensions, and the processes that an env starts.
-            folders = {code.place(code.root_of(key)) for key in code.code}.difference(sys.path)
-            sys.path += sorted(folders)
-            _Process.folders |= folders
+            sys.path += (folders := sorted({code.place(code.root_of(key)) for key in code.code}.difference(sys.path)))
+            undo.callback(lambda: _remove(sys.path, folders))
 
 
-def _deactivate() -> None:
-    _Process.outside.close()
-    tables: Any = (sys.modules, displaced), (gym.registry, _Process.env_ids)
-    for entries, earlier in tables:
-        for name, thing in earlier.items():
-            entries.update({name: thing}) if thing else entries.pop(name, None)
-        earlier.clear()
-    sys.meta_path[:] = [finder for finder in sys.meta_path if not isinstance(finder, Snapshot)]
-    sys.path[:] = [folder for folder in sys.path if folder not in _Process.folders]
-    _Process.folders = set()
+def _put(table: dict[str, Any], name: str, thing: Any) -> None:
+    table.update({name: thing}) if thing else table.pop(name, None)
+
+
+def _remove(entries: list[Any], unwanted: list[Any]) -> None:
+    entries[:] = [entry for entry in entries if entry not in unwanted]

@@ -138,10 +138,14 @@ def modules_named(source: bytes, package: list[str], folder: Path) -> Iterator[s
             yield _text(node).partition(":")[0]
 
 
+def strings(source: bytes) -> set[str]:
+    return {*map(_text, nodes(source))}
+
+
 def data_named(source: bytes, folders: Iterable[Path]) -> Iterator[tuple[Path, Path]]:
     """The small files that its strings name below these folders, each with its folder, but for those that it writes."""
     written = {_text(part) for node in nodes(source) if _writes(node) for part in ast.walk(node)}
-    texts = sorted(text.lstrip("/") for text in {*map(_text, nodes(source))} - written if text.isprintable())
+    texts = sorted(text.lstrip("/") for text in strings(source) - written if text.isprintable())
     for folder in dict.fromkeys(folders):
         below = [text for text in texts if text.strip(".") and isdir(folder / text)]
         for name in (str(Path(*parts)) for parts in itertools.product(["", *below], texts)):

@@ -111,11 +111,10 @@ class SavedPolicy:
         for entry in (*self._script, *self.spec["meta"]["imports"]):
             if (entry == SCRIPT or lacking - self.code.classes.keys()) and (failure := self._import(entry)):
                 failures.append(failure)
-        if not self.code.unstored:  # else it is training, with the very classes
+        if not self.code.live:  # else it is training, with the very classes
             require_same_unstored(self.code)
-        unstored = {(kind, name) for kind, name, _, stored in self.code.parts if not stored}
         for part in lacking - self.code.classes.keys():
-            if part not in registry.callers or (self.code.fingerprints and part not in unstored):
+            if part not in registry.callers or (self.code.fingerprints and ":".join(part) not in self.code.unstored):
                 cause = failures[0] if failures else f"its {part[0]} {part[1]} was not stored with it."
                 raise SpecError(f"{self.source}: {cause} To open this policy, first import the code that it needs.")
 

@@ -1,4 +1,8 @@
-"""Takes the snapshot of a run's code, keeps it in imports/ and in policy files, and brings it back."""
+"""Takes the snapshot of a run's code, keeps it in imports/ and in policy files, and brings it back.
+
+A spec names parts. Those that its imports register come back with their files. The others are the caller's, as from a
+notebook, and are written into one more file, SCRIPT. Each file and part counts as the agent's code or as the env's.
+"""
 
 import contextlib
 import dataclasses
@@ -7,10 +11,10 @@ import json
 import logging
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from datetime import datetime
 from pathlib import Path, PureWindowsPath
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 
@@ -25,48 +29,55 @@ from lab.store.records import read_record
 log = logging.getLogger("lab")
 POLICY_DATA = 2**20
 """Each policy file has a copy of the env's data files if they come to no more bytes than this."""
+_ROLES = ("agent", "env")
 _ENV_KINDS = ("env", "array_env", "wrapper", "id", "main")
-Part = tuple[str, str, Any]
-"""The kind and name of something that a spec names, and that thing."""
+
+
+class Part(NamedTuple):
+    """A registered class, an env id (of kind "id") or a name of `__main__` (of kind "main")."""
+
+    kind: str
+    name: str
+    thing: Any
+
+    @property
+    def key(self) -> str:
+        return f"{self.kind}:{self.name}"
 
 
 def take_snapshot(spec: dict[str, Any], code: Snapshot | None = None) -> Snapshot:
     """All of the user's code that this spec can reach. At a resume, `code` is the run's, and gains what it lacks."""
     imports, text = spec["meta"]["imports"], json.dumps(spec | {"name": "", "meta": spec["meta"] | {"notes": ""}})
+    words = sorted({json.loads(word) for word in re.findall(r'"(?:[^"\\]|\\.)*"', text)})
     with code or of_disk(imports) as code:
         run_imports(imports)
-        trackers: set[tuple[Any, str]] = {("tracker", block["name"]) for block in spec["meta"]["trackers"]}
-        for kind, name in agent_parts(spec) | trackers:
+        for kind, name in [*agent_parts(spec), *(("tracker", block["name"]) for block in spec["meta"]["trackers"])]:
             if name not in registry.components(kind):
                 raise SpecError(
                     f"meta.imports: only another spec's imports register the {kind} {name!r}. Add its file."
                 )
-        words = {json.loads(word) for word in re.findall(r'"(?:[^"\\]|\\.)*"', text)}
-        with_ids = [word.partition(":")[0] for word in sorted(words) if re.fullmatch(r"[\w.]+:.+-v\d+", word)]
-        for module in filter(lambda name: code.reach([name]), with_ids):
-            with contextlib.suppress(Exception, SystemExit):  # making the env reports it
-                code.module(module)
-        modules = with_ids + [x.partition(":")[0] for x in sorted(words) if re.fullmatch(sources.CLASS_NAME, x)]
-        parts = list(_named(words, code))
-        for part in (part for part in parts if _is_callers(*part, code)):  # it may name others, as in `gym.make(id)`
-            inner = {getattr(node, "value", None) for node in sources.nodes(_hash(part, _script_folder(code))[1])}
-            found = _named({word for word in inner if isinstance(word, str)}, code)
-            parts += [other for other in found if other[:2] not in [known[:2] for known in parts]]
-        roles: dict[str, list[str]] = {"agent": [], "env": modules}
-        for kind, _, thing in parts:
-            made_by = thing.entry_point if kind == "id" else thing
-            homes = [getattr(base, "__module__", "") for base in getattr(made_by, "__mro__", [made_by])]
-            roles[_role(kind)] += [*homes, str(made_by).partition(":")[0]]
-        own = {role: code.reach(names) for role, names in roles.items()}
-        stored = {(kind, name) for kind, name, *_ in code.parts}
-        new = [part for part in parts if part[:2] not in stored and _is_callers(*part, code)]
-        code.unstored = [part for part in parts if any(part[:2] == (x[0], x[1]) and not x[3] for x in code.parts)]
-        if new:
-            _store_script(new, code, own)
+        own: dict[str, list[str]] = {role: [] for role in _ROLES}  # the files of each
+        for word in words:
+            names_an_id, module = re.fullmatch(r"[\w.]+:.+-v\d+", word), word.partition(":")[0]
+            if (names_an_id or re.fullmatch(sources.CLASS_NAME, word)) and (found := code.reach([module])):
+                own["env"] += found
+                if names_an_id:
+                    with contextlib.suppress(Exception, SystemExit):  # making the env reports it
+                        code.module(module)
+        parts, new = list(_named(words, code)), []
+        for part in parts:
+            made_by = part.thing.entry_point if part.kind == "id" else part.thing
+            modules = [getattr(base, "__module__", "") for base in getattr(made_by, "__mro__", [made_by])]
+            own[_role(part.kind)] += code.reach([*modules, str(made_by).partition(":")[0]])
+            if _is_callers(part, code):  # it may name others, as in `gym.make(id)`
+                inner = _named(sources.strings(_hash(part, _script_folder(code))[1]), code)
+                parts += [other for other in inner if all(other.key != known.key for known in parts)]
+                new += [part] * (part.key not in code.hashes)
+        _store_script(new, code, own)
+        code.live = [part for part in parts if part.key in code.unstored]
         if not code.sealed:
             own["env"] += code.add_data(json.dumps([spec["env"], spec["meta"]["eval"], spec.get("study")]).encode())
-            _add_data(code, own)
-        _fingerprint(code, own)
+        _fingerprint(code, own, new_data=not code.sealed)
     code.sealed = True
     return code
 
@@ -77,24 +88,25 @@ def agent_parts(spec: dict[str, Any]) -> set[tuple[Any, str]]:
     return {("net", block["type"]) if key.endswith("net") else (key, block["name"]) for key, block in blocks.items()}
 
 
-def _named(words: set[str], code: Snapshot) -> Iterator[Part]:
+def _named(words: Collection[str], code: Snapshot) -> Iterator[Part]:
     """The agent's parts come first, so that a policy can be rebuilt where its env cannot."""
     known = {word.strip().lower() for word in words}
     for kind in sorted(registry.KINDS, key=_ENV_KINDS.__contains__):
         if any(key[0] == kind for key in (*registry.callers, *code.classes)):
             added = registry.components(kind).items() - registry.shipped(kind).items()
-            yield from ((kind, name, cls) for name, cls in sorted(added) if name.lower() in known)
+            yield from (Part(kind, name, cls) for name, cls in sorted(added) if name.lower() in known)
     for module, _, name in (word.rpartition(":") for word in sorted(words)):
         if module == "__main__" and hasattr(code.module(module), name):
-            yield "main", name, getattr(code.module(module), name)
+            yield Part("main", name, getattr(code.module(module), name))
         elif found := gym.registry.get(name):
             home, _, short = str(found.entry_point).partition(":")
             made_by = getattr(code.module(home), short, None) if home == "__main__" else None
-            yield "id", name, dataclasses.replace(found, entry_point=made_by or found.entry_point)
+            yield Part("id", name, dataclasses.replace(found, entry_point=made_by or found.entry_point))
 
 
-def _is_callers(kind: str, name: str, thing: Any, code: Snapshot) -> bool:
+def _is_callers(part: Part, code: Snapshot) -> bool:
     """Whether the spec's imports alone would not bring it back."""
+    kind, name, thing = part
     if kind != "id":
         return (kind, name) not in code.classes and not (kind == "main" and SCRIPT in code.done)
     gymnasiums = f'"{name}"'.encode() in (sources.read(gym.envs.__file__) or b"")
@@ -112,16 +124,15 @@ def _store_script(parts: list[Part], code: Snapshot, own: dict[str, list[str]]) 
                 code.origins[SCRIPT] = str(folder / SCRIPT)
                 stored.append(part)
             except Exception as error:
-                code.unstored.append(part)
+                code.unstored.append(part.key)
                 log.log(
-                    logging.DEBUG if part[0] == "tracker" else logging.WARNING,
+                    logging.DEBUG if part.kind == "tracker" else logging.WARNING,
                     "%s cannot be stored with the run: %s. It trains, but to resume the run or use its policy in a "
                     "new process, define it there first. To store it, move it to a file that meta.imports names.",
-                    *(part[1], error if isinstance(error, Unstorable) else describe(error)),
+                    *(part.name, error if isinstance(error, Unstorable) else describe(error)),
                 )
-            hashed, text = _hash(part, folder)
-        code.parts.append([*part[:2], hashed, any(one is part for one in stored)])
-        own[_role(part[0])] += [*code.reach(sources.modules_named(text, [], folder)), *code.add_data(text, [folder])]
+            code.hashes[part.key], text = _hash(part, folder)
+        own[_role(part.kind)] += [*code.reach(sources.modules_named(text, [], folder)), *code.add_data(text, [folder])]
     if stored and not earlier:
         code.reach([module_name(SCRIPT)])
         with code:
@@ -154,13 +165,13 @@ def _role(kind: str) -> str:
 
 def _hash(part: Part, folder: Path) -> tuple[str, bytes]:
     """Of what only the caller has of it, which is "" if it lies whole in a file. Also returns its own script."""
-    entry = getattr(part[2], "entry_point", None)
+    entry = getattr(part.thing, "entry_point", None)
     if isinstance(entry, str) and not entry.startswith("gymnasium.") and not sources.home_of(entry.split(":")[0], None):
         return "", b""  # an installed package's id
     with contextlib.suppress(Exception):
         (script := Script(folder, to_compare=True)).add(*part)
         return digest(bytes(script)) if script.defines else "", bytes(script)
-    made_by = entry or part[2]
+    made_by = entry or part.thing
     members = [x for cls in getattr(made_by, "__mro__", ())[:1] for x in vars(cls).values()] or [made_by]
     texts = []
     for function in filter(inspect.isfunction, members):
@@ -171,21 +182,19 @@ def _hash(part: Part, folder: Path) -> tuple[str, bytes]:
     return digest(repr(texts).encode()), b""
 
 
-def _add_data(code: Snapshot, own: dict[str, list[str]]) -> None:
-    for key in (key for key in code.code if key != SCRIPT):
+def _fingerprint(code: Snapshot, own: dict[str, list[str]], new_data: bool) -> None:
+    """Adds the files in `own` to the agent's and the env's. A file that neither reaches counts as the agent's."""
+    for role, keys in own.items():
+        keys += [key for key in code.fingerprints.get(role, ()) if key in code.files]
+    for key in (key for key in code.code if new_data and key != SCRIPT):
         data = list(code.add_data(code.files[key], [Path(code.origins[key]).parent, code.root_of(key)]))
         for keys in own.values():
             keys += data * (key in keys)
-
-
-def _fingerprint(code: Snapshot, own: dict[str, list[str]]) -> None:
-    """A file that neither the agent nor the env reaches counts as the agent's."""
-    for role, keys in own.items():
-        keys += [key for key in code.fingerprints.get(role, ()) if key in code.files]
     own["agent"] += [key for key in code.files if key not in own["env"]]
     code.fingerprints = {role: {k: digest(code.files[k]) for k in keys if k != SCRIPT} for role, keys in own.items()}
-    for kind, name, hashed, _ in code.parts:
-        in_a_file = kind == "id" and any(name.encode() in x for key, x in code.files.items() if key != SCRIPT)
+    for key, hashed in code.hashes.items():
+        kind, _, name = key.partition(":")
+        in_a_file = kind == "id" and any(name.encode() in x for file, x in code.files.items() if file != SCRIPT)
         if hashed and kind != "tracker" and not in_a_file:
             code.fingerprints[_role(kind)][name] = hashed
 
@@ -207,46 +216,40 @@ def keep_code(run: Path, code: Snapshot, record: dict[str, Any]) -> None:
 
 def resumed_code(run: Path, edited: bool) -> Snapshot:
     """The code that a run began with. With `edited`, each file that is still there is taken as it is now."""
-    code = stored_code(run)
-    redefined = changed_parts(code)
-    if not edited:
-        for role in code.fingerprints.values():
-            for name in (name for name in role if name in code.origins):
-                if name not in code.files or digest(code.files[name]) != role[name]:
-                    raise SpecError(
-                        f"{run / 'imports' / name}: is not as the run stored it. Restore it, or resume with "
-                        "--edited-code (edited_code=True in Python)."
-                    )
-        require_same_unstored(code)
-        if names := [*code.changed(), *redefined]:
-            text = (
-                "%s changed since this run began, and it goes on with its own copy. To take the edits, resume with %s."
-            )
-            log.warning(text, ", ".join(names), "--edited-code (edited_code=True in Python)")
+    code, flag = stored_code(run), "--edited-code (edited_code=True in Python)"
+    redefined = _redefined(code, code.hashes)
+    if edited:
+        for key, origin in list(code.origins.items()):
+            code.add(key, Path(origin))
+        if redefined:
+            code.files.pop(SCRIPT, None)
+            code.hashes, code.unstored = {}, []
+        earlier = {role: [key for key in code.fingerprints.get(role, ()) if key in code.files] for role in _ROLES}
+        _fingerprint(code, {role: code.reach(map(module_name, keys)) for role, keys in earlier.items()}, new_data=True)
         return code
-    for key, origin in list(code.origins.items()):
-        code.add(key, Path(origin))
-    if redefined:
-        code.files.pop(SCRIPT, None)
-        code.parts = []
-    own = {role: [key for key in code.fingerprints.get(role, ()) if key in code.files] for role in ("agent", "env")}
-    own = {role: keys + code.reach(map(module_name, keys)) for role, keys in own.items()}
-    _add_data(code, own)
-    _fingerprint(code, own)
+    for name, hashed in (entry for role in code.fingerprints.values() for entry in role.items()):
+        if name in code.origins and (name not in code.files or digest(code.files[name]) != hashed):
+            raise SpecError(
+                f"{run / 'imports' / name}: is not as the run stored it. Restore it, or resume with {flag}."
+            )
+    require_same_unstored(code)
+    if names := [*code.changed(), *redefined]:
+        text = "%s changed since this run began, and it goes on with its own copy. To take the edits, resume with %s."
+        log.warning(text, ", ".join(names), flag)
     return code
 
 
-def changed_parts(code: Snapshot) -> list[str]:
-    """Those that the caller now defines otherwise than the run had them."""
+def _redefined(code: Snapshot, keys: Collection[str]) -> list[str]:
+    """The names of those of these parts that the caller now defines otherwise than the run had them."""
     with Snapshot() as bare:
-        words = {f"__main__:{name}" if kind == "main" else name for kind, name, *_ in code.parts}
-        now = {part[:2]: _hash(part, _script_folder(code))[0] for part in _named(words, bare)}
-    return [name for kind, name, hashed, _ in code.parts if now.get((kind, name), hashed) != hashed]
+        words = [f"__main__:{name}" if kind == "main" else name for kind, name in (key.split(":", 1) for key in keys)]
+        now = (part for part in _named(words, bare) if part.key in keys)
+        return [part.name for part in now if _hash(part, _script_folder(code))[0] != code.hashes[part.key]]
 
 
 def require_same_unstored(code: Snapshot) -> None:
-    unstored = dataclasses.replace(code, parts=[part for part in code.parts if not part[3] and part[0] != "tracker"])
-    for name in changed_parts(unstored) if unstored.parts else ():
+    needed = [key for key in code.unstored if not key.startswith("tracker:")]
+    for name in _redefined(code, needed) if needed else ():
         raise SpecError(
             f"{name} could not be stored with this run, and is not defined as it was then. Define it as it was."
         )
@@ -261,11 +264,8 @@ def stored_code(run: Path) -> Snapshot:
         homes = {PureWindowsPath(entry).name: entry.parent for entry in imports}
         keys = [path.relative_to(folder).as_posix() for path in folder.glob("**/*.py")]
         usual = imports[0].parent if imports else Path.cwd()
-
-        def home(key: str) -> Path:
-            return homes.get(key) or sources.home_of(module_name(key), usual) or usual
-
-        kept = {"origins": {key: str(home(key) / key) for key in keys if not key.startswith("earlier-")}}
+        places = {key: homes.get(key) or sources.home_of(module_name(key), usual) or usual for key in keys}
+        kept = {"origins": {key: str(places[key] / key) for key in keys if not key.startswith("earlier-")}}
     files = {key: content for key in kept["origins"] if (content := sources.read(folder / key)) is not None}
     return Snapshot(files, **{key: kept[key] for key in RECORDED if key in kept}, sealed=True)
 
