@@ -68,9 +68,10 @@ def load_policy(
     path: AnyPath, trial: int | None = None, session: int | None = None, which: Literal["best", "last"] = "best"
 ) -> "Policy":
     """A saved policy, from a run folder or a policy file. None picks the best trial, and its best session."""
-    from lab.policy.choosing import open_policy
+    from lab.policy.choosing import find_policy, read_policy
+    from lab.policy.policy import Policy
 
-    return open_policy(Path(path), trial, session, which)
+    return Policy(read_policy(find_policy(Path(path), trial, session, which)))
 
 
 def _opened(path: Path) -> "Run":

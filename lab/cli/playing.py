@@ -5,8 +5,9 @@ import logging
 import math
 import sys
 from argparse import Namespace
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import redirect_stdout, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +15,15 @@ from pydash import get, has
 from rich.console import Console
 from rich.progress import track
 
-from lab.cli.targets import data_dir, is_run, run_folder
+from lab.cli.targets import data_dir, is_run, run_folder, runs_named
 from lab.core.errors import SpecError
 from lab.core.extras import require_extra
 from lab.core.processes import torch_threads
 from lab.core.secrecy import masked
 from lab.env.make import has_display
-from lab.policy import export
-from lab.policy.choosing import find_policy, find_trial, read_policy, run_of, runs_with_policies, sound_sessions
-from lab.policy.episodes import PlayedEpisode, score, with_overrides
+from lab.policy.choosing import find_policy, find_trial, read_policy, run_of, sound_sessions
+from lab.policy.episodes import PlayedEpisode, Watch, play, with_overrides
+from lab.policy.export import export_policy
 from lab.policy.playback import Playback
 from lab.policy.recording import DatasetRecorder
 from lab.policy.saved import SavedPolicy
@@ -34,90 +35,70 @@ from lab.spec.plain import walk
 from lab.spec.read import parse_assignments
 from lab.spec.slm.upgrade import unlisted
 from lab.store.files import write_atomic
-from lab.store.records import FORMAT_VERSION, write_json
+from lab.store.records import FORMAT_VERSION, read_record, write_json
 from lab.train.console import logging_to_stderr
 
 log = logging.getLogger("lab")
 EVAL_EPISODES = 30
+FORMATS = {"enjoy": ("gif", "mp4"), "eval": ("json",), "record": ("minari", "npz"), "export": ("pt2", "onnx")}
+EXTRAS = {"mp4": ("video", "av"), "minari": ("minari", "minari", "h5py"), "onnx": ("onnx", "onnxscript")}
+Say = Callable[..., None]
+"""Prints to the real stdout."""
 
 
-def enjoy_mode(targets: list[str], arguments: Namespace) -> bool:
-    form, count = _format(arguments, "enjoy", ("gif", "mp4")), arguments.episodes or 1
-    if form == "mp4":
-        require_extra("video", "av", needed_by="--format mp4")
-    episodes: list[PlayedEpisode] = []
-    stdout = sys.stdout
+def _use_policies(targets: list[str], arguments: Namespace) -> bool:
+    """Whatever an env prints, stdout keeps to results. Batches are so small that more threads would only wait."""
+    mode, say = arguments.words[-1], partial(print, file=sys.stdout, flush=True)
+    if (form := arguments.format or FORMATS[mode][0]) not in FORMATS[mode]:
+        raise SpecError(f"--format: {mode} writes {' or '.join(FORMATS[mode])}, not {form}.")
+    if form in EXTRAS:
+        needed_by = "record, without --format npz," if form == "minari" else f"--format {form}"
+        require_extra(*EXTRAS[form], needed_by=needed_by)
+    count, means = arguments.episodes or (1 if mode == "enjoy" else EVAL_EPISODES), []
+    with torch_threads(1), logging_to_stderr(), redirect_stdout(sys.stderr):
+        for saved, stem in list(_choose_policies(targets, mode, arguments)):
+            if mode == "export":
+                _export(saved, stem, form, say)
+            elif mode == "enjoy":
+                _enjoy(saved, stem, form, count, has_display() and not arguments.format, say)
+            elif mode == "record":
+                episodes = _played(saved, count, recorder := DatasetRecorder(saved))
+                path = stem if form == "minari" else Path(f"{stem}.npz")
+                recorder.write_minari(path, episodes) if form == "minari" else recorder.write_npz(path)
+                _conclude(saved, episodes, stem, path, say)
+            else:
+                episodes = _played(saved, count)
+                say(f"session {saved.session}: " * (arguments.session == "all"), end="")
+                means.append(_conclude(saved, episodes, stem, None, say))
+    if arguments.session == "all":
+        for name in means[0]:
+            say(_mean_of(name, [own[name] for own in means if name in own], "session"))
+        say(stem.parent)
+    return True
 
+
+enjoy_mode = eval_mode = record_mode = export_mode = _use_policies
+
+
+def _enjoy(saved: SavedPolicy, stem: Path, form: str, count: int, in_window: bool, say: Say) -> None:
     def tell(episode: PlayedEpisode) -> None:
         episodes.append(episode)
-        print(f"episode {episode.number}: return {episode.score:.6g}, length {episode.length}", file=stdout, flush=True)
+        say(f"episode {episode.number}: return {episode.score:.6g}, length {episode.length}")
 
-    with _playing():
-        ((saved, stem),) = _choose_policies(targets, "enjoy", arguments)
-        playback = Playback(saved)
-        watched = has_display() and not arguments.format and playback.in_window(count, tell)
-        video = None if watched else playback.into_file(stem, form, count, tell)
-        for note in playback.notes:
-            log.warning("%s", note)
-    _conclude(saved, episodes, stem, video)
-    return True
+    playback, episodes = Playback(saved, count, tell), list[PlayedEpisode]()
+    video = None if in_window and playback.in_window() else playback.into_file(stem, form)
+    for note in playback.notes:
+        log.warning("%s", note)
+    _conclude(saved, episodes, stem, video, say)
 
 
-def eval_mode(targets: list[str], arguments: Namespace) -> bool:
-    count, means = arguments.episodes or EVAL_EPISODES, []
-    with _playing():
-        policies = list(_choose_policies(targets, "eval", arguments))
-    for saved, stem in policies:
-        with _playing():
-            episodes = sorted(_with_progress(score(saved, count), count), key=lambda episode: episode.number)
-        if arguments.session == "all":
-            print(f"session {saved.session}: ", end="")
-        means.append(_conclude(saved, episodes, stem))
-    for name in means[0] if arguments.session == "all" else ():
-        print(_mean_of(name, [own[name] for own in means if name in own], "session"))
-    if arguments.session == "all":
-        print(stem.parent)
-    return True
-
-
-def record_mode(targets: list[str], arguments: Namespace) -> bool:
-    form, count = _format(arguments, "record", ("minari", "npz")), arguments.episodes or EVAL_EPISODES
-    if form == "minari":
-        require_extra("minari", "minari", "h5py", needed_by="record, without --format npz,")
-    with _playing():
-        ((saved, stem),) = _choose_policies(targets, "record", arguments)
-        recorder = DatasetRecorder(saved)
-        episodes = list(_with_progress(recorder.play(count), count))
-        path = stem if form == "minari" else Path(f"{stem}.npz")
-        recorder.write_minari(path) if form == "minari" else recorder.write_npz(path)
-    _conclude(saved, episodes, stem, path)
-    return True
-
-
-def export_mode(targets: list[str], arguments: Namespace) -> bool:
-    form = _format(arguments, "export", export.FORMATS)
-    with _playing():
-        ((saved, stem),) = _choose_policies(targets, "export", arguments)
-        program, description = export.export_policy(saved, form)
+def _export(saved: SavedPolicy, stem: Path, form: str, say: Say) -> None:
+    program, description = export_policy(saved, form)
     write_json(Path(f"{stem}.json"), description)
     write_atomic(path := Path(f"{stem}.{form}"), program)
     for side in ("inputs", "outputs"):
-        print(f"{side}: {', '.join(entry['name'] for entry in description[side])}")
-    print(path)
-    return True
-
-
-@contextmanager
-def _playing() -> Iterator[None]:
-    """Whatever an env prints, stdout keeps to results. Batches are so small that more threads would only wait."""
-    with torch_threads(1), logging_to_stderr(), redirect_stdout(sys.stderr):
-        yield
-
-
-def _format(arguments: Namespace, mode: str, choices: Sequence[str]) -> str:
-    if arguments.format not in (None, *choices):
-        raise SpecError(f"--format: {mode} writes {' or '.join(choices)}, not {arguments.format}.")
-    return arguments.format or choices[0]
+        say(f"{side}: {', '.join(entry['name'] for entry in description[side])}")
+    say(path)
 
 
 def _choose_policies(targets: list[str], mode: str, arguments: Namespace) -> Iterator[tuple[SavedPolicy, Path]]:
@@ -169,19 +150,25 @@ def _newest_run(targets: list[str], given: dict[str, Any], data: Path) -> tuple[
         path += next((key for key in (".name", ".type") if has(ours, path + key)), "")  # "PPO" stands for a block
         return bool(get(spec, path) == get(ours, path))
 
-    runs = [run for run in runs_with_policies(data, set(wanted)) if all(fits(run[1], path) for path in paths)]
+    named, runs = runs_named(data, wanted), {}
+    for run in sorted(named, key=lambda run: named[run] == "dev"):
+        with suppress(SpecError, LookupError):
+            spec = read_record(run / "spec.json")
+            if any(run.glob("t*/s*/*.pt")) and all(fits(spec, path) for path in paths):
+                runs[run] = spec
     if not runs:
         values = "".join(f" with {key}={value}" for key, value in variables.items())
         raise SpecError(
             f"{data}: has no run of {next(iter(wanted))!r}{values} with a saved policy. "
             "Train it first, or give the --data-dir that it was trained with, or the run's folder."
         )
-    return max(runs, key=lambda run: all(get(run[1], path) == x for path, x in overrides.items()))[0], overrides
+    return max(runs, key=lambda run: all(get(runs[run], path) == x for path, x in overrides.items())), overrides
 
 
-def _with_progress(episodes: Iterable[PlayedEpisode], count: int) -> Iterable[PlayedEpisode]:
-    console = Console(stderr=True)
-    return track(episodes, "Playing", count, console=console, transient=True, disable=not console.is_terminal)
+def _played(saved: SavedPolicy, count: int, watch: Watch | None = None) -> list[PlayedEpisode]:
+    console, episodes = Console(stderr=True), play(saved, count, watch)
+    tracked = track(episodes, "Playing", count, console=console, transient=True, disable=not console.is_terminal)
+    return sorted(tracked, key=lambda episode: episode.number)
 
 
 def _mean_of(name: str, values: Sequence[float], noun: str) -> str:
@@ -191,24 +178,20 @@ def _mean_of(name: str, values: Sequence[float], noun: str) -> str:
 
 
 def _conclude(
-    saved: SavedPolicy, episodes: list[PlayedEpisode], stem: Path, made: Path | None = None
+    saved: SavedPolicy, episodes: list[PlayedEpisode], stem: Path, made: Path | None, say: Say
 ) -> dict[str, float]:
     """Prints the means, which it returns, and writes the episodes."""
     columns = by_column({"return": episode.score} | episode.info for episode in episodes)
-    mean, low, high = mean_interval(columns.get("return", []))
+    interval = zip(("mean", "low", "high"), mean_interval(columns.get("return", [])), strict=True)
     for name, values in columns.items():
-        print(_mean_of(name, values, "episode"))
-    with logging_to_stderr():
-        if cut := [episode.length for episode in episodes if episode.cut]:
-            text = "%d episode(s) had not ended after %d steps (meta.eval.max_t), and were cut."
-            log.warning(text, len(cut), cut[0])
+        say(_mean_of(name, values, "episode"))
+    if cut := [episode.length for episode in episodes if episode.cut]:
+        log.warning("%d episode(s) had not ended after %d steps (meta.eval.max_t), and were cut.", len(cut), cut[0])
     record = {
         "format_version": FORMAT_VERSION,
         "session": saved.session,
         "frame": saved.frame,
-        "mean": _finite(mean),
-        "low": _finite(low),
-        "high": _finite(high),
+        **{name: value if math.isfinite(value) else None for name, value in interval},
         "episodes": [
             {"seed": episode.seed, "return": episode.score, "length": episode.length, "cut": episode.cut} | episode.info
             for episode in episodes
@@ -216,9 +199,5 @@ def _conclude(
         "env": masked(saved.spec["env"]),
     }
     write_json(path := Path(f"{stem}.json"), record)
-    print(made or path)
+    say(made or path)
     return {name: sum(values) / len(values) for name, values in columns.items()}
-
-
-def _finite(value: float) -> float | None:
-    return value if math.isfinite(value) else None

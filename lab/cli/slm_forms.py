@@ -1,16 +1,14 @@
 """SLM Lab's command forms: `enjoy@X`, `eval@X`, `train@X`, and job files."""
 
-import contextlib
 import os
 import re
 from argparse import Namespace
 from pathlib import Path
 
-from lab.cli.targets import data_dir, is_run, spec_target
+from lab.cli.targets import data_dir, is_run, runs_named, spec_target
 from lab.core.errors import SpecError, blaming
 from lab.spec.load import load_spec, load_specs
 from lab.spec.read import parse_assignments, read_file
-from lab.store.run_folder import read_run_record
 from lab.train.checks import check
 
 _MODES = {"enjoy": "enjoy", "eval": "eval", "train": "resume"}
@@ -59,14 +57,9 @@ def _find_run(saved: str, targets: list[str], arguments: Namespace) -> tuple[Pat
 
 
 def _newest(name: str, data: Path) -> Path:
-    runs = []
-    for record in data.glob("*/run.json"):
-        with contextlib.suppress(SpecError):
-            if (run := read_run_record(record.parent)).get("name") == name:
-                runs.append((str(run.get("created")), record.parent))
-    if not runs:
-        raise SpecError(f"{data}: holds no run of {name!r}. Train it first, or choose another --data-dir.")
-    return max(runs)[1]
+    for run in runs_named(data, [name]):
+        return run
+    raise SpecError(f"{data}: holds no run of {name!r}. Train it first, or choose another --data-dir.")
 
 
 def _checked_jobs(file: str, arguments: Namespace) -> list[list[str]]:

@@ -1,10 +1,14 @@
 """Reads the words before the mode."""
 
+import contextlib
 import os
 from argparse import Namespace
+from collections.abc import Collection
+from datetime import datetime
 from pathlib import Path
 
 from lab.core.errors import SpecError
+from lab.store.records import read_record
 
 
 def data_dir(arguments: Namespace) -> Path:
@@ -28,6 +32,16 @@ def run_folder(target: str, arguments: Namespace) -> Path:
     path = Path(target).expanduser()
     places = (path, data_dir(arguments) / path)
     return next((place for place in places if is_run(place) or (is_run(place.parent) and place.is_dir())), path)
+
+
+def runs_named(data: Path, names: Collection[str]) -> dict[Path, str]:
+    """The runs of the specs with these names, newest first, each with its mode."""
+    found = []
+    for path in data.glob("*/run.json"):
+        with contextlib.suppress(SpecError, LookupError, TypeError, ValueError):  # not every folder need be sound
+            if (record := read_record(path))["name"] in names:
+                found.append((datetime.fromisoformat(record["created"]), path.parent, record["mode"]))
+    return {run: mode for _, run, mode in sorted(found, reverse=True)}
 
 
 def is_run(path: Path) -> bool:

@@ -1,28 +1,20 @@
 """Finds and reads the policy files of a run."""
 
-import contextlib
 import math
 import warnings
 from dataclasses import replace
-from datetime import datetime
 from pathlib import Path
-from typing import Any
 
 from pydash import get
 
 from lab.core.errors import SpecError, SpecWarning
 from lab.core.secrecy import unmasked
-from lab.policy.policy import Policy
 from lab.policy.saved import SavedPolicy
 from lab.store.files import numbered_folders
 from lab.store.policy_files import no_policy, read_policy_file
 from lab.store.records import read_record
 from lab.store.run_folder import read_run_record
 from lab.store.user_code import of_policy
-
-
-def open_policy(path: Path, trial: int | None = None, session: int | None = None, which: str = "best") -> Policy:
-    return Policy(read_policy(find_policy(path, trial, session, which)))
 
 
 def find_policy(path: Path, trial: int | None = None, session: int | None = None, which: str = "best") -> Path:
@@ -99,17 +91,6 @@ def run_of(file: Path) -> Path | None:
     """The run folder that a policy file lies in, if it does."""
     run = file.absolute().parent.parent.parent
     return run if (run / "run.json").is_file() else None
-
-
-def runs_with_policies(data_dir: Path, names: set[str]) -> list[tuple[Path, dict[str, Any]]]:
-    """The runs of the specs with these names, each with its spec. The newest is first, but dev runs come last."""
-    found = []
-    for run in (path.parent for path in data_dir.glob("*/run.json")):
-        with contextlib.suppress(SpecError, LookupError, TypeError, ValueError):  # not every folder need be sound
-            if (record := read_record(run / "run.json"))["name"] in names and any(run.glob("t*/s*/*.pt")):
-                age = record["mode"] != "dev", datetime.fromisoformat(record["created"])
-                found.append((age, run, read_record(run / "spec.json")))
-    return [(run, spec) for _, run, spec in sorted(found, reverse=True)]
 
 
 def _best_trial(run: Path) -> int:

@@ -4,7 +4,7 @@ import contextlib
 import copy
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import torch
@@ -40,6 +40,20 @@ class PlayedEpisode:
     cut: bool = False
     """Whether it was ended here, and not by the env."""
     info: dict[str, float] = field(default_factory=dict)
+
+
+class Moment(NamedTuple):
+    """A new state of an env, and the step that led there. The first of an episode has no action."""
+
+    env: Env
+    observation: Any
+    info: dict[str, Any]
+    action: Any = None
+    reward: float = 0.0
+    terminated: bool = False
+
+
+Watch = Callable[[Moment], None]
 
 
 def with_overrides(saved: SavedPolicy, overrides: Mapping[str, Any]) -> SavedPolicy:
@@ -81,17 +95,19 @@ def open_env(saved: SavedPolicy, render_mode: str | None = None) -> Env:
     return env
 
 
-def score(saved: SavedPolicy, count: int) -> Iterator[PlayedEpisode]:
-    """`count` episodes, several at a time, in the order that they end."""
-    with contextlib.ExitStack() as stack:
-        width = min(count, saved.spec["meta"]["eval"]["num_envs"])
-        yield from play(saved, [stack.enter_context(open_env(saved)) for _ in range(width)], count)
-
-
 def play(
-    saved: SavedPolicy, envs: list[Env], count: int, watch: Callable[[], None] = lambda: None
+    saved: SavedPolicy, count: int, watch: Watch | None = None, make: Callable[[SavedPolicy], Env] = open_env
 ) -> Iterator[PlayedEpisode]:
-    """Greedy episodes, each from a seed of its own that training never used. `watch` is called at every new state."""
+    """Greedy episodes, each from a seed of its own that training never used, in the order that they end.
+
+    Several are played at a time, unless they are watched.
+    """
+    width = 1 if watch else min(count, saved.spec["meta"]["eval"]["num_envs"])
+    with contextlib.ExitStack() as stack:
+        yield from _play_in(saved, [stack.enter_context(make(saved)) for _ in range(width)], count, watch)
+
+
+def _play_in(saved: SavedPolicy, envs: list[Env], count: int, watch: Watch | None) -> Iterator[PlayedEpisode]:
     agent = saved.build_agent(maskable=False)
     seed = agent.spec.session_seed(saved.session)  # sessions that shared their episodes would seem to agree
     if not all(values.isfinite().all() for net in saved.weights["nets"][0] for values in net.values()):
@@ -120,7 +136,7 @@ def play(
 class _Rounds(gym.Wrapper[Any, Any, Any, Any]):
     """Plays the episodes with these numbers, each from its own seed."""
 
-    def __init__(self, env: Env, seed: int, numbers: range, watch: Callable[[], None]) -> None:
+    def __init__(self, env: Env, seed: int, numbers: range, watch: Watch | None) -> None:
         super().__init__(env)
         self.waiting = (PlayedEpisode(number, env_seed(seed, Purpose.EVALUATION_ENV, number)) for number in numbers)
         self.watch, self.playing = watch, PlayedEpisode(numbers[0], 0)
@@ -130,12 +146,15 @@ class _Rounds(gym.Wrapper[Any, Any, Any, Any]):
         if episode := next(self.waiting, None):  # else nobody will act on it, and the first state will do again
             self.playing = episode
             self.first = self.env.reset(seed=episode.seed)
-            self.watch()
+            if self.watch:
+                self.watch(Moment(self.env, *self.first))
         return self.first
 
     def step(self, action: Any) -> Any:
         self.playing.length += 1
+        taken = self.watch and copy.deepcopy(action)  # the env may change it
         observation, reward, terminated, truncated, info = boundary.step(self.env, action)
         self.playing.cut = not (terminated or truncated)
-        self.watch()
+        if self.watch:
+            self.watch(Moment(self.env, observation, info, taken, reward, terminated))
         return observation, reward, terminated, truncated, info

@@ -9,21 +9,17 @@ from typing import Any
 import torch
 
 from lab.core.errors import RunError, SpecError, describe
-from lab.core.extras import require_extra
 from lab.core.secrecy import masked
 from lab.policy.saved import SavedPolicy
 from lab.policy.standalone import Standalone
 from lab.store.records import FORMAT_VERSION
 
-FORMATS = ("pt2", "onnx")
 EXAMPLE_BATCH = 2
 """torch takes an axis of size 1 to be fixed."""
 
 
 def export_policy(saved: SavedPolicy, form: str) -> tuple[bytes, dict[str, Any]]:
     """The greedy policy for any batch size as the content of a file, and a description of how to call it."""
-    if form == "onnx":
-        require_extra("onnx", "onnxscript", needed_by="--format onnx")
     policy = Standalone(saved)
     if not policy.algorithm.has_greedy:
         name = saved.spec["agent"]["algorithm"]["name"]

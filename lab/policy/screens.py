@@ -1,19 +1,17 @@
-"""Where rendered frames go: a window, a video or a transcript. None of them keeps more than one frame."""
+"""Where rendered frames go: a window, a video or a transcript. None of them keeps more than one frame.
+
+Each has `show` and `close`. But for the transcript, they take RGB pictures that are all of one size.
+"""
 
 import os
 from fractions import Fraction
-from typing import IO, Any, Protocol
+from typing import IO
 
 import numpy as np
 from PIL import GifImagePlugin, Image, ImageChops
 
 WINDOW_SIDE = 480
 """Smaller pictures are enlarged by a whole factor towards this."""
-
-
-class Screen(Protocol):
-    def show(self, frame: Any) -> None: ...
-    def close(self) -> None: ...
 
 
 class WindowClosed(BaseException):
@@ -29,17 +27,16 @@ class ScreenWindow:
         pygame.display.init()
         if (driver := pygame.display.get_driver()) in ("dummy", "offscreen"):
             raise RuntimeError(f"only the {driver} video driver works")
-        self.pygame, self.title, self.fps, self.clock = pygame, title, fps, pygame.time.Clock()
-        self.surface: Any = None
+        pygame.display.set_caption(title)
+        self.pygame, self.fps, self.clock = pygame, fps, pygame.time.Clock()
 
-    def show(self, frame: Any) -> None:
-        pygame, image = self.pygame, _picture(frame)
-        if self.surface is None:
-            zoom = max(1, WINDOW_SIDE // max(image.size))
-            self.surface = pygame.display.set_mode((image.width * zoom, image.height * zoom))
-            pygame.display.set_caption(self.title)
+    def show(self, image: Image.Image) -> None:
+        pygame, zoom = self.pygame, max(1, WINDOW_SIDE // max(image.size))
+        size = image.width * zoom, image.height * zoom
+        if not (surface := pygame.display.get_surface()) or surface.get_size() != size:
+            surface = pygame.display.set_mode(size)
         picture = pygame.image.frombytes(image.tobytes(), image.size, "RGB")
-        self.surface.blit(pygame.transform.scale(picture, self.surface.get_size()), (0, 0))
+        surface.blit(pygame.transform.scale(picture, size), (0, 0))
         pygame.display.flip()
         for event in pygame.event.get():
             if event.type == pygame.QUIT or (event.type == pygame.KEYDOWN and event.key == pygame.K_ESCAPE):
@@ -57,8 +54,7 @@ class Gif:
         self.file, self.fps, self.count = file, fps, 0
         self.previous: Image.Image | None = None
 
-    def show(self, frame: Any) -> None:
-        image = _picture(frame, self.previous.size if self.previous else None)
+    def show(self, image: Image.Image) -> None:
         changed = ImageChops.difference(image, self.previous).getbbox() if self.previous else (0, 0, *image.size)
         box = changed or (0, 0, 1, 1)
         patch = image.crop(box).quantize(method=Image.Quantize.FASTOCTREE)
@@ -82,19 +78,17 @@ class Mp4:
         self.av, self.container = av, av.open(file, "w", format="mp4")
         self.stream = self.container.add_stream("libx264", Fraction(fps).limit_denominator(1000), {"preset": "faster"})
         self.stream.pix_fmt = "yuv420p"
-        self.size: tuple[int, int] | None = None
+        self.begun = False
 
-    def show(self, frame: Any) -> None:
-        pixels = np.asarray(image := _picture(frame, self.size))
-        pixels = np.pad(pixels, ((0, image.height % 2), (0, image.width % 2), (0, 0)), "edge")  # H.264 needs even sides
-        if self.size is None:
-            self.size = image.size
-            self.stream.height, self.stream.width = pixels.shape[:2]
+    def show(self, image: Image.Image) -> None:
+        pixels = np.pad(image, ((0, image.height % 2), (0, image.width % 2), (0, 0)), "edge")  # H.264 needs even sides
+        if not self.begun:
+            self.begun, (self.stream.height, self.stream.width) = True, pixels.shape[:2]
         self.container.mux(self.stream.encode(self.av.VideoFrame.from_ndarray(pixels, "rgb24")))
 
     def close(self) -> None:
         with self.container:
-            if self.size:
+            if self.begun:
                 self.container.mux(self.stream.encode())
 
 
@@ -102,8 +96,7 @@ class Transcript:
     def __init__(self, file: IO[bytes], fps: float) -> None:
         self.file = file
 
-    def show(self, frame: Any) -> None:
-        text = frame if isinstance(frame, str) else frame.getvalue()
+    def show(self, text: str) -> None:
         self.file.write((text.rstrip("\n") + "\n\n").encode())
 
     def close(self) -> None:
@@ -111,11 +104,3 @@ class Transcript:
 
 
 FILE_SCREENS: dict[str, type[Gif | Mp4 | Transcript]] = {"gif": Gif, "mp4": Mp4, "txt": Transcript}
-
-
-def _picture(frame: Any, size: tuple[int, int] | None = None) -> Image.Image:
-    if not isinstance(frame, np.ndarray):
-        raise TypeError(f"render() gave {type(frame).__name__} in place of an array")
-    pixels = frame[..., 0] if frame.shape[2:] == (1,) else frame
-    image = Image.fromarray(pixels.astype(np.uint8)).convert("RGB")
-    return image.resize(size) if size and size != image.size else image

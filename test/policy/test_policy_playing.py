@@ -58,10 +58,10 @@ def test_a_gif_keeps_no_frames_in_memory():
     noise = np.random.default_rng(0).integers(0, 256, (2, 64, 64, 3), np.uint8)
     with Path(os.devnull).open("wb") as file:
         gif = Gif(file, 30)
-        gif.show(noise[1])
+        gif.show(Image.fromarray(noise[1]))
         tracemalloc.start()
         for index in range(300):
-            gif.show(noise[index % 2])
+            gif.show(Image.fromarray(noise[index % 2]))
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
     assert peak < 300 * 64 * 64 / 2
