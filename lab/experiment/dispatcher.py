@@ -17,6 +17,7 @@ import cloudpickle
 from pydash import group_by, pick
 
 from lab.core.errors import RunError
+from lab.core.snapshot import current
 from lab.experiment.job import Segment
 from lab.experiment.progress import Board, FreshReport, displaying
 from lab.experiment.remote_job import RemoteJob
@@ -71,13 +72,11 @@ class Dispatcher:
         spec: Spec,
         folder: RunFolder,
         ray: RayProcess,
-        code: object,
         placement: Placement,
         interrupt: threading.Event,
         callback: Callback | None,
     ) -> None:
-        """`code` is the user's. It goes to Ray once, for all the jobs."""
-        ray.send("code", cloudpickle.dumps(code))
+        ray.send("code", cloudpickle.dumps(current()))  # the user's code goes to Ray once, for all the jobs
         self.folder, self.ray, self.placement = folder, ray, placement
         self.interrupt, self.callback = interrupt, callback
         self.budget, self.deadline = spec.meta.search_time_budget or math.inf, math.inf

@@ -12,7 +12,6 @@ from typing import Any
 from lab.algorithm.base import AlgorithmOptions
 from lab.core.errors import Interrupted, RunError, SpecError, blaming, describe
 from lab.core.secrecy import expanded
-from lab.core.snapshot import current
 from lab.experiment.pack import Pack
 from lab.experiment.progress import FreshReport, showing_progress
 from lab.experiment.trial import Trial, deliver, next_segment
@@ -121,7 +120,7 @@ def _demos_entry(specs: Sequence[Spec], earlier: Mapping[str, Any] | None = None
 
 def _prepare_here(spec: Spec, mode: str, earlier: RunFolder | None, callback: Callback | None) -> Fill:
     planned = read_record(earlier.path / "t0" / "trial.json") if earlier else {}
-    pack = Pack({0: spec}, diagnose=mode == "dev", earlier=earlier.path if earlier else None, planned=planned)
+    pack = Pack({0: spec}, diagnose=mode == "dev", earlier=earlier and earlier.path, planned=planned)
 
     def fill(folder: RunFolder, interrupt: threading.Event) -> str:
         plan, sessions = pack.plan, f"{spec.meta.max_session} session(s) of {spec.session_frames:,} frames"
@@ -187,7 +186,7 @@ def _prepare(
 
     def fill(folder: RunFolder, interrupt: threading.Event) -> str:
         with closing(ray or RayProcess(None)) as process:
-            dispatcher = Dispatcher(spec, folder, process, current(), placement, interrupt, callback)
+            dispatcher = Dispatcher(spec, folder, process, placement, interrupt, callback)
             if cells:
                 return Study(spec, cells, dispatcher).run()
             return Search(spec, space, dispatcher).run() if space else dispatcher.train_spread(spec)

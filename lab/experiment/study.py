@@ -47,9 +47,9 @@ def check_cells(cells: Sequence[Cell], check: Callable[[Spec], Spaces]) -> dict[
 
 
 class Study:
-    def __init__(self, spec: Spec, cells: Sequence[Cell], ray: Dispatcher) -> None:
-        self.spec, self.cells, self.ray, self.path = spec, cells, ray, ray.folder.path
-        self.options, record = study_options(spec), ray.folder.record
+    def __init__(self, spec: Spec, cells: Sequence[Cell], dispatcher: Dispatcher) -> None:
+        self.spec, self.cells, self.dispatcher, self.path = spec, cells, dispatcher, dispatcher.folder.path
+        self.options, record = study_options(spec), dispatcher.folder.record
         known = {(entry["variant"], entry["env"]): entry for entry in record.get("cells", [])}
         taken = [number for entry in known.values() for number in (entry["trial"], *entry["tuning"])]
         free = itertools.count(max(taken, default=-1) + 1)
@@ -60,11 +60,11 @@ class Study:
             known[cell.variant, cell.env] = labels | {"trial": number, "tuning": tuning}
         self.entries = [known[cell.variant, cell.env] for cell in cells]
         self.tuning_sessions = record.get("tuning_sessions") or self.options.tuning_sessions or spec.meta.max_session
-        ray.folder.note(cells=self.entries, tuning_sessions=self.tuning_sessions)
+        dispatcher.folder.note(cells=self.entries, tuning_sessions=self.tuning_sessions)
 
     def run(self) -> str:
-        self.ray.run(self._routine())
-        if self.ray.interrupt.is_set():
+        self.dispatcher.run(self._routine())
+        if self.dispatcher.interrupt.is_set():
             return "interrupted"
         for entry in self.entries:
             discard_checkpoints([TrialResult(self.path, k) for k in entry["tuning"]], self.spec.meta.search_keep)
@@ -80,7 +80,7 @@ class Study:
             if not all(is_settled(TrialResult(self.path, k).record) for k in entry["tuning"])
         ]
         in_all = sum(len(entry["tuning"]) for _, entry in untuned)
-        yield self.ray.spawn(self._tune(cell, entry, in_all) for cell, entry in untuned)
+        yield self.dispatcher.spawn(self._tune(cell, entry, in_all) for cell, entry in untuned)
         specs, labels = {}, {}
         for cell, entry in zip(self.cells, self.entries, strict=True):
             number, own = entry["trial"], pydash.pick(entry, "variant", "env")
@@ -89,12 +89,12 @@ class Study:
             if not cell.space:
                 specs[number], labels[number] = cell.spec, own
             elif (chosen := record.get("retrain_of")) is None and (chosen := self._choice(entry)) is None:
-                self.ray.refuse(number, f"every trial that tuned {cell.variant} on {cell.env} failed", own)
+                self.dispatcher.refuse(number, f"every trial that tuned {cell.variant} on {cell.env} failed", own)
             else:
                 tuned = pydash.pick(TrialResult(self.path, chosen).record, "searched", "schedule")
                 specs[number] = cell.space.applied(cell.spec, recipe(tuned))
                 labels[number] = own | tuned | {"retrain_of": chosen}
-        yield from self.ray.train(specs, labels)
+        yield from self.dispatcher.train(specs, labels)
 
     def _tune(self, cell: Cell, entry: dict[str, Any], in_all: int) -> Routine:
         """On seeds that no cell is scored on, and that are the same for all."""
@@ -102,7 +102,7 @@ class Study:
         seed = derive_seed(self.spec.meta.seed, FRESH_SEEDS)
         spec = cell.spec.adjusted({"meta.seed": seed, "meta.max_session": self.tuning_sessions})
         labels = pydash.pick(entry, "variant", "env") | {"tuning": True}
-        return Sweep(spec, cell.space, self.ray, entry["tuning"], labels, in_all).run()
+        return Sweep(spec, cell.space, self.dispatcher, entry["tuning"], labels, in_all).run()
 
     def _choice(self, entry: dict[str, Any]) -> int | None:
         """The trial whose values the cell is scored with. An env that is added later changes no earlier choice."""

@@ -193,13 +193,10 @@ def form_packs(
 
 
 def _slots(nodes: list[Node], cpu: float, gpu: float) -> int:
-    return sum(
-        min(_fitting(node.cpus, cpu), _on_gpus(node.gpus, gpu)) if gpu else _fitting(node.cpus, cpu) for node in nodes
-    )
+    def on_gpus(gpus: float) -> int:
+        return int(gpus) * _fitting(1, gpu) if gpu < 1 else _fitting(gpus, gpu)  # a share never spans two GPUs
 
-
-def _on_gpus(gpus: float, share: float) -> int:
-    return int(gpus) * _fitting(1, share) if share < 1 else _fitting(gpus, share)  # a share never spans two GPUs
+    return sum(min(_fitting(node.cpus, cpu), on_gpus(node.gpus)) if gpu else _fitting(node.cpus, cpu) for node in nodes)
 
 
 def _fitting(amount: float, each: float) -> int:
