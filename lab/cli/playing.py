@@ -3,6 +3,7 @@
 import itertools
 import logging
 import math
+import os
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
@@ -106,8 +107,9 @@ def _choose_policies(targets: list[str], mode: str, arguments: Namespace) -> Ite
     if len(targets) not in (1, 2):
         raise SpecError(f"{mode} takes a run folder or a spec: RUN_DIR {mode}, or SPEC_FILE [SPEC_NAME] {mode}")
     overrides = parse_assignments(arguments.set or [])
-    source = _saved_target(targets, arguments)
-    if source is None:
+    source = run_folder(targets[0], arguments)
+    looks_like_a_folder = source.parent != Path() and not source.suffix and not os.path.isfile(source)  # noqa: PTH113
+    if len(targets) > 1 or not (is_run(source) or source.suffix == ".pt" or looks_like_a_folder):  # it is a spec
         source, overrides = _newest_run(targets, overrides, data_dir(arguments))
     if overrides and mode == "export":
         raise SpecError(f"--set {next(iter(overrides))}: cannot apply to an export. Remove it.")
@@ -123,15 +125,6 @@ def _choose_policies(targets: list[str], mode: str, arguments: Namespace) -> Ite
         taken = {path.stem for path in folder.glob("*")}
         names = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(2)))
         yield with_overrides(saved, overrides), folder / next(name for name in names if name not in taken)
-
-
-def _saved_target(targets: list[str], arguments: Namespace) -> Path | None:
-    """The run folder or policy file that the words name, or None if they name a spec."""
-    if len(targets) > 1:
-        return None
-    if is_run(path := run_folder(targets[0], arguments)):
-        return path
-    return path if path.suffix == ".pt" or (path.parent != Path() and not path.suffix and not path.is_file()) else None
 
 
 def _newest_run(targets: list[str], given: dict[str, Any], data: Path) -> tuple[Path, dict[str, Any]]:

@@ -72,13 +72,13 @@ class CodeFiles:
     def add_entry(self, entry: str) -> str:
         """Returns the name to import an entry of `meta.imports` by. A file whose name is taken is put apart."""
         key, path = PureWindowsPath(entry).name, Path(entry)  # a run may come from either kind of system
+        known = key in self.files and (self.sealed or entry in (SCRIPT, self.origins[key]))
         if entry.endswith(".py") and apart(path) in self.files:
             key = apart(path)
-        elif entry.endswith(".py") and not (
-            key in self.files and (self.sealed or entry in (SCRIPT, self.origins[key]))
-        ):
+        elif entry.endswith(".py") and not known:
             installed = path.stem in sys.modules and sources.home_of(path.stem, path.parent) is None
-            if not self.add(key := apart(path) if key in self.files or installed or "." in path.stem else key, path):
+            key = apart(path) if key in self.files or installed or "." in path.stem else key
+            if not self.add(key, path):
                 raise SpecError(f"meta.imports: there is no file {entry}. Paths are relative to the spec file.")
         self.homes |= {module_name(key): path.parent} if path.is_absolute() else {}
         self.reach([module_name(key).partition(":")[0]])
@@ -213,13 +213,11 @@ def _is_edited(module: ModuleType, source: bytes) -> bool:
     """Since it was imported, as far as its functions, its bytecode file or an earlier run can tell."""
     if _first_seen.get(module, (None,))[0] is not module.__spec__:  # which is new at a reload
         _first_seen[module] = module.__spec__, source
+    if _first_seen[module][1] != source or not sources.nodes(source):
+        return True
     file, cached = str(module.__file__), sources.read(importlib.util.cache_from_source(str(module.__file__)))
-    dated = cached and not any(cached[4:8]) and not sys.dont_write_bytecode and int.from_bytes(cached[8:12], "little")
-    if (
-        _first_seen[module][1] != source
-        or not sources.nodes(source)
-        or (dated and dated != int(Path(file).stat().st_mtime))
-    ):
+    has_date = cached and not any(cached[4:8]) and not sys.dont_write_bytecode  # bytes 4 to 8 are flags (PEP 552)
+    if cached and has_date and int.from_bytes(cached[8:12], "little") not in (0, int(Path(file).stat().st_mtime)):
         return True
     members = [x for own in vars(module).values() for x in (vars(own).values() if type(own) is type else [own])]
     codes = {x.__code__ for x in members if inspect.isfunction(x) and x.__code__.co_filename == file}

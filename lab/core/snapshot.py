@@ -2,6 +2,8 @@
 
 Within `with snapshot:`, its modules, classes and env ids go by their plain names. Outside, the process has none of
 them, so two projects' `config.py` never meet. Code that was loaded from a snapshot always imports from that one.
+
+`load_spec` makes a snapshot that follows the disk. A run seals it, and from then on edits no longer reach it.
 """
 
 import builtins
