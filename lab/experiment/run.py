@@ -120,7 +120,7 @@ def _demos_entry(specs: Sequence[Spec], earlier: Mapping[str, Any] | None = None
 
 def _prepare_here(spec: Spec, mode: str, earlier: RunFolder | None, callback: Callback | None) -> Fill:
     planned = read_record(earlier.path / "t0" / "trial.json") if earlier else {}
-    pack = Pack({0: spec}, diagnose=mode == "dev", earlier=earlier and earlier.path, planned=planned)
+    pack = Pack({0: spec}, diagnose=mode == "dev", earlier=earlier.path if earlier else None, planned=planned)
 
     def fill(folder: RunFolder, interrupt: threading.Event) -> str:
         plan, sessions = pack.plan, f"{spec.meta.max_session} session(s) of {spec.session_frames:,} frames"

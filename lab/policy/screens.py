@@ -81,7 +81,8 @@ class Mp4:
         self.begun = False
 
     def show(self, image: Image.Image) -> None:
-        pixels = np.pad(image, ((0, image.height % 2), (0, image.width % 2), (0, 0)), "edge")  # H.264 needs even sides
+        to_even = (0, image.height % 2), (0, image.width % 2), (0, 0)  # as H.264 needs
+        pixels = np.pad(np.asarray(image), to_even, "edge")
         if not self.begun:
             self.begun, (self.stream.height, self.stream.width) = True, pixels.shape[:2]
         self.container.mux(self.stream.encode(self.av.VideoFrame.from_ndarray(pixels, "rgb24")))

@@ -51,7 +51,8 @@ def take_snapshot(spec: dict[str, Any], code: Snapshot | None = None) -> Snapsho
     words = sorted({json.loads(word) for word in re.findall(r'"(?:[^"\\]|\\.)*"', text)})
     with code or of_disk(imports) as code:
         run_imports(imports)
-        for kind, name in [*agent_parts(spec), *(("tracker", block["name"]) for block in spec["meta"]["trackers"])]:
+        trackers: set[tuple[Any, str]] = {("tracker", block["name"]) for block in spec["meta"]["trackers"]}
+        for kind, name in agent_parts(spec) | trackers:
             if name not in registry.components(kind):
                 raise SpecError(
                     f"meta.imports: only another spec's imports register the {kind} {name!r}. Add its file."
