@@ -33,7 +33,7 @@ _ROLES = ("agent", "env")
 _ENV_KINDS = ("env", "array_env", "wrapper", "id", "main")
 
 
-class Part(NamedTuple):
+class SpecPart(NamedTuple):
     """A registered class, an env id (of kind "id") or a name of `__main__` (of kind "main")."""
 
     kind: str
@@ -89,23 +89,23 @@ def agent_parts(spec: dict[str, Any]) -> set[tuple[Any, str]]:
     return {("net", block["type"]) if key.endswith("net") else (key, block["name"]) for key, block in blocks.items()}
 
 
-def _named(words: Collection[str], code: Snapshot) -> Iterator[Part]:
+def _named(words: Collection[str], code: Snapshot) -> Iterator[SpecPart]:
     """The agent's parts come first, so that a policy can be rebuilt where its env cannot."""
     known = {word.strip().lower() for word in words}
     for kind in sorted(registry.KINDS, key=_ENV_KINDS.__contains__):
         if any(key[0] == kind for key in (*registry.callers, *code.classes)):
             added = registry.components(kind).items() - registry.shipped(kind).items()
-            yield from (Part(kind, name, cls) for name, cls in sorted(added) if name.lower() in known)
+            yield from (SpecPart(kind, name, cls) for name, cls in sorted(added) if name.lower() in known)
     for module, _, name in (word.rpartition(":") for word in sorted(words)):
         if module == "__main__" and hasattr(code.module(module), name):
-            yield Part("main", name, getattr(code.module(module), name))
+            yield SpecPart("main", name, getattr(code.module(module), name))
         elif found := gym.registry.get(name):
             home, _, short = str(found.entry_point).partition(":")
             made_by = getattr(code.module(home), short, None) if home == "__main__" else None
-            yield Part("id", name, dataclasses.replace(found, entry_point=made_by or found.entry_point))
+            yield SpecPart("id", name, dataclasses.replace(found, entry_point=made_by or found.entry_point))
 
 
-def _is_callers(part: Part, code: Snapshot) -> bool:
+def _is_callers(part: SpecPart, code: Snapshot) -> bool:
     """Whether the spec's imports alone would not bring it back."""
     kind, name, thing = part
     if kind != "id":
@@ -114,10 +114,10 @@ def _is_callers(part: Part, code: Snapshot) -> bool:
     return not (name in code.env_ids or gymnasiums or str(thing.entry_point).startswith("ale_py"))
 
 
-def _store_script(parts: list[Part], code: Snapshot, own: dict[str, list[str]]) -> None:
+def _store_script(parts: list[SpecPart], code: Snapshot, own: dict[str, list[str]]) -> None:
     """A part that cannot be stored still trains, and reaches other processes as a pickle."""
     folder, earlier = _script_folder(code), code.files.get(SCRIPT, b"")
-    stored: list[Part] = []
+    stored: list[SpecPart] = []
     for part in parts:
         with Snapshot():  # as the caller sees things
             try:
@@ -142,7 +142,7 @@ def _store_script(parts: list[Part], code: Snapshot, own: dict[str, list[str]]) 
             code.run([SCRIPT])
 
 
-def _script(parts: list[Part], code: Snapshot) -> bytes:
+def _script(parts: list[SpecPart], code: Snapshot) -> bytes:
     """Raises unless it rebuilds them."""
     script = Script(folder := _script_folder(code))
     for part in parts:
@@ -164,7 +164,7 @@ def _role(kind: str) -> str:
     return "env" if kind in _ENV_KINDS else "agent"
 
 
-def _hash(part: Part, folder: Path) -> tuple[str, bytes]:
+def _hash(part: SpecPart, folder: Path) -> tuple[str, bytes]:
     """Of what only the caller has of it, which is "" if it lies whole in a file. Also returns its own script."""
     entry = getattr(part.thing, "entry_point", None)
     if isinstance(entry, str) and not entry.startswith("gymnasium.") and not sources.home_of(entry.split(":")[0], None):
