@@ -15,15 +15,17 @@ from lab.algorithm.setup import Setup, discount_of
 from lab.algorithm.updater import Updater
 from lab.compile.compiler import Compiler
 from lab.core.errors import RunError, SpecError
+from lab.core.links import Links, places
 from lab.core.row_values import RowNumber, RowsDiffer
+from lab.core.rows import without_rows
 from lab.core.secrecy import expanded
-from lab.core.state import State, Stateful, copied, fill, state_of
+from lab.core.state import State, Stateful, capture, copied, restore, state_of
 from lab.env.make import make_env
 from lab.memory.base import Memory, Transition
-from lab.memory.replay import Replay
 from lab.memory.rewards import RewardShaper
 from lab.net.actor import Actor
 from lab.net.factory import NetFactory, is_dueling
+from lab.net.model import Model
 from lab.net.observer import Observer
 from lab.net.stepper import Stepper, TorchStepper
 from lab.ops.streams import Purpose, Streams, derive_seed, to_device
@@ -78,13 +80,15 @@ class Agent(Stateful):
         self.algorithm: Algorithm = _form(spec, spaces)(spec.algorithm.options, setup)
         for part in (self.algorithm, *self.memories):
             part.note_settings()
+        self.links = Links(self.algorithm)
         self.notes_behaviour = self.algorithm.reads_behaviour and bool(spec.meta.distributed or spec.meta.overlap)
         self.columns: Columns = {}
         """The algorithm's own, of the step that it has just chosen."""
         self._require_fitting_nets()
-        if isinstance(memory := self.algorithm.memory, Replay) and memory.length:
-            self.observer.replayed_steps = (memory.options.burn_in, memory.options.bptt_steps)
+        self.observer.replayed_steps = self.algorithm.memory.replayed_steps if self.algorithm.memory else None
         self.actor = self.new_actor(shape[1])
+        if len(seeds) > 1 and spec.memory and spec.memory.cls.kind == "episodes":
+            setup.without_rows.update(without_rows(self.algorithm, Agent(self.spec, spaces, seeds[:1]).algorithm))
 
     def new_actor(self, envs: int) -> Actor:
         return Actor(self.algorithm.actor, self.algorithm.setup.sessions, envs, self.device)
@@ -113,7 +117,7 @@ class Agent(Stateful):
 
     def _with_columns(self, outputs: Tensor, action: Tensor) -> dict[str, Tensor]:
         columns = self.algorithm.step_columns(outputs, action)
-        for name in columns.keys() & {"frame", "final", "absent", "outputs", *Transition._fields}:
+        for name in columns.keys() & {"outputs", *Transition._fields, *(self.algorithm.memory or Memory).own_columns}:
             raise ValueError(f"step_columns returned {name!r}, which is a column of the lab's own. Use another name.")
         return columns | {"action": action} | ({"outputs": outputs} if self.notes_behaviour else {})
 
@@ -180,19 +184,25 @@ class Agent(Stateful):
             for row, means in zip(sessions, self.updater.metrics.take(sessions), strict=True)
         ]
 
+    def state_dict(self) -> State:
+        return super().state_dict() | {"links": capture(self.links.changes())}
+
     def load_state_dict(self, state: State) -> None:
-        super().load_state_dict(state)
+        with self.links.restoring(restore(None, state.get("links", {}))):
+            super().load_state_dict({name: value for name, value in state.items() if name != "links"})
         self.algorithm.advance(0)
 
     def learned(self) -> State:
         """The algorithm's own attributes, which `act` and `greedy` may read. They are not copies."""
         held = self.algorithm.saved_attributes()
-        others = {"frame", "opt_steps", "random", "episode_state"}
-        others |= {name for name, value in held.items() if isinstance(value, Memory)}
-        return state_of(self.algorithm, {name: value for name, value in held.items() if name not in others})
+        others = {"frame", "random", "episode_state", *(name for name, x in held.items() if isinstance(x, Memory))}
+        optimizers = [id(x) for _, x, _ in places(self.algorithm, others) if isinstance(x, torch.optim.Optimizer)]
+        own = state_of(self.algorithm, {name: x for name, x in held.items() if name not in others}, optimizers)
+        return {"algorithm": own, "links": capture(self.links.changes(others))}
 
     def take_learned(self, state: State) -> None:
-        fill(self.algorithm, state)
+        with self.links.restoring(restore(None, state.get("links", {}))):
+            self.algorithm.load_state_dict(state.get("algorithm", {}) | {"frame": self.algorithm.frame})
 
     def weights(self, row: int) -> dict[str, Any]:
         """One session's nets as plain state dicts (a list, for twins), and its normaliser. All are copies."""
@@ -206,7 +216,7 @@ class Agent(Stateful):
         observer = self.observer
         normalizer = {name: getattr(observer, name)[row].flatten().to(CPU, copy=True) for name in ("mean", "std")}
         count = int(observer.moments.count[row]) if observer.moments else 0
-        modules = [[model.attributes(net.stack.built) for model in net.models(row)] for net in self.nets.built]
+        modules = [[_besides(model, net.stack.usual) for model in net.models(row)] for net in self.nets.built]
         return {"nets": nets, "modules": copied(modules), "normalizer": normalizer | {"count": count}}
 
     def load_weights(self, row: int, weights: dict[str, Any]) -> None:
@@ -214,7 +224,9 @@ class Agent(Stateful):
         for net, *saved in zip(self.nets.built, weights["nets"], weights["modules"], strict=True):
             for model, state, attributes in zip(net.models(row), *saved, strict=True):
                 model.load_state_dict(state)
-                model.load_attributes(attributes)
+                model.load_attributes(attributes and attributes["attributes"], net.stack.usual)
+                for name, values in attributes["buffers"].items() if attributes else ():
+                    model.get_buffer(name).copy_(values)
             for target in net.targets:
                 target.follow(net, 1.0)
             if net.stepper:  # Lookahead would pull back towards the weights that were replaced
@@ -233,7 +245,8 @@ class Agent(Stateful):
         if any(net.state_size for net in built) and not self.algorithm.carries_state:
             raise SpecError(
                 f"agent.net.seq_len: {spec.algorithm.name} cannot carry recurrent state through an episode. "
-                "Set seq_len to read a window of observations, or use PPO, A2C, or the lab's own replay."
+                "Set seq_len to read a window of observations, or use PPO, A2C, or a memory that replays sequences, "
+                "as Replay does. For that, a net of your own sets recurrent = True."
             )
         heads = [head for net in built for head in net.models(0)[0].heads.values()]
         if spec.net and is_dueling(spec.net) and not any(head.dueling for head in heads):
@@ -241,6 +254,15 @@ class Agent(Stateful):
                 f"agent.net.type: a dueling head needs Q values of discrete actions, and this {spec.algorithm.name} "
                 f"has none to split. Use {spec.net.name.removeprefix('Dueling')}."
             )
+
+
+def _besides(model: Model, usual: State) -> State:
+    """What its `state_dict` leaves out."""
+    known = model.state_dict()
+    return {
+        "attributes": model.attributes(usual),
+        "buffers": {k: x for k, x in model.named_buffers() if k not in known},
+    }
 
 
 def _form(spec: Spec, spaces: Spaces) -> type[Algorithm]:

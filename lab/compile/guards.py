@@ -4,10 +4,12 @@ import io
 import random
 import sys
 import sysconfig
+import threading
 import zlib
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from enum import Enum
 from operator import getitem, is_
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -17,13 +19,15 @@ import torch
 from torch import Tensor, nn
 
 from lab.core.errors import Untraceable
-from lab.core.state import SCALARS, SETTINGS, attributes, capture, generator_state, is_closed, is_generator
+from lab.core.objects import SCALARS, SETTINGS, attributes, generator_state, is_closed, is_generator
+from lab.core.state import capture
 
 _FOUNDATIONS = frozenset(("torch", "numpy", "pydantic", "typing_extensions", *sys.stdlib_module_names))
 _INSTALLED = tuple(sysconfig.get_path(kind) for kind in ("purelib", "platlib"))
 _EFFECTS = ("print", "open", "write", "breakpoint")
 MODULE_PLUMBING = frozenset((*vars(nn.Module()), "_flat_weights", "_flat_weight_refs", "_recipe"))
-_ABSENT = object()
+_ABSENT, _ONE_AT_A_TIME = object(), threading.RLock()
+_BUILTINS: dict[str, Any] = {"getattr": getattr, "vars": vars}
 
 
 class Read(NamedTuple):
@@ -59,16 +63,22 @@ class Watch:
         self.first_held: dict[int, tuple[Any, set[Any]]] = {}
         """Each object that was reached, and the names that it had then."""
         self.before: dict[tuple[int, Any], Any] = {}
-        self.effect = ""
+        self.effect, self.busy, self.reads_all = "", False, False
+        self.builtins: list[dict[str, Any]] = []
+        self.lent: set[int] = set()
+        """The modules of nets, whose mode is set for each call."""
 
     @contextmanager
     def running(self) -> Iterator[None]:
         earlier, generators = sys.getprofile(), _global_generators()
-        sys.setprofile(self._note)
-        try:
-            yield
-        finally:
-            sys.setprofile(earlier)
+        with _ONE_AT_A_TIME:
+            sys.setprofile(self._note)
+            try:
+                yield
+            finally:
+                sys.setprofile(earlier)
+                for names in self.builtins:
+                    names.update(_BUILTINS)
         if _global_generators() != generators:
             self.effect = "it draws from a global random generator"
 
@@ -82,12 +92,40 @@ class Watch:
         if self.effect:
             raise Untraceable(self.effect)
 
+    def _getattr(self, thing: Any, name: str, *default: Any) -> Any:
+        """It stands in for `getattr`, since a name that is built as the code runs is in none of its constants."""
+        self._note_names(thing, [name])
+        return _BUILTINS["getattr"](thing, name, *default)
+
+    def _vars(self, *things: Any) -> Any:
+        held = _BUILTINS["vars"](*things) if things else sys._getframe(1).f_locals
+        self._note_names(things and things[0], () if things and isinstance(things[0], nn.Module) else held)
+        return held
+
+    def _note_names(self, thing: Any, names: Iterable[str]) -> None:
+        if id(thing) in self.first_held and not self.busy and not self.names.issuperset(names):
+            self.names.update(names)
+            self._note_values()
+
+    def _note_values(self) -> None:
+        """Before the code that names them can change them."""
+        self.busy = True
+        for place, read in self.reads().items():
+            if place not in self.before and place[1] in self.first_held.setdefault(place[0], (None, {place[1]}))[1]:
+                self.before[place] = _summary(read.value)
+        self.busy = False
+
     def _note(self, frame: FrameType, event: str, called: object) -> None:
         code, package = frame.f_code, _package(frame)
+        if self.busy or frame.f_globals is globals():
+            return
         if event == "c_call" and package not in _FOUNDATIONS and getattr(called, "__name__", "") in _EFFECTS:
             self.effect = f"it calls {called.__name__}"  # type: ignore[attr-defined]
         if event != "call":
             return
+        if not _BUILTINS.keys().isdisjoint(code.co_names) and frame.f_builtins.get("vars") is _BUILTINS["vars"]:
+            self.builtins.append(frame.f_builtins)
+            frame.f_builtins.update(getattr=self._getattr, vars=self._vars)
         if package == "logging" and frame.f_back and _package(frame.f_back) not in _FOUNDATIONS:
             self.effect = "it logs"
         owner = frame.f_locals.get("self") if code.co_varnames[:1] == ("self",) else None
@@ -97,13 +135,13 @@ class Watch:
             return
         if new_root:
             self.roots[id(owner)] = type(owner).__name__, owner
+            self.lent |= {id(owner)} - self.first_held.keys()
         self.codes.add(code)
         self.names.update(code.co_names, code.co_freevars, (text for text in code.co_consts if type(text) is str))
         if package not in _FOUNDATIONS and (watched or not code.co_filename.startswith(_INSTALLED)):
             self.globals |= {(id(frame.f_globals), name): frame.f_globals for name in code.co_names}
-        for place, read in self.reads().items():  # before this code can change them
-            if place not in self.before and place[1] in self.first_held.setdefault(place[0], (None, {place[1]}))[1]:
-                self.before[place] = _summary(read.value)
+        self.reads_all |= "__dict__" in code.co_names and package not in _FOUNDATIONS
+        self._note_values()
 
     def reads(self) -> dict[tuple[int, Any], Read]:
         """As things stand, by their holder's id and their key."""
@@ -118,19 +156,31 @@ class Watch:
             if type(thing) in SCALARS or id(thing) in self.holders or (held := _insides(thing)) is None:
                 return
             contained = isinstance(thing, dict | list | tuple | deque)
+            if isinstance(thing, nn.Module) and id(thing) not in self.lent:
+                held["training"] = thing.training
             own = getattr(thing, "__dict__", {})
             space = thing if contained else own if held.keys() <= own.keys() else Attributes(thing)
             if isinstance(thing, FunctionType):  # its cells never change, but what they hold may
                 for name in held.keys() & self.names:
                     visit(held[name], name)
+                if thing.__code__ in self.codes:
+                    for part in filter(None, (thing.__defaults__, thing.__kwdefaults__, vars(thing))):
+                        visit(part, thing.__name__)
                 return
             self.holders[id(thing)] = space
             self.first_held.setdefault(id(thing), (thing, set(held)))
             for key, value in held.items():
                 if key == "cell_contents":
                     read(thing, label, space, key, value)
-                elif contained or key in self.names or key in ("__self__", "func", "args", "keywords"):
+                elif (
+                    contained
+                    or key in self.names
+                    or (self.reads_all and not isinstance(thing, type | ModuleType))
+                    or key in ("__self__", "func", "args", "keywords")
+                ):
                     read(thing, f"{label}[{key!r}]" if contained else f"{label}.{key}", space, key, value)
+            if contained and own and not is_closed(thing):
+                visit(own, label)
             for cls in () if contained else type(thing).__mro__[:-1]:
                 visit(cls, cls.__name__)
 
@@ -165,7 +215,9 @@ def _insides(thing: Any) -> dict[Any, Any] | None:
 
 
 def _is_opaque(value: Any) -> bool:
-    return isinstance(value, Iterator | io.IOBase) and not is_closed(value) and not attributes(value)
+    known = isinstance(value, (Tensor, dict, list, tuple, set, deque, Enum, *SETTINGS)) or is_generator(value)
+    hidden = not known and attributes(value) is None and hasattr(value, "__dict__")
+    return hidden or (isinstance(value, Iterator | io.IOBase) and not is_closed(value) and not attributes(value))
 
 
 def _is_whole_and_mutable(value: Any) -> bool:
@@ -197,7 +249,7 @@ class Guards:
 
     def __init__(self, watch: Watch) -> None:
         self.watch, reads = watch, watch.reads()
-        self.summaries = {read.label: _summary(read.value) for read in reads.values()}
+        self.summaries = [(read.label, _summary(read.value)) for read in reads.values()]
         self.kept = reads  # so that no other object takes the id of one of these
         self._prepare(reads)
 
@@ -215,6 +267,8 @@ class Guards:
         self.sized = [
             space for space in self.watch.holders.values() if isinstance(space, dict | list | deque | Attributes)
         ]
+        self.tensors = [value for value in self.values if isinstance(value, Tensor)]
+        self.addresses = list(map(Tensor.data_ptr, self.tensors))
         self.sizes = list(map(len, self.sized))
         self.whole = [
             (read.value, _summary(read.value)) for read in reads.values() if _is_whole_and_mutable(read.value)
@@ -226,15 +280,21 @@ class Guards:
             if (
                 list(map(len, self.sized)) == self.sizes
                 and all(map(is_, map(getitem, self.spaces, self.keys), self.values))
+                and list(map(Tensor.data_ptr, self.tensors)) == self.addresses
                 and not (self.whole and any(_summary(value) != summary for value, summary in self.whole))
             ):
                 return None
         except LookupError:
             pass
         reads = self.watch.reads()
-        now = {read.label: _summary(read.value) for read in reads.values()}
-        for label in self.summaries | now:
-            if self.summaries.get(label) != now.get(label):
+        now = [(read.label, _summary(read.value)) for read in reads.values()]
+        for label, _ in (*now, *self.summaries) if now != self.summaries else ():
+            if _of(label, now) != _of(label, self.summaries):
                 return label
         self._prepare(reads)
         return None
+
+
+def _of(label: str, summaries: list[tuple[str, Any]]) -> list[Any]:
+    """Two modules of one class give the same labels."""
+    return [summary for other, summary in summaries if other == label]

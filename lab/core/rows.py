@@ -3,7 +3,7 @@
 Tensors and arrays lead with the session axis, as may a list. Numbers and text are common to all rows.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -11,22 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lab.core.objects import SCALARS, SETTINGS, attributes, declared, has_state_dict, is_closed, saved_attributes
 from lab.core.row_values import RowsDiffer
-from lab.core.state import (
-    CLASS,
-    SCALARS,
-    SETTINGS,
-    Stateful,
-    attributes,
-    capture,
-    copied,
-    declared,
-    equal,
-    has_state_dict,
-    is_closed,
-    restore,
-    saved_attributes,
-)
+from lab.core.state import CLASS, Stateful, capture, copied, equal, restore, tensors_in
 
 
 class Part(NamedTuple):
@@ -59,12 +46,20 @@ def regrouped(parts: Sequence[Part], fresh: Part, strict: bool = True, path: str
         guide = fresh.at(key) if known else fresh._replace(state=None)
         return regrouped([part.at(key) for part in parts], guide, strict, f"{path}.{key}")
 
+    if type(first) is float and strict and ".algorithm." in path and not equal(first, like):
+        raise RowsDiffer(f"{path[1:]} is one number for all sessions, and changes")
     if not isinstance(first, dict | list | tuple | Tensor) or (isinstance(first, Tensor) and not first.ndim):
         return first
-    sized = isinstance(like, list) or (isinstance(like, Tensor) and like.ndim)
+    if (
+        isinstance(first, dict)
+        and isinstance(like, dict)
+        and [*first, *like] == [*range(sessions), *range(fresh.sessions)]
+    ):
+        return dict(enumerate(entry for part in parts for entry in list(part.state.values())[part.rows]))
+    sized = isinstance(like, list | tuple) or (isinstance(like, Tensor) and like.ndim)
     in_proportion = sized and len(first) * fresh.sessions == len(like) * sessions > 0
-    if isinstance(first, list) and in_proportion:
-        return [entry for part in parts for entry in part.taken]
+    if isinstance(first, list | tuple) and in_proportion:
+        return type(first)(entry for part in parts for entry in part.taken)
     if isinstance(first, Tensor):
         if in_proportion or (len(first) == sessions and not (sized and like.shape == first.shape)):
             return torch.cat([part.taken for part in parts])
@@ -109,16 +104,31 @@ def row_attributes(owner: Any, sessions: int, seen: set[int]) -> Iterator[tuple[
         yield from [part] if isinstance(part, tuple) else row_attributes(part, sessions, seen)
 
 
+def without_rows(root: Stateful, single: Stateful) -> set[tuple[type, str]]:
+    """The class and name of each tensor that has the same shape in `single`, which is its like with one session."""
+
+    def shapes(side: Stateful) -> set[tuple[type, str, str]]:
+        held = [(owner, name, getattr(owner, name)) for owner, name in row_attributes(side, 1, set())]
+        found = [(owner, name, tensors_in(capture(value))) for owner, name, value in held if _has_rows(value, 1)]
+        return {(type(owner), name, repr([x.shape for x in tensors])) for owner, name, tensors in found}
+
+    return {entry[:2] for entry in shapes(root) & shapes(single)}
+
+
+def _places(root: Stateful, sessions: int, common: Container[tuple[type, str]]) -> list[tuple[object, str]]:
+    return [(owner, name) for owner, name in row_attributes(root, sessions, set()) if (type(owner), name) not in common]
+
+
 @contextmanager
-def narrowed(root: Stateful, rows: slice, sessions: int) -> Iterator[None]:
+def narrowed(root: Stateful, rows: slice, sessions: int, common: Container[tuple[type, str]]) -> Iterator[None]:
     """Inside, `root` has only these sessions. Its attributes are views, so what changes there changes in the whole."""
-    wholes = {(id(owner), name): (owner, getattr(owner, name)) for owner, name in row_attributes(root, sessions, set())}
+    wholes = {(id(owner), name): (owner, getattr(owner, name)) for owner, name in _places(root, sessions, common)}
     parts = {place: _view(whole, rows, sessions) for place, (_, whole) in wholes.items()}
     for place, (owner, _) in wholes.items():
         object.__setattr__(owner, place[1], parts[place])
     try:
         yield
-        for owner, name in row_attributes(root, 1, set()):
+        for owner, name in _places(root, 1, common):
             part, now = parts.get((id(owner), name)), getattr(owner, name)
             if now is not part and (len(now) == 1 if part is None else not _filled(part, now)):
                 raise ValueError(
@@ -131,14 +141,14 @@ def narrowed(root: Stateful, rows: slice, sessions: int) -> Iterator[None]:
 
 
 @contextmanager
-def others_put_back(root: Stateful, rows: slice, sessions: int) -> Iterator[None]:
+def others_put_back(root: Stateful, rows: slice, sessions: int, common: Container[tuple[type, str]]) -> Iterator[None]:
     """Inside, `root` has all its sessions. Afterwards, all but these are as they were."""
 
     def others() -> list[list[Any]]:
         spans = [span for span in (slice(0, rows.start), slice(rows.stop, sessions)) if span.start < span.stop]
         return [[_view(getattr(*place), span, sessions) for span in spans] for place in places]
 
-    places = list(row_attributes(root, sessions, set()))
+    places = _places(root, sessions, common)
     kept = copied(capture(others()))
     yield
     restore(others(), kept)

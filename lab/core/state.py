@@ -1,62 +1,58 @@
 """Captures and restores everything that changes during training, as values that `torch.load` reads safely."""
 
+import copy
 import datetime
-import io
-import logging
-import random
-import re
-import threading
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from decimal import Decimal
 from enum import Enum
 from fractions import Fraction
-from functools import cache, partial
-from pathlib import PurePath
-from types import BuiltinMethodType, CellType, FunctionType, MethodType, MethodWrapperType, ModuleType
+from functools import cache, partial, reduce
+from operator import attrgetter
+from types import (
+    FunctionType,
+    MethodType,
+)
 from typing import Any, ClassVar
 from zoneinfo import ZoneInfo
 
 import numpy as np
 import torch
-from torch import Tensor
+from numpy.lib.format import descr_to_dtype, dtype_to_descr
+from torch import Tensor, nn
 
-from lab.core.errors import SpecError
-from lab.core.options import Options
-from lab.core.snapshot import current
+from lab.core import snapshot
+from lab.core.objects import (
+    GENERATORS,
+    SCALARS,
+    SETTINGS,
+    Unsavable,
+    attributes,
+    declared,
+    generator_state,
+    has_state_dict,
+    is_closed,
+    is_generator,
+    saved_attributes,
+    set_generator_state,
+)
 
 State = dict[str, Any]
 ARRAY, CLASS, REBUILT = "__array__", "__class__", "<not saved>"
 """A saved array is {ARRAY: tensor}, and another type {CLASS: name, "value": contents}. REBUILT holds a place."""
 
-SCALARS = (bool, int, float, str, type(None))
-SETTINGS = (Options, type, ModuleType, PurePath, re.Pattern, range, slice, np.dtype, torch.dtype, torch.device)
-SETTINGS += (logging.Logger, io.IOBase, type(threading.Lock()), type(threading.RLock()))  # type: ignore[assignment]
-"""These hold nothing that training changes, so a resume builds them again."""
 _AS_TEXT: dict[type, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
+    range: (attrgetter("start", "stop", "step"), lambda x: range(*x)),
+    slice: (attrgetter("start", "stop", "step"), lambda x: slice(*x)),
     bytes: (bytes.hex, bytes.fromhex),
     datetime.timedelta: (lambda x: (x.days, x.seconds, x.microseconds), lambda x: datetime.timedelta(*x)),
     **{kind: (str, kind) for kind in (complex, Decimal, Fraction)},
     **{kind: (str, kind.fromisoformat) for kind in (datetime.date, datetime.time)},
     datetime.datetime: (lambda x: (str(x), x.fold, getattr(x.tzinfo, "key", None)), lambda x: _datetime(*x)),
 }
-_holders: ContextVar[tuple[int, ...]] = ContextVar("holders", default=())
-
-
-class Unsavable(SpecError):
-    """A value has state that cannot be read, as an iterator does."""
-
-    def __init__(self, kind: str, owner: str = "", path: tuple[str, ...] = ()) -> None:
-        super().__init__(kind, owner, path)
-
-    def __str__(self) -> str:
-        kind, owner, path = self.args
-        return (
-            f"{'.'.join((owner, *path))} holds a value of type {kind}, which a checkpoint cannot. Keep numbers, text, "
-            "arrays, tensors and containers of those, or give their owner state_dict and load_state_dict. If a resume "
-            f"may build it afresh, add unsaved = {path[:1]} to {owner}."
-        )
+_BESIDES = "__besides__"
+_holders: ContextVar[frozenset[int]] = ContextVar("holders", default=frozenset())
 
 
 class Stateful:
@@ -70,7 +66,8 @@ class Stateful:
     """The tensors and arrays that do not lead with the session axis."""
 
     def state_dict(self) -> State:
-        return state_of(self, self.saved_attributes())
+        state = state_of(self, self.saved_attributes())
+        return state | ({"not_by_row": common} if (common := declared(type(self), "not_by_row")) else {})
 
     def load_state_dict(self, state: State) -> None:
         fill(self, vars(self).get("_built", {}) | state)
@@ -84,86 +81,18 @@ class Stateful:
         self._built = {name: value for name, value in self.saved_attributes().items() if type(value) in SCALARS}
 
 
-def state_of(owner: Any, held: dict[str, Any]) -> State:
-    """These attributes of it, as they are saved. A number that is as `note_settings` found it is left out."""
-    built, state = vars(owner).get("_built", {}), _captured(owner, held)
-    state = {name: value for name, value in state.items() if name not in built or not equal(built[name], value)}
-    return state | ({"not_by_row": common} if (common := declared(type(owner), "not_by_row")) else {})
-
-
-def _declared(cls: type, kind: str) -> tuple[str, ...]:
-    shares = (share for base in reversed(cls.__mro__) if isinstance(share := vars(base).get(kind), str | tuple | list))
-    return tuple(name for share in shares for name in (share.split() if isinstance(share, str) else share))
-
-
-declared: Callable[[type, str], tuple[str, ...]] = cache(_declared)
-
-
-def is_closed(thing: Any) -> bool:
-    """Whether its class lists in `stored` all that changes in it."""
-    return isinstance(getattr(type(thing), "stored", None), str)
-
-
-def attributes(thing: Any) -> dict[str, Any] | None:
-    """What an object holds, by name: a function holds the variables that it closed over. None if that is hidden."""
-    if isinstance(thing, FunctionType):
-        return dict(zip(thing.__code__.co_freevars, thing.__closure__ or (), strict=True))
-    names = [name for name in declared(type(thing), "__slots__") if not name.startswith("__")]
-    if isinstance(thing, MethodType | BuiltinMethodType | MethodWrapperType):
-        return {"__self__": thing.__self__}
-    if isinstance(thing, partial):
-        names += ["func", "args", "keywords"]
-    elif isinstance(thing, CellType):
-        return {} if thing == CellType() else {"cell_contents": thing.cell_contents}
-    elif callable(thing) and not (names or hasattr(thing, "__dict__")):
-        return {}
-    elif not (names or hasattr(thing, "__dict__")):
-        return None
-    return {name: getattr(thing, name) for name in names if hasattr(thing, name)} | getattr(thing, "__dict__", {})
-
-
-def saved_attributes(thing: Any) -> dict[str, Any]:
-    if is_closed(thing):
-        return {name: getattr(thing, name) for name in declared(type(thing), "stored")}
-    if (held := attributes(thing)) is None:
-        raise Unsavable(type(thing).__name__)
-    left_out = ("_built", *declared(type(thing), "unsaved"))
-    return {name: value for name, value in held.items() if name not in left_out}
-
-
-def has_state_dict(value: Any) -> bool:
-    return hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict")
-
-
-def is_generator(value: Any) -> bool:
-    kinds = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
-    return isinstance(value, kinds) and not isinstance(value, random.SystemRandom)
-
-
-def generator_state(generator: Any) -> Any:
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    if isinstance(generator, np.random.RandomState):
-        return generator.get_state(legacy=False)
-    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
-
-
-def set_generator_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    elif isinstance(generator, random.Random):
-        generator.setstate(state)
-    else:
-        generator.set_state(state.cpu() if isinstance(state, Tensor) else state)
-
-
 def capture(value: Any) -> Any:
     """`value` as plain values and tensors. Tensors and arrays are not copied. Raises Unsavable."""
     kind = type(value)
     if kind in SCALARS:
         return value
-    if isinstance(value, Tensor):
-        return value.detach()
+    if isinstance(value, Tensor) and id(value) not in _holders.get():
+        gathered = isinstance(value, nn.Parameter) and value.grad is not None
+        return (
+            {CLASS: _name(kind), "value": value.detach(), "attributes": {"grad": value.grad}}
+            if gathered
+            else value.detach()
+        )
     if kind in (list, tuple):
         return kind(map(capture, value))
     if kind is dict and all(type(key) in SCALARS for key in value):
@@ -172,36 +101,47 @@ def capture(value: Any) -> Any:
         return {ARRAY: torch.from_numpy(np.require(value, requirements=["C", "W"]))}
     if isinstance(value, SETTINGS) or id(value) in _holders.get():
         return REBUILT
+    if isinstance(value, nn.ModuleList):  # it may have an entry for each session
+        return capture(list(value))
     if has_state_dict(value):
         return capture(_outline(value))
-    if is_generator(value):
-        return capture(generator_state(value))
-    contents = _contents(value)
-    return REBUILT if contents is REBUILT else {CLASS: f"{kind.__module__}:{kind.__qualname__}", "value": contents}
+    if (contents := _contents(value)) is REBUILT:
+        return REBUILT
+    own = state_of(value, vars(value)) if isinstance(value, dict | list | deque) and hasattr(value, "__dict__") else {}
+    return {CLASS: _name(kind), "value": contents} | ({"attributes": own} if own else {})
+
+
+def _name(cls: type) -> str:
+    return f"{cls.__module__}:{cls.__qualname__}"
 
 
 def _contents(value: Any) -> Any:
     if type(value) in _AS_TEXT:
-        return _AS_TEXT[type(value)][0](value)
+        return capture(_AS_TEXT[type(value)][0](value))
+    if is_generator(value):
+        return capture(generator_state(value))
     if isinstance(value, Enum):
         return capture(value.value)
     if isinstance(value, np.ndarray | np.generic):
-        return value.dtype.str, capture(value.astype(np.int64).tolist() if value.dtype.kind in "mM" else value.tolist())
+        items = value.astype(np.int64) if value.dtype.kind in "mM" else value
+        return dtype_to_descr(value.dtype), capture(items.tolist())
     if isinstance(value, dict):
-        return capture(list(value.items()))
+        factory = getattr(value, "default_factory", None)
+        return [*capture(list(value.items())), *([_name(factory)] if isinstance(factory, type) else [])]
     if isinstance(value, list | tuple | set | frozenset | deque):
         return capture(list(value)), getattr(value, "maxlen", None)
     if isinstance(value, int | float | str):
         return str.__str__(value) if isinstance(value, str) else value + 0
-    return _captured(value, saved_attributes(value)) or REBUILT
+    return state_of(value, saved_attributes(value)) or REBUILT
 
 
-def _captured(owner: Any, held: dict[str, Any]) -> State:
-    """A reference back to whatever holds `owner` is left out."""
-    state, outer = {}, _holders.set((*_holders.get(), id(owner)))
+def state_of(owner: Any, held: dict[str, Any], elsewhere: Iterable[int] = ()) -> State:
+    """These attributes of it, as they are saved. It leaves out whatever holds `owner`, or has an id in `elsewhere`."""
+    state, outer = {}, _holders.set(_holders.get().union(elsewhere, [id(owner)]))
+    built = getattr(owner, "__dict__", {}).get("_built", {})
     try:
         for name, value in held.items():
-            if (saved := capture(value)) is not REBUILT:
+            if (saved := capture(value)) is not REBUILT and not (name in built and equal(built[name], saved)):
                 state[name] = saved
     except Unsavable as error:
         kind, inner, path = error.args
@@ -225,12 +165,18 @@ def restore(current: Any, saved: Any) -> Any:
     """The value that `saved` captured. `current` is filled in place where it fits, so that views of it stay valid."""
     if type(saved) is str and saved == REBUILT and current is not None:
         return current
+    if isinstance(current, nn.ModuleList) and isinstance(saved, list):
+        _restored(current, saved)
+        return current
     if has_state_dict(current) and saved is not None:
-        current.load_state_dict(saved if isinstance(current, Stateful) else restore(_outline(current), saved))
+        state = saved if isinstance(current, Stateful) else restore(_outline(current), saved)
+        for path, value in state.pop(_BESIDES, {}).items() if isinstance(current, nn.Module) else ():
+            *holders, name = path.split(".")
+            setattr(reduce(getattr, holders, current), name, value)
+        current.load_state_dict(state)
         return current
-    if is_generator(current) and saved is not None:
-        set_generator_state(current, restore(None, saved))
-        return current
+    if is_generator(current) and saved is not None and CLASS not in (saved if isinstance(saved, dict) else ()):
+        return _rebuilt(current, type(current), saved)  # as formats 1 and 2 have it
     if isinstance(saved, Tensor):
         if not isinstance(current, Tensor):
             return saved.clone()
@@ -247,7 +193,10 @@ def restore(current: Any, saved: Any) -> Any:
         return array.copy()
     if isinstance(saved, dict) and CLASS in saved:
         same = type(current).__qualname__ == saved[CLASS].partition(":")[2]
-        return _rebuilt(current if same else None, type(current) if same else _class(saved[CLASS]), saved["value"])
+        value = _rebuilt(current if same else None, type(current) if same else _class(saved[CLASS]), saved["value"])
+        for name, item in saved.get("attributes", {}).items():
+            setattr(value, name, restore(getattr(value, name, None), item))
+        return value
     if isinstance(saved, dict):
         return _refilled(current if isinstance(current, dict) else {}, list(saved.items()))
     if isinstance(saved, list | tuple):
@@ -256,24 +205,39 @@ def restore(current: Any, saved: Any) -> Any:
 
 
 def _outline(thing: Any) -> Any:
+    """A module's `state_dict` lacks its settings and its gradients, which training may change too."""
     state = thing.state_dict()
+    if isinstance(thing, nn.Module):
+        held = ((f"{path}.{key}", x) for path, part in thing.named_modules() for key, x in vars(part).items())
+        besides = {path.lstrip("."): x for path, x in held if type(x) in SCALARS and "._" not in path}
+        grads = {f"{path}.grad": x.grad for path, x in thing.named_parameters() if x.grad is not None}
+        return {**state, _BESIDES: besides | grads}
     return dict(state) if isinstance(state, dict) else state
 
 
 def _rebuilt(current: Any, kind: Any, contents: Any) -> Any:
     if kind in _AS_TEXT:
-        return _AS_TEXT[kind][1](contents)
+        return _AS_TEXT[kind][1](restore(None, contents))
+    if issubclass(kind, nn.Parameter):
+        return kind(contents.clone()) if current is None else restore(current, contents)
+    if issubclass(kind, GENERATORS):
+        state = restore(None, contents)
+        if current is None:
+            current = kind(getattr(np.random, state["bit_generator"])()) if kind is np.random.Generator else kind()
+        set_generator_state(current, state)
+        return current
     if issubclass(kind, np.ndarray | np.generic):
-        array = np.array(restore(None, contents[1]), contents[0])
+        array = np.array(restore(None, contents[1]), descr_to_dtype(contents[0]))
         return array if issubclass(kind, np.ndarray) else array[()]
     if issubclass(kind, Enum | int | float | str):
         return kind(restore(None, contents))
     if issubclass(kind, dict):
-        return _refilled(kind() if current is None else current, contents)
+        factory = [_class(name) for name in contents[-1:] if isinstance(name, str)]
+        return _refilled(kind(*factory) if current is None else current, contents[: len(contents) - len(factory)])
     if issubclass(kind, list | tuple | set | frozenset | deque):
         saved, limit = contents
         known = current if isinstance(current, list | tuple) and len(current) == len(saved) else [None] * len(saved)
-        items = list(map(restore, known, saved))
+        items = _restored(known, saved)
         if type(current) is kind and isinstance(current, list | set | deque):
             current.clear()
             (current.update if isinstance(current, set) else current.extend)(items)
@@ -288,18 +252,29 @@ def _rebuilt(current: Any, kind: Any, contents: Any) -> Any:
 
 def _refilled(current: dict[Any, Any], pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
     fresh = current.default_factory if isinstance(current, defaultdict) and current.default_factory else lambda: None
-    known = dict(current)
+    keys = [restore(None, key) for key, _ in pairs]
+    items = _restored([current[key] if key in current else fresh() for key in keys], [item for _, item in pairs])
     current.clear()
-    for key, item in ((restore(None, key), item) for key, item in pairs):
-        current[key] = restore(known[key] if key in known else fresh(), item)
+    for key, item in zip(keys, items, strict=True):
+        current[key] = item
     return current
+
+
+def _restored(currents: Iterable[Any], saved: Iterable[Any]) -> list[Any]:
+    """Places that began with one object, and have come to differ, each get their own."""
+    first: dict[int, Any] = {}
+    items = []
+    for current, value in zip(currents, saved, strict=True):
+        earlier = value if type(current) in SCALARS else first.setdefault(id(current), value)
+        items.append(restore(current if earlier is value or equal(earlier, value) else copy.deepcopy(current), value))
+    return items
 
 
 def fill(thing: Any, state: State) -> Any:
     """Restores some attributes."""
     held, left_out = attributes(thing) or {}, ("not_by_row", *declared(type(thing), "unsaved"))
-    for name, saved in state.items():
-        value = REBUILT if name in left_out else restore(held.get(name), saved)
+    names = [name for name in state if name not in left_out]
+    for name, value in zip(names, _restored(map(held.get, names), map(state.get, names)), strict=True):
         if value is not REBUILT and value is not held.get(name, held):
             object.__setattr__(thing, name, value)
     return thing
@@ -310,7 +285,7 @@ def _class(name: str) -> type:
     """One that the program has defined already: nothing is imported, and no constructor runs on saved values."""
     module, _, title = name.partition(":")
     found = [cls for cls in _subclasses(object) if cls.__qualname__ == title and not hasattr(cls, "__del__")]
-    found = list(filter(current().defines, found)) or found  # another project may have a class of that name
+    found = list(filter(snapshot.current().defines, found)) or found  # another project may have a class of that name
     found = [cls for cls in found if cls.__module__.rpartition(".")[2] == module.rpartition(".")[2]] or found
     if not found:
         raise ValueError(f"the checkpoint holds a {title}, which the run's code does not define")
@@ -331,7 +306,7 @@ def _subclasses(cls: Any) -> Iterator[type]:
 def equal(a: Any, b: Any) -> bool:
     """Of two captured values."""
     if isinstance(a, Tensor) and isinstance(b, Tensor):
-        return a.shape == b.shape and bool(((a == b.to(a.device)) | a.isnan()).all())
+        return a.shape == b.shape and bool(((a == (b := b.to(a.device))) | (a.isnan() & b.isnan())).all())
     if isinstance(a, dict) and isinstance(b, dict):
         return a.keys() == b.keys() and all(equal(a[key], b[key]) for key in a)
     if isinstance(a, list | tuple) and type(a) is type(b):

@@ -31,7 +31,7 @@ def upgrade_policy(policy: dict[str, Any]) -> None:
     """Format 1 had no names for heads, and format 2 no statistics of wrappers or attributes of the parts."""
     for state in (state for net in policy["nets"] for state in net if "heads.log_std" in state):
         state["heads.policy.log_std"] = state.pop("heads.log_std")
-    modules: list[list[State]] = [[{} for _ in net] for net in policy["nets"]]
+    modules = [[None for _ in net] for net in policy["nets"]]
     policy |= {"wrappers": {}, "attributes": {}, "modules": modules, "endless": False} | policy
     if policy.get("spaces", {}).get("form") == "duel":
         policy["spaces"]["form"] = "turn_based"
@@ -98,6 +98,7 @@ def _agent_to_format_3(agent: State, sessions: int, envs: int) -> None:
     algorithm = agent["algorithm"]
     totals = {name: values.tolist() for name, values in algorithm.pop("metrics")["totals"].items()}
     metrics = {"sessions": [{name: totals[name][row] for name in totals} for row in range(sessions)]}
+    agent["links"] = {}
     agent["updater"] = {"metrics": metrics, "uncompiled": algorithm.pop("uncompiled", [])}
     agent["rewards"]["deferred"] = algorithm.pop("takes_raw_rewards")
     if "steps" in (algorithm.get("behaviour") or {}):  # only Hogwild had any, and they are worked out again

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from group_kit import advance, hasty, raw_spec, start, weights
@@ -20,7 +21,7 @@ from resume_kit import small_spec
 import lab
 import lab.cli
 from lab.core.row_values import RowsDiffer
-from lab.core.state import Stateful, capture, restore
+from lab.core.state import Stateful, capture, equal, restore
 from lab.env.inspection import spaces_of
 from lab.spec.load import spec_from_dict
 from lab.train.group import SessionGroup
@@ -250,3 +251,125 @@ def test_a_heads_random_start_is_its_own_sessions_and_what_was_set_later_stays()
     scales = [net.parameter("heads.policy.scale") for net in (among, alone)]
     assert torch.equal(scales[0][1], scales[1][0]) and not torch.equal(*scales[0])
     assert (among.parameter("heads.policy.shift") == 0.25).all()
+
+
+def test_attributes_that_began_as_one_object_or_as_nan_come_back_apart():
+    def fresh():
+        zeros = torch.zeros(2)
+        return {"best": zeros, "last": zeros, "rows": [np.zeros(1)] * 2, "span": slice(1)}
+
+    used = {
+        "best": torch.ones(2),
+        "last": torch.full((2,), 5.0),
+        "rows": [np.ones(1), np.zeros(1)],
+        "span": slice(2, 9),
+    }
+    assert repr(restore(fresh(), through_a_file(capture(used)))) == repr(used)
+    nan = torch.tensor(torch.nan)
+    assert equal(nan, nan.clone()) and not equal(nan, torch.tensor(1.0))
+
+
+@lab.register
+class Shuffled(torch.nn.Sequential):
+    """Its order is drawn, a gate that starts shut hides that, and a hook doubles its output."""
+
+    class Gated(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.order, self.gate = torch.randperm(8).tolist(), torch.nn.Parameter(torch.zeros(()))
+
+        def forward(self, x):
+            return x + (self.gate > 0.5) * self.gate * x[..., self.order]
+
+    def __init__(self, options, inputs):
+        super().__init__(torch.nn.Linear(inputs.shape[0], 8), self.Gated())
+        self.register_forward_hook(lambda module, given, output: 2 * output)
+
+
+@torch.no_grad()
+def test_each_session_runs_and_saves_its_own_module_with_what_it_drew_and_its_hooks():
+    group, other = (start("DQN", sessions=rows, net={"type": "Shuffled"}) for rows in (5, [9]))
+    actor, obs = group.agent.algorithm.actor, torch.ones(5, 1, 4)
+    for model in actor.stack.models:
+        model.body[1].gate.fill_(1)
+    for row, outputs in enumerate(actor(obs)):
+        (model,) = actor.models(row)
+        torch.testing.assert_close(outputs, model.output(model.body(obs[row])))
+        other.agent.load_weights(0, through_a_file(group.policy(row)))
+        torch.testing.assert_close(other.agent.algorithm.actor(obs[:1])[0], outputs)
+
+
+def test_a_constant_as_long_as_the_sessions_stays_whole_in_one_sessions_round():
+    class Costly(lab.Reinforce):
+        def __init__(self, options, setup):
+            super().__init__(options, setup)
+            self.costs, self.seen = torch.tensor([1.0, 5.0]), set()
+
+        def advantages(self, rollout):
+            self.seen.add((len(rollout.steps.reward), *self.costs.tolist()))
+            return super().advantages(rollout)
+
+    assert (1, 1, 5) in advance(start(lab.register(Costly).__name__), 100).agent.algorithm.seen
+
+
+def mean_squares(x):
+    return x * x
+
+
+@lab.register
+class Switching(lab.DQN):
+    """From frame 10 on, much of it is not as it was built."""
+
+    def __init__(self, options, setup):
+        super().__init__(options, setup)
+        self.stages, self.huber, self.weight = (
+            [Tally(), Tally()],
+            torch.nn.HuberLoss(),
+            torch.nn.Parameter(torch.ones(1)),
+        )
+        self.stage, self.phase, self.loss, self.early, self.sessions = self.stages[0], self.warm, abs, 1, setup.sessions
+
+    def warm(self):
+        return "warm"
+
+    def main(self):
+        return "main"
+
+    def observe(self, transition):
+        if self.frame == 10:
+            self.stage, self.phase, self.loss = self.stages[1], self.main, mean_squares
+            self.options, self.dice = self.options.model_copy(update={"gamma": 0.5}), np.random.default_rng(0)
+            self.counts, self.table = defaultdict(int), np.zeros(1, [("n", "i4"), ("x", "f4")])
+            del self.early
+        if self.frame >= 10:
+            self.counts[self.dice.integers(99).item()] += 1
+            self.table["n"] += 1
+        self.stage.add()
+        self.huber.delta *= 0.9
+        with torch.enable_grad():
+            self.weight.sum().backward()
+        return super().observe(transition)
+
+    def seen(self):
+        tied = [stage.steps for stage in self.stages], self.stage is self.stages[1], self.phase(), self.loss(-3)
+        return *tied, self.options.gamma, self.counts, self.table.tolist(), self.huber.delta, self.weight.grad.item()
+
+
+def test_what_was_swapped_tied_or_made_later_is_so_again_at_a_resume_and_in_a_policy():
+    whole, resumed, policy = (start(hasty("Switching"), sessions=rows) for rows in (2, 2, 1))
+    resumed.start(through_a_file(advance(whole, 15).state_dict()))
+    ours, theirs = (advance(group, 15).agent.algorithm for group in (resumed, whole))
+    assert ours.seen() == theirs.seen() and ours.seen()[:5] == ([9, 21], True, "main", 9, 0.5)
+    assert not hasattr(ours, "early")
+    policy.agent.take_learned(through_a_file(whole.policy(1))["attributes"])
+    assert policy.agent.algorithm.seen() == theirs.seen() and policy.agent.algorithm.sessions == 1
+
+
+def test_a_module_that_came_later_or_a_data_frame_is_never_dropped_in_silence():
+    first, second = start("DQN"), start("DQN")
+    first.agent.algorithm.model = torch.nn.Linear(1, 1)
+    with pytest.raises(ValueError, match=r"DQN\.model had come to hold a Linear that __init__ did not put there"):
+        second.start(through_a_file(first.state_dict()))
+    first.agent.algorithm.visits = pd.DataFrame({"n": [0]})
+    with pytest.raises(lab.SpecError, match=r"DQN\.visits.*which a checkpoint cannot"):
+        first.state_dict()
