@@ -59,7 +59,8 @@ class TrialRecord:
         self.data |= {"format_version": FORMAT_VERSION, "status": "running", "stop_reason": None, "errors": []}
         before = read_record(folder / "spec.json").get("env", {}).get("max_frame")
         if spec and before not in (None, spec.env.max_frame):  # its schedules bend here, so it is no fresh run
-            self.data["earlier_budgets"] = [*self.data.get("earlier_budgets", []), before]
+            earlier: Any = self.data.get("earlier_budgets", ())
+            self.data["earlier_budgets"] = [*earlier, before]
         sessions: Any = self.data.setdefault("sessions", [])
         done_at = (session["frame"] for session in sessions if session["status"] == "done")
         ends: Any = self.data.get("ends", ())  # the frames at which it ended before it was made longer
