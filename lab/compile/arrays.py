@@ -14,7 +14,7 @@ from lab.compile.checking import Outline
 from lab.compile.guards import Guards, Watch
 from lab.compile.program import Program
 from lab.compile.recording import Recorder, Recording, mapped
-from lab.core.errors import Untraceable
+from lab.core.errors import Untraceable, describe_with_place
 
 _RENAMED = {"absolute": "abs", "power": "pow", "invert": "bitwise_not", "equal": "eq", "rint": "round"}
 _FUNCTIONS = ("where", "clip", "stack", "concatenate", "sum", "mean", "any", "all", "zeros_like", "ones_like")
@@ -102,10 +102,11 @@ def _refuse() -> None:
 class ArrayProgram:
     """`function(subject, *arrays)`, which works in place, as a native program."""
 
-    def __init__(self, subject: Any, function: Callable[..., Any], arrays: Sequence[np.ndarray]) -> None:
+    def __init__(self, subject: Any, twin: Any, function: Callable[..., Any], arrays: Sequence[np.ndarray]) -> None:
+        """The first call is made on `twin`, since it may change that."""
         self.subject, self.function, self.arrays = subject, function, arrays
-        expected, watch = [values.copy() for values in arrays], Watch(twin := copy.deepcopy(subject))
-        with watch.running():  # on a twin, since the call may change it
+        expected, watch = [values.copy() for values in arrays], Watch(twin)
+        with watch.running():
             function(twin, *expected)
         watch.require_no_change()
         watch.roots = {id(subject): ("self", subject)}
@@ -143,10 +144,15 @@ def _put_back(arrays: Sequence[np.ndarray]) -> Iterator[None]:
             values[...] = kept
 
 
-def compiled_on(subject: Any, function: Callable[..., Any], arrays: Sequence[np.ndarray]) -> ArrayProgram | None:
+def compiled_on(
+    subject: Any, function: Callable[..., Any], arrays: Sequence[np.ndarray], notes: list[str] | None = None
+) -> ArrayProgram | None:
+    """If it cannot be compiled, the reason goes into `notes`."""
     try:
-        return ArrayProgram(subject, function, arrays)
-    except Exception:  # whatever a tensor lacks of an array
+        return ArrayProgram(subject, copy.deepcopy(subject), function, arrays)
+    except Exception as error:  # whatever a tensor lacks of an array
+        reason = error if isinstance(error, Untraceable) else f"tracing met {describe_with_place(error)}"
+        (notes if notes is not None else []).append(f"meta.compile: {type(subject).__name__} runs in NumPy: {reason}.")
         return None
 
 
@@ -164,7 +170,10 @@ def compiled_like(function: Callable[..., Sequence[Any]], *examples: Any) -> Cal
             return function(*arguments)
         for place, values in zip(inputs, arguments, strict=False):
             place[...] = values
-        run()  # type: ignore[misc]
-        return [values.copy() for values in outputs]
+        return [values.copy() for values in outputs] if run() else function(*arguments)
 
-    return call if (run := compiled_on(None, fill, [*inputs, *outputs])) else function
+    try:
+        run = ArrayProgram(owner := getattr(function, "__self__", None), owner, fill, [*inputs, *outputs])
+    except Exception:  # as with pixels, whose copying is all the cost anyway
+        return function
+    return call

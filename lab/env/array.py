@@ -87,6 +87,7 @@ class ArrayAdapter(Adapter):
         self.state = np.asfortranarray([self.dynamics.start(random) for random in self.randoms])
         self.attributes = EnvAttributes({} if setup.cut_at else {0: self.dynamics}, self.pool.digests)
         self.ages, self.info = np.zeros(count, np.int64), np.full((len(self.pool.keys), count), np.nan)
+        self.notes: list[str] = []
         self.arrays: tuple[np.ndarray, ...] = ()
         self.gives_info, self.fresh = False, self.frames.copy()
         self._write(self.dynamics, self.state, self.frames)
@@ -95,7 +96,8 @@ class ArrayAdapter(Adapter):
         if not self.arrays:
             self.arrays = (actions.copy(), self.state, self.live, self.ages, self.reward, self.flags)
             self.arrays += (self.frames, self.info)
-            self.program = self.pool.setup.compiled and compiled_on(self.dynamics, self._advance, self.arrays)
+            if self.pool.setup.compiled:
+                self.program = compiled_on(self.dynamics, self._advance, self.arrays, self.notes)
         self.arrays[0][...] = actions
         if not (self.program and self.program()):
             self._advance(self.dynamics, *self.arrays, randoms=self.randoms, all_live=bool(self.live.all()))

@@ -18,7 +18,7 @@ import numpy as np
 from torch import Tensor
 
 from lab.core.objects import SCALARS, declared, has_state_dict, is_generator
-from lab.core.state import capture, copied, equal, is_data, restore
+from lab.core.state import CLASS, capture, copied, equal, is_data, restore
 
 LARGE = 2**16
 """From these bytes on, a value is looked at only for a checkpoint. Arrays may have 8 times as many."""
@@ -65,7 +65,7 @@ class EnvAttributes:
         for path, value in self._values():
             first, digest = self.first.get(path, (None, None))
             changed = (path in self.large) == large and (len(path) == 1 or self._digest(path, value) != digest)
-            if changed and (path in self.large) == large and (_has_state(value) or self._is_plain(value)):
+            if changed and (path in self.large) == large and (_has_state(value) or self._is_whole(value)):
                 how = "state" if _has_state(value) else "in place" if value is first else "new"
                 found.append((path, how, copied(capture(value))))
         return found
@@ -107,7 +107,7 @@ class EnvAttributes:
                 if known and at in self.first and type(value) in SCALARS:
                     continue  # the usual case
                 long = isinstance(value, _CONTAINERS) and len(value) > FEW  # looked through only once it has changed
-                if _has_state(value) or (plain and (known or long or self._is_plain(value))):
+                if _has_state(value) or (plain and (known or long or self._is_plain(value) or self._is_keyed(value))):
                     yield at, value
 
     def _is_plain(self, value: Any, alone: bool = True) -> bool:
@@ -117,6 +117,14 @@ class EnvAttributes:
             return self.is_value(value) or bool(flat and self.is_value(flat))
         except Exception:  # as of a list that holds itself
             return False
+
+    def _is_whole(self, value: Any) -> bool:
+        """Also a list or a dict of such objects, which is too long or too oddly keyed to look into, or came later."""
+        items = value.values() if isinstance(value, dict) else value if isinstance(value, _CONTAINERS) else [value]
+        return self._is_plain(value) or all(map(self._is_plain, items))
+
+    def _is_keyed(self, value: Any) -> bool:
+        return isinstance(value, dict) and not all(isinstance(key, str | int) for key in value)
 
     def _digest(self, path: Path, value: Any) -> list[int]:
         """Also notes whether the value is large."""
@@ -134,11 +142,15 @@ class EnvAttributes:
         if (members := owner if isinstance(owner, dict) else _held(owner)) is None:
             return False
         current, known = members.get(path[-1]), path[-1] in members
-        if how == "state":
+        if how == "state" and (
+            current is not None or not (isinstance(saved, dict) and CLASS in saved)
+        ):  # a generator can be made anew
             return _has_state(current) and restore(current, saved) is current
         if known and self._is_plain(current) and equal(capture(current), saved):
             return True  # and it stays tied to whatever else holds it
-        if isinstance(current, _CONTAINERS):  # emptied, since its items may be parts of a data set
+        if isinstance(current, _CONTAINERS) and (
+            how == "new" or self.is_value(current)
+        ):  # emptied, since its items may be parts of a data set
             (current := current if how == "in place" else copy.copy(current)).clear()
         elif how == "new":
             current = None

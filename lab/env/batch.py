@@ -118,6 +118,10 @@ class EnvBatch(Stateful):
         """Those that are yet to be taken."""
         return self.pool.faults
 
+    def fallbacks(self) -> list[str]:
+        """Why an array env is not compiled."""
+        return [note for adapter in getattr(self.pool, "adapters", ()) for note in getattr(adapter, "notes", ())]
+
     @property
     def programs(self) -> list[Any]:
         """The compiled steps of array envs."""

@@ -234,7 +234,7 @@ class Worker:
             gauge.frame = group.frame
 
     def _tell_fallbacks(self) -> None:
-        for text in self.group.agent.fallbacks() if self.job.group == 0 else ():
+        for text in (*self.group.agent.fallbacks(), *self.group.envs.fallbacks()) if self.job.group == 0 else ():
             if text not in self.told:
                 self.told.add(text)
                 self._tell(text, self.routine)

@@ -67,11 +67,12 @@ class SavedPolicy:
         # Nothing lies beside the null device, so no file that happens to share the env's module name is run.
         with self.code:
             spec = resolve(self.acting_spec(), folder=Path(os.devnull), source=self.source)
+        seed = spec.session_seed(0 if spec.meta.distributed else self.session)  # a net may draw its own structure
         actions, layout = self.spaces.actions, self.spaces.observations
         if maskable and not actions.continuous:
             layout = replace(layout, mask_size=actions.size)
         with self.code, blaming(self.source), torch_threads(1):
-            agent = Agent(spec, replace(self.spaces, observations=layout), [0])
+            agent = Agent(spec, replace(self.spaces, observations=layout), [seed])
             try:
                 agent.load_weights(0, self.weights)
                 agent.take_learned(self.weights["attributes"])

@@ -78,6 +78,7 @@ def take_snapshot(spec: dict[str, Any], code: Snapshot | None = None) -> Snapsho
         code.live = [part for part in parts if part.key in code.unstored]
         if not code.sealed:
             own["env"] += code.add_data(json.dumps([spec["env"], spec["meta"]["eval"], spec.get("study")]).encode())
+            own["agent"] += code.add_data(json.dumps(spec["agent"] | {"demos": None}).encode())
         _fingerprint(code, own, new_data=not code.sealed)
     code.sealed = True
     return code

@@ -3,6 +3,8 @@
 import contextlib
 import io
 
+import gymnasium as gym
+import numpy as np
 import pytest
 import torch
 from group_kit import advance, finish, hasty, raw_spec, reports
@@ -119,3 +121,33 @@ def test_a_count_of_episodes_goes_on_at_the_rungs_of_a_search(kind, tmp_path, sh
     run = lab.run(raw | {"search": {"agent.algorithm.gamma__grid_search": [0.5, 0.9]}}, "search", data_dir=tmp_path)
     assert run.train.frame.max() == 1000
     assert run.train["return"].tolist() == (run.train.frame / 2 - 25.5).tolist()
+
+
+class Item:
+    def __init__(self):
+        self.uses = 0
+
+
+class Stocked(gym.Env):
+    """Each episode pays what its objects have counted."""
+
+    observation_space = action_space = gym.spaces.Discrete(2)
+
+    def __init__(self):
+        self.sold, self.shelf, self.grid, self.dice = [], [Item() for _ in range(150)], {(0, 0): Item()}, None
+        self.front = self.shelf[0]
+
+    def reset(self, *, seed=None, options=None):
+        return 0, {}
+
+    def step(self, action):
+        self.sold.append(Item())
+        self.dice = self.dice or np.random.default_rng(0)
+        self.front.uses += 1
+        self.grid[0, 0].uses += 1
+        return 0, len(self.sold) + self.shelf[0].uses + self.grid[0, 0].uses + self.dice.random(), True, False, {}
+
+
+def test_long_lists_and_odd_keys_of_objects_and_a_late_generator_come_back():
+    group = advance(started(env := {"name": lab.register(Stocked).__name__}), LATE)
+    assert not (again := resumed(group, env)).envs.inexact and returns(again) == returns(group)

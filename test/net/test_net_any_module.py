@@ -14,7 +14,6 @@ from torch import nn
 import lab
 from lab.cli import main
 from lab.compile.assembly import Assembly
-from lab.core import registry
 from lab.env.inspection import spaces_of
 from lab.ops.streams import Streams
 from lab.spec.resolve import resolve
@@ -160,7 +159,7 @@ def test_a_shipped_net_copied_into_a_users_file_makes_the_same_programs_and_bits
     source = (Path(lab.__file__).parent / "net" / f"{file}.py").read_text().replace("@register\n", "")
     monkeypatch.setitem(sys.modules, "my_nets", module := type(sys)("my_nets"))
     exec(source, vars(module))
-    monkeypatch.setitem(registry.components("net"), "Mine", getattr(module, net["type"]))
+    lab.register(getattr(module, net["type"]), "Mine")
     shipped, mine = (advance(started(net | {"type": kind}, env=env), 17) for kind in (net["type"], "Mine"))
     assert is_native(mine) and torch.equal(weights(mine), weights(shipped))
     lengths = [[len(one.parts[0].code) for one in programs(group)] for group in (mine, shipped)]
