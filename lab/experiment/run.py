@@ -12,7 +12,6 @@ from typing import Any
 from lab.algorithm.base import AlgorithmOptions
 from lab.core.errors import Interrupted, RunError, SpecError, blaming, describe
 from lab.core.secrecy import expanded
-from lab.core.snapshot import current
 from lab.experiment.pack import Pack
 from lab.experiment.progress import FreshReport, showing_progress
 from lab.experiment.trial import Trial, deliver, next_segment
@@ -187,7 +186,7 @@ def _prepare(
 
     def fill(folder: RunFolder, interrupt: threading.Event) -> str:
         with closing(ray or RayProcess(None)) as process:
-            dispatcher = Dispatcher(spec, folder, process, current(), placement, interrupt, callback)
+            dispatcher = Dispatcher(spec, folder, process, placement, interrupt, callback)
             if cells:
                 return Study(spec, cells, dispatcher).run()
             return Search(spec, space, dispatcher).run() if space else dispatcher.train_spread(spec)

@@ -67,11 +67,12 @@ class SavedPolicy:
         # Nothing lies beside the null device, so no file that happens to share the env's module name is run.
         with self.code:
             spec = resolve(self.acting_spec(), folder=Path(os.devnull), source=self.source)
+        seed = spec.session_seed(0 if spec.meta.distributed else self.session)  # a net may draw its own structure
         actions, layout = self.spaces.actions, self.spaces.observations
         if maskable and not actions.continuous:
             layout = replace(layout, mask_size=actions.size)
         with self.code, blaming(self.source), torch_threads(1):
-            agent = Agent(spec, replace(self.spaces, observations=layout), [0])
+            agent = Agent(spec, replace(self.spaces, observations=layout), [seed])
             try:
                 agent.load_weights(0, self.weights)
                 agent.take_learned(self.weights["attributes"])
@@ -111,11 +112,10 @@ class SavedPolicy:
         for entry in (*self._script, *self.spec["meta"]["imports"]):
             if (entry == SCRIPT or lacking - self.code.classes.keys()) and (failure := self._import(entry)):
                 failures.append(failure)
-        if not self.code.unstored:  # else it is training, with the very classes
+        if not self.code.live:  # else it is training, with the very classes
             require_same_unstored(self.code)
-        unstored = {(kind, name) for kind, name, _, stored in self.code.parts if not stored}
         for part in lacking - self.code.classes.keys():
-            if part not in registry.callers or (self.code.fingerprints and part not in unstored):
+            if part not in registry.callers or (self.code.fingerprints and ":".join(part) not in self.code.unstored):
                 cause = failures[0] if failures else f"its {part[0]} {part[1]} was not stored with it."
                 raise SpecError(f"{self.source}: {cause} To open this policy, first import the code that it needs.")
 
