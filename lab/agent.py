@@ -25,7 +25,6 @@ from lab.memory.base import Memory, Transition
 from lab.memory.rewards import RewardShaper
 from lab.net.actor import Actor
 from lab.net.factory import NetFactory, is_dueling
-from lab.net.model import Model
 from lab.net.observer import Observer
 from lab.net.stepper import Stepper, TorchStepper
 from lab.ops.streams import Purpose, Streams, derive_seed, to_device
@@ -216,7 +215,7 @@ class Agent(Stateful):
         observer = self.observer
         normalizer = {name: getattr(observer, name)[row].flatten().to(CPU, copy=True) for name in ("mean", "std")}
         count = int(observer.moments.count[row]) if observer.moments else 0
-        modules = [[_besides(model, net.stack.usual) for model in net.models(row)] for net in self.nets.built]
+        modules = [[model.attributes(net.stack.usual) for model in net.models(row)] for net in self.nets.built]
         return {"nets": nets, "modules": copied(modules), "normalizer": normalizer | {"count": count}}
 
     def load_weights(self, row: int, weights: dict[str, Any]) -> None:
@@ -224,9 +223,7 @@ class Agent(Stateful):
         for net, *saved in zip(self.nets.built, weights["nets"], weights["modules"], strict=True):
             for model, state, attributes in zip(net.models(row), *saved, strict=True):
                 model.load_state_dict(state)
-                model.load_attributes(attributes and attributes["attributes"], net.stack.usual)
-                for name, values in attributes["buffers"].items() if attributes else ():
-                    model.get_buffer(name).copy_(values)
+                model.load_attributes(attributes, net.stack.usual)
             for target in net.targets:
                 target.follow(net, 1.0)
             if net.stepper:  # Lookahead would pull back towards the weights that were replaced
@@ -254,15 +251,6 @@ class Agent(Stateful):
                 f"agent.net.type: a dueling head needs Q values of discrete actions, and this {spec.algorithm.name} "
                 f"has none to split. Use {spec.net.name.removeprefix('Dueling')}."
             )
-
-
-def _besides(model: Model, usual: State) -> State:
-    """What its `state_dict` leaves out."""
-    known = model.state_dict()
-    return {
-        "attributes": model.attributes(usual),
-        "buffers": {k: x for k, x in model.named_buffers() if k not in known},
-    }
 
 
 def _form(spec: Spec, spaces: Spaces) -> type[Algorithm]:

@@ -107,7 +107,7 @@ class EnvAttributes:
                 if known and at in self.first and type(value) in SCALARS:
                     continue  # the usual case
                 long = isinstance(value, _CONTAINERS) and len(value) > FEW  # looked through only once it has changed
-                if _has_state(value) or (plain and (known or long or self._is_plain(value) or self._is_keyed(value))):
+                if _has_state(value) or (plain and (known or long or self._is_plain(value) or _has_odd_keys(value))):
                     yield at, value
 
     def _is_plain(self, value: Any, alone: bool = True) -> bool:
@@ -122,9 +122,6 @@ class EnvAttributes:
         """Also a list or a dict of such objects, which is too long or too oddly keyed to look into, or came later."""
         items = value.values() if isinstance(value, dict) else value if isinstance(value, _CONTAINERS) else [value]
         return self._is_plain(value) or all(map(self._is_plain, items))
-
-    def _is_keyed(self, value: Any) -> bool:
-        return isinstance(value, dict) and not all(isinstance(key, str | int) for key in value)
 
     def _digest(self, path: Path, value: Any) -> list[int]:
         """Also notes whether the value is large."""
@@ -162,10 +159,20 @@ def _has_state(value: Any) -> bool:
     return is_generator(value) or has_state_dict(value)
 
 
+def _has_odd_keys(value: Any) -> bool:
+    return isinstance(value, dict) and not all(isinstance(key, str | int) for key in value)
+
+
 def _held(owner: Any) -> dict[Any, Any] | None:
     """Objects of the standard library stand for processes, files and the like, which a resume makes anew."""
     if isinstance(owner, dict | list | tuple):
-        return None if len(owner) > FEW else owner if isinstance(owner, dict) else dict(enumerate(owner))
+        return (
+            None
+            if len(owner) > FEW or _has_odd_keys(owner)
+            else owner
+            if isinstance(owner, dict)
+            else dict(enumerate(owner))
+        )
     standard = getattr(type(owner), "__module__", "builtins").partition(".")[0] in sys.stdlib_module_names
     return None if standard and not isinstance(owner, SimpleNamespace) else getattr(owner, "__dict__", None)
 
