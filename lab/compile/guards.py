@@ -65,6 +65,7 @@ class Watch:
         self.before: dict[tuple[int, Any], Any] = {}
         self.effect, self.busy, self.reads_all = "", False, False
         self.builtins: list[dict[str, Any]] = []
+        self.thread = threading.get_ident()
         self.lent: set[int] = set()
         """The modules of nets, whose mode is set for each call."""
 
@@ -103,7 +104,8 @@ class Watch:
         return held
 
     def _note_names(self, thing: Any, names: Iterable[str]) -> None:
-        if id(thing) in self.first_held and not self.busy and not self.names.issuperset(names):
+        ours = threading.get_ident() == self.thread and not self.busy  # the builtins are every thread's
+        if ours and id(thing) in self.first_held and not self.names.issuperset(names):
             self.names.update(names)
             self._note_values()
 
