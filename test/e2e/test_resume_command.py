@@ -109,7 +109,7 @@ def sound(tmp_path, cues):
 
 @pytest.fixture
 def start(tmp_path):
-    spec, started = troubled_spec("cues.json", COMPILED), []
+    spec, started = troubled_spec(".cues.json", COMPILED), []
     del spec["name"], spec["meta"]["imports"]
     shutil.copy(ENV_FILE, tmp_path)
     (tmp_path / "spec.json").write_text(json.dumps({"small": spec}))

@@ -129,7 +129,7 @@ def no_report(monkeypatch):
 
 @pytest.fixture
 def cues(tmp_path):
-    return tmp_path / "cues.json"
+    return tmp_path / ".cues.json"  # hidden, or a run would keep it as its data and never see new cues
 
 
 @pytest.fixture
