@@ -66,6 +66,8 @@ def is_closed(thing: Any) -> bool:
 
 def attributes(thing: Any) -> dict[str, Any] | None:
     """What an object holds, by name: a function holds the variables that it closed over. None if that is hidden."""
+    if not callable(thing) and hasattr(thing, "__dict__") and not declared(type(thing), "__slots__"):  # the usual case
+        return None if _hides_state(type(thing)) else dict(vars(thing))  # type: ignore[arg-type]
     if isinstance(thing, FunctionType):
         return dict(zip(thing.__code__.co_freevars, thing.__closure__ or (), strict=True))
     names = [name for name in declared(type(thing), "__slots__") if not name.startswith("__")]
@@ -75,11 +77,12 @@ def attributes(thing: Any) -> dict[str, Any] | None:
         names += ["func", "args", "keywords"]
     elif isinstance(thing, CellType):
         return {} if thing == CellType() else {"cell_contents": thing.cell_contents}
-    elif not (names or hasattr(thing, "__dict__")) or _hides_state(type(thing)):
+    elif not (names or hasattr(thing, "__dict__")) or _hides_state(type(thing)):  # type: ignore[arg-type]
         return {} if callable(thing) else None
     return {name: getattr(thing, name) for name in names if hasattr(thing, name)} | getattr(thing, "__dict__", {})
 
 
+@cache
 def _hides_state(cls: type) -> bool:
     """Whether a base class is written in C, with fields of its own, as under a DataFrame."""
     room = {base: base.__basicsize__ - base.__base__.__basicsize__ for base in cls.__mro__ if base.__base__}

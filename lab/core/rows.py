@@ -156,10 +156,10 @@ def others_put_back(root: Stateful, rows: slice, sessions: int, common: Containe
 
 def _has_rows(value: Any, sessions: int) -> bool:
     """Twin nets give a session several entries."""
-    if isinstance(value, dict | list | tuple):
+    if isinstance(value, (dict, list, tuple)):
         items = list(value.values() if isinstance(value, dict) else value)
         return bool(items) and all(_has_rows(item, sessions) for item in items)
-    return isinstance(value, Tensor | np.ndarray) and value.ndim > 0 and len(value) % sessions == 0
+    return isinstance(value, (Tensor, np.ndarray)) and value.ndim > 0 and len(value) % sessions == 0
 
 
 def _rows_of(values: Any, rows: slice, sessions: int) -> Any:
