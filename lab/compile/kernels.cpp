@@ -268,9 +268,9 @@ static bool innermost(const Step &step, const Run *runs, Int height, Int size) {
 
 // `code` is the numbers of rows and of steps, then the steps. A row makes all its repeats before the next row begins,
 // so its weights stay in cache. Returns 0, or 1 if an index was out of range.
-extern "C" int run(const Int *code, const Slot *slots, int repeats) {
+static int run_one(const Int *code, const Slot *slots, Int first, Int repeats) {
   for (Int row = 0; row < code[0]; row++)
-    for (Int repeat = 0; repeat < repeats; repeat++) {
+    for (Int repeat = first; repeat < first + repeats; repeat++) {
       const Int *next = code + 2;
       for (Int number = 0; number < code[1]; number++) {
         const Step &step = *(const Step *)next;
@@ -297,5 +297,13 @@ extern "C" int run(const Int *code, const Slot *slots, int repeats) {
         } while (loop >= 0);
       }
     }
+  return 0;
+}
+
+struct Call { const Int *code; const Slot *slots; Int first, repeats; };
+
+extern "C" int run(const Call *calls, Int count) {
+  for (const Call *call = calls; call < calls + count; call++)
+    if (run_one(call->code, call->slots, call->first, call->repeats)) return 1;
   return 0;
 }

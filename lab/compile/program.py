@@ -21,6 +21,7 @@ from lab.core.errors import Untraceable
 
 BRIEF = 100_000
 """Operations that take about as long as a switch between threads."""
+_CALL = ctypes.c_int64 * 4
 
 
 class Program:
@@ -90,7 +91,7 @@ class Program:
         for part in self.parts:
             if type(part) is not Assembly:
                 _call_torch(part)
-            elif self.kernels(part.address, self.slots_address, repeats):
+            elif self.kernels(_CALL(part.address, self.slots_address, 0, repeats), 1):
                 raise IndexError("an index of gather or scatter is out of range")
 
     def _memory(self, buffer: Buffer) -> torch.UntypedStorage:

@@ -62,7 +62,7 @@ def _built(folder: Path, compiler: str, target: str) -> Kernels:
         library = ctypes.CDLL(str(path))
     except OSError as error:
         raise NoKernels(f"the kernels cannot be kept in {folder} (XDG_CACHE_HOME can move it): {error}") from None
-    library.run.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int)
+    library.run.argtypes = (ctypes.c_void_p, ctypes.c_int64)
     release = version.decode(errors="replace").partition("\n")[0]
     library.run.build = f"{' '.join(command)} ({release})"  # type: ignore[attr-defined]
     return library.run
