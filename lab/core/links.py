@@ -83,7 +83,8 @@ class Links:
                 )
             if kind in ("apart", "same"):  # or its values would be written into what it was built with
                 with contextlib.suppress(LookupError, AttributeError, TypeError):
-                    self._put(place, value if is_closed(value := self._at(place)) else copy.deepcopy(value))
+                    if not is_closed(value := self._at(place)):
+                        self._put(place, copy.deepcopy(value))
         yield
         for place, (kind, *needs) in links.items():
             # A policy has one session's share of a list, and a tuple cannot change. Their values are right anyway.

@@ -24,7 +24,8 @@ class PolicyFiles:
 
     def content(self, session: int, policy: dict[str, Any]) -> dict[str, Any]:
         """A policy is made to be shared, so its spec has no secrets."""
-        own = {"code": for_policy(current())} | policy | {"wrappers": capture(policy["wrappers"])}
+        code = policy.get("code") or for_policy(current())  # those in checkpoints of formats 1 and 2 have none
+        own = policy | {"code": code, "wrappers": capture(policy["wrappers"])}
         return {"spec": masked(self.spec), "spaces": self.spaces.to_dict(), "session": session, **own}
 
     def save(self, session: int, policies: dict[str, dict[str, Any]]) -> None:

@@ -62,10 +62,9 @@ class Overlap(Stateful):
         self.steps: Steps = []
         self.handed: State | None = None
         self.acting = threading.Lock()
-        if (
-            collector.updater.compiler and learner.updater.compiler
-        ):  # a CUDA graph is captured with no other thread at work
-            learner.updater.compiler.alone, collector.updater.compiler.alone = lambda: self.acting, self._after_learning
+        acts, learns = collector.updater.compiler, learner.updater.compiler
+        if acts and learns:  # a CUDA graph is captured with no other thread at work
+            acts.alone, learns.alone = self._after_learning, lambda: self.acting
         self.thread = ThreadPoolExecutor(
             1, "learner", *((torch.cuda.set_device, (setup.device,)) if setup.device.type == "cuda" else ())
         )
