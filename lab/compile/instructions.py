@@ -1,7 +1,8 @@
-"""The six kinds of step that the kernels know, and arithmetic that writes itself down as such steps."""
+"""The kinds of step that the kernels know, and arithmetic that writes itself down as such steps."""
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache, reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +10,12 @@ import torch
 from lab.compile.views import Buffer, View
 
 TYPES = (torch.float32, torch.float64, torch.int64, torch.int32, torch.uint8, torch.bool)
-INTEGER_FUNCTIONS = "copy add sub mul div fmod min max abs lt le eq ne where add_product".split()  # noqa: SIM905
+INTEGER_FUNCTIONS = {
+    *("copy", "add", "sub", "mul", "div", "fmod", "floor_div", "remainder", "min", "max", "abs"),
+    *("lt", "le", "eq", "ne", "where", "add_product"),
+}
+MANY = 512
+"""With so many results, each sum can wait in memory for its next term."""
 
 
 class Instruction(NamedTuple):
@@ -34,7 +40,7 @@ class Tape:
         self.steps: list[Instruction] = []
 
     def term(self, value: "Term | float") -> "Term":
-        return value if isinstance(value, Term) else self.constant(torch.tensor(value, dtype=self.dtype))
+        return value if isinstance(value, Term) else Term(self, constant(value, self.dtype))
 
     def constant(self, values: torch.Tensor) -> "Term":
         return Term(self, View.of(values, Buffer(values.nbytes, values.untyped_storage())))
@@ -44,30 +50,50 @@ class Tape:
         views = [self.term(value).view for value in values]
         if out is None:
             shape = broadcast_shape([view.shape for view in views])
-            widest = max((view.expand(shape).strides for view in views), key=lambda strides: sum(map(bool, strides)))
-            out = View.fresh(shape, self.dtype, widest)
-        self.steps.append(Instruction("map", function, self.dtype, (out, *(view.expand(out.shape) for view in views))))
+            views = [view.expand(shape) for view in views]
+            # What only repeats along an axis is worked out once. The first axis stays, as it counts the rows.
+            needed = shape[:1] + tuple(
+                size if any(view.strides[axis] for view in views) else 1 for axis, size in enumerate(shape) if axis
+            )
+            if needed != shape and function != "copy":
+                return Term(self, self.map(function, *(Term(self, x.cut(needed)) for x in views)).view.expand(shape))
+            out = View.fresh(shape, self.dtype, min((view.strides for view in views), key=lambda own: own.count(0)))
+        else:
+            views = [view.expand(out.shape) for view in views]
+        self.steps.append(Instruction("map", function, self.dtype, (out, *views)))
         return Term(self, out)
 
-    def along(self, kind: str, function: str, axis: int, out: View, *views: View, indexed: int = 1) -> None:
-        """Operand number `indexed` has all of `axis`. The loops follow the index's shape, or else the result's."""
-        operands = [out, *views]
-        whole, shape = operands[indexed], (views[-1] if len(views) > 1 else out).shape
-        cores: list[tuple[tuple[int, int], ...]] = [(), (), ()]
-        cores[indexed] = ((whole.shape[axis], whole.strides[axis]),)
-        operands[indexed] = whole.narrow(axis, 0, 1, 0)
-        loops = tuple(view._replace(shape=shape) for view in operands)
-        self.steps.append(Instruction(kind, function, self.dtype, loops, (whole.shape[axis],), tuple(cores)))
+    def along(
+        self, kind: str, function: str, axis: int, views: Sequence[View], whole: Sequence[int], more: int = 0
+    ) -> None:
+        """The operands numbered in `whole` have all of `axis`, and the last of those gives its length.
+
+        The loops follow the index's shape, or else the result's. `more` is the kernel's second number.
+        """
+        parts = [view.narrow(axis, 0, 1, 0) if place in whole else view for place, view in enumerate(views)]
+        shape = parts[-1 if len(views) > 2 else 0].shape
+        cores = tuple(((view.shape[axis], view.strides[axis]),) * (place in whole) for place, view in enumerate(views))
+        loops, length = tuple(view.cut(shape) for view in parts), views[whole[-1]].shape[axis]
+        self.steps.append(Instruction(kind, function, self.dtype, loops, (length, more), cores))
 
     def product(self, out: View, a: View, b: View, bias: "Term | float") -> None:
         operands, (rows, columns) = [out, a, b, self.term(bias).view.expand(out.shape)], out.shape[-2:]
         require(all(view.dtype is torch.float32 for view in operands))
-        if columns < 8 and rows > 2 * columns:  # vectors run along the columns
-            lead = range(len(out.shape) - 2)
-            operands, rows, columns = [operands[i].permute([*lead, -1, -2]) for i in (0, 2, 1, 3)], columns, rows
+        # The kinds sum in different orders, so the choice must not depend on the number of sessions, as strides do.
+        # Without a batch axis, the sessions might be among the rows.
+        depth = a.shape[-1]
+        thin = len(out.shape) > 2 and depth >= 16 and min(rows, columns) <= (4 if depth < 512 else 16)
         loops = tuple(view.permute(range(len(out.shape) - 2)) for view in operands)
         cores = tuple(tuple(zip(view.shape[-2:], view.strides[-2:], strict=True)) for view in operands)
-        self.steps.append(Instruction("product", "copy", self.dtype, loops, (rows, columns, a.shape[-1]), cores))
+        kind = "dots" if thin else "product"
+        self.steps.append(Instruction(kind, "copy", self.dtype, loops, (rows, columns, depth), cores))
+
+    def dots(self, out: View, axis: int, a: View, b: View) -> None:
+        """The sums of a b along `axis`."""
+        length, zero = b.shape[axis], constant(0, self.dtype).expand(out.shape)
+        cores = ((1, 0), (1, 0)), ((1, 0), (length, a.strides[axis])), ((length, b.strides[axis]), (1, 0))
+        loops = (out, a.cut(out.shape), b.cut(out.shape), zero)
+        self.steps.append(Instruction("dots", "copy", self.dtype, loops, (1, 1, length), (*cores, cores[0])))
 
     def write(self, out: View, value: "Term | float") -> None:
         """Axes of one entry do not count. If the last step made `value`, it writes to `out` itself."""
@@ -101,20 +127,22 @@ class Term:
         term, rank = self, len(self.shape)
         chosen = {axis % rank for axis in ([axes] if isinstance(axes, int) else axes or range(rank))} if rank else set()
         for axis in sorted(chosen, key=lambda axis: self.view.strides[axis]):
-            if term.shape[axis] > 1 or kind == "place":
-                shape = [1 if other == axis else size for other, size in enumerate(term.shape)]
-                out = View.fresh(shape, torch.int64 if kind == "place" else self.tape.dtype, term.view.strides)
-                self.tape.along(kind, function, axis, out, term.view)
-                term = Term(self.tape, out)
+            view, length = term.view, term.shape[axis]
+            if kind == "fold" and length <= 4:  # as maps, which can join a chain
+                term = reduce(
+                    lambda a, b: a(function, b), (Term(self.tape, view.narrow(axis, i, 1)) for i in range(length))
+                )
+                continue
+            shape = [1 if other == axis else size for other, size in enumerate(view.shape)]
+            out = View.fresh(shape, torch.int64 if kind == "place" else self.tape.dtype, view.strides)
+            # As with products, shapes alone choose the order of a sum. Many sums of whole lines can join a chain.
+            single = function == "add" and view.dtype is self.tape.dtype is torch.float32
+            if single and length >= 16 and (axis == rank - 1 or math.prod(shape[1:]) < MANY):
+                self.tape.dots(out, axis, constant(1, view.dtype).expand(view.shape), view)
+            else:
+                self.tape.along(kind, function, axis, (out, view), [1])
+            term = Term(self.tape, out)
         return term
-
-    def spread(self, axis: int) -> "Term":
-        """Laid out for several passes across `axis`: if that is short and innermost, vectors cannot run along it."""
-        shape, strides = self.shape, list(self.view.strides)
-        if len(shape) < 3 or strides[axis] != 1 or shape[axis] >= 16 or math.prod(shape[1:]) < 256:
-            return self
-        strides[axis] = 2 * max(strides)
-        return self.tape.map("copy", self, out=View.fresh(shape, self.tape.dtype, strides))
 
     def __neg__(self) -> "Term":
         return self * -1
@@ -146,12 +174,24 @@ def require(condition: object) -> None:
         raise NotImplementedError
 
 
+def constant(value: float, dtype: torch.dtype) -> View:
+    return _constant(value, dtype, repr(value))  # 0.0 and -0.0 are equal
+
+
+@lru_cache(1024)
+def _constant(value: float, dtype: torch.dtype, _: str) -> View:
+    values = torch.tensor(value, dtype=dtype, device="cpu")
+    return View.of(values, Buffer(values.nbytes, values.untyped_storage()))
+
+
 def copying(out: View, view: View) -> Instruction:
     exact = view.dtype if view.dtype in TYPES[:2] else torch.float32 if view.dtype.itemsize == 1 else torch.int64
     return Instruction("map", "copy", exact, (out, view))
 
 
 def broadcast_shape(shapes: Sequence[Sequence[int]]) -> tuple[int, ...]:
+    if all(shape == shapes[0] or not shape for shape in shapes):
+        return tuple(shapes[0])
     rank = max(map(len, shapes))
     return tuple(map(max, zip(*((*[1] * (rank - len(shape)), *shape) for shape in shapes), strict=True)))
 

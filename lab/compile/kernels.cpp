@@ -1,300 +1,175 @@
 // Runs a list of steps on strided memory. It is built once for each machine, and knows nothing of nets or shapes.
-// assembly.py writes the steps, and reads the names in the three enums below.
+// assembly.py writes the steps, and reads the names of the kinds and the functions below.
 
 #include "vectors.h"
-#include "product.h"
 
-enum Kind { MAP, FOLD, PLACE, PRODUCT, GATHER, SCATTER };
+enum Kind { MAP, FOLD, FOLD_LINES, PLACE, SCAN, RANK, PRODUCT, DOTS, GATHER, SCATTER };
 enum Type { FLOAT32, FLOAT64, INT64, INT32, UINT8, BOOL };
 enum Function {
-  COPY, ADD, SUB, MUL, MIN, MAX, ABS, LT, LE, EQ, NE, WHERE, ADD_PRODUCT, GATE,
-  DIV, LERP, SQRT, EXP, LOG, LOG1P, TANH, TANH_SLOPE, SIGMOID, FLOOR, ROUND, SIN, COS, ERF, NORMAL_CDF, POW, FMOD, HASH
+  COPY, ADD, SUB, MUL, MIN, MAX, ABS, LT, LE, EQ, NE, WHERE, ADD_PRODUCT, GATE, DIV, FMOD, FLOOR_DIV, REMAINDER,
+  LERP, SQRT, EXP, LOG, LOG1P, TANH, TANH_SLOPE, SIGMOID, FLOOR, ROUND, SIN, COS, ERF, NORMAL_CDF, POW, HASH, CHAIN
 };
+// What a map does with an operand, in its `core`. With PADDED, whole vectors may run past the end of a line.
+enum Role { READ = 1, WRITTEN = 2, PADDED = 4 };
 
-// A step is this header, the sizes of its loops, then its operands with the result first. Strides are in bytes.
-struct Step { Int kind, function, type, operands, loops, core[3], sizes[]; };
-struct Operand { Int slot, offset, row, type, core[2], strides[]; };
+// Strides are in bytes. A kernel takes two loops: `height` lines, `down` apart, of `size` entries, `stride` apart.
+struct Operand { Int slot, offset, row, type, stride, down, core[2]; };
+// The operands are followed by a map's links, and then by the size and the strides of each further loop.
+struct Step { Int kind, function, type, operands, links, loops, height, size, core[3]; Operand operand[]; };
 struct Slot { Int address, repeat; };
-// An operand along the innermost loop. `down` is its stride in the loop around that.
-struct Run {
-  char *at; Int stride, type; const Int *core; Int down;
-  Matrix lines(Int line, Int column) const { return {(float *)(at + line * down + column * stride), down / 4, stride / 4}; }
-};
 
-constexpr int CHUNK = 256, TILE = 1024, MOST_LOOPS = 16;
-typedef short Shorts __attribute__((vector_size(2 * LANES)));  // GCC only vectorises one step in width at a time
-#define AS __builtin_convertvector
-typedef unsigned char Bytes __attribute__((vector_size(LANES), aligned(1), may_alias));
+constexpr int MOST_OPERANDS = 64, MOST_LOOPS = 16, CHUNK = 256, ROOM = 80 << 10;
 
-template <class To, class From> INLINE void convert(char *to, Int to_stride, const char *from, Int stride, Int count) {
-  for (Int i = 0; i < count; i++, to += to_stride, from += stride) *(To *)to = (To) * (const From *)from;
-}
+#include "maps.h"
+#include "product.h"
 
-template <class T> static void load(T *to, const char *from, Int stride, Int type, Int count) {
-  Int i = 0;
-  if (sizeof(T) == 4 && type >= UINT8 && stride == 1)
-    for (; i + LANES <= count; i += LANES)
-      *(Floats *)(to + i) = AS(AS(AS(*(Bytes *)(from + i), Shorts), Bits), Floats);
-#define FROM(code, From) case code: return convert<T, From>((char *)(to + i), sizeof(T), from + i, stride, count - i)
-  switch (type) {
-    FROM(FLOAT32, float); FROM(FLOAT64, double); FROM(INT64, Int); FROM(INT32, int);
-    case BOOL: FROM(UINT8, unsigned char);
-  }
-}
-
-template <class T> static void store(char *to, Int stride, Int type, const T *from, Int count) {
-  Int i = 0;
-  if (sizeof(T) == 4 && type == BOOL && stride == 1)
-    for (; i + LANES <= count; i += LANES)
-      *(Bytes *)(to + i) = AS(AS(-(*(Floats *)(from + i) != 0.f), Shorts), Bytes);
-#define TO(code, To) case code: return convert<To, T>(to + i, stride, (const char *)(from + i), sizeof(T), count - i)
-  switch (type) {
-    TO(FLOAT32, float); TO(FLOAT64, double); TO(INT64, Int); TO(INT32, int); TO(UINT8, unsigned char); TO(BOOL, bool);
-  }
-}
-
-// Inputs hold whole vectors, and move on by `moves` of them: 0 for one value that is repeated.
-template <class T, Type TYPE> static void apply(Int function, Int count, T *result, T *const *in, const Int *moves) {
-  typedef T V __attribute__((vector_size(BYTES), aligned(4), may_alias));
-  constexpr int WIDTH = BYTES / sizeof(T);
-  const V *x = (V *)in[0], *y = (V *)in[1], *z = (V *)in[2], zero = {}, one = zero + 1;
-  V *out = (V *)result, *end = out + (count + WIDTH - 1) / WIDTH;
-  const Int dx = moves[0], dy = moves[1], dz = moves[2];
-#define VECTORS(code, formula) \
-  case code: for (; out < end; out++, x += dx, y += dy, z += dz) { const V a = *x, b = *y, c = *z; *out = formula; } return
-#define NUMBERS(code, formula) \
-  case code: for (Int i = 0; i < count; i++) { const double a = in[0][i * dx], b = in[1][i * dy]; result[i] = formula; } return
-  switch (function) {
-    VECTORS(COPY, a); VECTORS(ADD, a + b); VECTORS(SUB, a - b); VECTORS(MUL, a * b);
-    VECTORS(MIN, a != a ? a : a < b ? a : b); VECTORS(MAX, a != a ? a : a > b ? a : b);  // a NaN wins, as in torch
-    VECTORS(ABS, a <= zero ? zero - a : a);
-    VECTORS(LT, a < b ? one : zero); VECTORS(LE, a <= b ? one : zero);
-    VECTORS(EQ, a == b ? one : zero); VECTORS(NE, a != b ? one : zero);
-    VECTORS(WHERE, a != zero ? b : c); VECTORS(ADD_PRODUCT, a + b * c); VECTORS(GATE, b <= c ? zero : a);
-  }
-  if constexpr (TYPE == INT64)
-    for (Int i = 0; i < count; i++) {
-      const Int a = in[0][i * dx], b = in[1][i * dy];
-      result[i] = b == 0 || b == -1 ? (function == DIV) * a * b : function == DIV ? a / b : a % b;
-    }
-  if constexpr (TYPE == FLOAT32) switch (function) {
-    VECTORS(EXP, exp_of(a)); VECTORS(LOG, log_of(a)); VECTORS(LOG1P, log1p_of(a)); VECTORS(TANH, tanh_of(a));
-    VECTORS(NORMAL_CDF, normal_cdf_of(a)); VECTORS(SIGMOID, 1 / (1 + exp_of(-a))); VECTORS(HASH, hash_of(a, b, c));
-    case SQRT:
-      for (; out < end; out++, x += dx) {
-        V a = *x;
-#pragma omp simd simdlen(LANES)
-        for (int i = 0; i < LANES; i++) ((float *)&a)[i] = __builtin_sqrtf(((float *)&a)[i]);
-        *out = a;
-      }
-      return;
-  }
-  if constexpr (TYPE != INT64) switch (function) {
-    VECTORS(DIV, a / b); VECTORS(TANH_SLOPE, a * (one - b * b));
-    VECTORS(LERP, c < T(0.5) ? a + c * (b - a) : b - (b - a) * (one - c));
-    NUMBERS(SQRT, __builtin_sqrt(a)); NUMBERS(EXP, __builtin_exp(a)); NUMBERS(LOG, __builtin_log(a));
-    NUMBERS(LOG1P, __builtin_log1p(a)); NUMBERS(TANH, __builtin_tanh(a)); NUMBERS(ERF, __builtin_erf(a));
-    NUMBERS(FLOOR, __builtin_floor(a)); NUMBERS(ROUND, __builtin_nearbyint(a));
-    NUMBERS(SIN, __builtin_sin(a)); NUMBERS(COS, __builtin_cos(a));
-    NUMBERS(NORMAL_CDF, __builtin_erfc(a * -0.7071067811865476) / 2); NUMBERS(SIGMOID, 1 / (1 + __builtin_exp(-a)));
-    NUMBERS(POW, __builtin_pow(a, b)); NUMBERS(FMOD, __builtin_fmod(a, b));
-  }
-}
-
-// What is not whole vectors of T in order goes through a buffer, so every number meets the same arithmetic.
-template <class T, Type TYPE> static void map(Int function, Int operands, const Run *runs, Int size) {
-  typedef T V __attribute__((vector_size(BYTES), may_alias));
-  constexpr int WIDTH = BYTES / sizeof(T);
-  alignas(64) T buffers[4][CHUNK];
-  T *at[4] = {buffers[0], buffers[1], buffers[1], buffers[1]};
-  Int moves[4] = {}, longest = size;
-  bool direct[4];
-  for (Int i = 0; i < operands; i++) {
-    const Run &run = runs[i];
-    direct[i] = run.type == TYPE && run.stride == sizeof(T);
-    if (!(moves[i] = !i || run.stride)) {
-      T value;
-      if (run.type == TYPE) value = *(T *)run.at; else load(&value, run.at, 0, run.type, 1);
-      *(V *)(at[i] = buffers[i]) = value - V{};
-    } else if (!direct[i]) longest = CHUNK;
-  }
-  for (Int done = 0, count; done < size; done += count) {
-    count = size - done < WIDTH ? size - done : least(longest, size - done) / WIDTH * WIDTH;
-    for (Int i = 0; i < operands; i++) {
-      char *place = runs[i].at + done * runs[i].stride;
-      if (direct[i] && count >= WIDTH) at[i] = (T *)place;
-      else if (at[i] = buffers[i]; i && moves[i]) load(buffers[i], place, runs[i].stride, runs[i].type, count);
-    }
-    apply<T, TYPE>(function, count, at[0], at + 1, moves + 1);
-    if (at[0] == buffers[0]) store(runs[0].at + done * runs[0].stride, runs[0].stride, runs[0].type, at[0], count);
-  }
-}
-
-static void map_as(Int type, Int function, Int operands, const Run *runs, Int size) {
-  (type == FLOAT32 ? map<float, FLOAT32> : type == FLOAT64 ? map<double, FLOAT64> : map<Int, INT64>)(
-      function, operands, runs, size);
-}
-
-// A map over two loops. Short lines, and floats that lie the other way round, are gathered into tiles.
-static void map_lines(const Step &step, const Run *runs, Int height, Int size) {
-  bool floats = step.type == FLOAT32, turned = false;
-  for (Int i = 0; i < step.operands; i++)
-    floats &= runs[i].type == FLOAT32, turned |= runs[i].down == 4 && runs[i].stride > 4 && height >= LANES;
-  if (floats && step.function == COPY) return copy(runs[0].lines(0, 0), runs[1].lines(0, 0), height, size);
-  const bool tiled = floats && (turned || size < CHUNK / 2);
-  const Int wide = tiled ? least(size, turned ? TILE / LANES : TILE) : size, tall = tiled ? TILE / wide / (turned ? LANES : 1) * (turned ? LANES : 1) : 1;
-  alignas(64) float tiles[4][TILE];
-  for (Int line = 0; line < height; line += tall)
-    for (Int column = 0; column < size; column += wide) {
-      const Int rows = least(tall, height - line), columns = least(wide, size - column);
-      Run flat[4];
-      for (Int i = 0; i < step.operands; i++) {
-        (flat[i] = runs[i]).at = (char *)runs[i].lines(line, column).at;
-        if (!tiled || runs[i].down == runs[i].stride * columns) continue;
-        flat[i].at = (char *)tiles[i], flat[i].stride = 4;
-        if (i) copy({tiles[i], columns, 1}, runs[i].lines(line, column), rows, columns);
-      }
-      map_as(step.type, step.function, step.operands, flat, rows * columns);
-      if (flat[0].at == (char *)tiles[0]) copy(runs[0].lines(line, column), {tiles[0], columns, 1}, rows, columns);
-    }
-}
-
-static float sum(const float *x, Int count) {
-  if (count > 1024) {  // by halves, so that the error stays small
-    const Int half = count / 2 / LANES * LANES;
-    return sum(x, half) + sum(x + half, count - half);
-  }
-  Floats even = {}, odd = {};
-  Int i = 0;
-  for (; i + 2 * LANES <= count; i += 2 * LANES) even += *(Floats *)(x + i), odd += *(Floats *)(x + i + LANES);
-  if (i + LANES <= count) even += *(Floats *)(x + i), i += LANES;
-  float result = i ? total(even + odd) : 0;
-  for (; i < count; i++) result += x[i];
-  return result;
-}
-
-static void fold(const Step &step, const Run *runs, Int size) {
-  const Run &out = runs[0], &in = runs[1];
-  const Int length = step.core[0];
-  if (step.function == ADD && out.type == FLOAT32 && in.type == FLOAT32 && in.core[0] == 4) {
-    for (Int i = 0; i < size; i++) *(float *)(out.at + i * out.stride) = sum((float *)(in.at + i * in.stride), length);
-    return;
-  }
-  if (step.function == ADD && step.type != INT64 && size < 8) {  // too few results for vectors to run along
-    double values[CHUNK];
-    for (Int i = 0; i < size; i++) {
-      double result = 0;
-      for (Int start = 0, count; start < length; start += count) {
-        load(values, in.at + i * in.stride + start * in.core[0], in.core[0], in.type, count = least(CHUNK, length - start));
-        for (Int k = 0; k < count; k++) result += values[k];
-      }
-      store(out.at + i * out.stride, 0, out.type, &result, 1);
-    }
-    return;
-  }
-  if (step.function == ADD && out.type == FLOAT32 && in.type == FLOAT32 && out.stride == 4 && in.stride == 4 && size % LANES == 0) {
-    for (Int at = 0; at < size * 4; at += BYTES) {
-      Floats result = *(Floats *)(in.at + at);
-      for (Int k = 1; k < length; k++) result += *(Floats *)(in.at + at + k * in.core[0]);
-      *(Floats *)(out.at + at) = result;
-    }
-    return;
-  }
-  map_as(step.type, COPY, 2, runs, size);
-  Run next[3] = {out, out, in};
-  for (Int k = 1; k < length; k++) next[2].at += in.core[0], map_as(step.type, step.function, 3, next, size);
+template <class T> static bool folds(const Step &step, char *const *at, char *room) {
+  const bool sums = step.function == ADD && step.operand[1].type == FLOAT32;
+  const auto kernel = step.kind == FOLD ? (sums ? fold<T, sizeof(T) == 4> : fold<T, false>) : fold_lines<T>;
+  for (Int line = 0; line < step.height; line++) kernel(step, at[0] + line * step.operand[0].down, at[1] + line * step.operand[1].down, room);
+  return true;
 }
 
 // Where the first largest or smallest is. A NaN counts as that.
-static void place(const Step &step, const Run *runs, Int size) {
-  double values[CHUNK];
-  for (Int i = 0; i < size; i++) {
-    double best = 0;
-    Int found = 0;
-    for (Int start = 0; start < step.core[0]; start += CHUNK) {
-      const Int count = least(CHUNK, step.core[0] - start), stride = runs[1].core[0];
-      load(values, runs[1].at + i * runs[1].stride + start * stride, stride, runs[1].type, count);
-      for (Int k = 0; k < count; k++) {
-        const double value = step.function == MAX ? values[k] : -values[k];
-        const bool better = !(start + k) | ((best == best) & !(value <= best));
-        best = better ? value : best, found = better ? start + k : found;
-      }
+static void place(const Step &step, char *to, const char *from, char *room) {
+  const Int length = step.core[0], stride = step.operand[1].core[0];
+  double *values = (double *)room, best = 0;
+  Int found = 0;
+  for (Int start = 0; start < length; start += CHUNK) {
+    const Int count = least(CHUNK, length - start);
+    load(values, from + start * stride, stride, step.operand[1].type, count);
+    for (Int k = 0; k < count; k++) {
+      const double value = step.function == MAX ? values[k] : -values[k];
+      const bool better = !(start + k) | ((best == best) & !(value <= best));
+      best = better ? value : best, found = better ? start + k : found;
     }
-    *(Int *)(runs[0].at + i * runs[0].stride) = found;
+  }
+  *(Int *)to = found;
+}
+
+// Running sums.
+template <class T> static void scan(const Step &step, char *to, const char *from, char *room) {
+  const Operand &out = step.operand[0], &in = step.operand[1];
+  T *values = (T *)room, sum = 0;
+  for (Int start = 0; start < step.core[0]; start += CHUNK) {
+    const Int count = least(CHUNK, step.core[0] - start);
+    load(values, from + start * in.core[0], in.core[0], in.type, count);
+    for (Int k = 0; k < count; k++) values[k] = sum += values[k];
+    store(to + start * out.core[0], out.core[0], out.type, values, count);
   }
 }
 
-// The last operand indexes the core axis of the source (gather) or of the result (scatter).
-template <class T> static bool indexed(const Step &step, const Run *runs, Int size) {
-  const Run out = runs[0], in = runs[1], index = runs[2];
-  const Int to_next = out.core[0], from_next = in.core[0], length = step.core[0], adds = step.function == ADD;
-  for (Int i = 0; i < size; i++) {
-    const Int k = *(Int *)(index.at + i * index.stride);
-    if (k < 0 || k >= length) return false;
-    if (!index.stride && out.stride == sizeof(T) && in.stride == sizeof(T)) {  // a whole line has this index
-      T *to = (T *)(out.at + k * to_next), *from = (T *)(in.at + k * from_next);
-      if (!adds) return __builtin_memcpy(to, from, size * sizeof(T));
+// The first places in a stable order, with NaNs as the largest. Each number counts those that go before it.
+static void rank(const Step &step, char *to, const char *from, char *room) {
+  const Int length = step.core[0], kept = step.core[1], next = step.operand[0].core[0];
+  int *keys = (int *)room;
+  load((float *)keys, from, step.operand[1].core[0], FLOAT32, length);
+  for (Int i = 0; i < length; i += LANES) {
+    const Floats x = *(Floats *)(keys + i);
+    const Bits size = (Bits)x & 0x7FFFFFFF, key = x != x ? 0x7FC00000 - Bits{} : x < 0.f ? -size : size;
+    *(Bits *)(keys + i) = step.function == MAX ? -key : key;
+  }
+  for (Int i = 0; i < length; i += LANES) {
+    const Bits own = *(Bits *)(keys + i);
+    const Int end = least(i + LANES, length);
+    Bits before = {}, later = lane_numbers();
+    for (Int j = 0; j < i; j++) before = keys[j] <= own ? before + 1 : before;
+    for (Int j = i; j < end; j++, later -= 1) before = keys[j] < own - (later > 0) ? before + 1 : before;
+    for (Int j = end; j < length; j++) before = keys[j] < own ? before + 1 : before;
+    Int spare;
+    for (Int j = i; j < end; j++) *(before[j - i] < kept ? (Int *)(to + before[j - i] * next) : &spare) = j;
+  }
+}
+
+template <void (*KERNEL)(const Step &, char *, const char *, char *)> static bool each_line(const Step &step, char *const *at, char *room) {
+  const Operand &out = step.operand[0], &in = step.operand[1];
+  for (Int line = 0; line < step.height; line++)
+    for (Int i = 0; i < step.size; i++) KERNEL(step, at[0] + line * out.down + i * out.stride, at[1] + line * in.down + i * in.stride, room);
+  return true;
+}
+
+// The operands are out, a, b and the bias, and then those of the function, of which the last is a limit.
+static bool products(const Step &step, char *const *at, char *room) {
+  const Int rows = step.core[0], last = step.operands - 1;
+  const auto kernel = step.kind == PRODUCT ? product : dots;
+  for (Int line = 0; line < step.height; line++)
+    for (Int i = 0; i < step.size; i++) {
+      auto matrix = [&](Int n) {
+        const Operand &one = step.operand[n];
+        return Matrix{(float *)(at[n] + line * one.down + i * one.stride), one.core[0] >> 2, one.core[1] >> 2};
+      };
+      const Product p = {matrix(0), matrix(1), matrix(2), matrix(3), matrix(least(4, last)), step.function, *matrix(last).at};
+      kernel(p, rows, step.core[1], step.core[2], (float *)room);
+    }
+  return true;
+}
+
+// The last operand indexes the core axis of the source (gather) or of the result (scatter). Negative places may count
+// from the end, if the second number of the core is the length.
+template <class T, bool ADDS> static bool indexed(const Step &step, char *const *at, char *) {
+  const Operand out = step.operand[0], in = step.operand[1], index = step.operand[2];
+  const Int length = step.core[0], end = step.core[1], size = step.size;
+  const bool whole = !ADDS && !index.stride && out.stride == sizeof(T) && in.stride == sizeof(T);  // a line has one index
+  for (Int line = 0; line < step.height; line++) {
+    char *to = at[0] + line * out.down, *from = at[1] + line * in.down, *place = at[2] + line * index.down;
+    for (Int i = whole ? 1 : size; i--; to += out.stride, from += in.stride, place += index.stride) {
+      Int k = *(Int *)place;
+      if (__builtin_expect((unsigned long long)k >= (unsigned long long)length, 0) && (k >= 0 || (k += end) < 0)) return false;
+      T *target = (T *)(to + k * out.core[0]), *source = (T *)(from + k * in.core[0]);
+      if (whole) __builtin_memmove(target, source, size * sizeof(T));
+      else if (ADDS && !index.stride && out.stride == sizeof(T) && in.stride == sizeof(T)) {
 #pragma omp simd
-      for (Int j = 0; j < size; j++) to[j] += from[j];
-      return true;
+        for (Int j = 0; j < size; j++) target[j] += source[j];
+        break;
+      } else *target = ADDS ? *target + *source : *source;
     }
-    T &to = *(T *)(out.at + i * out.stride + k * to_next), from = *(T *)(in.at + i * in.stride + k * from_next);
-    to = adds ? to + from : from;
   }
   return true;
 }
 
-static bool innermost(const Step &step, const Run *runs, Int height, Int size) {
+typedef bool (*Kernel)(const Step &, char *const *, char *);
+
+INLINE Kernel kernel_of(const Step &step) {
+  const Int type = step.type, own = step.operand[0].type;
   switch (step.kind) {
-    case MAP: height > 1 ? map_lines(step, runs, height, size) : map_as(step.type, step.function, step.operands, runs, size); break;
-    case FOLD: fold(step, runs, size); break;
-    case PLACE: place(step, runs, size); break;
-    case PRODUCT:
-      for (Int i = 0; i < size; i++) {
-        auto matrix = [&](int n) { return Matrix{(float *)(runs[n].at + i * runs[n].stride), runs[n].core[0] / 4, runs[n].core[1] / 4}; };
-        const Matrix m[4] = {matrix(0), matrix(1), matrix(2), matrix(3)};
-        const Int apart[4] = {runs[0].stride / 4, runs[1].stride / 4, runs[2].stride / 4, runs[3].stride / 4}, *n = step.core;
-        if (i + LANES <= size && n[0] * n[1] * n[2] <= 1024 && side_by_side(m, apart, n[0], n[1], n[2])) i += LANES - 1;
-        else product(m[0], m[1], m[2], m[3], n[0], n[1], n[2]);
-      }
-      break;
-    default:
-      const Int type = runs[0].type;
-      return (type == FLOAT32 ? indexed<float> : type == FLOAT64 ? indexed<double> : type == INT64 ? indexed<Int>
-              : type == INT32 ? indexed<int> : indexed<unsigned char>)(step, runs, size);
+    case MAP: return type == FLOAT32 ? map<float> : type == FLOAT64 ? map<double> : map<Int>;
+    case FOLD: case FOLD_LINES: return type == FLOAT32 ? folds<float> : type == FLOAT64 ? folds<double> : folds<Int>;
+    case PLACE: return each_line<place>;
+    case SCAN: return type == INT64 ? each_line<scan<Int>> : each_line<scan<double>>;
+    case RANK: return each_line<rank>;
+    case PRODUCT: case DOTS: return products;
   }
-  return true;
+  if (step.function == COPY) return own >= UINT8 ? indexed<char, false> : own == FLOAT32 || own == INT32 ? indexed<int, false> : indexed<Int, false>;
+  return own == FLOAT32 ? indexed<float, true> : own == FLOAT64 ? indexed<double, true> : indexed<Int, true>;
 }
 
 // `code` is the numbers of rows and of steps, then the steps. A row makes all its repeats before the next row begins,
 // so its weights stay in cache. Returns 0, or 1 if an index was out of range.
-static int run_one(const Int *code, const Slot *slots, Int first, Int repeats) {
+static int run_one(const Int *code, const Slot *slots, Int first, Int repeats, char *room) {
   for (Int row = 0; row < code[0]; row++)
     for (Int repeat = first; repeat < first + repeats; repeat++) {
       const Int *next = code + 2;
       for (Int number = 0; number < code[1]; number++) {
         const Step &step = *(const Step *)next;
-        const Int last = step.loops - 1, *strides[4];
-        Run runs[4];
-        next = step.sizes + step.loops;
-        for (Int i = 0; i < step.operands; i++) {
-          const Operand &operand = *(const Operand *)next;
+        const Int operands = step.operands, *loops = (const Int *)(step.operand + operands) + step.links;
+        next = loops + step.loops * (1 + operands);
+        char *at[MOST_OPERANDS];
+        for (Int i = 0; i < operands; i++) {
+          const Operand &operand = step.operand[i];
           const Slot &slot = slots[operand.slot];
-          char *at = (char *)(slot.address + repeat * slot.repeat + operand.offset + row * operand.row);
-          runs[i] = {at, operand.strides[last], operand.type, operand.core, last ? operand.strides[last - 1] : 0};
-          next = (strides[i] = operand.strides) + step.loops;
+          at[i] = (char *)(slot.address + repeat * slot.repeat + operand.offset + row * operand.row);
         }
+        const Kernel kernel = kernel_of(step);
         Int counters[MOST_LOOPS], loop;
-        for (loop = 0; loop < last; loop++) counters[loop] = step.sizes[loop];
-        const bool lines = step.kind == MAP && last;
+        for (loop = 0; loop < step.loops; loop++) counters[loop] = loops[loop * (1 + operands)];
         do {
-          if (!innermost(step, runs, lines ? step.sizes[last - 1] : 1, step.sizes[last])) return 1;
-          for (loop = last - 1 - lines; loop >= 0; loop--) {
-            const Int move = --counters[loop] ? 1 : 1 - (counters[loop] = step.sizes[loop]);
-            for (Int i = 0; i < step.operands; i++) runs[i].at += move * strides[i][loop];
+          if (!kernel(step, at, room)) return 1;
+          for (loop = 0; loop < step.loops; loop++) {
+            const Int *own = loops + loop * (1 + operands), move = --counters[loop] ? 1 : 1 - (counters[loop] = *own);
+            for (Int i = 0; i < operands; i++) at[i] += move * own[1 + i];
             if (move == 1) break;
           }
-        } while (loop >= 0);
+        } while (loop < step.loops);
       }
     }
   return 0;
@@ -303,7 +178,8 @@ static int run_one(const Int *code, const Slot *slots, Int first, Int repeats) {
 struct Call { const Int *code; const Slot *slots; Int first, repeats; };
 
 extern "C" int run(const Call *calls, Int count) {
+  alignas(64) char room[ROOM];
   for (const Call *call = calls; call < calls + count; call++)
-    if (run_one(call->code, call->slots, call->first, call->repeats)) return 1;
+    if (run_one(call->code, call->slots, call->first, call->repeats, room)) return 1;
   return 0;
 }

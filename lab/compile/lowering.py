@@ -97,6 +97,8 @@ def _power(x: Term, exponent: Term | float) -> Term:
 
 def _remainder(x: Term, divisor: Term | float) -> Term:
     require(isinstance(x, Term))
+    if x.tape.dtype is torch.int64:
+        return x("remainder", divisor)
     rest = x("fmod", divisor)
     wrong_side = rest("lt", 0)("ne", x.tape.map("lt", divisor, 0)) * rest("ne", 0)
     return wrong_side("where", rest + divisor, rest)
@@ -104,7 +106,7 @@ def _remainder(x: Term, divisor: Term | float) -> Term:
 
 def _floor_divide(x: Term, divisor: Term | float) -> Term:
     require(x.tape.dtype is torch.int64)
-    return (x - _remainder(x, divisor)) / divisor
+    return x("floor_div", divisor)
 
 
 def _mean(x: Term, axes: Axes = None, keepdim: bool = False) -> Term:
@@ -119,6 +121,10 @@ def _variance(x: Term, axes: Axes = None, correction: float | None = None, keepd
 
 def _norm(x: Term, order: float = 2, axes: Axes = None, keepdim: bool = False) -> Term:
     require(order == 2)
+    if isinstance(axes, Sequence) and len(x.shape) == 2 and list(axes) in ([1], [-1]) and x.view.dtype is torch.float32:
+        require(x.tape.dtype is torch.float32)
+        x.tape.dots(squares := View.fresh((x.shape[0], 1), torch.float32), 1, x.view, x.view)  # as of a gradient
+        return Term(x.tape, squares)("sqrt")
     return (x * x).fold("add", axes)("sqrt")
 
 
@@ -138,13 +144,36 @@ def _extreme(function: str) -> Callable[..., Any]:
     return formula
 
 
+def _first(x: Term, count: int, axis: int = -1, largest: bool = True, sorted: bool = True) -> tuple[Term, Term]:
+    """Its time grows with the square of the length, so a long axis is better left to torch."""
+    require(x.view.dtype is torch.float32 and x.shape and x.shape[axis] <= 1024)
+    shape = [count if other == axis % len(x.shape) else size for other, size in enumerate(x.shape)]
+    values, places = (View.fresh(shape, dtype) for dtype in (torch.float32, torch.int64))
+    x.tape.along("rank", "max" if largest else "min", axis, (places, x.view), [0, 1], count)
+    x.tape.along("gather", "copy", axis, (values, x.view, places), [1])
+    return Term(x.tape, values), Term(x.tape, places)
+
+
+def _sort(x: Term, dim: int = -1, descending: bool = False, stable: bool = True) -> tuple[Term, Term]:
+    require(x.shape)
+    return _first(x, x.shape[dim], dim, descending)
+
+
+def _finite(x: Term, nan: float | None = None, posinf: float | None = None, neginf: float | None = None) -> Term:
+    if not x.view.dtype.is_floating_point:
+        return x
+    most = torch.finfo(x.view.dtype).max
+    x = x("ne", x)("where", nan or 0, x)
+    x = x("eq", math.inf)("where", most if posinf is None else posinf, x)
+    return x("eq", -math.inf)("where", -most if neginf is None else neginf, x)
+
+
 def _softmax(x: Term, axis: int, _: bool) -> Term:
-    weights = ((x := x.spread(axis)) - x.fold("max", axis))("exp")
+    weights = (x - x.fold("max", axis))("exp")
     return weights / weights.fold("add", axis)
 
 
 def _softmax_slope(grad: Term, y: Term, axis: int, _: Any) -> Term:
-    grad, y = grad.spread(axis), y.spread(axis)
     return (grad - (grad * y).fold("add", axis)) * y
 
 
@@ -247,6 +276,8 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "gt": lambda a, b: a.tape.map("lt", b, a),
     "ge": lambda a, b: a.tape.map("le", b, a),
     "isnan": lambda x: x("ne", x),
+    "isinf": lambda x: x("abs")("eq", math.inf) if x.view.dtype.is_floating_point else 0,
+    "nan_to_num": _finite,
     "minimum": _one("min"),
     "maximum": _one("max"),
     "clamp": _clamp,
@@ -282,6 +313,8 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "argmin": _place("min"),
     "max": _extreme("max"),
     "min": _extreme("min"),
+    "topk": _first,
+    "sort": _sort,
     "_softmax": _softmax,
     "_softmax_backward_data": _softmax_slope,
     "_log_softmax": _log_softmax,

@@ -1,97 +1,152 @@
-// out = bias + a b, for matrices of any strides. Panels of b are copied so that they lie in order and in cache.
+// out = function(bias + a b, other), for matrices of any strides, in two orders of summing.
+
+struct Product {
+  Matrix out, a, b, bias, other;
+  Int function;
+  float limit;
+};
 
 // A tile of the result stays in registers: TALL rows of up to BROAD vectors.
-constexpr int TALL = 4, BROAD = REGISTERS == 32 ? 4 : 3, DEEP = 256;
+constexpr int TALL = 4, BROAD = REGISTERS == 32 ? 4 : 3, PANEL = BROAD * LANES, DEEP = 256, STAGED = 32, LONG = 512;
 
-static void pack(Matrix b, Int depth, Int columns, Int vectors, Floats *panel) {
-  for (Int v = 0; v < vectors; v++) {
-    const Int lanes = least(LANES, columns - v * LANES);
-    const Matrix part = b.from(0, v * LANES);
-    Int k = 0;
-    if (lanes == LANES && b.across == 1)
-      for (; k < depth; k++) panel[k * vectors + v] = *(Floats *)&part(k, 0);
-    if (b.down == 1 && lanes > 2)
-      for (; k + LANES <= depth; k += LANES) {
-        Floats block[LANES];
-        UNROLLED for (int i = 0; i < LANES; i++) block[i] = *(Floats *)&part(k, least(i, lanes - 1));
-        transpose(block);
-        UNROLLED for (int i = 0; i < LANES; i++) panel[(k + i) * vectors + v] = block[i];
-      }
-    for (; k < depth; k++) {
-      float *to = (float *)&(panel[k * vectors + v] = Floats{});
-      for (Int i = 0; i < lanes; i++) to[i] = part(k, i);
-    }
-  }
-}
-
-// The rare edges of a matrix, and strides that vectors cannot follow.
-static __attribute__((noinline)) void finish(Matrix out, Matrix bias, const float *sums, Int rows, Int columns) {
-  for (Int i = 0; i < rows; i++)
-    for (Int j = 0; j < columns; j++) out(i, j) = bias(i, j) + sums[i * BROAD * LANES + j];
-}
-
-template <int VECTORS>
-static void strip(Matrix out, Matrix bias, Matrix a, const Floats *panel, Int rows, Int columns, Int depth) {
-  const bool regular = columns == VECTORS * LANES && out.across == 1 && bias.across <= 1;
-  for (Int row = 0; row < rows; row += TALL) {
-    const Int tall = least(TALL, rows - row);
-    const float *lines[TALL];
-    UNROLLED for (int i = 0; i < TALL; i++) lines[i] = &a(row + least(i, tall - 1), 0);
-    Floats sums[TALL][VECTORS] = {};
-    const volatile Floats *next = panel;  // or the compiler loads each vector again for each row
-    for (Int k = 0, at = 0; k < depth; k++, at += a.across) {
+// Its rows are whole vectors that lie in order, except that a row of the bias may be one number.
+template <int ROWS, int VECTORS> APART void strip(const Product &p, Int first, Int end, Int depth) {
+#define TILE UNROLLED for (int i = 0; i < ROWS; i++) UNROLLED for (int v = 0; v < VECTORS; v++)
+#define OF(matrix) ((Floats *)(p.matrix.at + row[i] * p.matrix.down))[v]
+  for (; first < end; first += ROWS) {
+    Int row[ROWS];
+    const float *lines[ROWS];
+    UNROLLED for (int i = 0; i < ROWS; i++) lines[i] = p.a.at + (row[i] = least(first + i, end - 1)) * p.a.down;
+    Floats sums[ROWS][VECTORS];
+    if (p.bias.across) { TILE sums[i][v] = OF(bias); } else { TILE sums[i][v] = all(p.bias(row[i], 0)); }
+    const float *next = p.b.at;
+    for (Int k = depth, at = 0; k--; at += p.a.across, next += p.b.down) {
       Floats b[VECTORS];
-      UNROLLED for (int v = 0; v < VECTORS; v++) b[v] = *next++;
-      UNROLLED for (int i = 0; i < TALL; i++) UNROLLED for (int v = 0; v < VECTORS; v++) sums[i][v] += lines[i][at] * b[v];
+      UNROLLED for (int v = 0; v < VECTORS; v++) b[v] = ((const volatile Floats *)next)[v];  // or each row loads it again
+      TILE sums[i][v] += lines[i][at] * b[v];
     }
-    if (regular) {
-      UNROLLED for (int i = 0; i < TALL; i++) {
-        if (i >= tall) break;
-        Floats *to = (Floats *)&out(row + i, 0);
-        const float *plus = &bias(row + i, 0);
-        UNROLLED for (int v = 0; v < VECTORS; v++) to[v] = sums[i][v] + (bias.across ? ((Floats *)plus)[v] : all(*plus));
-      }
-    } else {
-      Floats spilled[TALL][BROAD];
-      UNROLLED for (int i = 0; i < TALL; i++) UNROLLED for (int v = 0; v < VECTORS; v++) spilled[i][v] = sums[i][v];
-      finish(out.from(row, 0), bias.from(row, 0), (float *)spilled, tall, columns);
-    }
+    if (p.function == MAX) { TILE sums[i][v] = larger(sums[i][v], all(p.limit)); }
+    else if (p.function == GATE) { TILE sums[i][v] = gated<Floats>(sums[i][v], OF(other), all(p.limit)); }
+    else if (p.function == TANH_SLOPE) { TILE sums[i][v] = through_tanh<Floats>(sums[i][v], OF(other)); }
+    const Product q = p;  // the stores might change p, for all that the compiler knows
+    TILE ((Floats *)(q.out.at + row[i] * q.out.down))[v] = sums[i][v];
   }
 }
 
-static void product(Matrix out, Matrix a, Matrix b, Matrix bias, Int rows, Int columns, Int depth) {
-  alignas(64) Floats panel[DEEP * BROAD];
-  for (Int column = 0; column < columns; column += BROAD * LANES) {
-    const Int width = least(BROAD * LANES, columns - column), vectors = (width + LANES - 1) / LANES;
-    const auto run = vectors == 1 ? strip<1> : vectors == 2 ? strip<2> : vectors == 3 ? strip<3> : strip<BROAD>;
+INLINE void strips(const Product &p, Int rows, Int vectors, Int depth) {
+  if (vectors < BROAD) return (vectors == 1 ? strip<TALL, 1> : vectors == 2 ? strip<TALL, 2> : strip<TALL, 3>)(p, 0, rows, depth);
+  const Int most = (rows + 1) / TALL * TALL;
+  if (most) strip<TALL, BROAD>(p, 0, least(most, rows), depth);
+  if (most < rows) strip<2, BROAD>(p, most, rows, depth);
+}
+
+// Each sum is taken in the order of k. Whatever does not lie as `strip` needs goes through `room`.
+static void product(const Product &whole, Int rows, Int columns, Int depth, float *room) {
+  const Matrix stage = {room + DEEP * PANEL, PANEL, 1}, second = stage.from(STAGED, 0);
+  for (Int column = 0; column < columns; column += PANEL)
     for (Int k = 0; k < depth; k += DEEP) {
-      const Int deep = least(DEEP, depth - k);
-      pack(b.from(k, column), deep, width, vectors, panel);
-      run(out.from(0, column), (k ? out : bias).from(0, column), a.from(0, k), panel, rows, width, deep);
+      const Int width = least(PANEL, columns - column), vectors = (width + LANES - 1) / LANES, deep = least(DEEP, depth - k);
+      const Matrix out = whole.out.from(0, column), bias = k ? out : whole.bias.from(0, column), other = whole.other.from(0, column);
+      Product p = {out, whole.a.from(0, k), whole.b.from(k, column), bias, other, k + deep < depth ? COPY : whole.function, whole.limit};
+      const bool ragged = width % LANES, reads_other = p.function == GATE || p.function == TANH_SLOPE;
+      // Lines that are far apart compete for the same places in the cache, and one that is not aligned is two.
+      const bool awkward = rows > 4 * TALL && (p.b.down * deep > 8192 || ((Int)p.b.at | p.b.down * 4) % BYTES);
+      if (ragged || p.b.across != 1 || awkward) {
+        const Matrix panel = {room, vectors * LANES, 1};
+        for (Int i = 0; ragged && i < deep; i++) *(Floats *)&panel(i, panel.down - LANES) = Floats{};
+        copy(panel, p.b, deep, width);
+        p.b = panel;
+      }
+      const bool odd_out = ragged || out.across != 1, odd_bias = bias.across && (ragged || bias.across != 1);
+      const bool odd_other = reads_other && (ragged || other.across != 1);
+      if (!(odd_out || odd_bias || odd_other)) { strips(p, rows, vectors, deep); continue; }
+      for (Int row = 0; row < rows; row += STAGED) {
+        const Int tall = least(STAGED, rows - row);
+        p.a = whole.a.from(row, k), p.out = odd_out ? stage : out.from(row, 0);
+        p.bias = bias.from(row, 0), p.other = other.from(row, 0);
+        if (odd_bias) copy(stage, p.bias, tall, width), p.bias = stage;
+        if (odd_other) copy(second, p.other, tall, width), p.other = second;
+        strips(p, tall, vectors, deep);
+        if (odd_out) copy(out.from(row, 0), stage, tall, width);
+      }
     }
+}
+
+// The other order is for few rows, and for plain sums. Within each LONG terms, those left over from whole vectors come
+// first, each lane sums its own, and the lanes are added in pairs. The next three functions all keep to that.
+INLINE Int left_over(Int depth) { return (depth - 1) % LANES + 1; }
+
+INLINE float dot(const float *a, const float *b, Int depth) {
+  Floats sum = {};
+  sum += some(a, left_over(depth)) * some(b, left_over(depth));
+  for (Int k = left_over(depth); k < depth; k += LANES) sum += *(Floats *)(a + k) * *(Floats *)(b + k);
+  return total(sum);
+}
+
+// LANES dot products at once, of rows of `a` with rows of `b`, which lie in order.
+template <int ROWS> APART void dot_tile(Matrix out, Matrix a, Matrix b, Int rows, Int columns, Int depth) {
+  constexpr int VECTORS = LANES / ROWS;
+  const Int first = left_over(depth);
+  const float *left[ROWS], *right[VECTORS];
+  UNROLLED for (int i = 0; i < ROWS; i++) left[i] = a.at, a.at += i + 1 < rows ? a.down : 0;
+  for (Int column = 0; column < columns; column += VECTORS) {
+    UNROLLED for (int v = 0; v < VECTORS; v++) right[v] = b.at, b.at += column + v + 1 < columns ? b.down : 0;
+    Floats sums[LANES] = {};
+    TILE sums[i * VECTORS + v] += some(left[i], first) * some(right[v], first);
+    for (Int k = first; k < depth; k += LANES) {
+      Floats x[ROWS];
+      UNROLLED for (int i = 0; i < ROWS; i++) x[i] = *(const volatile Floats *)(left[i] + k);
+      UNROLLED for (int v = 0; v < VECTORS; v++) {
+        const Floats y = *(const volatile Floats *)(right[v] + k);
+        UNROLLED for (int i = 0; i < ROWS; i++) sums[i * VECTORS + v] += x[i] * y;
+      }
+    }
+    const Floats found = totals(sums);
+    UNROLLED for (int i = 0; i < ROWS; i++) __builtin_memcpy(out.at + i * out.down + column, (float *)&found + i * VECTORS, 4 * VECTORS);
   }
 }
 
-// LANES small products, such as those of attention, with one in each lane. `apart` is the way to the next one.
-// The sums are taken in the same order as above. Says whether the matrices were small enough.
-static bool side_by_side(const Matrix *m, const Int *apart, Int rows, Int columns, Int depth) {
-  constexpr int SPAN = 256;
-  alignas(64) Floats lanes[4][SPAN];
-  auto span = [&](int n) { return ((n == 2 ? depth : rows) - 1) * m[n].down + ((n == 1 ? depth : columns) - 1) * m[n].across + 1; };
-  for (int n = 0; n < 4; n++)
-    if (span(0) != rows * columns || span(n) > SPAN) return false;
-  for (int n = 1; n < 4; n++) copy({(float *)lanes[n], LANES, 1}, {m[n].at, 1, apart[n]}, span(n), LANES);
-  for (Int i = 0; i < rows; i++)
-    for (Int first = 0; first < columns; first += TALL) {
-      const Floats *a = lanes[1] + i * m[1].down, *b = lanes[2];
-      Floats sums[TALL] = {};
-      Int j[TALL];
-      UNROLLED for (int n = 0; n < TALL; n++) j[n] = least(first + n, columns - 1);
-      for (Int k = 0; k < depth; k++, a += m[1].across, b += m[2].down)
-        UNROLLED for (int n = 0; n < TALL; n++) sums[n] += *a * b[j[n] * m[2].across];
-      UNROLLED for (int n = 0; n < TALL; n++)
-        lanes[0][i * m[0].down + j[n] * m[0].across] = sums[n] + lanes[3][i * m[3].down + j[n] * m[3].across];
+// One row of `a` with a vector of columns of `b`. What was a lane above is a whole vector here.
+APART Floats dot_columns(const float *a, Matrix b, Int columns, Int depth) {
+  const Int first = left_over(depth);
+  Floats sums[LANES] = {};
+  UNROLLED for (int i = 0; i < LANES; i++) if (i < first) sums[i] += *a++ * some(b.at, columns), b.at += b.down;
+  for (Int k = first; k < depth; k += LANES)
+    UNROLLED for (int i = 0; i < LANES; i++) sums[i] += *a++ * some(b.at, columns), b.at += b.down;
+  UNROLLED for (int span = 1; span < LANES; span *= 2)
+    UNROLLED for (int i = 0; i < LANES; i += 2 * span) sums[i] += sums[i + span];
+  return sums[0];
+}
+
+static void dots(const Product &p, Int rows, Int columns, Int depth, float *room) {
+  constexpr int PITCH = LONG + LANES, MOST = LANES == 16 ? 4 : 2;
+  const Matrix found = {room, 256, 1}, own_a = {room + MOST * 256, PITCH, 1}, own_b = own_a.from(MOST, 0);
+  const bool by_columns = p.b.across == 1 && p.b.down != 1, packs = !by_columns && p.b.down != 1;
+  const Int step = packs ? LANES : found.down;
+  for (Int k = 0; k < depth; k += LONG)
+    for (Int row = 0; row < rows; row += MOST) {
+      const Int deep = least(LONG, depth - k), tall = least(MOST, rows - row);
+      Matrix a = p.a.from(row, k);
+      if (a.across != 1) copy(own_a, a, tall, deep), a = own_a;
+      for (Int column = 0; column < columns; column += step) {
+        const Int wide = least(step, columns - column);
+        Matrix b = p.b.from(k, column).turned();
+        if (packs) copy(own_b, b, wide, deep), b = own_b;
+        if (by_columns)
+          for (Int j = 0; j < wide; j += LANES)
+            for (Int i = 0; i < tall; i++) *(Floats *)&found(i, j) = dot_columns(&a(i, 0), b.from(j, 0).turned(), least(LANES, wide - j), deep);
+        else if (tall * wide < 4)
+          for (Int i = 0; i < tall; i++) for (Int j = 0; j < wide; j++) found(i, j) = dot(&a(i, 0), &b(j, 0), deep);
+        else (tall == 1 ? dot_tile<1> : tall == 2 ? dot_tile<2> : dot_tile<MOST>)(found, a, b, tall, wide, deep);
+        const Matrix out = p.out.from(row, column), bias = k ? out : p.bias.from(row, column);
+        if (wide < LANES || (bias.across && bias.across != 1)) {
+          for (Int i = 0; i < tall; i++) for (Int j = 0; j < wide; j++) out(i, j) = found(i, j) + bias(i, j);
+          continue;
+        }
+        for (Int i = 0; i < tall; i++)
+          for (Int j = 0; j < wide; j += LANES)
+            *(Floats *)&found(i, j) += bias.across ? some(&bias(i, j), least(LANES, wide - j)) : all(bias(i, 0));
+        copy(out, found, tall, wide);
+      }
     }
-  copy({m[0].at, apart[0], 1}, {(float *)lanes[0], 1, LANES}, LANES, span(0));
-  return true;
 }

@@ -14,7 +14,7 @@ from typing import Any
 
 from filelock import FileLock
 
-SOURCES = [Path(__file__).with_name(name) for name in ("kernels.cpp", "vectors.h", "product.h")]
+SOURCES = [Path(__file__).with_name(name) for name in ("kernels.cpp", "vectors.h", "maps.h", "product.h")]
 FLAGS = (
     *("-std=c++17", "-O2", "-shared", "-fPIC"),
     *("-fopenmp-simd", "-fno-fast-math", "-fno-math-errno", "-ffp-contract=fast", "-fno-strict-aliasing"),

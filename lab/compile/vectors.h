@@ -3,14 +3,13 @@
 
 #if defined(__AVX512F__)
 constexpr int BYTES = 64;
-#define EVERY_OTHER(o) o, o + 2, o + 4, o + 6, o + 8, o + 10, o + 12, o + 14, \
-                       o + 16, o + 18, o + 20, o + 22, o + 24, o + 26, o + 28, o + 30
+#define EACH_LANE(f) f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7), f(8), f(9), f(10), f(11), f(12), f(13), f(14), f(15)
 #elif defined(__AVX__)
 constexpr int BYTES = 32;
-#define EVERY_OTHER(o) o, o + 2, o + 4, o + 6, o + 8, o + 10, o + 12, o + 14
+#define EACH_LANE(f) f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7)
 #else
 constexpr int BYTES = 16;
-#define EVERY_OTHER(o) o, o + 2, o + 4, o + 6
+#define EACH_LANE(f) f(0), f(1), f(2), f(3)
 #endif
 #if defined(__AVX512F__) || defined(__aarch64__)
 constexpr int REGISTERS = 32;
@@ -19,6 +18,7 @@ constexpr int REGISTERS = 16;
 #endif
 
 #define INLINE static inline __attribute__((always_inline))
+#define APART static __attribute__((noinline))
 #define UNROLLED _Pragma("GCC unroll 16")
 
 typedef long long Int;
@@ -26,21 +26,51 @@ typedef float Floats __attribute__((vector_size(BYTES), aligned(4), may_alias));
 typedef int Bits __attribute__((vector_size(BYTES)));
 constexpr int LANES = BYTES / 4;
 
+// Lane i is number `place(i)` among the lanes of a and then of b.
 #ifdef __clang__
-#define UNZIP(a, b, odd) __builtin_shufflevector(a, b, EVERY_OTHER(odd))
+#define SHUFFLE(a, b, place) __builtin_shufflevector(a, b, EACH_LANE(place))
 #else
-#define UNZIP(a, b, odd) __builtin_shuffle(a, b, Bits{EVERY_OTHER(odd)})
+#define SHUFFLE(a, b, place) __builtin_shuffle(a, b, Bits{EACH_LANE(place)})
 #endif
+#define EVEN(i) 2 * i
+#define ODD(i) 2 * i + 1
 
 INLINE Int least(Int a, Int b) { return a < b ? a : b; }
 INLINE Floats all(float value) { return value - Floats{}; }
+
+INLINE Bits lane_numbers() { return Bits{EACH_LANE()}; }
+
+// The first `count` lanes, from 1 to LANES. Reading leaves zeros in the others.
+#if defined(__AVX512F__)
+INLINE Floats some(const float *from, Int count) { return __builtin_ia32_loadups512_mask(from, Floats{}, (1 << count) - 1); }
+INLINE void put_some(float *to, Floats x, Int count) { __builtin_ia32_storeups512_mask(to, x, (1 << count) - 1); }
+#elif defined(__AVX__)
+typedef float Masked __attribute__((vector_size(BYTES)));
+INLINE Floats some(const float *from, Int count) { return __builtin_ia32_maskloadps256((const Masked *)from, lane_numbers() < (int)count); }
+INLINE void put_some(float *to, Floats x, Int count) {
+  if (count == LANES) *(Floats *)to = x; else __builtin_ia32_maskstoreps256((Masked *)to, lane_numbers() < (int)count, x);
+}
+#else
+INLINE Floats some(const float *from, Int count) {
+  return count == LANES ? *(Floats *)from : Floats{from[0], count > 1 ? from[1] : 0, count > 2 ? from[2] : 0};
+}
+INLINE void put_some(float *to, Floats x, Int count) {
+  if (count == LANES) *(Floats *)to = x; else to[0] = x[0], to[count / 2] = x[count / 2], to[count - 1] = x[count - 1];
+}
+#endif
+
+// A NaN wins, as in torch.
+template <class V> INLINE V larger(V a, V b) { return a != a ? a : a > b ? a : b; }
+template <class V> INLINE V smaller(V a, V b) { return a != a ? a : a < b ? a : b; }
+template <class V> INLINE V gated(V slope, V x, V limit) { return x <= limit ? V{} : slope; }
+template <class V> INLINE V through_tanh(V slope, V y) { return slope * (1 - y * y); }
 
 INLINE void transpose(Floats (&rows)[LANES]) {
   UNROLLED for (int span = 1; span < LANES; span *= 2) {
     Floats next[LANES];
     UNROLLED for (int i = 0; i < LANES / 2; i++) {
-      next[i] = UNZIP(rows[2 * i], rows[2 * i + 1], 0);
-      next[i + LANES / 2] = UNZIP(rows[2 * i], rows[2 * i + 1], 1);
+      next[i] = SHUFFLE(rows[2 * i], rows[2 * i + 1], EVEN);
+      next[i + LANES / 2] = SHUFFLE(rows[2 * i], rows[2 * i + 1], ODD);
     }
     UNROLLED for (int i = 0; i < LANES; i++) rows[i] = next[i];
   }
@@ -54,36 +84,60 @@ struct Matrix {
   Matrix turned() const { return {at, across, down}; }
 };
 
-// Vectors and blocks at an edge overlap those before them.
-static void copy(Matrix to, Matrix from, Int rows, Int columns) {
-  if (to.across != 1 && to.down == 1 && rows >= LANES) return copy(to.turned(), from.turned(), columns, rows);
-  const bool wide = to.across == 1 && columns >= LANES;
-  if (wide && (from.across == 1 || !from.across))
-    for (Int r = 0; r < rows; r++)
-      for (Int column = 0; column < columns; column += LANES) {
-        const Int c = least(column, columns - LANES);
-        *(Floats *)&to.from(r, 0).at[c] = from.across ? *(Floats *)&from.from(r, 0).at[c] : all(from(r, 0));
-      }
-  else if (wide && from.down == 1 && rows >= LANES)
+APART void copy(Matrix to, Matrix from, Int rows, Int columns) {
+  if (to.across != 1 && to.down == 1) return copy(to.turned(), from.turned(), columns, rows);
+  if (to.across == 1 && (from.across == 1 || !from.across)) {
+    const Int last = (columns - 1) / LANES * LANES;
+    for (; rows--; to.at += to.down, from.at += from.down) {
+      if (from.across) for (Int c = 0; c < last; c += LANES) *(Floats *)(to.at + c) = *(Floats *)(from.at + c);
+      else for (Int c = 0; c < last; c += LANES) *(Floats *)(to.at + c) = all(*from.at);
+      put_some(to.at + last, from.across ? some(from.at + last, columns - last) : all(*from.at), columns - last);
+    }
+  } else if (to.across == 1 && from.down == 1 && rows > 2 && columns > 2)
     for (Int row = 0; row < rows; row += LANES)
       for (Int column = 0; column < columns; column += LANES) {
-        const Int r = least(row, rows - LANES), c = least(column, columns - LANES);
+        const Int tall = least(LANES, rows - row), wide = least(LANES, columns - column);
+        const float *line = &from(row, column);
         Floats block[LANES];
-        UNROLLED for (int i = 0; i < LANES; i++) block[i] = *(Floats *)&from(r, c + i);
+        UNROLLED for (int i = 0; i < LANES; i++) block[i] = some(line, tall), line += i + 1 < wide ? from.across : 0;
         transpose(block);
-        UNROLLED for (int i = 0; i < LANES; i++) *(Floats *)&to(r + i, c) = block[i];
+        UNROLLED for (int i = 0; i < LANES; i++) if (i < tall) put_some(&to(row + i, column), block[i], wide);
       }
-  else
+  else {
+    if (rows > columns) to = to.turned(), from = from.turned(), rows += columns, columns = rows - columns, rows -= columns;
     for (Int r = 0; r < rows; r++)
       for (Int c = 0; c < columns; c++) to(r, c) = from(r, c);
+  }
 }
 
-INLINE float total(Floats x) {
-  UNROLLED for (int span = 1; span < LANES; span *= 2) x = UNZIP(x, x, 0) + UNZIP(x, x, 1);
+// Folds the lanes in pairs. `totals` gives the same for LANES vectors at once, with one in each lane.
+struct Plus { Floats operator()(Floats a, Floats b) const { return a + b; } };
+
+template <class F = Plus> INLINE float total(Floats x, F combine = {}) {
+  UNROLLED for (int span = 1; span < LANES; span *= 2) x = combine(SHUFFLE(x, x, EVEN), SHUFFLE(x, x, ODD));
   return x[0];
 }
 
+template <int SPAN = LANES / 2, class F = Plus> INLINE Floats totals(const Floats *x, F combine = {}) {
+  if constexpr (!SPAN) return *x;
+  else {
+    const Floats a = totals<SPAN / 2>(x, combine), b = totals<SPAN / 2>(x + SPAN, combine);
+#define OWN(i) (i & SPAN ? i + LANES : i)
+#define PARTNER(i) (OWN(i) ^ SPAN)
+    return combine(SHUFFLE(a, b, OWN), SHUFFLE(a, b, PARTNER));
+  }
+}
+
 constexpr float LN2_HIGH = 0.693359375f, LN2_LOW = -2.12194440e-4f;
+
+// A NaN stays one. GCC would compare and blend, which takes twice as long.
+INLINE Floats within(Floats x, float limit) {
+#if defined(__AVX512F__) && !defined(__clang__)
+  return __builtin_ia32_maxps512_mask(all(-limit), __builtin_ia32_minps512_mask(all(limit), x, x, -1, 4), x, -1, 4);
+#else
+  return x = all(limit) < x ? all(limit) : x, all(-limit) > x ? all(-limit) : x;
+#endif
+}
 
 INLINE Floats power_of_two(Bits n) { return (Floats)((n + 127) << 23); }
 
@@ -97,17 +151,23 @@ INLINE Floats reduced(Floats x, Bits &n) {
 
 INLINE Floats exp_of(Floats x) {
   Bits n;
-  x = x < -105.f ? all(-105) : x > 90.f ? all(90) : x;
-  const Floats rest = reduced(x, n);
+  const Floats rest = reduced(within(x, 105), n);
   return (1 + rest) * power_of_two(n >> 1) * power_of_two(n - (n >> 1));
 }
 
+INLINE Floats sqrt_of(Floats x) {
+#pragma omp simd simdlen(LANES)
+  for (int i = 0; i < LANES; i++) ((float *)&x)[i] = __builtin_sqrtf(((float *)&x)[i]);
+  return x;
+}
+
+// A ratio of polynomials, fitted for the least relative error up to 9.1. With rounding, that is within 4e-7.
 INLINE Floats tanh_of(Floats x) {
-  Bits n;
-  const Bits sign = (Bits)x & (Bits)all(-0.f);
-  const Floats size = (Floats)((Bits)x ^ sign), rest = reduced(size > 10.f ? all(20) : size + size, n);
-  const Floats scale = power_of_two(n), less_one = scale * rest + (scale - 1);
-  return (Floats)((Bits)(less_one / (less_one + 2)) | sign);
+  x = within(x, 9.1f);
+  const Floats t = x * x;
+  const Floats above = 1 + t * (0.133775011f + t * (0.00349129201f + t * (2.05341184e-05f + t * 1.32429028e-08f)));
+  const Floats below = 1 + t * (0.46710822f + t * (0.0258609205f + t * (0.000327842339f + t * 7.73248075e-07f)));
+  return within(x * above / below, 1);
 }
 
 // Abramowitz and Stegun, 26.2.17, which is within 8e-8.

@@ -43,15 +43,18 @@ class View(NamedTuple):
         return cls(Buffer(size * dtype.itemsize), dtype, 0, tuple(shape), tuple(strides))
 
     def expand(self, shape: Sequence[int]) -> "View":
-        own = (0 if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True))
-        return self._replace(shape=tuple(shape), strides=(*[0] * (len(shape) - len(self.shape)), *own))
+        own = [0 if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True)]
+        return View(*self[:3], tuple(shape), (0,) * (len(shape) - len(own)) + tuple(own), *self[5:])
+
+    def cut(self, shape: tuple[int, ...]) -> "View":
+        """Other sizes, with the same strides."""
+        return View(*self[:3], shape, *self[4:])
 
     def narrow(self, axis: int, start: int, length: int, step: int = 1) -> "View":
         shape, strides = list(self.shape), list(self.strides)
         shape[axis], strides[axis] = length, strides[axis] * step
-        return self._replace(
-            offset=self.offset + start * self.strides[axis], shape=tuple(shape), strides=tuple(strides)
-        )
+        offset = self.offset + start * self.strides[axis]
+        return View(self.buffer, self.dtype, offset, tuple(shape), tuple(strides), *self[5:])
 
     def permute(self, axes: Sequence[int]) -> "View":
         """Axes that are left out stay at their first entry."""

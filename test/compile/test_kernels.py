@@ -1,5 +1,6 @@
 """The native kernels give what torch gives, for odd sizes and strides, on each kind of processor."""
 
+import math
 import platform
 
 import pytest
@@ -96,6 +97,9 @@ SMOOTH = {
     ),
     "parts": lambda x: torch.cat([x[:, :, ::2], torch.stack([x[:, :, -1], x[:, :, 0]], 2), F.pad(x, (2, 1))], 2),
     "turned": lambda x: torch.cat([torch.cat([x] * 5, 1)] * 4, 2).mT.contiguous(),
+    "running sums": lambda x: (x.cumsum(1) + x.cumsum(2)) / 30,
+    "orders": lambda x: x.sort(1).values + x.sort(2, descending=True).values + x.topk(1).values,
+    "the lowest": lambda x: x.topk(-(-x.shape[2] // 2), largest=False, sorted=False).values.square().mean(2),
     "picks": lambda x: x.gather(1, x.argmax(1, True).expand(-1, 3, -1)).mT,
 }
 
@@ -121,6 +125,11 @@ def test_infinities_and_nans_come_out_as_in_torch(dtype):
         torch.relu,
         torch.sigmoid,
         torch.floor,
+        torch.ceil,
+        lambda x: x.sign().nan_to_num(0),
+        torch.isfinite,
+        torch.nan_to_num,
+        lambda x: x.nan_to_num(1, 2, 3),
         F.softplus,
     )
 
@@ -195,6 +204,50 @@ def test_what_the_kernels_lack_is_left_to_torch_between_them():
     for seed in (1, 2):
         ours, theirs = normal(2, 9, seed=seed), normal(2, 9, seed=seed)
         torch.testing.assert_close((program([ours]), ours), (function(theirs), theirs))
+
+
+@pytest.mark.parametrize("descending", [False, True])
+@pytest.mark.parametrize("copies", [1, 5])
+def test_sorting_is_stable_and_puts_nans_last(descending, copies):
+    assert_like_torch(lambda x: list(x.sort(descending=descending, stable=True)), SPECIAL.repeat(copies), tolerance=0)
+
+
+# Each takes a ring [2, steps, 3], values [2, 4, 3] and four places.
+ON_RINGS = {
+    "index_select": lambda ring, new, at: ring.index_select(1, at),
+    "index_copy_": lambda ring, new, at: ring.index_copy_(1, at, new),
+    "index_add_": lambda ring, new, at: ring.index_add_(1, at // 2, new),
+    "gather": lambda ring, new, at: ring.gather(1, at.view(1, 4, 1).expand(2, 4, 3)),
+    "scatter_": lambda ring, new, at: ring.scatter_(1, at.view(1, 4, 1).expand(2, 4, 3), new),
+    "scatter_ of a number": lambda ring, new, at: ring.scatter_(1, at.view(1, 4, 1).expand(2, 4, 3), 1),
+    "index": lambda ring, new, at: ring[:, at.view(2, 2) - 3],
+    "index by rows": lambda ring, new, at: ring[torch.arange(2)[:, None], at - 3],
+    "index_put_": lambda ring, new, at: ring.__setitem__((slice(None), at - 3), new),
+    "index_put_ by rows": lambda ring, new, at: ring.index_put_((torch.arange(2)[:, None], at), new),
+    "index_put_ at one place": lambda ring, new, at: ring.index_put_((at[0] * 0, at[1]), new[0, 0]),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int64, torch.uint8, torch.bool])
+@pytest.mark.parametrize("name", ON_RINGS)
+def test_rings_are_read_and_written_in_place(name, dtype):
+    def on(ring):
+        def function(new, at):
+            found = ON_RINGS[name](ring, new, at)
+            return [] if found is None or found is ring else [found]
+
+        return function
+
+    dtype = torch.int64 if name == "index_add_" and dtype.itemsize == 1 else dtype
+    start, new = (normal(2, steps, 3, seed=steps).relu().mul(9).to(dtype) for steps in (50_000, 4))
+    program = program_of(on(ours := start.clone()), new, torch.arange(4), rows=2)
+    ours.copy_(theirs := start)
+    at = torch.tensor([49_999, 1, 0, 7])
+    torch.testing.assert_close((program([new, at]), ours), (on(theirs)(new, at), theirs), rtol=0, atol=0)
+    assert [type(part) for part in program.parts] == [Assembly]
+    assert all(math.prod(size for size, _ in step.loops) <= 24 for step in program.parts[0].steps)
+    with pytest.raises(IndexError):
+        program([new, at * 0 + 200_000])
 
 
 @pytest.mark.parametrize("index", [-1, 4])
