@@ -141,10 +141,16 @@ def _laid_chain(chain: Chain, sizes: Mapping[Buffer, int], ending: Collection[Bu
     """What is made and used up within the chain needs no memory. Nothing reads the buffers in `ending` after it."""
     roles = {one: role for known in chain.roles.values() for one, role in known.items()}
     kept = [one for one, role in roles.items() if role & READ or one.buffer not in ending]
-    numbers = {one: number for number, one in enumerate(dict.fromkeys([*kept, *roles]))}
+    numbers, total, free = {one: number for number, one in enumerate(kept)}, len(kept), list[int]()
+    final = {one: index for index, (_, operands) in enumerate(chain.links) for one in operands}
     links, first, last, loops = [], {}, {}, chain.loops(kept)
-    for index, (function, operands) in enumerate(chain.links):
-        own = [numbers[one] for one in operands]
+    for index, (function, (out, *inputs)) in enumerate(chain.links):
+        own = [numbers[one] for one in inputs]
+        free += {n for n, one in zip(own, inputs, strict=True) if n >= len(kept) and final[one] == index and one != out}
+        if out.buffer in ending and roles[out] & WRITTEN and all(out.strides):
+            numbers[out], roles[out] = free.pop() if free else total, roles[out] & READ
+            total = max(total, numbers[out] + 1)
+        own.insert(0, numbers[out])
         links.append(int.from_bytes(bytes([_CODES[function], *own, own[-1], own[-1]][:5]), "little"))
         first.setdefault(own[0], index)
         last.update(dict.fromkeys(own, index))
@@ -163,8 +169,8 @@ def _laid_chain(chain: Chain, sizes: Mapping[Buffer, int], ending: Collection[Bu
         whole = not one.offset and loops[0][0] == chain.count and chain.count * one.dtype.itemsize == size
         cores.append([role | PADDED if size and (role == READ or whole) else role])
     function, types = chain.links[0][0], {one.dtype for one in roles}
-    copies = len(links) == 1 and function == "copy" and len(kept) == 2 and types == {torch.float32}
-    core = (*chain.tile(loops), len(roles) - len(kept))
+    copies = len(links) == 1 and function == "copy" and len(kept) == total == 2 and types == {torch.float32}
+    core = (*chain.tile(loops, total), total - len(kept))
     return Laid(RowStep("map", "copy" if copies else "chain", chain.dtype, kept, 0, core), loops, cores, links, heirs)
 
 
@@ -182,7 +188,7 @@ def _laid(step: RowStep) -> Laid:
         any_order = step.function != "add" or terms.dtype is torch.bool or step.dtype is torch.int64
         if any_order and (terms.strides[-1] == terms.dtype.itemsize or step.count < 4):
             step.kind = "fold_lines"
-    leader, shape = int(step.kind == "fold"), step.operands[0].shape
+    leader, shape = int(step.kind in ("fold", "place")), step.operands[0].shape
     axes = [(shape[axis], [one.strides[axis] for one in step.operands]) for axis in range(step.rank)]
     loops: Loops = []
     for size, strides in sorted(axes, key=lambda axis: axis[1][leader] or math.inf):
@@ -228,7 +234,7 @@ def _cost(kind: str, out: Operand, b: Operand) -> float:
     if kind == "dots":
         return rows
     cost = -(-rows // 4) * max(2, -(-columns // 16)) * 2.0 * depth
-    for one, count in ((out, rows * columns), (b, depth * columns)):
+    for one, count in ((out, 2 * rows * columns), (b, depth * columns)):
         cost += count * (
             0.1 * bool(columns % 16) if one.strides[-1] in (0, 4) else 0.25 if 4 in one.strides[-2:] else 1
         )

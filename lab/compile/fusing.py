@@ -13,7 +13,7 @@ from lab.compile.views import Buffer
 READ, WRITTEN, PADDED = 1, 2, 4
 MOST_OPERANDS, ROOM = 64, 80 * 1024
 """These five are as in kernels.cpp."""
-NEAREST = 24 * 1024
+NEAREST = 32 * 1024
 """The bytes that all the tiles of a chain should fit into."""
 COMPARISONS, CHOICES = ("lt", "le", "eq", "ne"), ("copy", "min", "max", "where", "eq", "ne")
 
@@ -39,10 +39,12 @@ class Chain:
                     if (role & WRITTEN or not place) and ours.meets(theirs):
                         yield ours, theirs
 
-    def takes(self, operands: list[Operand], cuts: set[int]) -> bool:
-        if self.size + len(operands) > MOST_OPERANDS:
+    def takes(self, function: str, operands: list[Operand], cuts: set[int]) -> bool:
+        if self.size + len(operands) >= MOST_OPERANDS:
             return False
-        if self.count > 1024 and not any(one.buffer in self.roles and any(one.strides) for one in operands):
+        ties = list(self.ties(operands))
+        shares = function != "copy" and any(one.buffer in self.roles and any(one.strides) for one in operands)
+        if self.count > 1024 and not (ties or shares):
             return False  # it would only crowd the cache
         if not cuts <= self.cuts:
             joint = sorted(cuts | self.cuts)
@@ -50,8 +52,8 @@ class Chain:
                 return False
             if self.count > 256 and joint[1] < 8 < sorted(self.cuts)[1]:  # vectors would run along a very short axis
                 return False
-        sums = _sums(operands[0])
-        return all(ours == theirs and ours not in self.closed and not sums for ours, theirs in self.ties(operands))
+        closed = self.closed | {operands[0]} if _sums(operands[0]) else self.closed
+        return all(ours == theirs and ours not in closed for ours, theirs in ties)
 
     def add(self, function: str, operands: list[Operand], cuts: set[int]) -> None:
         out, *inputs = operands
@@ -59,6 +61,7 @@ class Chain:
             if operand not in (known := self.roles.setdefault(operand.buffer, {})):
                 known[operand] = READ if operand in inputs else 0
                 self.size += 1
+        self.size += known[out] == READ  # its new values may need a tile of their own
         known[out] |= WRITTEN
         if _sums(out) or not (out.dtype is self.dtype or function in COMPARISONS or _of_flags(function, operands)):
             self.closed.add(out)
@@ -92,16 +95,14 @@ class Chain:
         second = max(others, key=lambda axis: (turns(axis), min(axis[0], 8)), default=none)
         return [first, second, *(axis for axis in axes if axis is not first and axis is not second)]
 
-    def tile(self, loops: Sequence[tuple[int, list[int]]]) -> tuple[int, int]:
-        """Its lines, and the entries in each."""
+    def tile(self, loops: Sequence[tuple[int, list[int]]], tiles: int) -> tuple[int, int]:
+        """The lines of each, and the entries in a line."""
         ((size, strides), (height, downs)), lanes = loops[:2], LINE // self.dtype.itemsize
-        if self.count <= lanes:
-            return height if height * self.size * LINE <= ROOM else 1, lanes
-        moving = self.size - sum(not (stride or down) for stride, down in zip(strides, downs, strict=True))
-        vectors = min(max(16, NEAREST // LINE // max(1, moving)), ROOM // LINE // self.size, 64)
+        moving = tiles - sum(not (stride or down) for stride, down in zip(strides, downs, strict=True))
+        vectors = min(max(16, NEAREST // LINE // max(1, moving)), ROOM // LINE // tiles)
         turned = any(down == 4 < stride for stride, down in zip(strides, downs, strict=True))
         wide = min(-(-size // lanes), vectors // min(16, height) if turned else vectors)
-        return min(height, 16 if turned and vectors < 32 * wide else vectors // wide), wide * lanes
+        return min(height, 16 if turned and vectors // wide > 16 else vectors // wide), wide * lanes
 
 
 def chained(steps: Sequence[RowStep]) -> list[RowStep | Chain]:
@@ -119,7 +120,7 @@ def chained(steps: Sequence[RowStep]) -> list[RowStep | Chain]:
         if _of_flags(step.function, operands):  # any type holds them
             key = next((other for other in chains if other[1] == key[1] and any(chains[other].ties(operands))), key)
         close_those_tied(operands, chain := chains.get(key))
-        if chain and not chain.takes(operands, cuts):
+        if chain and not chain.takes(step.function, operands, cuts):
             done.append(chains.pop(key))
         if key not in chains:
             chains[key] = Chain(*key)

@@ -52,12 +52,14 @@ class Tape:
             shape = broadcast_shape([view.shape for view in views])
             views = [view.expand(shape) for view in views]
             # What only repeats along an axis is worked out once. The first axis stays, as it counts the rows.
-            needed = shape[:1] + tuple(
-                size if any(view.strides[axis] for view in views) else 1 for axis, size in enumerate(shape) if axis
-            )
-            if needed != shape and function != "copy":
-                return Term(self, self.map(function, *(Term(self, x.cut(needed)) for x in views)).view.expand(shape))
-            out = View.fresh(shape, self.dtype, min((view.strides for view in views), key=lambda own: own.count(0)))
+            strides = min([view.strides for view in views], key=lambda own: own.count(0))
+            if 0 in strides[1:] and function != "copy":
+                moves = map(any, zip(*[view.strides[1:] for view in views], strict=True))
+                needed = (shape[0], *[size if moved else 1 for size, moved in zip(shape[1:], moves, strict=True)])
+                if needed != shape:
+                    once = self.map(function, *(Term(self, view.cut(needed)) for view in views))
+                    return Term(self, once.view.expand(shape))
+            out = View.fresh(shape, self.dtype, strides)
         else:
             views = [view.expand(out.shape) for view in views]
         self.steps.append(Instruction("map", function, self.dtype, (out, *views)))
@@ -88,17 +90,17 @@ class Tape:
         kind = "dots" if thin else "product"
         self.steps.append(Instruction(kind, "copy", self.dtype, loops, (rows, columns, depth), cores))
 
-    def dots(self, out: View, axis: int, a: View, b: View) -> None:
-        """The sums of a b along `axis`."""
-        length, zero = b.shape[axis], constant(0, self.dtype).expand(out.shape)
-        cores = ((1, 0), (1, 0)), ((1, 0), (length, a.strides[axis])), ((length, b.strides[axis]), (1, 0))
-        loops = (out, a.cut(out.shape), b.cut(out.shape), zero)
-        self.steps.append(Instruction("dots", "copy", self.dtype, loops, (1, 1, length), (*cores, cores[0])))
+    def sums(self, out: View, axis: int, terms: View) -> None:
+        """As products with a row of ones."""
+        length, (zero, one) = terms.shape[axis], (constant(value, self.dtype).expand(out.shape) for value in (0, 1))
+        single, cores = ((1, 0), (1, 0)), (((1, 0), (length, 0)), ((length, terms.strides[axis]), (1, 0)))
+        loops = (out, one, terms.cut(out.shape), zero)
+        self.steps.append(Instruction("dots", "copy", self.dtype, loops, (1, 1, length), (single, *cores, single)))
 
     def write(self, out: View, value: "Term | float") -> None:
         """Axes of one entry do not count. If the last step made `value`, it writes to `out` itself."""
         view = self.term(value).view
-        if _long(view.shape) == _long(out.shape):
+        if view.shape != out.shape and _long(view.shape) == _long(out.shape):
             strides = iter(stride for size, stride in zip(out.shape, out.strides, strict=True) if size != 1)
             out = out._replace(shape=view.shape, strides=tuple(size - 1 and next(strides) for size in view.shape))
         last = self.steps[-1] if self.steps else None
@@ -108,7 +110,7 @@ class Tape:
             and view.shape == out.shape
             and (last.kind == "map" or view.dtype == out.dtype)
         ):
-            self.steps[-1] = last._replace(operands=(out, *last.operands[1:]))
+            self.steps[-1] = Instruction(*last[:3], (out, *last.operands[1:]), *last[4:])
         else:
             self.steps.append(copying(out, view.expand(out.shape)))
 
@@ -136,9 +138,9 @@ class Term:
             shape = [1 if other == axis else size for other, size in enumerate(view.shape)]
             out = View.fresh(shape, torch.int64 if kind == "place" else self.tape.dtype, view.strides)
             # As with products, shapes alone choose the order of a sum. Many sums of whole lines can join a chain.
-            single = function == "add" and view.dtype is self.tape.dtype is torch.float32
+            single = (kind, function) == ("fold", "add") and view.dtype is self.tape.dtype is torch.float32
             if single and length >= 16 and (axis == rank - 1 or math.prod(shape[1:]) < MANY):
-                self.tape.dots(out, axis, constant(1, view.dtype).expand(view.shape), view)
+                self.tape.sums(out, axis, view)
             else:
                 self.tape.along(kind, function, axis, (out, view), [1])
             term = Term(self.tape, out)

@@ -3,7 +3,7 @@
 
 #include "vectors.h"
 
-enum Kind { MAP, FOLD, FOLD_LINES, PLACE, SCAN, RANK, PRODUCT, DOTS, GATHER, SCATTER };
+enum Kind { MAP, FOLD, FOLD_LINES, PLACE, SQUARES, SCAN, RANK, PRODUCT, DOTS, GATHER, SCATTER };
 enum Type { FLOAT32, FLOAT64, INT64, INT32, UINT8, BOOL };
 enum Function {
   COPY, ADD, SUB, MUL, MIN, MAX, ABS, LT, LE, EQ, NE, WHERE, ADD_PRODUCT, GATE, DIV, FMOD, FLOOR_DIV, REMAINDER,
@@ -30,21 +30,38 @@ template <class T> static bool folds(const Step &step, char *const *at, char *ro
   return true;
 }
 
-// Where the first largest or smallest is. A NaN counts as that.
-static void place(const Step &step, char *to, const char *from, char *room) {
-  const Int length = step.core[0], stride = step.operand[1].core[0];
-  double *values = (double *)room, best = 0;
-  Int found = 0;
-  for (Int start = 0; start < length; start += CHUNK) {
-    const Int count = least(CHUNK, length - start);
-    load(values, from + start * stride, stride, step.operand[1].type, count);
-    for (Int k = 0; k < count; k++) {
-      const double value = step.function == MAX ? values[k] : -values[k];
-      const bool better = !(start + k) | ((best == best) & !(value <= best));
-      best = better ? value : best, found = better ? start + k : found;
+// Where the first largest or smallest is. A NaN counts as that. Vectors run along the results.
+template <class T> static bool place(const Step &step, char *const *at, char *) {
+  typedef typename Of<T>::V V;
+  const Operand &out = step.operand[0], &in = step.operand[1];
+  const T sign = step.function == MAX ? 1 : -1;
+  for (Int line = 0; line < step.height; line++)
+    for (Int i = 0; i < step.size; i += Of<T>::WIDTH) {
+      const Int count = least(Of<T>::WIDTH, step.size - i);
+      const char *from = at[1] + line * in.down + i * in.stride;
+      V best = fetch<T>(from, in.stride, in.type, count) * sign, found = {};
+      for (Int k = 1; k < step.core[0]; k++) {
+        const V value = fetch<T>(from + k * in.core[0], in.stride, in.type, count) * sign;
+        found = best != best ? found : value <= best ? found : T(k) - V{}, best = larger(best, value);
+      }
+      store(at[0] + line * out.down + i * out.stride, out.stride, INT64, (T *)&found, count);
     }
+  return true;
+}
+
+// The sum of a line's squares, as for the norm of a gradient.
+static void squares(const Step &step, char *to, const char *from, char *room) {
+  const Int length = step.core[0], next = step.operand[1].core[0];
+  Floats sums[8] = {};
+  for (Int k = 0; k < length; k += 8 * LANES) {
+    const Floats *x = (const Floats *)(from + k * next);
+    if (next != 4 || k + 8 * LANES > length) {
+      UNROLLED for (int i = 0; i < 8; i++) ((Floats *)room)[i] = Floats{};
+      load((float *)room, (const char *)x, next, FLOAT32, least(8 * LANES, length - k)), x = (Floats *)room;
+    }
+    UNROLLED for (int i = 0; i < 8; i++) sums[i] += x[i] * x[i];
   }
-  *(Int *)to = found;
+  *(float *)to = total(in_pairs<8>(sums));
 }
 
 // Running sums.
@@ -59,26 +76,39 @@ template <class T> static void scan(const Step &step, char *to, const char *from
   }
 }
 
-// The first places in a stable order, with NaNs as the largest. Each number counts those that go before it.
-static void rank(const Step &step, char *to, const char *from, char *room) {
-  const Int length = step.core[0], kept = step.core[1], next = step.operand[0].core[0];
-  int *keys = (int *)room;
-  load((float *)keys, from, step.operand[1].core[0], FLOAT32, length);
-  for (Int i = 0; i < length; i += LANES) {
-    const Floats x = *(Floats *)(keys + i);
-    const Bits size = (Bits)x & 0x7FFFFFFF, key = x != x ? 0x7FC00000 - Bits{} : x < 0.f ? -size : size;
-    *(Bits *)(keys + i) = step.function == MAX ? -key : key;
-  }
-  for (Int i = 0; i < length; i += LANES) {
-    const Bits own = *(Bits *)(keys + i);
-    const Int end = least(i + LANES, length);
-    Bits before = {}, later = lane_numbers();
-    for (Int j = 0; j < i; j++) before = keys[j] <= own ? before + 1 : before;
-    for (Int j = i; j < end; j++, later -= 1) before = keys[j] < own - (later > 0) ? before + 1 : before;
-    for (Int j = end; j < length; j++) before = keys[j] < own ? before + 1 : before;
-    Int spare;
-    for (Int j = i; j < end; j++) *(before[j - i] < kept ? (Int *)(to + before[j - i] * next) : &spare) = j;
-  }
+// The first places in a stable order, with NaNs as the largest. Each number counts those that go before it, for LANES
+// lines at once.
+static bool rank(const Step &step, char *const *at, char *room) {
+  const Operand out = step.operand[0], in = step.operand[1];
+  const Int length = step.core[0], kept = step.core[1];
+  Bits *keys = (Bits *)room;
+  Int spare;
+  for (Int line = 0; line < step.height; line++)
+    for (Int first = 0; first < step.size; first += LANES) {
+      const Int count = least(LANES, step.size - first);
+      char *to = at[0] + line * out.down + first * out.stride;
+      copy({(float *)room, LANES, 1}, {(float *)(at[1] + line * in.down + first * in.stride), in.core[0] / 4, in.stride / 4}, length, count);
+      for (Int i = 0; i < length; i++) {
+        const Floats x = (Floats)keys[i];
+        const Bits size = keys[i] & 0x7FFFFFFF, key = x != x ? 0x7FC00000 - Bits{} : x < 0.f ? -size : size;
+        keys[i] = step.function == MAX ? -key : key;
+      }
+      for (Int i = 0; i < length; i += 4) {
+        Bits bars[4], before[4] = {};
+        auto count_up = [&](Int j) { UNROLLED for (int n = 0; n < 4; n++) before[n] = keys[j] < bars[n] ? before[n] + 1 : before[n]; };
+        UNROLLED for (int n = 0; n < 4; n++) bars[n] = keys[i + n] + 1;  // an equal counts only if it comes earlier
+        for (Int j = 0; j < i; j++) count_up(j);
+        UNROLLED for (int n = 0; n < 4; n++) if (i + n < length) bars[n] -= 1, count_up(i + n);
+        for (Int j = i + 4; j < length; j++) count_up(j);
+        UNROLLED for (int n = 0; n < 4; n++) keys[length + 4 + n] = before[n];
+        for (Int n = 0; n < least(4, length - i); n++)
+          for (Int lane = 0; lane < count; lane++) {
+            const Int place = keys[length + 4 + n][lane];
+            *(place < kept ? (Int *)(to + lane * out.stride + place * out.core[0]) : &spare) = i + n;
+          }
+      }
+    }
+  return true;
 }
 
 template <void (*KERNEL)(const Step &, char *, const char *, char *)> static bool each_line(const Step &step, char *const *at, char *room) {
@@ -109,20 +139,21 @@ static bool products(const Step &step, char *const *at, char *room) {
 template <class T, bool ADDS> static bool indexed(const Step &step, char *const *at, char *) {
   const Operand out = step.operand[0], in = step.operand[1], index = step.operand[2];
   const Int length = step.core[0], end = step.core[1], size = step.size;
-  const bool whole = !ADDS && !index.stride && out.stride == sizeof(T) && in.stride == sizeof(T);  // a line has one index
-  for (Int line = 0; line < step.height; line++) {
+  const bool whole = !index.stride && out.stride == sizeof(T) && in.stride == sizeof(T);  // a line has one index
+  auto valid = [=](Int &k) { return __builtin_expect((unsigned long long)k < (unsigned long long)length, 1) || (k < 0 && (k += end) >= 0); };
+  for (Int line = 0, k; line < step.height; line++) {
     char *to = at[0] + line * out.down, *from = at[1] + line * in.down, *place = at[2] + line * index.down;
-    for (Int i = whole ? 1 : size; i--; to += out.stride, from += in.stride, place += index.stride) {
-      Int k = *(Int *)place;
-      if (__builtin_expect((unsigned long long)k >= (unsigned long long)length, 0) && (k >= 0 || (k += end) < 0)) return false;
+    if (whole) {
+      if (!valid(k = *(Int *)place)) return false;
       T *target = (T *)(to + k * out.core[0]), *source = (T *)(from + k * in.core[0]);
-      if (whole) __builtin_memmove(target, source, size * sizeof(T));
-      else if (ADDS && !index.stride && out.stride == sizeof(T) && in.stride == sizeof(T)) {
-#pragma omp simd
-        for (Int j = 0; j < size; j++) target[j] += source[j];
-        break;
-      } else *target = ADDS ? *target + *source : *source;
-    }
+      if (!ADDS) __builtin_memmove(target, source, size * sizeof(T));
+      else _Pragma("omp simd") for (Int j = 0; j < size; j++) target[j] += source[j];
+    } else
+      for (Int i = size; i--; to += out.stride, from += in.stride, place += index.stride) {
+        if (!valid(k = *(Int *)place)) return false;
+        T &target = *(T *)(to + k * out.core[0]), source = *(T *)(from + k * in.core[0]);
+        target = ADDS ? target + source : source;
+      }
   }
   return true;
 }
@@ -134,9 +165,10 @@ INLINE Kernel kernel_of(const Step &step) {
   switch (step.kind) {
     case MAP: return type == FLOAT32 ? map<float> : type == FLOAT64 ? map<double> : map<Int>;
     case FOLD: case FOLD_LINES: return type == FLOAT32 ? folds<float> : type == FLOAT64 ? folds<double> : folds<Int>;
-    case PLACE: return each_line<place>;
+    case PLACE: return step.operand[1].type == FLOAT32 && step.core[0] < 1 << 24 ? place<float> : place<double>;
+    case SQUARES: return each_line<squares>;
     case SCAN: return type == INT64 ? each_line<scan<Int>> : each_line<scan<double>>;
-    case RANK: return each_line<rank>;
+    case RANK: return rank;
     case PRODUCT: case DOTS: return products;
   }
   if (step.function == COPY) return own >= UINT8 ? indexed<char, false> : own == FLOAT32 || own == INT32 ? indexed<int, false> : indexed<Int, false>;

@@ -121,10 +121,9 @@ def _variance(x: Term, axes: Axes = None, correction: float | None = None, keepd
 
 def _norm(x: Term, order: float = 2, axes: Axes = None, keepdim: bool = False) -> Term:
     require(order == 2)
-    if isinstance(axes, Sequence) and len(x.shape) == 2 and list(axes) in ([1], [-1]) and x.view.dtype is torch.float32:
-        require(x.tape.dtype is torch.float32)
-        x.tape.dots(squares := View.fresh((x.shape[0], 1), torch.float32), 1, x.view, x.view)  # as of a gradient
-        return Term(x.tape, squares)("sqrt")
+    length = x.shape[axes[0]] if isinstance(axes, Sequence) and len(axes) == 1 and x.shape else 0
+    if length >= 256 and x.view.dtype is x.tape.dtype is torch.float32:
+        return x.fold("add", axes, "squares")("sqrt")
     return (x * x).fold("add", axes)("sqrt")
 
 
@@ -146,7 +145,7 @@ def _extreme(function: str) -> Callable[..., Any]:
 
 def _first(x: Term, count: int, axis: int = -1, largest: bool = True, sorted: bool = True) -> tuple[Term, Term]:
     """Its time grows with the square of the length, so a long axis is better left to torch."""
-    require(x.view.dtype is torch.float32 and x.shape and x.shape[axis] <= 1024)
+    require(x.view.dtype is torch.float32 and x.shape and x.shape[axis] <= 256)
     shape = [count if other == axis % len(x.shape) else size for other, size in enumerate(x.shape)]
     values, places = (View.fresh(shape, dtype) for dtype in (torch.float32, torch.int64))
     x.tape.along("rank", "max" if largest else "min", axis, (places, x.view), [0, 1], count)
@@ -213,8 +212,10 @@ def _layer_norm(x: Term, shape: Sequence[int], weight: None, bias: None, eps: fl
 
 def _layer_norm_slope(grad: Term, x: Term, shape: Any, mean: Term, scale: Term, weight: None, *_: Any) -> Any:
     require(weight is None and _[0] is None and len(shape) == 1)
-    normal = (x - mean) * scale
-    return (grad - _mean(grad, -1))("add_product", normal, -_mean(grad * normal, -1)) * scale, None, None
+    centred, share = x - mean, scale * (-1 / shape[0])
+    sums, moments = grad.fold("add", -1), (grad * centred).fold("add", -1)
+    shift, tilt = sums * share, moments * share * scale * scale
+    return shift("add_product", grad, scale)("add_product", centred, tilt), None, None
 
 
 def _elu(x: Term, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Term:
@@ -242,7 +243,7 @@ def _silu_slope(grad: Term, x: Term) -> Term:
 
 
 FORMULAS: dict[str, Callable[..., Any]] = {
-    **{name: _one(name) for name in ("mul", "div", "abs", "sqrt", "exp", "log", "log1p", "tanh", "floor", "lerp")},
+    **{name: _one(name) for name in ("div", "abs", "sqrt", "exp", "log", "log1p", "tanh", "floor", "lerp")},
     **{name: _one(name) for name in ("sigmoid", "sin", "cos", "erf", "fmod", "lt", "le", "eq", "ne", "where")},
     **dict.fromkeys(("clone", "_to_copy"), lambda x: x),
     **dict.fromkeys(("zeros", "zeros_like", "new_zeros", "zero"), lambda *_: 0),
@@ -253,6 +254,7 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("logical_not", "bitwise_not"), _flags(lambda a: a("eq", 0))),
     "copy": lambda _, source, non_blocking=False: source,
     "add": _add,
+    "mul": lambda a, b: a * b,
     "sub": lambda a, b, alpha=1: a - b if alpha == 1 else _add(a, b, -alpha),
     "rsub": lambda a, b, alpha=1: b - a * alpha,
     "neg": lambda x: -x,

@@ -56,8 +56,8 @@ template <class T> APART void store(char *to, Int stride, Int type, const T *fro
 
 INLINE Matrix floats_of(const Operand &operand, char *at) { return {(float *)at, operand.down / 4, operand.stride / 4}; }
 
-// Whole vectors of T, with the bytes from one to the next in two loops.
-struct Tile { char *at; Int inner, outer; };
+// Whole vectors of T, in two loops: the bytes from one to the next, and from the end of a line to the next line.
+struct Tile { char *at; Int inner, jump; };
 struct Link { unsigned char function, out, a, b, c, unused[3]; };
 
 template <class T> INLINE T whole_number(Int function, T a, T b) {
@@ -83,16 +83,20 @@ template <class T, class V> INLINE V rounded(V x) {
   return size < large ? (x < V{} ? -whole : x > V{} ? whole : x) : x;
 }
 
-// One function, for `count` vectors. Of the numbers from each on, `left` are real, and then `fewer` less for each.
-template <class T> INLINE void apply(Link link, const Tile *tiles, Int line, Int count, Int left, Int fewer) {
+// One function on a tile of `lines` times `count` vectors. Its lines have `columns` numbers, unless it runs downwards.
+template <class T> INLINE void apply(Link link, const Tile *tiles, Int lines, Int count, Int columns, bool downwards) {
   typedef typename Of<T>::V V;
   constexpr Type TYPE = Of<T>::TYPE;
   const Tile &O = tiles[link.out], &X = tiles[link.a], &Y = tiles[link.b], &Z = tiles[link.c];
-  char *o = O.at + line * O.outer, *x = X.at + line * X.outer, *y = Y.at + line * Y.outer, *z = Z.at + line * Z.outer;
+  char *o = O.at, *x = X.at, *y = Y.at, *z = Z.at;
   const Int d = O.inner, dx = X.inner, dy = Y.inner, dz = Z.inner;
   const V zero = {}, one = zero + 1;
+#define LINES for (; lines--; o += O.jump, x += X.jump, y += Y.jump, z += Z.jump)
 #define VECTORS(code, ...) \
-  case code: do { const V a = *(V *)x, b = *(V *)y, c = *(V *)z; *(V *)o = __VA_ARGS__; o += d, x += dx, y += dy, z += dz; } while (--count); return
+  case code: LINES { \
+    Int left = count; \
+    do { const V a = *(V *)x, b = *(V *)y, c = *(V *)z; *(V *)o = __VA_ARGS__; o += d, x += dx, y += dy, z += dz; } while (--left); \
+  } return
   switch (link.function) {
     VECTORS(COPY, a); VECTORS(ADD, a + b); VECTORS(SUB, a - b); VECTORS(MUL, a * b);
     VECTORS(MIN, smaller(a, b)); VECTORS(MAX, larger(a, b)); VECTORS(ABS, a <= zero ? zero - a : a);
@@ -110,8 +114,9 @@ template <class T> INLINE void apply(Link link, const Tile *tiles, Int line, Int
     VECTORS(NORMAL_CDF, normal_cdf_of(a)); VECTORS(SIGMOID, 1 / (1 + exp_of(-a))); VECTORS(HASH, hash_of(a, b, c));
     VECTORS(SQRT, sqrt_of(a));
   }
-  for (; count--; o += d, x += dx, y += dy, left -= fewer)
-    for (Int i = 0; i < least(Of<T>::WIDTH, left); i++) {
+  const Int all_lines = lines;
+  LINES for (Int v = 0; v < count; v++, o += d, x += dx, y += dy)
+    for (Int i = 0; i < least(Of<T>::WIDTH, columns - (downwards ? all_lines - 1 - lines : v) * Of<T>::WIDTH); i++) {
       if constexpr (TYPE == INT64) ((T *)o)[i] = whole_number(link.function, ((T *)x)[i], ((T *)y)[i]);
       else ((T *)o)[i] = by_library(link.function, ((T *)x)[i], ((T *)y)[i]);
     }
@@ -128,12 +133,20 @@ template <class T> static bool map(const Step &step, char *const *at, char *room
   if (TYPE == FLOAT32 && step.function == COPY)
     return copy(floats_of(operands[links->out], at[links->out]), floats_of(operands[links->a], at[links->a]), step.height, step.size), true;
   const bool downwards = tall * BYTES > pitch;  // the inner loop is the longer
-  auto tile = [=](char *place, Int across, Int down) { return Tile{place, downwards ? down : across, downwards ? across : down}; };
   Tile tiles[MOST_OPERANDS];
-  for (Int i = known; i < known + step.core[2]; i++) tiles[i] = tile(room + i * span, BYTES, pitch);
+  Int count = 0;
+  auto tile = [&](char *place, Int across, Int down) {
+    return downwards ? Tile{place, down, across - count * down} : Tile{place, across, down - count * across};
+  };
   for (Int line = 0; line < step.height; line += tall)
-    for (Int column = 0; column < step.size; column += wide) {
-      const Int rows = least(tall, step.height - line), columns = least(wide, step.size - column), vectors = (columns + WIDTH - 1) / WIDTH;
+    for (Int column = 0, columns; column < step.size; column += columns) {
+      columns = least(wide, step.size - column);
+      if (columns > 8 * WIDTH) columns -= columns % WIDTH;  // so that only the last few numbers go through `room`
+      const Int rows = least(tall, step.height - line), vectors = (columns + WIDTH - 1) / WIDTH;
+      if (count != (downwards ? rows : vectors)) {
+        count = downwards ? rows : vectors;
+        for (Int i = known; i < known + step.core[2]; i++) tiles[i] = tile(room + i * span, BYTES, pitch);
+      }
       unsigned long long staged = 0;
       for (Int i = 0; i < known; i++) {
         const Operand &operand = operands[i];
@@ -149,9 +162,7 @@ template <class T> static bool map(const Step &step, char *const *at, char *room
         else if (TYPE == FLOAT32 && type == FLOAT32 && stride != 4) copy({(float *)own, pitch / 4, 1}, floats_of(operand, place), lines, columns);
         else for (Int r = 0; r < lines; r++) load((T *)(own + r * pitch), place + r * down, stride, type, columns);
       }
-      for (const Link *link = links; link < end; link++)
-        for (Int i = 0; i < (downwards ? vectors : rows); i++)
-          apply<T>(*link, tiles, i, downwards ? rows : vectors, downwards ? columns - i * WIDTH : columns, downwards ? 0 : WIDTH);
+      for (const Link *link = links; link < end; link++) apply<T>(*link, tiles, downwards ? vectors : rows, count, columns, downwards);
       for (; staged; staged &= staged - 1) {
         const Int i = __builtin_ctzll(staged);
         const Operand &operand = operands[i];
@@ -172,6 +183,7 @@ template <bool SUMS, class V> INLINE V combined(Int function, V a, V b) {
 template <class T> INLINE typename Of<T>::V fetch(const char *from, Int stride, Int type, Int count) {
   typedef typename Of<T>::V V;
   if (type == Of<T>::TYPE && stride == sizeof(T)) return (V)some((float *)from, count * sizeof(T) / 4);
+  if (count == 1) return number_at<T>(from, type) - V{};
   V values = {};
   return load((T *)&values, from, stride, type, count), values;
 }

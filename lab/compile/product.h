@@ -42,6 +42,8 @@ INLINE void strips(const Product &p, Int rows, Int vectors, Int depth) {
 
 // Each sum is taken in the order of k. Whatever does not lie as `strip` needs goes through `room`.
 static void product(const Product &whole, Int rows, Int columns, Int depth, float *room) {
+  const bool plain = whole.out.across == 1 && whole.b.across == 1 && !whole.bias.across && whole.function == COPY;
+  if (plain && rows <= TALL && columns <= PANEL && columns % LANES == 0) return strips(whole, rows, columns / LANES, depth);  // as in attention
   const Matrix stage = {room + DEEP * PANEL, PANEL, 1}, second = stage.from(STAGED, 0);
   for (Int column = 0; column < columns; column += PANEL)
     for (Int k = 0; k < depth; k += DEEP) {
@@ -106,6 +108,10 @@ template <int ROWS> APART void dot_tile(Matrix out, Matrix a, Matrix b, Int rows
   }
 }
 
+template <int COUNT> INLINE Floats in_pairs(const Floats *x) {
+  if constexpr (COUNT == 1) return *x; else return in_pairs<COUNT / 2>(x) + in_pairs<COUNT / 2>(x + COUNT / 2);
+}
+
 // One row of `a` with a vector of columns of `b`. What was a lane above is a whole vector here.
 APART Floats dot_columns(const float *a, Matrix b, Int columns, Int depth) {
   const Int first = left_over(depth);
@@ -113,15 +119,20 @@ APART Floats dot_columns(const float *a, Matrix b, Int columns, Int depth) {
   UNROLLED for (int i = 0; i < LANES; i++) if (i < first) sums[i] += *a++ * some(b.at, columns), b.at += b.down;
   for (Int k = first; k < depth; k += LANES)
     UNROLLED for (int i = 0; i < LANES; i++) sums[i] += *a++ * some(b.at, columns), b.at += b.down;
-  UNROLLED for (int span = 1; span < LANES; span *= 2)
-    UNROLLED for (int i = 0; i < LANES; i += 2 * span) sums[i] += sums[i + span];
-  return sums[0];
+  return in_pairs<LANES>(sums);
 }
 
 static void dots(const Product &p, Int rows, Int columns, Int depth, float *room) {
   constexpr int PITCH = LONG + LANES, MOST = LANES == 16 ? 4 : 2;
   const Matrix found = {room, 256, 1}, own_a = {room + MOST * 256, PITCH, 1}, own_b = own_a.from(MOST, 0);
   const bool by_columns = p.b.across == 1 && p.b.down != 1, packs = !by_columns && p.b.down != 1;
+  if (rows > 2 && rows <= MOST && columns <= LANES / MOST && depth <= LONG && p.a.across == 1 && p.b.down == 1) {  // as in attention
+    dot_tile<MOST>(found, p.a, p.b.turned(), rows, columns, depth);
+    const Matrix out = p.out, bias = p.bias;
+    UNROLLED for (int i = 0; i < MOST; i++) UNROLLED for (int j = 0; j < LANES / MOST; j++)
+      if (i < rows && j < columns) out(i, j) = found(i, j) + bias(i, j);
+    return;
+  }
   const Int step = packs ? LANES : found.down;
   for (Int k = 0; k < depth; k += LONG)
     for (Int row = 0; row < rows; row += MOST) {
@@ -135,7 +146,7 @@ static void dots(const Product &p, Int rows, Int columns, Int depth, float *room
         if (by_columns)
           for (Int j = 0; j < wide; j += LANES)
             for (Int i = 0; i < tall; i++) *(Floats *)&found(i, j) = dot_columns(&a(i, 0), b.from(j, 0).turned(), least(LANES, wide - j), deep);
-        else if (tall * wide < 4)
+        else if (tall * wide < 4 || (tall == 1 && deep == LONG))
           for (Int i = 0; i < tall; i++) for (Int j = 0; j < wide; j++) found(i, j) = dot(&a(i, 0), &b(j, 0), deep);
         else (tall == 1 ? dot_tile<1> : tall == 2 ? dot_tile<2> : dot_tile<MOST>)(found, a, b, tall, wide, deep);
         const Matrix out = p.out.from(row, column), bias = k ? out : p.bias.from(row, column);

@@ -11,8 +11,8 @@ from lab.compile.views import Buffer
 
 Use = tuple[int, int]
 """The number of a step, and of one of its operands. Operand 0 is written."""
-SHORT, TINY = 16, 64
-"""An axis that is too short for vectors to run along, and an operand whose layout is of no account."""
+SHORT, TINY, RAGGED = 16, 64, 256
+"""In entries: too short an axis for vectors, too small an operand to matter, and a line whose last vector matters."""
 AFTER_PRODUCTS = ("max", "gate", "tanh_slope")
 """What a product can do to its result while that is in registers: ReLU, its gradient, and the gradient of tanh."""
 
@@ -36,14 +36,17 @@ class Rewriter:
                 self.uses[operand.buffer].append((index, place))
 
     def put_long_axis_last(self, index: int, step: RowStep) -> None:
-        """A batch of a few logits or actions is stored as a few lines, each as long as the batch."""
+        """A batch of a few logits or actions is stored as a few long lines. So is one of ragged lines."""
         out = step.operands[0]
-        if len(out.shape) == 0 or out.buffer not in self.private or (uses := self.uses[out.buffer])[0] != (index, 0):
+        if not any(out.strides) or out.buffer not in self.private or (uses := self.uses[out.buffer])[0] != (index, 0):
             return
-        width, axes = out.dtype.itemsize, sorted(zip(out.strides, out.shape, strict=True))
-        stride, size = next((axis for axis in axes if axis[1] >= SHORT), (0, 0))
-        widest = TINY if any(axis[0] == width for axis in axes) else SHORT - 1
-        if not width < stride <= widest * width or self.private[out.buffer] % (size * stride):
+        width, axes = out.dtype.itemsize, sorted(axis for axis in zip(out.strides, out.shape, strict=True) if axis[0])
+        if axes[0][1] < SHORT or axes[0][0] > width:
+            stride = next((stride for stride, size in axes if size >= SHORT or stride >= SHORT * width), 0)
+            widest = TINY if axes[0][0] == width else SHORT - 1
+        else:
+            stride, widest = next((stride for stride, size in axes if size % SHORT == 0), 0), RAGGED
+        if not width < stride <= widest * width or max(out.shape) < SHORT or self.private[out.buffer] % stride:
             return
         for other in (self.steps[number] for number, _ in uses if self.steps[number].kind == "map"):
             tied = (
@@ -51,10 +54,9 @@ class Rewriter:
             )
             if any(one.strides == other.operands[0].strides for one in tied) and _is_flat(other):
                 return
-        shape = (self.private[out.buffer] // (size * stride), size, stride // width)
+        shape = (self.private[out.buffer] // stride, stride // width)
         old, new = (
-            Operand(out.buffer, out.dtype, 0, shape, (size * stride, *strides))
-            for strides in ((stride, width), (width, size * width))
+            Operand(out.buffer, out.dtype, 0, shape, own) for own in ((stride, width), (width, shape[0] * width))
         )
         self._replace(self._translated(uses, translation(old, new)))
 

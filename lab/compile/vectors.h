@@ -59,9 +59,20 @@ INLINE void put_some(float *to, Floats x, Int count) {
 }
 #endif
 
-// A NaN wins, as in torch.
-template <class V> INLINE V larger(V a, V b) { return a != a ? a : a > b ? a : b; }
-template <class V> INLINE V smaller(V a, V b) { return a != a ? a : a < b ? a : b; }
+// x, kept above or below a limit. A NaN in x stays one.
+template <class V> INLINE V above(V limit, V x) { return limit > x ? limit : x; }
+template <class V> INLINE V below(V limit, V x) { return limit < x ? limit : x; }
+#if defined(__AVX512F__) && !defined(__clang__)  // GCC would compare and blend, which takes twice as long
+INLINE Floats above(Floats limit, Floats x) { return __builtin_ia32_maxps512_mask(limit, x, x, -1, 4); }
+INLINE Floats below(Floats limit, Floats x) { return __builtin_ia32_minps512_mask(limit, x, x, -1, 4); }
+#elif defined(__AVX__) && !defined(__clang__)
+INLINE Floats above(Floats limit, Floats x) { return __builtin_ia32_maxps256(limit, x); }
+INLINE Floats below(Floats limit, Floats x) { return __builtin_ia32_minps256(limit, x); }
+#endif
+
+// Any NaN wins, as in torch.
+template <class V> INLINE V larger(V a, V b) { return b != b ? b : above(b, a); }
+template <class V> INLINE V smaller(V a, V b) { return b != b ? b : below(b, a); }
 template <class V> INLINE V gated(V slope, V x, V limit) { return x <= limit ? V{} : slope; }
 template <class V> INLINE V through_tanh(V slope, V y) { return slope * (1 - y * y); }
 
@@ -130,14 +141,7 @@ template <int SPAN = LANES / 2, class F = Plus> INLINE Floats totals(const Float
 
 constexpr float LN2_HIGH = 0.693359375f, LN2_LOW = -2.12194440e-4f;
 
-// A NaN stays one. GCC would compare and blend, which takes twice as long.
-INLINE Floats within(Floats x, float limit) {
-#if defined(__AVX512F__) && !defined(__clang__)
-  return __builtin_ia32_maxps512_mask(all(-limit), __builtin_ia32_minps512_mask(all(limit), x, x, -1, 4), x, -1, 4);
-#else
-  return x = all(limit) < x ? all(limit) : x, all(-limit) > x ? all(-limit) : x;
-#endif
-}
+INLINE Floats within(Floats x, float limit) { return above(all(-limit), below(all(limit), x)); }
 
 INLINE Floats power_of_two(Bits n) { return (Floats)((n + 127) << 23); }
 
@@ -165,9 +169,9 @@ INLINE Floats sqrt_of(Floats x) {
 INLINE Floats tanh_of(Floats x) {
   x = within(x, 9.1f);
   const Floats t = x * x;
-  const Floats above = 1 + t * (0.133775011f + t * (0.00349129201f + t * (2.05341184e-05f + t * 1.32429028e-08f)));
-  const Floats below = 1 + t * (0.46710822f + t * (0.0258609205f + t * (0.000327842339f + t * 7.73248075e-07f)));
-  return within(x * above / below, 1);
+  const Floats top = 1 + t * (0.133775011f + t * (0.00349129201f + t * (2.05341184e-05f + t * 1.32429028e-08f)));
+  const Floats bottom = 1 + t * (0.46710822f + t * (0.0258609205f + t * (0.000327842339f + t * 7.73248075e-07f)));
+  return within(x * top / bottom, 1);
 }
 
 // Abramowitz and Stegun, 26.2.17, which is within 8e-8.

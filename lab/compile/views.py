@@ -43,6 +43,8 @@ class View(NamedTuple):
         return cls(Buffer(size * dtype.itemsize), dtype, 0, tuple(shape), tuple(strides))
 
     def expand(self, shape: Sequence[int]) -> "View":
+        if shape == self.shape and 1 not in shape:
+            return self
         own = [0 if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True)]
         return View(*self[:3], tuple(shape), (0,) * (len(shape) - len(own)) + tuple(own), *self[5:])
 

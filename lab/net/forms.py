@@ -16,6 +16,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode, redispatch_function
 
 from lab.compile.recording import found_in, mapped
+from lab.net.renorm import batch_moments
 
 Sizes = Sequence[int] | int
 _NOTHING = nullcontext()
@@ -88,16 +89,16 @@ def _group_norm(_: Forms, x: Tensor, groups: int, weight: Any, bias: Any, eps: f
 
 
 def _batch_norm(_: Forms, x: Tensor, *running: Any, weight: Any, bias: Any, training: bool, **rates: float) -> Tensor:
-    axes, count, shape = [0, *range(2, x.dim())], x.numel() // x.shape[1], (-1, *[1] * (x.dim() - 2))
+    count, later_axes = x.numel() // x.shape[1], x.dim() - 2
     if running[0] is None or (training and count > 1):  # one sample has no variance
-        centred = x - (mean := x.mean(axes)).view(shape)
-        var = centred.square().mean(axes)
-        for kept, seen in zip(running, (mean, var * (count / max(1, count - 1))), strict=True):
+        centred, drift, mean, var = batch_moments(x, [0, *range(2, x.dim())])
+        for kept, seen in zip(running, (mean, var.detach() * (count / max(1, count - 1))), strict=True):
             if kept is not None:
-                kept += (seen.detach() - kept) * rates["momentum"]
-    else:
-        centred, var = x - (running[0].view(shape) if x.dim() > 2 else running[0]), running[1]
-    return _scaled(centred, _scaled((var + rates["eps"]).rsqrt(), weight, None), bias, x.dim() - 2)
+                kept += (seen - kept) * rates["momentum"]
+        scale = _scaled((var + rates["eps"]).rsqrt(), weight, None)
+        return _scaled(centred, scale, _scaled(-drift, scale, bias), later_axes)
+    centred = x - (running[0].view(-1, *[1] * later_axes) if later_axes else running[0])
+    return _scaled(centred, _scaled((running[1] + rates["eps"]).rsqrt(), weight, None), bias, later_axes)
 
 
 def _scaled(x: Tensor, weight: Any, bias: Any, later_axes: int = 0) -> Tensor:

@@ -124,6 +124,9 @@ class NoisyLinear(nn.Module):
             return self.mean(x)
         draws = torch.randn(*x.shape[:-1] if self.noise.acting else (), sum(self.sizes), device=x.device)
         before, after = (draws.sign() * draws.abs().sqrt()).split(self.sizes, -1)
+        if not self.noise.acting and 4 * x.shape[:-1].numel() >= self.sizes[0]:  # one product, for a pass over weights
+            weight = torch.addcmul(self.mean.weight, self.spread.weight, after.unsqueeze(1) * before)
+            return nn.functional.linear(x, weight, torch.addcmul(self.mean.bias, self.spread.bias, after))
         return torch.addcmul(self.mean(x), after, self.spread(x * before))
 
 

@@ -87,16 +87,16 @@ class _AdamFamily(Optimizer):
     def step(self, params: Tensor, grad: Tensor, state: Moments, lr: Tensor) -> None:
         mean_weight, square_weight = self._track(params, grad, state, lr)
         root = square_weight.sqrt()
-        # The CPU's square root is three times slower on exact zeros, which every dead ReLU brings.
-        spread = torch.add(state["square"], 1e-30, out=grad).sqrt_().add_(root * self.eps)
-        params.addcdiv_(state["mean"], spread.mul_(mean_weight / (lr * root)), value=-1)
+        spread = torch.sqrt(state["square"], out=grad).add_(root * self.eps)
+        params.addcmul_(torch.div(state["mean"], spread, out=spread), lr * root / -mean_weight)
 
     def _track(self, params: Tensor, grad: Tensor, state: Moments, lr: Tensor) -> tuple[Tensor, Tensor]:
         """Updates both running means, and returns the weights that correct their bias."""
         self._decay(params, grad, lr)
         first, second = self.betas
         state["mean"].lerp_(grad, 1 - first)
-        state["square"].lerp_(grad.mul_(grad), 1 - second)
+        # The CPU's square root is three times slower on exact zeros, which every dead ReLU would bring.
+        state["square"].lerp_(torch.addcmul(lr.new_full((), 1e-30), grad, grad, out=grad), 1 - second)
         # Each is 1 - β^t. As a running value, compiled code need not take a power for every parameter.
         one = lr.new_ones(())
         return state["mean_weight"].lerp_(one, 1 - first), state["square_weight"].lerp_(one, 1 - second)

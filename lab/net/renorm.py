@@ -1,7 +1,20 @@
-"""Batch renormalisation."""
+"""Batch renormalisation, and the moments of a batch."""
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
+
+
+def batch_moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """`centred`, `drift`, the mean and the variance, where x - mean = centred - drift.
+
+    The drift is 0, and carries the mean's gradient. Put into a shift, it spares the backward pass half its work.
+    """
+    mean = x.mean(list(axes), keepdim=True)
+    centred, mean = x - mean.detach(), mean.flatten()
+    drift = mean - mean.detach()
+    return centred, drift, mean.detach(), centred.square().mean(list(axes)) - drift.square()
 
 
 class BatchRenorm1d(nn.Module):
@@ -35,9 +48,7 @@ class BatchRenorm1d(nn.Module):
         running_std = (self.running_var + self.eps).sqrt()
         if not self.training:
             return torch.addcmul(self.bias, x - self.running_mean, self.weight / running_std)
-        mean = x.mean(0)
-        centred = x - mean
-        var = centred.square().mean(0)
+        centred, drift, mean, var = batch_moments(x, [0])
         std = (var + self.eps).sqrt()
         with torch.no_grad():
             progress = (self.steps / self.warmup_steps).clamp(max=1)
@@ -47,4 +58,5 @@ class BatchRenorm1d(nn.Module):
             self.running_mean.add_(mean - self.running_mean, alpha=self.momentum)
             self.running_var.add_(var - self.running_var, alpha=self.momentum)
             self.steps.add_(1)
-        return torch.addcmul(self.bias + d * self.weight, centred, self.weight * r / std)
+        scale = self.weight * r / std
+        return torch.addcmul(self.bias + d * self.weight - drift * scale, centred, scale)

@@ -57,7 +57,7 @@ class Stepper(Stateful):
         """Sessions for which `where` `[S, 1]` is false stay as they are, with their optimiser's state."""
         if self.clip:
             norm = torch.linalg.vector_norm(grad, dim=1, keepdim=True)
-            grad.div_(norm.mul_(1 / self.clip).clamp_(min=1))
+            grad.mul_((self.clip / norm).clamp_(max=1))
         self._apply(grad, where if where is None else where.expand(-1, len(grad) // len(where)).reshape(-1, 1))
         if self.local is not None:
             self.local.copy_(self.params)

@@ -33,7 +33,8 @@ def quantile_huber_loss(quantiles: Tensor, targets: Tensor, kappa: float = 1.0) 
         inner = error.clamp(-kappa, kappa) if kappa else error.sign()
         slope = inner.addcmul(inner.abs(), 2 * levels - 1)  # 2 |τ - (error < 0)| inner
         loss = slope * (error.sub_(inner, alpha=0.5) if kappa else error)
-        loss, slope = (values.mean(-3).mT / (2 * kappa or 2) for values in (loss, slope))
+        sums = [values.sum(-3) for values in (loss, slope)]
+        loss, slope = (values.mT * (1 / (2 * kappa or 2) / targets.shape[-1]) for values in sums)
     return loss - slope * (quantiles - quantiles.detach())
 
 

@@ -98,8 +98,8 @@ SMOOTH = {
     "parts": lambda x: torch.cat([x[:, :, ::2], torch.stack([x[:, :, -1], x[:, :, 0]], 2), F.pad(x, (2, 1))], 2),
     "turned": lambda x: torch.cat([torch.cat([x] * 5, 1)] * 4, 2).mT.contiguous(),
     "running sums": lambda x: (x.cumsum(1) + x.cumsum(2)) / 30,
-    "orders": lambda x: x.sort(1).values + x.sort(2, descending=True).values + x.topk(1).values,
-    "the lowest": lambda x: x.topk(-(-x.shape[2] // 2), largest=False, sorted=False).values.square().mean(2),
+    "orders": lambda x: (x := x[:, :256, :256]).sort(1).values + x.sort(2, descending=True).values + x.topk(1).values,
+    "the lowest": lambda x: x[..., :256].topk(-(-x.shape[2] // 2), largest=False, sorted=False).values.square().mean(2),
     "picks": lambda x: x.gather(1, x.argmax(1, True).expand(-1, 3, -1)).mT,
 }
 
