@@ -16,6 +16,7 @@ from lab.compile.views import Buffer, View
 from lab.core.errors import Untraceable
 
 aten = torch.ops.aten
+_NESTED = (tuple, list, dict)
 
 
 class Call(NamedTuple):
@@ -44,9 +45,13 @@ def mapped(value: Any, kind: type, function: Callable[[Any], Any]) -> Any:
 
 
 def found_in(value: Any, kind: type) -> list[Any]:
-    found: list[Any] = []
-    mapped(value, kind, found.append)
-    return found
+    found, waiting = [], [value]
+    while waiting:
+        if isinstance(item := waiting.pop(), kind):
+            found.append(item)
+        elif isinstance(item, _NESTED):
+            waiting += item.values() if isinstance(item, dict) else item
+    return found[::-1]
 
 
 class DispatchMode(TorchDispatchMode):

@@ -81,7 +81,7 @@ def test_compiled_training_matches_eager_and_resumes_exactly(case):
     assert ours == again == pytest.approx(theirs, rel=1e-2, abs=1e-4)
     programs = [found.program for found in compiled.agent.updater.compiler.programs.values()]
     assert len(programs) >= (1 if case == "Reinforce" or "BC" in case else 2)
-    assert case in ("large images", "TQC") or all([type(part) for part in one.parts] == [Assembly] for one in programs)
+    assert case == "large images" or all([type(part) for part in one.parts] == [Assembly] for one in programs)
 
 
 @pytest.mark.parametrize("case", ["PPO", "SAC on a Box", "priorities", "small images"])
