@@ -14,6 +14,8 @@ from lab.algorithm.off_policy import OffPolicy
 from lab.algorithm.setup import Setup, discount_of
 from lab.algorithm.updater import Updater
 from lab.compile.compiler import Compiler
+from lab.compile.loop import can_repeat, repeatable
+from lab.compile.mirrors import fetch
 from lab.core.errors import RunError, SpecError
 from lab.core.links import Links, places
 from lab.core.row_values import RowNumber, RowsDiffer
@@ -95,7 +97,6 @@ class Agent(Stateful):
     def act(self, frames: np.ndarray, first: np.ndarray) -> np.ndarray:
         """Exploring actions `[S, E, ...]`, in the agent's units."""
         algorithm, compiler = self.algorithm, self.updater.compiler
-        algorithm.begin_episodes(first)
         method = self._act_at_random if algorithm.warming_up else self._act
         if compiler:
             self.columns = compiler.on_arrays(method, frames, first)
@@ -105,11 +106,13 @@ class Agent(Stateful):
         return self.columns.pop("action")
 
     def _act(self, frame: Tensor, first: Tensor) -> dict[str, Tensor]:
+        self.algorithm.begin_episodes(first)
         with self.nets.noise.on(self.algorithm.random, acting=True):
             outputs = self.actor.run(frame, first)
         return self._with_columns(outputs, self.algorithm.act(outputs, self.algorithm.random))
 
     def _act_at_random(self, frame: Tensor, first: Tensor) -> dict[str, Tensor]:
+        self.algorithm.begin_episodes(first)
         with self.nets.noise.on(self.algorithm.random, loud=False):
             outputs = self.actor.run(frame, first)
         return self._with_columns(outputs, self.algorithm.actions.uniform(outputs, self.algorithm.random))
@@ -139,11 +142,32 @@ class Agent(Stateful):
 
     def compile(self) -> None:
         self.updater.compiler = Compiler(self.algorithm, self.updater)
-        for memory in self.memories:
-            memory.compile()
+        if self.device == CPU or self.can_loop:  # or else the host would wait for the device at every step
+            for part in (*self.memories, self.rewards.shape, self.observer.record, self.observer.refresh):
+                part.compile(self.device)
 
+    @property
+    def can_loop(self) -> bool:
+        """Whether `act` and `store` do nothing that a `Loop` could not repeat."""
+        methods = "observe", "advance", "warming_up", "memory.add", "memory.note"
+        return bool(self.updater.compiler and self.algorithm.memory and can_repeat(self.algorithm, *methods))
+
+    @repeatable
     def observe(self, transition: Transition[np.ndarray], columns: Columns | None = None) -> None:
         """`columns` are the env's. Nothing is learned from the agents that its column `absent` flags."""
+        if self.algorithm.observe(self._prepared(transition, columns)) and self.observer.moments:
+            self.observer.refresh()
+
+    def store(self, transition: Transition[np.ndarray], columns: Columns | None = None) -> None:
+        """The first half of `observe`, for an agent that `can_loop`."""
+        self.algorithm.memory.add(self._prepared(transition, columns))
+
+    def learn_if_due(self) -> None:
+        """The second half."""
+        if self.algorithm.learn_if_due() and self.observer.moments:
+            self.observer.refresh()
+
+    def _prepared(self, transition: Transition[np.ndarray], columns: Columns | None) -> Transition[np.ndarray]:
         memory = self.algorithm.memory
         if memory and (columns or self.columns):
             columns = self.columns | (columns or {})
@@ -151,13 +175,13 @@ class Agent(Stateful):
                 raise RunError(CANNOT_SKIP)
             memory.note(columns)
         if self.rewards.changes_rewards:
-            reward = self.rewards(transition.reward, transition.terminated | transition.truncated)
+            (reward,) = self.rewards.shape(transition.reward, transition.terminated, transition.truncated)
             if not (memory and memory.relabels):
                 transition = transition._replace(reward=reward)
-        self.observer.record(transition.obs)
+        if self.observer.moments:
+            self.observer.record(transition.obs)
         self.algorithm.advance(self.spec.env.num_envs)
-        if self.algorithm.observe(transition):
-            self.observer.refresh()
+        return transition
 
     def learn_offline(self) -> None:
         cast(OffPolicy, self.algorithm).learn_offline()
@@ -214,7 +238,7 @@ class Agent(Stateful):
         ]
         observer = self.observer
         normalizer = {name: getattr(observer, name)[row].flatten().to(CPU, copy=True) for name in ("mean", "std")}
-        count = int(observer.moments.count[row]) if observer.moments else 0
+        count = int(fetch(observer.moments.arrays[0])[row].item()) if observer.moments else 0
         modules = [[model.attributes(net.stack.usual) for model in net.models(row)] for net in self.nets.built]
         return {"nets": nets, "modules": copied(modules), "normalizer": normalizer | {"count": count}}
 

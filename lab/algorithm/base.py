@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lab.algorithm.setup import Setup
 from lab.algorithm.updater import Learner, Metrics, Update, descend
+from lab.compile.loop import Level, repeatable, taping
 from lab.core import options as base_options
 from lab.core.options import Fraction
 from lab.core.state import Stateful
@@ -16,7 +17,7 @@ from lab.memory.base import MemoryKind, Transition
 from lab.net import options as net_options
 from lab.net.network import Network
 from lab.ops.schedules import Schedules
-from lab.ops.streams import Streams, to_device
+from lab.ops.streams import Streams
 from lab.spaces.actions import ActionKind
 
 
@@ -88,8 +89,13 @@ class Algorithm(Stateful):
         """Values `[S, E, ...]` to keep with the step that was just chosen. They come back in a batch's `columns`."""
         return {}
 
+    @repeatable
     def observe(self, transition: Transition[np.ndarray]) -> bool:
         """Takes one vector step, and learns if that is due. Says whether all sessions did."""
+        self.memory.add(transition)
+        return self.learn_if_due()
+
+    def learn_if_due(self) -> bool:
         raise NotImplementedError
 
     def values(self, obs: Tensor) -> Tensor | None:
@@ -102,12 +108,14 @@ class Algorithm(Stateful):
         return 1
 
     @property
+    @repeatable
     def warming_up(self) -> bool:
         """While this holds, training takes uniformly random actions."""
         return False
 
     # What it calls
 
+    @repeatable
     def optimize(self, update: Update, *arguments: Any) -> Metrics:
         """Runs one minibatch update, compiled if that is on, and counts and logs it."""
         with torch.enable_grad():
@@ -136,6 +144,7 @@ class Algorithm(Stateful):
         """Adds columns to train.csv, each with the mean of the values since the last row."""
         self.setup.updater.log(metrics)
 
+    @repeatable
     def begin_round(self) -> None:
         """Brings the learning rates up to the current frame."""
         for net in self.setup.nets.built:
@@ -148,14 +157,25 @@ class Algorithm(Stateful):
 
     # What the lab calls
 
+    @repeatable
     def advance(self, frames: int) -> None:
         self.frame += frames
         self.scheduled.move_to(self.frame)
+        if (tape := taping.get()) is not None:
+            tape += (Level(place, at, self.frame) for place, at in self.scheduled.courses())
 
-    def begin_episodes(self, first: np.ndarray) -> None:
+    def begin_episodes(self, first: Tensor | np.ndarray) -> None:
         """Clears `episode_state` where `first` `[S, E]` is set."""
-        if self.episode_state.shape[-1] and first.any():
-            self.episode_state.masked_fill_(to_device(first, self.setup.device).unsqueeze(-1), 0)
+        if self.episode_state.shape[-1]:
+            self.episode_state.masked_fill_(torch.as_tensor(first, device=self.setup.device).unsqueeze(-1), 0)
+
+    def steps_until_learning(self) -> int:
+        """Up to the next step after which `learn_if_due` may do anything. All that come before only fill the memory."""
+        return 1
+
+    def repeating_steps(self) -> tuple[int, int]:
+        """If from here on it does just the same every so many steps: that number, and for how many steps it holds."""
+        return 0, 0
 
     def row_parts(self) -> list[Any]:
         return [self.setup.nets, self.setup.rewards, *self.setup.row_numbers, *self.scheduled.values()]

@@ -1,5 +1,6 @@
 """The schedule of off-policy learning: rounds of replayed batches."""
 
+import math
 from typing import Any, ClassVar, cast
 
 import numpy as np
@@ -7,14 +8,17 @@ import numpy as np
 from lab.algorithm.base import Algorithm, AlgorithmOptions
 from lab.algorithm.setup import Setup
 from lab.algorithm.updater import Metrics
+from lab.compile.loop import can_repeat, repeatable
 from lab.core.errors import SpecError
 from lab.core.options import Count, Fraction, Options, PerRow, PositiveCount, idle_if
-from lab.memory.base import MemoryKind, Sample, Transition
+from lab.memory.base import MemoryKind, Sample
 from lab.memory.wrappers import WithDemos
 from lab.net.options import NetOptions, RegressionOptions, TargetOptions
-from lab.ops.schedules import crossed
+from lab.ops.schedules import crossed, steps_to_cross
 
 _ONLINE_KEYS = "training_start_step training_frequency training_iter training_batch_iter explore_var_spec action_noise"
+_ROUND = """learn_if_due begin_round train optimize after_step update_targets
+memory.sample memory.draw memory.read memory.update_priorities"""
 _ONLINE_PATHS = (
     *(f"agent.algorithm.{key}" for key in (*_ONLINE_KEYS.split(), "ou_theta", "action_policy", "sde_sample_freq")),
     *("agent.memory.max_size", "agent.memory.use_cer", "env.num_envs"),
@@ -82,9 +86,11 @@ class OffPolicy(Algorithm):
     def update(self, batch: Sample) -> Metrics:
         raise NotImplementedError
 
+    @repeatable
     def train(self, batch: Sample) -> Metrics:
         return self.optimize(self.update, batch)
 
+    @repeatable
     def update_targets(self, since: int) -> bool:
         """Moves the target nets if that has come due after frame `since`, or if it is due at every chance."""
         keys = self.setup.net
@@ -100,8 +106,8 @@ class OffPolicy(Algorithm):
                 target.follow(online, self.setup.net.online_share)
         return {}
 
-    def observe(self, transition: Transition[np.ndarray]) -> bool:
-        self.memory.add(transition)
+    @repeatable
+    def learn_if_due(self) -> bool:
         options, before = self.options, self.frame - self.setup.frames_per_step
         if self.frame <= options.training_start_step:
             return False
@@ -129,8 +135,36 @@ class OffPolicy(Algorithm):
         self.train(demos.sample(self.random))
         self.after_step(before)
 
+    @repeatable
     def after_step(self, before: int) -> None:
         self.update_targets(before)
+
+    def rare_intervals(self) -> list[int]:
+        """The frames between the things that it does apart from its rounds."""
+        keys = self.setup.net
+        return [keys.update_frequency] if isinstance(keys, TargetOptions) else []
+
+    def steps_until_learning(self) -> int:
+        options, step = self.options, self.setup.frames_per_step
+        if can_repeat(self, "learn_if_due") and self.frame < options.training_start_step:
+            return steps_to_cross(options.training_start_step, self.frame, step)
+        if not can_repeat(self, "learn_if_due", "after_step", "update_targets"):
+            return 1
+        return min(
+            steps_to_cross(one, self.frame, step) for one in (options.training_frequency, *self.rare_intervals())
+        )
+
+    def repeating_steps(self, rounds: int = 1, since: int | None = None) -> tuple[int, int]:
+        """The same comes again after this many `rounds`. What is rare was last looked for at frame `since`."""
+        options, step, frame = self.options, self.setup.frames_per_step, self.frame
+        frames = math.lcm(options.training_frequency, step) * rounds
+        if frame % frames or frame <= options.training_start_step or self.setup.spaces.has_absences:
+            return 0, 0
+        if not can_repeat(self, *_ROUND.split()):
+            return 0, 0
+        rare = [one for one in self.rare_intervals() if one > step and frames % one]
+        ends = (one * ((frame if since is None else min(frame, since)) // one + 1) for one in rare)
+        return frames // step, max(0, (min(ends, default=2**62) - 1 - frame) // step)
 
     @property
     def first_update_frame(self) -> int:
@@ -172,6 +206,7 @@ class OffPolicyActorCritic(OffPolicy):
     def update(self, batch: Sample, with_actor: bool = True) -> Metrics:
         raise NotImplementedError
 
+    @repeatable
     def train(self, batch: Sample) -> Metrics:
         with_actor = (int(self.opt_steps[0]) + 1) % self.options.policy_delay == 0
         metrics = self.optimize(self.update, batch, with_actor)
@@ -179,9 +214,14 @@ class OffPolicyActorCritic(OffPolicy):
             self.targets_moved = self.frame
         return metrics
 
+    @repeatable
     def after_step(self, before: int) -> None:
         pass
 
+    def repeating_steps(self, rounds: int = 1, since: int | None = None) -> tuple[int, int]:
+        return super().repeating_steps(self.options.policy_delay, self.targets_moved)
+
     @property
+    @repeatable
     def warming_up(self) -> bool:
         return self.frame < self.options.training_start_step

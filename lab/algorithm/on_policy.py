@@ -11,10 +11,11 @@ from torch import Tensor
 
 from lab.algorithm.base import Algorithm, AlgorithmOptions
 from lab.algorithm.updater import Metrics
+from lab.compile.loop import can_repeat, repeatable
 from lab.compile.recording import mapped
 from lab.core.options import Options, PositiveCount, idle_if
 from lab.core.rows import narrowed, others_put_back
-from lab.memory.base import MemoryKind, Transition
+from lab.memory.base import MemoryKind
 from lab.memory.rollout import OnPolicyMemory, Rollout
 from lab.ops.streams import Purpose, Streams, derive_seed, to_device
 
@@ -57,8 +58,11 @@ class OnPolicy(Algorithm):
     def _take(self, steps: tuple[Tensor, ...], picks: Tensor) -> tuple[Tensor, ...]:
         return mapped(steps, Tensor, lambda values: taken(values, picks))
 
-    def observe(self, transition: Transition[np.ndarray]) -> bool:
-        self.memory.add(transition)
+    def steps_until_learning(self) -> int:
+        return self.memory.steps_until_ready() if can_repeat(self, "learn_if_due", "memory.ready") else 1
+
+    @repeatable
+    def learn_if_due(self) -> bool:
         if not self.memory.ready():
             return False
         self.begin_round()
@@ -85,7 +89,7 @@ class OnPolicy(Algorithm):
             setup.updater.random, setup.updater.rows = self.random, rows
             self.train(rollout)
             self.setup, self.random, setup.updater.random, setup.updater.rows = setup, streams, streams, slice(None)
-        setup.nets.observer.refresh(rows)
+        setup.nets.observer.refresh_rows(rows)
 
     def idle_settings(self) -> dict[str, str]:
         return idle_if(self.horizon * self.setup.envs == 1, "a round is one episode", "agent.memory.cross_entropy")

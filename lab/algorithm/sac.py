@@ -11,6 +11,7 @@ from lab.algorithm.setup import Setup
 from lab.algorithm.stochastic import StateDependentOptions, Stochastic
 from lab.algorithm.temperature import SoftNetOptions, Temperature, TemperatureOptions
 from lab.algorithm.updater import Metrics
+from lab.compile.loop import repeatable
 from lab.core.options import Count, NonNegative, Options, PerRow, PositiveCount, idle_if, key_error
 from lab.core.registry import register
 from lab.memory.base import Sample
@@ -145,6 +146,10 @@ class SoftActorCritic(Stochastic, OffPolicyActorCritic):
     def values(self, obs: Tensor) -> Tensor:
         return _expected(self.critics(obs, self.greedy(self.actor(obs))).mean(1))
 
+    def rare_intervals(self) -> list[int]:
+        return [*super().rare_intervals(), *filter(None, [self.options.reset_frequency])]
+
+    @repeatable
     def after_step(self, before: int) -> None:
         period = self.options.reset_frequency
         if period and crossed(period, before, self.frame) and self.frame // period < self.setup.max_frame // period:
@@ -152,6 +157,7 @@ class SoftActorCritic(Stochastic, OffPolicyActorCritic):
             self.critics.reset(self.frame)
             self.temperature.reset()
 
+    @repeatable
     def begin_round(self) -> None:
         super().begin_round()
         self.temperature.schedule(self.frame, self.setup.max_frame)

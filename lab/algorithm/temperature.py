@@ -1,5 +1,6 @@
 """SAC's entropy weight α, learned or fixed (Haarnoja et al. 2018, section 5)."""
 
+import math
 from collections.abc import Sequence
 from typing import Literal, Self
 
@@ -9,6 +10,7 @@ from pydantic import model_validator
 from torch import Tensor
 
 from lab.algorithm.setup import Setup
+from lab.compile.loop import set_by_frame
 from lab.core.options import (
     Count,
     Fraction,
@@ -21,6 +23,7 @@ from lab.core.options import (
     idle_if,
     key_error,
 )
+from lab.core.row_values import column
 from lab.core.state import Stateful
 from lab.net.options import CriticOptions, NetOptions, PolicyHeadOptions
 from lab.net.stepper import new_stepper
@@ -94,12 +97,11 @@ class Temperature(Stateful):
         options = self.options
         self.stepper.schedule(frame, max_frame)
         if options.fixed_alpha is not None:
-            remaining = max(0.0, 1 - frame / options.alpha_anneal_frames) if options.alpha_anneal_frames else 1.0
-            self.alpha.zero_().add_(options.fixed_alpha * remaining)
+            alpha, frames = column(options.fixed_alpha), options.alpha_anneal_frames or math.inf
+            set_by_frame(self.alpha, lambda now: alpha * max(0.0, 1 - now / frames), frame)
         if anneal := options.entropy_anneal:
-            self.ratio.fill_(
-                anneal.start_ratio + (anneal.end_ratio - anneal.start_ratio) * min(1.0, frame / anneal.frames)
-            )
+            start, change = anneal.start_ratio, anneal.end_ratio - anneal.start_ratio
+            set_by_frame(self.ratio, lambda now: start + change * min(1.0, now / anneal.frames), frame)
 
     def reset(self) -> None:
         self.log_alpha.zero_().add_(np.log(self.options.init_alpha))

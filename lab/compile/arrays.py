@@ -1,179 +1,243 @@
-"""Compiles a function that is written in NumPy, by handing it tensors that pass for arrays."""
+"""Compiles functions that are written in NumPy, and that work in place on arrays which stay where they are."""
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.lib.mixins import NDArrayOperatorsMixin
 from torch import Tensor
 
+from lab.compile import loop
 from lab.compile.checking import Outline
+from lab.compile.cuda_graph import CudaGraph
+from lab.compile.disguise import Disguised, Lookup, TracedNumPy, Tracing, tracing
 from lab.compile.guards import Guards, Watch
+from lab.compile.mirrors import fetch, mirrors, send, tensor_of
 from lab.compile.program import Program
-from lab.compile.recording import Recorder, Recording, mapped
+from lab.compile.recording import Recorder, Recording, found_in, mapped
 from lab.core.errors import Untraceable, describe_with_place
 
-_RENAMED = {"absolute": "abs", "power": "pow", "invert": "bitwise_not", "equal": "eq", "rint": "round"}
-_FUNCTIONS = ("where", "clip", "stack", "concatenate", "sum", "mean", "any", "all", "zeros_like", "ones_like")
-
-
-class Disguised(NDArrayOperatorsMixin):
-    """What it lacks raises, and the function then stays in NumPy."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor, self.shape = tensor, tuple(tensor.shape)
-        self.dtype: np.dtype = np.dtype(str(tensor.dtype).removeprefix("torch."))
-
-    def __array_ufunc__(self, function: Any, method: str, *inputs: Any, out: Any = ()) -> "Disguised":
-        # NumPy says which types it would compute in, since torch's rules differ.
-        kinds = [type(x) if type(x) in (int, float) else np.result_type(getattr(x, "dtype", x)) for x in inputs]
-        types = getattr(function, "resolve_dtypes" if method == "__call__" else "")((*kinds, None))
-        tensors = [_tensor(x, kind) for x, kind in zip(inputs, types, strict=False)]
-        result = getattr(torch, _RENAMED.get(function.__name__, function.__name__))(*tensors)
-        return Disguised(out[0].tensor.copy_(result) if out else result)
-
-    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> "Disguised":
-        name = _FUNCTIONS[_FUNCTIONS.index(function.__name__)]
-        if name in ("where", "clip"):
-            values = args[name == "where" :]
-            kind = np.result_type(*(getattr(x, "dtype", x) for x in values if x is not None))
-            args = (*args[: name == "where"], *(None if x is None else _tensor(x, kind) for x in values))
-        args = mapped(mapped(args, np.ndarray, torch.tensor), Disguised, lambda x: x.tensor)
-        return Disguised(getattr(torch, name)(*args, **kwargs))
-
-    def __getitem__(self, index: Any) -> "Disguised":
-        return Disguised(self.tensor[mapped(index, Disguised, lambda x: x.tensor)])
-
-    def __setitem__(self, index: Any, value: Any) -> None:
-        if isinstance(index, Disguised) and index.shape == self.shape and np.isscalar(value):
-            self.tensor.masked_fill_(index.tensor, value)  # type: ignore[arg-type]
-        elif all(isinstance(part, int | slice) or part is ... for part in (index if type(index) is tuple else [index])):
-            source = _tensor(value, self.dtype)
-            overlaps = source.untyped_storage() is self.tensor.untyped_storage()  # NumPy reads it all before it writes
-            self.tensor[index].copy_(source.clone() if overlaps else source)
-        else:
-            _refuse()
-
-    def __len__(self) -> int:
-        return self.shape[0]
-
-    def __iter__(self) -> Iterator["Disguised"]:
-        return map(Disguised, self.tensor.unbind())
-
-    def __array__(self, *_: Any, **__: Any) -> Any:
-        _refuse()
-
-    __bool__ = __array__
-
-    @property
-    def T(self) -> "Disguised":
-        return Disguised(self.tensor.t())
-
-    def astype(self, dtype: Any) -> "Disguised":
-        return Disguised(_tensor(self, np.dtype(dtype)).clone())
-
-    def reshape(self, *shape: int) -> "Disguised":
-        return Disguised(self.tensor.reshape(shape))
-
-    def copy(self) -> "Disguised":
-        return self.astype(self.dtype)
-
-
-def take(values: np.ndarray, rows: Any) -> Any:
-    """`values[rows]`, also where `rows` is being compiled. A program reads `values` as they are when it runs."""
-    if isinstance(rows, np.ndarray):
-        return values.take(rows, 0)
-    return Disguised(torch.from_dlpack(values).index_select(0, rows.tensor.flatten()).unflatten(0, rows.shape))
-
-
-def _tensor(value: Any, dtype: np.dtype) -> Tensor:
-    if isinstance(value, Disguised):
-        return value.tensor.to(getattr(torch, dtype.name))
-    return torch.from_numpy(np.array(value, dtype))
-
-
-def _refuse() -> None:
-    raise TypeError("its values are not known yet")
+CPU = torch.device("cpu")
 
 
 class ArrayProgram:
-    """`function(subject, *arrays)`, which works in place, as a native program."""
+    """`function(*arrays)` as a program. It may also read and change the arrays among the attributes of its `owners`.
 
-    def __init__(self, subject: Any, twin: Any, function: Callable[..., Any], arrays: Sequence[np.ndarray]) -> None:
-        """The first call is made on `twin`, since it may change that."""
-        self.subject, self.function, self.arrays = subject, function, arrays
-        expected, watch = [values.copy() for values in arrays], Watch(twin)
-        with watch.running():
-            function(twin, *expected)
-        watch.require_no_change()
-        watch.roots = {id(subject): ("self", subject)}
+    An owner names in `bulk` those that are too large to copy. A second call from the same state of the others has to
+    write the same into them, as a ring's does.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        arrays: Sequence[np.ndarray],
+        owners: Sequence[Any],
+        device: torch.device,
+        watch: Watch | None,
+    ) -> None:
+        """`watch` has followed a call, if the function has code that may read more than those arrays."""
+        self.function, self.arrays, self.owners, self.tracing = function, arrays, owners, Tracing(device, {})
+        self.guards = watch and Guards(watch)
+        self.state = [*arrays, *state_of(owners)]
         recording = self._record()
-        self.program, self.outline, self.guards = Program(recording, 1), Outline(recording), Guards(watch)
-        with _put_back(arrays):
-            self.program.run()
-            if not all(np.allclose(*pair, 1e-5, 1e-6, equal_nan=True) for pair in zip(arrays, expected, strict=True)):
-                raise Untraceable("its program gave other results than NumPy")
+        self.outline = Outline(recording)
+        self.program: Program | CudaGraph = (
+            Program(recording, 1) if device == CPU else CudaGraph.leaving_no_trace(self._traced)
+        )
 
-    def __call__(self) -> bool:
+    def change(self) -> str | None:
+        return self.guards.change() if self.guards else None
+
+    def __call__(self, when: np.ndarray | None = None) -> bool:
         """It does nothing, and returns False, once a Python value that the function read has changed."""
-        if self.guards.change():
+        if self.guards and self.guards.change():
             return False
-        self.program.run()
+        if (tape := loop.taping.get()) is not None:
+            tape.add(loop.Launch(self.program, (), self.change, when))
+        if when is None or mirrors or 1 in when.tobytes():
+            self.program.run()
         return True
 
+    def check(self, expected: Sequence[np.ndarray]) -> None:
+        """Runs it. `expected` is what NumPy made of `state`."""
+        self.program.run()
+        pairs = zip(map(fetch, self.state), expected, strict=True)
+        if not all(np.allclose(*pair, 1e-5, 1e-6, equal_nan=True) for pair in pairs):
+            raise Untraceable("its program gave other results than NumPy")
+
     def verify(self) -> None:
-        if not self.guards.change():
-            self.outline.verify(self._record, type(self.subject).__name__)
+        if self.guards and not self.guards.change():
+            self.outline.verify(self._record, type(self.guards.watch.subject).__name__)
 
     def _record(self) -> Recording:
-        disguised = [Disguised(torch.from_numpy(values)) for values in self.arrays]
-        with _put_back(self.arrays):
-            return Recorder().run(lambda: self.function(self.subject, *disguised) or [])
+        known: dict[int, Tensor] = {}
+        for array in (*self.arrays, *state_of(self.owners, bulk=True)):  # no step of the program's own
+            tensor_of(array, self.tracing.device, known)
+        before = [fetch(values).copy() for values in self.state]
+        try:
+            return Recorder(skipped=[torch.ops.aten.index_copy_.default]).run(lambda: self._traced(known))
+        finally:
+            put_back(self.state, before)
+
+    def _traced(self, known: Any = None) -> list[Tensor]:
+        def disguised(array: np.ndarray) -> Disguised:
+            return Disguised(tensor_of(array, self.tracing.device, known or {}))
+
+        places = [(vars(one), name, value) for one in self.owners for name, value in _arrays_of(one).items()]
+        swaps = [(space, name, mapped(value, np.ndarray, disguised)) for space, name, value in places]
+        for _, space, key, value in self.guards.kept.values() if self.guards else ():
+            if type(space) in (dict, list) and (value is np or type(value) is np.ndarray):
+                swaps.insert(0, (space, key, TracedNumPy() if value is np else value.view(Lookup)))
+        with _swapped(swaps):
+            outer = tracing.set(self.tracing)
+            try:
+                self.function(*map(disguised, self.arrays))
+            finally:
+                tracing.reset(outer)
+        return []
 
 
-@contextmanager
-def _put_back(arrays: Sequence[np.ndarray]) -> Iterator[None]:
-    before = [values.copy() for values in arrays]
-    try:
-        yield
-    finally:
-        for values, kept in zip(arrays, before, strict=True):
-            values[...] = kept
+class ArrayFunction:
+    """`function(*arrays)`, which gives arrays or nothing, and works in place on those of its `owners`.
+
+    After `compile`, its first call builds a program for arguments of those shapes. Otherwise, or if that fails, it
+    runs in NumPy. With `when`, it does nothing unless one of those flags is set, and so it may be passed over.
+    """
+
+    stored = ""
+
+    def __init__(
+        self, function: Callable[..., Any], *owners: Any, subject: Any = None, when: np.ndarray | None = None
+    ) -> None:
+        """`subject` holds the Python values that it reads, if any may change."""
+        self.function, self.owners, self.subject, self.when = function, owners, subject, when
+        self.device: torch.device | None = None
+        self.program: ArrayProgram | None = None
+
+    def compile(self, device: torch.device | None) -> None:
+        """Again after its owners' arrays have moved. None takes it back."""
+        self.device, self.program = device, None
+
+    def __call__(self, *arrays: Any) -> Any:
+        if self.program and (not arrays or arrays[0].shape == self.inputs[0].shape):
+            for place, values in zip(self.inputs, arrays, strict=True):
+                loop.copy(place, values)
+            if self.program(self.when):
+                return [loop.fresh(values) for values in self.outputs]
+            self.compile(None)
+        elif self.device and not self.program:
+            return self._first_call(self.device, arrays)
+        if mirrors or loop.taping.get() is not None:
+            return self._on_host(arrays)
+        return self.function(*arrays) if self.when is None or 1 in self.when.tobytes() else None
+
+    def _on_host(self, arrays: Sequence[Any]) -> Any:
+        outputs: list[np.ndarray] = []
+        state = state_of(self.owners) if mirrors else []
+
+        def call() -> None:
+            results = self.function(*map(fetch, arrays)) or ()
+            outputs.extend(np.empty_like(_on_host(values)) for values in results[len(outputs) :])
+            for place, values in zip(outputs, results, strict=True):
+                loop.copy(place, _on_host(values))
+
+        loop.on_host(call, self.when, state, state)
+        return outputs
+
+    def _first_call(self, device: torch.device, arrays: Sequence[Any]) -> Any:
+        """It is made in NumPy. If a program can be built, the call is undone, and that has to come to the same."""
+        loop.spoil()
+        self.inputs, watch = [np.array(_on_host(values)) for values in arrays], Watch(self.subject)
+        state = state_of(self.owners)
+        before = [fetch(values).copy() for values in state]
+        with nullcontext() if self.subject is None else watch.running():
+            results = [np.array(_on_host(values)) for values in self.function(*self.inputs) or ()]
+        self.outputs, after = [np.empty_like(values) for values in results], [values.copy() for values in state]
+
+        def fill(*places: Any) -> None:
+            for place, values in zip(places[len(arrays) :], self.function(*places[: len(arrays)]) or (), strict=True):
+                place[...] = values
+
+        try:
+            put_back(state, before)
+            watch.require_no_change()
+            places, guarded = [*self.inputs, *self.outputs], None if self.subject is None else watch
+            self.program = ArrayProgram(fill, places, self.owners, device, guarded)
+            self.program.check([*self.inputs, *results, *after])
+        except Exception:  # whatever a tensor lacks of an array
+            self.compile(None)
+            put_back(state, after)
+            return results
+        return [values.copy() for values in self.outputs]
 
 
 def compiled_on(
-    subject: Any, function: Callable[..., Any], arrays: Sequence[np.ndarray], notes: list[str] | None = None
+    subject: Any,
+    function: Callable[..., Any],
+    arrays: Sequence[np.ndarray],
+    notes: list[str] | None = None,
+    owners: Sequence[Any] = (),
+    device: torch.device = CPU,
 ) -> ArrayProgram | None:
-    """If it cannot be compiled, the reason goes into `notes`."""
+    """`function(subject, *arrays)`, with nothing changed yet. If it cannot be compiled, `notes` get the reason."""
+    state = [*arrays, *state_of(owners)]
+    before = [fetch(values).copy() for values in state]
     try:
-        return ArrayProgram(subject, copy.deepcopy(subject), function, arrays)
+        with (watch := Watch(twin := copy.deepcopy(subject))).running():  # since the call may change it
+            function(twin, *arrays)
+        expected = [values.copy() for values in state]
+        put_back(state, before)
+        watch.require_no_change()
+        watch.subject, watch.roots = subject, {id(subject): ("self", subject)}
+        program = ArrayProgram(lambda *places: function(subject, *places), arrays, owners, device, watch)
+        program.check(expected)
+        return program
     except Exception as error:  # whatever a tensor lacks of an array
-        reason = error if isinstance(error, Untraceable) else f"tracing met {describe_with_place(error)}"
-        (notes if notes is not None else []).append(f"meta.compile: {type(subject).__name__} runs in NumPy: {reason}.")
+        (notes if notes is not None else []).append(stays_in_numpy(subject, error))
         return None
+    finally:
+        put_back(state, before)
 
 
-def compiled_like(function: Callable[..., Sequence[Any]], *examples: Any) -> Callable[..., Sequence[np.ndarray]]:
-    """A function of arrays that changes nothing, for a first argument of this shape. It may stay as it is."""
-    inputs = [np.array(values) for values in examples]
-    outputs = [np.array(values) for values in function(*inputs)]
+def stays_in_numpy(subject: Any, error: Exception) -> str:
+    reason = error if isinstance(error, Untraceable) else f"tracing met {describe_with_place(error)}"
+    return f"meta.compile: {type(subject).__name__} runs in NumPy: {reason}."
 
-    def fill(_: None, *arrays: Any) -> None:
-        for place, values in zip(arrays[len(inputs) :], function(*arrays[: len(inputs)]), strict=True):
-            place[...] = values
 
-    def call(*arguments: Any) -> Sequence[np.ndarray]:
-        if arguments[0].shape != inputs[0].shape:
-            return function(*arguments)
-        for place, values in zip(inputs, arguments, strict=False):
-            place[...] = values
-        return [values.copy() for values in outputs] if run() else function(*arguments)
+def state_of(owners: Iterable[Any], bulk: bool = False) -> list[np.ndarray]:
+    held = ((name, value, getattr(one, "bulk", ())) for one in owners for name, value in _arrays_of(one).items())
+    return found_in([value for name, value, large in held if bulk or name not in large], np.ndarray)
 
+
+def put_back(arrays: Sequence[np.ndarray], kept: Sequence[np.ndarray]) -> None:
+    for array, values in zip(arrays, kept, strict=True):
+        array[...] = values
+        send(array)
+
+
+def _arrays_of(owner: Any) -> dict[str, Any]:
+    """The attributes that are arrays, or tuples or dicts of those."""
+
+    def holds(value: Any) -> bool:
+        items = list(value.values()) if type(value) is dict else value if type(value) is tuple else [value]
+        return bool(len(items)) and all(type(item) is np.ndarray for item in items)
+
+    return {name: value for name, value in (vars(owner) if owner else {}).items() if holds(value)}
+
+
+def _on_host(values: Any) -> np.ndarray:
+    return values.tensor.numpy(force=True) if isinstance(values, Disguised) else fetch(values)
+
+
+@contextmanager
+def _swapped(swaps: Sequence[tuple[Any, Any, Any]]) -> Iterator[None]:
+    earlier = [space[key] for space, key, _ in swaps]
+    for space, key, value in swaps:
+        space[key] = value
     try:
-        run = ArrayProgram(owner := getattr(function, "__self__", None), owner, fill, [*inputs, *outputs])
-    except Exception:  # as with pixels, whose copying is all the cost anyway
-        return function
-    return call
+        yield
+    finally:
+        for (space, key, _), value in zip(swaps, earlier, strict=True):
+            space[key] = value

@@ -14,11 +14,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lab.compile import loop
 from lab.compile.checking import Outline, Undo, agree
 from lab.compile.cuda_graph import CudaGraph
 from lab.compile.guards import Guards, Watch
+from lab.compile.mirrors import array_of
 from lab.compile.program import Program
-from lab.compile.recording import Recorder, Recording, mapped
+from lab.compile.recording import Recorder, Recording, found_in, mapped
 from lab.core.errors import Untraceable, describe
 from lab.core.state import Stateful, copied
 from lab.ops.streams import Streams, to_device
@@ -109,12 +111,20 @@ class Compiler:
 
     def __call__(self, function: Method, *arguments: Any) -> Results:
         tensors: list[Tensor] = []
+        if loop.taping.get() is not None and not self._is_ready(function, arguments):
+            loop.spoil()
+            arguments = mapped(arguments, Tensor, Tensor.clone)  # it may keep them
         if type(found := self._find(function, arguments, tensors)) is Compiled:
             return self._run(found, tensors)
         return function(*arguments) if found is None else found  # type: ignore[return-value]
 
     def on_arrays(self, function: Method, *arrays: np.ndarray) -> dict[str, np.ndarray]:
         """For a method that is called at every step, with one shape. Making tensors would cost more than its work."""
+        if loop.taping.get() is not None:
+            self.bound.pop(function, None)  # this call takes its slots
+            results = self(function, *(loop.as_tensor(values, self.random.device) for values in arrays))
+            spoiled = loop.taping.get() is None
+            return {name: x.numpy(force=True) if spoiled else array_of(x) for name, x in results.items()}
         if (bound := self.bound.get(function)) and not bound.change():
             for place, values in zip(bound.inputs, arrays, strict=False):
                 place[...] = values
@@ -151,10 +161,20 @@ class Compiler:
             if not found.guards.change():  # or else its program is not used again
                 found.outline.verify(found.trace.record, f"{type(self.subject).__name__}.{_name(key)}")
 
+    def _is_ready(self, function: Method, arguments: tuple[Any, ...]) -> bool:
+        """Whether a program would take these very tensors."""
+        key: list[Any] = [function]
+        _flatten(arguments, key, [])
+        found = self.programs.get(tuple(key))
+        return bool(found and not found.guards.change() and all(x.is_contiguous() for x in found_in(arguments, Tensor)))
+
     def _run(self, found: Compiled, tensors: list[Tensor]) -> Results:
         for kind, shape in found.trace.draws:
-            tensors.append(self.random.tensor(kind, shape))
-        return dict(zip(found.trace.names, found.program(tensors), strict=False))
+            tensors.append(loop.drawn(self.random.tensor(kind, shape), self.random, kind))
+        results = found.program(tensors)
+        if (tape := loop.taping.get()) is not None:
+            tape.add(loop.Launch(found.program, [*tensors, *results], found.guards.change))
+        return dict(zip(found.trace.names, results, strict=False))
 
     def _find(self, function: Method, arguments: tuple[Any, ...], tensors: list[Tensor]) -> Compiled | Results | None:
         """The program; or the results, if this was the first call."""

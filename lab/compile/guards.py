@@ -57,7 +57,7 @@ class Watch:
     """
 
     def __init__(self, subject: object) -> None:
-        self.roots: dict[int, tuple[str, Any]] = {id(subject): ("self", subject)}
+        self.subject, self.roots = subject, {id(subject): ("self", subject)}
         self.names, self.codes = set[str](), set[CodeType]()
         self.globals: dict[tuple[int, str], dict[str, Any]] = {}
         self.first_held: dict[int, tuple[Any, set[Any]]] = {}

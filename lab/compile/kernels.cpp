@@ -300,10 +300,16 @@ static int run_one(const Int *code, const Slot *slots, Int first, Int repeats) {
   return 0;
 }
 
-struct Call { const Int *code; const Slot *slots; Int first, repeats; };
+// A call is passed over unless one of its `flags` is set, if it has any. One without `code` is for Python to make.
+struct Call { const Int *code; const Slot *slots; Int repeats; const char *when; Int flags; };
 
-extern "C" int run(const Call *calls, Int count) {
-  for (const Call *call = calls; call < calls + count; call++)
-    if (run_one(call->code, call->slots, call->first, call->repeats)) return 1;
-  return 0;
+// Goes round and round a list of calls, from one place to another. Returns where it stopped, or -1 for a bad index.
+extern "C" Int run(const Call *calls, Int count, Int place, Int end) {
+  for (Int pass = place / count, at = place % count; place < end; place++, at = at + 1 < count ? at + 1 : (pass++, 0)) {
+    const Call &call = calls[at];
+    if (call.flags && !__builtin_memchr(call.when, 1, call.flags)) continue;
+    if (!call.code) break;
+    if (run_one(call.code, call.slots, pass, call.repeats)) return -1;
+  }
+  return place;
 }

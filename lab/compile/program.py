@@ -21,7 +21,6 @@ from lab.core.errors import Untraceable
 
 BRIEF = 100_000
 """Operations that take about as long as a switch between threads."""
-_CALL = ctypes.c_int64 * 4
 
 
 class Program:
@@ -37,8 +36,10 @@ class Program:
         self.left_to_torch = sorted(
             {item.operation.overloadpacket.__name__ for item in items if isinstance(item, Call)}
         )
-        work = sum(math.prod((*item.operands[0].shape, *item.core)) for item in items if isinstance(item, Instruction))
-        self.kernels = holding_python(kernels()) if work < BRIEF else kernels()
+        self.work = sum(
+            math.prod((*item.operands[0].shape, *item.core)) for item in items if isinstance(item, Instruction)
+        )
+        self.kernels = holding_python(kernels()) if self.work < BRIEF else kernels()
         # torch needs its tensors to stay in one place, so the inputs that it reads are copied there.
         torch_reads = {view.buffer for item in items if isinstance(item, Call) for view in found_in(item, View)}
         written = {view.buffer for item in items for view in _written(item)}
@@ -63,6 +64,7 @@ class Program:
                 own = {view.buffer for step in run for view in step.operands}  # type: ignore[union-attr]
                 private = {b for b in own if users[b] == 1 and b.home is None and b not in self.slot_of}
                 self.parts.append(Assembly(run, rows, private, self._locate))  # type: ignore[arg-type]
+        self.calls = [(ctypes.c_int64 * 5)(getattr(part, "address", 0), self.slots_address, 1) for part in self.parts]
 
     def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         results = [torch.from_numpy(np.empty(*form)) for form in self.forms]  # a third of torch.empty's time
@@ -88,10 +90,11 @@ class Program:
 
     def run(self, repeats: int = 1) -> None:
         """On what the slots point to."""
-        for part in self.parts:
+        for part, call in zip(self.parts, self.calls, strict=True):
+            call[2] = repeats
             if type(part) is not Assembly:
-                _call_torch(part)
-            elif self.kernels(_CALL(part.address, self.slots_address, 0, repeats), 1):
+                call_torch(part)
+            elif self.kernels(call, 1, 0, 1) < 0:
                 raise IndexError("an index of gather or scatter is out of range")
 
     def _memory(self, buffer: Buffer) -> torch.UntypedStorage:
@@ -107,7 +110,7 @@ def _form(view: View) -> tuple[tuple[int, ...], np.dtype]:
     return view.shape, np.dtype(str(view.dtype).removeprefix("torch."))
 
 
-def _call_torch(call: Any) -> None:
+def call_torch(call: Any) -> None:
     found = call.operation(*call.arguments, **call.keywords)
     for out, values in zip(call.results, found if isinstance(found, list | tuple) else (found,), strict=True):
         if out is not None and out.data_ptr() != values.data_ptr():

@@ -56,9 +56,10 @@ class DispatchMode(TorchDispatchMode):
 
 
 class Recorder(DispatchMode):
-    def __init__(self) -> None:
+    def __init__(self, skipped: Sequence[Any] = ()) -> None:
+        """The `skipped` operations work in place. They are noted, and not carried out."""
         super().__init__()
-        self.recording = Recording()
+        self.recording, self.skipped = Recording(), skipped
         self.buffers: WeakKeyDictionary[torch.UntypedStorage, Buffer] = WeakKeyDictionary()
 
     def given(self, values: Tensor) -> Tensor:
@@ -90,7 +91,7 @@ class Recorder(DispatchMode):
         if torch.Tag.dynamic_output_shape in tags and not by_number:
             raise Untraceable(f"the shape of a result ({operation.__name__}) depends on a tensor's values")
         arguments, keywords = mapped((args, kwargs), Tensor, self._view)
-        result = operation(*args, **kwargs)
+        result = args[0] if operation in self.skipped else operation(*args, **kwargs)
         several = result if isinstance(result, list | tuple) else (result,)
         results = tuple(self._view(one, made=True) if isinstance(one, Tensor) else None for one in several)
         self.recording.calls.append(Call(operation, arguments, keywords, results))

@@ -33,7 +33,7 @@ def cache_folder() -> Path:
 
 def holding_python(run: Any) -> Kernels:
     """The same without letting other threads run meanwhile. For brief work, getting Python back would take longer."""
-    return ctypes.cast(run, ctypes.PYFUNCTYPE(ctypes.c_int, *run.argtypes))
+    return ctypes.cast(run, ctypes.PYFUNCTYPE(run.restype, *run.argtypes))
 
 
 def kernels() -> Kernels:
@@ -62,7 +62,7 @@ def _built(folder: Path, compiler: str, target: str) -> Kernels:
         library = ctypes.CDLL(str(path))
     except OSError as error:
         raise NoKernels(f"the kernels cannot be kept in {folder} (XDG_CACHE_HOME can move it): {error}") from None
-    library.run.argtypes = (ctypes.c_void_p, ctypes.c_int64)
+    library.run.restype, library.run.argtypes = ctypes.c_int64, (ctypes.c_void_p, *[ctypes.c_int64] * 3)
     release = version.decode(errors="replace").partition("\n")[0]
     library.run.build = f"{' '.join(command)} ({release})"  # type: ignore[attr-defined]
     return library.run

@@ -1,21 +1,29 @@
 """Envs that step all their copies in one array operation."""
 
 import contextlib
+import copy
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
-from lab.compile.arrays import compiled_on
+from lab.compile.arrays import CPU, ArrayProgram, compiled_on, state_of, stays_in_numpy
+from lab.compile.disguise import possibly
+from lab.compile.loop import on_host, spoil
+from lab.compile.mirrors import fetch, mirrors, send
 from lab.core import registry
 from lab.core.state import State, capture, restore
 from lab.env.attributes import EnvAttributes
+from lab.env.draws import AHEAD, DrawsAhead
 from lab.env.make import decoded
 from lab.env.pool import RESTARTED, TERMINATED, TRUNCATED, Adapter
 from lab.spaces.spaces import Spaces
 from lab.spec.env_options import EnvOptions
+
+STARTS_AHEAD = 64
 
 
 class ArrayEnv:
@@ -77,7 +85,13 @@ def keeps_state(dynamics: ArrayEnv, spaces: Spaces) -> bool:
 
 
 class ArrayAdapter(Adapter):
-    """Its envs' whole state is an array, their generators, and the attributes of the `ArrayEnv`."""
+    """Its envs' whole state is an array, their generators, and the attributes of the `ArrayEnv`.
+
+    Compiled, it draws the first states of episodes ahead, and Python has a part only when an env runs out of those.
+    One that draws as it steps, or changes its attributes, needs Python at each reset, so that all keeps its order.
+    """
+
+    keeps_info = True
 
     def reset(self, seeds: Sequence[int], statistics: State) -> None:
         options, setup, count, self.seeds = self.options, self.pool.setup, len(seeds), seeds
@@ -86,60 +100,156 @@ class ArrayAdapter(Adapter):
         self.randoms = [np.random.default_rng(seed) for seed in seeds]  # as Gymnasium seeds its envs
         self.state = np.asfortranarray([self.dynamics.start(random) for random in self.randoms])
         self.attributes = EnvAttributes({} if setup.cut_at else {0: self.dynamics}, self.pool.digests)
-        self.ages, self.info = np.zeros(count, np.int64), np.full((len(self.pool.keys), count), np.nan)
-        self.notes: list[str] = []
-        self.arrays: tuple[np.ndarray, ...] = ()
-        self.gives_info, self.fresh = False, self.frames.copy()
+        self.ages, self.left = np.zeros((2, count), np.int64)
+        self.starts = np.zeros((count * STARTS_AHEAD, *self.state.shape[1:]), self.state.dtype)
+        """Each env has `left` of its share, of which the last comes next."""
+        self.shares, self.needy = np.arange(count) * STARTS_AHEAD, np.zeros(count, np.bool_)
+        self.fresh, self.notes = self.frames.copy(), list[str]()
+        self.draws: DrawsAhead | None = None
+        self.programs: list[ArrayProgram] = []
+        self.ahead, self.untried = 1, setup.compiled and (setup.device == CPU or count == len(self.pool.live))
         self._write(self.dynamics, self.state, self.frames)
 
-    def step(self, actions: np.ndarray) -> None:
-        if not self.arrays:
-            self.arrays = (actions.copy(), self.state, self.live, self.ages, self.reward, self.flags)
-            self.arrays += (self.frames, self.info)
-            if self.pool.setup.compiled:
-                self.program = compiled_on(self.dynamics, self._advance, self.arrays, self.notes)
-        self.arrays[0][...] = actions
-        if not (self.program and self.program()):
-            self._advance(self.dynamics, *self.arrays, randoms=self.randoms, all_live=bool(self.live.all()))
-        if self.gives_info:
-            self.log(dict(zip(self.pool.keys, self.info, strict=True)), 0, len(actions))
-        if 1 in self.ended.tobytes():
-            for index in (ended := self.ended.nonzero()[0].tolist()):
-                self.state[index], self.ages[index] = self.dynamics.start(self.randoms[index]), 0
-            self.last[:] = self.frames
-            self._write(self.dynamics, self.state, self.fresh)
-            for index in ended:  # the others keep their bits
-                self.frames[index] = self.fresh[index]
+    @property
+    def in_programs(self) -> bool:
+        return bool(self.programs)
 
-    def _advance(self, dynamics: ArrayEnv, *arrays: Any, randoms: Any = None, all_live: bool = False) -> None:
-        """In place, so that it can be compiled. That goes without generators, so an env that draws stays in NumPy."""
-        actions, state, live, ages, reward, flags, frames, values = arrays
-        before = state if all_live else state.copy()
-        reward[:], flags[TERMINATED], *more = dynamics.advance(state, self.spaces.actions.nested(actions), randoms)
-        ages += 1
-        flags[TRUNCATED] = (ages >= self.limit) | more[0] if more else ages >= self.limit
-        for row, key in enumerate(self.pool.keys if len(more) > 1 else ()):
-            self.gives_info, values[row] = True, more[1].get(key, np.nan)
+    def step(self) -> None:
+        if self.untried:
+            self._compile()
+        if not (self.programs and self.programs[0]()):
+            self._give_up()
+            self._on_host(partial(self._advance, self.dynamics, self.randoms))
+        if self.ahead == 1 or self.pool.setup.device == CPU:  # see `prepare`
+            self._on_host(self._restock, self.needy)
+        if not (self.programs and self.programs[1](self.ended)):
+            self._give_up()
+            self._on_host(partial(self._restart, self.dynamics), self.ended)
+
+    def prepare(self, steps: int) -> int:
+        """A CUDA graph cannot pause, so each env gets a start for every step."""
+        if self.ahead == 1 or self.pool.setup.device == CPU:
+            return steps
+        np.less(fetch(self.left), steps := min(steps, self.ahead // 2), out=self.needy)
+        self.pool.attempt(self, self._restock)
+        send(self.left), send(self.starts)
+        return steps
+
+    def _on_host(self, function: Callable[[], None], when: np.ndarray | None = None) -> None:
+        arrays = state_of(self._owners, bulk=True) if mirrors else ()
+        on_host(partial(self.pool.attempt, self, function), when, arrays, arrays)
+
+    def _compile(self) -> None:
+        self.untried, device = False, self.pool.setup.device
+        action, twin = copy.deepcopy((self.spaces.actions.nested(self.actions), self.dynamics))
+        try:
+            draws = DrawsAhead(
+                self.randoms, lambda randoms: self._log(twin.advance(self.state.copy(), action, randoms))
+            )
+        except Exception as error:
+            self.notes.append(stays_in_numpy(self.dynamics, error))
+            return
+        self.draws = draws if draws.calls else None
+        self._refill(range(len(self.randoms)))
+        for function in (self._advance, self._restart):
+            if not (program := compiled_on(self.dynamics, function, (), self.notes, self._owners, device)):
+                self._give_up()
+                return
+            self.programs.append(program)
+        self.ahead = 1 if self.draws or keeps_state(copy.deepcopy(self.dynamics), self.spaces) else STARTS_AHEAD
+        self.prepare(STARTS_AHEAD)
+
+    @property
+    def _owners(self) -> list[Any]:
+        return [self, self.draws, self.pool]
+
+    def _give_up(self) -> None:
+        if self.programs or self.draws:
+            spoil()
+            self._settle(range(len(self.randoms)))
+            self.programs, self.draws, self.ahead = [], None, 1
+
+    def _advance(self, dynamics: ArrayEnv, randoms: Any = None) -> None:
+        state, live, flags = self.state, self.live, self.flags
+        before = state if (all_live := not possibly(~live)) else state.copy()
+        step = partial(dynamics.advance, state, self.spaces.actions.nested(self.actions))
+        results = self.draws.lend(step) if self.draws else step(randoms)
+        self.reward[:], flags[TERMINATED], *more = results
+        self.ages += 1
+        flags[TRUNCATED] = (self.ages >= self.limit) | more[0] if more else self.ages >= self.limit
+        self._log(results)
         if not all_live:
-            state[:], reward[:] = np.where(live[:, None], state, before), np.where(live, reward, 0.0)
-            flags[:] = flags & live
+            state[:], self.reward[:] = _where(live, state, before), np.where(live, self.reward, 0.0)
+            flags[:RESTARTED] &= live
         flags[RESTARTED:] = flags[TERMINATED] | flags[TRUNCATED]
-        self._write(dynamics, state, frames)
+        self.needy[:] = self.ended > self.left
+        if self.draws:
+            self.needy |= self.draws.used == AHEAD
+        self._write(dynamics, state, self.frames)
+
+    def _log(self, results: tuple[Any, ...]) -> None:
+        info = results[3] if len(results) > 3 else {}
+        for key in self.pool.keys:
+            if key in info or key in self.pool.info:
+                self.pool.info_of(key)[self.rows] = info.get(key, np.nan)
+
+    def _restock(self) -> None:
+        for env in (needy := self.needy.nonzero()[0].tolist()):
+            self._settle([env])
+            if not self.draws or self.ended[env] > self.left[env]:
+                share, left = self.starts[env * STARTS_AHEAD :], self.left.item(env)
+                new = [self.dynamics.start(self.randoms[env]) for _ in range(self.ahead - left)]
+                share[: self.ahead], self.left[env] = [*new[::-1], *share[:left]], self.ahead
+        self._refill(needy)
+
+    def _restart(self, dynamics: ArrayEnv) -> None:
+        ended = self.ended
+        self.left -= ended
+        self.state[:] = _where(
+            ended, self.starts.take(self.shares + np.minimum(self.left, STARTS_AHEAD - 1), 0), self.state
+        )
+        self.ages[ended], self.last[:] = 0, self.frames
+        self._write(dynamics, self.state, self.fresh)
+        self.frames[:] = _where(ended, self.fresh, self.frames)  # the others keep their bits
+
+    def _settle(self, envs: Iterable[int]) -> None:
+        for env in envs if self.draws else ():
+            self.draws.settle(env)  # type: ignore[union-attr]
+
+    def _refill(self, envs: Iterable[int]) -> None:
+        for env in envs if self.draws else ():
+            self.draws.refill(env)  # type: ignore[union-attr]
 
     def save(self) -> list[Any]:
-        changes = self.attributes.all_changes()
+        for array in state_of([self, self.draws]):
+            fetch(array)
+        self._settle(envs := range(len(self.randoms)))
+        changes, starts = self.attributes.all_changes(), np.split(self.starts, len(envs))
         rows = zip(self.state.tolist(), self.ages.tolist(), self.randoms, self.seeds, strict=True)
-        return [(*capture(row), changes) for row in rows]
+        saved = [
+            (*capture(row), changes, own[:left].tolist())
+            for row, own, left in zip(rows, starts, self.left, strict=True)
+        ]
+        self._refill(envs)
+        for array in state_of([self.draws], bulk=True):
+            send(array)
+        return saved
 
     def load(self, saved: Sequence[Any]) -> bool:
         frames = self.frames.copy()
         self.reset([own[3] if own else 0 for own in saved], {})  # so that its attributes begin as they did
-        for index, (state, age, generator, *_) in ((index, own) for index, own in enumerate(saved) if own):
-            self.state[index], self.ages[index] = state, age
-            restore(self.randoms[index], generator)
+        for env, (state, age, generator, _, _, starts) in ((env, own) for env, own in enumerate(saved) if own):
+            self.state[env], self.ages[env], self.left[env] = state, age, len(starts)
+            self.starts[env * STARTS_AHEAD :][: len(starts)] = starts or 0
+            restore(self.randoms[env], generator)
         self.attributes.load(next(filter(None, saved))[4])
         self.frames[:] = frames
         return True
 
     def _write(self, dynamics: ArrayEnv, state: np.ndarray, frames: np.ndarray) -> None:
         self.spaces.write(dynamics.observe(state), dynamics.action_mask(state), frames)
+
+
+def _where(flags: np.ndarray, flagged: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """By rows."""
+    return np.where(flags.reshape(-1, *[1] * (others.ndim - 1)), flagged, others)

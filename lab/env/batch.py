@@ -6,21 +6,28 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
+from lab.compile.arrays import CPU, ArrayFunction, state_of
+from lab.compile.disguise import possibly
+from lab.compile.loop import copy, fresh, on_host, repeatable, taping
+from lab.compile.mirrors import fetch, mirrors, send
 from lab.core.state import State, Stateful
 from lab.env.array import ArrayAdapter, find_array_env, keeps_state
 from lab.env.games import LatePay, SelfPlayAdapter, TeamAdapter
 from lab.env.info import InfoLog
 from lab.env.make import make_env, make_vector
 from lab.env.parallel import Helpers, ParallelPool
-from lab.env.pool import ENDED, NOBODY, RESTARTED, TERMINATED, TRUNCATED, EnvSetup, Fault, Marker, Opponent, Pool
+from lab.env.pool import NOBODY, RESTARTED, TERMINATED, TRUNCATED, EnvSetup, Fault, Marker, Opponent, Pool
 from lab.env.single import SingleAdapter
 from lab.env.vector import VectorAdapter
 from lab.memory.base import Transition
 from lab.spaces.spaces import Columns, Spaces
 from lab.spec.env_options import EnvOptions
 
-FEW = 24
+MOST_STEPS, MOST_LOGGED = 1024, 2**18
+"""Between two looks at the episodes that have ended: the vector steps, and those of all envs together."""
+_FIELDS = ("action", "observation", "reward")
 _ABSENT, _AWAY = ("absent", (), "bool"), ("away", (), "bool")
 _DIVERGED = "the policy gave an action that is not finite, so training has diverged"
 
@@ -45,6 +52,7 @@ class EnvBatch(Stateful):
     """`[S, E]` seats, one for each env unless it has several agents. `step` acts on `obs` and `first`."""
 
     stored = "obs first steps scores began info late_pay"
+    bulk = ("endings",)
 
     def __init__(
         self,
@@ -58,6 +66,7 @@ class EnvBatch(Stateful):
         helpers: Helpers | None = None,
         make: Callable[[], Any] | None = None,
         compiled: bool = False,
+        device: torch.device = CPU,
         vectorised: bool = False,
         on_policy: bool = False,
         opponent: Opponent | None = None,
@@ -65,7 +74,7 @@ class EnvBatch(Stateful):
         """`mark` is told the session whose env is about to run. `make` stands in for the spec's env."""
         self.spaces, self.shape, self.width = spaces, (sessions, width * spaces.agents), width
         count, goals, made = sessions * width, spaces.goal_columns, make or partial(make_env, options, told=False)
-        setup = usual = EnvSetup(SingleAdapter, made, options, spaces, 1, cut_at, compiled, opponent, goals)
+        setup = usual = EnvSetup(SingleAdapter, made, options, spaces, 1, cut_at, compiled, opponent, goals, device)
         bare = options.is_bare and not (options.time_limit or spaces.needs_single_copies)
         if opponent:
             setup = setup._replace(kind=SelfPlayAdapter)
@@ -81,7 +90,7 @@ class EnvBatch(Stateful):
         def mark_env(env: int) -> None:
             mark(NOBODY if env == NOBODY else env // width)
 
-        self.pool: Any
+        self.pool: Pool
         if helpers and count > 1 and setup.kind is SingleAdapter:
             self.pool = ParallelPool(setup, count, mark_env, helpers)
         else:  # no one session is to blame if an array env takes the process down
@@ -93,15 +102,62 @@ class EnvBatch(Stateful):
         self.late_pay = LatePay(sessions, lingers=on_policy) if spaces.form == "team" else None
         self.columns: Columns = {}
         """Those of the last step, `[S, E, ...]`."""
-        self.obs = np.zeros((*self.shape, 0))
-        self.first = np.ones(self.shape, np.bool_)
-        self.action_shape, self.flag_shape = (-1, *spaces.actions.shape), (4, *self.shape)
-        self.steps = 0
+        self.action, self.restarted = (
+            np.zeros((*self.shape, *spaces.actions.shape), spaces.actions.dtype),
+            np.ones(self.shape, np.bool_),
+        )
+        self.acted_on, self.was_first = np.zeros_like(self._by_session(self.pool.frames)), self.restarted.copy()
         self.inexact = False
         """Whether some env could not be put back at the last resume."""
         self.scores, self.began = np.zeros(count), np.zeros(count, np.int64)
+        self.alarm, self.faulty = np.zeros(1, np.bool_), np.zeros(count, np.int64)
+        """Whether some value is not finite; and where an env has had one, its step and its field, as one number."""
+        self.most_steps, self.logged = min(MOST_STEPS, max(16, MOST_LOGGED // count)), np.zeros(1, np.int64)
+        self.endings = tuple(np.zeros((self.most_steps, *x.shape), x.dtype) for x in self._ending())
+        """A row for each step at which some episode has ended, up to the number `logged`."""
         self.ended: list[Episode] = []
         """Episodes that ended since the owner last emptied this."""
+        self._use(self.pool)
+
+    def _use(self, pool: Pool) -> None:
+        self.pool, owners, setup = pool, (self, pool, self.info), pool.setup
+        self.begin_step = ArrayFunction(self._begin_step, *owners)
+        self.count_info = ArrayFunction(lambda: self.info.add(pool.info), *owners)
+        self.end_step = ArrayFunction(self._end_step, *owners)
+        self.stop_faulty = ArrayFunction(self._stop_faulty, *owners, when=self.alarm)
+        self.end_episodes = ArrayFunction(self._end_episodes, *owners, when=pool.ended)
+        rare = [self.stop_faulty] * (setup.device != CPU)  # on the CPU, a loop can pause for it
+        for function in (self.begin_step, self.count_info, self.end_step, self.end_episodes, *rare):
+            function.compile(setup.device if setup.compiled else None)
+
+    @property
+    def obs(self) -> np.ndarray:
+        return self._by_session(fresh(self.pool.frames))
+
+    @obs.setter
+    def obs(self, frames: np.ndarray) -> None:
+        self._by_session(self.pool.frames)[...] = frames
+
+    @property
+    def first(self) -> np.ndarray:
+        return fresh(self.restarted)
+
+    @first.setter
+    def first(self, flags: np.ndarray) -> None:
+        self.restarted[...] = flags
+
+    @property
+    def steps(self) -> int:
+        return fetch(self.pool.clock).item()  # type: ignore[no-any-return]
+
+    @steps.setter
+    def steps(self, count: int) -> None:
+        self.pool.clock[0] = count
+
+    @property
+    def can_loop(self) -> bool:
+        """Whether a `Loop` can repeat its `step`."""
+        return self.pool.setup.compiled and not (self.late_pay or self.pool.setup.opponent)
 
     @property
     def live(self) -> np.ndarray:
@@ -111,61 +167,142 @@ class EnvBatch(Stateful):
     @property
     def ages(self) -> np.ndarray:
         """`[S, envs]`: the steps of each episode so far."""
-        return self.steps - self.began.reshape(-1, self.width)
+        return self.steps - fetch(self.began).reshape(-1, self.width)
 
     @property
-    def faults(self) -> list[Fault]:
-        """Those that are yet to be taken."""
-        return self.pool.faults
+    def has_faults(self) -> bool:
+        """That are yet to be taken."""
+        return bool(self.pool.faults or np.count_nonzero(fetch(self.faulty)))
 
     def fallbacks(self) -> list[str]:
         """Why an array env is not compiled."""
-        return [note for adapter in getattr(self.pool, "adapters", ()) for note in getattr(adapter, "notes", ())]
+        return [note for adapter in self.pool.adapters for note in adapter.notes]
 
     @property
     def programs(self) -> list[Any]:
         """The compiled steps of array envs."""
-        return [adapter.program for adapter in getattr(self.pool, "adapters", ()) if adapter.program]
+        return [program for adapter in self.pool.adapters for program in adapter.programs]
 
     def reset(self, seeds: Sequence[int], statistics: Sequence[State] = ()) -> None:
         """`statistics` has those that each session's wrappers start from."""
         self.pool.progress = 0, self.evaluations
-        frames = self.pool.reset(seeds, [own for own in statistics for _ in range(self.width)] or [{}] * len(seeds))
-        self._require_finite(self.floats(frames), "observation")
-        self.obs = frames.reshape(*self.shape, -1)
+        each = [own for own in statistics for _ in range(self.width)] or [{}] * len(seeds)
+        self.pool.frames[...] = self.pool.reset(seeds, each)
+        self._stop_faulty()
 
+    def prepare(self, steps: int) -> int:
+        """Comes before some steps, and `collect` after them. Returns how many of them it is ready for."""
+        send(self.pool.live)
+        steps = min(steps, self.most_steps)
+        for adapter in self.pool.adapters if self.pool.in_programs else ():
+            steps = adapter.prepare(steps)
+        return steps
+
+    @repeatable
     def step(self, action: np.ndarray) -> Transition[np.ndarray]:
         """`action` is in the agent's units, and the reward in the env's."""
-        shape, actions = self.shape, self.spaces.actions
-        flat = action.reshape(self.action_shape)
-        if actions.reals:
-            self._require_finite(flat, "action")
-        self.steps += 1
-        self.pool.progress = self.steps * self.width, self.evaluations
-        next_obs, obs, reward, flags, env_return, info, columns = self.pool.step(actions.to_env(flat))
-        self._require_finite(self.floats(next_obs), "observation")
-        self._require_finite(reward, "reward")
-        self.scores += reward if shape[1] == self.width else reward.reshape(len(self.scores), -1).mean(1)
-        if info:
-            self.info.add(info)
-        if columns:
-            self.columns = {name: values.reshape(*shape, *values.shape[1:]) for name, values in columns.items()}
-            if "absent" in columns:
-                self.began += columns["absent"].reshape(len(self.began), -1).all(1)
-        before, first = self.obs, self.first
-        self.obs = after = obs.reshape(before.shape)
-        if obs is not next_obs:
-            self._require_finite(self.floats(obs), "observation")
-            after, seats = next_obs.reshape(before.shape), self.spaces.agents
-            for env in flags[ENDED, ::seats].nonzero()[0].tolist():
-                score, length = self.scores.item(env), self.steps - self.began.item(env)
-                own, logged = env_return.item(env * seats), self.info.take(env)
-                self.ended.append(Episode(env // self.width, env % self.width, score, length, own, logged))
-                self.scores[env], self.began[env] = 0, self.steps
-        flags, reward = flags.reshape(self.flag_shape), reward.reshape(shape)
-        transition = Transition(before, action, reward, flags[TERMINATED], flags[TRUNCATED], after, first)
-        self.first = flags[RESTARTED]
+        pool, alone = self.pool, taping.get() is None
+        if alone and mirrors:
+            self.prepare(1)
+        copy(self.action, action)
+        self.begin_step()
+        if self.spaces.actions.reals:
+            self.stop_faulty()
+        if pool.in_programs:
+            self._move()
+        else:
+            on_host(self._move_on_host, None, *pool.crossing())
+        self.end_step()
+        self.stop_faulty()
+        self.end_episodes()
+        if alone:
+            self.collect()
+        if pool.columns:
+            self.columns = {name: self._by_session(fresh(values)) for name, values in pool.columns.items()}
+        flags = fresh(pool.flags).reshape(4, *self.shape)
+        reward, next_obs = fresh(pool.reward).reshape(self.shape), self._by_session(fresh(pool.last))
+        transition = Transition(
+            fresh(self.acted_on), action, reward, flags[TERMINATED], flags[TRUNCATED], next_obs, fresh(self.was_first)
+        )
         return self.late_pay.credited(transition, self.columns) if self.late_pay else transition
+
+    def collect(self) -> None:
+        """Adds to `ended`."""
+        if not (count := fetch(self.logged).item()):
+            return
+        ended, *columns = (fetch(values[:count]) for values in self.endings)
+        places = ended.nonzero()
+        *numbers, totals, counts = (values[places] for values in columns)
+        rows = zip(places[1].tolist(), *(x.tolist() for x in numbers), self.info.summaries(totals, counts), strict=True)
+        self.ended += [Episode(env // self.width, env % self.width, *rest) for env, *rest in rows]
+        self.logged[0] = 0
+        send(self.logged)
+
+    def _begin_step(self) -> None:
+        pool, actions = self.pool, self.spaces.actions
+        flat = self.action.reshape(-1, *actions.shape)
+        pool.take(actions.to_env(flat))
+        self.acted_on[...], self.was_first[...] = self._by_session(pool.frames), self.restarted
+        if actions.reals:
+            self.alarm[...] = ~np.isfinite(np.vdot(flat, flat))
+
+    def _move(self) -> None:
+        self.pool.move()
+        if self.pool.info and self.pool.in_programs:
+            self.count_info()
+        elif self.pool.info:
+            counts = state_of([self.info]) if mirrors else ()
+            on_host(partial(self.info.add, self.pool.info), None, counts, counts)
+
+    def _move_on_host(self) -> None:
+        self.pool.progress = self.pool.clock.item() * self.width, self.evaluations
+        self._move()
+
+    def _end_step(self) -> None:
+        pool, count = self.pool, len(self.scores)
+        pool.last[...] = np.where(pool.ended[:, None], pool.last, pool.frames) if possibly(pool.ended) else pool.frames
+        self.restarted[...] = pool.flags[RESTARTED].reshape(self.shape)
+        self.scores += pool.reward if self.shape[1] == self.width else pool.reward.reshape(count, -1).mean(1)
+        if "absent" in pool.columns:
+            self.began += pool.columns["absent"].reshape(count, -1).all(1)
+        total = pool.reward.sum()
+        if (layout := self.spaces.observations).frame_size > layout.pixel_count:
+            total += np.vdot(layout.floats(pool.last), layout.floats(pool.frames))
+        self.alarm[...] = ~np.isfinite(total)
+
+    def _stop_faulty(self) -> None:
+        """Stops each env that has a value which is not finite, and puts zeros in their place."""
+        pool, layout = self.pool, self.spaces.observations
+        frames = [layout.floats(x) for x in (pool.last, pool.frames) if layout.frame_size > layout.pixel_count]
+        for field, arrays in enumerate(([self.action], frames, [pool.reward, self.scores]), 1):
+            for values in arrays:
+                sound = np.isfinite(values)
+                faulty = pool.live & ~sound.reshape(len(self.scores), -1).all(1)
+                self.faulty[...] = np.where(faulty, pool.clock * 4 + field, self.faulty)
+                pool.live &= ~faulty
+                values[...] = np.where(sound, values, 0)
+        pool.actions[...] = self.spaces.actions.to_env(self.action.reshape(-1, *self.spaces.actions.shape))
+
+    def _ending(self) -> tuple[np.ndarray, ...]:
+        pool, seats = self.pool, slice(None, None, self.spaces.agents)
+        return (
+            pool.ended[seats],
+            self.scores,
+            pool.clock - self.began,
+            pool.env_return[seats],
+            self.info.totals,
+            self.info.counts,
+        )
+
+    def _end_episodes(self) -> None:
+        ended, *_ = now = self._ending()
+        for log, values in zip(self.endings, now, strict=True):
+            log[self.logged[0]] = values
+        self.logged += ended.any()
+        self.scores[ended], self.info.counts[ended], self.began[ended] = 0, 0, self.pool.clock[0]
+
+    def _by_session(self, values: np.ndarray) -> np.ndarray:
+        return values.reshape(*self.shape, *values.shape[1:])
 
     def statistics(self, session: int) -> State:
         """Those of the wrappers of its first env."""
@@ -176,36 +313,33 @@ class EnvBatch(Stateful):
     def take_faults(self) -> dict[int, Fault]:
         """The first new fault of each session. Here `env` is the number within its session."""
         faults, self.pool.faults = self.pool.faults, []
+        for env in fetch(self.faulty).nonzero()[0].tolist():
+            step, field = self.faulty.item(env) // 4, _FIELDS[self.faulty.item(env) % 4 - 1]
+            faults.append(Fault(env, field, _DIVERGED if field == "action" else f"the {field} is not finite", step))
+            self.pool.live[env] = self.faulty[env] = False
+        send(self.faulty)
+        faults.sort(key=lambda fault: fault.step)
         return {fault.env // self.width: fault._replace(env=fault.env % self.width) for fault in reversed(faults)}
 
     def close(self) -> None:
         self.pool.close()
 
     def state_dict(self) -> State:
+        for array in state_of([self, self.info]):
+            fetch(array)
         return super().state_dict() | {"copies": self.pool.save()}
 
     def load_state_dict(self, state: State) -> None:
         """Stop the envs that are not wanted before calling this. Those that cannot be put back start a new episode."""
-        super().load_state_dict({name: value for name, value in state.items() if name != "copies"})
         if self.pool.setup.kind is ArrayAdapter and any(isinstance(own, dict) for own in state["copies"]):
-            live, self.pool = self.pool.live, self.one_by_one()
+            live = self.pool.live
+            self._use(self.one_by_one())
             self.pool.live[:] = live  # it goes on as it began: release 1.0 stepped one or two envs by themselves
+        super().load_state_dict({name: value for name, value in state.items() if name != "copies"})
         self.pool.progress = self.steps * self.width, self.evaluations
-        frames, lost = self.pool.load(state["copies"], self.obs.reshape(math.prod(self.shape), -1))
-        self.obs = frames.reshape(self.obs.shape)
+        self.pool.frames[...], lost = self.pool.load(state["copies"], self.pool.frames.copy())
         self.first |= lost.repeat(self.spaces.agents).reshape(self.shape)
         self.scores[lost], self.began[lost], self.info.counts[lost] = 0, self.steps, 0
         if self.late_pay:
             self.late_pay.forget(lost.repeat(self.spaces.agents).reshape(self.shape))
         self.inexact = bool(lost.any())
-
-    def _require_finite(self, values: np.ndarray, field: str) -> None:
-        """Stops and reports each env whose values are not, and puts zeros in their place."""
-        # One call covers the usual case. Python's own is the cheaper for a few values.
-        if math.isfinite(sum(values.ravel().tolist()) if values.size <= FEW else np.vdot(values, values)):
-            return
-        for index in np.flatnonzero(~np.isfinite(values).reshape(len(values), -1).all(1)).tolist():
-            if self.pool.live[env := index // self.spaces.agents]:
-                self.pool.live[env] = False
-                self.faults.append(Fault(env, field, _DIVERGED if field == "action" else f"the {field} is not finite"))
-            values[index] = 0

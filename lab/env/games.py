@@ -225,12 +225,12 @@ class SelfPlayAdapter(SingleAdapter):
         env.unwrapped.random_share = 0 if self.pool.setup.cut_at else self.options.self_play.random_share
         return env
 
-    def step(self, actions: np.ndarray) -> None:
+    def step(self) -> None:
         if self.awaits_opponent:  # a time limit counts the learner's moves
             self.age -= 1
             for limit in (part for part in parts(self.env) if isinstance(part, gym.wrappers.TimeLimit)):
                 vars(limit)["_elapsed_steps"] -= 1
-        super().step(actions)
+        super().step()
 
     def report(self, reward: float, terminated: bool, truncated: bool, info: dict[str, Any]) -> bool:
         """A time limit waits for the reply, so that the last observation is the learner's own."""

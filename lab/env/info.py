@@ -94,17 +94,21 @@ class InfoLog(Stateful):
                 total, count = self.totals[..., column], self.counts[..., column]
                 steps = np.fmax(values[key + STEPS], 1).reshape(total.shape) if key + STEPS in values else 1
                 given = ~np.isnan(new := values[key].reshape(total.shape) * steps)
-                np.copyto(total, np.where(count, _COMBINED[how](total, new), new), where=given)
+                total[...] = np.where(given, np.where(count, _COMBINED[how](total, new), new), total)
                 count += given * steps
 
-    def take(self, env: int) -> dict[str, float]:
-        """The columns of an episode that has ended."""
-        counts = self.counts[env]
+    def summaries(self, totals: np.ndarray, counts: np.ndarray) -> list[dict[str, float]]:
+        """The columns of some episodes that have ended with these."""
         if not (np.count_nonzero(counts) or any(self.always)):
-            return {}
+            return [{} for _ in counts]
         given = counts > 0
-        values = np.where(given, self.totals[env] / np.where(given & self.averaged, counts, 1), 0)
-        means = values.sum(0) / np.where(self.zero_if_absent, len(given), given.sum(0).clip(1))
-        counts[:] = 0
-        parts = zip(self.keys, means.tolist(), (given.any(0) | self.always).tolist(), strict=True)
-        return {f"info.{key}": mean for key, mean, known in parts if known and math.isfinite(mean)}
+        values = np.where(given, totals / np.where(given & self.averaged, counts, 1), 0)
+        means = values.sum(1) / np.where(self.zero_if_absent, given.shape[1], given.sum(1).clip(1))
+        return [
+            {
+                f"info.{key}": mean
+                for key, mean, known in zip(self.keys, *own, strict=True)
+                if known and math.isfinite(mean)
+            }
+            for own in zip(means.tolist(), (given.any(1) | self.always).tolist(), strict=True)
+        ]

@@ -16,7 +16,7 @@ import torch
 from lab.core.processes import end_child, process_context, start_child
 from lab.core.snapshot import run_imports
 from lab.env.generators import GlobalDraws
-from lab.env.pool import NOBODY, EnvSetup, Fault, Marker, Pool
+from lab.env.pool import NOBODY, Adapter, EnvSetup, Fault, Marker, Pool
 
 WORTHWHILE_SECONDS = 600e-6
 """A vector step that is quicker than this loses more to messages between processes than it gains."""
@@ -49,7 +49,7 @@ class Helpers:
             end_child(process, 5)
 
 
-class ParallelPool:
+class ParallelPool(Pool):
     """A `Pool` in shares: this process steps the first, and a helper each other one.
 
     The results and the saved state are those of one pool, so the split can differ from run to run.
@@ -59,11 +59,21 @@ class ParallelPool:
         self.helpers, self.slot = helpers.members[: count - 1], next(helpers.slots)
         edges = [count * index // (len(self.helpers) + 1) for index in range(len(self.helpers) + 2)]
         self.shares = [slice(start, stop) for start, stop in itertools.pairwise(edges)]
-        self.own, self.mark, self.live = Pool(setup, edges[1], mark), mark, np.ones(count, np.bool_)
-        self.setup, self.faults, self.progress = setup, list[Fault](), self.own.progress
+        super().__init__(setup, count, mark)
+        self.own = Pool(setup, edges[1], mark)
         for (_, pipe, _), share in zip(self.helpers, self.shares[1:], strict=True):
             with contextlib.suppress(OSError):
                 pipe.send((self.slot, (setup, share.stop - share.start)))
+
+    def _adapters(self) -> list[Adapter]:
+        return []
+
+    def move(self) -> None:
+        actions = self.actions.reshape(len(self.live), -1, *self.actions.shape[1:])
+        *arrays, self.info, columns = self._ask("step", actions)
+        places = self.last, self.frames, self.reward, self.flags, self.env_return, *self.columns.values()
+        for place, values in zip(places, (*arrays, *columns.values()), strict=True):
+            place[...] = values
 
     def _ask(self, method: str, *arguments: Any) -> Any:
         """Each argument, and each part of the result, has an entry for each env."""
@@ -92,10 +102,10 @@ class ParallelPool:
         for share, (_, faults) in zip(self.shares, answers, strict=True):
             for fault in faults:
                 self.live[share.start + fault.env] = False
-                self.faults.append(fault._replace(env=share.start + fault.env))
+                self.faults.append(fault._replace(env=share.start + fault.env, step=self.clock.item()))
         return _joined([result for result, _ in answers], [share.stop - share.start for share in self.shares])
 
-    reset, step, close = partialmethod(_ask, "reset"), partialmethod(_ask, "step"), partialmethod(_ask, "close")
+    reset, close = partialmethod(_ask, "reset"), partialmethod(_ask, "close")
     save, load, statistics = partialmethod(_ask, "save"), partialmethod(_ask, "load"), partialmethod(_ask, "statistics")
 
 

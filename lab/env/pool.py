@@ -6,7 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
+from lab.compile.arrays import CPU
+from lab.compile.mirrors import mirrors
 from lab.core.state import State
 from lab.env.boundary import EnvFault, fault_of
 from lab.env.curriculum import Progress
@@ -29,6 +32,8 @@ class Fault(NamedTuple):
     field: str
     """What went wrong: step, reset, observation, reward, info, action or action_mask."""
     message: str
+    step: int = 0
+    """How many its pool had begun."""
 
 
 class EnvSetup(NamedTuple):
@@ -46,6 +51,8 @@ class EnvSetup(NamedTuple):
     opponent: Opponent | None = None
     columns: Sequence[tuple[str, tuple[int, ...], str]] = ()
     """The name, shape and dtype of each entry of `Pool.columns`."""
+    device: torch.device = CPU
+    """Where compiled code keeps the arrays."""
 
 
 class Adapter:
@@ -55,23 +62,35 @@ class Adapter:
     """
 
     awaits_opponent = False
-    program: Any = None
-    """Its compiled step, if it has one."""
+    keeps_info = False
+    """Whether it writes each array of `Pool.info` at every step, so that those can stay."""
+    programs: Sequence[Any] = ()
+    notes: Sequence[str] = ()
+    """Why it has none."""
 
     def __init__(self, pool: "Pool", envs: slice) -> None:
         self.pool, self.envs, self.options, self.spaces = pool, envs, pool.setup.options, pool.setup.spaces
         self.rows = rows = slice(envs.start * self.spaces.agents, envs.stop * self.spaces.agents)
         self.frames, self.last, self.reward = pool.frames[rows], pool.last[rows], pool.reward[rows]
-        self.flags, self.live = pool.flags[:, rows], pool.live[envs]
+        self.actions, self.flags, self.live = pool.actions[rows], pool.flags[:, rows], pool.live[envs]
         self.terminated, self.truncated, self.restarted, self.ended = self.flags
+
+    @property
+    def in_programs(self) -> bool:
+        """Whether `step` calls only programs and `on_host`, so that a loop need not pause for it."""
+        return False
 
     def reset(self, seeds: Sequence[int], statistics: State) -> None:
         """Makes the env, with these statistics in its wrappers, and writes `frames`."""
         raise NotImplementedError
 
-    def step(self, actions: np.ndarray) -> None:
-        """Writes `reward`, `flags` and `frames`. An env that ends puts its frame in `last`, and is reset."""
+    def step(self) -> None:
+        """From `actions`, writes `reward`, `flags` and `frames`. An env that ends fills `last`, and is reset."""
         raise NotImplementedError
+
+    def prepare(self, steps: int) -> int:
+        """Comes before some steps. Returns how many of them it is ready for."""
+        return steps
 
     def save(self) -> list[Any]:
         """An entry for each of its envs, as `capture` gives it."""
@@ -93,22 +112,21 @@ class Adapter:
         pool, start = self.pool, self.rows.start + row
         for key in pool.keys:
             if (key in info or "." in key) and (values := numbers_in(info, key, self.options, count)) is not None:
-                if key not in pool.info:
-                    pool.info[key] = np.full(len(pool.reward), math.nan)
-                pool.info[key][start : start + count] = values
+                pool.info_of(key)[start : start + count] = values
 
 
 class Pool:
     """Steps its adapters one after another. One with a fault is stopped and reported, and the others go on."""
 
     def __init__(self, setup: EnvSetup, count: int, mark: Marker = lambda env: None) -> None:
-        self.setup, self.mark, seats = setup, mark, count * setup.spaces.agents
+        self.setup, self.mark, seats, actions = setup, mark, count * setup.spaces.agents, setup.spaces.actions
         self.live = np.ones(count, np.bool_)
         """An env that is not live stands still: its steps bring no reward, and never end."""
         self.faults: list[Fault] = []
         self.progress: tuple[int, list[dict[str, float] | None] | None] = 0, None
         """The frame, and in training the latest evaluation of each env's session."""
         self.frames, self.last = (setup.spaces.observations.blank(seats) for _ in range(2))
+        self.actions, self.clock = np.zeros((seats, *actions.env_shape), actions.given_dtype), np.zeros(1, np.int64)
         self.reward, self.flags = np.zeros(seats), np.zeros((4, seats), np.bool_)
         self.env_return = np.full(seats, math.nan)
         """Where an episode has ended, the return beneath the spec's wrappers, if it has any."""
@@ -118,32 +136,64 @@ class Pool:
         `away`: nor will the next step of this episode. The others are `Spaces.goal_columns`."""
         self.digests: dict[int, Any] = {}
         """Of large attributes, which envs may share, while all are being made or saved."""
-        self.adapters = [setup.kind(self, slice(at, at + setup.width)) for at in range(0, count, setup.width)]
+        self.adapters = self._adapters()
+
+    def _adapters(self) -> list[Adapter]:
+        width = self.setup.width
+        return [self.setup.kind(self, slice(at, at + width)) for at in range(0, len(self.live), width)]
 
     def reset(self, seeds: Sequence[int], statistics: Sequence[State]) -> np.ndarray:
         """`statistics` has those of each env's wrappers."""
         return self._start(lambda adapter: adapter.reset(seeds[adapter.envs], statistics[adapter.envs.start]))
 
-    def step(self, actions: np.ndarray) -> tuple[Any, ...]:
-        """Each result has a row for each seat. An env has one seat, or one for each of its agents.
+    @property
+    def in_programs(self) -> bool:
+        return self.setup.kind.keeps_info and all(adapter.in_programs for adapter in self.adapters)
 
-        The first are the frames that the step really led to. The second are those to act on next, and are the same
-        array unless some env was reset. In `info`, a seat that did not give a key has NaN.
-        """
-        self.reward.fill(0)
-        self.flags.fill(False)
-        self.info = {}
-        if self.columns:
-            self.columns = {name: np.zeros_like(values) for name, values in self.columns.items()}
-        self._move(self.adapters, actions)
+    def take(self, actions: np.ndarray) -> None:
+        """Begins a step. Each array has a row for each seat. An env has one seat, or one for each of its agents."""
+        self.actions[...], self.reward[...], self.flags[...] = actions, 0, False
+        self.clock += 1
+        for values in self.columns.values():
+            values[...] = 0
+
+    def move(self) -> None:
+        """Steps the envs. In `info`, a seat that did not give a key then has NaN."""
+        if self.info and not self.setup.kind.keeps_info:
+            self.info = {}
+        self._move(self.adapters)
         if opponent := self.setup.opponent:
             self._let_opponents_move(opponent, 1)
-        next_obs = obs = self.frames.copy()
-        if 1 in self.ended.tobytes():  # several times quicker than `any`
-            next_obs = obs.copy()
-            for seat in self.ended.nonzero()[0].tolist():
-                next_obs[seat] = self.last[seat]
-        return next_obs, obs, self.reward.copy(), self.flags.copy(), self.env_return, self.info, self.columns
+
+    def step(self, actions: np.ndarray) -> tuple[Any, ...]:
+        """`take` and `move`, for a pool in another process. Gives the arrays that they write."""
+        self.take(actions.reshape(self.actions.shape))
+        self.move()
+        return self.last, self.frames, self.reward, self.flags, self.env_return, self.info, self.columns
+
+    def crossing(self) -> tuple[Sequence[np.ndarray], Sequence[np.ndarray]]:
+        """What `move` reads and what it writes, of that which compiled code keeps on a GPU."""
+        if not mirrors:
+            return (), ()
+        cleared = self.reward, self.flags, *self.columns.values()
+        return (self.actions, self.live, self.clock, *cleared), (
+            self.frames,
+            self.last,
+            self.env_return,
+            self.live,
+            *cleared,
+        )
+
+    def info_of(self, key: str) -> np.ndarray:
+        return self.info[key] if key in self.info else self.info.setdefault(key, np.full(len(self.reward), math.nan))
+
+    def attempt(self, adapter: Adapter, work: Callable[[], None]) -> None:
+        """Of an adapter whose envs have not all stopped."""
+        try:
+            if 1 in adapter.live.tobytes():
+                work()
+        except (Exception, SystemExit) as error:
+            self._stop(adapter, fault_of("step", error))
 
     def save(self) -> list[Any]:
         """An entry for each env."""
@@ -174,16 +224,17 @@ class Pool:
     def _let_opponents_move(self, opponent: Opponent, turn: int) -> None:
         """In all games at once, until each is the learner's to move."""
         while waiting := [one for one in self.adapters if one.live[0] and one.awaits_opponent]:
-            self._move(waiting, opponent(self.frames, self.progress[0], turn))
+            self.actions[...] = opponent(self.frames, self.progress[0], turn)
+            self._move(waiting)
             turn += 2
 
-    def _move(self, adapters: Sequence[Adapter], actions: np.ndarray) -> None:
+    def _move(self, adapters: Sequence[Adapter]) -> None:
         live, mark = self.live.tobytes(), self.mark
         for adapter in adapters:
             if 1 in live[adapter.envs]:
                 mark(adapter.envs.start)
                 try:
-                    adapter.step(actions[adapter.rows])
+                    adapter.step()
                 except (Exception, SystemExit) as error:
                     self._stop(adapter, fault_of("step", error))
         mark(NOBODY)
@@ -203,5 +254,5 @@ class Pool:
 
     def _stop(self, adapter: Adapter, fault: EnvFault) -> None:
         envs = adapter.envs.start + np.flatnonzero(adapter.live)
-        self.faults += [Fault(env, fault.field, str(fault)) for env in envs.tolist()]
-        adapter.live[:] = False
+        self.faults += [Fault(env, fault.field, str(fault), self.clock.item()) for env in envs.tolist()]
+        adapter.live[:] = adapter.flags[:] = False

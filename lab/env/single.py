@@ -72,7 +72,7 @@ class Replayed(Adapter):
         return [capture(saved), *[None] * (len(self.live) - 1)]
 
     def load(self, saved: Sequence[Any]) -> bool:
-        own, expected, actions = saved[0], self.frames.copy(), self.spaces.actions
+        own, expected = saved[0], self.frames.copy()
         self.reset([own["seed"]], own["statistics"])
         self.to_tell = list(restore(None, own["progress"]))
         if snapshot := own["snapshot"]:
@@ -81,10 +81,10 @@ class Replayed(Adapter):
             self.frames[:], self.snapshot = expected, snapshot
             self.resume(snapshot)
         record = b"" if math.isnan(own.get("score", 0)) else restore(None, own["actions"]).tobytes()
-        dtype = np.int64 if actions.kind == "Discrete" else actions.env_dtype
         try:
-            for action in np.frombuffer(record, dtype).reshape(-1, len(expected), *actions.env_shape).copy():
-                self.step(action)
+            for actions in np.frombuffer(record, self.actions.dtype).reshape(-1, *self.actions.shape):
+                self.actions[...] = actions
+                self.step()
         except Exception:  # an episode that has gone another way may forbid the action
             self.score = math.nan
         self.to_tell, reached = [], self.record == record and self.score == own.get("score", self.score)
@@ -127,9 +127,9 @@ class SingleAdapter(Replayed):
         wrapped = layers.index(self.core) + 1
         return [*reversed(layers[:wrapped]), *layers[wrapped:]]
 
-    def step(self, actions: np.ndarray) -> None:
-        self.record += actions.tobytes()
-        action = actions.item() if self.takes_int else self.given(actions)
+    def step(self) -> None:
+        self.record += (actions := self.actions).tobytes()
+        action = actions.item() if self.takes_int else self.given(actions.copy())
         if self.spaces.global_generators:
             with self.globals:
                 observation, reward, terminated, truncated, info = boundary.step(self.env, action)

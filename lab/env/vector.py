@@ -163,15 +163,15 @@ class VectorAdapter(Replayed):
             self.write(*self.lanes.reset(self.seed), self.frames)
         return parts(self.env)
 
-    def step(self, actions: np.ndarray) -> None:
+    def step(self) -> None:
         if self.recorded >= SNAPSHOT_STEPS:
             self.take_snapshot(waiting=self.waiting.tolist())
             if isinstance(self.env.unwrapped, AsyncVectorEnv) and not has_state_dict(self.env):
                 self.score = math.nan  # its state is in other processes, so a replay need not be tried
-        self.record += actions.tobytes()
+        self.record += self.actions.tobytes()
         absent, ended = self.waiting, self.ended
         with self.globals:
-            step = self.lanes.step(self.spaces.actions.nested(actions))
+            step = self.lanes.step(self.spaces.actions.nested(self.actions.copy()))
         self.reward[:], self.terminated[:], self.truncated[:] = step[1:4]
         self.recorded, self.score = self.recorded + 1, self.score + self.reward.sum()
         ended[:] = self.terminated | self.truncated

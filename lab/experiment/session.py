@@ -192,6 +192,10 @@ class Worker:
         if self.gauge.interrupt:
             raise _Abandoned
 
+    def _reach(self, frame: int) -> object:
+        self.gauge.frame = frame
+        return self.gauge.interrupt
+
     def _start(self) -> None:
         job, group, meta = self.job, self.group, self.spec.meta
         saved, statistics = self.checkpoints.take(group), []
@@ -230,7 +234,9 @@ class Worker:
                 # One that is stopped as it starts still takes a step, so that it has a score.
                 if (self.told_to_stop and group.frame) or shrunk or gauge.interrupt or group.frame >= self.job.until:
                     break
-            due = group.step() or self.told_to_stop or group.frame >= self.job.until
+            until = min(self.job.until, (group.frame // every + 1) * every if every else math.inf)
+            due = group.step(0 if self.told_to_stop else until, self._reach) or self.told_to_stop
+            due |= group.frame >= self.job.until
             gauge.frame = group.frame
 
     def _tell_fallbacks(self) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lab.compile.loop import repeatable
 from lab.core import options as base_options
 from lab.core.state import Stateful
 from lab.memory.rewards import Array, RewardScale
@@ -104,16 +105,18 @@ class Memory(Stateful):
     def add(self, transition: Transition[np.ndarray]) -> None:
         raise NotImplementedError
 
+    @repeatable
     def note(self, columns: Columns) -> None:
         """Comes before `add`, with that step's other columns `[S, E, ...]`, from the env and from the algorithm."""
 
     def sample(self, random: Streams) -> Sample:
         raise NotImplementedError
 
+    @repeatable
     def update_priorities(self, errors: Tensor) -> None:
         """Receives the TD errors `[S, B]` of the last sample."""
 
-    def compile(self) -> None:
+    def compile(self, device: torch.device) -> None:
         """Follows `__init__` in a run that compiles."""
 
     def cautions(self) -> list[str]:

@@ -33,7 +33,9 @@ class Demonstrations(Replay):
 
     def sample(self, random: Streams) -> Sample:
         if not self.ring.time:
-            self.ring = Ring.holding(self.steps, self.setup, self.length)
+            ring = Ring.holding(self.steps, self.setup, self.length)
+            ring.compile(self.ring.device)
+            self.read_from(ring)
         return super().sample(random)
 
     def outcome(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

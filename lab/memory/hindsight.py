@@ -136,13 +136,13 @@ class HindsightReplay(Replay):
             reward[changed], over[changed] = self.gain * earned + other, reached | (earned > success) | other_end
             return self.scaled(reward), over
 
-        obs, *middle, next_obs = self.assemble(steps, outcome)
+        fields = obs, _, _, _, next_obs, *_ = self.assemble(steps, outcome)
         new_goals = self._next_frame(sources)[:, None, task.achieved]
         count, size = self.setup.history * (self.length or 1), self.setup.spaces.observations.frame_size
         for stacks in (obs, next_obs):  # or sequences, which end with their flags
             frames = stacks[..., : count * size].reshape(*steps.shape, count, size, copy=False)
             frames[changed, :, task.desired] = new_goals
-        return self.as_sample((obs, *middle, next_obs), steps)
+        return self.as_sample(fields)
 
     def _success_reward(self) -> float | np.ndarray:
         """Without `compute_terminated`, success ends an episode if only last steps have been judged so well."""

@@ -97,10 +97,10 @@ class PrioritizedReplay(Replay):
         self.sampled = np.zeros((setup.sessions, 0), np.int64)
 
     def sample(self, random: Streams) -> Sample:
-        count, frame = self.options.batch_size, self.ring.time * self.setup.envs
+        count, frame = self.options.batch_size, (time := self.ring.time) * self.setup.envs
         self._rank_new(frame)
         places = self.tree.find(random.fractions(count))
-        steps = self.without_absent(self.with_newest(frame - 1 - (frame - 1 - places) % self.size), random)
+        steps = self.without_absent(self.with_newest(frame - 1 - (frame - 1 - places) % self.size, time), random)
         self.sampled = steps % self.size
         priority = self.tree.get(self.sampled)
         now, end = frame // self.setup.spaces.agents, self.setup.max_frame

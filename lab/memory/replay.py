@@ -6,7 +6,8 @@ from typing import Annotated, Any, ClassVar
 import numpy as np
 from pydantic import Field
 
-from lab.compile.arrays import compiled_like, take
+from lab.compile.disguise import resident
+from lab.compile.loop import drawn, repeatable
 from lab.core.errors import SpecError
 from lab.core.options import Count, Options, PositiveCount, count_up_to
 from lab.core.registry import register
@@ -41,34 +42,37 @@ class Replay(RingMemory):
 
     Options: ClassVar[type[Options]] = ReplayOptions
     scales_rewards = skips_absent = True
-    unsaved: ClassVar[tuple[str, ...]] = ("compiled", "reader", "finals")
     options: ReplayOptions
-    compiled = False
 
     def __init__(self, options: ReplayOptions, setup: MemorySetup) -> None:
         super().__init__(options, setup)
         if options.max_size < setup.envs:
             raise SpecError(f"agent.memory.max_size: should be at least env.num_envs ({setup.envs}).")
         self.length = options.burn_in + options.bptt_steps if setup.recurrent else 0
-        self.ring = Ring(options.max_size // setup.envs, setup, self.length)
-        self.reader: Callable[..., Sequence[np.ndarray]] = self._read
-        self.finals: np.ndarray | None = None
+        self.read_from(Ring(options.max_size // setup.envs, setup, self.length))
+
+    def read_from(self, ring: Ring) -> None:
+        moments = self.setup.reward_scale and self.setup.reward_scale.moments
+        self.ring, self.chooser = ring, ring.function(self._choose, subject=self)
+        self.reader = ring.function(self._read, moments, subject=self)
 
     @property
     def replayed_steps(self) -> tuple[int, int] | None:  # type: ignore[override]
         return (self.options.burn_in, self.options.bptt_steps) if self.length else None
 
-    def compile(self) -> None:
-        self.compiled = self.setup.device.type == "cpu"
-
+    @repeatable
     def sample(self, random: Streams) -> Sample:
         return self.read(self.draw(random))
 
+    @repeatable
     def draw(self, random: Streams) -> np.ndarray:
-        ring, envs = self.ring, self.setup.envs
-        oldest = ring.oldest
-        steps = (random.fractions(self.options.batch_size) * ((ring.time - oldest) * envs)).astype(np.int64)
-        return self.without_absent(self.with_newest(steps + oldest * envs if oldest else steps), random)
+        (steps,) = self.chooser(drawn(random.fractions(self.options.batch_size), random, "fraction"))
+        return self.without_absent(steps, random)
+
+    def _choose(self, fractions: np.ndarray) -> tuple[np.ndarray]:
+        time, envs = self.ring.cursor[0], self.setup.envs
+        held = np.minimum(time, self.ring.capacity)
+        return (self.with_newest((fractions * (held * envs)).astype(np.int64) + (time - held) * envs, time),)
 
     def without_absent(self, steps: np.ndarray, random: Streams) -> np.ndarray:
         """Draws again in place of each step that its agent was away for."""
@@ -81,23 +85,21 @@ class Replay(RingMemory):
                 steps[row, absent[row]] = random.generators[row].integers(ring.oldest * envs, ring.time * envs, count)
         return steps
 
-    def with_newest(self, steps: np.ndarray) -> np.ndarray:
+    def with_newest(self, steps: np.ndarray, time: int) -> np.ndarray:
         """Applies `use_cer`."""
         if self.options.use_cer:
-            count, end = min(self.setup.envs, max(1, steps.shape[1] // 2)), self.ring.time * self.setup.envs
-            steps[:, -count:] = end - 1 - (np.arange(count) + self.ring.time * count) % self.setup.envs
+            count, end = min(self.setup.envs, max(1, steps.shape[1] // 2)), time * self.setup.envs
+            steps[:, -count:] = end - 1 - (np.arange(count) + time * count) % self.setup.envs
         return steps
 
+    @repeatable
     def read(self, steps: np.ndarray) -> Sample:
-        ring = self.ring
-        if self.compiled and not self.setup.reward_scale and self.finals is not ring.finals:  # they move as they grow
-            self.reader, self.finals = compiled_like(self._read, steps), ring.finals
-        return self.as_sample(self.reader(steps), steps)
+        return self.as_sample(self.reader(steps))
 
-    def as_sample(self, fields: Sequence[np.ndarray], steps: np.ndarray) -> Sample:
-        ring = self.ring
-        columns = ring.noted_at(ring.rows_of(steps)) if ring.noted else {}
-        return Sample._make((*map(ring.tensor, fields), None, columns))
+    def as_sample(self, arrays: Sequence[np.ndarray]) -> Sample:
+        """From what `assemble` gives."""
+        tensors = list(map(self.ring.tensor, arrays))
+        return Sample._make((*tensors[:5], None, dict(zip(self.ring.noted, tensors[5:], strict=True))))
 
     def outcome(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each step's reward, and whether it terminated."""
@@ -112,13 +114,13 @@ class Replay(RingMemory):
         return self.assemble(steps, self.outcome)
 
     def assemble(self, steps: np.ndarray, outcome: Callable[[np.ndarray], Any]) -> tuple[np.ndarray, ...]:
-        """The fields of a sample."""
+        """The fields of a sample, and then its columns."""
         ring, gamma, envs = self.ring, np.asarray(self.setup.gamma, np.float32), self.setup.envs
         time, env = (steps // envs, steps % envs) if envs > 1 else (steps, 0)
         rows = last = ring.locate(time, env)
         (reward, over), discount = outcome(rows), gamma
         for ahead in range(1, self.options.n_step):
-            now = take(ring.cursor, time * 0)
+            now = resident(ring.cursor)[0]
             going = ~(over | ring.read("terminated", last) | ring.read("truncated", last)) & (time + ahead < now)
             more, over = outcome(last := np.where(going, ring.following(last), last))
             reward += np.where(going, discount * more, 0)
@@ -126,4 +128,11 @@ class Replay(RingMemory):
         discount = np.where(over, 0, discount)
         obs = ring.sequence(rows, self.length, next_obs=False) if self.length else ring.obs(rows)
         next_obs = ring.sequence(last, self.length, next_obs=True) if self.length else ring.next_obs(last)
-        return obs, ring.read("action", rows), reward, discount, next_obs
+        return (
+            obs,
+            ring.read("action", rows),
+            reward,
+            discount,
+            next_obs,
+            *(ring.read(name, rows) for name in ring.noted),
+        )

@@ -6,12 +6,16 @@ from typing import TypeVar
 import numpy as np
 from torch import Tensor
 
+from lab.compile.arrays import ArrayFunction
+from lab.compile.disguise import possibly
+from lab.compile.mirrors import fetch
 from lab.core.row_values import Column
 from lab.core.state import Stateful
 from lab.ops.moments import RunningMoments, std_of
 from lab.ops.streams import to_device
 
 Array = TypeVar("Array", np.ndarray, Tensor)
+MOST_WAITED = 256
 
 
 @dataclass(frozen=True)
@@ -28,7 +32,7 @@ class RewardScale:
     @property
     def std(self) -> np.ndarray:
         """`[S, 1]`."""
-        return std_of(self.moments.variance.numpy()[..., 0])
+        return std_of(fetch(self.moments.arrays[2])[..., 0])
 
     def __call__(self, reward: Array) -> Array:
         """Divides and clips the rewards `[S, N]` of single steps."""
@@ -40,7 +44,7 @@ class RewardScale:
 class RewardShaper(Stateful):
     """Scales, then normalises, then clips."""
 
-    stored = "moments discounted deferred"
+    stored = "moments latest waited discounted deferred"
 
     def __init__(
         self,
@@ -52,21 +56,29 @@ class RewardShaper(Stateful):
     ) -> None:
         self.factor, self.gamma = factor, gamma
         self.bounds = (-clip, clip) if isinstance(clip, float) else clip
-        self.moments = RunningMoments(shape[0], 1) if normalize else None
+        self.moments, self.latest = (RunningMoments(shape[0], 1) if normalize else None for _ in range(2))
+        self.waited = np.zeros((shape[0], 1, 1))
+        """The steps that `moments` are behind the `latest`."""
         self.scale = RewardScale(self.moments, *(self.bounds or (-np.inf, np.inf))) if self.moments else None
         self.discounted = np.zeros(shape)
         self.changes_rewards = bool(factor is not None or normalize or clip)
         self.deferred = False
         """Whether normalising, and the clip after it, are left to a replay, which applies `scale` as it is read."""
+        self.shape = ArrayFunction(self._shape, self, self.moments, self.latest)
 
-    def __call__(self, reward: np.ndarray, ended: np.ndarray) -> np.ndarray:
+    def _shape(self, reward: np.ndarray, terminated: np.ndarray, truncated: np.ndarray) -> tuple[np.ndarray]:
         reward = self.fixed(reward)
-        if not self.scale:
-            return reward
+        if not (self.scale and self.latest):
+            return (reward,)
         discounted = self.discounted * self.gamma + reward
-        self.scale.moments.add(discounted[..., None])
-        self.discounted = np.where(ended, 0.0, discounted)
-        return reward if self.deferred else self.scale(reward)
+        self.latest.add(discounted[..., None])
+        self.discounted[...] = np.where(terminated | truncated, 0.0, discounted)
+        self.waited += 1
+        used = self.scale.moments.arrays
+        if possibly(due := self.waited > np.minimum(used[0] / 32, MOST_WAITED)):  # early on, every step matters
+            for ours, latest in zip((*used, self.waited), (*self.latest.arrays, 0.0), strict=True):
+                ours[...] = np.where(due, latest, ours)
+        return (reward if self.deferred else self.scale(reward),)
 
     def fixed(self, reward: np.ndarray) -> np.ndarray:
         """The steps that come before any normalising, and so never change."""

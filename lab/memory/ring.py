@@ -1,27 +1,36 @@
 """The storage under every memory."""
 
-from functools import cached_property
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from lab.compile.arrays import take
+from lab.compile.arrays import ArrayFunction
+from lab.compile.disguise import possibly, resident
+from lab.compile.loop import as_tensor, repeatable
+from lab.compile.mirrors import fetch
 from lab.core.state import ARRAY, State, Stateful, capture
 from lab.memory.base import Memory, MemorySetup, Transition
-from lab.ops.streams import to_device
 from lab.spaces.spaces import Columns
+
+MOST_DOUBLED = 2**28
+"""Of the bytes that a session's frames take."""
 
 
 class Ring(Stateful):
     """The last `capacity` vector steps, in named columns that are laid out as `[S, places, E]` and kept flat.
 
-    A step is addressed by its time (how many came before it) and its env. Each frame is stored once: stacks are put
-    together on reading, and a step's next frame is the following step's own. Only the last frame of an episode has no
-    such place, so it moves to `finals` when the reset frame arrives.
+    A step is addressed by its time (how many came before it) and its env. Stacks of frames are put together on reading.
+    A step's next frame is the following step's own. Only the last frame of an episode has no such place, so it moves
+    to `finals` when the reset frame arrives. Where there is room, a ring is `doubled` instead: it has a column for the
+    next frame. Its arrays then never grow, so it can be compiled.
     """
 
     stored = ""
     not_by_row = ("columns", "by_step", "finals", "cursor")
+    bulk = ("columns", "by_step", "finals")
 
     def __init__(self, capacity: int, setup: MemorySetup, earlier: int = 0) -> None:
         """This many `earlier` steps are read along with one."""
@@ -34,13 +43,33 @@ class Ring(Stateful):
         self.add_column("reward", np.float32)
         for flag in ("terminated", "truncated", "first", *["absent"] * setup.spaces.has_absences):
             self.add_column(flag, np.bool_)
-        self.add_column("final", np.int32)  # the row of `finals` with this step's next frame; 0 for none
+        small = self.span * self.layout["frame"].itemsize <= MOST_DOUBLED
+        self.doubled = small and (not observations.pixel_count or capacity <= setup.horizon)
+        if self.doubled:
+            self.layout["next_frame"] = self.layout["frame"]
+        else:
+            self.add_column("final", np.int32)  # the row of `finals` with this step's next frame; 0 for none
         self.noted: list[str] = []
         """The columns that came unannounced. Batches carry them."""
         self.finals: np.ndarray = np.zeros((1, observations.frame_size), observations.dtype)
         self.free_finals: list[int] = []
         self.cursor = np.zeros(1, np.int64)
         """The number of steps so far, where a compiled program can read it."""
+        self.functions: list[ArrayFunction] = []
+        self.device: torch.device | None = None
+        self.store, self.writers = self.function(self._store), dict[str, ArrayFunction]()
+
+    def function(self, function: Any, *owners: Any, subject: Any = None) -> ArrayFunction:
+        """One on its arrays, which is compiled when it is."""
+        self.functions.append(made := ArrayFunction(function, self, *owners, subject=subject))
+        made.compile(self.device)
+        return made
+
+    def compile(self, device: torch.device | None) -> None:
+        """Again whenever its arrays have moved."""
+        self.device = device if self.doubled else None
+        for function in self.functions:
+            function.compile(self.device)
 
     def _lay_out(self, capacity: int) -> None:
         self.capacity, self.places = capacity, capacity + self.spare
@@ -51,10 +80,11 @@ class Ring(Stateful):
     def holding(cls, steps: Transition[np.ndarray], setup: MemorySetup, earlier: int) -> "Ring":
         """One lane, filled at once with steps `[N, ...]`, the last of which ends an episode."""
         ring, ends = cls(len(steps.obs), setup, earlier), np.flatnonzero(steps.terminated | steps.truncated)
-        ring.cursor[0], ring.finals = len(steps.obs), np.concatenate([ring.finals, steps.next_obs[ends]])
+        ring.cursor[0] = len(steps.obs)
         for name in ("action", "reward", "terminated", "truncated", "first"):
             ring.columns[name][: ring.time] = getattr(steps, name)
-        ring.columns["frame"][: ring.time], ring.columns["final"][ends] = steps.obs, 1 + np.arange(len(ends))
+        ring.columns["frame"][: ring.time] = steps.obs
+        ring._take_finals(0, ring.time + 1, (ends, 0), steps.next_obs[ends])
         return ring
 
     def add_column(self, name: str, dtype: type | str, *shape: int) -> None:
@@ -73,7 +103,7 @@ class Ring(Stateful):
 
     @property
     def time(self) -> int:
-        return self.cursor.item()
+        return fetch(self.cursor).item()
 
     @property
     def oldest(self) -> int:
@@ -94,42 +124,53 @@ class Ring(Stateful):
         for name, values in columns.items():
             if name not in self.layout:
                 self._start_column(name, values)
-            place = self.at(name, self.time)
-            place[...] = values.reshape(place.shape)
+            (self.writers.get(name) or self.writers.setdefault(name, self.function(partial(self._write, name))))(values)
+
+    def _write(self, name: str, values: np.ndarray) -> None:
+        column = self.by_step[name]
+        column[self.cursor[0] % self.places] = values.reshape(column.shape[1:])
 
     def _start_column(self, name: str, like: np.ndarray) -> None:
         self.add_column(name, like.dtype.name, *like.shape[2:])
         self.noted.append(name)
         self.columns[name] = np.zeros(self.setup.sessions * self.span, self.layout[name])
         vars(self).pop("by_step", None)
+        self.compile(self.device)
         if like.dtype.kind == "f":
-            self.by_step[name][: self.time] = np.nan
+            resident(self.by_step[name])[: self.time] = np.nan
 
     def add(self, transition: Transition[np.ndarray]) -> None:
-        columns, time = self.by_step, self.time
+        self.by_step  # noqa: B018 - so that a program finds the arrays
+        self.store(*transition)
+
+    def _store(self, *fields: np.ndarray) -> None:
+        step, columns, time = Transition(*fields), self.by_step, self.cursor[0]
         now, frames = time % self.places, columns["frame"]
+        if self.doubled:
+            columns["next_frame"][now] = step.next_obs
+        else:
+            self._close_episodes(step.first, time)
+            frames[now + 1 - self.places] = step.next_obs
+        if possibly(step.first):  # as when a resumed env could not be put back
+            last = np.maximum(time - 1, 0) % self.places
+            columns["truncated"][last] |= step.first > columns["terminated"][last]
+        frames[now] = step.obs
+        for name in ("action", "reward", "terminated", "truncated", "first"):
+            columns[name][now] = getattr(step, name)
+        self.cursor += 1
+
+    def _close_episodes(self, first: np.ndarray, time: int) -> None:
+        columns, now = self.by_step, time % self.places
         if np.count_nonzero(final := columns["final"][now]):
             self.free_finals += final[final > 0].tolist()
             final[:] = 0
-        if time and np.count_nonzero(transition.first):
-            self._close_episodes(transition.first, now)
-        frames[now], frames[now + 1 - self.places] = transition.obs, transition.next_obs
-        columns["action"][now], columns["reward"][now] = transition.action, transition.reward
-        columns["terminated"][now], columns["truncated"][now] = transition.terminated, transition.truncated
-        columns["first"][now], self.cursor[0] = transition.first, time + 1
-
-    def _close_episodes(self, first: np.ndarray, now: int) -> None:
-        columns = self.by_step
-        for session, env in zip(*map(np.ndarray.tolist, first.nonzero()), strict=True):
+        for session, env in np.argwhere(first).tolist() if time and np.count_nonzero(first) else ():
             if not self.free_finals:
                 count = len(self.finals)
                 self.finals = np.pad(self.finals, ((0, count // 4 + 8), (0, 0)))
                 self.free_finals = list(range(count, len(self.finals)))
-            last = now - 1, session, env
-            place = columns["final"][last] = self.free_finals.pop()
+            place = columns["final"][now - 1, session, env] = self.free_finals.pop()
             self.finals[place] = columns["frame"][now, session, env]
-            if not columns["terminated"][last]:  # as when a resumed env could not be put back
-                columns["truncated"][last] = True
 
     def locate(self, time: np.ndarray, env: np.ndarray | int) -> np.ndarray:
         """The rows of some steps. Both arguments broadcast to `[S, B]`."""
@@ -143,7 +184,7 @@ class Ring(Stateful):
         return rows - rows % self.span + (rows + steps * self.setup.envs) % self.span
 
     def read(self, name: str, rows: np.ndarray) -> np.ndarray:
-        return take(self.columns[name], rows)
+        return resident(self.columns[name]).take(rows, 0)
 
     def noted_at(self, rows: np.ndarray) -> dict[str, Tensor]:
         return {name: self.tensor(self.read(name, rows)) for name in self.noted}
@@ -154,7 +195,7 @@ class Ring(Stateful):
         return scale(rewards).astype(np.float32) if scale else rewards
 
     def tensor(self, values: np.ndarray) -> Tensor:
-        return to_device(values, self.setup.device)
+        return as_tensor(values, self.setup.device)
 
     def obs(self, rows: np.ndarray) -> np.ndarray:
         if self.setup.history == 1:
@@ -162,18 +203,14 @@ class Ring(Stateful):
         return self.read("frame", np.stack(self._history(rows, self.setup.history), -1)).reshape(*rows.shape, -1)
 
     def next_obs(self, rows: np.ndarray) -> np.ndarray:
-        if self.setup.history == 1:
-            frames = newest = self.read("frame", self.following(rows))
-        else:
-            earlier = self._history(rows, self.setup.history - 1)
-            frames = self.read("frame", np.stack([*earlier, self.following(rows)], -1))
-            newest = frames[..., -1, :]
-        final = self.read("final", rows)
-        if self.setup.spaces.observations.pixel_count:
+        newest = self.read("next_frame", rows) if self.doubled else self.read("frame", self.following(rows))
+        if not self.doubled:
+            final = self.read("final", rows)
             newest[final > 0] = self.finals[final[final > 0]]
-        else:  # more copying, in a form that can be compiled
-            newest[...] = np.where((final > 0)[..., None], take(self.finals, final.astype(np.int64)), newest)
-        return frames.reshape(*rows.shape, -1)
+        if self.setup.history == 1:
+            return newest
+        earlier = self.read("frame", np.stack(self._history(rows, self.setup.history - 1), -1))
+        return np.concatenate([earlier.reshape(*rows.shape, -1), newest], -1)
 
     def sequence(self, rows: np.ndarray, length: int, *, next_obs: bool) -> np.ndarray:
         """`length` observations that end with those of `rows`, or with their next ones; then which start afresh."""
@@ -205,38 +242,49 @@ class Ring(Stateful):
 
     def state_dict(self) -> State:
         """With an entry for each session, which holds views, so that no replay is copied."""
-        sessions = []
+        sessions, time = [], self.time
+        whole = {name: fetch(values[: time + 1]) for name, values in self.by_step.items()} if time else {}
         for row in range(self.setup.sessions):
-            columns, finals = {}, self.finals[:0]
-            if self.time:  # or else none is allocated
-                columns = {name: values[: self.time + 1, row] for name, values in self.by_step.items()}
+            columns, finals = {name: values[:, row] for name, values in whole.items()}, self.finals[:0]
+            if time and self.doubled:  # it is saved as the others are, in half the room
+                following, newest = columns.pop("next_frame"), (time - 1) % self.places
+                columns["frame"][time % self.places] = following[newest]
+                columns["final"] = np.roll(columns["first"], -1, 0)
+                columns["final"][[newest, time % self.places]] = False
+                finals = following[columns["final"]]
+            elif time:
                 final = columns["final"]
                 columns["final"], finals = final > 0, self.finals[final[final > 0]]
             sessions.append({"columns": columns, "finals": finals, "capacity": self.capacity})
-        return {"time": self.time, "sessions": capture(sessions)}
+        return {"time": time, "sessions": capture(sessions)}
 
     def load_state_dict(self, state: State, capacity: int = 0) -> None:
         """The sessions may come from rings of different lengths."""
         self._lay_out(max(capacity, self.capacity, *(session["capacity"] for session in state["sessions"])))
         for name in ("columns", "by_step"):
             vars(self).pop(name, None)
-        time, finals = state["time"], [self.finals[:1]]
-        self.cursor[0] = time
-        for row, session in enumerate(state["sessions"]):
-            for name, saved in session["columns"].items():
-                values = saved[ARRAY].numpy(force=True)
+        self.cursor, self.finals, self.free_finals = np.array([time := state["time"]]), self.finals[:1], []
+        self.compile(self.device)
+        for row, session in enumerate(state["sessions"] if time else ()):
+            columns = {name: saved[ARRAY].numpy(force=True) for name, saved in session["columns"].items()}
+            ends, envs = columns.pop("final").nonzero()
+            length = len(columns["frame"])
+            places = (time - (time - np.arange(length)) % length) % self.places  # of the steps that it saved
+            for name, values in columns.items():
                 if name not in self.layout:
                     self._start_column(name, values)
-                if name == "final":  # they are numbered anew, in the order in which they were saved
-                    order = (values > 0).cumsum().reshape(values.shape) + sum(map(len, finals)) - 1
-                    values = np.where(values > 0, order, 0)
-                if len(values) in (self.places, time + 1):
-                    self.by_step[name][: len(values), row] = values
-                else:
-                    times = np.arange(time + 1 - len(values), time + 1)
-                    self.by_step[name][times % self.places, row] = values[times % len(values)]
-            finals.append(session["finals"][ARRAY].numpy(force=True))
-        self.finals, self.free_finals = np.concatenate(finals), []
+                self.by_step[name][slice(length) if length in (self.places, time + 1) else places, row] = values
+            self._take_finals(row, time + 1, (places[ends], envs), session["finals"][ARRAY].numpy(force=True))
+
+    def _take_finals(self, row: int, filled: int, ends: tuple[np.ndarray, Any], finals: np.ndarray) -> None:
+        """Once a session's first `filled` places have their frames. `ends` has the place and the env of each final."""
+        columns, last = self.by_step, (ends[0], row, ends[1])
+        if self.doubled:
+            columns["next_frame"][:filled, row] = np.roll(columns["frame"][:filled, row], -1, 0)
+            columns["next_frame"][last] = finals
+        else:
+            columns["final"][last] = len(self.finals) + np.arange(len(finals))
+            self.finals = np.concatenate([self.finals, finals])
 
 
 class RingMemory(Memory):
@@ -244,15 +292,20 @@ class RingMemory(Memory):
 
     ring: Ring
 
+    @repeatable
     def add(self, transition: Transition[np.ndarray]) -> None:
         self.ring.add(transition)
 
+    @repeatable
     def note(self, columns: Columns) -> None:
         self.ring.note(columns)
 
+    def compile(self, device: torch.device) -> None:
+        self.ring.compile(device)
+
     @property
     def own_columns(self) -> set[str]:  # type: ignore[override]
-        return self.ring.layout.keys() - self.ring.noted
+        return {"final", *self.ring.layout}.difference(self.ring.noted)
 
     @property
     def nbytes(self) -> int:

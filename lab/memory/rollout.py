@@ -6,6 +6,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from torch import Tensor
 
+from lab.compile.loop import repeatable
 from lab.core.options import Fraction, Options, PositiveCount
 from lab.core.registry import register
 from lab.memory.base import MemoryKind, MemorySetup, Transition
@@ -43,6 +44,10 @@ class OnPolicyMemory(RingMemory):
         """Whether a round is due, in any session."""
         raise NotImplementedError
 
+    def steps_until_ready(self) -> int:
+        """At the least."""
+        return 1
+
     def rollouts(self) -> Iterator[Rollout]:
         raise NotImplementedError
 
@@ -60,8 +65,12 @@ class OnPolicyBatchReplay(OnPolicyMemory):
         super().__init__(options, setup)
         self.ring = Ring(setup.horizon, setup)
 
+    @repeatable
     def ready(self) -> bool:
         return self.ring.time % self.setup.horizon == 0
+
+    def steps_until_ready(self) -> int:
+        return self.setup.horizon - self.ring.time % self.setup.horizon
 
     def rollouts(self) -> Iterator[Rollout]:
         rows = self.ring.latest_rows(self.setup.horizon)

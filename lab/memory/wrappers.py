@@ -64,9 +64,9 @@ class WithDemos(MemoryWrapper):
     def update_priorities(self, errors: torch.Tensor) -> None:
         self.memory.update_priorities(errors[:, : -self.demos.options.batch_size])
 
-    def compile(self) -> None:
-        self.memory.compile()
-        self.demos.compile()
+    def compile(self, device: torch.device) -> None:
+        self.memory.compile(device)
+        self.demos.compile(device)
 
     def cautions(self) -> list[str]:
         return self.memory.cautions() + self.demos.cautions()

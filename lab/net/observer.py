@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lab.compile.arrays import ArrayFunction
+from lab.compile.loop import as_tensor
 from lab.core.state import Stateful
 from lab.net.base import Inputs
 from lab.ops.moments import RunningMoments, std_of
@@ -41,17 +43,19 @@ class Observer(Stateful):
         self.moments = RunningMoments(sessions, features) if features else None
         self.mean = torch.zeros(sessions, 1, 1, features, device=device)
         self.std = torch.ones_like(self.mean)
+        self.record = ArrayFunction(self._record, self.moments)
+        self.refresh = ArrayFunction(self.refresh_rows, self.moments)
+        """Puts what was recorded into use. Between rounds only, so that one policy collects a whole rollout."""
 
-    def record(self, frames: np.ndarray) -> None:
+    def _record(self, frames: np.ndarray) -> None:
         if self.moments:
             self.moments.add(self.layout.floats(frames)[..., : self.layout.feature_count])
 
-    def refresh(self, rows: slice = slice(None)) -> None:
-        """Puts what was recorded into use. Between rounds only, so that one policy collects a whole rollout."""
-        if moments := self.moments:
-            moments.merge()
-            for used, now in ((self.mean, moments.mean.numpy()), (self.std, std_of(moments.variance.numpy()))):
-                used[rows].copy_(torch.from_numpy(now[rows, None]), non_blocking=True)
+    def refresh_rows(self, rows: slice = slice(None)) -> None:
+        if self.moments:
+            _, mean, variance = self.moments.arrays
+            for used, now in ((self.mean, mean), (self.std, std_of(variance))):
+                used[rows].copy_(as_tensor(now[rows, None], used.device), non_blocking=True)
 
     def load_row(self, row: int, mean: Tensor, std: Tensor, count: int) -> None:
         if mean.numel() != self.mean.shape[-1]:

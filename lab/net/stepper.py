@@ -1,12 +1,13 @@
 """Clips a gradient and applies an optimiser to flat parameters `[rows, P]`."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from lab.compile.loop import set_by_frame
 from lab.core.row_values import Column, column, evaluated
 from lab.core.state import State, Stateful, capture, restore
 from lab.net.optimizers import Optimizer
@@ -25,7 +26,7 @@ class Stepper(Stateful):
         self.params, self.optimizer, self.scheduler, self.clip = params, optimizer, scheduler, clip
         self.rate = np.zeros((len(params), 1))
         self.lr = params.new_zeros(len(params), 1)  # the same as a tensor, so that a compiled update sees it change
-        self._set_rate(column(optimizer.lr))
+        self._set_rate(lambda _: column(optimizer.lr))
         self.local: Tensor | None = None  # a Hogwild worker's own copy of shared `params`
         self.moments: dict[str, Tensor] = {}
         self.restart()
@@ -37,21 +38,20 @@ class Stepper(Stateful):
     def schedule(self, frame: int, max_frame: int) -> None:
         if self.scheduler:
             base = column(self.optimizer.lr)
-            self._set_rate(evaluated(self.scheduler, lambda one: one.rate(base, frame, max_frame)))
+            self._set_rate(lambda now: evaluated(self.scheduler, lambda one: one.rate(base, now, max_frame)), frame)
 
-    def _set_rate(self, rate: Column) -> None:
-        if isinstance(rate, np.ndarray):
-            self.rate[:] = rate.repeat(len(self.rate) // len(rate), 0)  # twin nets share their session's
-            self.lr.copy_(torch.tensor(self.rate), non_blocking=True)
-        else:
-            self.rate[:] = rate
-            self.lr.fill_(rate)
+    def _set_rate(self, at: Callable[[int], Column], frame: int = 0) -> None:
+        def by_row(now: int) -> Column:  # twin nets share their session's
+            rate = at(now)
+            return rate.repeat(len(self.rate) // len(rate), 0) if isinstance(rate, np.ndarray) else rate
+
+        self.rate[:] = set_by_frame(self.lr, by_row, frame)
 
     def load_state_dict(self, state: State) -> None:
         """Without a scheduler the rate stays the spec's, which may have changed since."""
         super().load_state_dict({name: value for name, value in state.items() if name != "rate"})
         if self.scheduler:
-            self._set_rate(restore(None, state["rate"]))
+            self._set_rate(lambda _: restore(None, state["rate"]))
 
     def step(self, grad: Tensor, where: Tensor | None = None) -> None:
         """Sessions for which `where` `[S, 1]` is false stay as they are, with their optimiser's state."""

@@ -12,36 +12,28 @@ from lab.core.state import Stateful
 class RunningMoments(Stateful):
     """The count `[S, 1, 1]`, and the mean and variance `[S, 1, features]`, of everything that a session has seen."""
 
-    BLOCK = 256
+    unsaved = ("arrays",)
 
     def __init__(self, sessions: int, features: int) -> None:
         self.count = torch.zeros(sessions, 1, 1, dtype=torch.float64, device="cpu")
         self.mean = self.count.new_zeros(sessions, 1, features)
         self.variance = torch.ones_like(self.mean)
-        self.waiting: list[np.ndarray] = []
+        self.arrays = self.count.numpy(), self.mean.numpy(), self.variance.numpy()
+        """The same memory."""
 
     def update(self, values: Tensor) -> None:
         """Takes in `[S, N, features]` at once, in place, by operations that the compiler can trace."""
         _pool(self.count, self.mean, self.variance, values.double())
 
     def add(self, values: np.ndarray) -> None:
-        """Keeps values for the next `merge`, because an update at every step would cost more than the step."""
-        self.waiting.append(values)
-        if len(self.waiting) > min(self.BLOCK, self.count.numpy().item(0) // 32):  # early on, every value matters
-            self.merge()
-
-    def merge(self) -> None:
-        """`update` with what is waiting, through NumPy's views of the tensors, which take half the time."""
-        if self.waiting:
-            values, self.waiting = np.concatenate(self.waiting, axis=1, dtype=np.float64), []
-            _pool(self.count.numpy(), self.mean.numpy(), self.variance.numpy(), values)
+        _pool(*self.arrays, values.astype(np.float64))
 
 
 def _pool(count: Any, mean: Any, variance: Any, values: Any) -> None:
     """Chan, Golub and LeVeque's pairwise update, on arrays or on tensors."""
     count += (size := values.shape[1])
-    share, own_mean = size / count, values.sum(1, keepdims=True) / size
-    shift, own_variance = own_mean - mean, ((values - own_mean) ** 2).sum(1, keepdims=True) / size
+    share, own_mean = size / count, values.sum(1, keepdims=True) / size if size > 1 else values
+    shift, own_variance = own_mean - mean, ((values - own_mean) ** 2).sum(1, keepdims=True) / size if size > 1 else 0
     mean += share * shift
     variance += share * (own_variance - variance + (1 - share) * shift**2)
 

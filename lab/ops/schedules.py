@@ -1,7 +1,8 @@
 """Values and learning rates as functions of the frame."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Annotated, Any, Literal, Self
 
 import torch
@@ -26,6 +27,11 @@ _KINDS = ("no_decay", "linear_decay", "rate_decay", "periodic_decay")
 def crossed(interval: int, before: int, now: int) -> bool:
     """Whether a multiple of `interval` lies in (before, now]."""
     return now // interval > before // interval
+
+
+def steps_to_cross(interval: int, frame: int, step: int) -> int:
+    """How many steps of `step` frames it takes from `frame` until `crossed` holds."""
+    return -((frame % interval - interval) // step)
 
 
 class Schedule(Options):
@@ -204,5 +210,13 @@ class Schedules(dict[str, Any]):
                 self.levels[name] = level
                 self.setters[name](level)
 
+    def courses(self) -> Iterator[tuple[Any, Callable[[int], Column]]]:
+        """The tensor of each that moves, and its value by the frame."""
+        for name, block in self.moving.items():
+            if not isinstance(block, RowBlocks) or block.moves:
+                yield self[name].values if isinstance(block, RowBlocks) else self[name], partial(self._at, block)
+
     def _at(self, block: Schedule | RowBlocks, frame: int) -> Column:
+        if isinstance(block, Schedule):
+            return block.at(frame, self.max_frame)
         return evaluated(block, lambda one: one.at(frame, self.max_frame))

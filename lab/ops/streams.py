@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from enum import IntEnum
+from typing import Any
 
 import numpy as np
 import torch
@@ -72,10 +73,7 @@ class Streams(Stateful):
     def fractions(self, count: int) -> np.ndarray:
         """[S, count] on [0, 1), with enough bits to index any memory evenly."""
         self._refuse_tracing("fractions")
-        out = np.empty((len(self.generators), count))
-        for row, generator in zip(out, self.generators, strict=True):
-            generator.random(out=row)
-        return out
+        return self.next_of("fraction", count)
 
     def permutation(self, count: int) -> np.ndarray:
         self._refuse_tracing("permutation")
@@ -90,11 +88,45 @@ class Streams(Stateful):
 
     def next_of(self, kind: str, count: int) -> np.ndarray:
         """A view `[S, count]`."""
+        if kind == "fraction":
+            out = np.empty((len(self.generators), count))
+            for row, generator in zip(out, self.generators, strict=True):
+                generator.random(out=row)
+            return out
         block = self.blocks[kind]
         if block.shape[1] < count:
             block = np.stack([_draw(generator, kind, max(count, self.block)) for generator in self.generators])
         self.blocks[kind] = block[:, count:]
         return block[:, :count]
+
+    @staticmethod
+    def dtype_of(kind: str) -> type:
+        return np.float64 if kind == "fraction" else np.float32
+
+    def fill(self, draws: Sequence[tuple[str, int]], tables: dict[str, np.ndarray]) -> None:
+        """Makes these `draws` again and again, into a table `[times, S, total]` for each kind."""
+        done, times = 0, len(next(iter(tables.values())))
+        while done < times:
+            left = (self.blocks[kind].shape[1] // x.shape[2] for kind, x in tables.items() if kind in self.blocks)
+            if fit := min([times - done, *left]):
+                for kind, table in tables.items():
+                    numbers = self.next_of(kind, fit * table.shape[2])
+                    table[done : done + fit] = numbers.reshape(len(self), fit, -1).swapaxes(0, 1)
+            else:  # a new block is drawn on the way, so the order matters
+                ends = dict.fromkeys(tables, 0)
+                for kind, count in draws:
+                    ends[kind] += count
+                    tables[kind][done, :, ends[kind] - count : ends[kind]] = self.next_of(kind, count)
+            done += fit or 1
+
+    def place(self) -> Any:
+        """Where it stands, for `go_back`."""
+        return [generator.bit_generator.state for generator in self.generators], dict(self.blocks)
+
+    def go_back(self, place: Any) -> None:
+        states, self.blocks = place
+        for generator, state in zip(self.generators, states, strict=True):
+            generator.bit_generator.state = state
 
     def tensor(self, kind: str, shape: tuple[int, ...]) -> Tensor:
         return self.stand_in(kind, shape) if self.stand_in else to_device(self.array(kind, shape), self.device)

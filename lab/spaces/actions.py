@@ -98,6 +98,11 @@ class Actions:
     def dtype(self) -> type:
         return np.float32 if self.continuous or self.parts else np.int64
 
+    @property
+    def given_dtype(self) -> np.dtype:
+        """Of what `to_env` gives."""
+        return np.dtype(np.int64 if self.kind == "Discrete" else self.env_dtype)
+
     def distribution(self, outputs: Tensor) -> Distribution:
         """The usual distribution for the outputs of a policy head."""
         if self.continuous:

@@ -57,7 +57,7 @@ class Leaf:
         except (LookupError, TypeError):
             raise ValueError(f"{self.label} is missing. Give every part that observation_space has.") from None
         try:
-            values = np.asarray(observation)
+            values = observation if hasattr(observation, "__array_function__") else np.asarray(observation)
         except ValueError:  # ragged
             values = np.array(None)
         if values.dtype.kind not in "biuf":
@@ -82,7 +82,7 @@ class Leaf:
                     + ("Put its axes in that order." if swapped else "Make the two agree.")
                 )
             values = values.reshape(shape)
-        if self.kind == "one_hot":
+        if self.kind == "one_hot" and isinstance(values, np.ndarray | np.generic):
             items = values.ravel().tolist()
             items = [int(x) if x.is_integer() else x for x in items] if values.dtype.kind == "f" else items
             if not all(map(operator.contains, itertools.cycle(self._ranges), items)):

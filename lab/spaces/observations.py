@@ -100,6 +100,8 @@ class Observations:
         floats, batch = self.floats(frames), frames.shape[:-1]
         for leaf, place in self._places:
             values = leaf.encode(leaf.conform(leaf.pick(observation), batch), np)
+            if leaf.counts and not isinstance(values, np.ndarray):  # compiled code cannot raise, but its NaN is found
+                values = np.where(values.sum(1, keepdims=True) == len(leaf.counts), values, np.nan)
             (frames if leaf.kind == "pixels" else floats)[..., place] = values
 
     def blank(self, count: int) -> np.ndarray:

@@ -4,12 +4,14 @@ import math
 from typing import Any
 
 import torch
+from pydash import at, pick
 
 from lab.algorithm.actor_critic import ActorCritic
 from lab.algorithm.ppo import PPO
 from lab.algorithm.sil import SelfImitation
 from lab.core.state import ARRAY, State
 from lab.memory.prioritized import SumTree
+from lab.ops.moments import RunningMoments
 from lab.spaces.spaces import Spaces
 from lab.spec.spec import Spec
 
@@ -55,21 +57,37 @@ def _group_to_format_3(group: State, spec: Spec, spaces: Spaces) -> None:
         for moments in filter(None, (agent["observer"]["moments"], agent["rewards"]["moments"])):
             moments |= {name: moments[name][ARRAY] for name in ("mean", "variance")}
             moments["count"] = torch.full_like(moments["mean"][..., :1], moments["count"])
+        _take_in_what_waited(agent["observer"], agent["rewards"])
     envs = group["envs"]
     for values in envs.get("info", {}).values():  # they were each copy's, and are now each seat's
         values[ARRAY] = values[ARRAY].unsqueeze(1).repeat(1, spaces.agents, 1)
     old, width = envs["copies"], spec.env.num_envs
-    envs["copies"] = [saved and _env_to_format_3(old[at : at + width]) for at, saved in enumerate(old)]
+    envs["copies"] = [saved and _env_to_format_3(old[env : env + width]) for env, saved in enumerate(old)]
     if overlap := group.get("overlap"):
         for index, (*fields, outputs, absent) in enumerate(overlap["steps"]):
             columns = {"outputs": outputs} if spec.algorithm.cls.reads_behaviour else {}
             overlap["steps"][index] = (*fields, columns | ({} if absent is None else {"absent": absent}))
 
 
+def _take_in_what_waited(observer: State, rewards: State) -> None:
+    """Moments kept their latest values in a list."""
+    if saved := rewards["moments"]:
+        rewards["waited"] = {ARRAY: torch.full_like(saved["count"], len(saved.get("waiting", ())))}
+        rewards["latest"], rewards["moments"] = saved, pick(saved, "count", "mean", "variance")
+    for saved in filter(None, (observer["moments"], rewards.get("latest"))):
+        moments, waiting = RunningMoments(1, 1), saved.pop("waiting", ())
+        moments.count, moments.mean, moments.variance = (
+            x.cpu().clone() for x in at(saved, "count", "mean", "variance")
+        )
+        for values in waiting:
+            moments.update(values[ARRAY].cpu())
+        saved |= moments.state_dict()
+
+
 def _env_to_format_3(entries: list[Any]) -> Any:
     """Of the first of these envs. Each had a tuple: of an array env, of a vector env's copy, or of an ordinary env."""
     if isinstance(entries[0][0], list):
-        return *entries[0], 0, []
+        return *entries[0], 0, [], []
     seed, began, actions = entries[0][:3]
     present = entries[0][3] if len(entries[0]) > 3 else {}  # format 1 had nothing of the present
     env: State = {"seed": seed, "statistics": {}, "progress": [], "small": [], "large": [], "snapshot": {}}

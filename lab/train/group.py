@@ -30,8 +30,11 @@ from lab.train.evaluation import CUT, GOAL_EPISODES, USUAL_EPISODES, evaluate, t
 from lab.train.events import Event, Note, Standing
 from lab.train.opponents import Opponents
 from lab.train.overlap import Overlap
+from lab.train.rounds import RoundRunner
 from lab.train.session_record import Session
 
+GOAL_STEPS = 32
+"""The vector steps between two looks at `meta.stop_at_return`."""
 UNSCORED = "Trial {trial}, session {session} has no score, since none of its last evaluation's episodes had {name}."
 
 
@@ -68,12 +71,14 @@ class SessionGroup(Stateful):
         self.envs = self._make_envs(
             self.spec.env.model_copy(update={"max_frame": self.spec.session_frames}),
             self.spec.env.num_envs,
-            compiled=compiled and device.type == "cpu",
+            compiled=compiled and (device == CPU or self.agent.can_loop),
+            device=device,
             vectorised=not spaces.has_absences or self.agent.algorithm.skips_absent,
             on_policy=bool(self.spec.memory and self.spec.memory.cls.kind in ("rollout", "episodes")),
             opponent=self.opponents
             and (lambda *position: self.opponents(*position)),  # they are built anew with the agent
         )
+        self.rounds: RoundRunner | None = None
         self.changed: list[int] = []  # rows that have failed or may have reached the goal, and are yet to be reported
         self.stale = False  # whether a compiled program has been found wrong, so that the run stays eager
         self.elapsed, self.began, self.due = 0.0, time.perf_counter(), 0
@@ -135,26 +140,40 @@ class SessionGroup(Stateful):
         self._fail(self.envs.take_faults())
         self.began = time.perf_counter() - self.elapsed
 
-    def step(self) -> bool:
-        """One vector step of every session, and any learning that is due. Says whether a `report` is due."""
+    def step(self, until: float = 0, interrupted: Callable[[int], object] = lambda frame: False) -> bool:
+        """One vector step of every session, and any learning that is due. Says whether a `report` is due.
+
+        It may make more steps in one go, for a moment, up to the first that reaches the frame `until`. Where Python
+        has a part in those, `interrupted` is told the frame, and may end them.
+        """
         if self.frame >= self.next_change:
             self.verify()
             state = pick(self.state_dict(), "agent", "overlap", "opponents")
             self._build_agent(self.frame)
             self.load_state_dict(state)
-        agent, envs = self.agent, self.envs
+            self.rounds = None
+        agent, envs, before, each = self.agent, self.envs, self.frame, self.spec.step_frames
+        goal, look = self.spec.meta.stop_at_return, GOAL_STEPS * each
         if self.opponents:
             self.opponents.keep_up(self.frame)
         if self.offline:
             agent.learn_offline()
         elif self.overlap:
             self.overlap.step(envs)
+        elif until > before and agent.can_loop and envs.can_loop:
+            self.rounds = self.rounds or RoundRunner(agent, envs)
+            until = min(until, self.due, self.next_change, math.inf if goal is None else (before // look + 1) * look)
+            self.rounds.run(max(1, math.ceil((until - before) / each)), interrupted)
         else:
             agent.observe(envs.step(agent.act(envs.obs, envs.first)), envs.columns)
-        if envs.faults:
+        if envs.has_faults:
             self._fail(envs.take_faults())
-        if envs.ended:
-            self._count_episodes()
+        for episode in envs.ended:
+            self.sessions[episode.session].count(episode)
+        envs.ended.clear()
+        if goal is not None and crossed(look, before, self.frame):
+            hopeful = (row for row, one in enumerate(self.sessions) if one.may_have_reached(goal, self.frame))
+            self.changed += [row for row in hopeful if self.sessions[row].running and row not in self.changed]
         return self.frame >= self.due or bool(self.changed)
 
     def report(self, closing: Status | None = None) -> Iterator[Event]:
@@ -274,14 +293,6 @@ class SessionGroup(Stateful):
         rows = next(count for count in (1, 2, 3) if count not in (len(self.numbers), len(self.sessions)))
         return fresh_state(self.spec, self.spaces, rows)
 
-    def _count_episodes(self) -> None:
-        goal = self.spec.meta.stop_at_return
-        for episode in self.envs.ended:
-            (session := self.sessions[row := episode.session]).count(episode)
-            if goal is not None and row not in self.changed and session.may_have_reached(goal, self.frame):
-                self.changed.append(row)
-        self.envs.ended.clear()
-
     def _confirm_goals(self) -> None:
         """A session that falls short trains on for several times as long as that took, before it is tried again."""
         hopeful, meta = [row for row in self.changed if self.sessions[row].running], self.spec.meta
@@ -345,13 +356,12 @@ class SessionGroup(Stateful):
 
     def _fail(self, faults: dict[int, Fault], where: str = "env") -> None:
         for row, fault in faults.items():
-            self._end_in_failure(
-                row, Failure(f"{self.spec.env.name}, {where} {fault.env}: {fault.message}", fault.env, fault.field)
-            )
+            failure = Failure(f"{self.spec.env.name}, {where} {fault.env}: {fault.message}", fault.env, fault.field)
+            self._end_in_failure(row, failure, fault.step * self.envs.width if where == "env" else None)
 
-    def _end_in_failure(self, row: int, failure: Failure) -> None:
+    def _end_in_failure(self, row: int, failure: Failure, frame: int | None = None) -> None:
         if (session := self.sessions[row]).running:
-            session.status, session.frame, session.failure = "failed", self.frame, tuple(failure)
+            session.status, session.frame, session.failure = "failed", frame or self.frame, tuple(failure)
             self.envs.live[row] = False
             self.changed.append(row)
 

@@ -113,7 +113,7 @@ def test_array_envs_compile_to_the_same_steps(name):
         pair[0].live[1] = pair[1].live[1] = step < 20
         for ours, theirs in zip(*(copies.step(action)[:4] for copies in pair), strict=True):
             np.testing.assert_allclose(ours, theirs, atol=1e-6)
-    assert pair[0].adapters[0].program and not pair[1].adapters[0].program
+    assert pair[0].adapters[0].programs and not pair[1].adapters[0].programs
 
 
 class Windy(Pendulum):

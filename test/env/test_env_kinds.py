@@ -177,7 +177,7 @@ def test_an_array_env_takes_kwargs_and_gives_truncations_and_info():
         "info.count": 3,
     }
     columns = group.agent.algorithm.memory.ring.columns
-    assert group.envs.pool.adapters[0].program and columns["truncated"].any() and not columns["terminated"].any()
+    assert group.envs.pool.adapters[0].programs and columns["truncated"].any() and not columns["terminated"].any()
 
 
 def test_an_array_env_that_lacks_a_logged_key_gives_way_to_the_ordinary_one():

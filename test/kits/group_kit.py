@@ -1,6 +1,7 @@
 """Builds and steps groups of sessions in this process."""
 
 import atexit
+import math
 from contextlib import ExitStack
 
 import numpy as np
@@ -68,8 +69,10 @@ def start(algorithm, env="CartPole-v1", sessions=2, meta=None, **agent):
 
 @torch.no_grad()
 def advance(group, steps):
-    for _ in range(steps):
-        group.step()
+    until, group.due = group.frame + steps * group.spec.step_frames, math.inf
+    while group.frame < until:
+        group.step(until)
+    group.due = 0
     failures = [session.failure for session in group.sessions if session.failure]
     assert not failures, failures
     return group
@@ -80,7 +83,7 @@ def finish(group):
     """Trains to the end as a worker does, and returns the events."""
     events = []
     while not group.finished:
-        if group.step() and not group.finished:
+        if group.step(math.inf) and not group.finished:
             events += group.report()
     return [*events, *group.report("done")]
 

@@ -187,7 +187,6 @@ def test_running_moments_match_numpy():
     moments = RunningMoments(2, 3)
     for block in np.split(values, 300, 1):
         moments.add(block)
-    moments.merge()
     assert_close(moments.mean, values.mean(1, keepdims=True), 1e-8)
     assert_close(moments.variance, values.var(1, keepdims=True), 1e-8)
 
