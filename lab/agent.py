@@ -25,6 +25,7 @@ from lab.core.state import State, Stateful, capture, copied, restore, state_of
 from lab.env.make import make_env
 from lab.memory.base import Memory, Transition
 from lab.memory.rewards import RewardShaper
+from lab.memory.ring import RingMemory
 from lab.net.actor import Actor
 from lab.net.factory import NetFactory, is_dueling
 from lab.net.observer import Observer
@@ -128,6 +129,9 @@ class Agent(Stateful):
         notes = [f"agent.net: {note}" for net in self.nets.built for note in net.stack.fallbacks()]
         programs = [found.program for found in self.updater.compiler.programs.values()] if self.updater.compiler else []
         names = sorted({name for program in programs for name in getattr(program, "left_to_torch", ())})
+        rings = [memory.ring for memory in self.memories if isinstance(memory, RingMemory)]
+        functions = [self.rewards.shape, self.observer.record, *(one for ring in rings for one in ring.functions)]
+        notes += [note for function in functions for note in function.notes]
         return notes + [f"meta.compile: there is no native form for {name}, so torch runs it." for name in names]
 
     def compile_obstacle(self) -> str | None:

@@ -1,18 +1,18 @@
 """Compiles functions that are written in NumPy, and that work in place on arrays which stay where they are."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lab.compile import loop
+from lab.compile import disguise, loop
 from lab.compile.checking import Outline
 from lab.compile.cuda_graph import CudaGraph
-from lab.compile.disguise import Disguised, Lookup, TracedNumPy, Tracing, tracing
+from lab.compile.disguise import Disguised, Lookup, TracedNumPy, Tracing, to_host, tracing
 from lab.compile.guards import Guards, Watch
 from lab.compile.mirrors import fetch, mirrors, send, tensor_of
 from lab.compile.program import Program
@@ -44,7 +44,7 @@ class ArrayProgram:
         recording = self._record()
         self.outline = Outline(recording)
         self.program: Program | CudaGraph = (
-            Program(recording, 1) if device == CPU else CudaGraph.leaving_no_trace(self._traced)
+            Program(recording, 1) if device == CPU else CudaGraph.leaving_no_trace(self._on_tensors())
         )
 
     def change(self) -> str | None:
@@ -72,31 +72,42 @@ class ArrayProgram:
             self.outline.verify(self._record, type(self.guards.watch.subject).__name__)
 
     def _record(self) -> Recording:
-        known: dict[int, Tensor] = {}
-        for array in (*self.arrays, *state_of(self.owners, bulk=True)):  # no step of the program's own
-            tensor_of(array, self.tracing.device, known)
-        before = [fetch(values).copy() for values in self.state]
+        call, before = self._on_tensors(), [fetch(values).copy() for values in self.state]
         try:
-            return Recorder(skipped=[torch.ops.aten.index_copy_.default]).run(lambda: self._traced(known))
+            return Recorder(skipped=[torch.ops.aten.index_copy_.default]).run(call)
         finally:
             put_back(self.state, before)
 
-    def _traced(self, known: Any = None) -> list[Tensor]:
-        def disguised(array: np.ndarray) -> Disguised:
-            return Disguised(tensor_of(array, self.tracing.device, known or {}))
+    def _on_tensors(self) -> Callable[[], list[Tensor]]:
+        """The function, with tensors in the places of its arrays."""
+        known: dict[int, Tensor] = {}
 
-        places = [(vars(one), name, value) for one in self.owners for name, value in _arrays_of(one).items()]
-        swaps = [(space, name, mapped(value, np.ndarray, disguised)) for space, name, value in places]
+        def disguised(arrays: Any) -> Any:
+            return mapped(arrays, np.ndarray, lambda array: Disguised(tensor_of(array, self.tracing.device, known)))
+
+        arguments, swaps = disguised(self.arrays), list[tuple[Any, Any, Any]]()
         for _, space, key, value in self.guards.kept.values() if self.guards else ():
-            if type(space) in (dict, list) and (value is np or type(value) is np.ndarray):
-                swaps.insert(0, (space, key, TracedNumPy() if value is np else value.view(Lookup)))
-        with _swapped(swaps):
-            outer = tracing.set(self.tracing)
+            if (
+                type(space) in (dict, list)
+                and space is not vars(disguise)
+                and (value is np or type(value) is np.ndarray)
+            ):
+                swaps.append((space, key, TracedNumPy() if value is np else value.view(Lookup)))
+        swaps += [(vars(one), name, disguised(x)) for one in self.owners for name, x in _arrays_of(one).items()]
+
+        def call() -> list[Tensor]:
+            outer, earlier = tracing.set(self.tracing), [space[key] for space, key, _ in swaps]
             try:
-                self.function(*map(disguised, self.arrays))
+                for space, key, value in swaps:
+                    space[key] = value
+                self.function(*arguments)
             finally:
                 tracing.reset(outer)
-        return []
+                for (space, key, _), value in zip(swaps, earlier, strict=True):
+                    space[key] = value
+            return []
+
+        return call
 
 
 class ArrayFunction:
@@ -115,6 +126,8 @@ class ArrayFunction:
         self.function, self.owners, self.subject, self.when = function, owners, subject, when
         self.device: torch.device | None = None
         self.program: ArrayProgram | None = None
+        self.notes: list[str] = []
+        """Why compiling failed, if it did."""
 
     def compile(self, device: torch.device | None) -> None:
         """Again after its owners' arrays have moved. None takes it back."""
@@ -139,9 +152,9 @@ class ArrayFunction:
 
         def call() -> None:
             results = self.function(*map(fetch, arrays)) or ()
-            outputs.extend(np.empty_like(_on_host(values)) for values in results[len(outputs) :])
+            outputs.extend(np.empty_like(to_host(values)) for values in results[len(outputs) :])
             for place, values in zip(outputs, results, strict=True):
-                loop.copy(place, _on_host(values))
+                loop.copy(place, to_host(values))
 
         loop.on_host(call, self.when, state, state)
         return outputs
@@ -149,11 +162,11 @@ class ArrayFunction:
     def _first_call(self, device: torch.device, arrays: Sequence[Any]) -> Any:
         """It is made in NumPy. If a program can be built, the call is undone, and that has to come to the same."""
         loop.spoil()
-        self.inputs, watch = [np.array(_on_host(values)) for values in arrays], Watch(self.subject)
+        self.inputs, watch = [np.array(to_host(values)) for values in arrays], Watch(self.subject)
         state = state_of(self.owners)
         before = [fetch(values).copy() for values in state]
         with nullcontext() if self.subject is None else watch.running():
-            results = [np.array(_on_host(values)) for values in self.function(*self.inputs) or ()]
+            results = [np.array(to_host(values)) for values in self.function(*self.inputs) or ()]
         self.outputs, after = [np.empty_like(values) for values in results], [values.copy() for values in state]
 
         def fill(*places: Any) -> None:
@@ -166,7 +179,8 @@ class ArrayFunction:
             places, guarded = [*self.inputs, *self.outputs], None if self.subject is None else watch
             self.program = ArrayProgram(fill, places, self.owners, device, guarded)
             self.program.check([*self.inputs, *results, *after])
-        except Exception:  # whatever a tensor lacks of an array
+        except Exception as error:  # whatever a tensor lacks of an array
+            self.notes = [stays_in_numpy(self.subject or self.owners[0], error)]
             self.compile(None)
             put_back(state, after)
             return results
@@ -225,19 +239,3 @@ def _arrays_of(owner: Any) -> dict[str, Any]:
         return bool(len(items)) and all(type(item) is np.ndarray for item in items)
 
     return {name: value for name, value in (vars(owner) if owner else {}).items() if holds(value)}
-
-
-def _on_host(values: Any) -> np.ndarray:
-    return values.tensor.numpy(force=True) if isinstance(values, Disguised) else fetch(values)
-
-
-@contextmanager
-def _swapped(swaps: Sequence[tuple[Any, Any, Any]]) -> Iterator[None]:
-    earlier = [space[key] for space, key, _ in swaps]
-    for space, key, value in swaps:
-        space[key] = value
-    try:
-        yield
-    finally:
-        for (space, key, _), value in zip(swaps, earlier, strict=True):
-            space[key] = value

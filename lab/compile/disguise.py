@@ -11,7 +11,7 @@ import torch
 from numpy.lib.mixins import NDArrayOperatorsMixin
 from torch import Tensor
 
-from lab.compile.mirrors import mirror_of
+from lab.compile.mirrors import fetch, mirror_of
 from lab.compile.recording import found_in, mapped
 
 _RENAMED = {"absolute": "abs", "power": "pow", "invert": "bitwise_not", "equal": "eq", "rint": "round"}
@@ -152,6 +152,10 @@ def resident(array: np.ndarray) -> Any:
     return array if (mirror := mirror_of(array)) is None else Disguised(mirror)
 
 
+def to_host(values: Any) -> np.ndarray:
+    return values.tensor.numpy(force=True) if isinstance(values, Disguised) else fetch(values)
+
+
 class Lookup(np.ndarray):
     """A constant array, which may be looked up at places that are not known yet."""
 
@@ -198,7 +202,7 @@ def _array(values: Any) -> Any:
 
 
 def _is_basic(index: tuple[Any, ...]) -> bool:
-    return all(isinstance(part, int | slice) or part is ... for part in index)
+    return all(isinstance(part, int | np.integer | slice) or part is ... for part in index)
 
 
 def _dtype(kind: Any) -> torch.dtype:

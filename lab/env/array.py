@@ -112,7 +112,7 @@ class ArrayAdapter(Adapter):
 
     @property
     def in_programs(self) -> bool:
-        return bool(self.programs)
+        return self.untried or bool(self.programs)
 
     def step(self) -> None:
         if self.untried:
@@ -129,7 +129,7 @@ class ArrayAdapter(Adapter):
     def prepare(self, steps: int) -> int:
         """A CUDA graph cannot pause, so each env gets a start for every step."""
         if self.ahead == 1 or self.pool.setup.device == CPU:
-            return steps
+            return 1 if self.untried else steps
         np.less(fetch(self.left), steps := min(steps, self.ahead // 2), out=self.needy)
         self.pool.attempt(self, self._restock)
         send(self.left), send(self.starts)

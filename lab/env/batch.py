@@ -175,8 +175,9 @@ class EnvBatch(Stateful):
         return bool(self.pool.faults or np.count_nonzero(fetch(self.faulty)))
 
     def fallbacks(self) -> list[str]:
-        """Why an array env is not compiled."""
-        return [note for adapter in self.pool.adapters for note in adapter.notes]
+        """Why some part of a step is not compiled."""
+        parts = self.begin_step, self.count_info, self.end_step, self.stop_faulty, self.end_episodes
+        return [note for part in (*self.pool.adapters, *parts) for note in part.notes]
 
     @property
     def programs(self) -> list[Any]:

@@ -3,6 +3,7 @@
 import numpy as np
 from torch import Tensor
 
+from lab.compile.disguise import to_host
 from lab.core.options import Fraction, NonNegative, PerRow, idle_if
 from lab.core.registry import register
 from lab.core.row_values import evaluated
@@ -119,7 +120,7 @@ class PrioritizedReplay(Replay):
         if self.ranked < frame:
             steps, priority = np.arange(max(self.ranked, frame - self.size), frame)[None], self.highest
             if self.setup.spaces.has_absences:
-                priority = np.where(self.ring.read("absent", self.ring.rows_of(steps)), 1e-12, priority)
+                priority = np.where(to_host(self.ring.read("absent", self.ring.rows_of(steps))), 1e-12, priority)
             self.tree.set(steps % self.size, priority)
             self.ranked = frame
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar
 import numpy as np
 from pydantic import Field
 
-from lab.compile.disguise import resident
+from lab.compile.disguise import resident, to_host
 from lab.compile.loop import drawn, repeatable
 from lab.core.errors import SpecError
 from lab.core.options import Count, Options, PositiveCount, count_up_to
@@ -78,7 +78,7 @@ class Replay(RingMemory):
         """Draws again in place of each step that its agent was away for."""
         ring, envs = self.ring, self.setup.envs
         for _ in range(MOST_DRAWS if self.setup.spaces.has_absences else 0):
-            if not (absent := ring.read("absent", ring.rows_of(steps))).any():
+            if not (absent := to_host(ring.read("absent", ring.rows_of(steps)))).any():
                 break
             for row in np.flatnonzero(absent.any(1)):
                 count = absent[row].sum()

@@ -10,7 +10,7 @@ from torch import Tensor
 from lab.compile.arrays import ArrayFunction
 from lab.compile.disguise import possibly, resident
 from lab.compile.loop import as_tensor, repeatable
-from lab.compile.mirrors import fetch
+from lab.compile.mirrors import fetch, mirrors
 from lab.core.state import ARRAY, State, Stateful, capture
 from lab.memory.base import Memory, MemorySetup, Transition
 from lab.spaces.spaces import Columns
@@ -127,7 +127,7 @@ class Ring(Stateful):
             (self.writers.get(name) or self.writers.setdefault(name, self.function(partial(self._write, name))))(values)
 
     def _write(self, name: str, values: np.ndarray) -> None:
-        column = self.by_step[name]
+        column = resident(self.by_step[name])
         column[self.cursor[0] % self.places] = values.reshape(column.shape[1:])
 
     def _start_column(self, name: str, like: np.ndarray) -> None:
@@ -144,7 +144,8 @@ class Ring(Stateful):
         self.store(*transition)
 
     def _store(self, *fields: np.ndarray) -> None:
-        step, columns, time = Transition(*fields), self.by_step, self.cursor[0]
+        step, time = Transition(*fields), self.cursor[0]
+        columns = {name: resident(values) for name, values in self.by_step.items()} if mirrors else self.by_step
         now, frames = time % self.places, columns["frame"]
         if self.doubled:
             columns["next_frame"][now] = step.next_obs

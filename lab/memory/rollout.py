@@ -6,6 +6,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from torch import Tensor
 
+from lab.compile.disguise import to_host
 from lab.compile.loop import repeatable
 from lab.core.options import Fraction, Options, PositiveCount
 from lab.core.registry import register
@@ -74,7 +75,7 @@ class OnPolicyBatchReplay(OnPolicyMemory):
 
     def rollouts(self) -> Iterator[Rollout]:
         rows = self.ring.latest_rows(self.setup.horizon)
-        absent = self.ring.read("absent", rows) if self.setup.spaces.has_absences else np.zeros(0)
+        absent = to_host(self.ring.read("absent", rows)) if self.setup.spaces.has_absences else np.zeros(0)
         yield self.read(rows, self.setup.envs, absent=absent if absent.any() else None)
 
     @property
