@@ -13,6 +13,7 @@ from lab.algorithm.base import Algorithm
 from lab.algorithm.off_policy import OffPolicy
 from lab.algorithm.setup import Setup, discount_of
 from lab.algorithm.updater import Updater
+from lab.compile.arrays import arrays_of
 from lab.compile.compiler import Compiler
 from lab.compile.loop import can_repeat, repeatable
 from lab.compile.mirrors import fetch
@@ -212,6 +213,8 @@ class Agent(Stateful):
         ]
 
     def state_dict(self) -> State:
+        for array in arrays_of([*self.rewards.shape.owners, self.observer.moments]):
+            fetch(array)
         return super().state_dict() | {"links": capture(self.links.changes())}
 
     def load_state_dict(self, state: State) -> None:

@@ -40,7 +40,7 @@ class ArrayProgram:
         """`watch` has followed a call, if the function has code that may read more than those arrays."""
         self.function, self.arrays, self.owners, self.tracing = function, arrays, owners, Tracing(device, {})
         self.guards = watch and Guards(watch)
-        self.state = [*arrays, *state_of(owners)]
+        self.state = [*arrays, *arrays_of(owners)]
         recording = self._record()
         self.outline = Outline(recording)
         self.program: Program | CudaGraph = (
@@ -93,7 +93,7 @@ class ArrayProgram:
                 and (value is np or type(value) is np.ndarray)
             ):
                 swaps.append((space, key, TracedNumPy() if value is np else value.view(Lookup)))
-        swaps += [(vars(one), name, disguised(x)) for one in self.owners for name, x in _arrays_of(one).items()]
+        swaps += [(vars(one), name, disguised(x)) for one in self.owners for name, x in _held_arrays(one).items()]
 
         def call() -> list[Tensor]:
             outer, earlier = tracing.set(self.tracing), [space[key] for space, key, _ in swaps]
@@ -148,7 +148,7 @@ class ArrayFunction:
 
     def _on_host(self, arrays: Sequence[Any]) -> Any:
         outputs: list[np.ndarray] = []
-        state = state_of(self.owners) if mirrors else []
+        state = arrays_of(self.owners) if mirrors else []
 
         def call() -> None:
             results = self.function(*map(fetch, arrays)) or ()
@@ -163,7 +163,7 @@ class ArrayFunction:
         """It is made in NumPy. If a program can be built, the call is undone, and that has to come to the same."""
         loop.spoil()
         self.inputs, watch = [np.array(to_host(values)) for values in arrays], Watch(self.subject)
-        state = state_of(self.owners)
+        state = arrays_of(self.owners)
         before = [fetch(values).copy() for values in state]
         with nullcontext() if self.subject is None else watch.running():
             results = [np.array(to_host(values)) for values in self.function(*self.inputs) or ()]
@@ -196,7 +196,7 @@ def compiled_on(
     device: torch.device = CPU,
 ) -> ArrayProgram | None:
     """`function(subject, *arrays)`, with nothing changed yet. If it cannot be compiled, `notes` get the reason."""
-    state = [*arrays, *state_of(owners)]
+    state = [*arrays, *arrays_of(owners)]
     before = [fetch(values).copy() for values in state]
     try:
         with (watch := Watch(twin := copy.deepcopy(subject))).running():  # since the call may change it
@@ -220,8 +220,8 @@ def stays_in_numpy(subject: Any, error: Exception) -> str:
     return f"meta.compile: {type(subject).__name__} runs in NumPy: {reason}."
 
 
-def state_of(owners: Iterable[Any], bulk: bool = False) -> list[np.ndarray]:
-    held = ((name, value, getattr(one, "bulk", ())) for one in owners for name, value in _arrays_of(one).items())
+def arrays_of(owners: Iterable[Any], bulk: bool = False) -> list[np.ndarray]:
+    held = ((name, value, getattr(one, "bulk", ())) for one in owners for name, value in _held_arrays(one).items())
     return found_in([value for name, value, large in held if bulk or name not in large], np.ndarray)
 
 
@@ -231,7 +231,7 @@ def put_back(arrays: Sequence[np.ndarray], kept: Sequence[np.ndarray]) -> None:
         send(array)
 
 
-def _arrays_of(owner: Any) -> dict[str, Any]:
+def _held_arrays(owner: Any) -> dict[str, Any]:
     """The attributes that are arrays, or tuples or dicts of those."""
 
     def holds(value: Any) -> bool:

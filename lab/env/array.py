@@ -10,7 +10,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from lab.compile.arrays import CPU, ArrayProgram, compiled_on, state_of, stays_in_numpy
+from lab.compile.arrays import CPU, ArrayProgram, arrays_of, compiled_on, stays_in_numpy
 from lab.compile.disguise import possibly
 from lab.compile.loop import on_host, spoil
 from lab.compile.mirrors import fetch, mirrors, send
@@ -136,7 +136,7 @@ class ArrayAdapter(Adapter):
         return steps
 
     def _on_host(self, function: Callable[[], None], when: np.ndarray | None = None) -> None:
-        arrays = state_of(self._owners, bulk=True) if mirrors else ()
+        arrays = arrays_of(self._owners, bulk=True) if mirrors else ()
         on_host(partial(self.pool.attempt, self, function), when, arrays, arrays)
 
     def _compile(self) -> None:
@@ -221,7 +221,7 @@ class ArrayAdapter(Adapter):
             self.draws.refill(env)  # type: ignore[union-attr]
 
     def save(self) -> list[Any]:
-        for array in state_of([self, self.draws]):
+        for array in arrays_of([self, self.draws]):
             fetch(array)
         self._settle(envs := range(len(self.randoms)))
         changes, starts = self.attributes.all_changes(), np.split(self.starts, len(envs))
@@ -231,7 +231,7 @@ class ArrayAdapter(Adapter):
             for row, own, left in zip(rows, starts, self.left, strict=True)
         ]
         self._refill(envs)
-        for array in state_of([self.draws], bulk=True):
+        for array in arrays_of([self.draws], bulk=True):
             send(array)
         return saved
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from lab.compile.arrays import CPU, ArrayFunction, state_of
+from lab.compile.arrays import CPU, ArrayFunction, arrays_of
 from lab.compile.disguise import possibly
 from lab.compile.loop import copy, fresh, on_host, repeatable, taping
 from lab.compile.mirrors import fetch, mirrors, send
@@ -252,7 +252,7 @@ class EnvBatch(Stateful):
         if self.pool.info and self.pool.in_programs:
             self.count_info()
         elif self.pool.info:
-            counts = state_of([self.info]) if mirrors else ()
+            counts = arrays_of([self.info]) if mirrors else ()
             on_host(partial(self.info.add, self.pool.info), None, counts, counts)
 
     def _move_on_host(self) -> None:
@@ -326,7 +326,7 @@ class EnvBatch(Stateful):
         self.pool.close()
 
     def state_dict(self) -> State:
-        for array in state_of([self, self.info]):
+        for array in arrays_of([self, self.info]):
             fetch(array)
         return super().state_dict() | {"copies": self.pool.save()}
 
