@@ -1,6 +1,7 @@
 """What this process may really use: the limits of a container, a SLURM job or a systemd unit count too."""
 
 import contextlib
+import ctypes
 import math
 import os
 import sys
@@ -30,8 +31,12 @@ def usable_memory() -> int:
 
 
 def address_space() -> int:
-    """The bytes that this process has reserved, used or not."""
-    return int(psutil.Process().memory_info().vms)
+    """The bytes that this process has reserved, less those that it has freed and glibc keeps for the next request."""
+    kept = 0
+    if sys.platform == "linux" and (mallinfo := getattr(ctypes.CDLL(None), "mallinfo2", None)):
+        mallinfo.restype = type("Info", (ctypes.Structure,), {"_fields_": [("sizes", ctypes.c_size_t * 10)]})
+        kept = mallinfo().sizes[8]  # fordblks
+    return int(psutil.Process().memory_info().vms - kept)
 
 
 def reservable(most: float) -> float:
@@ -56,7 +61,7 @@ def allowing(more: float) -> Iterator[None]:
         return
     process = psutil.Process()
     soft, hard = process.rlimit(psutil.RLIMIT_AS)
-    limit = address_space() + int(more)
+    limit = process.memory_info().vms + int(more)
     process.rlimit(psutil.RLIMIT_AS, (limit if soft == psutil.RLIM_INFINITY else min(limit, soft), hard))
     try:
         yield

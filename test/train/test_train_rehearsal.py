@@ -4,6 +4,7 @@ import inspect
 import json
 import resource
 
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -146,8 +147,11 @@ def test_a_size_that_cannot_work_is_refused_without_allocating_it(algorithm, age
 
 
 @forks
-def test_sessions_that_cannot_reserve_their_replays_together_take_turns():
+@pytest.mark.parametrize("freed", [0, 7000])
+def test_sessions_that_cannot_reserve_their_replays_together_take_turns(freed):
     def groups():
+        blocks = [np.empty(60_000, np.uint8) for _ in range(freed + 3)]
+        del blocks[:freed]  # the heap keeps their room, and a replay that fits there takes no new address space
         with resources.allowing(2e9):
             return check(resolve(raw_spec("DQN", memory={"max_size": 2e7})), cores=1)[1].groups
 
