@@ -4,48 +4,81 @@ import contextlib
 import copy
 import sys
 from collections import deque
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
+from enum import Enum
 from functools import reduce
 from pathlib import Path, PurePath
-from types import BuiltinFunctionType, FunctionType, MethodType
+from types import BuiltinFunctionType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from lab.core.objects import SCALARS, SETTINGS, attributes, has_state_dict, is_closed, saved_attributes
+from lab.core import snapshot
+from lab.core.objects import (
+    GENERATORS,
+    SCALARS,
+    SETTINGS,
+    Unsavable,
+    attributes,
+    declared,
+    has_state_dict,
+    is_closed,
+    package_of,
+    saved_attributes,
+)
 from lab.core.options import Options
-from lab.core.state import Stateful
+from lab.core.recipes import recipe
+from lab.core.scripts import SCRIPTS
+from lab.core.state import REBUILT, Stateful, state_of
 
 Place = tuple[Any, ...]
 """Names, keys and indices, from the root down."""
 Link = tuple[Any, ...]
 """How to put one place right: a kind, and what that needs."""
-_CODE = (FunctionType, BuiltinFunctionType, MethodType, *SETTINGS)
+CODE = (FunctionType, BuiltinFunctionType, MethodType, *SETTINGS)
+INDEXED = (dict, list, tuple, deque)
+FIXED = (tuple, frozenset, bytes, Enum, np.generic)
+_DATA = (*INDEXED, *FIXED, *SCALARS, *GENERATORS, set, Tensor, np.ndarray)
 
 
-def places(root: Any, without: Container[str] = ()) -> Iterator[tuple[Place, Any, Place]]:
+def held_by(value: Any, place: Place = ()) -> dict[Any, Any]:
+    """By name, key or index. Nothing, for what is saved as a whole."""
+    if isinstance(value, INDEXED):
+        return value if isinstance(value, dict) else dict(enumerate(value))
+    whole = isinstance(value, CODE) or (is_data(value) and not isinstance(value, Stateful))
+    return {} if whole or is_closed(value) or not attributes(value) else saved_attributes(value)
+
+
+def places(
+    root: Any, without: Container[str] = (), held: Callable[[Any, Place], dict[Any, Any]] = held_by
+) -> Iterator[tuple[Place, Any, Place]]:
     """Each place that holds more than a number or text, with its value and the first place that holds that."""
     first: dict[int, Place] = {}
 
     def visit(value: Any, place: Place) -> Iterator[tuple[Place, Any, Place]]:
-        known = place if isinstance(value, (tuple, *_CODE)) else first.setdefault(id(value), place)
-        yield place, value, known
+        known = place if isinstance(value, tuple) else first.setdefault(id(value), place)
+        yield place, value, place if isinstance(value, CODE) else known
         if known == place:
-            for key, item in _held(value).items():
+            for key, item in held(value, place).items():
                 if type(item) not in SCALARS and type(key) in SCALARS and (place or key not in without):
                     yield from visit(item, (*place, key))
 
     return visit(root, ())
 
 
-def _held(value: Any) -> dict[Any, Any]:
-    if isinstance(value, dict | list | tuple | deque):
-        return value if isinstance(value, dict) else dict(enumerate(value))
-    whole = isinstance(value, (Tensor, np.ndarray, *_CODE)) or (
-        has_state_dict(value) and not isinstance(value, Stateful)
-    )
-    return {} if whole or is_closed(value) or not attributes(value) else saved_attributes(value)
+def at(root: Any, place: Place) -> Any:
+    return reduce(lambda x, key: x[key] if isinstance(x, INDEXED) else getattr(x, key), place, root)
+
+
+def put(root: Any, place: Place, value: Any) -> None:
+    holder, key = at(root, place[:-1]), place[-1]
+    if isinstance(holder, tuple) and len(place) > 1:
+        put(root, place[:-1], getattr(holder, "_make", type(holder))([*holder[:key], value, *holder[key + 1 :]]))
+    elif isinstance(holder, INDEXED):
+        holder[key] = value  # type: ignore[index]
+    else:
+        (setattr if isinstance(holder, type) else object.__setattr__)(holder, key, value)
 
 
 class Links:
@@ -63,58 +96,60 @@ class Links:
             if first != place:
                 if first != tied_to or value is not before:
                     found[place] = "same", first
-            elif isinstance(value, _CODE) and not (value is before or value == before):
-                if link := _named(value, before, where):
-                    found[place] = link
-            elif has_state_dict(value) and not isinstance(value, Stateful) and type(value) is not type(before):
-                found[place] = "lost", f"a {type(value).__name__} that __init__ did not put there"
+            elif link := link_to(value, before, where):
+                found[place] = link
             elif tied_to != place:
                 found[place] = ("apart",)
         return found | {(name,): ("deleted",) for name in self.names if name not in vars(self.root)}
 
+    def losses(self, links: dict[Place, Link]) -> Iterator[str]:
+        """A message for each place that a resume could not put right."""
+        for place, (kind, *needs) in links.items():
+            if kind == "lost":
+                yield (
+                    f"{'.'.join(map(str, (owner := type(self.root).__name__, *place)))} had come to hold {needs[0]}, "
+                    "which cannot be saved. Make it in __init__, and keep a number that says whether it is in use. "
+                    f"If a resume may build it afresh, add unsaved = {place[:1]} to {owner}."
+                )
+
     @contextlib.contextmanager
     def restoring(self, links: dict[Place, Link]) -> Iterator[None]:
         """The values are restored inside. Raises ValueError if a place cannot be put right."""
-        for place, (kind, *needs) in links.items():
-            if kind == "lost":
-                raise ValueError(
-                    f"{'.'.join(map(str, (type(self.root).__name__, *place)))} had come to hold {needs[0]}, which "
-                    "cannot be saved. Make it in __init__, and keep a number that says whether it is in use."
-                )
+        links = {place: link for place, link in links.items() if place[0] not in declared(type(self.root), "unsaved")}
+        for loss in self.losses(links):
+            raise ValueError(loss)
+        for place, (kind, *_) in links.items():
             if kind in ("apart", "same"):  # or its values would be written into what it was built with
                 with contextlib.suppress(LookupError, AttributeError, TypeError):
-                    if not is_closed(value := self._at(place)):
-                        self._put(place, copy.deepcopy(value))
+                    if not is_closed(value := at(self.root, place)):
+                        put(self.root, place, copy.deepcopy(value))
         yield
         for place, (kind, *needs) in links.items():
-            # A policy has one session's share of a list, and a tuple cannot change. Their values are right anyway.
+            # A policy has one session's share of a list, whose values are right anyway.
             with contextlib.suppress(*((LookupError, TypeError) if kind == "same" else ())):
                 if kind == "deleted":
                     vars(self.root).pop(place[0], None)
+                elif kind == "options":
+                    put(self.root, place, self.built[place][0].model_copy(update=needs[0]))
                 elif kind != "apart":
-                    self._put(place, self._value(place, kind, *needs))
-
-    def _value(self, place: Place, kind: str, *needs: Any) -> Any:
-        if kind == "options":
-            return self.built[place][0].model_copy(update=needs[0])
-        if kind == "named":
-            return reduce(getattr, needs[1].split("."), sys.modules[needs[0]])
-        return Path(needs[0]) if kind == "path" else reduce(getattr, needs[1:], self._at(needs[0]))
-
-    def _at(self, place: Place) -> Any:
-        return reduce(
-            lambda x, key: x[key] if isinstance(x, dict | list | tuple | deque) else getattr(x, key), place, self.root
-        )
-
-    def _put(self, place: Place, value: Any) -> None:
-        if isinstance(holder := self._at(place[:-1]), dict | list | tuple | deque):
-            holder[place[-1]] = value  # type: ignore[index]
-        else:
-            object.__setattr__(holder, place[-1], value)
+                    put(self.root, place, followed(self.root, kind, *needs))
 
 
-def _named(value: Any, before: Any, where: dict[int, Place]) -> Link | None:
-    """None for what its owner makes when it is first needed, and so will make again."""
+def followed(root: Any, kind: str, *needs: Any) -> Any:
+    """What a link leads to."""
+    if kind == "named":
+        home = snapshot.current().module("__main__") if needs[0] in SCRIPTS else sys.modules[needs[0]]
+        return reduce(getattr, needs[1].split("."), home)
+    return Path(needs[0]) if kind == "path" else reduce(getattr, needs[1:], at(root, needs[0]))
+
+
+def link_to(value: Any, before: Any, where: dict[int, Place]) -> Link | None:
+    """For what values alone cannot rebuild. None for data, and for what its owner makes when it is first needed."""
+    if not isinstance(value, CODE):
+        late = has_state_dict(value) and not isinstance(value, Stateful) and type(value) is not type(before)
+        return ("lost", f"a {type(value).__name__} that __init__ did not put there") if late else None
+    if value is before or (type(value) is type(before) and value == before):
+        return None
     if isinstance(value, MethodType) and id(value.__self__) in where:
         return "method", where[id(value.__self__)], value.__name__
     if isinstance(value, Options) and type(value) is type(before):
@@ -130,3 +165,65 @@ def _named(value: Any, before: Any, where: dict[int, Place]) -> Link | None:
                 return "named", module, title
     remade = before is None or getattr(value, "__code__", 0) is getattr(before, "__code__", 1) or not callable(value)
     return None if remade and not isinstance(value, Options) else ("lost", f"another {type(value).__name__}")
+
+
+class Unlinked(Exception):
+    """Has the place and the value of a part that neither data nor a link can stand for."""
+
+
+def packed(value: Any, place: Place, where: dict[int, Place], known: bool) -> tuple[Any, list[Any], dict[int, Place]]:
+    """It as captured, links for its code and for those of its parts that are in `where`, and where the others lie.
+
+    It can be rebuilt from nothing. With `known`, it is in `where` itself, and has changed. Raises Unlinked.
+    """
+    links, linked, own = dict[Place, Link](), list[int](), dict[int, Place]()
+    walk = places(value, held=lambda part, inner: {} if inner in links else held_by(part))
+    try:
+        for inner, part, first in walk:
+            if id(part) in where and (inner or not known):
+                links[inner] = "same", where[id(part)]
+                linked.append(id(part))
+            elif first != inner and (first == inner[: len(first)] or is_flat(part)):  # a denser web would take ages
+                links[inner] = "same", (place, *first)
+            elif (link := link_to(part, None, where)) and link[0] != "lost":
+                links[inner] = link
+                linked.append(id(part))
+            elif link or first != inner or not (is_data(part) or _is_buildable(type(part))):
+                raise Unlinked(inner, part)
+            elif isinstance(part, Iterator) and (parts := recipe(type(part))):
+                parts[0](part)
+            elif not isinstance(part, FIXED):
+                own[id(part)] = place, *inner
+        inner, part = (), value
+        saved = state_of(None, {"value": value}, linked).get("value", REBUILT)
+    except (Unsavable, RecursionError):
+        raise Unlinked(inner, part) from None
+    return saved, list(links.items()), own
+
+
+def is_data(value: Any) -> bool:
+    """Whether `capture` knows its kind, and does not go by its attributes."""
+    return isinstance(value, _DATA) or recipe(type(value)) is not None or has_state_dict(value)
+
+
+def is_plain(value: Any) -> bool:
+    """Whether it is data throughout, and has no part with a life of its own."""
+    if isinstance(value, (*INDEXED, set)):
+        return all(type(x) in SCALARS or is_plain(x) for x in (value.values() if isinstance(value, dict) else value))
+    return is_data(value) and not (isinstance(value, (Iterator, *GENERATORS)) or has_state_dict(value))
+
+
+def is_flat(value: Any) -> bool:
+    """Plain data, or an object of such."""
+    return is_plain(value) or (_is_buildable(type(value)) and is_plain(attributes(value) or {}))
+
+
+def is_standard(kind: type) -> bool:
+    """Objects of the standard library stand for processes, files and the like, which a resume makes anew."""
+    return package_of(kind) in sys.stdlib_module_names and kind is not SimpleNamespace
+
+
+def _is_buildable(kind: Any) -> bool:
+    return not (is_standard(kind) or hasattr(kind, "__del__") or issubclass(kind, CODE)) and (
+        kind.__new__ is object.__new__ or kind is SimpleNamespace
+    )

@@ -37,7 +37,7 @@ GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.G
 
 
 class Unsavable(SpecError):
-    """A value has state that cannot be read, as an iterator does."""
+    """A value has state that cannot be read, as a generator does."""
 
     def __init__(self, kind: str, owner: str = "", path: tuple[str, ...] = ()) -> None:
         super().__init__(kind, owner, path)
@@ -57,6 +57,10 @@ def _declared(cls: type, kind: str) -> tuple[str, ...]:
 
 
 declared: Callable[[type, str], tuple[str, ...]] = cache(_declared)
+
+
+def package_of(kind: type) -> str:
+    return str(getattr(kind, "__module__", "builtins")).partition(".")[0]
 
 
 def is_closed(thing: Any) -> bool:

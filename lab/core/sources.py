@@ -91,6 +91,13 @@ def compiled(source: Any, flags: int = 0) -> list[CodeType]:
     return found
 
 
+def names_in(code: CodeType) -> Iterator[str]:
+    """The globals and attributes that it names, in its inner functions too."""
+    yield from code.co_names
+    for inner in code.co_consts:
+        yield from names_in(inner) if isinstance(inner, CodeType) else ()
+
+
 def globals_read(text: str) -> list[str]:
     names = []
     for code in compiled(text):

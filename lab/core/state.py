@@ -1,21 +1,13 @@
 """Captures and restores everything that changes during training, as values that `torch.load` reads safely."""
 
 import copy
-import datetime
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
-from decimal import Decimal
 from enum import Enum
-from fractions import Fraction
 from functools import cache, partial, reduce
-from operator import attrgetter
-from types import (
-    FunctionType,
-    MethodType,
-)
+from types import FunctionType, MethodType
 from typing import Any, ClassVar
-from zoneinfo import ZoneInfo
 
 import numpy as np
 import torch
@@ -37,20 +29,12 @@ from lab.core.objects import (
     saved_attributes,
     set_generator_state,
 )
+from lab.core.recipes import recipe
 
 State = dict[str, Any]
 ARRAY, CLASS, REBUILT = "__array__", "__class__", "<not saved>"
 """A saved array is {ARRAY: tensor}, and another type {CLASS: name, "value": contents}. REBUILT holds a place."""
 
-_AS_TEXT: dict[type, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
-    range: (attrgetter("start", "stop", "step"), lambda x: range(*x)),
-    slice: (attrgetter("start", "stop", "step"), lambda x: slice(*x)),
-    bytes: (bytes.hex, bytes.fromhex),
-    datetime.timedelta: (lambda x: (x.days, x.seconds, x.microseconds), lambda x: datetime.timedelta(*x)),
-    **{kind: (str, kind) for kind in (complex, Decimal, Fraction)},
-    **{kind: (str, kind.fromisoformat) for kind in (datetime.date, datetime.time)},
-    datetime.datetime: (lambda x: (str(x), x.fold, getattr(x.tzinfo, "key", None)), lambda x: _datetime(*x)),
-}
 _BESIDES = "__besides__"
 _holders: ContextVar[frozenset[int]] = ContextVar("holders", default=frozenset())
 
@@ -86,7 +70,9 @@ def capture(value: Any) -> Any:
     kind = type(value)
     if kind in SCALARS:
         return value
-    if isinstance(value, Tensor) and id(value) not in _holders.get():
+    if id(value) in _holders.get():
+        return REBUILT
+    if isinstance(value, Tensor):
         gathered = isinstance(value, nn.Parameter) and value.grad is not None
         return (
             {CLASS: _name(kind), "value": value.detach(), "attributes": {"grad": value.grad}}
@@ -99,7 +85,7 @@ def capture(value: Any) -> Any:
         return {key: capture(item) for key, item in value.items()}
     if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
         return {ARRAY: torch.from_numpy(np.require(value, requirements=["C", "W"]))}
-    if isinstance(value, SETTINGS) or id(value) in _holders.get():
+    if isinstance(value, SETTINGS):
         return REBUILT
     if isinstance(value, nn.ModuleList):  # it may have an entry for each session
         return capture(list(value))
@@ -116,8 +102,8 @@ def _name(cls: type) -> str:
 
 
 def _contents(value: Any) -> Any:
-    if type(value) in _AS_TEXT:
-        return capture(_AS_TEXT[type(value)][0](value))
+    if known := recipe(type(value)):
+        return capture(known[0](value))
     if is_generator(value):
         return capture(generator_state(value))
     if isinstance(value, Enum):
@@ -132,7 +118,8 @@ def _contents(value: Any) -> Any:
         return capture(list(value)), getattr(value, "maxlen", None)
     if isinstance(value, int | float | str):
         return str.__str__(value) if isinstance(value, str) else value + 0
-    return state_of(value, saved_attributes(value)) or REBUILT
+    state = state_of(value, saved_attributes(value))
+    return state if state or (type(value).__new__ is object.__new__ and not is_closed(value)) else REBUILT
 
 
 def state_of(owner: Any, held: dict[str, Any], elsewhere: Iterable[int] = ()) -> State:
@@ -151,14 +138,6 @@ def state_of(owner: Any, held: dict[str, Any], elsewhere: Iterable[int] = ()) ->
     finally:
         _holders.reset(outer)
     return state
-
-
-def is_data(value: Any) -> bool:
-    """Whether it holds anything to save, and all of that can be."""
-    try:
-        return capture(value) is not REBUILT
-    except Unsavable:
-        return False
 
 
 def restore(current: Any, saved: Any) -> Any:
@@ -216,8 +195,8 @@ def _outline(thing: Any) -> Any:
 
 
 def _rebuilt(current: Any, kind: Any, contents: Any) -> Any:
-    if kind in _AS_TEXT:
-        return _AS_TEXT[kind][1](restore(None, contents))
+    if known := recipe(kind):
+        return known[1](restore(None, contents))
     if issubclass(kind, nn.Parameter):
         return kind(contents.clone()) if current is None else restore(current, contents)
     if issubclass(kind, GENERATORS):
@@ -236,13 +215,13 @@ def _rebuilt(current: Any, kind: Any, contents: Any) -> Any:
         return _refilled(kind(*factory) if current is None else current, contents[: len(contents) - len(factory)])
     if issubclass(kind, list | tuple | set | frozenset | deque):
         saved, limit = contents
-        known = current if isinstance(current, list | tuple) and len(current) == len(saved) else [None] * len(saved)
-        items = _restored(known, saved)
+        had = current if isinstance(current, list | tuple) and len(current) == len(saved) else [None] * len(saved)
+        items = _restored(had, saved)
         if type(current) is kind and isinstance(current, list | set | deque):
             current.clear()
             (current.update if isinstance(current, set) else current.extend)(items)
             return current
-        if type(current) is kind and known is current and all(a is b for a, b in zip(items, current, strict=True)):
+        if type(current) is kind and had is current and all(a is b for a, b in zip(items, current, strict=True)):
             return current
         return kind(items, limit) if issubclass(kind, deque) else getattr(kind, "_make", kind)(items)
     if current is None and issubclass(kind, FunctionType | MethodType | partial):
@@ -290,11 +269,6 @@ def _class(name: str) -> type:
     if not found:
         raise ValueError(f"the checkpoint holds a {title}, which the run's code does not define")
     return next((cls for cls in reversed(found) if cls.__module__ == module), found[-1])
-
-
-def _datetime(text: str, fold: int, zone: str | None) -> datetime.datetime:
-    moment = datetime.datetime.fromisoformat(text)
-    return moment.replace(fold=fold, tzinfo=ZoneInfo(zone) if zone else moment.tzinfo)
 
 
 def _subclasses(cls: Any) -> Iterator[type]:

@@ -1,180 +1,216 @@
-"""The attributes in which an env keeps state from one episode to the next, such as a counter or a random generator."""
+"""Finds which of an env's attributes have changed, so that a counter is saved and constant data is not."""
 
 import contextlib
-import copy
 import pickle
-import sys
+import random
 import zlib
 from collections import deque
-from collections.abc import Iterable, Iterator
-from dataclasses import is_dataclass
-from enum import Enum
-from types import SimpleNamespace
+from collections.abc import Container, Iterable, Iterator
+from operator import is_
+from types import CellType
 from typing import Any
 
 import cloudpickle
 import gymnasium as gym
 import numpy as np
-from torch import Tensor
+import torch
 
-from lab.core.objects import SCALARS, declared, has_state_dict, is_generator
-from lab.core.state import CLASS, capture, copied, equal, is_data, restore
+from lab.core import links
+from lab.core.links import FIXED, INDEXED, Place, Unlinked, is_data, is_flat, put
+from lab.core.objects import SCALARS, SETTINGS, Unsavable, attributes, declared, has_state_dict, is_generator
+from lab.core.recipes import recipe
+from lab.core.state import capture, copied, equal, restore, tensors_in
 
 LARGE = 2**16
 """From these bytes on, a value is looked at only for a checkpoint. Arrays may have 8 times as many."""
 DEPTH, FEW = 4, 100
 """How many attributes deep a value may lie, and how many items a list or a dict on the way there may have."""
-Path = tuple[Any, ...]
-Change = tuple[Path, str, Any]
-"""A captured value, and how it is put back: as the `state` of an object, `in place`, or as a `new` value."""
-_CONTAINERS = (dict, list, set, deque)
+Change = tuple[Any, ...]
+"""A place; whether it is a `state`, changed `in place`, `new`, `deleted` or `lost`; the captured value; its links."""
+_GLOBAL = {id(random.random.__self__), id(np.random.random.__self__), id(torch.default_generator)}  # type: ignore[attr-defined]
 
 
 class EnvAttributes:
-    """Finds the values in some objects that have changed since this was made, so constant data is never saved.
+    """Watches all that `owners` hold by now. Each such object is known by this place, wherever it moves later.
 
-    An object with a `state_dict` is saved by that, and by the random generators in it.
+    An object with a `state_dict` is saved by that, and by the random generators in it. What is native, as a simulator
+    is, is left to the replay.
     """
 
     def __init__(self, owners: dict[Any, Any], digests: dict[int, Any] | None = None) -> None:
         """Envs share `digests`, so that large data which they all hold is read once."""
-        self.owners, self.digests, self.large = owners, digests, set[Path]()
-        self.first: dict[Path, tuple[Any, Any]] = {}  # each value as it was, and its digest
-        self.find_objects()
-        self.first = {path: (value, self._digest(path, value)) for path, value in self._values()}
+        self.owners, self.digests, self.apart = owners, digests, _GLOBAL.union(map(id, owners.values()))
+        self.holders: dict[Place, tuple[dict[Any, Any], bool]] = {}  # their members, and whether data counts there
+        self.first: dict[Place, list[int]] = {}  # the digest of each value that counts as a whole
+        self.large, self.renewed = set[Place](), set[Place]()
+        self.taken: dict[Place, tuple[Any, bool]] = {}  # objects at the last snapshot, and whether they are missed
+        self.built = {place: value for place, value, _ in links.places(owners, held=self._watch) if place}
+        self.where = {id(x): ("built", at) for at, x in reversed(self.built.items()) if not isinstance(x, FIXED)}
 
-    def find_objects(self) -> None:
-        """Those whose attributes or items are watched, each with whether its plain ones are."""
-        self.objects: dict[Path, tuple[Any, bool]] = {}
-        self.seen = set(map(id, self.owners.values()))
+    def unsaved(self, holder: Any) -> Container[Any]:
+        return declared(type(holder), "unsaved")
 
-        def visit(owner: Any, path: Path, plain: bool) -> None:
-            plain = plain and not (has_state_dict(owner) or isinstance(owner, gym.Space))
-            self.objects[path] = owner, plain
-            for key, part in self._members(owner) if len(path) < DEPTH else ():
-                if self.looks_into(part):
-                    self.seen.add(id(part))
-                    visit(part, (*path, key), plain)
+    def members(self, holder: Any) -> dict[Any, Any]:
+        unsaved = self.unsaved(holder)
+        held = links.held_by(holder) if isinstance(holder, INDEXED) else attributes(holder)
+        held = getattr(holder, "__dict__", {}) if held is None else held
+        return {key: part for key, part in held.items() if id(part) not in self.apart and key not in unsaved}
 
-        for name, owner in self.owners.items():
-            visit(owner, (name,), True)
+    def _watch(self, value: Any, place: Place) -> dict[Any, Any]:
+        """Plain data counts as a whole, but for a large dict, which may hold a data set beside a counter."""
+        if not place or (isinstance(value, SETTINGS) and len(place) > 1):
+            return {} if place else self.owners
+        counts = len(place) == 1 or self.holders[place[:-1]][1]
+        if isinstance(value, INDEXED):
+            few = len(value) <= FEW and all(type(key) in SCALARS for key in links.held_by(value))
+            opens = few and (not links.is_plain(value) or (isinstance(value, dict) and _is_large(_bytes(value))))
+        else:
+            shown = not links.is_standard(type(value)) or callable(value) or isinstance(value, CellType)
+            opens = shown and not is_data(value) and (hasattr(value, "__dict__") or attributes(value) is not None)
+        opens = len(place) == 1 or (opens and len(place) < DEPTH)
+        if isinstance(value, Iterator) and counts and not opens:
+            self.first[place] = []
+        elif _has_state(value) or (counts and not opens and (is_data(value) or is_flat(value))):
+            self.first[place] = self._digest(place, value) if len(place) > 1 else []
+        if not opens:
+            return {}
+        self.holders[place] = self.members(value), counts and not (_has_state(value) or isinstance(value, gym.Space))
+        return self.holders[place][0]
 
     def changes(self, large: bool = False) -> list[Change]:
         """Copies of the small values, or of the large ones. Ask for the small ones first, since they may have grown."""
-        found = []
-        for path, value in self._values():
-            first, digest = self.first.get(path, (None, None))
-            changed = (path in self.large) == large and (len(path) == 1 or self._digest(path, value) != digest)
-            if changed and (path in self.large) == large and (_has_state(value) or self._is_whole(value)):
-                how = "state" if _has_state(value) else "in place" if value is first else "new"
-                found.append((path, how, copied(capture(value))))
+        found, where, self.taken = list[Change](), dict(self.where), self.taken if large else {}
+        for place, how, value in self._changed(large):
+            if type(value) in SCALARS:
+                found += [(place, how, value)] * (not large)
+            elif (place in self.large) == large:
+                found += self._packed(place, how, value, where)
         return found
 
     def all_changes(self) -> list[Change]:
-        return [*self.changes(), *self.changes(large=True)]
+        """For an env that has no replay."""
+        return [*self.changes(), *self.changes(large=True), *self.outlasting()]
 
-    def load(self, changes: Iterable[Change]) -> list[Path]:
-        """Returns the paths that lead nowhere, since the env makes some object only later."""
-        return [path for path, how, saved in changes if not self._put(path, how, capture(saved))]
+    def outlasting(self) -> list[Change]:
+        """Call it after the reset that follows `changes`. What was missed, and is still there, is lost."""
+        self.renewed = set(self.taken)
+        for place, (value, _) in self.taken.items():
+            with contextlib.suppress(LookupError, AttributeError, ValueError):
+                self.renewed -= {place} if links.at(self.owners, place) is value else set()
+        return [
+            (at, "lost", type(x).__name__) for at, (x, lost) in self.taken.items() if lost and at not in self.renewed
+        ]
 
-    def is_value(self, value: Any) -> bool:
-        """Whether it is plain data. Other objects may be tied to each other, so only their attributes can be."""
-        if isinstance(value, (*_CONTAINERS, tuple, frozenset)):
-            return all(map(self.is_value, value.values() if isinstance(value, dict) else value))
-        if hasattr(value, "__dict__") and not isinstance(value, Enum | Tensor):
-            return (isinstance(value, SimpleNamespace) or is_dataclass(type(value))) and self.is_value(vars(value))
-        if isinstance(value, np.ndarray):
-            return value.dtype != object
-        return not (callable(value) or _has_state(value)) and is_data(value)
+    def _changed(self, large: bool) -> Iterator[tuple[Place, str, Any]]:
+        """An empty digest says nothing."""
+        same = set()
+        for place, digest in self.first.items():
+            if (place in self.large) == large:
+                if digest and self._digest(place, self.built[place]) == digest:
+                    same.add(place)
+                else:
+                    yield place, how_changed(self.built[place]), self.built[place]
+        for place, (before, counts) in self.holders.items():
+            now = self.members(holder := self.built[place])
+            if all(map(is_, now.values(), before.values())) and [*now] == [*before]:
+                continue
+            if counts and isinstance(holder, INDEXED):
+                yield place, "in place", holder
+                continue
+            yield from (((*place, key), "deleted", None) for key in before if counts and key not in now)
+            for key, value in now.items():
+                if value is not (was := before.get(key, before)) and (counts or _has_state(value)):
+                    at, again = (*place, key), type(value) is type(was) and id(value) not in self.where
+                    if not (large and again and at in same and self._digest(at, value) == self.first[at]):
+                        yield at, "state" if again and has_state_dict(value) else "new", value
 
-    def looks_into(self, part: Any) -> bool:
-        """Plain data is saved whole, but for a large dict or dataclass, which may hold a data set beside a counter."""
-        if _has_state(part) or _held(part) is None:
-            return False
-        return not self._is_plain(part, alone=False) or (not isinstance(part, list | tuple) and _is_large(_bytes(part)))
-
-    def _members(self, owner: Any) -> Iterator[tuple[Any, Any]]:
-        unsaved = declared(type(owner), "unsaved")
-        for key, part in list((_held(owner) or {}).items()):
-            if isinstance(key, (str, int)) and id(part) not in self.seen and key not in unsaved:
-                yield key, part
-
-    def _values(self) -> Iterator[tuple[Path, Any]]:
-        for path, (owner, plain) in self.objects.items():
-            yield from [(path, owner)] * has_state_dict(owner)
-            for key, value in self._members(owner):
-                known = self.first.get(at := (*path, key), (None,))[0] is value
-                if known and at in self.first and type(value) in SCALARS:
-                    continue  # the usual case
-                long = isinstance(value, _CONTAINERS) and len(value) > FEW  # looked through only once it has changed
-                if _has_state(value) or (plain and (known or long or self._is_plain(value) or _has_odd_keys(value))):
-                    yield at, value
-
-    def _is_plain(self, value: Any, alone: bool = True) -> bool:
-        """An object that the env makes later counts too, if it holds nothing but plain data."""
+    def _packed(self, place: Place, how: str, value: Any, where: dict[int, Place]) -> list[Change]:
+        """Nothing if it cannot be saved, or has just become large."""
+        if how == "state":
+            return [(place, how, copied(capture(value)))]
+        if how == "new" and not (
+            id(value) in where or callable(value) or isinstance(value, Iterator) or is_flat(value)
+        ):
+            self.taken[place] = value, False
+            if place in self.renewed:  # a whole level that each reset builds anew is not worth the time
+                return []
         try:
-            flat = alone and not (callable(value) or isinstance(value, (*_CONTAINERS, tuple))) and _held(value)
-            return self.is_value(value) or bool(flat and self.is_value(flat))
-        except Exception:  # as of a list that holds itself
-            return False
+            saved, ties, own = links.packed(value, place, where, known=how == "in place")
+        except Unlinked as error:
+            inner, part = error.args
+            swapped = callable(part) and len(inner) <= (how == "in place")
+            if swapped or recipe(type(part)) or (isinstance(part, Iterator) and not isinstance(part, SETTINGS)):
+                self.taken[place + inner] = part, True
+            return []
+        if place not in self.large and not isinstance(value, Iterator):
+            arrays = (x.nbytes // 8 for x in tensors_in(saved))  # a pickle would hold what it is tied to as well
+            if sum(arrays, 64 * len(ties)) > LARGE if ties else _is_large(_bytes(value)):
+                self.large.add(place)
+                return []
+        where |= {key: there for key, there in own.items() if key not in where}
+        return [(place, how, copied(saved), ties)]
 
-    def _is_whole(self, value: Any) -> bool:
-        """Also a list or a dict of such objects, which is too long or too oddly keyed to look into, or came later."""
-        items = value.values() if isinstance(value, dict) else value if isinstance(value, _CONTAINERS) else [value]
-        return self._is_plain(value) or all(map(self._is_plain, items))
-
-    def _digest(self, path: Path, value: Any) -> list[int]:
+    def _digest(self, place: Place, value: Any) -> list[int]:
         """Also notes whether the value is large."""
         known = self.digests and self.digests.get(id(value))
         parts = [] if known else _bytes(value)
         digest = known[0] if known else list(map(zlib.crc32, parts))
-        if len(path) > 1 and (known or _is_large(parts)):
-            self.large.add(path)
+        if known or _is_large(parts):
+            self.large.add(place)
             if self.digests is not None:
                 self.digests[id(value)] = digest, value
         return digest
 
-    def _put(self, path: Path, how: str, saved: Any) -> bool:
-        owner = self.objects.get(path[:-1], (None,))[0] if len(path) > 1 else self.owners
-        if (members := owner if isinstance(owner, dict) else _held(owner)) is None:
-            return False
-        current, known = members.get(path[-1]), path[-1] in members
-        if how == "state" and (
-            current is not None or not (isinstance(saved, dict) and CLASS in saved)
-        ):  # a generator can be made anew
-            return _has_state(current) and restore(current, saved) is current
-        if known and self._is_plain(current) and equal(capture(current), saved):
-            return True  # and it stays tied to whatever else holds it
-        if isinstance(current, _CONTAINERS) and (
-            how == "new" or self.is_value(current)
-        ):  # emptied, since its items may be parts of a data set
-            (current := current if how == "in place" else copy.copy(current)).clear()
-        elif how == "new":
-            current = None
-        (owner if known and isinstance(owner, list) else members)[path[-1]] = restore(current, saved)
-        return True
+    def load(self, changes: Iterable[Change]) -> list[Place]:
+        """Returns the places that lead nowhere. Raises Unsavable if something was lost."""
+        loaded, missing = dict[Any, Any](built=self.built), []
+        for place, how, saved, *ties in changes:
+            if any(key in self.unsaved(self.built.get(place[:at])) for at, key in enumerate(place)):
+                continue  # since the run's code was edited
+            if how == "lost":
+                owner = place[0] if isinstance(place[0], str) else type(self.owners[place[0]]).__name__
+                raise Unsavable(saved, owner, tuple(map(str, place[1:])))
+            try:
+                self._put(place, how, capture(saved), ties and ties[0], loaded)
+            except LookupError:
+                missing.append(place)
+        return missing
+
+    def _put(self, place: Place, how: str, saved: Any, ties: Any, loaded: dict[Any, Any]) -> None:
+        if how == "state":
+            restore(self.built[place], saved)
+            return
+        holder, key = self.built[place[:-1]], place[-1]
+        loaded[place] = current = self.built[place] if how == "in place" else self.members(holder).get(key)
+        if how == "deleted":
+            with contextlib.suppress(AttributeError):
+                delattr(holder, key)
+            return
+        if not ties and (how == "in place" or id(current) not in self.where) and current is not None:
+            with contextlib.suppress(Unsavable):
+                if is_flat(current) and equal(capture(current), saved):
+                    return  # and it stays tied to whatever else holds it
+        target = current if how == "in place" else current.copy() if hasattr(current, "default_factory") else None
+        if isinstance(target, list | dict | set | deque):
+            target.clear()  # since its items may be parts of a data set
+        loaded[place] = restore(target, saved)
+        for inner, link in ties:
+            put(loaded, (place, *inner), links.followed(loaded, *link))
+        if how == "new":
+            put(holder, (key,), loaded[place])
+        elif (new := loaded[place]) is not current:  # as an iterator or a DataFrame is
+            self.where[id(new)] = self.where.pop(id(current), ("built", place))
+            for at in [at for at, value in self.built.items() if value is current]:
+                self.built[at] = self.holders[at[:-1]][0][at[-1]] = new
+                put(self.built, (at[:-1], at[-1]), new)
+
+
+def how_changed(value: Any) -> str:
+    return "state" if _has_state(value) else "in place"
 
 
 def _has_state(value: Any) -> bool:
     return is_generator(value) or has_state_dict(value)
-
-
-def _has_odd_keys(value: Any) -> bool:
-    return isinstance(value, dict) and not all(isinstance(key, str | int) for key in value)
-
-
-def _held(owner: Any) -> dict[Any, Any] | None:
-    """Objects of the standard library stand for processes, files and the like, which a resume makes anew."""
-    if isinstance(owner, dict | list | tuple):
-        return (
-            None
-            if len(owner) > FEW or _has_odd_keys(owner)
-            else owner
-            if isinstance(owner, dict)
-            else dict(enumerate(owner))
-        )
-    standard = getattr(type(owner), "__module__", "builtins").partition(".")[0] in sys.stdlib_module_names
-    return None if standard and not isinstance(owner, SimpleNamespace) else getattr(owner, "__dict__", None)
 
 
 def _bytes(value: Any) -> list[Any]:
@@ -184,8 +220,8 @@ def _bytes(value: Any) -> list[Any]:
             arrays: list[pickle.PickleBuffer] = []
             own = dumps(value.state_dict() if has_state_dict(value) else value, 5, buffer_callback=arrays.append)
             return [own, *(array.raw() for array in arrays)]
-    return [b""]
+    return []
 
 
 def _is_large(parts: list[Any]) -> bool:
-    return len(parts[0]) + sum(map(len, parts[1:])) // 8 > LARGE
+    return sum(map(len, parts[:1])) + sum(map(len, parts[1:])) // 8 > LARGE

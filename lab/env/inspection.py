@@ -5,25 +5,31 @@ import copy
 import itertools
 import math
 import time
-from collections.abc import Iterator, Sequence
+import zlib
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector import AutoresetMode
+from pydash import partition
 
 from lab.core.errors import RunError, SpecError, describe_with_place, suggest
+from lab.core.objects import Unsavable
 from lab.core.secrecy import scrubbed
 from lab.env import boundary
 from lab.env.array import find_array_env, first_step
+from lab.env.attributes import Change, EnvAttributes
 from lab.env.boundary import EnvFault
 from lab.env.curriculum import follows_progress
 from lab.env.generators import GLOBAL_GENERATORS, GlobalDraws, OwnGlobals
 from lab.env.goals import with_goal_facts
 from lab.env.info import UNASKED, numbers_in, value_in
-from lab.env.layers import in_processes, owner_of
+from lab.env.layers import in_processes, owner_of, parts
 from lab.env.make import decoded, form_of, hint_for, make_env, takes_width
+from lab.env.shared import SharedState, named
 from lab.env.statistics import watch_wrappers
 from lab.env.vector import DECLARE, OneCopy, lane
 from lab.memory.hindsight import GOALS
@@ -76,22 +82,64 @@ def inspect_env(
     with _refusing(options), OwnGlobals(GLOBAL_GENERATORS, seed):
         draws = GlobalDraws()
         with contextlib.closing(make_env(options)) as env:
+            shared = SharedState()
             findings = _Tryout(env, options, convolutional, keys, thorough).run(seed, steps, GOALS * goals)
             findings.spaces = spaces = findings.spaces.drawing_from(draws.take())
             try:
                 findings.spaces = with_goal_facts(env, spaces) if goals else spaces
             except SpecError as error:
                 findings.doubts.append(str(error))
+            findings.doubts += _losses(parts(env), partial(boundary.reset, env, None))
+        if steps and (changes := shared.all_changes(large=False)):
+            _try_shared_state(shared, changes, findings, options, seed, steps)
         if dynamics := find_array_env(options, findings.spaces):
             draws.take()
             with contextlib.suppress(Exception):  # its sessions will say what is wrong
-                first_step(dynamics(), spaces)
+                first_step(own := dynamics(), spaces)
+                findings.doubts += _losses([own], lambda: None)
             for name in draws.take():
                 findings.doubts.append(
                     f"env.name: the array env of {options.name} draws from the global generator of {name}, which its "
                     "sessions would share. Draw from the generators that it is given."
                 )
     return findings
+
+
+def _losses(layers: list[Any], reset: Callable[[], object]) -> list[str]:
+    """Of an attribute that cannot be saved, and that no reset makes anew."""
+    (watch := EnvAttributes(dict(enumerate(layers)))).changes()
+    try:
+        if watch.taken:
+            with contextlib.suppress(EnvFault):
+                reset()
+                watch.load(watch.outlasting())
+    except Unsavable as error:
+        return [f"env.name: {error}"]
+    return []
+
+
+def _try_shared_state(
+    shared: SharedState, changes: list[Change], findings: Findings, options: EnvOptions, seed: int, steps: int
+) -> None:
+    """The env has changed globals or classes. That is harmless unless another copy then plays otherwise."""
+
+    def played(put_back: list[Change]) -> list[Any]:
+        with OwnGlobals(GLOBAL_GENERATORS, seed), contextlib.closing(make_env(options)) as env:
+            shared.load(put_back)
+            (tryout := _Tryout(env, options, False, (), False)).play(seed, steps)
+            return tryout.results
+
+    generators, others = partition(changes, lambda change: change[1] == "state")
+    for name in filter(None, [named(generators)]):
+        text = "which all its copies share, so results will depend on the cores and on resumes. Use self.np_random."
+        findings.notes.append(f"env.name: {options.name} draws from {name}, {text}")
+    with contextlib.suppress(Exception):  # its sessions will say what is wrong
+        if others and (first := played(changes)) != played(generators) and first == played(changes):
+            findings.doubts.append(
+                f"env.name: the results of {options.name} depend on {named(others)}, which it changes, and which all "
+                "its copies share, in every session and in evaluation. Keep that in an attribute of self. To share "
+                "it on purpose, name it in a tuple unsaved of its class or module."
+            )
 
 
 @contextlib.contextmanager
@@ -135,9 +183,9 @@ class _Tryout:
     def run(self, seed: int, steps: int, as_they_are: Sequence[str]) -> Findings:
         """The parts of the observation named in `as_they_are` get no origin."""
         env, options, actions, findings = self.env, self.options, self.actions, self.findings
-        changing, self.random = watch_wrappers(env), Streams([seed])
+        changing = watch_wrappers(env)
         try:
-            self._play(seed, MOST_STEPS if self.thorough else steps)
+            self.play(seed, MOST_STEPS if self.thorough else steps)
         except EnvFault as fault:
             if self.thorough or not fault.raised or not self.began:
                 raise
@@ -161,7 +209,8 @@ class _Tryout:
         findings.spaces = replace(spaces, observation_wrappers=tuple(sorted(changing)))
         return findings
 
-    def _play(self, seed: int, steps: int) -> None:
+    def play(self, seed: int, steps: int) -> None:
+        self.random, self.results = Streams([seed]), list[Any]()
         boundary.seed_what_reset_may_not(self.env, seed)
         self._see(*boundary.reset(self.env, seed))
         self.began, until, episodes = True, time.monotonic() + MOST_SECONDS, 0
@@ -175,6 +224,7 @@ class _Tryout:
             if self.thorough and not math.isfinite(reward):
                 raise EnvFault("reward", f"the reward is {reward}. Return a finite number.")
             self._see(observation, info)
+            self.results.append((reward, terminated, zlib.crc32(self.frame)))
             self.findings.has_gaps |= self.team and not info["seats"].acted.all()
             for own in info["seats"].infos if self.team else [info]:
                 self._read(own or {})

@@ -1,8 +1,7 @@
 """What wrappers learn about observations in training, such as a running mean. A policy is no use without it."""
 
 import copy
-import numbers
-from collections import Counter, deque
+from collections import Counter
 from itertools import pairwise
 from typing import Any
 
@@ -10,52 +9,59 @@ import gymnasium as gym
 import numpy as np
 from torch import Tensor
 
-from lab.core.state import State
+from lab.core.state import ARRAY, CLASS, State
 from lab.env.attributes import EnvAttributes
-from lab.env.boundary import EnvFault
 from lab.env.layers import has, stacks
 from lab.spaces.spaces import Spaces
 from lab.spec.env_options import EnvOptions
 
 
-class _Numbers(EnvAttributes):
-    def looks_into(self, part: Any) -> bool:
-        return super().looks_into(part) and not callable(getattr(part, "step", None))
+class _Own(EnvAttributes):
+    """Not those of the env beneath a wrapper."""
 
-    def is_value(self, value: Any) -> bool:
-        if isinstance(value, list | tuple | deque):
-            return all(map(self.is_value, value))
-        return value.dtype.kind in "biuf" if isinstance(value, np.ndarray) else isinstance(value, numbers.Real | Tensor)
+    def members(self, holder: Any) -> dict[Any, Any]:
+        return {key: part for key, part in super().members(holder).items() if not hasattr(type(part), "step")}
 
 
 class Statistics:
-    """Make it before the env's first reset. A wrapper's are its `state_dict`, or else its numbers that have changed."""
+    """Make it before the env's first reset. A wrapper's are its `state_dict`, or else the data that has changed."""
 
     def __init__(self, env: Any, options: EnvOptions, spaces: Spaces) -> None:
         self.set_by_spec = {name.partition(".")[0] for name in options.curriculum}
-        self.stacks = [_Numbers(_by_name(stack, spaces.observation_wrappers)) for stack in stacks(env)]
+        self.stacks = [_Own(_by_name(stack, spaces.observation_wrappers)) for stack in stacks(env)]
 
     def state(self) -> State:
         """A copy. In a vector env whose copies each have the wrapper, that of the first."""
         own, found = self.stacks[0], State()
-        own.find_objects()
-        for path, how, value in own.all_changes():
+        for change in (*own.changes(), *own.changes(large=True)):
+            path, how = change[:2]
             if len(path) == 1 or (how != "state" and path[1] not in self.set_by_spec):
-                found.setdefault(path[0], []).append((path[1:], how, value))
+                found.setdefault(path[0], []).append((path[1:], *change[1:3], *filter(None, change[3:])))
         return found
 
     def load(self, state: State, frozen: bool = False) -> None:
         """Wrappers that this env lacks are passed over. Gymnasium's can be `frozen`."""
         for stack in self.stacks:
             for name in state.keys() & stack.owners.keys():
-                for missing in stack.load(((name, *path), how, value) for path, how, value in state[name]):
-                    raise EnvFault(
-                        "reset",
-                        f"a wrapper makes {missing[1]!r} only once the env runs, so its statistics cannot be put back. "
-                        "Make that in __init__, or give the wrapper state_dict and load_state_dict.",
-                    )
+                stack.load(((name, *path), *rest) for path, *rest in state[name])
                 if frozen and has(stack.owners[name], "update_running_mean"):
                     stack.owners[name].update_running_mean = False
+
+
+def as_json(saved: Any) -> Any:
+    """Statistics as lists and numbers, with no need of the wrappers' code."""
+    if isinstance(saved, dict) and (ARRAY in saved or CLASS in saved):
+        contents = saved.get(ARRAY, saved.get("value"))
+        return as_json(contents[1] if saved.get(CLASS, "").startswith("numpy:") else contents)
+    if isinstance(saved, dict):
+        return {key: as_json(item) for key, item in saved.items()}
+    return (
+        saved.tolist()
+        if isinstance(saved, Tensor)
+        else [*map(as_json, saved)]
+        if type(saved) in (list, tuple)
+        else saved
+    )
 
 
 def watch_wrappers(env: Any) -> set[str]:

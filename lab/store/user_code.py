@@ -14,6 +14,7 @@ import sys
 from collections.abc import Collection, Iterator
 from datetime import datetime
 from pathlib import Path, PureWindowsPath
+from types import CodeType
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -21,7 +22,9 @@ import gymnasium as gym
 from lab.core import registry, sources
 from lab.core.code_files import SCRIPT, callers_module, digest, module_name
 from lab.core.errors import SpecError, describe
-from lab.core.scripts import Script, Unstorable
+from lab.core.links import held_by
+from lab.core.objects import attributes
+from lab.core.scripts import SCRIPTS, Script, Unstorable
 from lab.core.snapshot import RECORDED, Snapshot, of_disk, run_imports
 from lab.store.files import write_atomic
 from lab.store.records import read_record
@@ -173,15 +176,30 @@ def _hash(part: SpecPart, folder: Path) -> tuple[str, bytes]:
     with contextlib.suppress(Exception):
         (script := Script(folder, to_compare=True)).add(*part)
         return digest(bytes(script)) if script.defines else "", bytes(script)
-    made_by = entry or part.thing
-    members = [x for cls in getattr(made_by, "__mro__", ())[:1] for x in vars(cls).values()] or [made_by]
-    texts = []
-    for function in filter(inspect.isfunction, members):
-        own, known = function.__code__, function.__globals__
-        cells = [cell.cell_contents for cell in function.__closure__ or ()]
-        values = (*own.co_consts, *cells, *map(known.get, own.co_names))
-        texts.append((own.co_code, own.co_names, [x for x in values if isinstance(x, int | float)]))
-    return digest(repr(texts).encode()), b""
+    return digest(repr(_outline(entry or part.thing, folder, {})).encode()), b""
+
+
+def _outline(thing: Any, folder: Path, seen: dict[int, Any], name: str = "") -> Any:
+    """Of what no script can rebuild: its bytecode and all that this reads. A lock or a secret counts by its type."""
+    with contextlib.suppress(Exception):
+        (script := Script(folder, to_compare=True)).add("main", "value", {name: thing})
+        return digest(bytes(script))
+    if id(thing) in seen:
+        return None
+    seen[id(thing)] = thing
+    if isinstance(thing, CodeType):
+        return thing.co_code, thing.co_names, [_outline(x, folder, seen) for x in thing.co_consts]
+    if isinstance(thing, type):
+        held = {key: x for key, x in vars(thing).items() if inspect.isfunction(x) or not re.match("__|_abc_", key)}
+        held |= {f"base {index}": base for index, base in enumerate(thing.__bases__)}
+    elif inspect.isfunction(thing):
+        held = {key: thing.__globals__[key] for key in sources.names_in(thing.__code__) if key in thing.__globals__}
+        held |= (attributes(thing) or {}) | {"<code>": [thing.__code__, thing.__defaults__, thing.__kwdefaults__]}
+    elif isinstance(thing, property | classmethod | staticmethod):
+        held = {"": thing.fget if isinstance(thing, property) else thing.__func__}
+    else:
+        held = held_by(thing) | ({"class": type(thing)} if type(thing).__module__ in SCRIPTS else {})
+    return type(thing).__name__, [(repr(key), _outline(x, folder, seen, str(key))) for key, x in held.items()]
 
 
 def _fingerprint(code: Snapshot, own: dict[str, list[str]], new_data: bool) -> None:

@@ -168,4 +168,6 @@ def _play(group: SessionGroup) -> bool:
         if not rehearsal.endless:
             rehearsal.skip_ahead()
             learned |= rehearsal.play_round(step)
+    for loss in agent.links.losses(agent.links.changes()):
+        raise SpecError(f"agent.algorithm: {loss}")
     return learned

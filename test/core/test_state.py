@@ -5,6 +5,7 @@ import enum
 import io
 import itertools
 import logging
+import sys
 from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
 from dataclasses import dataclass, field
 from functools import partial
@@ -20,6 +21,7 @@ from resume_kit import small_spec
 
 import lab
 import lab.cli
+from lab.core.objects import Unsavable
 from lab.core.row_values import RowsDiffer
 from lab.core.state import Stateful, capture, equal, restore
 from lab.env.inspection import spaces_of
@@ -133,10 +135,10 @@ def test_what_cannot_be_saved_is_refused_before_training(tmp_path):
     class Hiding(lab.DQN):
         def __init__(self, options, setup):
             super().__init__(options, setup)
-            self.tally = Tally(seen=[itertools.count()])
+            self.tally = Tally(seen=[(n for n in itertools.count())])
 
     with pytest.raises(
-        lab.SpecError, match=r"Hiding\.tally\.seen holds a value of type count.*unsaved = \('tally',\) to Hiding"
+        lab.SpecError, match=r"Hiding\.tally\.seen holds a value of type generator.*unsaved = \('tally',\) to Hiding"
     ):
         lab.run(small_spec("Hiding"), data_dir=tmp_path)
     assert list(tmp_path.iterdir()) == []
@@ -365,11 +367,62 @@ def test_what_was_swapped_tied_or_made_later_is_so_again_at_a_resume_and_in_a_po
     assert policy.agent.algorithm.seen() == theirs.seen() and policy.agent.algorithm.sessions == 1
 
 
-def test_a_module_that_came_later_or_a_data_frame_is_never_dropped_in_silence():
+def test_a_module_that_came_later_is_never_dropped_in_silence():
     first, second = start("DQN"), start("DQN")
     first.agent.algorithm.model = torch.nn.Linear(1, 1)
     with pytest.raises(ValueError, match=r"DQN\.model had come to hold a Linear that __init__ did not put there"):
         second.start(through_a_file(first.state_dict()))
-    first.agent.algorithm.visits = pd.DataFrame({"n": [0]})
-    with pytest.raises(lab.SpecError, match=r"DQN\.visits.*which a checkpoint cannot"):
-        first.state_dict()
+
+
+def tables():
+    days = pd.date_range("2024-03-30", periods=3, tz="Europe/Paris", name="day")
+    columns = {
+        "n": [1, 2, 3],
+        "text": ["a", None, "c"],
+        "some": pd.array([1, None, 3]),
+        "when": days,
+        7: [[1], [2], [3]],
+    }
+    columns |= {"kind": pd.Categorical(["z", "a", "z"], ["z", "a"], ordered=True), "naive": days.tz_localize(None)}
+    table = pd.DataFrame(columns, days)
+    return table, table.set_index(["text", "n"]), table.reset_index().iloc[:0], table.iloc[1], table.n.to_period("D")
+
+
+@pytest.mark.filterwarnings("ignore:Converting to Period")
+@pytest.mark.parametrize("index", range(5))
+def test_a_table_comes_back_with_its_types_and_its_index(index):
+    table = tables()[index]
+    same = pd.testing.assert_frame_equal if table.ndim == 2 else pd.testing.assert_series_equal
+    same(restore(None, through_a_file(capture(table))), table)
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 14), reason="itertools no longer shows its state")
+@pytest.mark.parametrize("taken", [1, 5])
+def test_an_iterator_over_numbers_or_text_goes_on_where_it_was(taken):
+    numbers = itertools.count(2, 3), iter(np.arange(7)), enumerate(reversed(range(9))), itertools.chain([1], (2, 3))
+    for iterator in (itertools.cycle(["easy", "hard", "mad"]), *numbers):
+        list(itertools.islice(iterator, taken))
+        again = restore(None, through_a_file(capture(iterator)))
+        assert list(itertools.islice(again, 6)) == list(itertools.islice(iterator, 6))
+    with pytest.raises(Unsavable):  # its items would be copies
+        capture(itertools.cycle([Tally()]))
+
+
+def test_an_object_without_attributes_comes_back():
+    class Marker:
+        pass
+
+    assert [type(x).__name__ for x in restore(None, through_a_file(capture([Marker()])))] == ["Marker"]
+
+
+@lab.register
+class Lazy(lab.DQN):
+    def update(self, batch):
+        self.model = getattr(self, "model", None) or torch.nn.Linear(1, 1)
+        return super().update(batch)
+
+
+def test_a_module_that_an_update_makes_is_refused_before_training(tmp_path):
+    with pytest.raises(lab.SpecError, match=r"agent\.algorithm: Lazy\.model had come to hold a Linear.*in __init__"):
+        lab.run(small_spec("Lazy"), data_dir=tmp_path)
+    assert list(tmp_path.iterdir()) == []

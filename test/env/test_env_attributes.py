@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import sys
 
 import gymnasium as gym
 import numpy as np
@@ -21,6 +22,8 @@ pytest.importorskip("pettingzoo")
 import stateful_envs
 
 HOLDERS = ("number", "counter", "set", "dataclass", "dict", "object", "new_object", "objects", "array", "view")
+UNUSUAL = ("epochs", "frame", "date", "method", "closure", "pointer", "queue", "late_objects")
+UNUSUAL += ("cycle",) * (sys.version_info < (3, 14))
 META = {"log_frequency": 1, "eval": {"episodes": 0}}
 LATE = SNAPSHOT_STEPS + 45
 
@@ -31,6 +34,7 @@ def env_of(name, **kwargs):
 
 KINDS = {
     **{holder: env_of("Walk", holder=holder) for holder in HOLDERS},
+    **{holder: env_of("Unusual", holder=holder) for holder in UNUSUAL},
     "wrapper": env_of("Walk", holder="iterator") | {"wrappers": ["stateful_envs:Counted"]},
     **{f"vector, {mode}": env_of("vector", mode=mode) for mode in ("NextStep", "SameStep", "Disabled")},
     "vector, one copy wide": env_of("vector") | {"array_env": False},
@@ -91,6 +95,29 @@ def test_a_checkpoint_holds_no_constant_data_and_no_argument_of_the_env(holder):
     env = env_of("Walk", holder=holder, size=10**6, secret="hunter2")
     group = advance(started(env), LATE)
     assert len(saved := as_file(group.envs.state_dict())) < 30_000 and b"hunter2" not in saved
+    assert returns(resumed(group, env)) == [list(range(150, 156))] * 2
+
+
+def test_a_checkpoint_holds_no_constant_table():
+    group = advance(started(env_of("Unusual", holder="number", size=10**6)), LATE)
+    assert len(as_file(group.envs.state_dict())) < 30_000
+
+
+def test_a_generator_that_outlasts_a_reset_is_refused_before_training(tmp_path):
+    raw = raw_spec("DQN", env_of("Streaming") | {"max_frame": 200})
+    with pytest.raises(lab.SpecError, match=r"env\.name: Streaming\.stream holds .* generator.*state_dict.*unsaved"):
+        lab.run(raw, data_dir=tmp_path)
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("swaps", [False, True])
+def test_a_generator_or_a_lambda_that_came_later_stops_the_resume_until_it_is_named_unsaved(swaps, monkeypatch):
+    group = advance(started(env := env_of("Streaming", since=50, swaps=swaps)), LATE)
+    for session in resumed(group, env).sessions:
+        assert session.status == "failed" and "add unsaved = ('stream',) to Streaming" in session.failure[0]
+    monkeypatch.setattr(
+        stateful_envs, "Streaming", type("Mended", (stateful_envs.Streaming,), {"unsaved": ("stream",)})
+    )
     assert returns(resumed(group, env)) == [list(range(150, 156))] * 2
 
 

@@ -9,6 +9,7 @@ import itertools
 
 import gymnasium as gym
 import numpy as np
+import pandas as pd
 from gymnasium.spaces import Box, Discrete
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import batch_space
@@ -30,7 +31,7 @@ class Loader:
 
 
 class Walk(gym.Env):
-    """`holder` says where it counts. Its simulator is an iterator, which only a replay can put back."""
+    """`holder` says where it counts. Its simulator is a generator, which only a replay can put back."""
 
     observation_space, action_space, count = SEEN, ACTIONS, 0
 
@@ -42,7 +43,7 @@ class Walk(gym.Env):
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self.simulator, self.pay = iter([False, True]), getattr(self, f"_by_{self.holder}")()
+        self.simulator, self.pay = (over for over in (False, True)), getattr(self, f"_by_{self.holder}")()
         return NOTHING, {}
 
     def step(self, action):
@@ -92,6 +93,89 @@ class Walk(gym.Env):
 
     def _by_iterator(self):
         return next(self.hidden)
+
+
+class Job:
+    def __init__(self, number):
+        self.number, self.loader = number, Loader()
+
+
+class Unusual(Walk):
+    """It counts in holders that are no plain data."""
+
+    def __init__(self, holder, size=3):
+        super().__init__(holder)
+        self.units, self.tens, self.frame = itertools.cycle(range(10)), -1, pd.DataFrame({"n": np.zeros(size)})
+        self.today, self.parity, self.queue = pd.Timestamp("2024-01-01"), self._even, [Job(0), Job(1), Job(2)]
+        self.task, self.job, self.epoch, self.gone, count = self.tasks[0], None, iter([]), True, -1
+
+        def bump():
+            nonlocal count
+            count += 1
+            return count
+
+        self.bump = bump
+
+    def _by_cycle(self):
+        self.tens += (unit := next(self.units)) == 0
+        return 10 * self.tens + unit
+
+    def _by_epochs(self):
+        if (unit := next(self.epoch, None)) is None:
+            self.tens, self.epoch, unit = self.tens + 1, iter(np.arange(1, 10)), 0
+        return 10 * self.tens + unit
+
+    def _by_frame(self):
+        self.frame.loc[0, "n"] += 1
+        return self.frame.n[0] - 1
+
+    def _by_date(self):
+        self.today += pd.Timedelta(days=1)
+        return self.today.day_of_year - 2
+
+    def _by_method(self):
+        return self.parity()
+
+    def _even(self):
+        self.parity, self.tens = self._odd, self.tens + 1
+        return 2 * self.tens
+
+    def _odd(self):
+        self.parity = self._even
+        return 2 * self.tens + 1
+
+    def _by_closure(self):
+        return self.bump()
+
+    def _by_pointer(self):
+        self.task.at += 1
+        self.task = self.tasks[(self.tasks.index(self.task) + 1) % 9]
+        return 9 * self.tasks[-1].at + self.tasks.index(self.task) - 1
+
+    def _by_queue(self):
+        self.queue.append(Job(self.queue[-1].number + 1))
+        return self.queue.pop(0).number
+
+    def _by_late_objects(self):
+        if self._by_number() == 1:
+            self.job = Job(0)
+            del self.gone
+        if self.job:
+            self.job.loader.at += 1
+        return 0 if hasattr(self, "gone") else self.job.loader.at
+
+
+class Streaming(Walk):
+    """From episode `since` on, it has a generator or a lambda that no reset makes anew."""
+
+    def __init__(self, since=0, swaps=False):
+        super().__init__()
+        self.since, self.swaps, self.stream = since, swaps, None
+
+    def reset(self, **how):
+        if self.count == self.since:
+            self.stream = (lambda: 0) if self.swaps else (n for n in range(10**6))
+        return super().reset(**how)
 
 
 class Forgetful(Walk):

@@ -166,6 +166,19 @@ def test_what_cannot_be_stored_is_said_and_still_trains(cell, capsys, held, why)
         lab.resume(run.path, LONGER)
 
 
+@pytest.mark.parametrize("edit", ["def helper(): return 3", "TABLE = [3]", "Shop.bonus = 3", "MODE = 'dear'"])
+def test_an_edit_to_anything_that_an_unstored_class_reads_is_noticed(cell, edit):
+    cell("import threading\nheld, TABLE, MODE, Shop.bonus = threading.Lock(), [2], 'cheap', 2\ndef helper(): return 2")
+    cell("Shop.pay = lambda self: bool(held) * helper() * TABLE[0] * self.bonus * len(MODE)")
+    run = lab.run(spec_of("Shop"))
+    cell("held = threading.Lock()")
+    assert lab.resume(run.path, LONGER).summary.score[0] == 40
+    cell(edit)
+    with pytest.raises(lab.SpecError, match="is not defined as it was then"):
+        lab.resume(run.path, {"env.max_frame": 48})
+    assert record(lab.run(spec_of("Shop")))["code"] != record(run)["code"]
+
+
 @pytest.mark.slow
 def test_a_spawned_worker_runs_the_snapshot(cell, spawning, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(project(tmp_path / "mine", **{"config.py": "PAY = 3\n"}))
