@@ -21,6 +21,7 @@ from lab.core.rows import without_rows
 from lab.core.secrecy import expanded
 from lab.core.state import State, Stateful, capture, copied, restore, state_of
 from lab.env.make import make_env
+from lab.env.shared import SharedState
 from lab.memory.base import Memory, Transition
 from lab.memory.rewards import RewardShaper
 from lab.net.actor import Actor
@@ -200,6 +201,8 @@ class Agent(Stateful):
         return {"algorithm": own, "links": capture(self.links.changes(others))}
 
     def take_learned(self, state: State) -> None:
+        if state.get("shared"):
+            SharedState().load(state["shared"])
         with self.links.restoring(restore(None, state.get("links", {}))):
             self.algorithm.load_state_dict(state.get("algorithm", {}) | {"frame": self.algorithm.frame})
 

@@ -176,6 +176,8 @@ class SingleAdapter(Replayed):
         progress = Progress(*self.to_tell.pop(0)) if self.to_tell else self.pool.progress_of(self.envs.start)
         self.told += [tuple(progress)] * self.follows_progress
         self._reset(None, progress)
+        if snapshot:
+            self.snapshot["attributes"] += self.attributes.outlasting()
 
     def _reset(self, seed: int | None, progress: Progress) -> None:
         if seed is None and type(self.core).__module__ == _KEEPS_ITS_WORLD:

@@ -164,11 +164,13 @@ class Worker:
                     self._train()
                 self._close()
         except _Discovery as discovery:
+            self.group.shared.put_back()
             return replace(self.job, spaces=discovery.spaces)
         except Stale as stale:
             self._tell(
                 f"meta.compile: {stale}. {self.job.title} goes back to frame {self.saved_frame:,}, and on eagerly."
             )
+            self.group.shared.put_back()
             return replace(self.job, stale=True)
         self._hand_on()
         return None

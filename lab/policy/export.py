@@ -1,7 +1,6 @@
 """Writes a policy as a program that runs without this package."""
 
 import io
-import json
 import logging
 import warnings
 from typing import Any
@@ -11,6 +10,7 @@ from torch.distributions import Distribution
 
 from lab.core.errors import RunError, SpecError, describe
 from lab.core.secrecy import masked
+from lab.env.statistics import as_json
 from lab.policy.saved import SavedPolicy
 from lab.policy.standalone import Standalone
 from lab.store.records import FORMAT_VERSION
@@ -97,5 +97,5 @@ def _describe(saved: SavedPolicy, policy: Standalone) -> dict[str, Any]:
         "inputs": inputs,
         "outputs": outputs,
         "env": masked(saved.spec["env"]),
-        "wrapper_statistics": json.loads(json.dumps(saved.statistics, default=lambda values: values.tolist())),
+        "wrapper_statistics": as_json(saved.statistics),
     }

@@ -15,7 +15,7 @@ from lab.core.errors import SpecError, blaming, describe
 from lab.core.processes import torch_threads
 from lab.core.secrecy import VARIABLE
 from lab.core.snapshot import Snapshot, current
-from lab.core.state import State, restore
+from lab.core.state import State
 from lab.env.make import make_env
 from lab.env.statistics import Statistics
 from lab.spaces.spaces import Spaces
@@ -46,7 +46,7 @@ class SavedPolicy:
         weights = {key: content[key] for key in ("nets", "modules", "normalizer", "attributes")}
         spaces = Spaces.from_dict(content["spaces"])
         origin = content["spec"], spaces, content["session"], content["frame"], content["return"]
-        return cls(*origin, weights, source, restore(None, content["wrappers"]), content["endless"])
+        return cls(*origin, weights, source, content["wrappers"], content["endless"])
 
     @property
     def masked(self) -> bool:

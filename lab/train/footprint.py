@@ -56,6 +56,8 @@ class Footprint:
     """The most that a round holds beside the nets."""
     parameters: int = 0
     updates_per_frame: float = 0
+    losses: tuple[str, ...] = ()
+    """What the round made that a resume could not."""
 
     def in_main_memory(self, device: str) -> float:
         """With a copy of the nets, as a checkpoint takes."""
@@ -188,6 +190,7 @@ def _measure_round(spec: Spec, spaces: Spaces, tally: "_Tally", budget: float, f
             if not rehearsal.play_round(agent.learn_offline if spec.offline else observe):
                 rehearsal.skip_ahead()
                 rehearsal.play_round(observe)
+        footprint.losses = tuple(f"agent.algorithm: {loss}" for loss in agent.links.losses(agent.links.changes()))
     finally:
         update = max(0, tally.peak - footprint.nets)
         footprint.update = update + (scale - 1) * max(0, update - footprint.nets)  # gradients do not grow with a batch

@@ -16,6 +16,7 @@ from lab.core.state import State, Stateful, capture, copied
 from lab.env.batch import EnvBatch
 from lab.env.parallel import Helpers
 from lab.env.pool import Fault
+from lab.env.shared import RunGlobals
 from lab.ops.schedules import crossed
 from lab.ops.streams import Purpose, derive_seed, env_seed
 from lab.policy.scoring import Pulse, means
@@ -77,6 +78,7 @@ class SessionGroup(Stateful):
         self.changed: list[int] = []  # rows that have failed or may have reached the goal, and are yet to be reported
         self.stale = False  # whether a compiled program has been found wrong, so that the run stays eager
         self.elapsed, self.began, self.due = 0.0, time.perf_counter(), 0
+        self.shared = RunGlobals()
 
     def _build_agent(self, frame: int) -> None:
         """With the values that each trial has at `frame`."""
@@ -110,7 +112,7 @@ class SessionGroup(Stateful):
         """From `state_dict`, or afresh with these `statistics` for the wrappers. `failed` sessions stay so."""
         if saved:
             shapes = [x.shape for net in self.agent.nets.built for x in (net.stack.params, *net.stack.buffers)]
-            self.load_state_dict({name: value for name, value in saved.items() if name != "envs"})
+            self.load_state_dict({name: value for name, value in saved.items() if name not in ("envs", "shared")})
             self.changed = [row for row, session in enumerate(self.sessions) if session.changed]
             if shapes != [x.shape for net in self.agent.nets.built for x in (net.stack.params, *net.stack.buffers)]:
                 raise ValueError("the nets have other sizes than the checkpoint's. Put their code back as it was.")
@@ -121,17 +123,18 @@ class SessionGroup(Stateful):
                 session.reported = dict.fromkeys(session.reported, end.frame)
             self.envs.live[row] = session.running
         self._share_evaluations()
-        if saved:
-            self.envs.load_state_dict(saved["envs"])
-        else:
-            if self.overlap:
-                self.overlap.hand_over()
-            if self.opponents:
-                self.opponents.keep_up(0)
-            envs = range(self.spec.env.num_envs)
-            self.envs.reset(
-                [env_seed(seed, Purpose.TRAINING_ENV, env) for seed in self.seeds for env in envs], statistics
-            )
+        with self.shared.starting((saved or {}).get("shared", [])):
+            if saved:
+                self.envs.load_state_dict(saved["envs"])
+            else:
+                if self.overlap:
+                    self.overlap.hand_over()
+                if self.opponents:
+                    self.opponents.keep_up(0)
+                envs = range(self.spec.env.num_envs)
+                self.envs.reset(
+                    [env_seed(seed, Purpose.TRAINING_ENV, env) for seed in self.seeds for env in envs], statistics
+                )
         self._fail(self.envs.take_faults())
         self.began = time.perf_counter() - self.elapsed
 
@@ -231,7 +234,7 @@ class SessionGroup(Stateful):
         if len(self.sessions) > 1:
             part = Part(learned, slice(row, row + 1), len(self.sessions))
             learned = regrouped([part], self._fresh.at("agent"), strict=False)
-        acting["attributes"] = copied(learned)
+        acting["attributes"] = copied(learned) | {"shared": self.shared.changes(large=False)}
         return {"frame": self.frame, "return": None, "code": self._code, **self.agent.weights(row), **acting}
 
     @cached_property
