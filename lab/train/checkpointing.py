@@ -17,6 +17,8 @@ from lab.core.processes import torch_threads
 from lab.core.row_values import RowsDiffer
 from lab.core.rows import Part, regrouped
 from lab.core.state import State
+from lab.env.attributes import Change
+from lab.env.shared import named
 from lab.spaces.spaces import Spaces
 from lab.spec.spec import Spec
 from lab.store.checkpoints import (
@@ -53,12 +55,15 @@ class GroupCheckpoints:
     ) -> None:
         rewind_to_common_frame(list(files.values()))
         self.files, self.states, self.splits_for_sure, layouts = files, [], len(files) == 1, []
+        self.shared: list[Change] = []
         for checkpoints in files.values():
             if saved := upgrade_checkpoint(checkpoints.load(warn, str(device)), spec, spaces):
                 if saved.get("device", "cpu") != device.type != "cpu":  # nothing says which belong on the host
                     saved["group"]["agent"] = moved_to(saved["group"]["agent"], device)
                 self.states.append(_some_sessions(saved, spec, slice(0, sessions)))  # it may have been halved since
+                self.shared += saved.get("shared", ())
                 layouts.append(Spaces.from_dict(saved["spaces"]))
+        self._require_alone(self.shared)
         frames = set(map(frame_of, self.states))
         if len(frames) > 1 or 0 < len(self.states) < len(files) or len({one.observations for one in layouts}) > 1:
             raise RowsDiffer("their checkpoints are of different frames or layouts")
@@ -67,22 +72,28 @@ class GroupCheckpoints:
 
     def take(self, group: SessionGroup) -> State | None:
         """The state for `group` to start from. It is not kept, since it may be as large as the group."""
-        states, self.states = self.states, []
-        return group.joined(states) if states else None
+        states, shared, self.states, self.shared = self.states, self.shared, [], []
+        return group.joined(states) | {"shared": shared} if states else None
 
     def try_splitting(self, group: SessionGroup) -> None:
         """A user's state that mixes the rows is found as soon as it has been trained, before it shows in a log."""
         if not self.splits_for_sure:
             next(group.trial_states())
+            self._require_alone(group.shared.changes(large=False))
             self.splits_for_sure = bool(group.agent.algorithm.opt_steps.any())
 
     def save(self, group: SessionGroup) -> None:
         """A trial with no session left keeps its earlier checkpoint as the newest, so a resume tries them all again."""
         sound = {session.trial for session in group.sessions if session.status != "failed"}
+        self._require_alone(shared := group.shared.changes())
         for trial, state in group.trial_states():
             if trial in sound:
                 content = {"device": group.device.type, "spaces": self.spaces.to_dict(), "group": state}
-                self.files[trial].save(group.frame, content)
+                self.files[trial].save(group.frame, content | {"shared": shared})
+
+    def _require_alone(self, shared: list[Change]) -> None:
+        if shared and len(self.files) > 1:
+            raise RowsDiffer(f"they would share {named(shared)}. If no result depends on that, name it in unsaved")
 
 
 @torch_threads(1)

@@ -17,7 +17,7 @@ from lab.spec.packing import at_frame, check_value_schedule
 from lab.spec.spec import Spec
 from lab.train import resources
 from lab.train.evaluation import spare_steps
-from lab.train.footprint import require_room
+from lab.train.footprint import measure, require_room
 from lab.train.opponents import check_self_play
 from lab.train.overlap import check_overlap
 from lab.train.plan import Plan, find_room, make_plan
@@ -86,7 +86,7 @@ def _check_agent(spec: Spec, findings: Findings, resuming: bool) -> Agent:
         warn(spec.source, text)
     agent.state_dict()  # it refuses what a checkpoint cannot hold
     if not resuming:
-        for fault in agent.algorithm.faults():
+        for fault in (*agent.algorithm.faults(), *measure(spec, spaces).losses):
             raise SpecError(fault)
         _require_steady_rewards(spec, agent)
         warn_of_unused_settings(agent)
