@@ -6,6 +6,8 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from torch import Tensor
 
+from lab.compile.disguise import to_host
+from lab.compile.loop import repeatable
 from lab.core.options import Fraction, Options, PositiveCount
 from lab.core.registry import register
 from lab.memory.base import MemoryKind, MemorySetup, Transition
@@ -43,6 +45,10 @@ class OnPolicyMemory(RingMemory):
         """Whether a round is due, in any session."""
         raise NotImplementedError
 
+    def steps_until_ready(self) -> int:
+        """At the least."""
+        return 1
+
     def rollouts(self) -> Iterator[Rollout]:
         raise NotImplementedError
 
@@ -60,12 +66,16 @@ class OnPolicyBatchReplay(OnPolicyMemory):
         super().__init__(options, setup)
         self.ring = Ring(setup.horizon, setup)
 
+    @repeatable
     def ready(self) -> bool:
         return self.ring.time % self.setup.horizon == 0
 
+    def steps_until_ready(self) -> int:
+        return self.setup.horizon - self.ring.time % self.setup.horizon
+
     def rollouts(self) -> Iterator[Rollout]:
         rows = self.ring.latest_rows(self.setup.horizon)
-        absent = self.ring.read("absent", rows) if self.setup.spaces.has_absences else np.zeros(0)
+        absent = to_host(self.ring.read("absent", rows)) if self.setup.spaces.has_absences else np.zeros(0)
         yield self.read(rows, self.setup.envs, absent=absent if absent.any() else None)
 
     @property
