@@ -27,7 +27,7 @@ from lab.env.make import make_env
 from lab.env.shared import SharedState
 from lab.memory.base import Memory, Transition
 from lab.memory.rewards import RewardShaper
-from lab.memory.ring import RingMemory
+from lab.memory.ring import Ring, RingMemory
 from lab.net.actor import Actor
 from lab.net.factory import NetFactory, is_dueling
 from lab.net.observer import Observer
@@ -35,6 +35,7 @@ from lab.net.stepper import Stepper, TorchStepper
 from lab.ops.streams import Purpose, Streams, derive_seed, to_device
 from lab.spaces.spaces import Columns, Spaces
 from lab.spec.packing import for_rows
+from lab.spec.released import began_by
 from lab.spec.spec import Spec
 
 CPU = torch.device("cpu")
@@ -71,7 +72,7 @@ class Agent(Stateful):
             spaces.actions,
             weight_seeds or seeds,
             device,
-            spec.meta.defaults != "1.1",
+            not began_by(spec.meta.defaults, "1.1"),
         )
         env, gamma = spec.env, discount_of(spec.algorithm.options)
         shape = (len(seeds), env.num_envs * spaces.agents)
@@ -131,8 +132,7 @@ class Agent(Stateful):
         notes = [f"agent.net: {note}" for net in self.nets.built for note in net.stack.fallbacks()]
         programs = [found.program for found in self.updater.compiler.programs.values()] if self.updater.compiler else []
         names = sorted({name for program in programs for name in getattr(program, "left_to_torch", ())})
-        rings = [memory.ring for memory in self.memories if isinstance(memory, RingMemory)]
-        functions = [self.rewards.shape, self.observer.record, *(one for ring in rings for one in ring.functions)]
+        functions = [self.rewards.shape, self.observer.record, *(one for ring in self.rings for one in ring.functions)]
         notes += [note for function in functions for note in function.notes]
         return notes + [f"meta.compile: there is no native form for {name}, so torch runs it." for name in names]
 
@@ -148,15 +148,21 @@ class Agent(Stateful):
 
     def compile(self) -> None:
         self.updater.compiler = Compiler(self.algorithm, self.updater)
-        if self.device == CPU or self.can_loop:  # or else the host would wait for the device at every step
-            for part in (*self.memories, self.rewards.shape, self.observer.record, self.observer.refresh):
+        for part in (*self.memories, self.rewards.shape, self.observer.record, self.observer.refresh):
+            if self.compiles_arrays:
                 part.compile(self.device)
+
+    @property
+    def compiles_arrays(self) -> bool:
+        """On a GPU only for a loop, or else the host would wait for the device many times in each step."""
+        return bool(self.updater.compiler) and (self.device == CPU or (self.can_loop and not self.spec.meta.overlap))
 
     @property
     def can_loop(self) -> bool:
         """Whether `act` and `store` do nothing that a `Loop` could not repeat."""
-        methods = "observe", "advance", "warming_up", "memory.add", "memory.note"
-        return bool(self.updater.compiler and self.algorithm.memory and can_repeat(self.algorithm, *methods))
+        if not (self.updater.compiler and self.algorithm.memory) or self.spaces.form in ("team", "turn_based"):
+            return False
+        return can_repeat(self.algorithm, "observe", "advance", "warming_up", "memory.add", "memory.note")
 
     @repeatable
     def observe(self, transition: Transition[np.ndarray], columns: Columns | None = None) -> None:
@@ -195,6 +201,10 @@ class Agent(Stateful):
     @property
     def memories(self) -> list[Memory]:
         return [part for part in vars(self.algorithm).values() if isinstance(part, Memory)]
+
+    @property
+    def rings(self) -> list[Ring]:
+        return [memory.ring for memory in self.memories if isinstance(memory, RingMemory)]
 
     @property
     def steppers(self) -> list[Stepper]:

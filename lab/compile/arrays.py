@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lab.compile import disguise, loop
+from lab.compile import loop
 from lab.compile.checking import Outline
 from lab.compile.cuda_graph import CudaGraph
 from lab.compile.disguise import Disguised, Lookup, TracedNumPy, Tracing, to_host, tracing
@@ -87,11 +87,7 @@ class ArrayProgram:
 
         arguments, swaps = disguised(self.arrays), list[tuple[Any, Any, Any]]()
         for _, space, key, value in self.guards.kept.values() if self.guards else ():
-            if (
-                type(space) in (dict, list)
-                and space is not vars(disguise)
-                and (value is np or type(value) is np.ndarray)
-            ):
+            if type(space) in (dict, list) and (value is np or type(value) is np.ndarray):
                 swaps.append((space, key, TracedNumPy() if value is np else value.view(Lookup)))
         swaps += [(vars(one), name, disguised(x)) for one in self.owners for name, x in _held_arrays(one).items()]
 
@@ -139,6 +135,10 @@ class ArrayFunction:
                 loop.copy(place, values)
             if self.program(self.when):
                 return [loop.fresh(values) for values in self.outputs]
+            self.notes = [
+                stays_in_numpy(self.subject, Untraceable(f"it reads {self.program.change()}, which has changed"))
+            ]
+            loop.spoil()
             self.compile(None)
         elif self.device and not self.program:
             return self._first_call(self.device, arrays)
@@ -238,4 +238,4 @@ def _held_arrays(owner: Any) -> dict[str, Any]:
         items = list(value.values()) if type(value) is dict else value if type(value) is tuple else [value]
         return bool(len(items)) and all(type(item) is np.ndarray for item in items)
 
-    return {name: value for name, value in (vars(owner) if owner else {}).items() if holds(value)}
+    return {name: value for name, value in getattr(owner, "__dict__", {}).items() if holds(value)}

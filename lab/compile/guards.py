@@ -119,7 +119,7 @@ class Watch:
 
     def _note(self, frame: FrameType, event: str, called: object) -> None:
         code, package = frame.f_code, _package(frame)
-        if self.busy or frame.f_globals is globals():
+        if self.busy or frame.f_globals.get("__package__") == __package__:  # the compiler itself
             return
         if event == "c_call" and package not in _FOUNDATIONS and getattr(called, "__name__", "") in _EFFECTS:
             self.effect = f"it calls {called.__name__}"  # type: ignore[attr-defined]

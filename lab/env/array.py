@@ -15,6 +15,7 @@ from lab.compile.disguise import possibly
 from lab.compile.loop import on_host, spoil
 from lab.compile.mirrors import fetch, mirrors, send
 from lab.core import registry
+from lab.core.errors import Untraceable
 from lab.core.state import State, capture, restore
 from lab.env.attributes import EnvAttributes
 from lab.env.draws import AHEAD, DrawsAhead
@@ -164,6 +165,8 @@ class ArrayAdapter(Adapter):
         return [self, self.draws, self.pool]
 
     def _give_up(self) -> None:
+        for label in filter(None, [program.change() for program in self.programs[:1]]):
+            self.notes.append(stays_in_numpy(self.dynamics, Untraceable(f"it reads {label}, which has changed")))
         if self.programs or self.draws:
             spoil()
             self._settle(range(len(self.randoms)))

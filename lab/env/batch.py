@@ -20,6 +20,7 @@ from lab.env.make import make_env, make_vector
 from lab.env.parallel import Helpers, ParallelPool
 from lab.env.pool import NOBODY, RESTARTED, TERMINATED, TRUNCATED, EnvSetup, Fault, Marker, Opponent, Pool
 from lab.env.single import SingleAdapter
+from lab.env.tensors import TensorAdapter
 from lab.env.vector import VectorAdapter
 from lab.memory.base import Transition
 from lab.spaces.spaces import Columns, Spaces
@@ -80,6 +81,8 @@ class EnvBatch(Stateful):
             setup = setup._replace(kind=SelfPlayAdapter)
         elif spaces.form == "team":
             setup = setup._replace(kind=TeamAdapter, columns=[_ABSENT, _AWAY])
+        elif spaces.tensors and not make and bare and spaces.fixed_width in (None, width):
+            setup = setup._replace(kind=TensorAdapter, make=partial(make_vector, options), width=width)
         elif vectorised and spaces.form == "vector" and bare and spaces.fixed_width in (None, width):
             vector, columns = partial(make_vector, options), [_ABSENT] * spaces.has_absences
             setup = setup._replace(kind=VectorAdapter, make=vector, width=width, columns=columns)
@@ -91,21 +94,21 @@ class EnvBatch(Stateful):
             mark(NOBODY if env == NOBODY else env // width)
 
         self.pool: Pool
-        if helpers and count > 1 and setup.kind is SingleAdapter:
+        if helpers and spaces.one_in_a_process and cut_at:  # training's is open in this one
+            self.pool = ParallelPool(setup, count, mark_env, helpers, elsewhere=True)
+        elif helpers and count > 1 and setup.kind is SingleAdapter:
             self.pool = ParallelPool(setup, count, mark_env, helpers)
         else:  # no one session is to blame if an array env takes the process down
-            self.pool = Pool(setup, count) if setup.kind is ArrayAdapter else Pool(setup, count, mark_env)
+            self.pool = Pool(setup, count) if setup.kind is ArrayAdapter else Pool(setup, count, mark_env, width)
         self.one_by_one = partial(Pool, usual, count, mark_env)
         self.evaluations: list[dict[str, float] | None] | None = None
         """In training, the latest evaluation of each env's session."""
-        self.info, self.floats = InfoLog(options, spaces, count), spaces.observations.floats
+        self.info, self.info_keys = InfoLog(options, spaces, count), 0
         self.late_pay = LatePay(sessions, lingers=on_policy) if spaces.form == "team" else None
         self.columns: Columns = {}
         """Those of the last step, `[S, E, ...]`."""
-        self.action, self.restarted = (
-            np.zeros((*self.shape, *spaces.actions.shape), spaces.actions.dtype),
-            np.ones(self.shape, np.bool_),
-        )
+        self.action: np.ndarray = np.zeros((*self.shape, *spaces.actions.shape), spaces.actions.dtype)
+        self.restarted = np.ones(self.shape, np.bool_)
         self.acted_on, self.was_first = np.zeros_like(self._by_session(self.pool.frames)), self.restarted.copy()
         self.inexact = False
         """Whether some env could not be put back at the last resume."""
@@ -153,11 +156,6 @@ class EnvBatch(Stateful):
     @steps.setter
     def steps(self, count: int) -> None:
         self.pool.clock[0] = count
-
-    @property
-    def can_loop(self) -> bool:
-        """Whether a `Loop` can repeat its `step`."""
-        return self.pool.setup.compiled and not (self.late_pay or self.pool.setup.opponent)
 
     @property
     def live(self) -> np.ndarray:
@@ -212,7 +210,7 @@ class EnvBatch(Stateful):
         if pool.in_programs:
             self._move()
         else:
-            on_host(self._move_on_host, None, *pool.crossing())
+            on_host(self._move, None, *pool.crossing())
         self.end_step()
         self.stop_faulty()
         self.end_episodes()
@@ -248,16 +246,17 @@ class EnvBatch(Stateful):
             self.alarm[...] = ~np.isfinite(np.vdot(flat, flat))
 
     def _move(self) -> None:
-        self.pool.move()
-        if self.pool.info and self.pool.in_programs:
+        pool = self.pool
+        pool.progress = pool.clock.item() * self.width, self.evaluations
+        pool.move()
+        if pool.info and pool.setup.kind.keeps_info:
+            if len(pool.info) != self.info_keys:
+                self.info_keys = len(pool.info)
+                self.count_info.compile(self.begin_step.device)
             self.count_info()
-        elif self.pool.info:
+        elif pool.info:
             counts = arrays_of([self.info]) if mirrors else ()
-            on_host(partial(self.info.add, self.pool.info), None, counts, counts)
-
-    def _move_on_host(self) -> None:
-        self.pool.progress = self.pool.clock.item() * self.width, self.evaluations
-        self._move()
+            on_host(partial(self.info.add, pool.info), None, counts, counts)
 
     def _end_step(self) -> None:
         pool, count = self.pool, len(self.scores)

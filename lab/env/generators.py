@@ -14,9 +14,15 @@ _ACCESS: dict[str, Any] = {
     "python": (random.getstate, random.setstate, lambda seed: random.Random(seed).getstate()),
     "numpy": (np.random.get_bit_generator, np.random.set_bit_generator, np.random.MT19937),  # type: ignore[attr-defined]
     "torch": (torch.get_rng_state, torch.set_rng_state, lambda seed: torch.Generator().manual_seed(seed).get_state()),
+    "cuda": (
+        torch.cuda.get_rng_state,
+        torch.cuda.set_rng_state,
+        lambda seed: torch.Generator("cuda").manual_seed(seed).get_state(),
+    ),
 }
 """How each is read, how it is replaced, and how a replacement is made from a seed."""
-GLOBAL_GENERATORS = tuple(_ACCESS)
+GLOBAL_GENERATORS = ("python", "numpy", "torch")
+"""Those that any env may draw from. One that lives on a GPU is taken to draw there too."""
 
 
 class OwnGlobals:

@@ -31,6 +31,7 @@ from lab.env.layers import in_processes, owner_of, parts
 from lab.env.make import decoded, form_of, hint_for, make_env, takes_width
 from lab.env.shared import SharedState, named
 from lab.env.statistics import watch_wrappers
+from lab.env.tensors import TensorEnv
 from lab.env.vector import DECLARE, OneCopy, lane
 from lab.memory.hindsight import GOALS
 from lab.ops.streams import Streams
@@ -85,6 +86,8 @@ def inspect_env(
             shared = SharedState()
             findings = _Tryout(env, options, convolutional, keys, thorough).run(seed, steps, GOALS * goals)
             findings.spaces = spaces = findings.spaces.drawing_from(draws.take())
+            if isinstance(batched := getattr(env.unwrapped, "adapted", None), TensorEnv):
+                findings.spaces = spaces = _with_tensor_facts(spaces, options, batched.device.type)
             try:
                 findings.spaces = with_goal_facts(env, spaces) if goals else spaces
             except SpecError as error:
@@ -140,6 +143,16 @@ def _try_shared_state(
                 "its copies share, in every session and in evaluation. Keep that in an attribute of self. To share "
                 "it on purpose, name it in a tuple unsaved of its class or module."
             )
+
+
+def _with_tensor_facts(spaces: Spaces, options: EnvOptions, device: str) -> Spaces:
+    """While one such env is open."""
+    spaces = replace(spaces.drawing_from(("cuda",) * (device == "cuda")), tensors=device)
+    try:
+        make_env(options).close()
+    except Exception:
+        return replace(spaces, one_in_a_process=True)
+    return spaces
 
 
 @contextlib.contextmanager

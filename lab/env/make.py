@@ -21,6 +21,7 @@ from lab.core.secrecy import expanded
 from lab.env.curriculum import Progress, tell
 from lab.env.games import Team, TurnBased
 from lab.env.masks import MaskInInfo
+from lab.env.tensors import TensorEnv, takes_tensors
 from lab.env.vector import OneCopy, is_envpool
 from lab.env.wrappers import AllSteps, AtariGame, FrameSkip, OwnReturn, Pictures
 from lab.spec.env_options import EnvOptions, is_atari
@@ -93,7 +94,8 @@ def _create(found: EnvSpec, kwargs: dict[str, Any], count: int, seed: int) -> An
         return gym.make_vec(found, count, "vector_entry_point", **kwargs)
     if is_envpool(creator):
         kwargs = {"num_threads": 1} | kwargs | {"seed": seed}
-    return creator(**kwargs | ({"num_envs": count} if _takes_width(creator) else {}))
+    env = creator(**kwargs | ({"num_envs": count} if _takes_width(creator) else {}))
+    return TensorEnv(env) if takes_tensors(env) else env
 
 
 def takes_width(options: EnvOptions) -> bool:
@@ -103,7 +105,7 @@ def takes_width(options: EnvOptions) -> bool:
 
 def _takes_width(creator: Any) -> bool:
     if isinstance(creator, type):
-        return issubclass(creator, VectorEnv) and _takes(creator, "num_envs", by_keywords=True)
+        return _takes(creator, "num_envs", by_keywords=issubclass(creator, VectorEnv))
     return is_envpool(creator) or _takes(creator, "num_envs")
 
 

@@ -55,9 +55,11 @@ class ParallelPool(Pool):
     The results and the saved state are those of one pool, so the split can differ from run to run.
     """
 
-    def __init__(self, setup: EnvSetup, count: int, mark: Marker, helpers: Helpers) -> None:
-        self.helpers, self.slot = helpers.members[: count - 1], next(helpers.slots)
+    def __init__(self, setup: EnvSetup, count: int, mark: Marker, helpers: Helpers, elsewhere: bool = False) -> None:
+        """If `elsewhere`, one helper has them all."""
+        self.helpers, self.slot = helpers.members[: 1 if elsewhere else count - 1], next(helpers.slots)
         edges = [count * index // (len(self.helpers) + 1) for index in range(len(self.helpers) + 2)]
+        edges = [0, 0, count] if elsewhere else edges
         self.shares = [slice(start, stop) for start, stop in itertools.pairwise(edges)]
         super().__init__(setup, count, mark)
         self.own = Pool(setup, edges[1], mark)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from lab.compile.arrays import CPU
-from lab.compile.mirrors import mirrors
+from lab.compile.mirrors import fetch, mirrors
 from lab.core.state import State
 from lab.env.boundary import EnvFault, fault_of
 from lab.env.curriculum import Progress
@@ -64,6 +64,8 @@ class Adapter:
     awaits_opponent = False
     keeps_info = False
     """Whether it writes each array of `Pool.info` at every step, so that those can stay."""
+    on_device = False
+    """Whether it works on the mirrors of the arrays, where they have any."""
     programs: Sequence[Any] = ()
     notes: Sequence[str] = ()
     """Why it has none."""
@@ -118,7 +120,9 @@ class Adapter:
 class Pool:
     """Steps its adapters one after another. One with a fault is stopped and reported, and the others go on."""
 
-    def __init__(self, setup: EnvSetup, count: int, mark: Marker = lambda env: None) -> None:
+    def __init__(self, setup: EnvSetup, count: int, mark: Marker = lambda env: None, alike: int = 1) -> None:
+        """`mark` need not tell apart the envs in each run of `alike`."""
+        self.alike = alike
         self.setup, self.mark, seats, actions = setup, mark, count * setup.spaces.agents, setup.spaces.actions
         self.live = np.ones(count, np.bool_)
         """An env that is not live stands still: its steps bring no reward, and never end."""
@@ -173,7 +177,7 @@ class Pool:
 
     def crossing(self) -> tuple[Sequence[np.ndarray], Sequence[np.ndarray]]:
         """What `move` reads and what it writes, of that which compiled code keeps on a GPU."""
-        if not mirrors:
+        if not mirrors or self.setup.kind.on_device:
             return (), ()
         cleared = self.reward, self.flags, *self.columns.values()
         return (self.actions, self.live, self.clock, *cleared), (
@@ -230,9 +234,11 @@ class Pool:
 
     def _move(self, adapters: Sequence[Adapter]) -> None:
         live, mark = self.live.tobytes(), self.mark
+        all_live = 0 not in live
         for adapter in adapters:
-            if 1 in live[adapter.envs]:
-                mark(adapter.envs.start)
+            if all_live or 1 in live[adapter.envs]:
+                if not (all_live and adapter.envs.start % self.alike):
+                    mark(adapter.envs.start)
                 try:
                     adapter.step()
                 except (Exception, SystemExit) as error:
@@ -254,5 +260,5 @@ class Pool:
 
     def _stop(self, adapter: Adapter, fault: EnvFault) -> None:
         envs = adapter.envs.start + np.flatnonzero(adapter.live)
-        self.faults += [Fault(env, fault.field, str(fault), self.clock.item()) for env in envs.tolist()]
+        self.faults += [Fault(env, fault.field, str(fault), fetch(self.clock).item()) for env in envs.tolist()]
         adapter.live[:] = adapter.flags[:] = False

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from gymnasium.wrappers import OrderEnforcing, TimeLimit
 
 from lab.core.state import State, capture, restore
 from lab.env import boundary
@@ -13,10 +14,11 @@ from lab.env.curriculum import Progress, follows_progress, tell
 from lab.env.generators import OwnGlobals
 from lab.env.goals import GoalTap
 from lab.env.layers import parts
+from lab.env.masks import MaskInInfo
 from lab.env.pool import Adapter
 from lab.env.statistics import Statistics
 from lab.env.wrappers import OwnReturn
-from lab.spaces.masks import mask_in
+from lab.spaces.masks import KEYS, mask_in
 
 SNAPSHOT_STEPS = 256
 """The fewest steps between two snapshots, so that short episodes do not pay for one each."""
@@ -94,8 +96,12 @@ class Replayed(Adapter):
         self.start_afresh(own)
         return False
 
+    @property
+    def recorded(self) -> int:
+        return len(self.record) // self.actions.nbytes
+
     def _clear_record(self) -> None:
-        self.record, self.recorded, self.score = bytearray(), 0, 0.0
+        self.record, self.score = bytearray(), 0.0
         self.told: list[tuple[Any, ...]] = []  # the progress at each reset, if the env follows it
 
     def statistics(self) -> State:
@@ -116,33 +122,61 @@ class SingleAdapter(Replayed):
         self.core, self.frame, self.cut_at = env.unwrapped, self.frames[0], self.pool.setup.cut_at or math.inf
         self.tally = next((layer for layer in layers if isinstance(layer, OwnReturn)), None)
         self.takes_int, self.age = self.spaces.actions.kind == "Discrete" and self.spaces.form != "team", 0
+        self.takes_array = self.actions.ndim > 1 and not self.spaces.actions.parts
         self.paid: Any = self.reward.data  # quicker to write than the array
         self.goals = GoalTap(env) if self.spaces.goal_columns else None
+        self.action_bytes, self.draws_globally = self.actions.data.cast("B"), bool(self.spaces.global_generators)
+        usual = self.spaces.observations.is_plain and self.spaces.form in ("single", "vector") and not self.goals
+        self.plain_shape = self.frame.shape if usual else None
+        self.read_keys = {*KEYS, "life_lost", *self.pool.keys, *(key.partition(".")[0] for key in self.pool.keys)}
         self.follows_progress = follows_progress(env, self.options)
         if self.spaces.form == "vector":
             self.core.lanes.assume(self.spaces)
         boundary.seed_what_reset_may_not(env, self.seed)
         progress = self.pool.progress_of(self.envs.start)
         self._reset(self.seed, progress._replace(frame=0, evaluation=None) if progress.training else progress)
+        self._pass_over_wrappers()
         wrapped = layers.index(self.core) + 1
         return [*reversed(layers[:wrapped]), *layers[wrapped:]]
 
+    def _pass_over_wrappers(self) -> None:
+        """The outer ones whose work in a step is nothing, or a count that is kept here anyway."""
+        self.stepped = env = self.env
+        while self.spaces.form == "single" and type(env) in (TimeLimit, OrderEnforcing, MaskInInfo):
+            if isinstance(env, MaskInInfo) and env.masks.source:
+                break
+            self.cut_at = min(self.cut_at, vars(env).get("_max_episode_steps", math.inf))
+            self.stepped = env = env.env
+
     def step(self) -> None:
-        self.record += (actions := self.actions).tobytes()
-        action = actions.item() if self.takes_int else self.given(actions.copy())
-        if self.spaces.global_generators:
+        self.record += self.action_bytes
+        action = self.actions.item() if self.takes_int else self.given(self.actions.copy())
+        if self.draws_globally:
             with self.globals:
-                observation, reward, terminated, truncated, info = boundary.step(self.env, action)
+                observation, reward, terminated, truncated, info = boundary.step(self.stepped, action)
         else:
-            observation, reward, terminated, truncated, info = boundary.step(self.env, action)
+            observation, reward, terminated, truncated, info = boundary.step(self.stepped, action)
+        self.age += 1
+        self.score += reward
+        if not (terminated or truncated or self.age >= self.cut_at) and self.is_plain(observation, info):
+            self.frame[...], self.paid[0] = observation, reward
+            return
         self.show(observation, info)
-        self.recorded, self.age, self.score = self.recorded + 1, self.age + 1, self.score + reward
         if self.report(reward, terminated, truncated or self.age >= self.cut_at, info):
             self._restart(self.recorded >= SNAPSHOT_STEPS)
 
+    def is_plain(self, observation: Any, info: dict[str, Any]) -> bool:
+        """Whether a step's observation is a frame as it stands, and nothing else has to be read."""
+        return (
+            type(observation) is np.ndarray
+            and observation.shape == self.plain_shape
+            and observation.dtype.kind == "f"
+            and (not info or self.read_keys.isdisjoint(info))
+        )
+
     def given(self, actions: np.ndarray) -> Any:
         """As the env takes them."""
-        return self.spaces.actions.each(actions)[0]
+        return actions[0] if self.takes_array else self.spaces.actions.each(actions)[0]
 
     def show(self, observation: Any, info: dict[str, Any]) -> None:
         boundary.write(self.spaces, observation, self.mask(info) if info else None, self.frame)

@@ -173,7 +173,7 @@ class VectorAdapter(Replayed):
         with self.globals:
             step = self.lanes.step(self.spaces.actions.nested(self.actions.copy()))
         self.reward[:], self.terminated[:], self.truncated[:] = step[1:4]
-        self.recorded, self.score = self.recorded + 1, self.score + self.reward.sum()
+        self.score += self.reward.sum()
         ended[:] = self.terminated | self.truncated
         if (absent & (ended | (self.reward != 0))).any():
             raise EnvFault("step", f"the step after an episode's end paid or ended, so it was no reset. {DECLARE}")

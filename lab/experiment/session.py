@@ -98,7 +98,7 @@ def work(send: Send, job: Job, gauge: Gauge) -> None:
             specs = {trial: resolve(spec) for trial, spec in job.specs.items()}
             first, session = job.rows[0]
             seed = derive_seed(specs[first].session_seed(session), Purpose.GLOBAL)
-            helpers = Helpers(job.plan.env_processes - 1, specs[first].meta.imports)
+            helpers = Helpers(max(job.plan.env_processes - 1, job.spaces.one_in_a_process), specs[first].meta.imports)
             with OwnGlobals(GLOBAL_GENERATORS, seed), torch.no_grad(), np.errstate(all="ignore"), closing(helpers):
                 while again := Worker(job, specs, send, gauge, helpers).run():
                     job = again

@@ -113,7 +113,11 @@ class Ring(Stateful):
     def nbytes(self) -> int:
         # The system commits zeroed pages only once they are written to.
         written = self.setup.sessions * min(self.span, self.setup.max_frame * self.setup.spaces.agents)
-        return written * sum(dtype.itemsize for dtype in self.layout.values())
+        return written * self.step_bytes
+
+    @property
+    def step_bytes(self) -> int:
+        return sum(dtype.itemsize for dtype in self.layout.values())
 
     def at(self, name: str, time: int) -> np.ndarray:
         """A view `[S, E, ...]`."""

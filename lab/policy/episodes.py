@@ -102,7 +102,7 @@ def play(
 
     Several are played at a time, unless they are watched.
     """
-    width = 1 if watch else min(count, saved.spec["meta"]["eval"]["num_envs"])
+    width = 1 if watch or saved.spaces.one_in_a_process else min(count, saved.spec["meta"]["eval"]["num_envs"])
     with contextlib.ExitStack() as stack:
         yield from _play_in(saved, [stack.enter_context(make(saved)) for _ in range(width)], count, watch)
 

@@ -93,7 +93,7 @@ class Observations:
 
     def write(self, observation: Any, frames: np.ndarray) -> None:
         """All but the mask, of one observation or of a vector env's batch. Raises ValueError if it does not fit."""
-        fits = self._is_plain and getattr(observation, "shape", None) == frames.shape
+        fits = self.is_plain and getattr(observation, "shape", None) == frames.shape
         if fits and getattr(observation.dtype, "kind", "f") in "biuf":
             frames[:] = observation
             return
@@ -114,7 +114,7 @@ class Observations:
         return [(leaf, slice(end - leaf.size, end)) for leaf, end in zip(self.leaves, ends, strict=True)]
 
     @cached_property
-    def _is_plain(self) -> bool:
+    def is_plain(self) -> bool:
         """Whether an observation is a frame as it stands."""
         leaves = [(leaf.path, leaf.kind, len(leaf.env_shape), leaf.origin) for leaf in self.leaves]
         return leaves == [((), "floats", 1, ())] and not self.mask_size

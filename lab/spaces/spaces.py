@@ -39,6 +39,10 @@ class Spaces:
     """The name, shape and dtype of each column that hindsight needs from the env, where frames do not say enough."""
     goal_gain: float = 1.0
     """What the agent is paid for each unit of `compute_reward`."""
+    tensors: str = ""
+    """The kind of device that its tensors are on, if it takes and gives those."""
+    one_in_a_process: bool = False
+    """Whether a second one cannot be made while the first is open, as with some simulators."""
 
     stored = ""  # nothing in it changes
 

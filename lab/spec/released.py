@@ -60,6 +60,11 @@ def earlier_defaults(path: str, today: dict[str, Any], offered: dict[str, Any], 
     return found
 
 
+def began_by(defaults: str | None, release: str) -> bool:
+    """Whether a run with this `meta.defaults` keeps a way of that release, for which there is no key."""
+    return defaults in (releases := list(EARLIER_DEFAULTS)) and releases.index(defaults) <= releases.index(release)
+
+
 def was_saved(raw: dict[str, Any]) -> bool:
     """By any release. Nobody writes out all of these keys by hand."""
     return isinstance(meta := raw.get("meta"), dict) and meta.keys() >= _SAVED_META

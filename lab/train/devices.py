@@ -24,7 +24,7 @@ def wants_gpu(spec: Spec, spaces: Spaces, parameters: int) -> bool:
     if wanted != "auto" or spec.meta.distributed:
         return bool(wanted) and not spec.meta.distributed
     large = parameters >= GPU_PARAMETERS or parameters * spec.meta.max_session >= GPU_TRIAL_PARAMETERS
-    return large or spaces.observations.pixel_count > 0
+    return large or spaces.observations.pixel_count > 0 or spaces.tensors == "cuda"
 
 
 def gpu_obstacle() -> str | None:

@@ -48,12 +48,13 @@ def evaluate(
 ) -> Scores:
     """Plays the `sessions`, which are by row, on new envs. One whose episode turns out endless plays again."""
     spec, scores = agent.spec, Scores({}, {})
+    width = (agent.spaces.tensors and agent.spaces.fixed_width) or min(episodes, spec.meta.eval.num_envs)
     for endless in (False, True):
         totals: dict[int, Totals] = {row: {} for row, session in sessions.items() if session.endless == endless}
         if not totals:
             continue
         live, cut_at = [row in totals for row in range(len(seeds))], most_steps(spec, endless)
-        with contextlib.closing(make_envs(min(episodes, spec.meta.eval.num_envs), cut_at)) as envs:
+        with contextlib.closing(make_envs(width, cut_at)) as envs:
             for episode in greedy_episodes(agent, envs, seeds, episodes, live, pulse, statistics):
                 add_to(totals[episode.session], episode.columns)
                 if episode.length == cut_at == LONGEST and not spec.meta.eval.max_t:

@@ -50,6 +50,8 @@ class Footprint:
     """The most that they will hold."""
     reserved: float = 0
     """The address space that they take at once, however little of it a short run fills."""
+    rings: float = 0
+    """What of them may lie on a GPU, where nothing is left to be committed later."""
     nets: float = 0
     """With their targets and optimisers."""
     update: float = 0
@@ -68,7 +70,7 @@ class Footprint:
 
     @property
     def on_gpu(self) -> float:
-        return max(1, 2 * self.nets + GPU_SLACK * self.update)
+        return max(1, self.rings + 2 * self.nets + GPU_SLACK * self.update)
 
 
 def measure(spec: Spec, spaces: Spaces) -> Footprint:
@@ -156,6 +158,7 @@ def _measure_storage(spec: Spec, spaces: Spaces, device: torch.device, budget: f
         footprint.nets = sum(values.nbytes for values in tensors_in(agent.nets.state_dict()))
         footprint.parameters = agent.nets.parameter_count
         footprint.memories = sum(memory.nbytes for memory in agent.memories)
+        footprint.rings = sum(ring.span * ring.step_bytes for ring in agent.rings if ring.doubled)
         footprint.updates_per_frame = agent.algorithm.updates_per_frame
         for memory in () if spec.offline else agent.memories:  # zeroed pages cost nothing until they are written to
             memory.add(_made_up_step(agent))

@@ -11,6 +11,7 @@ from pydash import get, pick
 
 from lab.agent import CPU, Agent
 from lab.core import snapshot
+from lab.core.row_values import RowsDiffer
 from lab.core.rows import Part, regrouped
 from lab.core.state import State, Stateful, capture, copied
 from lab.env.batch import EnvBatch
@@ -65,6 +66,8 @@ class SessionGroup(Stateful):
         self.specs = {0: specs} if isinstance(specs, Spec) else specs
         self.spec, self.spaces, self.numbers = next(iter(self.specs.values())), spaces, numbers
         self.sessions = [Session(trial, number) for trial in self.specs for number in numbers]
+        if spaces.one_in_a_process and len(self.specs) > 1:
+            raise RowsDiffer("their env allows only one of its kind in a process")
         self.seeds = [self.specs[session.trial].session_seed(session.number) for session in self.sessions]
         self.device, self.compiled, self.offline = device, compiled, self.spec.offline
         self._build_agent(frame - self.spec.step_frames)
@@ -72,14 +75,14 @@ class SessionGroup(Stateful):
         self.envs = self._make_envs(
             self.spec.env.model_copy(update={"max_frame": self.spec.session_frames}),
             self.spec.env.num_envs,
-            compiled=compiled and (device == CPU or self.agent.can_loop),
+            compiled=self.agent.compiles_arrays,
             device=device,
             vectorised=not spaces.has_absences or self.agent.algorithm.skips_absent,
             on_policy=bool(self.spec.memory and self.spec.memory.cls.kind in ("rollout", "episodes")),
             opponent=self.opponents
             and (lambda *position: self.opponents(*position)),  # they are built anew with the agent
         )
-        self.rounds: RoundRunner | None = None
+        self.rounds: RoundRunner | Overlap | None = None
         self.changed: list[int] = []  # rows that have failed or may have reached the goal, and are yet to be reported
         self.stale = False  # whether a compiled program has been found wrong, so that the run stays eager
         self.elapsed, self.began, self.due = 0.0, time.perf_counter(), 0
@@ -98,7 +101,7 @@ class SessionGroup(Stateful):
         for agent in agents if self.compiled else ():
             agent.compile()
         self.agent, self.clock = agents[0], agents[-1].algorithm
-        self.overlap = Overlap(*agents) if self.spec.meta.overlap else None
+        self.overlap = Overlap(agents[0], agents[1], lambda: self.envs) if self.spec.meta.overlap else None
         self.opponents: Any = Opponents(agents[-1], self.seeds) if self.spaces.form == "turn_based" else None
         changes = (change.frame for spec in self.specs.values() for change in spec.meta.value_schedule)
         self.next_change = min((at for at in changes if at > frame), default=math.inf)
@@ -161,12 +164,12 @@ class SessionGroup(Stateful):
             self.opponents.keep_up(self.frame)
         if self.offline:
             agent.learn_offline()
-        elif self.overlap:
-            self.overlap.step(envs)
-        elif until > before and agent.can_loop and envs.can_loop:
-            self.rounds = self.rounds or RoundRunner(agent, envs)
+        elif self.overlap or (until > before and agent.can_loop):
             until = min(until, self.due, self.next_change, math.inf if goal is None else (before // look + 1) * look)
-            self.rounds.run(max(1, math.ceil((until - before) / each)), interrupted)
+            steps, pool = envs.prepare(max(1, math.ceil((until - before) / each))), envs.pool
+            self.rounds = self.rounds or self.overlap or RoundRunner(agent, self._collect, envs.most_steps)
+            self.rounds.run(steps, lambda: interrupted(pool.clock.item() * each) or pool.faults)
+            envs.collect()
         else:
             agent.observe(envs.step(agent.act(envs.obs, envs.first)), envs.columns)
         if envs.has_faults:
@@ -178,6 +181,9 @@ class SessionGroup(Stateful):
             hopeful = (row for row, one in enumerate(self.sessions) if one.may_have_reached(goal, self.frame))
             self.changed += [row for row in hopeful if self.sessions[row].running and row not in self.changed]
         return self.frame >= self.due or bool(self.changed)
+
+    def _collect(self) -> None:
+        self.agent.store(self.envs.step(self.agent.act(self.envs.obs, self.envs.first)), self.envs.columns)
 
     def report(self, closing: Status | None = None) -> Iterator[Event]:
         """The rows that are due. With `closing`, every session's final ones, and it ends with that status."""

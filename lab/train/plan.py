@@ -78,6 +78,7 @@ def make_plan(agent: Agent, findings: Findings, device: str, offered: int | None
     most = devices.usable_gpus() if device == "cuda" else cores if worth_splitting(spec, agent, trials) else 1
     concurrent = min(cores, sessions, fitting, most)
     count = max(concurrent, math.ceil(sessions / min(in_a_process, fitting // concurrent)))
+    count = sessions if agent.spaces.one_in_a_process else count
     if spec.meta.distributed:
         count = concurrent = sessions
     groups, share = evenly(range(sessions), count), max(1, cores // concurrent)

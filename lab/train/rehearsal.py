@@ -130,7 +130,9 @@ def rehearse(spec: Spec, spaces: Spaces) -> None:
     def play() -> bool:
         try:
             with offstage():
-                return _play(SessionGroup(short, spaces, range(min(3, spec.meta.max_session))))
+                return _play(
+                    SessionGroup(short, spaces, range(min(1 if spaces.one_in_a_process else 3, spec.meta.max_session)))
+                )
         except (SpecError, RunError):
             raise
         except (Exception, SystemExit) as error:

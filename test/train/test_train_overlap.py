@@ -12,7 +12,12 @@ import lab
 from lab.env.inspection import spaces_of
 from lab.spec.resolve import resolve
 from lab.train.group import SessionGroup
-from lab.train.overlap import check_overlap
+from lab.train.overlap import Race, check_overlap
+
+
+@pytest.fixture(autouse=True)
+def short_rounds(monkeypatch):
+    monkeypatch.setattr("lab.train.overlap.FEWEST_STEPS", 6)
 
 
 def started(algorithm, saved=None, compiled=True, gammas=(0.99,), **env):
@@ -48,12 +53,37 @@ def test_each_round_is_collected_by_the_policy_before_the_last_and_the_ratio_kno
 def test_results_owe_nothing_to_timing_or_to_a_break(algorithm):
     finish(whole := started(algorithm))
     slowed = started(algorithm)
-    observe = slowed.agent.observe
-    slowed.agent.observe = lambda *step: time.sleep(0.002) or observe(*step)
+    learn = slowed.overlap.learn
+    slowed.overlap.learn = lambda steps: time.sleep(0.02) or learn(steps)
     for steps in (8, 11):  # between rounds, and within one
         finish(resumed := started(algorithm, copy.deepcopy(advance(slowed, steps).state_dict())))
         assert torch.equal(weights(resumed), weights(whole))
     assert whole.agent.algorithm.frame == 80 and whole.agent.algorithm.opt_steps.all()
+
+
+@pytest.mark.parametrize("algorithm", ["PPO", "DQN"])
+def test_both_sides_loop_and_learn_the_same_at_once_or_in_turn(algorithm, monkeypatch):
+    results = []
+    for at_once in (True, False):
+        monkeypatch.setattr(Race, "note", lambda race, seconds, way=at_once: setattr(race, "at_once", way))
+        finish(group := started(algorithm, max_frame=400, array_env=False))
+        assert group.overlap.collecting.loops and group.overlap.replaying.loops
+        results.append(weights(group))
+    assert torch.equal(*results)
+
+
+@pytest.mark.parametrize("gain", [1.6, 0.7])
+def test_it_keeps_to_the_quicker_way(gain):
+    race, rounds_at_once = Race(), 0
+    for _ in range(1000):
+        rounds_at_once += race.at_once
+        race.note(1 / gain if race.at_once else 1.0)
+    assert rounds_at_once > 980 if gain > 1 else rounds_at_once < 20
+
+
+def test_an_off_policy_run_of_release_1_1_keeps_its_short_rounds():
+    specs = [resolve(raw_spec("DQN", meta={"overlap": True} | old)) for old in ({}, {"defaults": "1.1"})]
+    assert [SessionGroup(spec, spaces_of(spec), [0]).overlap.length for spec in specs] == [8, 4]
 
 
 def test_a_trial_leaves_a_pack_in_the_middle_of_a_round():
@@ -85,7 +115,7 @@ def test_a_variant_that_acts_in_its_own_way_is_handed_every_net():
         def act(self, outputs, random):
             return super().act(outputs, random)
 
-    overlap = advance(started("Guided"), 20).overlap
+    overlap = advance(started("Guided"), 24).overlap
     assert overlap.learner.algorithm.opt_steps.all()
     assert torch.equal(*(agent.algorithm.critics.stack.params for agent in (overlap.learner, overlap.collector)))
 
