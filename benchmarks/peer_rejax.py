@@ -5,7 +5,8 @@ It runs in an environment of its own (`requirements/rejax.txt`). Where its work 
 - It clips each element of the gradient, not the norm.
 - Its DQN updates after every step, so it steps `training_frequency` times as many envs at once.
 - Its DQN has a squared loss, its PPO clips the value loss, and truncation counts as termination.
-- It samples without replacement, at a cost that grows with the buffer's size, so that is capped at `max_frame`.
+
+Its own replay samples without replacement, at a cost that grows with the buffer. A plain sampler takes its place here.
 """
 
 import json
@@ -18,10 +19,16 @@ from typing import Any
 import jax
 import numpy as np
 import rejax
+from rejax.buffers import ReplayBuffer
 
 MARK_SECONDS = 0.15
 COUNTERS = {"global_step", "step", "count", "index", "full"}
 """The same for all seeds. If they were batched, `vmap` would run both sides of each branch on them."""
+
+
+def sample_with_replacement(buffer: ReplayBuffer, count: int, key: jax.Array) -> Any:
+    rows = jax.random.randint(key, (count,), 0, buffer.num_entries)
+    return jax.tree.map(lambda column: column[rows], buffer.data)
 
 
 def build(spec: dict[str, Any]) -> Any:
@@ -38,7 +45,7 @@ def build(spec: dict[str, Any]) -> Any:
         }
         return rejax.PPO.create(num_steps=steps, num_epochs=epochs, gae_lambda=algorithm["lam"], **settings)
     memory = spec["agent"]["memory"]
-    settings |= {"buffer_size": min(memory["max_size"], env["max_frame"]), "batch_size": memory["batch_size"]}
+    settings |= {"buffer_size": memory["max_size"], "batch_size": memory["batch_size"]}
     settings |= {"num_envs": env["num_envs"] * algorithm["training_frequency"]}
     settings |= {"fill_buffer": algorithm["training_start_step"], "num_epochs": algorithm["training_iter"]}
     if algorithm["name"] == "SAC":
@@ -67,6 +74,7 @@ def main() -> None:
     spec, folder = json.loads(sys.argv[1]), Path(sys.argv[2])
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     jax.config.update("jax_compilation_cache_dir", str(cache / "rejax"))
+    ReplayBuffer.sample = sample_with_replacement
     algorithm, seeds = build(spec), spec["meta"]["max_session"]
     round_frames = algorithm.num_envs * getattr(algorithm, "num_steps", 1)
     left = -(-spec["env"]["max_frame"] // round_frames) if spec["meta"].get("finish") else sys.maxsize

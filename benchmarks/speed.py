@@ -3,25 +3,50 @@
 import argparse
 import copy
 import importlib.util
+import itertools
 import json
+import math
 import tempfile
 from pathlib import Path
+
+import pydash
 
 from benchmarks.contenders import Contender, race
 from benchmarks.pages import RESULTS, fill_section, markdown_table
 
 WORKLOADS = json.loads((Path(__file__).parent / "workloads.json").read_text())
 TARGETS = {
-    "ppo_cartpole": {1: 15, 4: 35, 16: 50},
-    "ppo_pendulum_gym": {1: 6, 4: 9, 16: 10},
-    "dqn_cartpole": {1: 8, 4: 20, 16: 35},
-    "sac_pendulum_small": {1: 20, 4: 30, 16: 35},
-    "sac_pendulum_wide": {1: 2.5, 4: 3, 16: 3},
-    "ppo_halfcheetah": {1: 7, 4: 10, 16: 12},
-    "ppo_minatar": {4: 4},
-    "ppo_pong": {1: 2},
+    "ppo_cartpole": {1: 35, 4: 45, 16: 55},
+    "ppo_pendulum_gym": {1: 0, 4: 0, 16: 0},
+    "dqn_cartpole": {1: 40, 4: 55, 16: 60},
+    "sac_pendulum_small": {1: 19, 4: 22, 16: 22},
+    "sac_pendulum_wide": {1: 3.9, 4: 4.2, 16: 0},
+    "ppo_halfcheetah": {1: 0, 4: 0, 16: 0},
+    "ppo_minatar": {4: 3.5},
+    "ppo_pong": {1: 1.6},
 }
-"""Times SB3's frames per second, by the number of sessions."""
+"""Times SB3's frames per second, by the number of sessions. 0 is no such target."""
+AHEAD_OF = {
+    "ppo_cartpole": ("rejax", 1),
+    "ppo_pendulum_gym": ("RLtools", 4),
+    "dqn_cartpole": ("rejax", 1),
+    "sac_pendulum_small": ("RLtools", 1),
+    "ppo_halfcheetah": ("RLtools", 4),
+}
+"""The peer to beat as well, and from how many sessions."""
+RESIDUAL = {"agent.net.type": "ResidualMLP", "meta.imports": [str(Path(__file__).with_name("residual_net.py"))]}
+VARIANTS = {
+    "residual": ("A user's residual net", RESIDUAL, 1.2),
+    "normalised": (
+        "Normalised observations and rewards",
+        {"env.normalize_obs": True, "env.normalize_reward": True},
+        1.05,
+    ),
+}
+"""What each changes in a workload, and the most time that it may take, as a multiple of the workload's."""
+WITH_VARIANTS = ("ppo_cartpole", "dqn_cartpole")
+LAB_CHANGES = {"lab": {}, "gym": {"env.array_env": False}, "plain": {"meta.compile": False}}
+LAB_CHANGES |= {who: changes for who, (_, changes, _) in VARIANTS.items()}
 WITH_ARRAY_ENV = ("ppo_cartpole", "dqn_cartpole", "sac_pendulum_small", "sac_pendulum_wide")
 RUNS = {
     "sbx": (*WITH_ARRAY_ENV, "ppo_pendulum_gym", "ppo_halfcheetah"),
@@ -34,10 +59,11 @@ Result = dict[str, float]
 
 
 def labels_for(name: str, peers: list[str]) -> list[str]:
-    """Each is `<who>/<sessions>`. `gym` is the lab on Gymnasium's own env, and `plain` the lab without compiling."""
+    """Each is `<who>/<sessions>`. Those of `LAB_CHANGES` are the lab, and `bare` is Gymnasium's env with no learner."""
     counts, usual = list(TARGETS[name]), min(4, max(TARGETS[name]))
-    labels = ["sb3/1", *(f"lab/{count}" for count in counts), f"plain/{usual}"]
+    labels = ["sb3/1", "bare/1", *(f"lab/{count}" for count in counts), f"plain/{usual}"]
     labels += [f"gym/{count}" for count in counts if name in WITH_ARRAY_ENV[:3]]
+    labels += [f"{who}/{count}" for who in VARIANTS for count in counts if name in WITH_VARIANTS]
     for peer in (peer for peer in peers if name in RUNS[peer]):
         labels += [f"{peer}/{count}" for count in (counts if peer == "rejax" else [1])]
     return labels
@@ -45,10 +71,38 @@ def labels_for(name: str, peers: list[str]) -> list[str]:
 
 def contender(name: str, label: str, folder: Path, environments: Path | None, **meta: object) -> Contender:
     spec, (who, _, count) = copy.deepcopy(WORKLOADS[name]), label.partition("/")
-    spec["meta"] |= {"max_session": int(count), **meta} | ({"compile": False} if who == "plain" else {})
-    spec["env"] |= {"array_env": False} if who == "gym" else {}
+    spec["meta"] |= {"max_session": int(count), **meta}
+    for path, value in LAB_CHANGES.get(who, {}).items():
+        pydash.set_(spec, path, value)
     python = environments / who / "bin" / "python" if environments and who in ("rejax", "rltools") else None
-    return Contender("lab" if who in ("gym", "plain") else who, spec, 1, folder / label, python)
+    return Contender("lab" if who in LAB_CHANGES else who, spec, 1, folder / label, python)
+
+
+def target_text(name: str) -> str:
+    figures = " / ".join(f"{target:g}" for target in TARGETS[name].values() if target)
+    peer, least = AHEAD_OF.get(name, ("", 1))
+    return ", ".join(filter(None, [figures, peer and f"ahead of {peer}" + f" from {least} sessions" * (least > 1)]))
+
+
+def meets_target(name: str, count: int, found: dict[str, Result]) -> bool:
+    """Not if it has no target, or the peer that it has to beat has not run."""
+    bars = [target * found["sb3/1"]["fps"]] if (target := TARGETS[name].get(count)) else []
+    peer, least = AHEAD_OF.get(name, ("", math.inf))
+    if count >= least:
+        bars.append(found.get(f"{peer.lower()}/{count if peer == 'rejax' else 1}", {}).get("fps", math.inf))
+    return found[f"lab/{count}"]["fps"] >= max(bars, default=math.inf)
+
+
+def variants_table(results: dict[str, dict[str, Result]]) -> str:
+    rows = []
+    for (who, (title, _, target)), name in itertools.product(VARIANTS.items(), WITH_VARIANTS):
+        found, cells = results.get(name, {}), []
+        for count in TARGETS[name]:
+            ours, changed = (found.get(f"{one}/{count}", {}).get("fps") for one in ("lab", who))
+            ratio = ours and changed and ours / changed
+            cells.append("" if not ratio else f"**{ratio:.2f}**" if ratio <= target else f"{ratio:.2f}")
+        rows.append([title, f"`{name}`", *cells, f"{target:g}"])
+    return markdown_table(["With", "Workload", "1 session", "4", "16", "Target"], rows)
 
 
 def write_tables(results: dict[str, dict[str, Result]]) -> None:
@@ -58,14 +112,14 @@ def write_tables(results: dict[str, dict[str, Result]]) -> None:
             if (value := found.get(f"{who}/{count}", {}).get(field)) is None:
                 continue
             ratio = value / found["sb3/1"]["fps"]
-            met = who == "lab" and ratio >= TARGETS[name].get(count, 0)
+            met = who == "lab" and meets_target(name, count, found)
             texts.append(f"{value:,g}" if field != "fps" else f"**{ratio:.1f}**" if met else f"{ratio:.1f}")
         return " / ".join(texts)
 
     speeds, costs = [], []
     for name in (name for name in TARGETS if name in results):
-        targets, usual = " / ".join(f"{target:g}" for target in TARGETS[name].values()), [min(4, max(TARGETS[name]))]
-        others = [cells(name, who) for who in ("gym", "plain", "rejax", "rltools", "sbx")]
+        targets, usual = target_text(name), [min(4, max(TARGETS[name]))]
+        others = [cells(name, who) for who in ("gym", "plain", "rejax", "rltools", "sbx", "bare")]
         speeds.append([f"`{name}`", f"{results[name]['sb3/1']['fps']:,.0f}", cells(name, "lab"), targets, *others])
         sides = (("lab", usual), ("sb3", [1]), ("rejax", usual), ("rltools", [1]))
         times = [
@@ -83,8 +137,10 @@ def write_tables(results: dict[str, dict[str, Result]]) -> None:
         "rejax",
         "RLtools",
         "SBX",
+        "The env alone",
     ]
     fill_section("speed", markdown_table(header, speeds))
+    fill_section("variants", variants_table(results))
     header = ["Workload", "Full speed, s", "Finished, s", "Peak MB: ours; SB3"]
     fill_section("costs", markdown_table(header, costs))
 

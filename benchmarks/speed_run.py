@@ -1,5 +1,7 @@
 """One training run that notes its progress in a file. `benchmarks.contenders` starts, times and ends it."""
 
+import importlib
+import itertools
 import json
 import math
 import sys
@@ -10,6 +12,7 @@ from typing import Any
 
 STRETCH = 200
 """No run may reach its last frame while it is being timed, unless its `meta.finish` is set."""
+MARK_SECONDS = 0.1
 Mark = Callable[[int, int, float], None]
 """Takes a session, its frame, and the time of the run's first frame."""
 
@@ -58,6 +61,33 @@ def run_peer(peer: str, spec: dict[str, Any], mark: Mark) -> None:
     model.learn(spec["env"]["max_frame"] * (1 if spec["meta"].get("finish") else STRETCH), callback=on_step)
 
 
+def run_bare(spec: dict[str, Any], mark: Mark) -> None:
+    """Only `unwrapped.step` and the resets, with actions drawn beforehand. No learner on this env can be faster."""
+    import gymnasium as gym
+
+    name = spec["env"]["name"]
+    if "MinAtar" in name:
+        importlib.import_module("minatar.gym").register_envs()
+    repeats = range(4 if "NoFrameskip" in name else 1)  # of the emulator, in one frame
+    made = gym.make(f"ale_py:{name}" if "NoFrameskip" in name else name)
+    env, limit = made.unwrapped, made.spec.max_episode_steps or sys.maxsize
+    env.action_space.seed(0)
+    actions = itertools.cycle([env.action_space.sample() for _ in range(4099)])
+    frame, first_frame_at = 0, time.time()
+    marked_at = first_frame_at
+    for episode in itertools.count():
+        env.reset(seed=None if episode else 0)
+        for action in itertools.islice(actions, limit):
+            frame += 1
+            for _ in repeats:
+                ended = env.step(action)[2]
+            if ended:
+                break
+        if (now := time.time()) - marked_at > MARK_SECONDS:
+            marked_at = now
+            mark(0, frame, first_frame_at)
+
+
 def main() -> None:
     library, spec, folder = sys.argv[1], json.loads(sys.argv[2]), Path(sys.argv[3])
     with (folder / "marks").open("a", buffering=1) as log:
@@ -68,6 +98,8 @@ def main() -> None:
 
         if library == "lab":
             run_lab(spec, folder, mark)
+        elif library == "bare":
+            run_bare(spec, mark)
         else:
             run_peer(library, spec, mark)
 
