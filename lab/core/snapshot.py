@@ -12,6 +12,7 @@ import importlib
 import linecache
 import sys
 import threading
+import uuid
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextvars import ContextVar
@@ -54,7 +55,7 @@ class Snapshot(CodeFiles):
         self.env_ids: dict[str, Any] = {}
         self.done: dict[str, SpecError | None] = {}  # each entry that has run, with a failure that was passed over
         self.live: Any = []  # the caller's own objects for `unstored`; on their way to a worker, their pickle
-        self.drivers_folder = ""
+        self.drivers_folder, self.serial = "", uuid.uuid4().hex
 
     def to_dict(self) -> dict[str, Any]:
         """All but the content of its files, as plain JSON."""
@@ -63,7 +64,7 @@ class Snapshot(CodeFiles):
     def __reduce__(self) -> tuple[Any, ...]:
         """For another process of the same run. A forked one has everything already."""
         live = self.live if isinstance(self.live, bytes) else cloudpickle.dumps(self.live)
-        return _arrive, (cloudpickle.dumps((self.files, self.to_dict(), live, str(Path.cwd()))),)
+        return _arrive, (cloudpickle.dumps((self.files, self.to_dict(), live, str(Path.cwd()), self.serial)),)
 
     def __enter__(self) -> Self:
         _open.set((*_open.get(), self))
@@ -254,10 +255,10 @@ def _arrive(packed: bytes) -> Snapshot:
 
 @lru_cache(1)
 def _unpack(packed: bytes) -> Snapshot:
-    """A Ray worker that serves a run again does not run its files again."""
+    """A Ray worker that serves a run again does not run its files again. For another run it does."""
     files, recorded, *rest = cloudpickle.loads(packed)
     code = Snapshot(files, **recorded, sealed=True)
-    code.live, code.drivers_folder = rest
+    code.live, code.drivers_folder, code.serial = rest
     return code
 
 
