@@ -5,13 +5,13 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from lab.spec import load
-from lab.spec.study import study_cells
-from lab.train.events import Callback
+from lab.core.waiting import importing
+from lab.search.own_ray import loading_ray
 
 if TYPE_CHECKING:
     from lab.policy.policy import Policy
     from lab.report.run import Run
+    from lab.train.events import Callback
 
 AnyPath = str | PathLike[str]
 
@@ -21,7 +21,10 @@ def load_spec(path: AnyPath, name: str | None = None, overrides: Mapping[str, An
 
     `overrides` maps dotted spec paths, or the names of `${variables}`, to values.
     """
-    from lab.train.checks import check
+    with importing():
+        from lab.spec import load
+        from lab.spec.study import study_cells
+        from lab.train.checks import check
 
     spec = load.load_spec(path, name, overrides)
     check(study_cells(spec)[0].spec if spec.study else spec, depth="reset")
@@ -33,7 +36,7 @@ def run(
     mode: Literal["dev", "train", "search", "study"] = "train",
     data_dir: AnyPath | None = None,
     *,
-    callback: Callback | None = None,
+    callback: "Callback | None" = None,
     ray_address: str | None = None,
     run_dir: AnyPath | None = None,
 ) -> "Run":
@@ -42,16 +45,19 @@ def run(
     `callback` receives each `Report`, and stops that trial by returning False. `run_dir` fixes the folder, within
     `data_dir` if that is given, and resumes it if it holds this run.
     """
-    from lab.experiment.run import start_run
+    with loading_ray(mode, ray_address):
+        with importing():
+            from lab.experiment.run import start_run
+            from lab.spec.load import spec_from_dict
 
-    return _opened(start_run(load.spec_from_dict(spec), mode, data_dir, callback, ray_address, run_dir))
+        return _opened(start_run(spec_from_dict(spec), mode, data_dir, callback, ray_address, run_dir))
 
 
 def resume(
     path: AnyPath,
     overrides: Mapping[str, Any] | None = None,
     *,
-    callback: Callback | None = None,
+    callback: "Callback | None" = None,
     ray_address: str | None = None,
     edited_code: bool = False,
 ) -> "Run":
@@ -59,7 +65,8 @@ def resume(
 
     It runs the code that the run began with, unless `edited_code` asks for your files and classes as they are now.
     """
-    from lab.experiment.run import resume_run
+    with importing():
+        from lab.experiment.run import resume_run
 
     return _opened(resume_run(Path(path), overrides, callback, ray_address, edited_code=edited_code))
 
@@ -68,8 +75,9 @@ def load_policy(
     path: AnyPath, trial: int | None = None, session: int | None = None, which: Literal["best", "last"] = "best"
 ) -> "Policy":
     """A saved policy, from a run folder or a policy file. None picks the best trial, and its best session."""
-    from lab.policy.choosing import find_policy, read_policy
-    from lab.policy.policy import Policy
+    with importing():
+        from lab.policy.choosing import find_policy, read_policy
+        from lab.policy.policy import Policy
 
     return Policy(read_policy(find_policy(Path(path), trial, session, which)))
 

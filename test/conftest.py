@@ -3,6 +3,8 @@ import torch
 from hypothesis import settings
 from ray_guard import guarded
 
+from lab.search import own_ray, ray_process
+
 torch.set_num_threads(1)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -30,25 +32,15 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.stem not in long_files)
 
 
-@pytest.fixture(scope="module")
-def modules_ray():
-    started = []
-    yield started
-    for process in started:
-        type(process).close(process)
+@pytest.fixture(scope="module", autouse=True)
+def no_ray_outlives_its_file():
+    yield
+    ray_process.close_all()
 
 
 @pytest.fixture
-def shared_ray(modules_ray, monkeypatch):
-    """The searches of a file take turns on one private Ray, and so on workers that have started already."""
-    from lab.search import ray_process
-
-    def shared(address, start=ray_process.RayProcess):
-        if not modules_ray:
-            modules_ray.append(start(address))
-            modules_ray[0].close = lambda: None
-        return modules_ray[0]
-
-    monkeypatch.setattr(ray_process, "RayProcess", shared)
+def shared_ray(monkeypatch):
+    """The searches of a file take turns on one private Ray, although each test has its own files and variables."""
+    monkeypatch.setattr(own_ray.OwnRay, "is_as_new", lambda *_: True)
     with guarded():
         yield

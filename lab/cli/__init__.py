@@ -2,6 +2,7 @@
 
 import argparse
 import codecs
+import contextlib
 import importlib
 import io
 import multiprocessing
@@ -16,6 +17,7 @@ from functools import partial
 from typing import Any
 
 from lab.core.errors import RunError, SpecError, SpecWarning, describe_with_place, suggest
+from lab.core.waiting import importing
 
 DONE, FAILED, BAD_USAGE, INTERRUPTED = 0, 1, 2, 130
 
@@ -121,13 +123,24 @@ def _check_usage(arguments: argparse.Namespace) -> None:
 def _carry_out(arguments: argparse.Namespace) -> bool:
     *targets, mode = arguments.words
     if mode in MODES:
-        return bool(getattr(importlib.import_module(f"lab.cli.{MODES[mode][0]}"), f"{mode}_mode")(targets, arguments))
+        with _loading_ray(mode, arguments.ray_address):
+            with importing(for_good=True):
+                module = importlib.import_module(f"lab.cli.{MODES[mode][0]}")
+            return bool(getattr(module, f"{mode}_mode")(targets, arguments))
     from lab.cli.slm_forms import translated
 
     commands = translated(arguments)
     for command in commands:
         _check_usage(command)
     return all(list(map(_carry_out, commands)))  # a failure stops no other
+
+
+def _loading_ray(mode: str, address: str | None) -> contextlib.AbstractContextManager[None]:
+    if MODES[mode][0] != "training":
+        return contextlib.nullcontext()
+    from lab.search.own_ray import loading_ray
+
+    return loading_ray(mode, address)
 
 
 def session(text: str) -> int | str:

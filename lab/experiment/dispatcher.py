@@ -23,7 +23,8 @@ from lab.experiment.progress import Board, FreshReport, displaying
 from lab.experiment.remote_job import RemoteJob
 from lab.experiment.session import GPU_FULL
 from lab.experiment.trial import Trial, deliver, next_segment
-from lab.search.placement import Placement, Reservation, form_packs
+from lab.search.nodes import Reservation
+from lab.search.placement import Placement, form_packs
 from lab.search.ray_process import RayProcess
 from lab.spec.spec import Spec
 from lab.store.checkpoints import checkpoint_frames
@@ -212,7 +213,8 @@ class Dispatcher:
     def _has_room(self, pack: PackHandle) -> bool:
         """The room grows in step with the cluster."""
         before, now = (pack.reservation.slots(nodes) or 1 for nodes in (self.first_nodes, self.ray.up))
-        if len(self.jobs) < pack.reservation.concurrent * max(before, now) // before:
+        few = len(self.jobs) < pack.reservation.concurrent * max(before, now) // before
+        if few and self.ray.has_cores([one.reservation for one in (pack, *self.jobs.values())]):
             return True
         self.queued.append(pack.reservation)
         return False
@@ -226,10 +228,9 @@ class Dispatcher:
             if not self.interrupt.is_set():
                 raise RunError(f"Ray failed ({detail}). Resume the run.")
             self.working.clear()
-        elif not (pack := self.jobs.get(number)):  # an earlier search on this Ray has left it behind
-            if kind == "messages":
-                self.ray.send("reply", True, False)
-        elif kind == "lost":
+            return
+        pack = self.jobs[number]
+        if kind == "lost":
             text = "Trial(s) %s lost their Ray worker, and go on from their last checkpoint."
             log.warning(text, ", ".join(str(trial.number) for trial in pack.open))
         elif kind == "failed":

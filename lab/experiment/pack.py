@@ -9,7 +9,7 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from multiprocessing.connection import wait
@@ -30,6 +30,7 @@ from lab.train.checkpointing import halved, latest_nets, spaces_to_go_on_with
 from lab.train.checks import check
 from lab.train.events import Event, Hear, Note, Recorded, Regrouped, Reply
 from lab.train.hogwild import SharedModel, share_model
+from lab.train.resources import usable_cores
 
 POLL_SECONDS = 0.1
 MOST_DEATHS = 3
@@ -72,9 +73,11 @@ class Pack:
         self.frames = [0] * self.spec.meta.max_session
         """How far each session has come. For progress displays."""
 
-    def run(self, segment: Segment, hear: Hear, interrupt: threading.Event) -> None:
-        """Setting `interrupt` checkpoints and ends it."""
-        self.hear, self.interrupt, self.stopping = hear, interrupt, False
+    def run(
+        self, segment: Segment, hear: Hear, interrupt: threading.Event, meanwhile: Callable[[], object] | None = None
+    ) -> None:
+        """Setting `interrupt` checkpoints and ends it. `meanwhile` is called once, if a core is ever to spare."""
+        self.hear, self.interrupt, self.stopping, self.meanwhile = hear, interrupt, False, meanwhile
         for session in segment.done:
             self.frames[session] = self.spec.session_frames
         self.ended = {(state.trial, state.session): state for state in segment.failed}
@@ -122,13 +125,21 @@ class Pack:
                 self.workers.append(worker)
             if not self.workers:
                 return
-            wait([worker.pipe for worker in self.workers], POLL_SECONDS)
+            if not wait([worker.pipe for worker in self.workers], POLL_SECONDS):
+                self._use_spare_core()
             for worker in list(self.workers):
                 if not self._listen(worker):
                     self._bury(worker)
                 elif not self._look_after(worker):
                     end_child(worker.process)
                     self.workers.remove(worker)
+
+    def _use_spare_core(self) -> None:
+        each = max(self.plan.threads, self.plan.env_processes) + self.spec.meta.overlap
+        if self.meanwhile and not self.interrupt.is_set() and each * len(self.workers) < usable_cores():
+            with contextlib.suppress(Exception):  # it is only done ahead, and will fail again when it is due
+                self.meanwhile()
+            self.meanwhile = None
 
     def _next_job(self) -> Job | None:
         """A group's number tells its GPU, so it waits for that one."""

@@ -20,6 +20,7 @@ from rich.table import Table
 from rich.text import Text
 
 from lab.core.errors import describe
+from lab.core.waiting import importing
 from lab.experiment.trial import Trial
 from lab.store.files import numbered_folders
 
@@ -146,6 +147,13 @@ def _described(record: dict[str, Any]) -> str:
     return " ".join([*cell, *fresh, *values])
 
 
+def report_writer() -> Callable[..., Path]:
+    """`write_report`. Its libraries take half a second to load, so a run asks ahead if it has a core to spare."""
+    with importing():
+        from lab.report.report import write_report
+    return write_report
+
+
 class FreshReport:
     """Call it often. It writes report.html, without the graph files, whenever that keeps its share of the time."""
 
@@ -157,9 +165,7 @@ class FreshReport:
             return
         if not self.cost and waited < SECONDS_FOR_EACH_TRIAL * len(numbered_folders(self.run, "t")):
             return  # a guess, until it has been timed
-        from lab.report.report import write_report  # the end of the run would import this anyway
-
-        began = monotonic()
+        write_report, began = report_writer(), monotonic()
         try:
             write_report(self.run, graphs=False)
         except Exception as error:

@@ -19,7 +19,7 @@ from lab.core.errors import SpecError, SpecWarning, describe
 from lab.experiment.job import Segment
 from lab.experiment.pack import Pack
 from lab.search.mirror import Mirror, OnCaller
-from lab.search.placement import Reservation
+from lab.search.nodes import Reservation
 from lab.spec.load import spec_from_dict
 from lab.store.trial_record import DIED, Failure
 from lab.train.events import Checkpointing, Event, Note, Reply

@@ -12,10 +12,15 @@ from typing import Any
 from lab.algorithm.base import AlgorithmOptions
 from lab.core.errors import Interrupted, RunError, SpecError, blaming, describe
 from lab.core.secrecy import expanded
+from lab.core.snapshot import current
+from lab.core.waiting import importing
 from lab.experiment.pack import Pack
-from lab.experiment.progress import FreshReport, showing_progress
+from lab.experiment.progress import FreshReport, report_writer, showing_progress
 from lab.experiment.trial import Trial, deliver, next_segment
 from lab.memory.datasets import fingerprint
+from lab.search.own_ray import own_ray
+from lab.search.placement import Placement, env_key, least_reservation, may_use_gpu, this_machine
+from lab.search.ray_process import RayProcess, cluster_address
 from lab.spaces.spaces import Spaces
 from lab.spec.meta_options import LabelOptions
 from lab.spec.search_space import parse_search
@@ -131,7 +136,7 @@ def _prepare_here(spec: Spec, mode: str, earlier: RunFolder | None, callback: Ca
         trial.listeners.append(FreshReport(folder.path))
         with showing_progress(trial, pack.frames, live=mode != "dev"), closing(trial):
             try:
-                pack.run(next_segment([trial]), partial(deliver, {0: trial}), interrupt)
+                pack.run(next_segment([trial]), partial(deliver, {0: trial}), interrupt, report_writer)
             except Exception as error:
                 trial.record.add_error(Failure(describe(error)))
                 raise
@@ -151,42 +156,43 @@ def _prepare(
     """The work, and the specs that it trains. `stack` ends what has been started if the work is refused."""
     if mode in ("dev", "train") and not ray_address:
         return _prepare_here(spec, mode, earlier, callback), [spec]
-    from lab.experiment.dispatcher import Dispatcher
-    from lab.experiment.search import Search
-    from lab.experiment.study import Study, check_cells
-    from lab.search.placement import Placement, env_key, least_reservation, may_use_gpu
-    from lab.search.ray_process import RayProcess, cluster_address, this_machine
-    from lab.search.sampling import Sampler
-
     if mode == "dev":
         raise SpecError("ray_address: a dev run stays on this machine. Remove it, or use train or search.")
+    address = cluster_address(ray_address)
+    nodes = [] if address else [this_machine()]
+    own = None if address else stack.enter_context(own_ray(nodes[0], current().files))  # it starts during the checks
+    with importing():
+        from lab.experiment.dispatcher import Dispatcher
+        from lab.experiment.search import Search
+        from lab.experiment.study import Study, check_cells
+        from lab.search.sampling import Sampler
+
     derived = earlier.record.get("derived", []) if earlier else None
     space = parse_search(spec, derived) if mode == "search" else None
     cells = study_cells(spec, derived) if mode == "study" else []
     for trial in check_study(earlier, cells) if earlier and cells else ():
         require_nothing_lost(trial, read_record(trial / "trial.json"))
     specs = [cell.spec for cell in cells] or [spec]
-    address = cluster_address(ray_address)
 
     def checked(one: Spec) -> Spaces:
         resuming = bool(earlier) and not (space or cells)
         return check_for_cluster(one, resuming) if address else check(one, resuming=resuming)[0]
 
     spaces = check_cells(cells, checked) if cells else {env_key(spec): checked(spec)}
-    ray, nodes = None, [] if address else [this_machine()]
+    ray = own or stack.enter_context(closing(RayProcess(address)))
     if address:
         needs = [(one, spaces[env_key(one)]) for one in specs]
-        ray = stack.enter_context(closing(RayProcess(address, any(may_use_gpu(*need) for need in needs))))
+        ray.start(measures_gpus=any(may_use_gpu(*need) for need in needs))
         for need in needs:
             nodes = ray.nodes(least_reservation(*need))
     with blaming(spec.source):
-        placement = Placement(specs[0], spaces, nodes, bool(ray and ray.grows))
+        placement = Placement(specs[0], spaces, nodes, ray.grows)
         if space:
             Sampler(space, spec).check()
 
     def fill(folder: RunFolder, interrupt: threading.Event) -> str:
-        with closing(ray or RayProcess(None)) as process:
-            dispatcher = Dispatcher(spec, folder, process, placement, interrupt, callback)
+        with own.serving(current().files, interrupt) if own else closing(ray):
+            dispatcher = Dispatcher(spec, folder, ray, placement, interrupt, callback)
             if cells:
                 return Study(spec, cells, dispatcher).run()
             return Search(spec, space, dispatcher).run() if space else dispatcher.train_spread(spec)
@@ -199,9 +205,7 @@ def _carry_out(folder: RunFolder, fill: Fill | None) -> Path:
         with catching_signals() as interrupt:
             if fill:
                 _record_outcome(folder, fill, interrupt)
-            from lab.report.report import write_report
-
-            write_report(folder.path)
+            report_writer()(folder.path)
     except KeyboardInterrupt:
         raise Interrupted(folder.path) from None
     except OSError as error:

@@ -80,7 +80,7 @@ def write_comparison(result: ComparisonResult, folder: Path, graphs: bool = True
         page.section("Errors", tables.errors_table(errors))
     write_atomic(folder / "summary.csv", (summary := ResultTable(*result.summary_rows())).csv())
     page.write(folder / "report.html")
-    write_graphs(folder / "graph", page.drawn if graphs else (), for_paper=True)
+    write_graphs({folder / "graph": page.drawn if graphs else ()}, for_paper=True)
     return Comparison(folder, summary.frame(), result)
 
 

@@ -1,9 +1,10 @@
 """Charts as PNG and PDF files, through matplotlib's object API. Margins are worked out, as a layout pass is slow."""
 
+import contextlib
 import io
 import math
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -18,6 +19,7 @@ from matplotlib.lines import Line2D
 from matplotlib.textpath import text_to_path
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
+from lab.core.waiting import on_all_cores
 from lab.report.chart import GREY, GRID, INK, Chart, Mark, Panel
 from lab.results.settings import flatten
 from lab.results.wording import wrapped
@@ -41,23 +43,41 @@ STYLE: Any = flatten(_STYLE)
 SAVING: Any = {"png": {"pil_kwargs": {"compress_level": 3}}, "pdf": {"metadata": {"CreationDate": None}}}
 
 
-def write_graphs(folder: Path, charts: Iterable[Chart], for_paper: bool = False) -> list[Path]:
-    """Each chart that has something to show, as `<name>.png`, and `for_paper` as `<name>.pdf` too."""
-    files = {folder / f"{one.name}.{kind}": image for one in charts for kind, image in images(one, for_paper).items()}
-    for path, image in files.items():
-        write_atomic(path, image)
-    return list(files)
+def write_graphs(folders: Mapping[Path, Iterable[Chart]], for_paper: bool = False) -> list[Path]:
+    """Each chart that has something to show, as `<name>.png` in its folder, and `for_paper` as `<name>.pdf` too."""
+    charts = [(folder, chart) for folder, own in folders.items() for chart in own if chart.panels]
+    charts.sort(key=lambda pair: -len(pair[1].panels))  # so that the shares take about as long
+    drawn, paths = on_all_cores([partial(images, chart, for_paper) for _, chart in charts]), []
+    for (folder, chart), files in zip(charts, drawn, strict=True):
+        for suffix, image in files.items():
+            paths.append(folder / f"{chart.name}.{suffix}")
+            write_atomic(paths[-1], image)
+    return paths
 
 
 def images(chart: Chart, for_paper: bool = False) -> dict[str, bytes]:
     """By file suffix."""
     files = {suffix: io.BytesIO() for suffix in ("png", "pdf")[: 1 + for_paper] if chart.panels}
-    with rc_context(STYLE), warnings.catch_warnings():  # names may be in any script
+    fonts = _bare_fonts() if for_paper else contextlib.nullcontext()
+    with rc_context(STYLE), fonts, warnings.catch_warnings():  # names may be in any script
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
         figure = _figure(chart, for_paper) if files else Figure()
         for suffix, file in files.items():
             figure.savefig(file, format=suffix, dpi=figure.dpi, **SAVING[suffix])
     return {suffix: file.getvalue() for suffix, file in files.items()}
+
+
+@contextlib.contextmanager
+def _bare_fonts() -> Iterator[None]:
+    """A PDF places each glyph itself. Trimming its fonts' tables for layout would take half of its time."""
+    from fontTools.subset import Options
+
+    dropped = getattr(Options, "_drop_tables_default", [])  # matplotlib has no setting for it
+    Options._drop_tables_default = [*dropped, "GSUB", "GPOS", "GDEF", "MATH", "kern"]
+    try:
+        yield
+    finally:
+        Options._drop_tables_default = dropped
 
 
 def _figure(chart: Chart, for_paper: bool) -> Figure:

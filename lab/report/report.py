@@ -53,9 +53,7 @@ def write_report(run_path: str | PathLike[str], graphs: bool = True) -> Path:
     page.folded_json("Seeds, versions and commit", provenance)
     report = page.write(run.path / "report.html")
     if graphs:
-        files = write_graphs(run.path / "graph", page.drawn, for_paper=bool(run.study))
-        if not run.study:
-            _write_trial_graphs(run, files)
+        _write_graphs(run, page.drawn)
     return report
 
 
@@ -91,17 +89,20 @@ def _add_run(page: Page, run: Run) -> None:
         _add_trial(page, trials[0])
 
 
-def _write_trial_graphs(run: Run, files: list[Path]) -> None:
+def _write_graphs(run: Run, charts: list[Chart]) -> None:
     """A lone trial gets the run's. In a search, the leaders get their returns."""
-    for file in files if run.trials and not run.is_search else ():
+    folders = {run.path / "graph": charts}
+    if run.is_search and not run.study:
+        places = sorted((place, trial.number) for ordered in run.tasks.values() for place, trial in enumerate(ordered))
+        leaders = {number for _, number in places[:GRAPHED_TRIALS]}
+        for trial in run.trials:
+            if trial.number in leaders or trial.retrain_of in leaders:
+                folders[trial.path / "graph"] = [returns_chart(trial)]
+            else:  # one drawn while this trial led would be out of date
+                (trial.path / "graph" / "returns.png").unlink(missing_ok=True)
+    files = write_graphs(folders, for_paper=bool(run.study))
+    for file in files if run.trials and not (run.is_search or run.study) else ():
         write_atomic(run.trials[0].path / "graph" / file.name, file.read_bytes())
-    places = sorted((place, trial.number) for ordered in run.tasks.values() for place, trial in enumerate(ordered))
-    leaders = {number for _, number in places[:GRAPHED_TRIALS]}
-    for trial in run.trials if run.is_search else ():
-        if trial.number in leaders or trial.retrain_of in leaders:
-            write_graphs(trial.path / "graph", [returns_chart(trial)])
-        else:  # one drawn while this trial led would be out of date
-            (trial.path / "graph" / "returns.png").unlink(missing_ok=True)
 
 
 def _estimate_tile(name: str, estimate: Estimate) -> tuple[str, str, str]:

@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import scipy  # which loads `special` at first use, so a list of runs does not wait for it
 from numpy.typing import ArrayLike
-from scipy.special import betaincinv, chdtri, stdtrit
 
 from lab.results.wording import number
 
@@ -90,7 +90,7 @@ def mean_band(values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     with np.errstate(invalid="ignore", divide="ignore"):  # under two seeds there is no interval
         mean = np.nansum(values, axis=0) / counts
         variance = np.nansum((values - mean) ** 2, axis=0) / (counts - 1)
-        margin = stdtrit(counts - 1, 1 - ALPHA / 2) * np.sqrt(variance / counts)
+        margin = scipy.special.stdtrit(counts - 1, 1 - ALPHA / 2) * np.sqrt(variance / counts)
     return mean, mean - margin, mean + margin
 
 
@@ -112,8 +112,8 @@ def _proportion(value: float, counts: Sequence[int]) -> Estimate:
         return Estimate(value)
     games = len(counts) ** 2 / sum(1 / count for count in counts)
     won, lost = games * value, games * (1 - value)
-    low = betaincinv(won, lost + 1, ALPHA / 2) if won else 0
-    high = betaincinv(won + 1, lost, 1 - ALPHA / 2) if lost else 1
+    low = scipy.special.betaincinv(won, lost + 1, ALPHA / 2) if won else 0
+    high = scipy.special.betaincinv(won + 1, lost, 1 - ALPHA / 2) if lost else 1
     return Estimate(value, float(low), float(high))
 
 
@@ -127,9 +127,9 @@ def _margin(parts: Sequence[np.ndarray], variance: Callable[[np.ndarray], float]
         return math.nan
     if not (total := sum(seen := np.array(list(map(variance, parts))))):
         return 0.0
-    feared = seen * freedoms / chdtri(freedoms, 1 - ALPHA)
+    feared = seen * freedoms / scipy.special.chdtri(freedoms, 1 - ALPHA)
     freedom = min(1 / ((each / each.sum()) ** 2 / freedoms).sum() for each in (seen, feared))
-    return float(stdtrit(freedom, 1 - ALPHA / 2) * math.sqrt(total))
+    return float(scipy.special.stdtrit(freedom, 1 - ALPHA / 2) * math.sqrt(total))
 
 
 def _scored(strata: Sequence[ArrayLike]) -> list[np.ndarray]:

@@ -3,22 +3,20 @@
 import math
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Mapping
-from typing import NamedTuple
 
 from lab.agent import Agent
 from lab.core.errors import SpecError
 from lab.core.processes import torch_threads
+from lab.search.nodes import PRECISION, Node, Reservation, count_slots
 from lab.spaces.spaces import Spaces
 from lab.spec.meta_options import MAX_TRIALS
 from lab.spec.packing import pack_key
 from lab.spec.spec import Spec
 from lab.store.run_folder import RunFolder
-from lab.train import devices
+from lab.train import devices, resources
 from lab.train.footprint import measure, require_an_end, require_room
 from lab.train.plan import LARGE_PARAMETERS, MEMORY_SHARE, evenly, gpu_room, worth_splitting
 
-PRECISION = 10_000
-"""Ray counts resources in ten-thousandths."""
 PACK_ROWS, LARGE_PACK_ROWS = 128, 16
 """Beyond this many rows, with small nets and with large ones, a batch gains nothing more."""
 UNKNOWN_GPU_BYTES = 16e9
@@ -27,34 +25,8 @@ GROWTH = 2
 """On a cluster that can grow, work is divided for this many times its present size, so that more nodes have a use."""
 
 
-class Node(NamedTuple):
-    cpus: float
-    gpus: float
-    memory: float
-    gpu_memory: float | None = None
-    """Of its smallest GPU."""
-
-
-class Reservation(NamedTuple):
-    cpu: float
-    gpu: float
-    concurrent: int
-    """How many packs run at once."""
-    memory: float = 0
-    """Set only to keep a pack off nodes that are too small. An autoscaler may not know its node types' memory."""
-
-    @property
-    def bundle(self) -> dict[str, float]:
-        """As Ray takes it."""
-        amounts = {"CPU": self.cpu, "GPU": self.gpu, "memory": math.ceil(self.memory)}
-        return {name: amount for name, amount in amounts.items() if amount}
-
-    def with_gpu(self, share: float) -> "Reservation":
-        """With at least that share of one GPU. Ray then runs fewer at once."""
-        return self._replace(gpu=max(self.gpu, 1 if share > 0.5 else share))
-
-    def slots(self, nodes: list[Node]) -> int:
-        return _slots([node for node in nodes if node.memory >= self.memory], self.cpu, self.gpu)
+def this_machine() -> Node:
+    return Node(resources.usable_cores(), devices.usable_gpus(), resources.usable_memory(), devices.gpu_memory())
 
 
 def env_key(spec: Spec) -> str:
@@ -162,16 +134,16 @@ class Placement:
         spread = self.uses_gpu and self.asked.gpu is None
         least = PRECISION // most_sharers / PRECISION if spread else gpu  # of a GPU, for its memory to suffice
         in_memory = sum(
-            min(_slots([node], cpu, least), max(1, int(node.memory * MEMORY_SHARE // (self.trial_bytes * size))))
+            min(count_slots([node], cpu, least), max(1, int(node.memory * MEMORY_SHARE // (self.trial_bytes * size))))
             for node in nodes
         )
         concurrent = min(packs, in_memory)
         if spread:  # Ray fills one GPU before the next, so only the largest share that fits spreads the packs
             shares = (PRECISION // sharers / PRECISION for sharers in range(1, PRECISION))
-            gpu = next(share for share in shares if _slots(nodes, cpu, share) >= concurrent)
+            gpu = next(share for share in shares if count_slots(nodes, cpu, share) >= concurrent)
         if self.asked.cpu is None:
             most = int(min(self.most_cores, max(node.cpus for node in nodes)))
-            cpu = next(cores for cores in range(most, 0, -1) if _slots(nodes, cores, gpu) >= concurrent)
+            cpu = next(cores for cores in range(most, 0, -1) if count_slots(nodes, cores, gpu) >= concurrent)
         return Reservation(cpu, gpu, concurrent, self.least_memory)
 
 
@@ -190,14 +162,3 @@ def form_packs(
     if alike:
         folder.note(packs=packs)
     return [own for pack in sorted(packs) if (own := [number for number in pack if number in numbers])]
-
-
-def _slots(nodes: list[Node], cpu: float, gpu: float) -> int:
-    def on_gpus(gpus: float) -> int:
-        return int(gpus) * _fitting(1, gpu) if gpu < 1 else _fitting(gpus, gpu)  # a share never spans two GPUs
-
-    return sum(min(_fitting(node.cpus, cpu), on_gpus(node.gpus)) if gpu else _fitting(node.cpus, cpu) for node in nodes)
-
-
-def _fitting(amount: float, each: float) -> int:
-    return round(amount * PRECISION) // round(each * PRECISION)

@@ -1,5 +1,6 @@
-"""Starts `tuner.py`, and talks to it. Nothing here imports Ray."""
+"""Starts `tuner.py`, and talks to it. Nothing here imports Ray or torch."""
 
+import atexit
 import contextlib
 import itertools
 import logging
@@ -7,6 +8,8 @@ import os
 import pickle
 import queue
 import secrets
+import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -19,11 +22,10 @@ from typing import IO, Any
 import psutil
 
 from lab.core.errors import RunError, SpecError, describe
-from lab.search.placement import Node, Reservation
-from lab.train import devices, resources
+from lab.search.nodes import Node, Reservation
 
 log = logging.getLogger("lab")
-CONNECT_SECONDS, CLOSE_SECONDS, NODE_SECONDS = 10, 10, 1800
+CONNECT_SECONDS, NODE_SECONDS = 10, 1800
 MOST_DEMANDS = 64
 START_SECONDS = (120, 600)
 """How long each try at starting or joining Ray may take."""
@@ -41,10 +43,7 @@ _ON_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 """Otherwise Ray swaps even a requested 127.0.0.1 for the machine's outside address."""
 _LONGEST_TEMP_PATH = 28
 """Ray keeps sockets below its folder, and a socket's path is limited to about 100 bytes."""
-
-
-def this_machine() -> Node:
-    return Node(resources.usable_cores(), devices.usable_gpus(), resources.usable_memory(), devices.gpu_memory())
+_open: set["RayProcess"] = set()
 
 
 def cluster_address(asked: str | None) -> str | None:
@@ -56,14 +55,32 @@ def cluster_address(asked: str | None) -> str | None:
     return str(connected)
 
 
-class RayProcess:
-    """Without an `address`, it starts a private Ray. Making one does not wait for that. Close it.
+@atexit.register
+def close_all() -> None:
+    for ray in list(_open):
+        ray.close()
 
-    It holds nothing of any one search, so several can use it in turn.
+
+def _disown() -> None:
+    """In a forked process. Ray ends when its pipe does, so only its owner may hold that."""
+    for ray in _open:
+        with contextlib.suppress(OSError, ValueError), Path(os.devnull).open("wb") as nowhere:
+            os.dup2(nowhere.fileno(), ray.process.stdin.fileno(), inheritable=False)
+    _open.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown)
+
+
+class RayProcess:
+    """Making one begins to load Ray, and `start` joins the cluster at `address` or starts a private one. Neither waits.
+
+    It holds nothing of any one search, so several can use it in turn. Close it.
     """
 
-    def __init__(self, address: str | None, measures_gpus: bool = False) -> None:
-        self.address, self.measures_gpus = address, measures_gpus
+    def __init__(self, address: str | None) -> None:
+        self.address = address
         self.started, self.tries, self.numbers = False, 0, itertools.count()
         self.unsent: list[Any] = []
         """Messages wait here until Ray has started, since that may need a second try."""
@@ -72,7 +89,21 @@ class RayProcess:
         self.grows = False
         """Whether an autoscaler seems to look after that cluster."""
         self.demand: list[dict[str, float]] = []
-        self._start()
+        self._load()
+
+    def start(self, machine: Node | None = None, measures_gpus: bool = False) -> None:
+        """A private Ray is told of the `machine`. Its workers get this process's environment as it is now."""
+        self.machine, self.measures_gpus, now = machine, measures_gpus, self._environment()
+        self.deadline, self.tries = time.monotonic() + START_SECONDS[self.tries], self.tries + 1
+        # Told of no TPU, Ray does not look for one. It would ask cloud metadata services about any that it found.
+        sizes = {"num_cpus": machine.cpus, "num_gpus": machine.gpus, "resources": {"TPU": 0}} if machine else {}
+        changed = dict.fromkeys(self.loaded_with.keys() - now.keys()) | dict(now.items() - self.loaded_with.items())
+        self._write((self.address, self.options | sizes, measures_gpus, changed))
+
+    @property
+    def is_open(self) -> bool:
+        """Not in a forked process."""
+        return self in _open
 
     def nodes(self, least: Reservation) -> list[Node]:
         """The cluster's nodes. If it can grow, and none has room for `least`, that is once it has added one."""
@@ -102,8 +133,15 @@ class RayProcess:
 
     def submit(self, reservation: Reservation, job: object) -> int:
         """Returns the number by which `receive` will name the job."""
-        self.send("job", number := next(self.numbers), reservation.bundle, pickle.dumps(job))
+        # Tune reuses a worker only for the same request, and a new one takes seconds. Nobody else uses a private
+        # Ray, so there each job asks for one core, and `has_cores` does the counting.
+        asked = reservation if self.address else reservation._replace(cpu=min(1, reservation.cpu))
+        self.send("job", number := next(self.numbers), asked.bundle, pickle.dumps(job))
         return number
+
+    def has_cores(self, reservations: list[Reservation]) -> bool:
+        """For all these at once. A cluster makes a job wait by itself."""
+        return not self.machine or round(sum(one.cpu for one in reservations), 4) <= self.machine.cpus
 
     def send(self, *message: Any) -> None:
         if self.started:
@@ -113,6 +151,7 @@ class RayProcess:
 
     def receive(self, seconds: float) -> tuple[str, int, Any] | None:
         """What has happened, to which job, and the details. Raises SpecError or RunError if Ray does not start."""
+        self._log_remarks()
         try:
             kind, number, detail = self.inbox.get(timeout=seconds)
         except queue.Empty:
@@ -130,17 +169,15 @@ class RayProcess:
         return None
 
     def close(self) -> None:
+        if not self.is_open:
+            return
+        _open.discard(self)
+        end_ray(self.process.pid, self.scratch)
+        self.process.kill()
+        self.process.wait()
         with contextlib.suppress(OSError):
             self.process.stdin.close()
-        with self.scratch:
-            try:
-                self.process.wait(CLOSE_SECONDS)
-            except subprocess.TimeoutExpired:  # it is too stuck to clear up
-                with contextlib.suppress(psutil.Error):
-                    for process in psutil.Process(self.process.pid).children(recursive=True):
-                        process.kill()
-                self.process.kill()
-                self.process.wait()
+        self._log_remarks()
 
     def _try_again(self, cause: str) -> None:
         if cause.startswith("AuthenticationError") and self.address:
@@ -154,25 +191,33 @@ class RayProcess:
             raise RunError(f"Ray did not start in two tries ({cause}). run.log has its messages. Resume the run.")
         log.warning("Ray did not start (%s), so it gets a second try.", cause)
         self.close()
-        self._start()
+        self._load()
+        self.start(self.machine, self.measures_gpus)
 
-    def _start(self) -> None:
-        settings, options = _for_cluster(self.address) if self.address else _for_private_ray()
+    def _load(self) -> None:
+        self.settings, self.options = _for_cluster(self.address) if self.address else (_for_private_ray(), {})
         short = None if len(tempfile.gettempdir()) <= _LONGEST_TEMP_PATH or os.name != "posix" else "/tmp"
-        self.scratch = tempfile.TemporaryDirectory(prefix="lab-", dir=short, ignore_cleanup_errors=True)
-        paths = {"PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)}
+        self.scratch, self.loaded_with = tempfile.mkdtemp(prefix="lab-", dir=short), self._environment()
         pipes: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         self.process: Any = subprocess.Popen(
-            [sys.executable, "-P", "-c", "from lab.search.tuner import main; main()"],
-            env=os.environ | _SETTINGS | settings | paths,
+            [sys.executable, "-P", "-c", "from lab.search.tuner import main; main()", self.scratch],
+            env=self.loaded_with,
             start_new_session=True,  # Ctrl-C is for the caller to pass on
             **pipes,
         )
-        self.deadline, self.tries = time.monotonic() + START_SECONDS[self.tries], self.tries + 1
+        _open.add(self)
         self.inbox: queue.SimpleQueue[tuple[str, int, Any]] = queue.SimpleQueue()
-        self._write((self.address, self.scratch.name, options, self.measures_gpus))
+        self.remarks: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         threading.Thread(target=_read_messages, args=(self.process.stdout, self.inbox), daemon=True).start()
-        threading.Thread(target=_read_remarks, args=(self.process.stderr,), daemon=True).start()
+        threading.Thread(target=_read_remarks, args=(self.process.stderr, self.remarks), daemon=True).start()
+
+    def _environment(self) -> dict[str, str]:
+        return os.environ | _SETTINGS | self.settings | {"PYTHONPATH": os.pathsep.join(import_paths())}
+
+    def _log_remarks(self) -> None:
+        """Not as they come, since that may be before there is a run.log."""
+        while not self.remarks.empty():
+            log.debug("Ray: %s", self.remarks.get().decode(errors="replace").rstrip())
 
     def _write(self, message: Any) -> None:
         with contextlib.suppress(OSError):  # `receive` says that it has gone
@@ -187,20 +232,36 @@ def _read_messages(pipe: IO[bytes], inbox: "queue.SimpleQueue[Any]") -> None:
     inbox.put(("error", 0, "its process has ended"))
 
 
-def _read_remarks(pipe: IO[bytes]) -> None:
+def _read_remarks(pipe: IO[bytes], remarks: "queue.SimpleQueue[bytes]") -> None:
     with pipe:
         for line in pipe:
-            log.debug("Ray: %s", line.decode(errors="replace").rstrip())
+            remarks.put(line)
 
 
-def _for_private_ray() -> tuple[dict[str, str], dict[str, Any]]:
-    settings = {
+def end_ray(tuner: int, scratch: str) -> None:
+    """Ends all that the process `tuner` has started, and removes its files. Either side of the pipe may call it."""
+    with contextlib.suppress(psutil.Error):
+        for process in psutil.Process(tuner).children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+    if tuner == os.getpid():  # it will not get any further
+        shutil.rmtree(scratch, ignore_errors=True)
+    if os.name == "posix":
+        with contextlib.suppress(OSError):
+            os.killpg(tuner, signal.SIGKILL)  # its own group, with whatever Ray was just starting
+            os.waitpid(tuner, 0)
+    shutil.rmtree(scratch, ignore_errors=True)
+
+
+def import_paths() -> list[str]:
+    return [str(Path(entry).absolute()) for entry in sys.path]
+
+
+def _for_private_ray() -> dict[str, str]:
+    return _ON_LOOPBACK | {
         "RAY_AUTH_TOKEN": secrets.token_hex(32),  # in place of a file in the user's home
         "RAY_worker_niceness": os.environ.get("RAY_worker_niceness", "0"),  # noqa: SIM112  # or any busy program starves them
     }
-    machine = this_machine()
-    # Told of no TPU, Ray does not look for one. It would ask cloud metadata services about any that it found.
-    return settings | _ON_LOOPBACK, {"num_cpus": machine.cpus, "num_gpus": machine.gpus, "resources": {"TPU": 0}}
 
 
 def _for_cluster(address: str) -> tuple[dict[str, str], dict[str, Any]]:

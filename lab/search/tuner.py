@@ -10,7 +10,6 @@ import os
 import pickle
 import queue
 import shutil
-import signal
 import sys
 import tempfile
 import threading
@@ -18,15 +17,20 @@ import time
 from pathlib import Path
 from typing import Any, BinaryIO, NoReturn
 
-import psutil
-import ray
-from ray import tune
-from ray.tune.search import Searcher
+from lab.core.waiting import importing
+from lab.search.ray_process import end_ray
 
-from lab.search.cluster import Watcher, calling_here
+with importing(for_good=True):
+    import ray
+    from ray import tune
+    from ray.tune.search import Searcher
+
+    from lab.search.cluster import Watcher, calling_here
 
 RESTARTS = 3
-HANDOVER_SECONDS, IDLE_SECONDS, NAP_SECONDS = 3.0, 60.0, 0.02
+HANDOVER_SECONDS, IDLE_SECONDS, HOLD_SECONDS = 3.0, 60.0, 1.0
+NAP_SECONDS = (0.005, 0.1)
+"""The first and the longest step of an idle worker. The next job often comes at once, and each step costs Tune time."""
 
 
 class PackWorker(tune.Trainable):
@@ -38,17 +42,19 @@ class PackWorker(tune.Trainable):
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         self.job: Any = None
-        self.over = False
+        self.over, self.nap = False, NAP_SECONDS[0]
         return True
 
     def step(self) -> dict[str, Any]:
         if not self.iteration:
             return {"actor": ray.get_runtime_context().current_actor, "messages": None, "over": False}
         if self.over:
-            time.sleep(NAP_SECONDS)
+            time.sleep(self.nap)
+            self.nap = min(1.5 * self.nap, NAP_SECONDS[1])
             return {"messages": None, "over": True}
         if self.job is None:
-            self.job, code = map(pickle.loads, ray.get([self.config["job"], self.config["code"]]))
+            with importing(for_good=True):
+                self.job, code = map(pickle.loads, ray.get([self.config["job"], self.config["code"]]))
             self.job.start(code, self.scratch, self.config["on_caller"])
         messages, self.over = self.job.collect()
         return {"messages": messages, "over": self.over}
@@ -72,14 +78,13 @@ class CallerLink:
         self.inbox: dict[str, queue.SimpleQueue[Any]] = {"job": queue.SimpleQueue(), "reply": queue.SimpleQueue()}
         self.demand: list[dict[str, float]] = []
         """What the caller could use beyond the nodes that are up."""
-        threading.Thread(target=self._listen, daemon=True).start()
 
     def tell(self, *message: Any) -> None:
         with self.speaking:
             pickle.dump(message, self.pipe)
             self.pipe.flush()
 
-    def _listen(self) -> None:
+    def listen(self) -> None:
         with contextlib.suppress(EOFError, OSError, pickle.UnpicklingError):
             while True:
                 kind, *content = pickle.load(sys.stdin.buffer)
@@ -92,12 +97,7 @@ class CallerLink:
         self.clear_up()
 
     def clear_up(self) -> NoReturn:
-        for process in psutil.Process().children(recursive=True):
-            with contextlib.suppress(psutil.Error):
-                process.kill()
-        shutil.rmtree(self.scratch, ignore_errors=True)
-        if os.name == "posix":
-            os.killpg(0, signal.SIGKILL)  # this process's own group, with whatever Ray was just starting
+        end_ray(os.getpid(), self.scratch)
         os._exit(0)
 
 
@@ -118,9 +118,12 @@ class Steering(Searcher, tune.Stopper, tune.Callback):
         """When each worker was let go that no waiting job has taken yet."""
 
     def suggest(self, trial_id: str) -> dict[str, Any] | None:
-        if self.caller.inbox["job"].empty() and (self.jobs or self.idle_since):
+        """With no job under way it holds Tune up, so that a Ray between two searches takes no time from others."""
+        try:
+            patience = HOLD_SECONDS if self.idle_since else None
+            self.jobs[trial_id], resources, job = self.caller.inbox["job"].get(not self.jobs, patience)
+        except queue.Empty:
             return None
-        self.jobs[trial_id], resources, job = self.caller.inbox["job"].get()
         return {"job": ray.put(job), "code": self.caller.code, "resources": resources, "on_caller": self.on_caller}
 
     def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
@@ -175,6 +178,10 @@ def _connect(address: str | None, scratch: str, options: dict[str, Any]) -> None
         # The dashboard starts even when it is turned off, and asks cloud metadata services where it is.
         assert hasattr(Node, "start_api_server"), "this Ray would start its dashboard"
         Node.start_api_server = lambda *_, **__: None  # type: ignore[method-assign]
+        # These serve only an autoscaler and the printing of workers' output.
+        Node.start_monitor = Node.start_log_monitor = lambda *_, **__: None  # type: ignore[method-assign]
+        # With a variable of its own to set, Tune cannot use the workers that Ray starts ahead, and starts others.
+        getattr(sys.modules.get("ray.tune.execution.class_cache"), "DEFAULT_ENV_VARS", {}).clear()
         options |= {"include_dashboard": False, "object_store_memory": 100 * 2**20, "_temp_dir": scratch}
     ray.init(address or "local", log_to_driver=False, **options)
 
@@ -182,14 +189,19 @@ def _connect(address: str | None, scratch: str, options: dict[str, Any]) -> None
 def main() -> None:
     pipe = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
-    address, scratch, options, measures_gpus = pickle.load(sys.stdin.buffer)
-    caller = CallerLink(pipe, scratch)
+    caller = CallerLink(pipe, scratch := sys.argv[1])
     try:
+        address, options, measures_gpus, variables = pickle.load(sys.stdin.buffer)
+        for name, value in variables.items():  # those that the user's code has changed since this process began
+            os.environ.pop(name, None) if value is None else os.environ.update({name: value})
+        threading.Thread(target=caller.listen, daemon=True).start()
         _connect(address, scratch, options)
         if address:
             Watcher(lambda survey: caller.tell("nodes", 0, survey), lambda: caller.demand, measures_gpus).start()
         else:
             caller.tell("nodes", 0, ([], False))
+        # Tune would import each of these that is installed, only to see whether a callback is theirs.
+        sys.modules.update(dict.fromkeys(("mlflow", "wandb", "comet_ml", "aim")))  # type: ignore[arg-type]
         steering = Steering(caller, calling_here() if address else None)
         tune.Tuner(
             tune.with_resources(PackWorker, lambda config: tune.PlacementGroupFactory([config["resources"]])),

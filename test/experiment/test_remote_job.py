@@ -11,7 +11,7 @@ import lab
 from lab.core.snapshot import Snapshot
 from lab.experiment.remote_job import RemoteJob
 from lab.experiment.trial import Trial, deliver, next_segment
-from lab.search.placement import Reservation
+from lab.search.nodes import Reservation
 from lab.spec.load import spec_from_dict
 from lab.store.checkpoints import checkpoint_frames
 

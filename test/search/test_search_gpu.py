@@ -48,7 +48,6 @@ def weights(run, trial):
 def test_a_packed_search_on_the_gpu_matches_the_cpu_after_a_stuck_start_and_a_full_gpu(mishaps, tmp_path, monkeypatch):
     (mishaps / "first.hang").touch()
     monkeypatch.setattr(ray_process, "START_SECONDS", (0.5, 600))
-    monkeypatch.setattr(ray_process, "CLOSE_SECONDS", 1)
     monkeypatch.setattr(progress, "LINE_SECONDS", 0.2)
     monkeypatch.setattr(progress, "REDRAW_SECONDS", 0.1)
     (crowd := tmp_path / "crowd").touch()

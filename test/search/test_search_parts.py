@@ -17,7 +17,8 @@ from lab.experiment.search import worth_retraining
 from lab.experiment.trial import Trial
 from lab.results.trial import TrialResult
 from lab.search import mirror
-from lab.search.placement import Node, Placement, form_packs
+from lab.search.nodes import Node
+from lab.search.placement import Placement, form_packs
 from lab.search.sampling import Sampler, random_values
 from lab.search.schedulers import Pruner, parents, perturbed
 from lab.spec.load import spec_from_dict
