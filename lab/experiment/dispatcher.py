@@ -19,7 +19,7 @@ from pydash import group_by, pick
 from lab.core.errors import RunError
 from lab.core.snapshot import current
 from lab.experiment.job import Segment
-from lab.experiment.progress import Board, FreshReport, displaying
+from lab.experiment.progress import Board, FreshReport, displaying, load_report
 from lab.experiment.remote_job import RemoteJob
 from lab.experiment.session import GPU_FULL
 from lab.experiment.trial import Trial, deliver, next_segment
@@ -107,6 +107,8 @@ class Dispatcher:
                     self.ray.ask_for(self.queued)
                     if message := self.ray.receive(POLL_SECONDS):
                         self._receive(*message)
+                    elif len(self.working) == len(self.jobs):  # no worker is waiting to begin
+                        load_report()
                     self._complain_if_starved()
                     report()
             except BaseException:

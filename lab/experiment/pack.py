@@ -57,7 +57,7 @@ class Pack:
         shares_gpu: bool = False,
         fixed: bool = False,
     ) -> None:
-        self.shares_gpu, self.fixed = shares_gpu, fixed or diagnose
+        self.shares_gpu, self.fixed, self.cores = shares_gpu, fixed or diagnose, usable_cores()
         self.specs, self.diagnose, planned = specs, diagnose, planned or {}
         first, spec = next(iter(specs.items()))
         self.spec, folder = spec, earlier and earlier / f"t{first}"
@@ -74,10 +74,10 @@ class Pack:
         """How far each session has come. For progress displays."""
 
     def run(
-        self, segment: Segment, hear: Hear, interrupt: threading.Event, meanwhile: Callable[[], object] | None = None
+        self, segment: Segment, hear: Hear, interrupt: threading.Event, meanwhile: Callable[[], object] = lambda: None
     ) -> None:
-        """Setting `interrupt` checkpoints and ends it. `meanwhile` is called once, if a core is ever to spare."""
-        self.hear, self.interrupt, self.stopping, self.meanwhile = hear, interrupt, False, meanwhile
+        """Setting `interrupt` checkpoints and ends it. `meanwhile` is called while a core is to spare."""
+        self.hear, self.interrupt, self.stopping = hear, interrupt, False
         for session in segment.done:
             self.frames[session] = self.spec.session_frames
         self.ended = {(state.trial, state.session): state for state in segment.failed}
@@ -93,7 +93,7 @@ class Pack:
             if self.diagnose:
                 self._work_here(*self.waiting)
             else:
-                self._supervise()
+                self._supervise(meanwhile)
         finally:
             for worker in self.workers:
                 end_child(worker.process)
@@ -116,7 +116,7 @@ class Pack:
             load_initial_weights(agent, [0])
         return share_model(agent)
 
-    def _supervise(self) -> None:
+    def _supervise(self, meanwhile: Callable[[], object]) -> None:
         while True:
             while not (self.interrupt.is_set() or self.stopping) and (job := self._next_job()):
                 job.plan, job.failed = self.plan, [state for state in self.ended.values() if state.failure]
@@ -125,8 +125,8 @@ class Pack:
                 self.workers.append(worker)
             if not self.workers:
                 return
-            if not wait([worker.pipe for worker in self.workers], POLL_SECONDS):
-                self._use_spare_core()
+            if not wait([worker.pipe for worker in self.workers], POLL_SECONDS) and self._has_spare_core():
+                meanwhile()
             for worker in list(self.workers):
                 if not self._listen(worker):
                     self._bury(worker)
@@ -134,12 +134,9 @@ class Pack:
                     end_child(worker.process)
                     self.workers.remove(worker)
 
-    def _use_spare_core(self) -> None:
+    def _has_spare_core(self) -> bool:
         each = max(self.plan.threads, self.plan.env_processes) + self.spec.meta.overlap
-        if self.meanwhile and not self.interrupt.is_set() and each * len(self.workers) < usable_cores():
-            with contextlib.suppress(Exception):  # it is only done ahead, and will fail again when it is due
-                self.meanwhile()
-            self.meanwhile = None
+        return each * len(self.workers) < self.cores
 
     def _next_job(self) -> Job | None:
         """A group's number tells its GPU, so it waits for that one."""

@@ -1,12 +1,14 @@
 """How a run shows its progress: a live display on a terminal, plain lines elsewhere, and a report that keeps up."""
 
 import contextlib
+import importlib
 import logging
 import math
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
+from functools import cache
 from pathlib import Path
 from statistics import fmean
 from time import monotonic
@@ -147,11 +149,11 @@ def _described(record: dict[str, Any]) -> str:
     return " ".join([*cell, *fresh, *values])
 
 
-def report_writer() -> Callable[..., Path]:
-    """`write_report`. Its libraries take half a second to load, so a run asks ahead if it has a core to spare."""
-    with importing():
-        from lab.report.report import write_report
-    return write_report
+@cache
+def load_report() -> None:
+    """Its libraries take half a second to load, so a run does this ahead if it has nothing else to do."""
+    with contextlib.suppress(Exception), importing():  # it will fail again when the report is due
+        importlib.import_module("lab.report.report")
 
 
 class FreshReport:
@@ -165,7 +167,9 @@ class FreshReport:
             return
         if not self.cost and waited < SECONDS_FOR_EACH_TRIAL * len(numbered_folders(self.run, "t")):
             return  # a guess, until it has been timed
-        write_report, began = report_writer(), monotonic()
+        from lab.report.report import write_report  # the end of the run would import this anyway
+
+        began = monotonic()
         try:
             write_report(self.run, graphs=False)
         except Exception as error:

@@ -15,7 +15,7 @@ from lab.core.secrecy import expanded
 from lab.core.snapshot import current
 from lab.core.waiting import importing
 from lab.experiment.pack import Pack
-from lab.experiment.progress import FreshReport, report_writer, showing_progress
+from lab.experiment.progress import FreshReport, load_report, showing_progress
 from lab.experiment.trial import Trial, deliver, next_segment
 from lab.memory.datasets import fingerprint
 from lab.search.own_ray import own_ray
@@ -136,7 +136,7 @@ def _prepare_here(spec: Spec, mode: str, earlier: RunFolder | None, callback: Ca
         trial.listeners.append(FreshReport(folder.path))
         with showing_progress(trial, pack.frames, live=mode != "dev"), closing(trial):
             try:
-                pack.run(next_segment([trial]), partial(deliver, {0: trial}), interrupt, report_writer)
+                pack.run(next_segment([trial]), partial(deliver, {0: trial}), interrupt, load_report)
             except Exception as error:
                 trial.record.add_error(Failure(describe(error)))
                 raise
@@ -205,7 +205,10 @@ def _carry_out(folder: RunFolder, fill: Fill | None) -> Path:
         with catching_signals() as interrupt:
             if fill:
                 _record_outcome(folder, fill, interrupt)
-            report_writer()(folder.path)
+            load_report()
+            from lab.report.report import write_report
+
+            write_report(folder.path)
     except KeyboardInterrupt:
         raise Interrupted(folder.path) from None
     except OSError as error:
