@@ -9,7 +9,7 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from multiprocessing.connection import wait
@@ -30,6 +30,7 @@ from lab.train.checkpointing import halved, latest_nets, spaces_to_go_on_with
 from lab.train.checks import check
 from lab.train.events import Event, Hear, Note, Recorded, Regrouped, Reply
 from lab.train.hogwild import SharedModel, share_model
+from lab.train.resources import usable_cores
 
 POLL_SECONDS = 0.1
 MOST_DEATHS = 3
@@ -56,7 +57,7 @@ class Pack:
         shares_gpu: bool = False,
         fixed: bool = False,
     ) -> None:
-        self.shares_gpu, self.fixed = shares_gpu, fixed or diagnose
+        self.shares_gpu, self.fixed, self.cores = shares_gpu, fixed or diagnose, usable_cores()
         self.specs, self.diagnose, planned = specs, diagnose, planned or {}
         first, spec = next(iter(specs.items()))
         self.spec, folder = spec, earlier and earlier / f"t{first}"
@@ -72,8 +73,10 @@ class Pack:
         self.frames = [0] * self.spec.meta.max_session
         """How far each session has come. For progress displays."""
 
-    def run(self, segment: Segment, hear: Hear, interrupt: threading.Event) -> None:
-        """Setting `interrupt` checkpoints and ends it."""
+    def run(
+        self, segment: Segment, hear: Hear, interrupt: threading.Event, meanwhile: Callable[[], object] = lambda: None
+    ) -> None:
+        """Setting `interrupt` checkpoints and ends it. `meanwhile` is called while a core is to spare."""
         self.hear, self.interrupt, self.stopping = hear, interrupt, False
         for session in segment.done:
             self.frames[session] = self.spec.session_frames
@@ -90,7 +93,7 @@ class Pack:
             if self.diagnose:
                 self._work_here(*self.waiting)
             else:
-                self._supervise()
+                self._supervise(meanwhile)
         finally:
             for worker in self.workers:
                 end_child(worker.process)
@@ -113,7 +116,7 @@ class Pack:
             load_initial_weights(agent, [0])
         return share_model(agent)
 
-    def _supervise(self) -> None:
+    def _supervise(self, meanwhile: Callable[[], object]) -> None:
         while True:
             while not (self.interrupt.is_set() or self.stopping) and (job := self._next_job()):
                 job.plan, job.failed = self.plan, [state for state in self.ended.values() if state.failure]
@@ -122,13 +125,18 @@ class Pack:
                 self.workers.append(worker)
             if not self.workers:
                 return
-            wait([worker.pipe for worker in self.workers], POLL_SECONDS)
+            if not wait([worker.pipe for worker in self.workers], POLL_SECONDS) and self._has_spare_core():
+                meanwhile()
             for worker in list(self.workers):
                 if not self._listen(worker):
                     self._bury(worker)
                 elif not self._look_after(worker):
                     end_child(worker.process)
                     self.workers.remove(worker)
+
+    def _has_spare_core(self) -> bool:
+        each = max(self.plan.threads, self.plan.env_processes) + self.spec.meta.overlap
+        return each * len(self.workers) < self.cores
 
     def _next_job(self) -> Job | None:
         """A group's number tells its GPU, so it waits for that one."""
