@@ -13,7 +13,10 @@ from lab.algorithm.base import Algorithm
 from lab.algorithm.off_policy import OffPolicy
 from lab.algorithm.setup import Setup, discount_of
 from lab.algorithm.updater import Updater
+from lab.compile.arrays import arrays_of
 from lab.compile.compiler import Compiler
+from lab.compile.loop import can_repeat, repeatable
+from lab.compile.mirrors import fetch
 from lab.core.errors import RunError, SpecError
 from lab.core.links import Links, places
 from lab.core.row_values import RowNumber, RowsDiffer
@@ -21,8 +24,10 @@ from lab.core.rows import without_rows
 from lab.core.secrecy import expanded
 from lab.core.state import State, Stateful, capture, copied, restore, state_of
 from lab.env.make import make_env
+from lab.env.shared import SharedState
 from lab.memory.base import Memory, Transition
 from lab.memory.rewards import RewardShaper
+from lab.memory.ring import Ring, RingMemory
 from lab.net.actor import Actor
 from lab.net.factory import NetFactory, is_dueling
 from lab.net.observer import Observer
@@ -30,6 +35,7 @@ from lab.net.stepper import Stepper, TorchStepper
 from lab.ops.streams import Purpose, Streams, derive_seed, to_device
 from lab.spaces.spaces import Columns, Spaces
 from lab.spec.packing import for_rows
+from lab.spec.released import began_by
 from lab.spec.spec import Spec
 
 CPU = torch.device("cpu")
@@ -66,7 +72,7 @@ class Agent(Stateful):
             spaces.actions,
             weight_seeds or seeds,
             device,
-            spec.meta.defaults != "1.1",
+            not began_by(spec.meta.defaults, "1.1"),
         )
         env, gamma = spec.env, discount_of(spec.algorithm.options)
         shape = (len(seeds), env.num_envs * spaces.agents)
@@ -95,7 +101,6 @@ class Agent(Stateful):
     def act(self, frames: np.ndarray, first: np.ndarray) -> np.ndarray:
         """Exploring actions `[S, E, ...]`, in the agent's units."""
         algorithm, compiler = self.algorithm, self.updater.compiler
-        algorithm.begin_episodes(first)
         method = self._act_at_random if algorithm.warming_up else self._act
         if compiler:
             self.columns = compiler.on_arrays(method, frames, first)
@@ -105,11 +110,13 @@ class Agent(Stateful):
         return self.columns.pop("action")
 
     def _act(self, frame: Tensor, first: Tensor) -> dict[str, Tensor]:
+        self.algorithm.begin_episodes(first)
         with self.nets.noise.on(self.algorithm.random, acting=True):
             outputs = self.actor.run(frame, first)
         return self._with_columns(outputs, self.algorithm.act(outputs, self.algorithm.random))
 
     def _act_at_random(self, frame: Tensor, first: Tensor) -> dict[str, Tensor]:
+        self.algorithm.begin_episodes(first)
         with self.nets.noise.on(self.algorithm.random, loud=False):
             outputs = self.actor.run(frame, first)
         return self._with_columns(outputs, self.algorithm.actions.uniform(outputs, self.algorithm.random))
@@ -125,6 +132,8 @@ class Agent(Stateful):
         notes = [f"agent.net: {note}" for net in self.nets.built for note in net.stack.fallbacks()]
         programs = [found.program for found in self.updater.compiler.programs.values()] if self.updater.compiler else []
         names = sorted({name for program in programs for name in getattr(program, "left_to_torch", ())})
+        functions = [self.rewards.shape, self.observer.record, *(one for ring in self.rings for one in ring.functions)]
+        notes += [note for function in functions for note in function.notes]
         return notes + [f"meta.compile: there is no native form for {name}, so torch runs it." for name in names]
 
     def compile_obstacle(self) -> str | None:
@@ -139,11 +148,38 @@ class Agent(Stateful):
 
     def compile(self) -> None:
         self.updater.compiler = Compiler(self.algorithm, self.updater)
-        for memory in self.memories:
-            memory.compile()
+        for part in (*self.memories, self.rewards.shape, self.observer.record, self.observer.refresh):
+            if self.compiles_arrays:
+                part.compile(self.device)
 
+    @property
+    def compiles_arrays(self) -> bool:
+        """On a GPU only for a loop, or else the host would wait for the device many times in each step."""
+        return bool(self.updater.compiler) and (self.device == CPU or (self.can_loop and not self.spec.meta.overlap))
+
+    @property
+    def can_loop(self) -> bool:
+        """Whether `act` and `store` do nothing that a `Loop` could not repeat."""
+        if not (self.updater.compiler and self.algorithm.memory) or self.spaces.form in ("team", "turn_based"):
+            return False
+        return can_repeat(self.algorithm, "observe", "advance", "warming_up", "memory.add", "memory.note")
+
+    @repeatable
     def observe(self, transition: Transition[np.ndarray], columns: Columns | None = None) -> None:
         """`columns` are the env's. Nothing is learned from the agents that its column `absent` flags."""
+        if self.algorithm.observe(self._prepared(transition, columns)) and self.observer.moments:
+            self.observer.refresh()
+
+    def store(self, transition: Transition[np.ndarray], columns: Columns | None = None) -> None:
+        """The first half of `observe`, for an agent that `can_loop`."""
+        self.algorithm.memory.add(self._prepared(transition, columns))
+
+    def learn_if_due(self) -> None:
+        """The second half."""
+        if self.algorithm.learn_if_due() and self.observer.moments:
+            self.observer.refresh()
+
+    def _prepared(self, transition: Transition[np.ndarray], columns: Columns | None) -> Transition[np.ndarray]:
         memory = self.algorithm.memory
         if memory and (columns or self.columns):
             columns = self.columns | (columns or {})
@@ -151,13 +187,13 @@ class Agent(Stateful):
                 raise RunError(CANNOT_SKIP)
             memory.note(columns)
         if self.rewards.changes_rewards:
-            reward = self.rewards(transition.reward, transition.terminated | transition.truncated)
+            (reward,) = self.rewards.shape(transition.reward, transition.terminated, transition.truncated)
             if not (memory and memory.relabels):
                 transition = transition._replace(reward=reward)
-        self.observer.record(transition.obs)
+        if self.observer.moments:
+            self.observer.record(transition.obs)
         self.algorithm.advance(self.spec.env.num_envs)
-        if self.algorithm.observe(transition):
-            self.observer.refresh()
+        return transition
 
     def learn_offline(self) -> None:
         cast(OffPolicy, self.algorithm).learn_offline()
@@ -165,6 +201,10 @@ class Agent(Stateful):
     @property
     def memories(self) -> list[Memory]:
         return [part for part in vars(self.algorithm).values() if isinstance(part, Memory)]
+
+    @property
+    def rings(self) -> list[Ring]:
+        return [memory.ring for memory in self.memories if isinstance(memory, RingMemory)]
 
     @property
     def steppers(self) -> list[Stepper]:
@@ -184,6 +224,8 @@ class Agent(Stateful):
         ]
 
     def state_dict(self) -> State:
+        for array in arrays_of([*self.rewards.shape.owners, self.observer.moments]):
+            fetch(array)
         return super().state_dict() | {"links": capture(self.links.changes())}
 
     def load_state_dict(self, state: State) -> None:
@@ -200,6 +242,8 @@ class Agent(Stateful):
         return {"algorithm": own, "links": capture(self.links.changes(others))}
 
     def take_learned(self, state: State) -> None:
+        if state.get("shared"):
+            SharedState().load(state["shared"])
         with self.links.restoring(restore(None, state.get("links", {}))):
             self.algorithm.load_state_dict(state.get("algorithm", {}) | {"frame": self.algorithm.frame})
 
@@ -214,7 +258,7 @@ class Agent(Stateful):
         ]
         observer = self.observer
         normalizer = {name: getattr(observer, name)[row].flatten().to(CPU, copy=True) for name in ("mean", "std")}
-        count = int(observer.moments.count[row]) if observer.moments else 0
+        count = int(fetch(observer.moments.arrays[0])[row].item()) if observer.moments else 0
         modules = [[model.attributes(net.stack.usual) for model in net.models(row)] for net in self.nets.built]
         return {"nets": nets, "modules": copied(modules), "normalizer": normalizer | {"count": count}}
 

@@ -1,12 +1,14 @@
 """How a run shows its progress: a live display on a terminal, plain lines elsewhere, and a report that keeps up."""
 
 import contextlib
+import importlib
 import logging
 import math
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
+from functools import cache
 from pathlib import Path
 from statistics import fmean
 from time import monotonic
@@ -20,6 +22,7 @@ from rich.table import Table
 from rich.text import Text
 
 from lab.core.errors import describe
+from lab.core.waiting import importing
 from lab.experiment.trial import Trial
 from lab.store.files import numbered_folders
 
@@ -144,6 +147,13 @@ def _described(record: dict[str, Any]) -> str:
     cell = [f"{record['variant']} on {record['env']}"] if "variant" in record else []
     fresh = [] if record.get("retrain_of") is None else [f"(t{record['retrain_of']} on fresh seeds)"]
     return " ".join([*cell, *fresh, *values])
+
+
+@cache
+def load_report() -> None:
+    """Its libraries take half a second to load, so a run does this ahead if it has nothing else to do."""
+    with contextlib.suppress(Exception), importing():  # it will fail again when the report is due
+        importlib.import_module("lab.report.report")
 
 
 class FreshReport:

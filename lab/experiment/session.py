@@ -98,7 +98,7 @@ def work(send: Send, job: Job, gauge: Gauge) -> None:
             specs = {trial: resolve(spec) for trial, spec in job.specs.items()}
             first, session = job.rows[0]
             seed = derive_seed(specs[first].session_seed(session), Purpose.GLOBAL)
-            helpers = Helpers(job.plan.env_processes - 1, specs[first].meta.imports)
+            helpers = Helpers(max(job.plan.env_processes - 1, job.spaces.one_in_a_process), specs[first].meta.imports)
             with OwnGlobals(GLOBAL_GENERATORS, seed), torch.no_grad(), np.errstate(all="ignore"), closing(helpers):
                 while again := Worker(job, specs, send, gauge, helpers).run():
                     job = again
@@ -164,11 +164,13 @@ class Worker:
                     self._train()
                 self._close()
         except _Discovery as discovery:
+            self.group.shared.put_back()
             return replace(self.job, spaces=discovery.spaces)
         except Stale as stale:
             self._tell(
                 f"meta.compile: {stale}. {self.job.title} goes back to frame {self.saved_frame:,}, and on eagerly."
             )
+            self.group.shared.put_back()
             return replace(self.job, stale=True)
         self._hand_on()
         return None
@@ -191,6 +193,10 @@ class Worker:
         self.gauge.pulse += 1
         if self.gauge.interrupt:
             raise _Abandoned
+
+    def _reach(self, frame: int) -> object:
+        self.gauge.frame = frame
+        return self.gauge.interrupt
 
     def _start(self) -> None:
         job, group, meta = self.job, self.group, self.spec.meta
@@ -230,7 +236,9 @@ class Worker:
                 # One that is stopped as it starts still takes a step, so that it has a score.
                 if (self.told_to_stop and group.frame) or shrunk or gauge.interrupt or group.frame >= self.job.until:
                     break
-            due = group.step() or self.told_to_stop or group.frame >= self.job.until
+            until = min(self.job.until, (group.frame // every + 1) * every if every else math.inf)
+            due = group.step(0 if self.told_to_stop else until, self._reach) or self.told_to_stop
+            due |= group.frame >= self.job.until
             gauge.frame = group.frame
 
     def _tell_fallbacks(self) -> None:

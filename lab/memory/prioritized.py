@@ -3,6 +3,7 @@
 import numpy as np
 from torch import Tensor
 
+from lab.compile.disguise import to_host
 from lab.core.options import Fraction, NonNegative, PerRow, idle_if
 from lab.core.registry import register
 from lab.core.row_values import evaluated
@@ -97,10 +98,10 @@ class PrioritizedReplay(Replay):
         self.sampled = np.zeros((setup.sessions, 0), np.int64)
 
     def sample(self, random: Streams) -> Sample:
-        count, frame = self.options.batch_size, self.ring.time * self.setup.envs
+        count, frame = self.options.batch_size, (time := self.ring.time) * self.setup.envs
         self._rank_new(frame)
         places = self.tree.find(random.fractions(count))
-        steps = self.without_absent(self.with_newest(frame - 1 - (frame - 1 - places) % self.size), random)
+        steps = self.without_absent(self.with_newest(frame - 1 - (frame - 1 - places) % self.size, time), random)
         self.sampled = steps % self.size
         priority = self.tree.get(self.sampled)
         now, end = frame // self.setup.spaces.agents, self.setup.max_frame
@@ -119,7 +120,7 @@ class PrioritizedReplay(Replay):
         if self.ranked < frame:
             steps, priority = np.arange(max(self.ranked, frame - self.size), frame)[None], self.highest
             if self.setup.spaces.has_absences:
-                priority = np.where(self.ring.read("absent", self.ring.rows_of(steps)), 1e-12, priority)
+                priority = np.where(to_host(self.ring.read("absent", self.ring.rows_of(steps))), 1e-12, priority)
             self.tree.set(steps % self.size, priority)
             self.ranked = frame
 

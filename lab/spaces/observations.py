@@ -93,13 +93,15 @@ class Observations:
 
     def write(self, observation: Any, frames: np.ndarray) -> None:
         """All but the mask, of one observation or of a vector env's batch. Raises ValueError if it does not fit."""
-        fits = self._is_plain and getattr(observation, "shape", None) == frames.shape
+        fits = self.is_plain and getattr(observation, "shape", None) == frames.shape
         if fits and getattr(observation.dtype, "kind", "f") in "biuf":
             frames[:] = observation
             return
         floats, batch = self.floats(frames), frames.shape[:-1]
         for leaf, place in self._places:
             values = leaf.encode(leaf.conform(leaf.pick(observation), batch), np)
+            if leaf.counts and not isinstance(values, np.ndarray):  # compiled code cannot raise, but its NaN is found
+                values = np.where(values.sum(1, keepdims=True) == len(leaf.counts), values, np.nan)
             (frames if leaf.kind == "pixels" else floats)[..., place] = values
 
     def blank(self, count: int) -> np.ndarray:
@@ -112,7 +114,7 @@ class Observations:
         return [(leaf, slice(end - leaf.size, end)) for leaf, end in zip(self.leaves, ends, strict=True)]
 
     @cached_property
-    def _is_plain(self) -> bool:
+    def is_plain(self) -> bool:
         """Whether an observation is a frame as it stands."""
         leaves = [(leaf.path, leaf.kind, len(leaf.env_shape), leaf.origin) for leaf in self.leaves]
         return leaves == [((), "floats", 1, ())] and not self.mask_size

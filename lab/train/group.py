@@ -11,11 +11,13 @@ from pydash import get, pick
 
 from lab.agent import CPU, Agent
 from lab.core import snapshot
+from lab.core.row_values import RowsDiffer
 from lab.core.rows import Part, regrouped
 from lab.core.state import State, Stateful, capture, copied
 from lab.env.batch import EnvBatch
 from lab.env.parallel import Helpers
 from lab.env.pool import Fault
+from lab.env.shared import RunGlobals
 from lab.ops.schedules import crossed
 from lab.ops.streams import Purpose, derive_seed, env_seed
 from lab.policy.scoring import Pulse, means
@@ -30,8 +32,11 @@ from lab.train.evaluation import CUT, GOAL_EPISODES, USUAL_EPISODES, evaluate, t
 from lab.train.events import Event, Note, Standing
 from lab.train.opponents import Opponents
 from lab.train.overlap import Overlap
+from lab.train.rounds import RoundRunner
 from lab.train.session_record import Session
 
+GOAL_STEPS = 32
+"""The vector steps between two looks at `meta.stop_at_return`."""
 UNSCORED = "Trial {trial}, session {session} has no score, since none of its last evaluation's episodes had {name}."
 
 
@@ -61,6 +66,8 @@ class SessionGroup(Stateful):
         self.specs = {0: specs} if isinstance(specs, Spec) else specs
         self.spec, self.spaces, self.numbers = next(iter(self.specs.values())), spaces, numbers
         self.sessions = [Session(trial, number) for trial in self.specs for number in numbers]
+        if spaces.one_in_a_process and len(self.specs) > 1:
+            raise RowsDiffer("their env allows only one of its kind in a process")
         self.seeds = [self.specs[session.trial].session_seed(session.number) for session in self.sessions]
         self.device, self.compiled, self.offline = device, compiled, self.spec.offline
         self._build_agent(frame - self.spec.step_frames)
@@ -68,15 +75,18 @@ class SessionGroup(Stateful):
         self.envs = self._make_envs(
             self.spec.env.model_copy(update={"max_frame": self.spec.session_frames}),
             self.spec.env.num_envs,
-            compiled=compiled and device.type == "cpu",
+            compiled=self.agent.compiles_arrays,
+            device=device,
             vectorised=not spaces.has_absences or self.agent.algorithm.skips_absent,
             on_policy=bool(self.spec.memory and self.spec.memory.cls.kind in ("rollout", "episodes")),
             opponent=self.opponents
             and (lambda *position: self.opponents(*position)),  # they are built anew with the agent
         )
+        self.rounds: RoundRunner | Overlap | None = None
         self.changed: list[int] = []  # rows that have failed or may have reached the goal, and are yet to be reported
         self.stale = False  # whether a compiled program has been found wrong, so that the run stays eager
         self.elapsed, self.began, self.due = 0.0, time.perf_counter(), 0
+        self.shared = RunGlobals()
 
     def _build_agent(self, frame: int) -> None:
         """With the values that each trial has at `frame`."""
@@ -91,7 +101,7 @@ class SessionGroup(Stateful):
         for agent in agents if self.compiled else ():
             agent.compile()
         self.agent, self.clock = agents[0], agents[-1].algorithm
-        self.overlap = Overlap(*agents) if self.spec.meta.overlap else None
+        self.overlap = Overlap(agents[0], agents[1], lambda: self.envs) if self.spec.meta.overlap else None
         self.opponents: Any = Opponents(agents[-1], self.seeds) if self.spaces.form == "turn_based" else None
         changes = (change.frame for spec in self.specs.values() for change in spec.meta.value_schedule)
         self.next_change = min((at for at in changes if at > frame), default=math.inf)
@@ -110,7 +120,7 @@ class SessionGroup(Stateful):
         """From `state_dict`, or afresh with these `statistics` for the wrappers. `failed` sessions stay so."""
         if saved:
             shapes = [x.shape for net in self.agent.nets.built for x in (net.stack.params, *net.stack.buffers)]
-            self.load_state_dict({name: value for name, value in saved.items() if name != "envs"})
+            self.load_state_dict({name: value for name, value in saved.items() if name not in ("envs", "shared")})
             self.changed = [row for row, session in enumerate(self.sessions) if session.changed]
             if shapes != [x.shape for net in self.agent.nets.built for x in (net.stack.params, *net.stack.buffers)]:
                 raise ValueError("the nets have other sizes than the checkpoint's. Put their code back as it was.")
@@ -121,41 +131,59 @@ class SessionGroup(Stateful):
                 session.reported = dict.fromkeys(session.reported, end.frame)
             self.envs.live[row] = session.running
         self._share_evaluations()
-        if saved:
-            self.envs.load_state_dict(saved["envs"])
-        else:
-            if self.overlap:
-                self.overlap.hand_over()
-            if self.opponents:
-                self.opponents.keep_up(0)
-            envs = range(self.spec.env.num_envs)
-            self.envs.reset(
-                [env_seed(seed, Purpose.TRAINING_ENV, env) for seed in self.seeds for env in envs], statistics
-            )
+        with self.shared.starting((saved or {}).get("shared", [])):
+            if saved:
+                self.envs.load_state_dict(saved["envs"])
+            else:
+                if self.overlap:
+                    self.overlap.hand_over()
+                if self.opponents:
+                    self.opponents.keep_up(0)
+                envs = range(self.spec.env.num_envs)
+                self.envs.reset(
+                    [env_seed(seed, Purpose.TRAINING_ENV, env) for seed in self.seeds for env in envs], statistics
+                )
         self._fail(self.envs.take_faults())
         self.began = time.perf_counter() - self.elapsed
 
-    def step(self) -> bool:
-        """One vector step of every session, and any learning that is due. Says whether a `report` is due."""
+    def step(self, until: float = 0, interrupted: Callable[[int], object] = lambda frame: False) -> bool:
+        """One vector step of every session, and any learning that is due. Says whether a `report` is due.
+
+        It may make more steps in one go, for a moment, up to the first that reaches the frame `until`. Where Python
+        has a part in those, `interrupted` is told the frame, and may end them.
+        """
         if self.frame >= self.next_change:
             self.verify()
             state = pick(self.state_dict(), "agent", "overlap", "opponents")
             self._build_agent(self.frame)
             self.load_state_dict(state)
-        agent, envs = self.agent, self.envs
+            self.rounds = None
+        agent, envs, before, each = self.agent, self.envs, self.frame, self.spec.step_frames
+        goal, look = self.spec.meta.stop_at_return, GOAL_STEPS * each
         if self.opponents:
             self.opponents.keep_up(self.frame)
         if self.offline:
             agent.learn_offline()
-        elif self.overlap:
-            self.overlap.step(envs)
+        elif self.overlap or (until > before and agent.can_loop):
+            until = min(until, self.due, self.next_change, math.inf if goal is None else (before // look + 1) * look)
+            steps, pool = envs.prepare(max(1, math.ceil((until - before) / each))), envs.pool
+            self.rounds = self.rounds or self.overlap or RoundRunner(agent, self._collect, envs.most_steps)
+            self.rounds.run(steps, lambda: interrupted(pool.clock.item() * each) or pool.faults)
+            envs.collect()
         else:
             agent.observe(envs.step(agent.act(envs.obs, envs.first)), envs.columns)
-        if envs.faults:
+        if envs.has_faults:
             self._fail(envs.take_faults())
-        if envs.ended:
-            self._count_episodes()
+        for episode in envs.ended:
+            self.sessions[episode.session].count(episode)
+        envs.ended.clear()
+        if goal is not None and crossed(look, before, self.frame):
+            hopeful = (row for row, one in enumerate(self.sessions) if one.may_have_reached(goal, self.frame))
+            self.changed += [row for row in hopeful if self.sessions[row].running and row not in self.changed]
         return self.frame >= self.due or bool(self.changed)
+
+    def _collect(self) -> None:
+        self.agent.store(self.envs.step(self.agent.act(self.envs.obs, self.envs.first)), self.envs.columns)
 
     def report(self, closing: Status | None = None) -> Iterator[Event]:
         """The rows that are due. With `closing`, every session's final ones, and it ends with that status."""
@@ -231,7 +259,7 @@ class SessionGroup(Stateful):
         if len(self.sessions) > 1:
             part = Part(learned, slice(row, row + 1), len(self.sessions))
             learned = regrouped([part], self._fresh.at("agent"), strict=False)
-        acting["attributes"] = copied(learned)
+        acting["attributes"] = copied(learned) | {"shared": self.shared.changes(large=False)}
         return {"frame": self.frame, "return": None, "code": self._code, **self.agent.weights(row), **acting}
 
     @cached_property
@@ -273,14 +301,6 @@ class SessionGroup(Stateful):
     def _fresh(self) -> Part:
         rows = next(count for count in (1, 2, 3) if count not in (len(self.numbers), len(self.sessions)))
         return fresh_state(self.spec, self.spaces, rows)
-
-    def _count_episodes(self) -> None:
-        goal = self.spec.meta.stop_at_return
-        for episode in self.envs.ended:
-            (session := self.sessions[row := episode.session]).count(episode)
-            if goal is not None and row not in self.changed and session.may_have_reached(goal, self.frame):
-                self.changed.append(row)
-        self.envs.ended.clear()
 
     def _confirm_goals(self) -> None:
         """A session that falls short trains on for several times as long as that took, before it is tried again."""
@@ -345,13 +365,12 @@ class SessionGroup(Stateful):
 
     def _fail(self, faults: dict[int, Fault], where: str = "env") -> None:
         for row, fault in faults.items():
-            self._end_in_failure(
-                row, Failure(f"{self.spec.env.name}, {where} {fault.env}: {fault.message}", fault.env, fault.field)
-            )
+            failure = Failure(f"{self.spec.env.name}, {where} {fault.env}: {fault.message}", fault.env, fault.field)
+            self._end_in_failure(row, failure, fault.step * self.envs.width if where == "env" else None)
 
-    def _end_in_failure(self, row: int, failure: Failure) -> None:
+    def _end_in_failure(self, row: int, failure: Failure, frame: int | None = None) -> None:
         if (session := self.sessions[row]).running:
-            session.status, session.frame, session.failure = "failed", self.frame, tuple(failure)
+            session.status, session.frame, session.failure = "failed", frame or self.frame, tuple(failure)
             self.envs.live[row] = False
             self.changed.append(row)
 

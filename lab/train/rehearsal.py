@@ -130,7 +130,9 @@ def rehearse(spec: Spec, spaces: Spaces) -> None:
     def play() -> bool:
         try:
             with offstage():
-                return _play(SessionGroup(short, spaces, range(min(3, spec.meta.max_session))))
+                return _play(
+                    SessionGroup(short, spaces, range(min(1 if spaces.one_in_a_process else 3, spec.meta.max_session)))
+                )
         except (SpecError, RunError):
             raise
         except (Exception, SystemExit) as error:
@@ -168,4 +170,6 @@ def _play(group: SessionGroup) -> bool:
         if not rehearsal.endless:
             rehearsal.skip_ahead()
             learned |= rehearsal.play_round(step)
+    for loss in agent.links.losses(agent.links.changes()):
+        raise SpecError(f"agent.algorithm: {loss}")
     return learned
