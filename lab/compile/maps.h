@@ -3,12 +3,12 @@
 template <class T> struct Of {
   static constexpr int WIDTH = BYTES / sizeof(T);
   static constexpr Type TYPE = sizeof(T) == 4 ? FLOAT32 : T(0.5) ? FLOAT64 : INT64;
-  typedef T V __attribute__((vector_size(BYTES), aligned(4), may_alias));
+  typedef T V __attribute__((vector_size(BYTES), aligned(4)));
   // GCC only vectorises one step in width at a time.
-  typedef int Ints __attribute__((vector_size(4 * WIDTH), aligned(4), may_alias));
-  typedef float Singles __attribute__((vector_size(4 * WIDTH), aligned(4), may_alias));
+  typedef int Ints __attribute__((vector_size(4 * WIDTH), aligned(4)));
+  typedef float Singles __attribute__((vector_size(4 * WIDTH), aligned(4)));
   typedef short Shorts __attribute__((vector_size(2 * WIDTH)));
-  typedef unsigned char Bytes __attribute__((vector_size(WIDTH), aligned(1), may_alias));
+  typedef unsigned char Bytes __attribute__((vector_size(WIDTH), aligned(1)));
 };
 #define AS __builtin_convertvector
 #define BY_TYPE(type, action) \

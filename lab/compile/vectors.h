@@ -22,7 +22,7 @@ constexpr int REGISTERS = 16;
 #define UNROLLED _Pragma("GCC unroll 16")
 
 typedef long long Int;
-typedef float Floats __attribute__((vector_size(BYTES), aligned(4), may_alias));
+typedef float Floats __attribute__((vector_size(BYTES), aligned(4)));
 typedef int Bits __attribute__((vector_size(BYTES)));
 constexpr int LANES = BYTES / 4;
 
