@@ -232,7 +232,7 @@ def _cost(kind: str, out: Operand, b: Operand) -> float:
     """Of a product in about cycles, to tell whether it is faster with everything turned."""
     (rows, columns), depth = out.shape[-2:], b.shape[-2]
     if kind == "dots":
-        return rows
+        return rows + (out.strides[-1] != 4) / 2
     cost = -(-rows // 4) * max(2, -(-columns // 16)) * 2.0 * depth
     for one, count in ((out, 2 * rows * columns), (b, depth * columns)):
         cost += count * (

@@ -121,7 +121,9 @@ template <void (*KERNEL)(const Step &, char *, const char *, char *)> static boo
 // The operands are out, a, b and the bias, and then those of the function, of which the last is a limit.
 static bool products(const Step &step, char *const *at, char *room) {
   const Int rows = step.core[0], last = step.operands - 1;
-  const auto kernel = step.kind == PRODUCT ? product : dots;
+  const bool in_order = step.operand[1].core[1] == 4 && step.operand[2].core[0] == 4;
+  const bool one_tile = in_order && rows > 1 && rows <= FEW && step.core[1] <= LANES / FEW && step.core[2] <= LONG;
+  const auto kernel = step.kind == PRODUCT ? product : one_tile ? few_dots : dots;
   for (Int line = 0; line < step.height; line++)
     for (Int i = 0; i < step.size; i++) {
       auto matrix = [&](Int n) {

@@ -8,6 +8,7 @@ struct Product {
 
 // A tile of the result stays in registers: TALL rows of up to BROAD vectors.
 constexpr int TALL = 4, BROAD = REGISTERS == 32 ? 4 : 3, PANEL = BROAD * LANES, DEEP = 256, STAGED = 32, LONG = 512;
+constexpr int FEW = LANES == 16 ? 4 : 2;
 
 // Its rows are whole vectors that lie in order, except that a row of the bias may be one number.
 template <int ROWS, int VECTORS> APART void strip(const Product &p, Int first, Int end, Int depth) {
@@ -122,21 +123,30 @@ APART Floats dot_columns(const float *a, Matrix b, Int columns, Int depth) {
   return in_pairs<LANES>(sums);
 }
 
-static void dots(const Product &p, Int rows, Int columns, Int depth, float *room) {
-  constexpr int PITCH = LONG + LANES, MOST = LANES == 16 ? 4 : 2;
-  const Matrix found = {room, 256, 1}, own_a = {room + MOST * 256, PITCH, 1}, own_b = own_a.from(MOST, 0);
-  const bool by_columns = p.b.across == 1 && p.b.down != 1, packs = !by_columns && p.b.down != 1;
-  if (rows > 2 && rows <= MOST && columns <= LANES / MOST && depth <= LONG && p.a.across == 1 && p.b.down == 1) {  // as in attention
-    dot_tile<MOST>(found, p.a, p.b.turned(), rows, columns, depth);
-    const Matrix out = p.out, bias = p.bias;
-    UNROLLED for (int i = 0; i < MOST; i++) UNROLLED for (int j = 0; j < LANES / MOST; j++)
-      if (i < rows && j < columns) out(i, j) = found(i, j) + bias(i, j);
-    return;
+// A whole product that is one tile, as in attention over a few frames.
+static void few_dots(const Product &p, Int rows, Int columns, Int depth, float *) {
+  constexpr int ROWS = FEW, VECTORS = LANES / FEW;
+  const Matrix out = p.out, bias = p.bias;
+  Floats sums[LANES] = {}, x[ROWS], y[VECTORS];
+  for (Int k = 0, count = left_over(depth); k < depth; k += count, count = LANES) {
+    UNROLLED for (int i = 0; i < ROWS; i++) x[i] = some(p.a.at + least(i, rows - 1) * p.a.down + k, count);
+    UNROLLED for (int v = 0; v < VECTORS; v++) y[v] = some(p.b.at + least(v, columns - 1) * p.b.across + k, count);
+    TILE sums[i * VECTORS + v] += x[i] * y[v];
   }
+  const Floats found = totals(sums);
+  for (Int i = 0; i < rows; i++)
+    if (out.across == 1 && !bias.across) put_some(&out(i, 0), some((float *)&found + i * VECTORS, columns) + bias(i, 0), columns);
+    else for (Int j = 0; j < columns; j++) out(i, j) = found[i * VECTORS + j] + bias(i, j);
+}
+
+static void dots(const Product &p, Int rows, Int columns, Int depth, float *room) {
+  constexpr int PITCH = LONG + LANES;
+  const Matrix found = {room, 256, 1}, own_a = {room + FEW * 256, PITCH, 1}, own_b = own_a.from(FEW, 0);
+  const bool by_columns = p.b.across == 1 && p.b.down != 1, packs = !by_columns && p.b.down != 1;
   const Int step = packs ? LANES : found.down;
   for (Int k = 0; k < depth; k += LONG)
-    for (Int row = 0; row < rows; row += MOST) {
-      const Int deep = least(LONG, depth - k), tall = least(MOST, rows - row);
+    for (Int row = 0; row < rows; row += FEW) {
+      const Int deep = least(LONG, depth - k), tall = least(FEW, rows - row);
       Matrix a = p.a.from(row, k);
       if (a.across != 1) copy(own_a, a, tall, deep), a = own_a;
       for (Int column = 0; column < columns; column += step) {
@@ -148,7 +158,7 @@ static void dots(const Product &p, Int rows, Int columns, Int depth, float *room
             for (Int i = 0; i < tall; i++) *(Floats *)&found(i, j) = dot_columns(&a(i, 0), b.from(j, 0).turned(), least(LANES, wide - j), deep);
         else if (tall * wide < 4 || (tall == 1 && deep == LONG))
           for (Int i = 0; i < tall; i++) for (Int j = 0; j < wide; j++) found(i, j) = dot(&a(i, 0), &b(j, 0), deep);
-        else (tall == 1 ? dot_tile<1> : tall == 2 ? dot_tile<2> : dot_tile<MOST>)(found, a, b, tall, wide, deep);
+        else (tall == 1 ? dot_tile<1> : tall == 2 ? dot_tile<2> : dot_tile<FEW>)(found, a, b, tall, wide, deep);
         const Matrix out = p.out.from(row, column), bias = k ? out : p.bias.from(row, column);
         if (wide < LANES || (bias.across && bias.across != 1)) {
           for (Int i = 0; i < tall; i++) for (Int j = 0; j < wide; j++) out(i, j) = found(i, j) + bias(i, j);

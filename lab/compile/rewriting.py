@@ -42,8 +42,7 @@ class Rewriter:
             return
         width, axes = out.dtype.itemsize, sorted(axis for axis in zip(out.strides, out.shape, strict=True) if axis[0])
         if axes[0][1] < SHORT or axes[0][0] > width:
-            stride = next((stride for stride, size in axes if size >= SHORT or stride >= SHORT * width), 0)
-            widest = TINY if axes[0][0] == width else SHORT - 1
+            stride, widest = next((stride for stride, _ in axes if stride > width), 0), SHORT - 1
         else:
             stride, widest = next((stride for stride, size in axes if size % SHORT == 0), 0), RAGGED
         if not width < stride <= widest * width or max(out.shape) < SHORT or self.private[out.buffer] % stride:
