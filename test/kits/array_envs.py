@@ -1,5 +1,7 @@
 """Array envs as users write them, each with the Gymnasium env that gives its spaces."""
 
+import copy
+
 import gymnasium as gym
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete
@@ -14,7 +16,8 @@ def with_spaces(observations, actions):
 
     def register(cls):
         class One(gym.Env):
-            observation_space, action_space = observations, actions
+            def __init__(self):
+                self.observation_space, self.action_space = copy.deepcopy((observations, actions))
 
             def reset(self, *, seed=None, options=None):
                 super().reset(seed=seed)

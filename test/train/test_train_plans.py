@@ -176,7 +176,7 @@ def test_a_search_plans_a_gpus_memory_by_the_batch():
         return placement.pack_size, placement.reserve(100)[1:3]
 
     nodes = [Node(32, 1, 1e12, 16e9)]
-    assert (planned(64, nodes), planned(2**15, nodes)) == ((16, (0.1111, 9)), (2, (0.5, 2)))
+    assert (planned(64, nodes), planned(2**15, nodes)) == ((16, (0.125, 8)), (2, (0.5, 2)))
     with pytest.raises(lab.SpecError, match=r"batch_size: one session needs .* the smallest GPU can give 1\.9 GB"):
         planned(2**17, [*nodes, Node(8, 1, 1e12, 4e9)])
 
