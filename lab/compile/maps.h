@@ -1,15 +1,22 @@
 // Chains of elementwise functions, and folds. Each computes in one type T, and converts what lies in another.
 
-template <class T> struct Of {
-  static constexpr int WIDTH = BYTES / sizeof(T);
-  static constexpr Type TYPE = sizeof(T) == 4 ? FLOAT32 : T(0.5) ? FLOAT64 : INT64;
-  typedef T V __attribute__((vector_size(BYTES), aligned(4)));
-  // GCC only vectorises one step in width at a time.
-  typedef int Ints __attribute__((vector_size(4 * WIDTH), aligned(4)));
-  typedef float Singles __attribute__((vector_size(4 * WIDTH), aligned(4)));
-  typedef short Shorts __attribute__((vector_size(2 * WIDTH)));
-  typedef unsigned char Bytes __attribute__((vector_size(WIDTH), aligned(1)));
-};
+// A vector of T, and narrower ones with as many lanes, since GCC only vectorises one step in width at a time. In a
+// template, GCC 9 would forget that they need not be aligned.
+template <class T> struct Of;
+#define DESCRIBE(T, code) \
+  template <> struct Of<T> { \
+    static constexpr int WIDTH = BYTES / sizeof(T); \
+    static constexpr Type TYPE = code; \
+    typedef T V __attribute__((vector_size(BYTES), aligned(4))); \
+    typedef int Ints __attribute__((vector_size(4 * WIDTH))); \
+    typedef float Singles __attribute__((vector_size(4 * WIDTH), aligned(4))); \
+    typedef short Shorts __attribute__((vector_size(2 * WIDTH))); \
+    typedef unsigned char Bytes __attribute__((vector_size(WIDTH), aligned(1))); \
+  }
+DESCRIBE(float, FLOAT32);
+DESCRIBE(double, FLOAT64);
+DESCRIBE(Int, INT64);
+
 #define AS __builtin_convertvector
 #define BY_TYPE(type, action) \
   switch (type) { \

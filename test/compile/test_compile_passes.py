@@ -1,5 +1,6 @@
 """The passes that drop copies, turn layouts and join steps leave every result as it was."""
 
+import platform
 import random
 
 import numpy as np
@@ -9,7 +10,7 @@ from test_kernels import dense, dense_inputs, normal, program_of, with_gradients
 
 from lab.compile.assembly import Assembly
 
-DTYPES = (torch.float32, torch.float32, torch.float32, torch.float64, torch.int64, torch.bool)
+LAYOUT_SHAPES = [(1, 70, 64), (4, 19, 33), (16, 40, 1100), (40, 2, 16), (33, 70, 300), (4, 4, 16), (2, 2, 37)]
 
 
 def part_of(x, draw):
@@ -33,7 +34,7 @@ MOVES = [
     lambda x, y, draw: (x - (x * 2).sum(draw.choice((1, 2)), keepdim=True)).clamp(-9, 9),
     lambda x, y, draw: y + x.amax(draw.choice((1, 2)), keepdim=True),
     lambda x, y, draw: x[:, :1].expand_as(x).clone() * 2,
-    lambda x, y, draw: (x * 0.5).to(draw.choice(DTYPES[3:])).to(x.dtype) + y,
+    lambda x, y, draw: (x * 0.5).to(draw.choice((torch.float64, torch.int64, torch.bool))).to(x.dtype) + y,
     lambda x, y, draw: ((x > 0) & ~(y.double() > 1)).float(),
     lambda x, y, draw: (x @ (y.mT @ x).clamp(-2, 2)).relu().clamp(max=9),
     lambda x, y, draw: torch.ops.aten.threshold_backward((y @ x.mT).clamp(-2, 2) @ x, y, 0).clamp(-9, 9),
@@ -98,7 +99,7 @@ def test_the_passes_change_no_bit(sizes, monkeypatch):
     assert all(map(torch.equal, joined(inputs), apart(inputs)))
 
 
-@pytest.mark.parametrize("shape", [(1, 70, 64), (4, 19, 33), (16, 40, 1100), (40, 2, 16), (33, 70, 300)])
+@pytest.mark.parametrize("shape", LAYOUT_SHAPES)
 def test_the_order_of_a_sum_does_not_depend_on_the_layout(shape):
     """torch lays some tensors out in one way for one session, and in another for several."""
 
@@ -113,6 +114,16 @@ def test_the_order_of_a_sum_does_not_depend_on_the_layout(shape):
     first, *others = (program_of(function(a, b), *inputs)(inputs) for a in (0, 1) for b in (0, 1))
     torch.testing.assert_close(first, function(0, 0)(*inputs), atol=2e-4, rtol=1e-4)
     assert all(all(map(torch.equal, first, other)) for other in others)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="these are its narrower vectors")
+@pytest.mark.parametrize("target", ["-march=x86-64", "-march=haswell"])
+def test_the_same_holds_on_other_processors(target, monkeypatch):
+    monkeypatch.setenv("CXXFLAGS", target)
+    test_random_programs_that_work_in_place_are_exact(400)
+    for shape in LAYOUT_SHAPES:
+        test_the_order_of_a_sum_does_not_depend_on_the_layout(shape)
 
 
 def test_a_layer_is_one_step_and_an_optimiser_one_pass():

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 from lab.compile.assembly import Assembly
+from lab.compile.instructions import TYPES
 from lab.compile.program import Program
 from lab.compile.recording import Recorder
 from lab.net.optimizers import OPTIMIZERS
@@ -96,6 +97,7 @@ SMOOTH = {
         loss(x, x.detach().roll(1, 1) + 1, reduction="none") for loss in (F.mse_loss, F.huber_loss, F.smooth_l1_loss)
     ),
     "parts": lambda x: torch.cat([x[:, :, ::2], torch.stack([x[:, :, -1], x[:, :, 0]], 2), F.pad(x, (2, 1))], 2),
+    "lengths": lambda x: (x.flatten(1) + 3).norm(dim=1) + (x + 3).norm(dim=1).mean(1),
     "turned": lambda x: torch.cat([torch.cat([x] * 5, 1)] * 4, 2).mT.contiguous(),
     "running sums": lambda x: (x.cumsum(1) + x.cumsum(2)) / 30,
     "orders": lambda x: (x := x[:, :256, :256]).sort(1).values + x.sort(2, descending=True).values + x.topk(1).values,
@@ -138,6 +140,12 @@ def test_infinities_and_nans_come_out_as_in_torch(dtype):
         return [*(f(x) for f in unary), *pairs, x.argmax(0), x[:-1].argmin(0), x.amax(), x.round(), x.isnan()]
 
     assert_like_torch(function, SPECIAL.to(dtype), tolerance=1e-6)
+
+
+def test_tanh_reaches_one_and_never_passes_it():
+    x = torch.linspace(7, 30, 100_000)
+    (found,) = program_of(lambda x: [x.tanh()], x)([x])
+    assert found.max() == 1 and (found[x > 9.2] == 1).all()
 
 
 def test_exp_log_and_tanh_are_right_to_the_last_digits():
@@ -204,6 +212,17 @@ def test_what_the_kernels_lack_is_left_to_torch_between_them():
     for seed in (1, 2):
         ours, theirs = normal(2, 9, seed=seed), normal(2, 9, seed=seed)
         torch.testing.assert_close((program([ours]), ours), (function(theirs), theirs))
+
+
+@pytest.mark.parametrize("start", [0, 1, 3])
+def test_every_type_converts_to_every_other_wherever_it_lies(start):
+    def function(*inputs):
+        results = [torch.zeros(start + 70, dtype=dtype) for _ in TYPES for dtype in TYPES]
+        for place, values in zip(results, (x for x in inputs for _ in TYPES), strict=True):
+            place[start:] = values[start:]
+        return [*results, *(x[start:].sum() for x in inputs), *(x[start:].amax() for x in inputs)]
+
+    assert_like_torch(function, *(normal(start + 70).relu().mul(9).round().to(dtype) for dtype in TYPES), tolerance=0)
 
 
 @pytest.mark.parametrize("descending", [False, True])
