@@ -159,10 +159,13 @@ class Agent(Stateful):
 
     @property
     def can_loop(self) -> bool:
+        return bool(self.updater.compiler) and self.repeats_itself
+
+    @property
+    def repeats_itself(self) -> bool:
         """Whether `act` and `store` do nothing that a `Loop` could not repeat."""
-        if not (self.updater.compiler and self.algorithm.memory) or self.spaces.form in ("team", "turn_based"):
-            return False
-        return can_repeat(self.algorithm, "observe", "advance", "warming_up", "memory.add", "memory.note")
+        methods = "observe", "advance", "warming_up", "memory.add", "memory.note"
+        return self.spaces.form not in ("team", "turn_based") and can_repeat(self.algorithm, *methods)
 
     @repeatable
     def observe(self, transition: Transition[np.ndarray], columns: Columns | None = None) -> None:

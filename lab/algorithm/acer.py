@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,6 +9,7 @@ from lab.algorithm.base import Algorithm, AlgorithmOptions
 from lab.algorithm.policy_value import NET_DEFAULTS, where_noted
 from lab.algorithm.setup import Setup
 from lab.algorithm.updater import Metrics
+from lab.compile.loop import repeatable
 from lab.core.options import Count, Fraction, NonNegative, PerRow, Positive, PositiveCount, idle_if
 from lab.core.registry import register
 from lab.memory.base import Transition
@@ -71,8 +71,8 @@ class ACER(Algorithm):
     def defaults(cls, num_envs: int, max_frame: int) -> dict[str, dict[str, Any]]:
         return {"memory": {"name": "SequenceReplay"}, "net": NET_DEFAULTS}
 
-    def observe(self, transition: Transition[np.ndarray]) -> bool:
-        self.memory.add(transition)
+    @repeatable
+    def learn_if_due(self) -> bool:
         if not self.memory.ready():
             return False
         self.begin_round()

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lab.algorithm.base import Algorithm, AlgorithmOptions
 from lab.algorithm.updater import Metrics
-from lab.compile.loop import can_repeat, repeatable
+from lab.compile.loop import repeatable
 from lab.compile.recording import mapped
 from lab.core.options import Options, PositiveCount, idle_if
 from lab.core.rows import narrowed, others_put_back
@@ -57,9 +57,6 @@ class OnPolicy(Algorithm):
 
     def _take(self, steps: tuple[Tensor, ...], picks: Tensor) -> tuple[Tensor, ...]:
         return mapped(steps, Tensor, lambda values: taken(values, picks))
-
-    def steps_until_learning(self) -> int:
-        return self.memory.steps_until_ready() if can_repeat(self, "learn_if_due", "memory.ready") else 1
 
     @repeatable
     def learn_if_due(self) -> bool:

@@ -162,8 +162,8 @@ class ArrayFunction:
     def _first_call(self, device: torch.device, arrays: Sequence[Any]) -> Any:
         """It is made in NumPy. If a program can be built, the call is undone, and that has to come to the same."""
         loop.spoil()
-        self.inputs, watch = [np.array(to_host(values)) for values in arrays], Watch(self.subject)
-        state = arrays_of(self.owners)
+        self.inputs, state = [np.array(to_host(values)) for values in arrays], arrays_of(self.owners)
+        watch = Watch(self.subject, state)
         before = [fetch(values).copy() for values in state]
         with nullcontext() if self.subject is None else watch.running():
             results = [np.array(to_host(values)) for values in self.function(*self.inputs) or ()]

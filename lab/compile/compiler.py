@@ -18,7 +18,6 @@ from lab.compile import loop
 from lab.compile.checking import Outline, Undo, agree
 from lab.compile.cuda_graph import CudaGraph
 from lab.compile.guards import Guards, Watch
-from lab.compile.mirrors import array_of
 from lab.compile.program import Program
 from lab.compile.recording import Recorder, Recording, found_in, mapped
 from lab.core.errors import Untraceable, describe
@@ -123,8 +122,7 @@ class Compiler:
         if loop.taping.get() is not None:
             self.bound.pop(function, None)  # this call takes its slots
             results = self(function, *(loop.as_tensor(values, self.random.device) for values in arrays))
-            spoiled = loop.taping.get() is None
-            return {name: x.numpy(force=True) if spoiled else array_of(x) for name, x in results.items()}
+            return {name: loop.as_array(values) for name, values in results.items()}
         if (bound := self.bound.get(function)) and not bound.change():
             for place, values in zip(bound.inputs, arrays, strict=False):
                 place[...] = values

@@ -69,15 +69,20 @@ class Disguised(NDArrayOperatorsMixin):
         source, parts = self._tensor(value, self.dtype), index if type(index) is tuple else (index,)
         if source.untyped_storage() is self.tensor.untyped_storage():  # NumPy reads it all before it writes
             source = source.clone()
-        if isinstance(index, Disguised) and index.dtype.kind == "i" and not index.ndim:
-            self.tensor.index_copy_(0, index.tensor.long().view(1), source.expand(1, *self.shape[1:]))
+        if isinstance(index, Disguised | np.ndarray) and index.dtype.kind == "i":
+            places, source = self._tensor(index, np.dtype(np.int64)), source.expand(*index.shape, *self.shape[1:])
+            self.tensor.index_copy_(0, places.reshape(-1), source.reshape(index.size, *self.shape[1:]))
         elif isinstance(mask := parts[0], Disguised) and mask.dtype == bool and _is_basic(parts[1:]):
             place = self.tensor[(slice(None),) * mask.ndim + parts[1:]]
             if source.ndim > place.ndim - mask.ndim:  # it has an entry for each flag that is set
                 _refuse()
             place.copy_(torch.where(mask.tensor[(..., *[None] * (place.ndim - mask.ndim))], source, place))
+        elif _is_basic(parts):
+            self.tensor[index].copy_(source)
         else:
-            self.tensor[index if _is_basic(parts) else _refuse()].copy_(source)
+            self.tensor.index_put_(
+                [self._tensor(x) if _array(x).dtype.kind == "i" else _refuse() for x in parts], source
+            )
 
     def __len__(self) -> int:
         return self.shape[0]

@@ -56,7 +56,9 @@ class Watch:
     module that ran, and from the code's globals. Objects that declare `stored` vouch for themselves.
     """
 
-    def __init__(self, subject: object) -> None:
+    def __init__(self, subject: object, state: Iterable[object] = ()) -> None:
+        """The arrays of `state` are in the program, which sees them change."""
+        self.state = set(map(id, state))
         self.subject, self.roots = subject, {id(subject): ("self", subject)}
         self.names, self.codes = set[str](), set[CodeType]()
         self.globals: dict[tuple[int, str], dict[str, Any]] = {}
@@ -151,8 +153,9 @@ class Watch:
         self.holders: dict[int, Any] = {}
 
         def read(holder: Any, label: str, space: Any, key: Any, value: Any) -> None:
-            found[id(holder), key] = Read(label, space, key, value)
-            visit(value, label)
+            if id(value) not in self.state:
+                found[id(holder), key] = Read(label, space, key, value)
+                visit(value, label)
 
         def visit(thing: Any, label: str) -> None:
             if type(thing) in SCALARS or id(thing) in self.holders or (held := _insides(thing)) is None:

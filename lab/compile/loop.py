@@ -19,7 +19,7 @@ from torch import Tensor
 from lab.compile.assembly import Assembly
 from lab.compile.cuda_graph import CudaGraph
 from lab.compile.instructions import copying
-from lab.compile.mirrors import fetch, mirror_of, mirrors, send, tensor_of
+from lab.compile.mirrors import array_of, fetch, mirror_of, mirrors, send, tensor_of
 from lab.compile.program import BRIEF, Program, call_torch
 from lab.compile.toolchain import holding_python, kernels
 from lab.compile.views import Buffer, View
@@ -55,6 +55,10 @@ class Level(NamedTuple):
     place: Tensor
     at: Callable[[int], Any]
     frame: int
+
+    @property
+    def key(self) -> int:
+        return self.place.data_ptr()
 
 
 class Host(NamedTuple):
@@ -129,6 +133,11 @@ def as_tensor(values: Any, device: torch.device) -> Tensor:
     return to_device(values, device) if device.type == "cpu" or taping.get() is None else tensor_of(values, device)
 
 
+def as_array(values: Tensor) -> np.ndarray:
+    """On a tape, one that follows the tensor, which has to be a program's result."""
+    return values.numpy(force=True) if taping.get() is None else array_of(values)
+
+
 def drawn(values: Any, random: Streams, kind: str) -> Any:
     """Notes that these have just come from `random`."""
     if (tape := taping.get()) is not None:
@@ -189,9 +198,9 @@ class Loop:
         }
         self.levels: dict[int, tuple[Level, list[int], np.ndarray]] = {}
         for level in (entry for entry in tape if isinstance(entry, Level)):
-            offsets = [one.frame - frame for one in tape if isinstance(one, Level) and one.place is level.place]
+            offsets = [one.frame - frame for one in tape if isinstance(one, Level) and one.key == level.key]
             table = np.zeros((self.most, len(offsets), *level.place.shape), np.float32)
-            self.levels.setdefault(id(level.place), (level, offsets, table))
+            self.levels.setdefault(level.key, (level, offsets, table))
         self.feeds = [*self.noise.values(), *(table for *_, table in self.levels.values())]
         self.play = (_Native if device.type == "cpu" else _Graphs)(self._with_tensors(), self.feeds, device)
 
@@ -231,7 +240,7 @@ class Loop:
                 taken[entry.kind] += place[0].numel()
                 yield Copy(place, tensor(self.noise[entry.kind][0, :, start : taken[entry.kind]]).view(place.shape))
             elif isinstance(entry, Level):
-                taken[key := id(entry.place)] += 1
+                taken[key := entry.key] += 1
                 yield Copy(entry.place, tensor(self.levels[key][2][0, taken[key] - 1, ...]))
             else:
                 yield Copy(*map(tensor, entry)) if isinstance(entry, Copy) else entry

@@ -183,7 +183,7 @@ class Ring(Stateful):
 
     def rows_of(self, steps: np.ndarray) -> np.ndarray:
         """A step's number counts a session's transitions: time * envs + env."""
-        return self.locate(*np.divmod(steps, self.setup.envs))
+        return self.locate(steps // self.setup.envs, steps % self.setup.envs)
 
     def following(self, rows: np.ndarray, steps: np.ndarray | int = 1) -> np.ndarray:
         return rows - rows % self.span + (rows + steps * self.setup.envs) % self.span

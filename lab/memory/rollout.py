@@ -45,10 +45,6 @@ class OnPolicyMemory(RingMemory):
         """Whether a round is due, in any session."""
         raise NotImplementedError
 
-    def steps_until_ready(self) -> int:
-        """At the least."""
-        return 1
-
     def rollouts(self) -> Iterator[Rollout]:
         raise NotImplementedError
 
@@ -56,8 +52,17 @@ class OnPolicyMemory(RingMemory):
         return Rollout(self.ring.transitions(rows), sequences, columns=self.ring.noted_at(rows), **kind)
 
 
+class FixedRounds(RingMemory):
+    @repeatable
+    def ready(self) -> bool:
+        return self.ring.time % self.setup.horizon == 0
+
+    def steps_until_ready(self) -> int:
+        return self.setup.horizon - self.ring.time % self.setup.horizon
+
+
 @register
-class OnPolicyBatchReplay(OnPolicyMemory):
+class OnPolicyBatchReplay(FixedRounds, OnPolicyMemory):
     """A fixed number of vector steps, running across episode ends."""
 
     kind: ClassVar[MemoryKind] = "rollout"
@@ -65,13 +70,6 @@ class OnPolicyBatchReplay(OnPolicyMemory):
     def __init__(self, options: Options, setup: MemorySetup) -> None:
         super().__init__(options, setup)
         self.ring = Ring(setup.horizon, setup)
-
-    @repeatable
-    def ready(self) -> bool:
-        return self.ring.time % self.setup.horizon == 0
-
-    def steps_until_ready(self) -> int:
-        return self.setup.horizon - self.ring.time % self.setup.horizon
 
     def rollouts(self) -> Iterator[Rollout]:
         rows = self.ring.latest_rows(self.setup.horizon)

@@ -5,12 +5,13 @@ from typing import Annotated, ClassVar
 import numpy as np
 from torch import Tensor
 
+from lab.compile.disguise import resident
 from lab.core.errors import SpecError
 from lab.core.options import Options, PositiveCount, count_up_to
 from lab.core.registry import register
 from lab.memory.base import MemoryKind, MemorySetup
-from lab.memory.ring import Ring, RingMemory
-from lab.memory.rollout import Rollout
+from lab.memory.ring import Ring
+from lab.memory.rollout import FixedRounds, Rollout
 from lab.ops.streams import Streams
 
 
@@ -22,7 +23,7 @@ class SequenceOptions(Options):
 
 
 @register
-class SequenceReplay(RingMemory):
+class SequenceReplay(FixedRounds):
     """Rollouts as they arrive, and sequences from past ones with the behaviour policy's probabilities."""
 
     Options = SequenceOptions
@@ -37,15 +38,12 @@ class SequenceReplay(RingMemory):
         self.ring = Ring(options.max_size // setup.envs, setup)
         self.ring.add_column("behaviour", np.float32, setup.spaces.actions.size)
 
-    def ready(self) -> bool:
-        return self.ring.time % self.setup.horizon == 0
-
     def latest(self) -> Rollout:
         return self._read(self.ring.latest_rows(self.setup.horizon), self.setup.envs)
 
     def record_behaviour(self, log_probs: Tensor) -> None:
         """Stores the log-probability that each action had at each step of the latest rollout."""
-        self.ring.columns["behaviour"][self.ring.latest_rows(self.setup.horizon)] = log_probs.cpu().numpy()
+        resident(self.ring.columns["behaviour"])[self.ring.latest_rows(self.setup.horizon)] = log_probs.cpu().numpy()
 
     def sample_sequences(self, random: Streams) -> tuple[Rollout, Tensor]:
         ring, envs, length, count = self.ring, self.setup.envs, self.setup.horizon, self.options.batch_size

@@ -22,6 +22,8 @@ SPLIT_FRAMES, SPLIT_UPDATES = 20_000, 1_000
 """A trial with fewer frames and updates than these, over all its sessions, ends before a second process would help."""
 SPLIT_WORK = 2_000_000
 """Sessions times parameters times the rows of a batch. Below this, half of the sessions take about as long as all."""
+SPLIT_LOOPS = 20
+"""A loop has no such overhead. It is quick, so it pays to split one that is this many times longer than those."""
 COMPILE_FRAMES = 1_000
 """A shorter run would not repay the tracing."""
 LARGE_PARAMETERS = 50_000
@@ -94,9 +96,10 @@ def worth_splitting(spec: Spec, agent: Agent, trials: int = 1) -> bool:
     """Whether the run is long enough, and its envs or its updates have enough work in them to share out."""
     parameters, rows = agent.nets.parameter_count, trials * spec.meta.max_session
     frames, batch = rows * spec.session_frames, (spec.memory and spec.memory.get("batch_size")) or math.inf
-    long = frames >= SPLIT_FRAMES or frames * agent.algorithm.updates_per_frame >= SPLIT_UPDATES
-    all_overhead = find_array_env(spec.env) and agent.nets.batched and rows * parameters * batch < SPLIT_WORK
-    return (parameters >= LARGE_PARAMETERS or long) and not all_overhead
+    long = max(frames / SPLIT_FRAMES, frames * agent.algorithm.updates_per_frame / SPLIT_UPDATES)
+    small = find_array_env(spec.env) and agent.nets.batched and rows * parameters * batch < SPLIT_WORK
+    all_overhead = small and not (long >= SPLIT_LOOPS and spec.meta.compile and agent.repeats_itself)
+    return (parameters >= LARGE_PARAMETERS or long >= 1) and not all_overhead
 
 
 def find_room(spec: Spec, spaces: Spaces) -> str:

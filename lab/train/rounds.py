@@ -26,8 +26,9 @@ class RoundRunner:
     def __init__(self, agent: Agent, collect: Callable[[], None], most: int, learns: bool = True) -> None:
         """`collect` is one step without its learning. A call has at `most` so many."""
         self.agent, self.algorithm, self.collect, self.most, self.learns = agent, agent.algorithm, collect, most, learns
-        self.loops: dict[Any, tuple[Loop, dict[str, Any]]] = {}
-        """Each with what a pass adds to the algorithm's counters."""
+        self.loops: dict[Any, tuple[Loop, dict[tuple[int, str], int]]] = {}
+        """Each with what a pass adds to the counters of those that are `counting`."""
+        self.counting = self.algorithm, self.algorithm.memory
         self.tries: Counter[Any] = Counter()
         self.pace = 8.0
         """The steps that take about a `MOMENT`."""
@@ -68,8 +69,8 @@ class RoundRunner:
         made = loop.run(algorithm.frame, times, enough)
         if label := loop.play.pauses and loop.change():
             raise Stale(f"the env has changed {label}, which compiled code reads")
-        for name, count in counts.items():
-            setattr(algorithm, name, getattr(algorithm, name) + made * count)
+        for (owner, name), count in counts.items():
+            setattr(self.counting[owner], name, getattr(self.counting[owner], name) + made * count)
         algorithm.advance(0)
         if length:
             algorithm.begin_round()
@@ -84,9 +85,11 @@ class RoundRunner:
                     self.agent.learn_if_due()
         frames, after = algorithm.frame - frame, self._counters()
         counts = {name: after[name] - count for name, count in before.items() if after[name] != count}
-        if not tape.spoiled and {*counts.values()} <= {frames, counts.get("opt_steps")}:
+        if not tape.spoiled and {*counts.values()} <= {frames, counts.get((0, "opt_steps"))}:
             self.loops[key] = Loop(tape, frame, frames, self.most, self.agent.device), counts
 
-    def _counters(self) -> dict[str, int]:
-        held = vars(self.algorithm) | {"opt_steps": self.algorithm.opt_steps.item(0)}
-        return {name: value for name, value in held.items() if type(value) is int}
+    def _counters(self) -> dict[tuple[int, str], int]:
+        held = {(owner, name): x for owner, one in enumerate(self.counting) for name, x in vars(one).items()}
+        return {key: x for key, x in held.items() if type(x) is int} | {
+            (0, "opt_steps"): self.algorithm.opt_steps.item(0)
+        }

@@ -34,6 +34,8 @@ CASES = {
         {"net": FALLING, "memory": SMALL | {"n_step": 3, "use_cer": True}},
     ),
     "prioritised": ("DQN", GRID, {"memory": {"name": "PrioritizedReplay"}}),
+    "rainbow": ("Rainbow", CARTPOLE | {"num_envs": 2}, {"memory": SMALL}),
+    "acer": ("ACER", CARTPOLE | NORMALISED, {}),
     "recurrent dqn": ("DQN", CARTPOLE, {"net": {"type": "RecurrentNet"}, "memory": {"burn_in": 1, "bptt_steps": 2}}),
     "sac": ({"name": "SAC", "training_frequency": 1, "reset_frequency": 130}, PENDULUM | NORMALISED, {"net": FALLING}),
     "td3": ({"name": "TD3", "training_frequency": 1}, BATTERY | {"num_envs": 2}, {"net": {"update_frequency": 45}}),
@@ -112,7 +114,14 @@ class Clipped(lab.DQN):
 
 
 @pytest.mark.parametrize(
-    "case", [("Clipped", CARTPOLE | NORMALISED, {}), ("SAC", PENDULUM, {}), ("TD3", BATTERY, {}), ("DQN", GRID, {})]
+    "case",
+    [
+        ("Clipped", CARTPOLE | NORMALISED, {}),
+        ("SAC", PENDULUM, {}),
+        ("TD3", BATTERY, {}),
+        ("DQN", GRID, {}),
+        ("Rainbow", GRID, {}),
+    ],
 )
 def test_python_has_no_part_in_a_step_or_an_update(case):
     group = advance(started(case, [0]), 200)
