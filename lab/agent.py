@@ -15,8 +15,8 @@ from lab.algorithm.setup import Setup, discount_of
 from lab.algorithm.updater import Updater
 from lab.compile.arrays import arrays_of
 from lab.compile.compiler import Compiler
-from lab.compile.loop import can_repeat, repeatable
 from lab.compile.mirrors import fetch
+from lab.compile.tape import can_repeat, repeatable
 from lab.core.errors import RunError, SpecError
 from lab.core.links import Links, places
 from lab.core.row_values import RowNumber, RowsDiffer
@@ -148,9 +148,9 @@ class Agent(Stateful):
 
     def compile(self) -> None:
         self.updater.compiler = Compiler(self.algorithm, self.updater)
-        for part in (*self.memories, self.rewards.shape, self.observer.record, self.observer.refresh):
-            if self.compiles_arrays:
-                part.compile(self.device)
+        parts: Any = *self.memories, self.rewards.shape, self.observer.record, self.observer.refresh
+        for part in parts if self.compiles_arrays else ():
+            part.compile(self.device)
 
     @property
     def compiles_arrays(self) -> bool:

@@ -9,7 +9,7 @@ from lab.algorithm.base import Algorithm, AlgorithmOptions
 from lab.algorithm.policy_value import NET_DEFAULTS, where_noted
 from lab.algorithm.setup import Setup
 from lab.algorithm.updater import Metrics
-from lab.compile.loop import repeatable
+from lab.compile.tape import repeatable
 from lab.core.options import Count, Fraction, NonNegative, PerRow, Positive, PositiveCount, idle_if
 from lab.core.registry import register
 from lab.memory.base import Transition

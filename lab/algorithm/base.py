@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lab.algorithm.setup import Setup
 from lab.algorithm.updater import Learner, Metrics, Update, descend
-from lab.compile.loop import Level, can_repeat, repeatable, taping
+from lab.compile.tape import Level, can_repeat, repeatable, taping
 from lab.core import options as base_options
 from lab.core.options import Fraction
 from lab.core.state import Stateful
@@ -171,7 +171,8 @@ class Algorithm(Stateful):
 
     def steps_until_learning(self) -> int:
         """Up to the next step after which `learn_if_due` may do anything. All that come before only fill the memory."""
-        return self.memory.steps_until_ready() if can_repeat(self, "learn_if_due", "memory.ready") else 1
+        memory: Any = self.memory
+        return memory.steps_until_ready() if can_repeat(self, "learn_if_due", "memory.ready") else 1
 
     def repeating_steps(self) -> tuple[int, int]:
         """If from here on it does just the same every so many steps: that number, and for how many steps it holds."""

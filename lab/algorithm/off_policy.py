@@ -8,7 +8,7 @@ import numpy as np
 from lab.algorithm.base import Algorithm, AlgorithmOptions
 from lab.algorithm.setup import Setup
 from lab.algorithm.updater import Metrics
-from lab.compile.loop import can_repeat, repeatable
+from lab.compile.tape import can_repeat, repeatable
 from lab.core.errors import SpecError
 from lab.core.options import Count, Fraction, Options, PerRow, PositiveCount, idle_if
 from lab.memory.base import MemoryKind, Sample

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from lab.algorithm.base import Algorithm, AlgorithmOptions
 from lab.algorithm.updater import Metrics
-from lab.compile.loop import repeatable
 from lab.compile.recording import mapped
+from lab.compile.tape import repeatable
 from lab.core.options import Options, PositiveCount, idle_if
 from lab.core.rows import narrowed, others_put_back
 from lab.memory.base import MemoryKind

@@ -11,7 +11,7 @@ from lab.algorithm.setup import Setup
 from lab.algorithm.stochastic import StateDependentOptions, Stochastic
 from lab.algorithm.temperature import SoftNetOptions, Temperature, TemperatureOptions
 from lab.algorithm.updater import Metrics
-from lab.compile.loop import repeatable
+from lab.compile.tape import repeatable
 from lab.core.options import Count, NonNegative, Options, PerRow, PositiveCount, idle_if, key_error
 from lab.core.registry import register
 from lab.memory.base import Sample

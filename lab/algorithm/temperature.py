@@ -10,7 +10,7 @@ from pydantic import model_validator
 from torch import Tensor
 
 from lab.algorithm.setup import Setup
-from lab.compile.loop import set_by_frame
+from lab.compile.tape import set_by_frame
 from lab.core.options import (
     Count,
     Fraction,

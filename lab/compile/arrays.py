@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lab.compile import loop
+from lab.compile import tape
 from lab.compile.checking import Outline
 from lab.compile.cuda_graph import CudaGraph
 from lab.compile.disguise import Disguised, Lookup, TracedNumPy, Tracing, to_host, tracing
@@ -54,8 +54,8 @@ class ArrayProgram:
         """It does nothing, and returns False, once a Python value that the function read has changed."""
         if self.guards and self.guards.change():
             return False
-        if (tape := loop.taping.get()) is not None:
-            tape.add(loop.Launch(self.program, (), self.change, when))
+        if (noted := tape.taping.get()) is not None:
+            noted.add(tape.Launch(self.program, (), self.guards and self.guards.change, when))
         if when is None or mirrors or 1 in when.tobytes():
             self.program.run()
         return True
@@ -132,17 +132,17 @@ class ArrayFunction:
     def __call__(self, *arrays: Any) -> Any:
         if self.program and (not arrays or arrays[0].shape == self.inputs[0].shape):
             for place, values in zip(self.inputs, arrays, strict=True):
-                loop.copy(place, values)
+                tape.copy(place, values)
             if self.program(self.when):
-                return [loop.fresh(values) for values in self.outputs]
+                return [tape.fresh(values) for values in self.outputs]
             self.notes = [
                 stays_in_numpy(self.subject, Untraceable(f"it reads {self.program.change()}, which has changed"))
             ]
-            loop.spoil()
+            tape.spoil()
             self.compile(None)
         elif self.device and not self.program:
             return self._first_call(self.device, arrays)
-        if mirrors or loop.taping.get() is not None:
+        if mirrors or tape.taping.get() is not None:
             return self._on_host(arrays)
         return self.function(*arrays) if self.when is None or 1 in self.when.tobytes() else None
 
@@ -154,14 +154,14 @@ class ArrayFunction:
             results = self.function(*map(fetch, arrays)) or ()
             outputs.extend(np.empty_like(to_host(values)) for values in results[len(outputs) :])
             for place, values in zip(outputs, results, strict=True):
-                loop.copy(place, to_host(values))
+                tape.copy(place, to_host(values))
 
-        loop.on_host(call, self.when, state, state)
+        tape.on_host(call, self.when, state, state)
         return outputs
 
     def _first_call(self, device: torch.device, arrays: Sequence[Any]) -> Any:
         """It is made in NumPy. If a program can be built, the call is undone, and that has to come to the same."""
-        loop.spoil()
+        tape.spoil()
         self.inputs, state = [np.array(to_host(values)) for values in arrays], arrays_of(self.owners)
         watch = Watch(self.subject, state)
         before = [fetch(values).copy() for values in state]

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lab.compile import loop
+from lab.compile import tape
 from lab.compile.checking import Outline, Undo, agree
 from lab.compile.cuda_graph import CudaGraph
 from lab.compile.guards import Guards, Watch
@@ -110,8 +110,8 @@ class Compiler:
 
     def __call__(self, function: Method, *arguments: Any) -> Results:
         tensors: list[Tensor] = []
-        if loop.taping.get() is not None and not self._is_ready(function, arguments):
-            loop.spoil()
+        if tape.taping.get() is not None and not self._is_ready(function, arguments):
+            tape.spoil()
             arguments = mapped(arguments, Tensor, Tensor.clone)  # it may keep them
         if type(found := self._find(function, arguments, tensors)) is Compiled:
             return self._run(found, tensors)
@@ -119,10 +119,10 @@ class Compiler:
 
     def on_arrays(self, function: Method, *arrays: np.ndarray) -> dict[str, np.ndarray]:
         """For a method that is called at every step, with one shape. Making tensors would cost more than its work."""
-        if loop.taping.get() is not None:
+        if tape.taping.get() is not None:
             self.bound.pop(function, None)  # this call takes its slots
-            results = self(function, *(loop.as_tensor(values, self.random.device) for values in arrays))
-            return {name: loop.as_array(values) for name, values in results.items()}
+            results = self(function, *(tape.as_tensor(values, self.random.device) for values in arrays))
+            return {name: tape.as_array(values) for name, values in results.items()}
         if (bound := self.bound.get(function)) and not bound.change():
             for place, values in zip(bound.inputs, arrays, strict=False):
                 place[...] = values
@@ -168,10 +168,10 @@ class Compiler:
 
     def _run(self, found: Compiled, tensors: list[Tensor]) -> Results:
         for kind, shape in found.trace.draws:
-            tensors.append(loop.drawn(self.random.tensor(kind, shape), self.random, kind))
+            tensors.append(tape.drawn(self.random.tensor(kind, shape), self.random, kind))
         results = found.program(tensors)
-        if (tape := loop.taping.get()) is not None:
-            tape.add(loop.Launch(found.program, [*tensors, *results], found.guards.change))
+        if (noted := tape.taping.get()) is not None:
+            noted.add(tape.Launch(found.program, [*tensors, *results], found.guards.change))
         return dict(zip(found.trace.names, results, strict=False))
 
     def _find(self, function: Method, arguments: tuple[Any, ...], tensors: list[Tensor]) -> Compiled | Results | None:

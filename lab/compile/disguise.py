@@ -47,7 +47,8 @@ class Disguised(NDArrayOperatorsMixin):
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         name, (first, *rest) = function.__name__, args
         if name == "where":
-            return Disguised(torch.where(self._tensor(first, np.dtype(bool)), *self._alike(rest)))
+            flagged, others = self._alike(rest)
+            return Disguised(torch.where(self._tensor(first, np.dtype(bool)), flagged, others))
         if name in _JOINING:
             return Disguised(getattr(torch, name)(self._alike(first), *rest, **kwargs))
         if name in _AS_IN_TORCH:
@@ -211,7 +212,7 @@ def _is_basic(index: tuple[Any, ...]) -> bool:
 
 
 def _dtype(kind: Any) -> torch.dtype:
-    return getattr(torch, np.dtype(kind).name)  # type: ignore[no-any-return]
+    return getattr(torch, np.dtype(kind).name)
 
 
 def _refuse() -> Any:

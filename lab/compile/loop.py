@@ -1,16 +1,9 @@
-"""Tapes one pass through code that only calls programs and copies arrays, and repeats that pass without Python.
+"""Repeats a tape without Python. It runs the programs of a pass through Python, so its results are the same bits."""
 
-Such code marks itself as `repeatable`. It moves values only by the functions here, which note each move on the tape.
-The programs are the same as in a pass through Python, so the results are too, to the bit.
-"""
-
-import ctypes
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
-from functools import partial, reduce
-from typing import Any, NamedTuple, TypeVar
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,165 +12,15 @@ from torch import Tensor
 from lab.compile.assembly import Assembly
 from lab.compile.cuda_graph import CudaGraph
 from lab.compile.instructions import copying
-from lab.compile.mirrors import array_of, fetch, mirror_of, mirrors, send, tensor_of
+from lab.compile.mirrors import fetch, send, tensor_of
 from lab.compile.program import BRIEF, Program, call_torch
+from lab.compile.tape import Copy, Draw, Entry, Host, Launch, Level, LoopTape, Values, taped
 from lab.compile.toolchain import holding_python, kernels
 from lab.compile.views import Buffer, View
-from lab.ops.streams import Streams, to_device
+from lab.ops.streams import Streams
 
-Values = np.ndarray | Tensor
-Method = TypeVar("Method", bound=Callable[..., Any])
 MOST_DRAWN = 2**20
 """Of the random numbers that are drawn ahead for one call."""
-
-
-class Launch(NamedTuple):
-    program: Program | CudaGraph
-    tensors: Sequence[Tensor]
-    """Its inputs, and then its outputs."""
-    change: Callable[[], str | None]
-    when: np.ndarray | None = None
-    """Flags. It has no effect unless one of them is set."""
-
-
-class Copy(NamedTuple):
-    place: Values
-    values: Values
-
-
-class Draw(NamedTuple):
-    place: Values
-    random: Streams
-    kind: str
-
-
-class Level(NamedTuple):
-    place: Tensor
-    at: Callable[[int], Any]
-    frame: int
-
-    @property
-    def key(self) -> int:
-        return self.place.data_ptr()
-
-
-class Host(NamedTuple):
-    function: Callable[[], object]
-    when: np.ndarray | None = None
-
-
-Entry = Launch | Copy | Draw | Level | Host
-
-
-class LoopTape(list[Entry]):
-    spoiled = False
-    add = list.append
-
-
-taping: ContextVar[LoopTape | None] = ContextVar("taping", default=None)
-
-
-@contextmanager
-def taped(tape: LoopTape | None) -> Iterator[Any]:
-    outer = taping.set(tape)
-    try:
-        yield tape
-    finally:
-        taping.reset(outer)
-
-
-def repeatable(method: Method) -> Method:
-    """Marks a method that a `Loop` may stand in for. One that overrides it has no mark, and so is always called."""
-    method.is_repeatable = True  # type: ignore[attr-defined]
-    return method
-
-
-def can_repeat(owner: Any, *methods: str) -> bool:
-    """Whether all of them have the mark. A name may have dots, or be that of a property."""
-    found = (getattr(getattr(type(owner), name, None), "fget", None) or _found(owner, name) for name in methods)
-    return all(hasattr(method, "is_repeatable") for method in found)
-
-
-def _found(owner: Any, name: str) -> Any:
-    return reduce(lambda holder, part: getattr(holder, part, None), name.split("."), owner)
-
-
-def spoil() -> None:
-    """Something happens that the tape cannot hold."""
-    if (tape := taping.get()) is not None:
-        tape.spoiled = True
-        taping.set(None)
-
-
-def copy(place: np.ndarray, values: np.ndarray) -> None:
-    if (tape := taping.get()) is not None:
-        tape.add(Copy(place, values))
-    if not mirrors:
-        place[...] = values
-    elif (ours := mirror_of(place)) is not None and (theirs := mirror_of(values)) is not None:
-        ours.copy_(theirs)
-    else:
-        place[...] = fetch(values)
-        send(place)
-
-
-def fresh(array: np.ndarray) -> np.ndarray:
-    """A copy, which its receiver may keep. On a tape none does, and the array itself goes on."""
-    return array if taping.get() is not None else (fetch(array) if mirrors else array).copy()
-
-
-def as_tensor(values: Any, device: torch.device) -> Tensor:
-    """On a tape, one that follows the array."""
-    if not isinstance(values, np.ndarray):
-        return values.tensor  # type: ignore[no-any-return]
-    return to_device(values, device) if device.type == "cpu" or taping.get() is None else tensor_of(values, device)
-
-
-def as_array(values: Tensor) -> np.ndarray:
-    """On a tape, one that follows the tensor, which has to be a program's result."""
-    return values.numpy(force=True) if taping.get() is None else array_of(values)
-
-
-def drawn(values: Any, random: Streams, kind: str) -> Any:
-    """Notes that these have just come from `random`."""
-    if (tape := taping.get()) is not None:
-        tape.add(Draw(values, random, kind))
-    return values
-
-
-def set_by_frame(place: Tensor, at: Callable[[int], Any], frame: int) -> Any:
-    """`at` gives a number, or an array of the shape of `place`. Returns that."""
-    level = at(frame)
-    place.copy_(torch.from_numpy(level), non_blocking=True) if isinstance(level, np.ndarray) else place.fill_(level)
-    if (tape := taping.get()) is not None:
-        tape.add(Level(place, at, frame))
-    return level
-
-
-def on_host(
-    function: Callable[[], object],
-    when: np.ndarray | None = None,
-    reads: Sequence[np.ndarray] = (),
-    writes: Sequence[np.ndarray] = (),
-) -> None:
-    """Calls Python, for which a loop pauses. It has to work in place, and can know nothing of the frame."""
-
-    def across() -> None:
-        for array in reads:
-            fetch(array)
-        function()
-        for array in writes:
-            send(array)
-
-    call = across if mirrors and (reads or writes) else function
-    if (tape := taping.get()) is not None:
-        tape.add(Host(call, when))
-    if when is None or 1 in fetch(when).tobytes():
-        if tape is None:
-            call()
-        else:
-            with taped(None):
-                call()
 
 
 class Loop:
@@ -186,7 +29,7 @@ class Loop:
 
     def __init__(self, tape: LoopTape, frame: int, frames: int, most: int, device: torch.device) -> None:
         self.tape, self.frames, self.device = tape, frames, device
-        self.changes = list(dict.fromkeys(entry.change for entry in tape if isinstance(entry, Launch)))
+        self.changes = list(dict.fromkeys(entry.change for entry in tape if isinstance(entry, Launch) and entry.change))
         draws = [entry for entry in tape if isinstance(entry, Draw)]
         self.random = draws[0].random if draws else None
         self.draws = [(draw.kind, np.prod(draw.place.shape[1:], dtype=int).item()) for draw in draws]
@@ -206,7 +49,10 @@ class Loop:
 
     def change(self) -> str | None:
         """The label of a value that one of its programs read, and that has changed."""
-        return next(filter(None, (change() for change in self.changes)), None)
+        for change in self.changes:
+            if label := change():
+                return label
+        return None
 
     def run(self, frame: int, times: int, enough: Callable[[], object]) -> int:
         """Returns how many passes it made. Where Python had a part in one, `enough` says whether that was the last."""
@@ -244,6 +90,24 @@ class Loop:
                 yield Copy(entry.place, tensor(self.levels[key][2][0, taken[key] - 1, ...]))
             else:
                 yield Copy(*map(tensor, entry)) if isinstance(entry, Copy) else entry
+
+
+class OneCall:
+    """A function for a tape that needs no feeds. From its third call on, that is one call of the kernels."""
+
+    def __init__(self, function: Callable[[], None]) -> None:
+        self.function, self.calls = function, 0
+        self.loop: Loop | None = None
+
+    def __call__(self) -> None:
+        if self.loop and not self.loop.change():
+            self.loop.play(1, bool)
+            return
+        self.loop, self.calls = None, self.calls + 1
+        with taped(LoopTape() if self.calls > 1 else None) as tape:
+            self.function()
+        if tape is not None and not tape.spoiled:
+            self.loop = Loop(tape, 0, 0, 1, torch.device("cpu"))
 
 
 class _Native:
@@ -287,11 +151,12 @@ class _Native:
                     for part in entry.program.parts:
                         call(part if type(part) is Assembly else partial(call_torch, part), own, entry.when)
         self.calls, self.buffers, self.pauses = np.array(calls, np.int64), buffers, bool(self.hosts)
+        self.address = self.calls.ctypes.data
         pausing = any(not calls[place][3] for place in self.hosts)
         self.kernels = holding_python(kernels()) if pausing and work < BRIEF else kernels()
 
     def __call__(self, times: int, enough: Callable[[], object]) -> int:
-        run, hosts, count, calls = self.kernels, self.hosts, len(self.calls), ctypes.c_void_p(self.calls.ctypes.data)
+        run, hosts, count, calls = self.kernels, self.hosts, len(self.calls), self.address
         place, end = 0, times * count
         while (place := run(calls, count, place, end)) < end:
             if place < 0:
@@ -332,8 +197,8 @@ class _Graphs:
 
 def _on_device(entries: Sequence[Any]) -> None:
     for entry in entries:
-        if isinstance(entry, Copy):
-            entry.place.copy_(entry.values)  # type: ignore[union-attr]
+        if type(entry) is Copy:
+            torch.as_tensor(entry.place).copy_(torch.as_tensor(entry.values))
         else:
             inputs = entry.tensors[: (count := len(entry.program.inputs))]
             for place, values in zip(entry.tensors[count:], entry.program.function(inputs), strict=True):

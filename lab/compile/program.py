@@ -64,7 +64,9 @@ class Program:
                 own = {view.buffer for step in run for view in step.operands}  # type: ignore[union-attr]
                 private = {b for b in own if users[b] == 1 and b.home is None and b not in self.slot_of}
                 self.parts.append(Assembly(run, rows, private, self._locate))  # type: ignore[arg-type]
-        self.calls = [(ctypes.c_int64 * 5)(getattr(part, "address", 0), self.slots_address, 1) for part in self.parts]
+        self.calls = [
+            (part, (ctypes.c_int64 * 5)(getattr(part, "address", 0), self.slots_address)) for part in self.parts
+        ]
 
     def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         results = [torch.from_numpy(np.empty(*form)) for form in self.forms]  # a third of torch.empty's time
@@ -90,7 +92,7 @@ class Program:
 
     def run(self, repeats: int = 1) -> None:
         """On what the slots point to."""
-        for part, call in zip(self.parts, self.calls, strict=True):
+        for part, call in self.calls:
             call[2] = repeats
             if type(part) is not Assembly:
                 call_torch(part)

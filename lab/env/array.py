@@ -12,8 +12,8 @@ import numpy as np
 
 from lab.compile.arrays import CPU, ArrayProgram, arrays_of, compiled_on, stays_in_numpy
 from lab.compile.disguise import possibly
-from lab.compile.loop import on_host, spoil
 from lab.compile.mirrors import fetch, mirrors, send
+from lab.compile.tape import on_host, spoil
 from lab.core import registry
 from lab.core.errors import Untraceable
 from lab.core.state import State, capture, restore
@@ -93,6 +93,7 @@ class ArrayAdapter(Adapter):
     """
 
     keeps_info = True
+    notes: list[str]
 
     def reset(self, seeds: Sequence[int], statistics: State) -> None:
         options, setup, count, self.seeds = self.options, self.pool.setup, len(seeds), seeds
@@ -133,7 +134,8 @@ class ArrayAdapter(Adapter):
             return 1 if self.untried else steps
         np.less(fetch(self.left), steps := min(steps, self.ahead // 2), out=self.needy)
         self.pool.attempt(self, self._restock)
-        send(self.left), send(self.starts)
+        send(self.left)
+        send(self.starts)
         return steps
 
     def _on_host(self, function: Callable[[], None], when: np.ndarray | None = None) -> None:

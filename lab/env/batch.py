@@ -10,8 +10,9 @@ import torch
 
 from lab.compile.arrays import CPU, ArrayFunction, arrays_of
 from lab.compile.disguise import possibly
-from lab.compile.loop import copy, fresh, on_host, repeatable, taping
+from lab.compile.loop import OneCall
 from lab.compile.mirrors import fetch, mirrors, send
+from lab.compile.tape import copy, fresh, on_host, repeatable, taping
 from lab.core.state import State, Stateful
 from lab.env.array import ArrayAdapter, find_array_env, keeps_state
 from lab.env.games import LatePay, SelfPlayAdapter, TeamAdapter
@@ -129,6 +130,8 @@ class EnvBatch(Stateful):
         self.end_step = ArrayFunction(self._end_step, *owners)
         self.stop_faulty = ArrayFunction(self._stop_faulty, *owners, when=self.alarm)
         self.end_episodes = ArrayFunction(self._end_episodes, *owners, when=pool.ended)
+        self.alone = OneCall(self._step) if setup.compiled and setup.device == CPU else self._step
+        """A step outside a loop."""
         rare = [self.stop_faulty] * (setup.device != CPU)  # on the CPU, a loop can pause for it
         for function in (self.begin_step, self.count_info, self.end_step, self.end_episodes, *rare):
             function.compile(setup.device if setup.compiled else None)
@@ -151,7 +154,7 @@ class EnvBatch(Stateful):
 
     @property
     def steps(self) -> int:
-        return fetch(self.pool.clock).item()  # type: ignore[no-any-return]
+        return fetch(self.pool.clock).item()
 
     @steps.setter
     def steps(self, count: int) -> None:
@@ -174,7 +177,7 @@ class EnvBatch(Stateful):
 
     def fallbacks(self) -> list[str]:
         """Why some part of a step is not compiled."""
-        parts = self.begin_step, self.count_info, self.end_step, self.stop_faulty, self.end_episodes
+        parts: Any = self.begin_step, self.count_info, self.end_step, self.stop_faulty, self.end_episodes
         return [note for part in (*self.pool.adapters, *parts) for note in part.notes]
 
     @property
@@ -200,21 +203,14 @@ class EnvBatch(Stateful):
     @repeatable
     def step(self, action: np.ndarray) -> Transition[np.ndarray]:
         """`action` is in the agent's units, and the reward in the env's."""
-        pool, alone = self.pool, taping.get() is None
-        if alone and mirrors:
-            self.prepare(1)
+        pool = self.pool
         copy(self.action, action)
-        self.begin_step()
-        if self.spaces.actions.reals:
-            self.stop_faulty()
-        if pool.in_programs:
-            self._move()
+        if taping.get() is not None:
+            self._step()
         else:
-            on_host(self._move, None, *pool.crossing())
-        self.end_step()
-        self.stop_faulty()
-        self.end_episodes()
-        if alone:
+            if mirrors:
+                self.prepare(1)
+            self.alone()
             self.collect()
         if pool.columns:
             self.columns = {name: self._by_session(fresh(values)) for name, values in pool.columns.items()}
@@ -229,13 +225,26 @@ class EnvBatch(Stateful):
         """Adds to `ended`."""
         if not (count := fetch(self.logged).item()):
             return
-        ended, *columns = (fetch(values[:count]) for values in self.endings)
+        ended, scores, lengths, beneath, totals, counts = (fetch(values[:count]) for values in self.endings)
         places = ended.nonzero()
-        *numbers, totals, counts = (values[places] for values in columns)
-        rows = zip(places[1].tolist(), *(x.tolist() for x in numbers), self.info.summaries(totals, counts), strict=True)
-        self.ended += [Episode(env // self.width, env % self.width, *rest) for env, *rest in rows]
+        infos = self.info.summaries(totals, counts, places)
+        for at, env, info in zip(*map(np.ndarray.tolist, places), infos, strict=True):
+            own = scores.item(at, env), lengths.item(at, env), beneath.item(at, env), info
+            self.ended.append(Episode(env // self.width, env % self.width, *own))
         self.logged[0] = 0
         send(self.logged)
+
+    def _step(self) -> None:
+        self.begin_step()
+        if self.spaces.actions.reals:
+            self.stop_faulty()
+        if self.pool.in_programs:
+            self._move()
+        else:
+            on_host(self._move, None, *self.pool.crossing())
+        self.end_step()
+        self.stop_faulty()
+        self.end_episodes()
 
     def _begin_step(self) -> None:
         pool, actions = self.pool, self.spaces.actions

@@ -97,10 +97,13 @@ class InfoLog(Stateful):
                 total[...] = np.where(given, np.where(count, _COMBINED[how](total, new), new), total)
                 count += given * steps
 
-    def summaries(self, totals: np.ndarray, counts: np.ndarray) -> list[dict[str, float]]:
-        """The columns of some episodes that have ended with these."""
+    def summaries(
+        self, totals: np.ndarray, counts: np.ndarray, places: tuple[np.ndarray, ...]
+    ) -> list[dict[str, float]]:
+        """The columns of the episodes that have ended at these `places` of a log."""
         if not (np.count_nonzero(counts) or any(self.always)):
-            return [{} for _ in counts]
+            return [{} for _ in range(len(places[0]))]
+        totals, counts = totals[places], counts[places]
         given = counts > 0
         values = np.where(given, totals / np.where(given & self.averaged, counts, 1), 0)
         means = values.sum(1) / np.where(self.zero_if_absent, given.shape[1], given.sum(1).clip(1))
@@ -110,5 +113,5 @@ class InfoLog(Stateful):
                 for key, mean, known in zip(self.keys, *own, strict=True)
                 if known and math.isfinite(mean)
             }
-            for own in zip(means.tolist(), (given.any(1) | self.always).tolist(), strict=True)
+            for own in zip(means.tolist(), np.logical_or(given.any(1), self.always).tolist(), strict=True)
         ]

@@ -97,7 +97,7 @@ class TensorAdapter(Replayed):
     keeps_info = on_device = True
 
     def make(self) -> TensorEnv:
-        return self.pool.setup.make(len(self.live), self.seed)  # type: ignore[no-any-return]
+        return self.pool.setup.make(len(self.live), self.seed)
 
     def begin(self) -> list[Any]:
         self.ages = torch.zeros(len(self.live), device=self.env.device)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lab.compile.loop import repeatable
+from lab.compile.tape import repeatable
 from lab.core import options as base_options
 from lab.core.state import Stateful
 from lab.memory.rewards import Array, RewardScale

@@ -5,8 +5,8 @@ import torch
 from torch import Tensor
 
 from lab.compile.disguise import resident
-from lab.compile.loop import as_array, drawn, repeatable, set_by_frame
 from lab.compile.mirrors import fetch, mirror_of
+from lab.compile.tape import as_array, drawn, repeatable, set_by_frame
 from lab.core.options import Fraction, NonNegative, PerRow, idle_if
 from lab.core.registry import register
 from lab.core.row_values import Column, column, evaluated

@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import Field
 
 from lab.compile.disguise import resident, to_host
-from lab.compile.loop import drawn, repeatable
+from lab.compile.tape import drawn, repeatable
 from lab.core.errors import SpecError
 from lab.core.options import Count, Options, PositiveCount, count_up_to
 from lab.core.registry import register

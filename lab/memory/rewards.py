@@ -76,7 +76,7 @@ class RewardShaper(Stateful):
         self.waited += 1
         used = self.scale.moments.arrays
         if possibly(due := self.waited > np.minimum(used[0] / 32, MOST_WAITED)):  # early on, every step matters
-            for ours, latest in zip((*used, self.waited), (*self.latest.arrays, 0.0), strict=True):
+            for ours, latest in zip((*used, self.waited), (*self.latest.arrays, np.zeros(())), strict=True):
                 ours[...] = np.where(due, latest, ours)
         return (reward if self.deferred else self.scale(reward),)
 

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from lab.compile.arrays import ArrayFunction
 from lab.compile.disguise import possibly, resident
-from lab.compile.loop import as_tensor, repeatable
 from lab.compile.mirrors import fetch, mirrors
+from lab.compile.tape import as_tensor, repeatable
 from lab.core.state import ARRAY, State, Stateful, capture
 from lab.memory.base import Memory, MemorySetup, Transition
 from lab.spaces.spaces import Columns

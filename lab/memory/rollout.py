@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from lab.compile.disguise import to_host
-from lab.compile.loop import repeatable
+from lab.compile.tape import repeatable
 from lab.core.options import Fraction, Options, PositiveCount
 from lab.core.registry import register
 from lab.memory.base import MemoryKind, MemorySetup, Transition

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lab.compile.arrays import ArrayFunction
-from lab.compile.loop import as_tensor
+from lab.compile.tape import as_tensor
 from lab.core.state import Stateful
 from lab.net.base import Inputs
 from lab.ops.moments import RunningMoments, std_of

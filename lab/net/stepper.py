@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lab.compile.loop import set_by_frame
+from lab.compile.tape import set_by_frame
 from lab.core.row_values import Column, column, evaluated
 from lab.core.state import State, Stateful, capture, restore
 from lab.net.optimizers import Optimizer

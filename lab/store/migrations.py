@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 import torch
-from pydash import at, pick
+from pydash import pick
 
 from lab.algorithm.actor_critic import ActorCritic
 from lab.algorithm.ppo import PPO
@@ -77,7 +77,7 @@ def _take_in_what_waited(observer: State, rewards: State) -> None:
     for saved in filter(None, (observer["moments"], rewards.get("latest"))):
         moments, waiting = RunningMoments(1, 1), saved.pop("waiting", ())
         moments.count, moments.mean, moments.variance = (
-            x.cpu().clone() for x in at(saved, "count", "mean", "variance")
+            x.cpu().clone() for x in map(saved.get, ("count", "mean", "variance"))
         )
         for values in waiting:
             moments.update(values[ARRAY].cpu())

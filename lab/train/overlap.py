@@ -66,10 +66,11 @@ class RoundBuffer:
         self.length, self.cursor, self.names = length, np.zeros(1, np.int64), list[str]()
         self.arrays: tuple[np.ndarray, ...] = ()
         self.writer, self.reader = ArrayFunction(self._write, self), ArrayFunction(self._read, self)
-        self.writer.compile(device), self.reader.compile(device)
+        for function in (self.writer, self.reader):
+            function.compile(device)
 
     def __len__(self) -> int:
-        return self.cursor.item()  # type: ignore[no-any-return]
+        return self.cursor.item()
 
     def add(self, transition: Transition[np.ndarray], columns: Columns) -> None:
         step = (*transition, *columns.values())

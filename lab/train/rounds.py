@@ -7,7 +7,8 @@ from typing import Any
 
 from lab.agent import Agent
 from lab.compile.checking import Stale
-from lab.compile.loop import Loop, LoopTape, taped
+from lab.compile.loop import Loop
+from lab.compile.tape import LoopTape, taped
 
 MOMENT = 0.05
 """The seconds that Python should stay away at most, since it has to hear of an interruption."""
