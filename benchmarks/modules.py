@@ -153,14 +153,16 @@ def group_of(net: dict[str, Any], env: dict[str, Any], sessions: int) -> Session
     raw["env"] |= {key: value for key, value in env.items() if not (net.get("seq_len") and key in STACKED)}
     group = SessionGroup(spec := resolve(raw), spaces_of(spec), range(sessions), compiled=True)
     group.start()
-    seconds_of_a_round(group)  # it compiles
+    for _ in range(2):  # it compiles, and then tapes its loop
+        seconds_of_a_round(group)
     return group
 
 
 def seconds_of_a_round(group: SessionGroup) -> float:
-    began = time.thread_time()
-    for _ in range(group.agent.algorithm.horizon):
-        group.step()
+    began, end = time.thread_time(), group.frame + group.agent.algorithm.horizon * group.spec.step_frames
+    while group.frame < end:
+        if group.step(end):
+            list(group.report())
     return time.thread_time() - began
 
 

@@ -143,7 +143,7 @@ def _laid_chain(chain: Chain, sizes: Mapping[Buffer, int], ending: Collection[Bu
     kept = [one for one, role in roles.items() if role & READ or one.buffer not in ending]
     numbers, total, free = {one: number for number, one in enumerate(kept)}, len(kept), list[int]()
     final = {one: index for index, (_, operands) in enumerate(chain.links) for one in operands}
-    links, first, last, loops = [], {}, {}, chain.loops(kept)
+    links, first, last, loops = [], dict[int, int](), {}, chain.loops(kept)
     for index, (function, (out, *inputs)) in enumerate(chain.links):
         own = [numbers[one] for one in inputs]
         free += {n for n, one in zip(own, inputs, strict=True) if n >= len(kept) and final[one] == index and one != out}
