@@ -202,7 +202,7 @@ def _laid(step: RowStep) -> Laid:
     if free and free[0][0] < (4 if in_order else SHORT):
         longest = max(free, key=lambda axis: axis[0])
         loops.insert(0, loops.pop(loops.index(longest)))
-        if longest[0] < 4 and len(loops) > len(free):
+        if longest[0] < 4:  # then the loops over the index are the better ones
             loops = loops[len(free) :] + loops[: len(free)]
     loops += [(1, [0] * len(step.operands))] * (2 - len(loops))
     return Laid(step, loops, [one.strides[step.rank :] for one in step.operands])

@@ -26,6 +26,7 @@ class Chain:
         self.links: list[tuple[str, list[Operand]]] = []
         self.roles: dict[Buffer, dict[Operand, int]] = {}
         self.size = 0
+        """The most tiles that it may need."""
         self.cuts = {1, count}
         """The entries in each number of inner axes."""
         self.closed = set[Operand]()
@@ -40,6 +41,7 @@ class Chain:
                         yield ours, theirs
 
     def takes(self, function: str, operands: list[Operand], cuts: set[int]) -> bool:
+        """Whether a map can join: it has to meet each entry that it shares with us at the same time as we do."""
         if self.size + len(operands) >= MOST_OPERANDS:
             return False
         ties = list(self.ties(operands))

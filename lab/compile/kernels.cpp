@@ -13,6 +13,8 @@ enum Function {
 enum Role { READ = 1, WRITTEN = 2, PADDED = 4 };
 
 // Strides are in bytes. A kernel takes two loops: `height` lines, `down` apart, of `size` entries, `stride` apart.
+// A step's `core` has the sizes of any axes that its kernel handles besides, and an operand's has its strides in them.
+// For a map, it has the height and the width of a tile, and the number of tiles that never reach memory.
 struct Operand { Int slot, offset, row, type, stride, down, core[2]; };
 // The operands are followed by a map's links, and then by the size and the strides of each further loop.
 struct Step { Int kind, function, type, operands, links, loops, height, size, core[3]; Operand operand[]; };

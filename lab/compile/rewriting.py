@@ -47,6 +47,7 @@ class Rewriter:
             stride, widest = next((stride for stride, size in axes if size % SHORT == 0), 0), RAGGED
         if not width < stride <= widest * width or max(out.shape) < SHORT or self.private[out.buffer] % stride:
             return
+        # One flat loop is better still, where a map has it with an input, or with a result that cannot be turned.
         for other in (self.steps[number] for number, _ in uses if self.steps[number].kind == "map"):
             tied = (
                 other.operands[1:] if other is step else other.operands[: other.operands[0].buffer not in self.private]
