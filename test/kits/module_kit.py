@@ -173,7 +173,7 @@ UNCOMPILED = {
 }
 OTHERS = {
     "kept output": Keeping,
-    "sorting": lambda: Uses(lambda x: x.sort(1)[0]),
+    "sorting": lambda: Uses(lambda x: x.double().sort(1)[0].float()),  # the kernels sort only float32
     "normal mean": lambda: Uses(lambda x: torch.distributions.Normal(x, x.sigmoid()).mean),
 }
 MODULES = BATCHED | DRAWING | LOOPED | UNCOMPILED | OTHERS
