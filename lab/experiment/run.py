@@ -18,7 +18,7 @@ from lab.experiment.pack import Pack
 from lab.experiment.progress import FreshReport, load_report, showing_progress
 from lab.experiment.trial import Trial, deliver, next_segment
 from lab.memory.datasets import fingerprint
-from lab.search.own_ray import own_ray
+from lab.search.own_ray import end_idle_ray, own_ray
 from lab.search.placement import Placement, env_key, least_reservation, may_use_gpu, this_machine
 from lab.search.ray_process import RayProcess, cluster_address
 from lab.spaces.spaces import Spaces
@@ -181,6 +181,7 @@ def _prepare(
     spaces = check_cells(cells, checked) if cells else {env_key(spec): checked(spec)}
     ray = own or stack.enter_context(closing(RayProcess(address)))
     if address:
+        end_idle_ray()
         needs = [(one, spaces[env_key(one)]) for one in specs]
         ray.start(measures_gpus=any(may_use_gpu(*need) for need in needs))
         for need in needs:

@@ -23,17 +23,16 @@ _idle: list["OwnRay"] = []
 class OwnRay(RayProcess):
     def __init__(self) -> None:
         super().__init__(None)
-        self.began = time.time()
+        self.began, self.worth_keeping = time.time(), False
 
     @contextlib.contextmanager
     def serving(self, code: Mapping[str, bytes], interrupt: threading.Event) -> Iterator[None]:
-        """For one search. If that comes to its end, so that no job is left, this is kept for the next."""
-        self.inherited, self.code = _inherited(), dict(code)
+        """For one search. If that comes to its end, so that no job is left, this can serve the next."""
+        self.inherited, self.code, self.worth_keeping = _inherited(), dict(code), False
         yield
-        if self.started and not (interrupt.is_set() or _idle):
-            with contextlib.suppress(psutil.Error):
-                self.parts = [tuner := psutil.Process(self.process.pid), *tuner.children()]
-                _idle.append(self)
+        with contextlib.suppress(psutil.Error):
+            self.parts = [tuner := psutil.Process(self.process.pid), *tuner.children()]
+            self.worth_keeping = self.started and not interrupt.is_set()
 
     def is_as_new(self, machine: Node, code: Mapping[str, bytes]) -> bool:
         """Whether it is whole, and its workers have neither inherited nor run anything that new ones would not."""
@@ -74,8 +73,16 @@ def own_ray(machine: Node, code: Mapping[str, bytes]) -> Iterator[OwnRay]:
             ray.start(machine)
         yield ray
     finally:
-        if ray not in _idle:
+        if ray.worth_keeping and not _idle:
+            _idle.append(ray)
+        else:
             ray.close()
+
+
+def end_idle_ray() -> None:
+    """Before joining a cluster, since the address `auto` might find this one."""
+    while _idle:
+        _idle.pop().close()
 
 
 def _inherited() -> object:

@@ -28,7 +28,7 @@ log = logging.getLogger("lab")
 CONNECT_SECONDS, NODE_SECONDS = 10, 1800
 MOST_DEMANDS = 64
 START_SECONDS = (120, 600)
-"""How long each try at starting or joining Ray may take."""
+"""How long to wait for each try at starting or joining Ray."""
 _SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
@@ -94,7 +94,7 @@ class RayProcess:
     def start(self, machine: Node | None = None, measures_gpus: bool = False) -> None:
         """A private Ray is told of the `machine`. Its workers get this process's environment as it is now."""
         self.machine, self.measures_gpus, now = machine, measures_gpus, self._environment()
-        self.deadline, self.tries = time.monotonic() + START_SECONDS[self.tries], self.tries + 1
+        self.deadline, self.tries = 0.0, self.tries + 1
         # Told of no TPU, Ray does not look for one. It would ask cloud metadata services about any that it found.
         sizes = {"num_cpus": machine.cpus, "num_gpus": machine.gpus, "resources": {"TPU": 0}} if machine else {}
         changed = dict.fromkeys(self.loaded_with.keys() - now.keys()) | dict(now.items() - self.loaded_with.items())
@@ -152,6 +152,7 @@ class RayProcess:
     def receive(self, seconds: float) -> tuple[str, int, Any] | None:
         """What has happened, to which job, and the details. Raises SpecError or RunError if Ray does not start."""
         self._log_remarks()
+        self.deadline = self.deadline or time.monotonic() + START_SECONDS[self.tries - 1]
         try:
             kind, number, detail = self.inbox.get(timeout=seconds)
         except queue.Empty:
