@@ -15,8 +15,8 @@ from lab.algorithm.setup import Setup, discount_of
 from lab.algorithm.updater import Updater
 from lab.compile.arrays import arrays_of
 from lab.compile.compiler import Compiler
-from lab.compile.loop import can_repeat, repeatable
 from lab.compile.mirrors import fetch
+from lab.compile.tape import can_repeat, repeatable
 from lab.core.errors import RunError, SpecError
 from lab.core.links import Links, places
 from lab.core.row_values import RowNumber, RowsDiffer
@@ -148,9 +148,9 @@ class Agent(Stateful):
 
     def compile(self) -> None:
         self.updater.compiler = Compiler(self.algorithm, self.updater)
-        for part in (*self.memories, self.rewards.shape, self.observer.record, self.observer.refresh):
-            if self.compiles_arrays:
-                part.compile(self.device)
+        parts: Any = *self.memories, self.rewards.shape, self.observer.record, self.observer.refresh
+        for part in parts if self.compiles_arrays else ():
+            part.compile(self.device)
 
     @property
     def compiles_arrays(self) -> bool:
@@ -159,10 +159,13 @@ class Agent(Stateful):
 
     @property
     def can_loop(self) -> bool:
+        return bool(self.updater.compiler) and self.repeats_itself
+
+    @property
+    def repeats_itself(self) -> bool:
         """Whether `act` and `store` do nothing that a `Loop` could not repeat."""
-        if not (self.updater.compiler and self.algorithm.memory) or self.spaces.form in ("team", "turn_based"):
-            return False
-        return can_repeat(self.algorithm, "observe", "advance", "warming_up", "memory.add", "memory.note")
+        methods = "observe", "advance", "warming_up", "memory.add", "memory.note"
+        return self.spaces.form not in ("team", "turn_based") and can_repeat(self.algorithm, *methods)
 
     @repeatable
     def observe(self, transition: Transition[np.ndarray], columns: Columns | None = None) -> None:

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from lab.compile.arrays import ArrayFunction
 from lab.compile.disguise import possibly, resident
-from lab.compile.loop import as_tensor, repeatable
 from lab.compile.mirrors import fetch, mirrors
+from lab.compile.tape import as_tensor, repeatable
 from lab.core.state import ARRAY, State, Stateful, capture
 from lab.memory.base import Memory, MemorySetup, Transition
 from lab.spaces.spaces import Columns
@@ -183,7 +183,7 @@ class Ring(Stateful):
 
     def rows_of(self, steps: np.ndarray) -> np.ndarray:
         """A step's number counts a session's transitions: time * envs + env."""
-        return self.locate(*np.divmod(steps, self.setup.envs))
+        return self.locate(steps // self.setup.envs, steps % self.setup.envs)
 
     def following(self, rows: np.ndarray, steps: np.ndarray | int = 1) -> np.ndarray:
         return rows - rows % self.span + (rows + steps * self.setup.envs) % self.span
