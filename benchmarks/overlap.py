@@ -6,6 +6,7 @@ from typing import Any
 
 import lab
 
+TARGETS = {"PPO": 1.6, "SAC": 1.4}
 CASES: dict[str, dict[str, Any]] = {
     "PPO on HalfCheetah, 128 wide": {
         "agent": {
@@ -32,7 +33,10 @@ def frames_per_second(spec: dict[str, Any], overlap: bool) -> float:
 def main() -> None:
     for name, spec in CASES.items():
         gains = [frames_per_second(spec, True) / frames_per_second(spec, False) for _ in range(3)]
-        print(f"{name}: {median(gains):.2f} times, from {min(gains):.2f} to {max(gains):.2f} (target: 1.6)", flush=True)
+        print(
+            f"{name}: {median(gains):.2f} times, from {min(gains):.2f} to {max(gains):.2f} (target: {TARGETS[name[:3]]})",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

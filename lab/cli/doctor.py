@@ -1,6 +1,7 @@
 """The mode that tries this machine's fast paths for real."""
 
 import platform
+import re
 import tempfile
 import time
 import warnings
@@ -35,6 +36,7 @@ def doctor_mode(targets: list[str], arguments: Namespace) -> bool:
             place, fast = ("GPU", "CUDA graph") if gpu else ("CPU", "compiled")
             trials[f"{place}, eager"] = partial(doctor.training, gpu, False)
             trials[f"{place}, {fast}"] = partial(doctor.training, gpu, True)
+            trials[f"{place}, whole rounds"] = partial(doctor.rounds, gpu)
             trials[f"{place}, resume"] = partial(doctor.resume, gpu)
         trials[f"{'CPU' if no_gpu else 'GPU'}, packed search"] = partial(doctor.search, not no_gpu)
         return all([_tried(name, trial) for name, trial in trials.items()])  # noqa: C419 (each is tried)
@@ -56,7 +58,7 @@ def _tried(name: str, trial: Callable[[], str]) -> bool:
 
 
 class Doctor:
-    """Each trial is PPO on CartPole, set against plain torch on the CPU. One that fails raises."""
+    """Each trial learns CartPole, and is set against plain torch on the CPU. One that fails raises."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -65,11 +67,16 @@ class Doctor:
         gap = self._gap(self._run(gpu, compiled).path / "t0")
         rates = []
         for sessions in (1, 64):
-            frames = TIMED // (1 if compiled and sessions == 1 else 5)
+            frames = TIMED * (5 if compiled and not gpu else 1) // (1 if compiled and sessions == 1 else 5)
             rows = self._run(gpu, compiled, frames, max_session=sessions, cores=1).train.query("session == 0")
             first, last = rows.iloc[len(rows) // 4], rows.iloc[-1]
             rates.append(sessions * (last.frame - first.frame) / (last.wall_t - first.wall_t))
         return f"{gap}; {rates[0]:,.0f} frames/s with 1 seed, {rates[1]:,.0f} with 64"
+
+    def rounds(self, gpu: bool) -> str:
+        """DQN has its updates in the same call as its steps."""
+        dqn = {"name": "DQN", "training_start_step": 32}
+        return self._gap(self._run(gpu, True, algorithm=dqn).path / "t0", algorithm=dqn)
 
     def resume(self, gpu: bool) -> str:
         resumed = lab.resume(self._run(gpu, True, SHORT // 2 + 8).path, {"env.max_frame": SHORT})
@@ -84,19 +91,22 @@ class Doctor:
 
     def _run(self, gpu: bool, compiled: bool, frames: int = SHORT, **meta: Any) -> "lab.Run":
         run = _sound(lab.run(_spec(gpu, compiled, frames, **meta), data_dir=self.folder))
-        if compiled and ("runs eagerly" in (log := (run.path / "run.log").read_text()) or ", compiled" not in log):
+        if compiled and (
+            re.search("runs eagerly|runs in NumPy", log := (run.path / "run.log").read_text())
+            or ", compiled" not in log
+        ):
             raise ValueError("it ran eagerly")
         return run
 
-    def _gap(self, trial: Path) -> str:
-        gap = float((_weights(trial) - _weights(self._run(False, False).path / "t0")).abs().max())
+    def _gap(self, trial: Path, **settings: Any) -> str:
+        gap = float((_weights(trial) - _weights(self._run(False, False, **settings).path / "t0")).abs().max())
         if not gap <= TOLERANCE:
             raise ValueError(f"its weights are {gap:.0e} from plain torch's on the CPU")
         return f"weights within {gap:.0e} of plain torch on the CPU"
 
 
-def _spec(gpu: bool, compiled: bool, frames: int, **meta: Any) -> dict[str, Any]:
-    algorithm = {"name": "PPO", "time_horizon": 32 if frames <= SHORT else 128, "training_epoch": 4}
+def _spec(gpu: bool, compiled: bool, frames: int, algorithm: Any = None, **meta: Any) -> dict[str, Any]:
+    algorithm = algorithm or {"name": "PPO", "time_horizon": 32 if frames <= SHORT else 128, "training_epoch": 4}
     usual = {"max_session": 2, "compile": compiled, "eval": {"episodes": 0}, "random_baseline": False}
     return {
         "agent": {"algorithm": algorithm, "net": {"gpu": gpu, "optim_spec": {"name": "Adam", "lr": RATES[0]}}},

@@ -41,9 +41,10 @@ class CudaGraph:
             return []
 
         first = iter([(undo := _UndoRows()).at_once()])
-        graph = cls(program, [])
-        undo.put_back()  # in case capturing ran it too
-        return graph
+        try:
+            return cls(program, [])
+        finally:
+            undo.put_back()  # in case capturing ran it too
 
     def run(self) -> None:
         self.graph.replay()
@@ -75,9 +76,11 @@ class _UndoRows(Undo):
 
     @contextmanager
     def at_once(self) -> Iterator[None]:
-        with self:
-            yield
-        self.put_back()
+        try:
+            with self:
+                yield
+        finally:
+            self.put_back()
 
 
 @contextmanager

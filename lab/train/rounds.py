@@ -1,6 +1,7 @@
 """Runs many steps of training, with their updates, in one call of the kernels or as one CUDA graph."""
 
 import time
+import warnings
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +10,7 @@ from lab.agent import Agent
 from lab.compile.checking import Stale
 from lab.compile.loop import Loop
 from lab.compile.tape import LoopTape, taped
+from lab.core.errors import describe
 
 MOMENT = 0.05
 """The seconds that Python should stay away at most, since it has to hear of an interruption."""
@@ -86,8 +88,14 @@ class RoundRunner:
                     self.agent.learn_if_due()
         frames, after = algorithm.frame - frame, self._counters()
         counts = {name: after[name] - count for name, count in before.items() if after[name] != count}
-        if not tape.spoiled and {*counts.values()} <= {frames, counts.get((0, "opt_steps"))}:
+        if tape.spoiled or not {*counts.values()} <= {frames, counts.get((0, "opt_steps"))}:
+            return
+        try:
             self.loops[key] = Loop(tape, frame, frames, self.most, self.agent.device), counts
+        except Exception as error:  # this should cost speed, and not the run
+            warnings.warn(
+                f"meta.compile: a round runs eagerly, since joining it failed with {describe(error)}.", stacklevel=1
+            )
 
     def _counters(self) -> dict[tuple[int, str], int]:
         held = {(owner, name): x for owner, one in enumerate(self.counting) for name, x in vars(one).items()}
