@@ -33,10 +33,8 @@ def frames_per_second(spec: dict[str, Any], overlap: bool) -> float:
 def main() -> None:
     for name, spec in CASES.items():
         gains = [frames_per_second(spec, True) / frames_per_second(spec, False) for _ in range(3)]
-        print(
-            f"{name}: {median(gains):.2f} times, from {min(gains):.2f} to {max(gains):.2f} (target: {TARGETS[name[:3]]})",
-            flush=True,
-        )
+        found = f"{median(gains):.2f} times, from {min(gains):.2f} to {max(gains):.2f}"
+        print(f"{name}: {found} (target: {TARGETS[name[:3]]})", flush=True)
 
 
 if __name__ == "__main__":

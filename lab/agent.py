@@ -1,6 +1,6 @@
 """Everything that learns, for a group of sessions."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, cast
@@ -91,22 +91,28 @@ class Agent(Stateful):
         """The algorithm's own, of the step that it has just chosen."""
         self._require_fitting_nets()
         self.observer.replayed_steps = self.algorithm.memory.replayed_steps if self.algorithm.memory else None
-        self.actor = self.new_actor(shape[1])
+        self.actor, self.players = self.new_actor(shape[1]), dict[int, _Player]()
         if len(seeds) > 1 and spec.memory and spec.memory.cls.kind == "episodes":
             setup.without_rows.update(without_rows(self.algorithm, Agent(self.spec, spaces, seeds[:1]).algorithm))
 
     def new_actor(self, envs: int) -> Actor:
         return Actor(self.algorithm.actor, self.algorithm.setup.sessions, envs, self.device)
 
+    def greedy(self, frames: np.ndarray, first: np.ndarray) -> np.ndarray:
+        """Actions for evaluation, whose episodes have an actor of their own."""
+        if (width := frames.shape[1]) not in self.players:
+            self.players[width] = _Player(self.algorithm, self.new_actor(width))
+        return self._on_arrays(self.players[width].greedy, frames, first)["action"]
+
+    def _on_arrays(self, method: Callable[..., dict[str, Tensor]], *arrays: np.ndarray) -> Columns:
+        if self.updater.compiler:
+            return self.updater.compiler.on_arrays(method, *arrays)
+        results = method(*(to_device(values, self.device) for values in arrays))
+        return {name: values.numpy(force=True) for name, values in results.items()}
+
     def act(self, frames: np.ndarray, first: np.ndarray) -> np.ndarray:
         """Exploring actions `[S, E, ...]`, in the agent's units."""
-        algorithm, compiler = self.algorithm, self.updater.compiler
-        method = self._act_at_random if algorithm.warming_up else self._act
-        if compiler:
-            self.columns = compiler.on_arrays(method, frames, first)
-        else:
-            results = method(to_device(frames, self.device), to_device(first, self.device))
-            self.columns = {name: values.numpy(force=True) for name, values in results.items()}
+        self.columns = self._on_arrays(self._act_at_random if self.algorithm.warming_up else self._act, frames, first)
         return self.columns.pop("action")
 
     def _act(self, frame: Tensor, first: Tensor) -> dict[str, Tensor]:
@@ -133,7 +139,7 @@ class Agent(Stateful):
         programs = [found.program for found in self.updater.compiler.programs.values()] if self.updater.compiler else []
         names = sorted({name for program in programs for name in getattr(program, "left_to_torch", ())})
         functions = [self.rewards.shape, self.observer.record, *(one for ring in self.rings for one in ring.functions)]
-        notes += [note for function in functions for note in function.notes]
+        notes += [note for part in (*functions, self.updater.compiler) for note in getattr(part, "notes", ())]
         return notes + [f"meta.compile: there is no native form for {name}, so torch runs it." for name in names]
 
     def compile_obstacle(self) -> str | None:
@@ -298,6 +304,16 @@ class Agent(Stateful):
                 f"agent.net.type: a dueling head needs Q values of discrete actions, and this {spec.algorithm.name} "
                 f"has none to split. Use {spec.net.name.removeprefix('Dueling')}."
             )
+
+
+class _Player:
+    stored = ""
+
+    def __init__(self, algorithm: Algorithm, actor: Actor) -> None:
+        self.algorithm, self.actor = algorithm, actor
+
+    def greedy(self, frames: Tensor, first: Tensor) -> dict[str, Tensor]:
+        return {"action": self.algorithm.greedy(self.actor.run(frames, first))}
 
 
 def _form(spec: Spec, spaces: Spaces) -> type[Algorithm]:

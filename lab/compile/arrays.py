@@ -41,6 +41,8 @@ class ArrayProgram:
         self.function, self.arrays, self.owners, self.tracing = function, arrays, owners, Tracing(device, {})
         self.guards = watch and Guards(watch)
         self.state = [*arrays, *arrays_of(owners)]
+        if device != CPU:
+            self._record()  # it sends the constants, which no later recording does
         recording = self._record()
         self.outline = Outline(recording)
         self.program: Program | CudaGraph = (

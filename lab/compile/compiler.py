@@ -105,6 +105,7 @@ class Compiler:
         self.subject, self.owner, self.random = subject, owner, owner.random
         self.programs: dict[Any, Compiled] = {}
         self.bound: dict[Method, Bound] = {}
+        self.notes: list[str] = []
         self.alone: Callable[[], AbstractContextManager[Any]] = nullcontext
         """Holds any other thread still, as the capture of a CUDA graph needs."""
 
@@ -237,7 +238,12 @@ class Compiler:
         if name not in self.owner.uncompiled:
             self.owner.uncompiled.append(name)
             subject = f"{type(self.subject).__name__}.{name}"
-            warnings.warn(f"meta.compile: {subject} cannot be compiled, so this runs eagerly: {reason}.", stacklevel=1)
+            if name == "greedy":  # evaluation is a small part of a run
+                self.notes.append(f"meta.compile: {subject} is not compiled: {reason}.")
+            else:
+                warnings.warn(
+                    f"meta.compile: {subject} cannot be compiled, so this runs eagerly: {reason}.", stacklevel=1
+                )
 
 
 def _name(key: Sequence[Any]) -> str:

@@ -1,5 +1,6 @@
 """Finds the Python values that a traced function reads. Its program is right only while they stay as they were."""
 
+import cProfile
 import io
 import random
 import sys
@@ -79,7 +80,7 @@ class Watch:
             try:
                 yield
             finally:
-                sys.setprofile(earlier)
+                earlier.enable() if isinstance(earlier, cProfile.Profile) else sys.setprofile(earlier)
                 for names in self.builtins:
                     names.update(_BUILTINS)
         if _global_generators() != generators:

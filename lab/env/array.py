@@ -97,6 +97,13 @@ class ArrayAdapter(Adapter):
 
     def reset(self, seeds: Sequence[int], statistics: State) -> None:
         options, setup, count, self.seeds = self.options, self.pool.setup, len(seeds), seeds
+        if self.programs:  # for another evaluation
+            self._settle(range(count))
+            self.randoms[:], self.ages[:], self.left[:] = map(np.random.default_rng, seeds), 0, 0
+            self.state[:] = [self.dynamics.start(random) for random in self.randoms]
+            self._refill(range(count))
+            self._write(self.dynamics, self.state, self.frames)
+            return
         own_limit = gym.registry[options.name].max_episode_steps if options.name in gym.registry else None
         self.dynamics, self.limit = setup.make(), min(options.max_t or own_limit or 2**62, setup.cut_at or 2**62)
         self.randoms = [np.random.default_rng(seed) for seed in seeds]  # as Gymnasium seeds its envs
@@ -159,7 +166,8 @@ class ArrayAdapter(Adapter):
                 self._give_up()
                 return
             self.programs.append(program)
-        self.ahead = 1 if self.draws or keeps_state(copy.deepcopy(self.dynamics), self.spaces) else STARTS_AHEAD
+        if not (self.draws or self.pool.setup.cut_at or keeps_state(copy.deepcopy(self.dynamics), self.spaces)):
+            self.ahead = STARTS_AHEAD
         self.prepare(STARTS_AHEAD)
 
     @property
@@ -210,9 +218,7 @@ class ArrayAdapter(Adapter):
     def _restart(self, dynamics: ArrayEnv) -> None:
         ended = self.ended
         self.left -= ended
-        self.state[:] = _where(
-            ended, self.starts.take(self.shares + np.minimum(self.left, STARTS_AHEAD - 1), 0), self.state
-        )
+        self.state[:] = _where(ended, self.starts.take(self.shares + self.left % STARTS_AHEAD, 0), self.state)
         self.ages[ended], self.last[:] = 0, self.frames
         self._write(dynamics, self.state, self.fresh)
         self.frames[:] = _where(ended, self.fresh, self.frames)  # the others keep their bits

@@ -88,8 +88,11 @@ class EnvBatch(Stateful):
             vector, columns = partial(make_vector, options), [_ABSENT] * spaces.has_absences
             setup = setup._replace(kind=VectorAdapter, make=vector, width=width, columns=columns)
         elif not make and (dynamics := find_array_env(options, spaces)):
-            apart = sessions > 1 and keeps_state(dynamics(), spaces)
+            apart = (sessions > 1 or bool(cut_at)) and keeps_state(dynamics(), spaces)
             setup = setup._replace(kind=ArrayAdapter, make=dynamics, width=width if apart else count)
+        self.reusable = compiled and setup.kind is ArrayAdapter and not apart
+        """Whether `reset` makes it as good as new. Only then does it pay to compile an evaluation's."""
+        setup = setup._replace(compiled=self.reusable) if cut_at else setup
 
         def mark_env(env: int) -> None:
             mark(NOBODY if env == NOBODY else env // width)
@@ -187,7 +190,8 @@ class EnvBatch(Stateful):
 
     def reset(self, seeds: Sequence[int], statistics: Sequence[State] = ()) -> None:
         """`statistics` has those that each session's wrappers start from."""
-        self.pool.progress = 0, self.evaluations
+        self.pool.progress, self.steps, self.first = (0, self.evaluations), 0, np.ones(self.shape, np.bool_)
+        self.scores[:], self.began[:], self.info.counts[:], self.ended[:] = 0, 0, 0, []
         each = [own for own in statistics for _ in range(self.width)] or [{}] * len(seeds)
         self.pool.frames[...] = self.pool.reset(seeds, each)
         self._stop_faulty()

@@ -51,10 +51,11 @@ def greedy_episodes(
         envs.reset([env_seed(seed, Purpose.EVALUATION_ENV, env) for seed in seeds for env in range(width)], statistics)
         while envs.live.any():
             pulse()
-            outputs = actor.outputs(envs.obs, envs.first)
-            algorithm.begin_episodes(envs.first)
-            action = algorithm.greedy(outputs) if algorithm.has_greedy else algorithm.act(outputs, random)
-            envs.step(action.numpy(force=True))
+            if algorithm.has_greedy:
+                envs.step(agent.greedy(envs.obs, envs.first))
+            else:
+                algorithm.begin_episodes(envs.first)
+                envs.step(algorithm.act(actor.outputs(envs.obs, envs.first), random).numpy(force=True))
             for episode in envs.ended:
                 remaining[episode.session, episode.env] -= 1
                 envs.live[episode.session, episode.env] &= remaining[episode.session, episode.env] > 0

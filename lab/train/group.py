@@ -82,6 +82,7 @@ class SessionGroup(Stateful):
             opponent=self.opponents
             and (lambda *position: self.opponents(*position)),  # they are built anew with the agent
         )
+        self.reused: dict[tuple[int, int], EnvBatch] = {}
         self.rounds: RoundRunner | Overlap | None = None
         self.changed: list[int] = []  # rows that have failed or may have reached the goal, and are yet to be reported
         self.stale = False  # whether a compiled program has been found wrong, so that the run stays eager
@@ -157,7 +158,6 @@ class SessionGroup(Stateful):
             state = pick(self.state_dict(), "agent", "overlap", "opponents")
             self._build_agent(self.frame)
             self.load_state_dict(state)
-            self.rounds = None
         agent, envs, before, each = self.agent, self.envs, self.frame, self.spec.step_frames
         goal, look = self.spec.meta.stop_at_return, GOAL_STEPS * each
         if self.opponents:
@@ -272,7 +272,8 @@ class SessionGroup(Stateful):
         if self.overlap:
             self.overlap.wait()
         agents = [self.agent, *([self.overlap.collector] if self.overlap else [])]
-        for compiled in (*(agent.updater.compiler for agent in agents), *self.envs.programs):
+        programs = [program for envs in (self.envs, *self.reused.values()) for program in envs.programs]
+        for compiled in (*(agent.updater.compiler for agent in agents), *programs):
             if compiled:
                 compiled.verify()
 
@@ -283,6 +284,10 @@ class SessionGroup(Stateful):
         for row, session in enumerate(self.sessions):
             session.changed = row in self.changed
         return super().state_dict()
+
+    def load_state_dict(self, state: State) -> None:
+        super().load_state_dict(state)
+        self.rounds = None  # its loops hold the addresses of arrays that may have moved
 
     def trial_states(self) -> Iterator[tuple[int, State]]:
         """Each trial's `state_dict`, as if it had been alone. Raises RowsDiffer if that cannot be told."""
@@ -351,10 +356,15 @@ class SessionGroup(Stateful):
             return {}
         seeds = [derive_seed(seed, self.frame, *purpose) for seed in self.seeds]
         statistics = [self.envs.statistics(row) if row in sessions else {} for row in range(len(seeds))]
-        make = partial(self._make_envs, self.spec.eval_env, opponent=opponent)
+        make = partial(self._evaluation_envs, opponent)
         scores = evaluate(self.agent, make, sessions, seeds, statistics, episodes, self.pulse)
         self._fail(scores.faults, "evaluation env")
         return scores.means
+
+    def _evaluation_envs(self, opponent: Any, width: int, cut_at: int) -> EnvBatch:
+        how = {"opponent": opponent, "compiled": self.compiled and self.device == CPU}
+        envs = self.reused.get((width, cut_at)) or self._make_envs(self.spec.eval_env, width, cut_at, **how)
+        return self.reused.setdefault((width, cut_at), envs) if envs.reusable else envs
 
     def _share_evaluations(self) -> None:
         self.envs.evaluations = [one.evaluation for one in self.sessions for _ in range(self.envs.width)]

@@ -82,7 +82,7 @@ def python_calls(work):
 def test_a_loop_comes_to_the_state_of_single_steps_wherever_it_is_cut_or_resumed(case):
     expected, looped = state(one_at_a_time(started(case), 300)), started(case)
     for steps in (37, 1, 90, 45):
-        advance(looped, steps)
+        advance(looped, steps).verify()
     resumed = started(case, saved=state(looped))
     assert equal(state(advance(looped, 127)), expected) and looped.rounds.loops and not looped.agent.fallbacks()
     assert torch.equal(weights(advance(resumed, 127)), weights(looped)) and not looped.envs.fallbacks()
@@ -176,6 +176,16 @@ def test_an_env_that_changes_what_an_update_reads_is_found(monkeypatch):
         advance(group, 100)
 
 
+@pytest.mark.parametrize("case", ["dqn", "td3", "ppo with draws", "recurrent dqn"])
+def test_evaluations_on_envs_that_are_used_again_score_as_eager_ones_on_new_envs(case):
+    group, eager = started(case), started(case, compiled=False)
+    with torch.no_grad():
+        for purpose, rows in enumerate(([0, 1], [1], [0, 1])):
+            ours, theirs = (one._play(rows, 12, purpose) for one in (group, eager))
+            assert ours == {row: pytest.approx(scores, rel=1e-4) for row, scores in theirs.items()} != {}
+    assert [bool(envs.programs) for envs in group.reused.values()] == [True] and group.agent.updater.compiler.bound
+
+
 def failures(group):
     group.due = math.inf
     with torch.no_grad():
@@ -211,6 +221,7 @@ def test_on_a_gpu_it_matches_the_cpu_and_resumes_exactly(case):
     group, on_cpu = advance(started(case, device=device), 45), advance(started(case), 70)
     resumed = started(case, saved=copy.deepcopy(group.state_dict()), device=device)
     assert torch.equal(weights(advance(group, 25)), weights(one_at_a_time(resumed, 25))) and group.rounds.loops
+    group.verify()
     assert group.envs.fallbacks() + group.agent.fallbacks() == []
     torch.testing.assert_close(weights(group).cpu(), weights(on_cpu), atol=1e-3, rtol=0)
     for ours, theirs in zip(group.sessions, on_cpu.sessions, strict=True):
