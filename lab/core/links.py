@@ -3,7 +3,8 @@
 import contextlib
 import copy
 import sys
-from collections import deque
+from argparse import Namespace
+from collections import ChainMap, UserDict, UserList, deque
 from collections.abc import Callable, Container, Iterator
 from enum import Enum
 from functools import reduce
@@ -39,6 +40,7 @@ Link = tuple[Any, ...]
 CODE = (FunctionType, BuiltinFunctionType, MethodType, *SETTINGS)
 INDEXED = (dict, list, tuple, deque)
 FIXED = (tuple, frozenset, bytes, Enum, np.generic)
+_HOLDERS = (SimpleNamespace, Namespace, UserDict, UserList, ChainMap)
 _DATA = (*INDEXED, *FIXED, *SCALARS, *GENERATORS, set, Tensor, np.ndarray)
 
 
@@ -163,7 +165,9 @@ def link_to(value: Any, before: Any, where: dict[int, Place]) -> Link | None:
         with contextlib.suppress(AttributeError, KeyError):
             if reduce(getattr, title.split("."), sys.modules[module]) is value:
                 return "named", module, title
-    remade = before is None or getattr(value, "__code__", 0) is getattr(before, "__code__", 1) or not callable(value)
+    again = getattr(value, "__code__", 0) is getattr(before, "__code__", 1)  # its closure is saved as data
+    again = again and len({repr((x.__defaults__, x.__kwdefaults__)) for x in (value, before)}) == 1
+    remade = before is None or again or not callable(value)
     return None if remade and not isinstance(value, Options) else ("lost", f"another {type(value).__name__}")
 
 
@@ -220,7 +224,7 @@ def is_flat(value: Any) -> bool:
 
 def is_standard(kind: type) -> bool:
     """Objects of the standard library stand for processes, files and the like, which a resume makes anew."""
-    return package_of(kind) in sys.stdlib_module_names and kind is not SimpleNamespace
+    return package_of(kind) in sys.stdlib_module_names and not issubclass(kind, _HOLDERS)
 
 
 def _is_buildable(kind: Any) -> bool:

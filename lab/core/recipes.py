@@ -1,5 +1,6 @@
 """Types that keep their state out of sight: how each is taken apart into plain data, and put together again."""
 
+import array
 import datetime
 import itertools
 from collections.abc import Callable, Iterator
@@ -22,6 +23,7 @@ _BY_TYPE: dict[type, Recipe] = {
     range: (attrgetter("start", "stop", "step"), lambda x: range(*x)),
     slice: (attrgetter("start", "stop", "step"), lambda x: slice(*x)),
     datetime.timedelta: (lambda x: (x.days, x.seconds, x.microseconds), lambda x: datetime.timedelta(*x)),
+    array.array: (lambda x: (x.typecode, x.tolist()), lambda x: array.array(*x)),
     **{kind: (kind.hex, kind.fromhex) for kind in (bytes, bytearray)},
     **{kind: (str, kind) for kind in (complex, Decimal, Fraction)},
     **{kind: (str, kind.fromisoformat) for kind in (datetime.date, datetime.time)},

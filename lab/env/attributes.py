@@ -119,9 +119,13 @@ class EnvAttributes:
                 continue
             yield from (((*place, key), "deleted", None) for key in before if counts and key not in now)
             for key, value in now.items():
-                if value is not (was := before.get(key, before)) and (counts or _has_state(value)):
+                was = before.get(key, before)
+                if value is was or (type(value) in SCALARS and equal(value, was)):
+                    continue
+                if counts or _has_state(value):
                     at, again = (*place, key), type(value) is type(was) and id(value) not in self.where
-                    if not (large and again and at in same and self._digest(at, value) == self.first[at]):
+                    alike = again and at in same and (large or _has_state(value))  # as data that is read again
+                    if not (alike and self._digest(at, value) == self.first[at]):
                         yield at, "state" if again and has_state_dict(value) else "new", value
 
     def _packed(self, place: Place, how: str, value: Any, where: dict[int, Place]) -> list[Change]:

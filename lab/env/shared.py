@@ -29,34 +29,35 @@ class SharedState(EnvAttributes):
         code = snapshot.current()
         modules = {name: vars(module) for name, module in code.modules.items() if name not in SCRIPTS}
         self.owners, self.named, self.seen = {name: _Globals(x) for name, x in modules.items()}, set[str](), set[int]()
+        self.homes = {*SCRIPTS, *modules}
         for kind, name in (key.split(":", 1) for key in code.hashes):
             known: Any = {"id": gym.registry, "main": vars(code.module("__main__"))}.get(kind)
             part = (known or registry.components(kind)).get(name)  # type: ignore[arg-type]
-            self._reach(getattr(part, "entry_point", part), modules)
+            self._reach(getattr(part, "entry_point", part))
         for name in sorted(modules):
             for thing in list(modules[name].values()):
-                self._reach(thing, modules)
+                self._reach(thing)
         super().__init__(self.owners, digests)
         self.digests = None
 
-    def _reach(self, thing: Any, modules: dict[str, Any]) -> None:
+    def _reach(self, thing: Any) -> None:
         thing = inspect.unwrap(thing) if isinstance(thing, classmethod | staticmethod) else thing
         thing = thing.fget if isinstance(thing, property) else thing
         if not (inspect.isclass(thing) or inspect.isfunction(thing)) or id(thing) in self.seen:
             return
         self.seen.add(id(thing))
-        if isinstance(thing, type) and thing.__module__ in (*SCRIPTS, *modules):
+        if isinstance(thing, type) and thing.__module__ in self.homes:
             name = thing.__name__
             while name in self.owners:
                 name += "'"
             self.owners[name] = thing
             for part in (*thing.__bases__, *vars(thing).values()):
-                self._reach(part, modules)
+                self._reach(part)
         elif not isinstance(thing, type) and thing.__globals__.get("__name__") in SCRIPTS:
             self.owners.setdefault("__main__", _Globals(thing.__globals__))
             self.named.update(names := list(sources.names_in(thing.__code__)))
             for part in (*map(thing.__globals__.get, names), getattr(thing, "__wrapped__", None)):
-                self._reach(part, modules)
+                self._reach(part)
 
     def unsaved(self, holder: Any) -> Container[Any]:
         if isinstance(holder, _Globals):
@@ -64,8 +65,12 @@ class SharedState(EnvAttributes):
         return declared(holder if isinstance(holder, type) else type(holder), "unsaved")
 
     def members(self, holder: Any) -> dict[Any, Any]:
+        """The lab seeds a class's spaces anew for each env, and a library's functions look after themselves."""
+        if inspect.isfunction(holder):
+            own = holder.__globals__.get("__name__") in self.homes
+            return super().members(holder) | vars(holder) | {"__defaults__": holder.__defaults__} if own else {}
         if not isinstance(holder, type | _Globals):
-            return super().members(holder)
+            return {} if isinstance(holder, gym.Space) else super().members(holder)
         unsaved, everything = self.unsaved(holder), holder is not self.owners.get("__main__")
         return {
             name: x

@@ -17,10 +17,11 @@ from lab.spec.env_options import EnvOptions
 
 
 class _Own(EnvAttributes):
-    """Not those of the env beneath a wrapper."""
+    """Not those of the env beneath a wrapper, nor a set of what it has met."""
 
     def members(self, holder: Any) -> dict[Any, Any]:
-        return {key: part for key, part in super().members(holder).items() if not hasattr(type(part), "step")}
+        held = super().members(holder).items()
+        return {key: part for key, part in held if not (hasattr(type(part), "step") or isinstance(part, set))}
 
 
 class Statistics:

@@ -16,8 +16,9 @@ from lab.core.errors import SpecError
 from lab.core.processes import torch_threads
 from lab.core.row_values import RowsDiffer
 from lab.core.rows import Part, regrouped
-from lab.core.state import State
+from lab.core.state import State, capture, restore
 from lab.env.attributes import Change
+from lab.env.generators import OwnGlobals
 from lab.env.shared import named
 from lab.spaces.spaces import Spaces
 from lab.spec.spec import Spec
@@ -55,13 +56,14 @@ class GroupCheckpoints:
     ) -> None:
         rewind_to_common_frame(list(files.values()))
         self.files, self.states, self.splits_for_sure, layouts = files, [], len(files) == 1, []
-        self.shared: list[Change] = []
+        self.shared, self.generators = list[Change](), State()
         for checkpoints in files.values():
             if saved := upgrade_checkpoint(checkpoints.load(warn, str(device)), spec, spaces):
                 if saved.get("device", "cpu") != device.type != "cpu":  # nothing says which belong on the host
                     saved["group"]["agent"] = moved_to(saved["group"]["agent"], device)
                 self.states.append(_some_sessions(saved, spec, slice(0, sessions)))  # it may have been halved since
                 self.shared += saved.get("shared", ())
+                self.generators = self.generators or saved.get("generators", {})
                 layouts.append(Spaces.from_dict(saved["spaces"]))
         self._require_alone(self.shared)
         frames = set(map(frame_of, self.states))
@@ -72,6 +74,8 @@ class GroupCheckpoints:
 
     def take(self, group: SessionGroup) -> State | None:
         """The state for `group` to start from. It is not kept, since it may be as large as the group."""
+        with (swapped := OwnGlobals(list(self.generators), 0)):  # inside, it holds the process's own
+            swapped.load(restore(None, self.generators))
         states, shared, self.states, self.shared = self.states, self.shared, [], []
         return group.joined(states) | {"shared": shared} if states else None
 
@@ -86,10 +90,12 @@ class GroupCheckpoints:
         """A trial with no session left keeps its earlier checkpoint as the newest, so a resume tries them all again."""
         sound = {session.trial for session in group.sessions if session.status != "failed"}
         self._require_alone(shared := group.shared.changes())
+        with (swapped := OwnGlobals(self.spaces.global_generators, 0)):
+            common = {"shared": shared, "generators": capture(swapped.state())}
         for trial, state in group.trial_states():
             if trial in sound:
                 content = {"device": group.device.type, "spaces": self.spaces.to_dict(), "group": state}
-                self.files[trial].save(group.frame, content | {"shared": shared})
+                self.files[trial].save(group.frame, content | common)
 
     def _require_alone(self, shared: list[Change]) -> None:
         if shared and len(self.files) > 1:

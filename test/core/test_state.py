@@ -374,6 +374,23 @@ def test_a_module_that_came_later_is_never_dropped_in_silence():
         second.start(through_a_file(first.state_dict()))
 
 
+def test_a_lambda_that_was_made_again_with_other_defaults_is_never_dropped_in_silence():
+    class Staged(lab.DQN):
+        def __init__(self, options, setup):
+            super().__init__(options, setup)
+            self.enter(0)
+
+        def enter(self, stage):
+            self.bonus = lambda scale=stage: scale
+
+    first, second = (start(lab.register(Staged).__name__) for _ in range(2))
+    first.agent.algorithm.enter(0)
+    second.start(through_a_file(first.state_dict()))
+    first.agent.algorithm.enter(1)
+    with pytest.raises(ValueError, match=r"Staged\.bonus had come to hold another function"):
+        second.start(through_a_file(first.state_dict()))
+
+
 def tables():
     days = pd.date_range("2024-03-30", periods=3, tz="Europe/Paris", name="day")
     columns = {

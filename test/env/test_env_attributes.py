@@ -22,7 +22,7 @@ pytest.importorskip("pettingzoo")
 import stateful_envs
 
 HOLDERS = ("number", "counter", "set", "dataclass", "dict", "object", "new_object", "objects", "array", "view")
-UNUSUAL = ("epochs", "frame", "date", "method", "closure", "pointer", "queue", "late_objects")
+UNUSUAL = ("epochs", "frame", "date", "method", "closure", "pointer", "queue", "late_objects", "library_types")
 UNUSUAL += ("cycle",) * (sys.version_info < (3, 14))
 META = {"log_frequency": 1, "eval": {"episodes": 0}}
 LATE = SNAPSHOT_STEPS + 45

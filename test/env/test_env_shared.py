@@ -16,6 +16,10 @@ import gymnasium as gym, numpy as np, lab
 
 UPDATES, CACHE, STEPS, DICE = 0, {}, 0, np.random.default_rng(0)
 
+def calls(so_far=[0]):
+    so_far[0] += 1
+    return so_far[0]
+
 @lab.register
 class Tallying(lab.DQN):
     seen = collections.Counter()
@@ -23,6 +27,7 @@ class Tallying(lab.DQN):
     def update(self, batch):
         global UPDATES
         UPDATES += 1
+        assert calls() == UPDATES
         self.seen["updates"] += 1
         self.log(tally=batch.reward * 0 + self.seen["updates"], total=batch.reward * 0 + UPDATES)
         return super().update(batch)
@@ -76,6 +81,13 @@ def test_counters_go_on_after_two_resumes_and_a_cache_is_not_saved(spec, tmp_pat
     assert lab.load_policy(run.path).act(0) == 1
 
 
+def test_an_algorithms_draws_from_the_global_generators_go_on_after_a_resume(spec, tmp_path):
+    draws = "np.random.random() + __import__('random').random() + float(__import__('torch').rand(()))"
+    raw = spec(code=CODE.replace("0 + UPDATES", f"0 + {draws}"))
+    whole, run = lab.run(raw, data_dir=tmp_path), lab.run(raw, data_dir=tmp_path, callback=stop_at(80))
+    assert lab.resume(run.path).train.total.equals(whole.train.total) and whole.train.total.nunique() > 3
+
+
 def test_a_worker_that_goes_back_to_the_start_counts_afresh(spec, tmp_path):
     plain, twice = (lab.run(spec(pays=pays), data_dir=tmp_path).train for pays in ("one", "late dice"))
     assert twice[["tally", "total"]].equals(plain[["tally", "total"]])
@@ -110,3 +122,14 @@ def test_trials_that_would_share_a_counter_train_apart(spec, tmp_path, shared_ra
     run = lab.run(raw | {"search": {"agent.algorithm.gamma__grid_search": [0.5, 0.9]}}, "search", data_dir=tmp_path)
     for _, rows in run.train.groupby("trial"):
         np.testing.assert_array_equal(rows.tally, alone.tally)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("unsaved", "apart"), [("()", True), ("('episodes',)", False)])
+def test_a_harmless_counter_that_is_named_unsaved_keeps_a_pack_together(spec, tmp_path, shared_ray, unsaved, apart):
+    code = CODE.replace("    episodes = 0", f"    episodes, unsaved = 0, {unsaved}") + "unsaved = ('STEPS',)"
+    raw = spec("DQN", code) | {"search": {"agent.algorithm.gamma__grid_search": [0.5, 0.9]}}
+    raw["meta"] |= {"search_pack": 2, "search_scheduler": None, "search_retrain": 0}
+    run = lab.run(raw, "search", data_dir=tmp_path)
+    said = "".join(file.read_text() for file in run.path.rglob("*.log"))
+    assert run.status == "done" and ("they would share Shop.episodes" in said) == apart == ("would share" in said)

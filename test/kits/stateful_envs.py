@@ -3,6 +3,7 @@
 Each episode has two steps, and its return is the number of episodes that began before it.
 """
 
+import array
 import collections
 import dataclasses
 import itertools
@@ -114,7 +115,7 @@ class Unusual(Walk):
             count += 1
             return count
 
-        self.bump = bump
+        self.bump, self.settings = bump, collections.UserDict(count=array.array("i", [-1]))
 
     def _by_cycle(self):
         self.tens += (unit := next(self.units)) == 0
@@ -146,6 +147,10 @@ class Unusual(Walk):
 
     def _by_closure(self):
         return self.bump()
+
+    def _by_library_types(self):
+        self.settings["count"][0] += 1
+        return self.settings["count"][0]
 
     def _by_pointer(self):
         self.task.at += 1
