@@ -53,7 +53,7 @@ class Snapshot(CodeFiles):
         self.classes: dict[tuple[str, str], Any] = {}  # by kind and name
         self.env_ids: dict[str, Any] = {}
         self.done: dict[str, SpecError | None] = {}  # each entry that has run, with a failure that was passed over
-        self.live: Any = []  # the caller's own objects for `unstored`; on their way to a worker, their pickle
+        self.live: Any = []  # the caller's own parts, if any is `unstored`; on their way to a worker, their pickle
         self.drivers_folder = ""
 
     def to_dict(self) -> dict[str, Any]:
@@ -62,7 +62,12 @@ class Snapshot(CodeFiles):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """For another process of the same run. A forked one has everything already."""
-        live = self.live if isinstance(self.live, bytes) else cloudpickle.dumps(self.live)
+        try:
+            live = self.live if isinstance(self.live, bytes) else cloudpickle.dumps(self.live)
+        except Exception as error:
+            names = " and ".join(key.partition(":")[2] for key in self.unstored)
+            fix = "Make that inside the class, or move the class to a file that meta.imports names."
+            raise RunError(f"{names} cannot be sent to another process ({error}). {fix}") from None
         return _arrive, (cloudpickle.dumps((self.files, self.to_dict(), live, str(Path.cwd()))),)
 
     def __enter__(self) -> Self:

@@ -32,6 +32,7 @@ from lab.store.records import read_record
 log = logging.getLogger("lab")
 POLICY_DATA = 2**20
 """Each policy file has a copy of the env's data files if they come to no more bytes than this."""
+_DEFINE = "{} could not be stored with this run, and {} is not defined as it was then. Define it as it was."
 _ROLES = ("agent", "env")
 _ENV_KINDS = ("env", "array_env", "wrapper", "id", "main")
 
@@ -78,7 +79,7 @@ def take_snapshot(spec: dict[str, Any], code: Snapshot | None = None) -> Snapsho
                 parts += [other for other in inner if all(other.key != known.key for known in parts)]
                 new += [part] * (part.key not in code.hashes)
         _store_script(new, code, own)
-        code.live = [part for part in parts if part.key in code.unstored]
+        code.live = [part for part in parts if part.key in (code.hashes if _needed(code) else code.unstored)]
         if not code.sealed:
             own["env"] += code.add_data(json.dumps([spec["env"], spec["meta"]["eval"], spec.get("study")]).encode())
             own["agent"] += code.add_data(json.dumps(spec["agent"] | {"demos": None}).encode())
@@ -119,7 +120,7 @@ def _is_callers(part: SpecPart, code: Snapshot) -> bool:
 
 
 def _store_script(parts: list[SpecPart], code: Snapshot, own: dict[str, list[str]]) -> None:
-    """A part that cannot be stored still trains, and reaches other processes as a pickle."""
+    """A part that cannot be stored still trains, and reaches other processes in a pickle of all the parts."""
     folder, earlier = _script_folder(code), code.files.get(SCRIPT, b"")
     stored: list[SpecPart] = []
     for part in parts:
@@ -133,7 +134,7 @@ def _store_script(parts: list[SpecPart], code: Snapshot, own: dict[str, list[str
                 log.log(
                     logging.DEBUG if part.kind == "tracker" else logging.WARNING,
                     "%s cannot be stored with the run: %s. It trains, but to resume the run or use its policy in a "
-                    "new process, define it there first. To store it, move it to a file that meta.imports names.",
+                    "new process, define the script's classes there first. To store it, move it to a file that meta.imports names.",
                     *(part.name, error if isinstance(error, Unstorable) else describe(error)),
                 )
             code.hashes[part.key], text = _hash(part, folder)
@@ -141,7 +142,9 @@ def _store_script(parts: list[SpecPart], code: Snapshot, own: dict[str, list[str
     if stored and not earlier:
         code.reach([module_name(SCRIPT)])
         with code:
-            if code.are_the_callers():  # its own objects then train, in this process and in forked ones
+            if code.are_the_callers() or _needed(
+                code
+            ):  # its own objects then train, in this process and in forked ones
                 code.done[SCRIPT] = None
             code.run([SCRIPT])
 
@@ -238,6 +241,13 @@ def resumed_code(run: Path, edited: bool) -> Snapshot:
     """The code that a run began with. With `edited`, each file that is still there is taken as it is now."""
     code, flag = stored_code(run), "--edited-code (edited_code=True in Python)"
     redefined = _redefined(code, code.hashes)
+    if _needed(code) and not (edited and redefined):
+        # All come from the caller, or a stored class would have its own copy of a variable that they share.
+        same = {part.name for part in _callers(code.hashes)}.difference(redefined)
+        for kind, name in (key.split(":", 1) for key, hashed in code.hashes.items() if hashed):
+            if name not in same and kind != "tracker":
+                raise SpecError(_DEFINE.format(_needed(code)[0].partition(":")[2], name))
+        code.done[SCRIPT] = None
     if edited:
         for key, origin in list(code.origins.items()):
             code.add(key, Path(origin))
@@ -252,27 +262,33 @@ def resumed_code(run: Path, edited: bool) -> Snapshot:
             raise SpecError(
                 f"{run / 'imports' / name}: is not as the run stored it. Restore it, or resume with {flag}."
             )
-    require_same_unstored(code)
     if names := [*code.changed(), *redefined]:
         text = "%s changed since this run began, and it goes on with its own copy. To take the edits, resume with %s."
         log.warning(text, ", ".join(names), flag)
     return code
 
 
-def _redefined(code: Snapshot, keys: Collection[str]) -> list[str]:
-    """The names of those of these parts that the caller now defines otherwise than the run had them."""
+def _callers(keys: Collection[str]) -> list[SpecPart]:
+    """Those of these parts that the caller now defines."""
     with Snapshot() as bare:
         words = [f"__main__:{name}" if kind == "main" else name for kind, name in (key.split(":", 1) for key in keys)]
-        now = (part for part in _named(words, bare) if part.key in keys)
-        return [part.name for part in now if _hash(part, _script_folder(code))[0] != code.hashes[part.key]]
+        return [part for part in _named(words, bare) if part.key in keys]
+
+
+def _redefined(code: Snapshot, keys: Collection[str]) -> list[str]:
+    """The names of those that it defines otherwise than the run had them."""
+    with Snapshot():
+        return [part.name for part in _callers(keys) if _hash(part, _script_folder(code))[0] != code.hashes[part.key]]
+
+
+def _needed(code: Snapshot) -> list[str]:
+    """The parts that it cannot do without, and that only the caller has."""
+    return [key for key in code.unstored if not key.startswith("tracker:")]
 
 
 def require_same_unstored(code: Snapshot) -> None:
-    needed = [key for key in code.unstored if not key.startswith("tracker:")]
-    for name in _redefined(code, needed) if needed else ():
-        raise SpecError(
-            f"{name} could not be stored with this run, and is not defined as it was then. Define it as it was."
-        )
+    for name in _redefined(code, _needed(code)) if _needed(code) else ():
+        raise SpecError(_DEFINE.format(name, name))
 
 
 def stored_code(run: Path) -> Snapshot:

@@ -179,6 +179,39 @@ def test_an_edit_to_anything_that_an_unstored_class_reads_is_noticed(cell, edit)
     assert record(lab.run(spec_of("Shop")))["code"] != record(run)["code"]
 
 
+SHARING = """
+API_KEY, LEVEL = "k3y", [1]
+Shop.pay = lambda self: LEVEL[0] * bool(API_KEY)
+
+@lab.register
+class Raising(lab.SAC):
+    def observe(self, transition):
+        LEVEL[0] = 1 + self.frame // 16
+        return super().observe(transition)
+"""
+
+
+@pytest.mark.parametrize("spawned", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_class_that_cannot_be_stored_shares_its_variables_with_those_that_can(cell, request, spawned):
+    cell(SHARING)
+    if spawned:
+        request.getfixturevalue("spawning")
+    spec = spec_of("Shop")
+    spec["agent"] = {"algorithm": {"name": "Raising", "training_start_step": 8}}
+    run = lab.run(spec)
+    assert list(lab.resume(run.path, LONGER).eval["return"]) == [2, 3]
+    cell("Raising.observe = lab.SAC.observe")
+    with pytest.raises(lab.SpecError, match=r"Shop could not be stored.*Raising is not defined as it was"):
+        lab.resume(run.path, {"env.max_frame": 48})
+
+
+@pytest.mark.slow
+def test_a_class_that_can_be_neither_stored_nor_sent_is_named(cell, spawning):
+    cell("import threading\nheld = threading.Lock()\nShop.pay = lambda self: 2 * bool(held)")
+    with pytest.raises(lab.RunError, match=r"Shop cannot be sent to another process .*lock.*meta\.imports"):
+        lab.run(spec_of("Shop"))
+
+
 @pytest.mark.slow
 def test_a_spawned_worker_runs_the_snapshot(cell, spawning, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(project(tmp_path / "mine", **{"config.py": "PAY = 3\n"}))
