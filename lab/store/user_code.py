@@ -134,7 +134,8 @@ def _store_script(parts: list[SpecPart], code: Snapshot, own: dict[str, list[str
                 log.log(
                     logging.DEBUG if part.kind == "tracker" else logging.WARNING,
                     "%s cannot be stored with the run: %s. It trains, but to resume the run or use its policy in a "
-                    "new process, define the script's classes there first. To store it, move it to a file that meta.imports names.",
+                    "new process, define the script's classes there first. To store it, move it to a file that "
+                    "meta.imports names.",
                     *(part.name, error if isinstance(error, Unstorable) else describe(error)),
                 )
             code.hashes[part.key], text = _hash(part, folder)
