@@ -65,7 +65,7 @@ def _iterator_parts(iterator: Any) -> tuple[Any, ...]:
 
 
 def _iterator(parts: tuple[Any, ...]) -> Any:
-    iterator = _MAKERS[parts[0]](*parts[1])
+    iterator: Any = _MAKERS[parts[0]](*parts[1])
     if parts[2:] and parts[2] is not None:
         iterator.__setstate__(parts[2])
     return iterator

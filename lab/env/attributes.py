@@ -4,7 +4,7 @@ import contextlib
 import pickle
 import random
 import zlib
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Container, Iterable, Iterator
 from operator import is_
 from types import CellType
@@ -92,14 +92,18 @@ class EnvAttributes:
         return [*self.changes(), *self.changes(large=True), *self.outlasting()]
 
     def outlasting(self) -> list[Change]:
-        """Call it after the reset that follows `changes`. What was missed, and is still there, is lost."""
-        self.renewed = set(self.taken)
-        for place, (value, _) in self.taken.items():
+        """Call it after the reset that follows `changes`. What is still there is lost if it was missed, and is saved
+        now if it was skipped."""
+        found, skipped, self.renewed = list[Change](), self.renewed, set(self.taken)
+        for place, (value, missed) in list(self.taken.items()):
             with contextlib.suppress(LookupError, AttributeError, ValueError):
-                self.renewed -= {place} if links.at(self.owners, place) is value else set()
-        return [
-            (at, "lost", type(x).__name__) for at, (x, lost) in self.taken.items() if lost and at not in self.renewed
-        ]
+                if links.at(self.owners, place) is value:
+                    self.renewed.remove(place)
+                    found += [(place, "lost", type(value).__name__)] * missed
+                    found += (
+                        self._packed(place, "new", value, dict(self.where)) if place in skipped and not missed else []
+                    )
+        return found
 
     def _changed(self, large: bool) -> Iterator[tuple[Place, str, Any]]:
         """An empty digest says nothing."""
@@ -132,9 +136,8 @@ class EnvAttributes:
         """Nothing if it cannot be saved, or has just become large."""
         if how == "state":
             return [(place, how, copied(capture(value)))]
-        if how == "new" and not (
-            id(value) in where or callable(value) or isinstance(value, Iterator) or is_flat(value)
-        ):
+        simple = id(value) in where or callable(value) or isinstance(value, Iterator)
+        if how == "new" and not (simple or is_flat(value)):
             self.taken[place] = value, False
             if place in self.renewed:  # a whole level that each reset builds anew is not worth the time
                 return []
@@ -194,7 +197,7 @@ class EnvAttributes:
             with contextlib.suppress(Unsavable):
                 if is_flat(current) and equal(capture(current), saved):
                     return  # and it stays tied to whatever else holds it
-        target = current if how == "in place" else current.copy() if hasattr(current, "default_factory") else None
+        target = current if how == "in place" else current.copy() if isinstance(current, defaultdict) else None
         if isinstance(target, list | dict | set | deque):
             target.clear()  # since its items may be parts of a data set
         loaded[place] = restore(target, saved)

@@ -41,7 +41,7 @@ class SharedState(EnvAttributes):
         self.digests = None
 
     def _reach(self, thing: Any) -> None:
-        thing = inspect.unwrap(thing) if isinstance(thing, classmethod | staticmethod) else thing
+        thing = thing.__func__ if isinstance(thing, classmethod | staticmethod) else thing
         thing = thing.fget if isinstance(thing, property) else thing
         if not (inspect.isclass(thing) or inspect.isfunction(thing)) or id(thing) in self.seen:
             return

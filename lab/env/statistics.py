@@ -52,17 +52,13 @@ class Statistics:
 def as_json(saved: Any) -> Any:
     """Statistics as lists and numbers, with no need of the wrappers' code."""
     if isinstance(saved, dict) and (ARRAY in saved or CLASS in saved):
-        contents = saved.get(ARRAY, saved.get("value"))
+        contents = saved[ARRAY if ARRAY in saved else "value"]
         return as_json(contents[1] if saved.get(CLASS, "").startswith("numpy:") else contents)
     if isinstance(saved, dict):
         return {key: as_json(item) for key, item in saved.items()}
-    return (
-        saved.tolist()
-        if isinstance(saved, Tensor)
-        else [*map(as_json, saved)]
-        if type(saved) in (list, tuple)
-        else saved
-    )
+    if isinstance(saved, list | tuple):
+        return list(map(as_json, saved))
+    return saved.tolist() if isinstance(saved, Tensor) else saved
 
 
 def watch_wrappers(env: Any) -> set[str]:

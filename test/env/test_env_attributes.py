@@ -3,6 +3,7 @@
 import contextlib
 import io
 import sys
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -12,9 +13,11 @@ from group_kit import advance, finish, hasty, raw_spec, reports
 from resume_kit import no_report  # noqa: F401
 
 import lab
+from lab.env.attributes import EnvAttributes
 from lab.env.inspection import spaces_of
 from lab.env.parallel import Helpers
 from lab.env.single import SNAPSHOT_STEPS
+from lab.env.statistics import Statistics, as_json
 from lab.spec.resolve import resolve
 from lab.train.group import SessionGroup
 
@@ -178,3 +181,36 @@ class Stocked(gym.Env):
 def test_long_lists_and_odd_keys_of_objects_and_a_late_generator_come_back():
     group = advance(started(env := {"name": lab.register(Stocked).__name__}), LATE)
     assert not (again := resumed(group, env)).envs.inexact and returns(again) == returns(group)
+
+
+def test_a_level_that_only_some_resets_build_anew_comes_back():
+    (env := stateful_envs.Walk()).reset(seed=0)
+    watch, env.level = EnvAttributes({0: env}), stateful_envs.Job(1)
+    watch.changes()
+    env.level = stateful_envs.Job(2)
+    env.reset()
+    assert watch.outlasting() == []
+    changes = watch.changes()
+    env.reset()
+    changes += watch.outlasting()
+    (fresh := stateful_envs.Walk()).reset(seed=0)
+    EnvAttributes({0: fresh}).load(changes)
+    assert fresh.level.number == 2
+
+
+class Centred(gym.ObservationWrapper):
+    """It makes its statistics only once it has seen something."""
+
+    def observation(self, observation):
+        self.seen = getattr(self, "seen", None) or stateful_envs.Job(np.zeros(1))
+        self.seen.number += 1
+        return observation + self.seen.number
+
+
+def test_statistics_that_a_wrapper_makes_later_reach_another_env_and_an_export():
+    spaces, envs = SimpleNamespace(observation_wrappers=("Centred",)), [Centred(stateful_envs.Walk()) for _ in range(2)]
+    ours, theirs = (Statistics(env, SimpleNamespace(curriculum={}), spaces) for env in envs)
+    envs[0].reset(), envs[0].reset()
+    theirs.load(state := ours.state())
+    assert envs[1].reset()[0] == 3
+    assert as_json(state) == {"Centred.0": [[["seen"], "new", {"number": [2.0], "loader": {}}]]}
