@@ -177,7 +177,7 @@ class SavedSteps(StepsSoFar):
 class HiddenSteps(gym.RewardWrapper):
     """Pays the number of steps that its process has taken in any env."""
 
-    taken = itertools.count()
+    taken, unsaved = itertools.count(), ("taken",)
 
     def reward(self, reward):
         return next(self.taken)
