@@ -143,7 +143,7 @@ def _laid_chain(chain: Chain, sizes: Mapping[Buffer, int], ending: Collection[Bu
     kept = [one for one, role in roles.items() if role & READ or one.buffer not in ending]
     numbers, total, free = {one: number for number, one in enumerate(kept)}, len(kept), list[int]()
     final = {one: index for index, (_, operands) in enumerate(chain.links) for one in operands}
-    links, first, last, loops = [], {}, {}, chain.loops(kept)
+    links, first, last, loops = [], dict[int, int](), {}, chain.loops(kept)
     for index, (function, (out, *inputs)) in enumerate(chain.links):
         own = [numbers[one] for one in inputs]
         free += {n for n, one in zip(own, inputs, strict=True) if n >= len(kept) and final[one] == index and one != out}
@@ -202,7 +202,7 @@ def _laid(step: RowStep) -> Laid:
     if free and free[0][0] < (4 if in_order else SHORT):
         longest = max(free, key=lambda axis: axis[0])
         loops.insert(0, loops.pop(loops.index(longest)))
-        if longest[0] < 4 and len(loops) > len(free):
+        if longest[0] < 4:  # then the loops over the index are the better ones
             loops = loops[len(free) :] + loops[: len(free)]
     loops += [(1, [0] * len(step.operands))] * (2 - len(loops))
     return Laid(step, loops, [one.strides[step.rank :] for one in step.operands])
