@@ -177,6 +177,7 @@ class TracedNumPy:
     def __getattr__(self, name: str) -> Any:
         real, now = getattr(np, name), tracing.get()
         if now and name in ("zeros", "ones", "empty", "full"):
+            real = np.zeros if name == "empty" else real  # or its leftovers would be a constant that keeps changing
             return lambda *arguments, **keywords: Disguised(constant(real(*arguments, **keywords), now.device).clone())
         return partial(_made_of, real) if name in ("array", "asarray") else real
 
