@@ -28,7 +28,7 @@ from lab.env.shared import SharedState
 from lab.memory.base import Memory, Transition
 from lab.memory.rewards import RewardShaper
 from lab.memory.ring import Ring, RingMemory
-from lab.net.actor import Actor
+from lab.net.actor import Actor, Player
 from lab.net.factory import NetFactory, is_dueling
 from lab.net.observer import Observer
 from lab.net.stepper import Stepper, TorchStepper
@@ -85,13 +85,13 @@ class Agent(Stateful):
         self.algorithm: Algorithm = _form(spec, spaces)(spec.algorithm.options, setup)
         for part in (self.algorithm, *self.memories):
             part.note_settings()
-        self.links = Links(self.algorithm)
+        self.links, self.resumed_at = Links(self.algorithm), self.algorithm.opt_steps.copy()
         self.notes_behaviour = self.algorithm.reads_behaviour and bool(spec.meta.distributed or spec.meta.overlap)
         self.columns: Columns = {}
         """The algorithm's own, of the step that it has just chosen."""
         self._require_fitting_nets()
         self.observer.replayed_steps = self.algorithm.memory.replayed_steps if self.algorithm.memory else None
-        self.actor, self.players = self.new_actor(shape[1]), dict[int, _Player]()
+        self.actor, self.players = self.new_actor(shape[1]), dict[int, Player]()
         if len(seeds) > 1 and spec.memory and spec.memory.cls.kind == "episodes":
             setup.without_rows.update(without_rows(self.algorithm, Agent(self.spec, spaces, seeds[:1]).algorithm))
 
@@ -101,7 +101,7 @@ class Agent(Stateful):
     def greedy(self, frames: np.ndarray, first: np.ndarray) -> np.ndarray:
         """Actions for evaluation, whose episodes have an actor of their own."""
         if (width := frames.shape[1]) not in self.players:
-            self.players[width] = _Player(self.algorithm, self.new_actor(width))
+            self.players[width] = Player(self.algorithm, self.new_actor(width))
         return self._on_arrays(self.players[width].greedy, frames, first)["action"]
 
     def _on_arrays(self, method: Callable[..., dict[str, Tensor]], *arrays: np.ndarray) -> Columns:
@@ -241,6 +241,13 @@ class Agent(Stateful):
         with self.links.restoring(restore(None, state.get("links", {}))):
             super().load_state_dict({name: value for name, value in state.items() if name != "links"})
         self.algorithm.advance(0)
+        self.resumed_at = self.algorithm.opt_steps.copy()
+
+    def require_nothing_missing(self) -> None:
+        """Raises RunError if a function of the checkpoint's has not been made again by an update."""
+        if self.links.missing() and (self.algorithm.opt_steps > self.resumed_at).any():
+            lost = dict.fromkeys(self.links.missing(), ("lost", "a function that __init__ did not put there"))
+            raise RunError(next(self.links.losses(lost)))
 
     def learned(self) -> State:
         """The algorithm's own attributes, which `act` and `greedy` may read. They are not copies."""
@@ -304,16 +311,6 @@ class Agent(Stateful):
                 f"agent.net.type: a dueling head needs Q values of discrete actions, and this {spec.algorithm.name} "
                 f"has none to split. Use {spec.net.name.removeprefix('Dueling')}."
             )
-
-
-class _Player:
-    stored = ""
-
-    def __init__(self, algorithm: Algorithm, actor: Actor) -> None:
-        self.algorithm, self.actor = algorithm, actor
-
-    def greedy(self, frames: Tensor, first: Tensor) -> dict[str, Tensor]:
-        return {"action": self.algorithm.greedy(self.actor.run(frames, first))}
 
 
 def _form(spec: Spec, spaces: Spaces) -> type[Algorithm]:

@@ -39,7 +39,7 @@ class ArrayProgram:
     ) -> None:
         """`watch` has followed a call, if the function has code that may read more than those arrays."""
         self.function, self.arrays, self.owners, self.tracing = function, arrays, owners, Tracing(device, {})
-        self.guards = watch and Guards(watch)
+        self.guards = Guards(watch) if watch else None
         self.state = [*arrays, *arrays_of(owners)]
         if device != CPU:
             self._record()  # it sends the constants, which no later recording does
@@ -57,7 +57,7 @@ class ArrayProgram:
         if self.guards and self.guards.change():
             return False
         if (noted := tape.taping.get()) is not None:
-            noted.add(tape.Launch(self.program, (), self.guards and self.guards.change, when))
+            noted.add(tape.Launch(self.program, (), self.guards.change if self.guards else None, when))
         if when is None or mirrors or 1 in when.tobytes():
             self.program.run()
         return True

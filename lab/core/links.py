@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import io
 import sys
 from argparse import Namespace
 from collections import ChainMap, UserDict, UserList, deque
@@ -88,7 +89,9 @@ class Links:
 
     def __init__(self, root: Any) -> None:
         self.root, self.built = root, {place: (value, first) for place, value, first in places(root)}
-        self.names = list(vars(root))
+        self.names, self.kind = list(vars(root)), type(root)
+        self.awaited: list[Place] = []
+        """The functions that a checkpoint's root had made for itself, and that this one is trusted to make again."""
 
     def changes(self, without: Container[str] = ()) -> dict[Place, Link]:
         found, now = dict[Place, Link](), list(places(self.root, without))
@@ -98,11 +101,19 @@ class Links:
             if first != place:
                 if first != tied_to or value is not before:
                     found[place] = "same", first
-            elif link := link_to(value, before, where):
+            elif link := link_to(value, before, where) or _placement(value, before, where, files=not without):
                 found[place] = link
             elif tied_to != place:
                 found[place] = ("apart",)
+        if link := link_to(type(self.root), self.kind, where):
+            found["__class__",] = link
+        found |= dict.fromkeys(self.missing(), ("late",))
         return found | {(name,): ("deleted",) for name in self.names if name not in vars(self.root)}
+
+    def missing(self) -> list[Place]:
+        held = {place for place, _, _ in places(self.root)} if self.awaited else ()
+        self.awaited = [place for place in self.awaited if place not in held]
+        return self.awaited
 
     def losses(self, links: dict[Place, Link]) -> Iterator[str]:
         """A message for each place that a resume could not put right."""
@@ -121,7 +132,7 @@ class Links:
         for loss in self.losses(links):
             raise ValueError(loss)
         for place, (kind, *_) in links.items():
-            if kind in ("apart", "same"):  # or its values would be written into what it was built with
+            if kind in ("apart", "same", "view"):  # or its values would be written into what it was built with
                 with contextlib.suppress(LookupError, AttributeError, TypeError):
                     if not is_closed(value := at(self.root, place)):
                         put(self.root, place, copy.deepcopy(value))
@@ -133,6 +144,12 @@ class Links:
                     vars(self.root).pop(place[0], None)
                 elif kind == "options":
                     put(self.root, place, self.built[place][0].model_copy(update=needs[0]))
+                elif kind == "late":
+                    self.awaited.append(place)
+                elif kind == "file":
+                    _wind(at(self.root, place), *needs)
+                elif kind == "view":
+                    put(self.root, place, _view(at(self.root, needs[0]), at(self.root, place).shape, *needs[1:]))
                 elif kind != "apart":
                     put(self.root, place, followed(self.root, kind, *needs))
 
@@ -169,6 +186,38 @@ def link_to(value: Any, before: Any, where: dict[int, Place]) -> Link | None:
     again = again and len({repr((x.__defaults__, x.__kwdefaults__)) for x in (value, before)}) == 1
     remade = before is None or again or not callable(value)
     return None if remade and not isinstance(value, Options) else ("lost", f"another {type(value).__name__}")
+
+
+def _placement(value: Any, before: Any, where: dict[int, Place], files: bool) -> Link | None:
+    """Where a view has come to point, how far a file has been read, or that a function came after `__init__`."""
+    if isinstance(value, io.IOBase) and files and value is before and not value.closed and value.readable():
+        try:
+            return "file", value.tell(), getattr(value, "getvalue", lambda: None)()
+        except OSError:
+            return "lost", "a file that is being iterated over"
+    if isinstance(value, FunctionType) and before is None:
+        return ("late",)
+    if value is before or not isinstance(value, np.ndarray | Tensor):
+        return None
+    base, earlier = (getattr(one, "_base" if isinstance(one, Tensor) else "base", None) for one in (value, before))
+    if base is None or id(base) not in where or base.dtype != value.dtype:
+        return ("apart",) if id(earlier) in where else None
+    if isinstance(value, Tensor):
+        return "view", where[id(base)], value.storage_offset() - base.storage_offset(), value.stride()
+    return "view", where[id(base)], value.ctypes.data - base.ctypes.data, value.strides
+
+
+def _view(base: Any, shape: tuple[int, ...], offset: int, strides: tuple[int, ...]) -> Any:
+    if isinstance(base, Tensor):
+        return base.as_strided(shape, strides, base.storage_offset() + offset)
+    return np.ndarray(shape, base.dtype, base.ravel("K"), offset, strides)
+
+
+def _wind(file: Any, position: int, contents: Any) -> None:
+    if contents is not None:
+        file.truncate(file.seek(0))
+        file.write(contents)
+    file.seek(position)
 
 
 class Unlinked(Exception):

@@ -97,12 +97,8 @@ class ArrayAdapter(Adapter):
 
     def reset(self, seeds: Sequence[int], statistics: State) -> None:
         options, setup, count, self.seeds = self.options, self.pool.setup, len(seeds), seeds
-        if self.programs:  # for another evaluation
-            self._settle(range(count))
-            self.randoms[:], self.ages[:], self.left[:] = map(np.random.default_rng, seeds), 0, 0
-            self.state[:] = [self.dynamics.start(random) for random in self.randoms]
-            self._refill(range(count))
-            self._write(self.dynamics, self.state, self.frames)
+        if self.programs:
+            self._reseed()
             return
         own_limit = gym.registry[options.name].max_episode_steps if options.name in gym.registry else None
         self.dynamics, self.limit = setup.make(), min(options.max_t or own_limit or 2**62, setup.cut_at or 2**62)
@@ -117,6 +113,14 @@ class ArrayAdapter(Adapter):
         self.draws: DrawsAhead | None = None
         self.programs: list[ArrayProgram] = []
         self.ahead, self.untried = 1, setup.compiled and (setup.device == CPU or count == len(self.pool.live))
+        self._write(self.dynamics, self.state, self.frames)
+
+    def _reseed(self) -> None:
+        """In place, for another evaluation."""
+        self._settle(envs := range(len(self.seeds)))
+        self.randoms[:], self.ages[:], self.left[:] = map(np.random.default_rng, self.seeds), 0, 0
+        self.state[:] = [self.dynamics.start(random) for random in self.randoms]
+        self._refill(envs)
         self._write(self.dynamics, self.state, self.frames)
 
     @property

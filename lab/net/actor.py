@@ -1,5 +1,7 @@
 """Runs the acting net over a stream of frames."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -38,6 +40,18 @@ class Actor(Stateful):
             heads, state = self.net.unroll(obs, self.state, first)
             self.state.copy_(state)
         return heads if isinstance(heads, Tensor) else heads[0]
+
+
+class Player:
+    """An algorithm's greedy policy on an actor of its own, as one method that can be compiled."""
+
+    stored = ""
+
+    def __init__(self, algorithm: Any, actor: Actor) -> None:
+        self.algorithm, self.actor = algorithm, actor
+
+    def greedy(self, frames: Tensor, first: Tensor) -> dict[str, Tensor]:
+        return {"action": self.algorithm.greedy(self.actor.run(frames, first))}
 
 
 def after_past(past: Tensor, frame: Tensor, first: Tensor) -> Tensor:

@@ -1,190 +1,35 @@
-"""The session loop: the only place where training envs are stepped. It reports, and writes no files."""
+"""What a group of sessions gives as it trains: reports, evaluations, policies and checkpoints. It writes no files."""
 
 import math
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any, cast
 
-import torch
-from pydash import get, pick
+from pydash import get
 
-from lab.agent import CPU, Agent
+from lab.agent import CPU
 from lab.core import snapshot
-from lab.core.row_values import RowsDiffer
 from lab.core.rows import Part, regrouped
 from lab.core.state import State, Stateful, capture, copied
 from lab.env.batch import EnvBatch
-from lab.env.parallel import Helpers
-from lab.env.pool import Fault
-from lab.env.shared import RunGlobals
 from lab.ops.schedules import crossed
-from lab.ops.streams import Purpose, derive_seed, env_seed
-from lab.policy.scoring import Pulse, means
+from lab.ops.streams import Purpose, derive_seed
+from lab.policy.scoring import means
 from lab.spaces.spaces import Spaces
-from lab.spec.env_options import EnvOptions
-from lab.spec.packing import at_frame
 from lab.spec.spec import Spec
 from lab.store.logs import Report
 from lab.store.trial_record import Failure, SessionState, Status
 from lab.store.user_code import for_policy
 from lab.train.evaluation import CUT, GOAL_EPISODES, USUAL_EPISODES, evaluate, training_misleads
 from lab.train.events import Event, Note, Standing
-from lab.train.opponents import Opponents
-from lab.train.overlap import Overlap
-from lab.train.rounds import RoundRunner
+from lab.train.lockstep import Lockstep
 from lab.train.session_record import Session
 
-GOAL_STEPS = 32
-"""The vector steps between two looks at `meta.stop_at_return`."""
 UNSCORED = "Trial {trial}, session {session} has no score, since none of its last evaluation's episodes had {name}."
 
 
-class SessionGroup(Stateful):
-    """The same sessions of each of some trials, in lockstep. One that ends keeps its row, but its envs stand still."""
-
-    stored = "sessions agent envs elapsed overlap opponents stale"
-
-    def __init__(
-        self,
-        specs: Spec | Mapping[int, Spec],
-        spaces: Spaces,
-        numbers: Sequence[int],
-        *,
-        device: torch.device = CPU,
-        mark: Callable[[int], None] = lambda row: None,
-        pulse: Pulse = lambda: None,
-        helpers: Helpers | None = None,
-        compiled: bool = False,
-        frame: int = 0,
-        ends: Collection[int] = (),
-    ) -> None:
-        """`specs` is by trial, if there are several. `frame` is that of the state which it will start from.
-
-        `ends` has the frames at which the run ended before it was made longer. Their last evaluations stay.
-        """
-        self.specs = {0: specs} if isinstance(specs, Spec) else specs
-        self.spec, self.spaces, self.numbers = next(iter(self.specs.values())), spaces, numbers
-        self.sessions = [Session(trial, number) for trial in self.specs for number in numbers]
-        if spaces.one_in_a_process and len(self.specs) > 1:
-            raise RowsDiffer("their env allows only one of its kind in a process")
-        self.seeds = [self.specs[session.trial].session_seed(session.number) for session in self.sessions]
-        self.device, self.compiled, self.offline = device, compiled, self.spec.offline
-        self._build_agent(frame - self.spec.step_frames)
-        self.mark, self.pulse, self.helpers, self.ends = mark, pulse, helpers, ends
-        self.envs = self._make_envs(
-            self.spec.env.model_copy(update={"max_frame": self.spec.session_frames}),
-            self.spec.env.num_envs,
-            compiled=self.agent.compiles_arrays,
-            device=device,
-            vectorised=not spaces.has_absences or self.agent.algorithm.skips_absent,
-            on_policy=bool(self.spec.memory and self.spec.memory.cls.kind in ("rollout", "episodes")),
-            opponent=self.opponents
-            and (lambda *position: self.opponents(*position)),  # they are built anew with the agent
-        )
-        self.reused: dict[tuple[int, int], EnvBatch] = {}
-        self.rounds: RoundRunner | Overlap | None = None
-        self.changed: list[int] = []  # rows that have failed or may have reached the goal, and are yet to be reported
-        self.stale = False  # whether a compiled program has been found wrong, so that the run stays eager
-        self.elapsed, self.began, self.due = 0.0, time.perf_counter(), 0
-        self.shared = RunGlobals()
-
-    def _build_agent(self, frame: int) -> None:
-        """With the values that each trial has at `frame`."""
-        now = {trial: at_frame(spec, frame) for trial, spec in self.specs.items()}
-        rows = [now[session.trial] for session in self.sessions]
-        # Workers of one model start from the same weights.
-        weight_seeds = [self.spec.session_seed(0)] * len(rows) if self.spec.meta.distributed else None
-        agents = [
-            Agent(rows[0], self.spaces, self.seeds, self.device, weight_seeds, rows=rows)
-            for _ in range(1 + self.spec.meta.overlap)
-        ]
-        for agent in agents if self.compiled else ():
-            agent.compile()
-        self.agent, self.clock = agents[0], agents[-1].algorithm
-        self.overlap = Overlap(agents[0], agents[1], lambda: self.envs) if self.spec.meta.overlap else None
-        self.opponents: Any = Opponents(agents[-1], self.seeds) if self.spaces.form == "turn_based" else None
-        changes = (change.frame for spec in self.specs.values() for change in spec.meta.value_schedule)
-        self.next_change = min((at for at in changes if at > frame), default=math.inf)
-
-    @property
-    def frame(self) -> int:
-        return self.clock.frame
-
-    @property
-    def finished(self) -> bool:
-        return self.frame >= self.spec.session_frames or not any(session.running for session in self.sessions)
-
-    def start(
-        self, saved: State | None = None, failed: Sequence[SessionState] = (), statistics: Sequence[State] = ()
-    ) -> None:
-        """From `state_dict`, or afresh with these `statistics` for the wrappers. `failed` sessions stay so."""
-        if saved:
-            shapes = [x.shape for net in self.agent.nets.built for x in (net.stack.params, *net.stack.buffers)]
-            self.load_state_dict({name: value for name, value in saved.items() if name not in ("envs", "shared")})
-            self.changed = [row for row, session in enumerate(self.sessions) if session.changed]
-            if shapes != [x.shape for net in self.agent.nets.built for x in (net.stack.params, *net.stack.buffers)]:
-                raise ValueError("the nets have other sizes than the checkpoint's. Put their code back as it was.")
-        ends = {(state.trial, state.session): state for state in failed}
-        for row, session in enumerate(self.sessions):
-            if end := ends.get((session.trial, session.number)):
-                session.status, session.frame, session.failure = "failed", end.frame, tuple(end.failure or ())
-                session.reported = dict.fromkeys(session.reported, end.frame)
-            self.envs.live[row] = session.running
-        self._share_evaluations()
-        with self.shared.starting((saved or {}).get("shared", [])):
-            if saved:
-                self.envs.load_state_dict(saved["envs"])
-            else:
-                if self.overlap:
-                    self.overlap.hand_over()
-                if self.opponents:
-                    self.opponents.keep_up(0)
-                envs = range(self.spec.env.num_envs)
-                self.envs.reset(
-                    [env_seed(seed, Purpose.TRAINING_ENV, env) for seed in self.seeds for env in envs], statistics
-                )
-        self._fail(self.envs.take_faults())
-        self.began = time.perf_counter() - self.elapsed
-
-    def step(self, until: float = 0, interrupted: Callable[[int], object] = lambda frame: False) -> bool:
-        """One vector step of every session, and any learning that is due. Says whether a `report` is due.
-
-        It may make more steps in one go, for a moment, up to the first that reaches the frame `until`. Where Python
-        has a part in those, `interrupted` is told the frame, and may end them.
-        """
-        if self.frame >= self.next_change:
-            self.verify()
-            state = pick(self.state_dict(), "agent", "overlap", "opponents")
-            self._build_agent(self.frame)
-            self.load_state_dict(state)
-        agent, envs, before, each = self.agent, self.envs, self.frame, self.spec.step_frames
-        goal, look = self.spec.meta.stop_at_return, GOAL_STEPS * each
-        if self.opponents:
-            self.opponents.keep_up(self.frame)
-        if self.offline:
-            agent.learn_offline()
-        elif self.overlap or (until > before and agent.can_loop):
-            until = min(until, self.due, self.next_change, math.inf if goal is None else (before // look + 1) * look)
-            steps, pool = envs.prepare(max(1, math.ceil((until - before) / each))), envs.pool
-            self.rounds = self.rounds or self.overlap or RoundRunner(agent, self._collect, envs.most_steps)
-            self.rounds.run(steps, lambda: interrupted(pool.clock.item() * each) or pool.faults)
-            envs.collect()
-        else:
-            agent.observe(envs.step(agent.act(envs.obs, envs.first)), envs.columns)
-        if envs.has_faults:
-            self._fail(envs.take_faults())
-        for episode in envs.ended:
-            self.sessions[episode.session].count(episode)
-        envs.ended.clear()
-        if goal is not None and crossed(look, before, self.frame):
-            hopeful = (row for row, one in enumerate(self.sessions) if one.may_have_reached(goal, self.frame))
-            self.changed += [row for row in hopeful if self.sessions[row].running and row not in self.changed]
-        return self.frame >= self.due or bool(self.changed)
-
-    def _collect(self) -> None:
-        self.agent.store(self.envs.step(self.agent.act(self.envs.obs, self.envs.first)), self.envs.columns)
-
+class SessionGroup(Lockstep):
     def report(self, closing: Status | None = None) -> Iterator[Event]:
         """The rows that are due. With `closing`, every session's final ones, and it ends with that status."""
         meta, frame = self.spec.meta, self.frame
@@ -267,28 +112,6 @@ class SessionGroup(Stateful):
         """A policy keeps the code that it was scored with, even if the run goes on with edited code."""
         return for_policy(snapshot.current())
 
-    def verify(self) -> None:
-        """Raises Stale if a compiled program has come to differ from its code."""
-        if self.overlap:
-            self.overlap.wait()
-        agents = [self.agent, *([self.overlap.collector] if self.overlap else [])]
-        programs = [program for envs in (self.envs, *self.reused.values()) for program in envs.programs]
-        for compiled in (*(agent.updater.compiler for agent in agents), *programs):
-            if compiled:
-                compiled.verify()
-
-    def state_dict(self) -> State:
-        if self.overlap:
-            self.overlap.wait()
-        self.elapsed = time.perf_counter() - self.began
-        for row, session in enumerate(self.sessions):
-            session.changed = row in self.changed
-        return super().state_dict()
-
-    def load_state_dict(self, state: State) -> None:
-        super().load_state_dict(state)
-        self.rounds = None  # its loops hold the addresses of arrays that may have moved
-
     def trial_states(self) -> Iterator[tuple[int, State]]:
         """Each trial's `state_dict`, as if it had been alone. Raises RowsDiffer if that cannot be told."""
         whole, each = self.state_dict(), len(self.numbers)
@@ -366,27 +189,9 @@ class SessionGroup(Stateful):
         envs = self.reused.get((width, cut_at)) or self._make_envs(self.spec.eval_env, width, cut_at, **how)
         return self.reused.setdefault((width, cut_at), envs) if envs.reusable else envs
 
-    def _share_evaluations(self) -> None:
-        self.envs.evaluations = [one.evaluation for one in self.sessions for _ in range(self.envs.width)]
-
     def _row(self, session: Session, kind: Any, values: dict[str, float]) -> Report:
         session.reported[kind] = self.frame
         return Report(session.trial, session.number, self.frame, kind, values)
-
-    def _fail(self, faults: dict[int, Fault], where: str = "env") -> None:
-        for row, fault in faults.items():
-            failure = Failure(f"{self.spec.env.name}, {where} {fault.env}: {fault.message}", fault.env, fault.field)
-            self._end_in_failure(row, failure, fault.step * self.envs.width if where == "env" else None)
-
-    def _end_in_failure(self, row: int, failure: Failure, frame: int | None = None) -> None:
-        if (session := self.sessions[row]).running:
-            session.status, session.frame, session.failure = "failed", frame or self.frame, tuple(failure)
-            self.envs.live[row] = False
-            self.changed.append(row)
-
-    def _make_envs(self, options: EnvOptions, width: int, cut_at: int | None = None, **how: Any) -> EnvBatch:
-        how |= {"mark": self.mark, "helpers": self.helpers}
-        return EnvBatch(options, self.spaces, len(self.sessions), width, cut_at=cut_at, **how)
 
 
 def fresh_state(spec: Spec, spaces: Spaces, rows: int) -> Part:

@@ -7,6 +7,7 @@ import itertools
 import logging
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -365,6 +366,48 @@ def test_what_was_swapped_tied_or_made_later_is_so_again_at_a_resume_and_in_a_po
     assert not hasattr(ours, "early")
     policy.agent.take_learned(through_a_file(whole.policy(1))["attributes"])
     assert policy.agent.algorithm.seen() == theirs.seen() and policy.agent.algorithm.sessions == 1
+
+
+@lab.register
+class Wandering(lab.DQN):
+    def __init__(self, options, setup):
+        super().__init__(options, setup)
+        self.array, self.tensor, self.text, self.bonus = np.zeros(4), torch.zeros(2, 4), io.StringIO(), None
+        self.near, self.close = self.array[:2], self.tensor[:, 0]
+        self.lines = open(__file__)  # noqa: SIM115, PTH123
+
+    def after_step(self, before):
+        if self.frame == 10:
+            self.near, self.close, self.__class__ = self.array[2:], self.tensor[:, 3], Wandered
+        self.near += 1
+        self.close += 1
+        self.text.write(self.lines.readline()[:1])
+
+
+class Wandered(Wandering):
+    pass
+
+
+def test_views_files_and_the_class_are_as_they_were_at_a_resume():
+    whole, resumed = (start(hasty("Wandering")) for _ in range(2))
+    resumed.start(through_a_file(advance(whole, 15).state_dict()))
+    for algorithm in (advance(group, 15).agent.algorithm for group in (resumed, whole)):
+        assert (algorithm.array.tolist(), algorithm.tensor[1].tolist()) == ([1, 1, 21, 21], [1, 0, 0, 21])
+        assert type(algorithm) is Wandered and algorithm.text.getvalue().startswith('"\niiiiiifff')
+        assert len(algorithm.text.getvalue()) == 22
+        algorithm.lines.close()
+
+
+@pytest.mark.parametrize("made_again", [True, False])
+def test_a_lambda_that_came_later_has_to_come_again(made_again):
+    first, second = (start(hasty("DQN")) for _ in range(2))
+    advance(first, 12).agent.algorithm.bonus = lambda: 9
+    second.start(through_a_file(first.state_dict()))
+    second.verify()  # it has had no chance yet
+    if made_again:
+        second.agent.algorithm.bonus = lambda: 9
+    with nullcontext() if made_again else pytest.raises(lab.RunError, match=r"DQN\.bonus had come to hold a function"):
+        advance(second, 8).verify()
 
 
 def test_a_module_that_came_later_is_never_dropped_in_silence():
