@@ -145,7 +145,8 @@ class Compiler:
     def repeat(self, function: Method, fixed: tuple[Any, ...], each: Tensor) -> None:
         """Calls `function(*fixed, one)` for each one. It should give no results."""
         tensors: list[Tensor] = []
-        found = self._find(function, (*fixed, each[0]), tensors)
+        # The kernels read `fixed` where it lies, and each call takes only a part of it.
+        found = self._find(function, (*fixed, each[0]), tensors, LARGE * (16 if each.is_cpu else 1))
         if isinstance(found, Compiled) and isinstance(found.program, Program):
             draws = found.trace.draws
             noise = [[self.random.tensor(*draw) for draw in draws] for _ in range(len(each) * bool(draws))]
@@ -175,7 +176,9 @@ class Compiler:
             noted.add(tape.Launch(found.program, [*tensors, *results], found.guards.change))
         return dict(zip(found.trace.names, results, strict=False))
 
-    def _find(self, function: Method, arguments: tuple[Any, ...], tensors: list[Tensor]) -> Compiled | Results | None:
+    def _find(
+        self, function: Method, arguments: tuple[Any, ...], tensors: list[Tensor], most: int = LARGE
+    ) -> Compiled | Results | None:
         """The program; or the results, if this was the first call."""
         key: list[Any] = [function]
         try:
@@ -184,7 +187,7 @@ class Compiler:
                 if label := found.guards.change():
                     raise Untraceable(f"it reads {label}, which has changed")
                 return found
-            if _name(key) in self.owner.uncompiled or any(x.numel() > LARGE * len(self.random) for x in tensors):
+            if _name(key) in self.owner.uncompiled or any(x.numel() > most * len(self.random) for x in tensors):
                 return None
             if sum(_name(other) == _name(key) for other in self.programs) >= MOST_PROGRAMS:
                 raise Untraceable("its arguments keep changing their shapes or Python values")

@@ -21,6 +21,7 @@ from lab.core.errors import Untraceable
 
 BRIEF = 100_000
 """Operations that take about as long as a switch between threads."""
+_INDEXED = ("gather", "scatter")
 
 
 class Program:
@@ -36,9 +37,8 @@ class Program:
         self.left_to_torch = sorted(
             {item.operation.overloadpacket.__name__ for item in items if isinstance(item, Call)}
         )
-        self.work = sum(
-            math.prod((*item.operands[0].shape, *item.core)) for item in items if isinstance(item, Instruction)
-        )
+        steps = [item for item in items if isinstance(item, Instruction)]
+        self.work = sum(math.prod(step.operands[0].shape + step.core * (step.kind not in _INDEXED)) for step in steps)
         self.kernels = holding_python(kernels()) if self.work < BRIEF else kernels()
         # torch needs its tensors to stay in one place, so the inputs that it reads are copied there.
         torch_reads = {view.buffer for item in items if isinstance(item, Call) for view in found_in(item, View)}
