@@ -274,7 +274,7 @@ class Agent(Stateful):
         ]
         observer = self.observer
         normalizer = {name: getattr(observer, name)[row].flatten().to(CPU, copy=True) for name in ("mean", "std")}
-        count = int(fetch(observer.moments.arrays[0])[row].item()) if observer.moments else 0
+        count = int(observer.count[row])
         modules = [[model.attributes(net.stack.usual) for model in net.models(row)] for net in self.nets.built]
         return {"nets": nets, "modules": copied(modules), "normalizer": normalizer | {"count": count}}
 

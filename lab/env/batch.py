@@ -14,15 +14,14 @@ from lab.compile.loop import OneCall
 from lab.compile.mirrors import fetch, mirrors, send
 from lab.compile.tape import copy, fresh, on_host, repeatable, taping
 from lab.core.state import State, Stateful
-from lab.env.array import ArrayAdapter, find_array_env, keeps_state
-from lab.env.games import LatePay, SelfPlayAdapter, TeamAdapter
+from lab.env.array import ArrayAdapter
+from lab.env.games import LatePay
 from lab.env.info import InfoLog
-from lab.env.make import make_env, make_vector
-from lab.env.parallel import Helpers, ParallelPool
+from lab.env.kinds import new_pool, quickest_kind
+from lab.env.make import make_env
+from lab.env.parallel import Helpers
 from lab.env.pool import NOBODY, RESTARTED, TERMINATED, TRUNCATED, EnvSetup, Fault, Marker, Opponent, Pool
 from lab.env.single import SingleAdapter
-from lab.env.tensors import TensorAdapter
-from lab.env.vector import VectorAdapter
 from lab.memory.base import Transition
 from lab.spaces.spaces import Columns, Spaces
 from lab.spec.env_options import EnvOptions
@@ -30,7 +29,6 @@ from lab.spec.env_options import EnvOptions
 MOST_STEPS, MOST_LOGGED = 1024, 2**18
 """Between two looks at the episodes that have ended: the vector steps, and those of all envs together."""
 _FIELDS = ("action", "observation", "reward")
-_ABSENT, _AWAY = ("absent", (), "bool"), ("away", (), "bool")
 _DIVERGED = "the policy gave an action that is not finite, so training has diverged"
 
 
@@ -76,34 +74,14 @@ class EnvBatch(Stateful):
         """`mark` is told the session whose env is about to run. `make` stands in for the spec's env."""
         self.spaces, self.shape, self.width = spaces, (sessions, width * spaces.agents), width
         count, goals, made = sessions * width, spaces.goal_columns, make or partial(make_env, options, told=False)
-        setup = usual = EnvSetup(SingleAdapter, made, options, spaces, 1, cut_at, compiled, opponent, goals, device)
-        bare = options.is_bare and not (options.time_limit or spaces.needs_single_copies)
-        if opponent:
-            setup = setup._replace(kind=SelfPlayAdapter)
-        elif spaces.form == "team":
-            setup = setup._replace(kind=TeamAdapter, columns=[_ABSENT, _AWAY])
-        elif spaces.tensors and not make and bare and spaces.fixed_width in (None, width):
-            setup = setup._replace(kind=TensorAdapter, make=partial(make_vector, options), width=width)
-        elif vectorised and spaces.form == "vector" and bare and spaces.fixed_width in (None, width):
-            vector, columns = partial(make_vector, options), [_ABSENT] * spaces.has_absences
-            setup = setup._replace(kind=VectorAdapter, make=vector, width=width, columns=columns)
-        elif not make and (dynamics := find_array_env(options, spaces)):
-            apart = (sessions > 1 or bool(cut_at)) and keeps_state(dynamics(), spaces)
-            setup = setup._replace(kind=ArrayAdapter, make=dynamics, width=width if apart else count)
-        self.reusable = compiled and setup.kind is ArrayAdapter and not apart
-        """Whether `reset` makes it as good as new. Only then does it pay to compile an evaluation's."""
-        setup = setup._replace(compiled=self.reusable) if cut_at else setup
+        usual = EnvSetup(SingleAdapter, made, options, spaces, 1, cut_at, compiled, opponent, goals, device)
 
         def mark_env(env: int) -> None:
             mark(NOBODY if env == NOBODY else env // width)
 
-        self.pool: Pool
-        if helpers and spaces.one_in_a_process and cut_at:  # training's is open in this one
-            self.pool = ParallelPool(setup, count, mark_env, helpers, elsewhere=True)
-        elif helpers and count > 1 and setup.kind is SingleAdapter:
-            self.pool = ParallelPool(setup, count, mark_env, helpers)
-        else:  # no one session is to blame if an array env takes the process down
-            self.pool = Pool(setup, count) if setup.kind is ArrayAdapter else Pool(setup, count, mark_env, width)
+        self.pool = new_pool(
+            quickest_kind(usual, sessions, width, vectorised, not make), count, width, mark_env, helpers
+        )
         self.one_by_one = partial(Pool, usual, count, mark_env)
         self.evaluations: list[dict[str, float] | None] | None = None
         """In training, the latest evaluation of each env's session."""
@@ -124,6 +102,8 @@ class EnvBatch(Stateful):
         """A row for each step at which some episode has ended, up to the number `logged`."""
         self.ended: list[Episode] = []
         """Episodes that ended since the owner last emptied this."""
+        self.listener: Callable[[], None] | None = None
+        """It is called at each step that adds to those, in a loop too."""
         self._use(self.pool)
 
     def _use(self, pool: Pool) -> None:
@@ -249,6 +229,13 @@ class EnvBatch(Stateful):
         self.end_step()
         self.stop_faulty()
         self.end_episodes()
+        if self.listener:
+            on_host(self._tell, self.pool.ended)
+
+    def _tell(self) -> None:
+        self.collect()
+        if self.listener:
+            self.listener()
 
     def _begin_step(self) -> None:
         pool, actions = self.pool, self.spaces.actions

@@ -25,7 +25,7 @@ class Observer(Stateful):
     An observation is `[S, B, history * frame_size]`: the last frames side by side, oldest first.
     """
 
-    stored = "moments mean std"
+    stored = "moments count mean std"
 
     layout: Observations
     sessions: InitVar[int]
@@ -42,7 +42,10 @@ class Observer(Stateful):
         features = self.layout.feature_count if self.normalize else 0
         self.moments = RunningMoments(sessions, features) if features else None
         self.mean = torch.zeros(sessions, 1, 1, features, device=device)
-        self.std = torch.ones_like(self.mean)
+        self.std, self.count = (
+            torch.ones_like(self.mean),
+            torch.zeros(sessions, 1, 1, 1, dtype=torch.float64, device=device),
+        )
         self.record = ArrayFunction(self._record, self.moments)
         self.refresh = ArrayFunction(self.refresh_rows, self.moments)
         """Puts what was recorded into use. Between rounds only, so that one policy collects a whole rollout."""
@@ -53,14 +56,14 @@ class Observer(Stateful):
 
     def refresh_rows(self, rows: slice = slice(None)) -> None:
         if self.moments:
-            _, mean, variance = self.moments.arrays
-            for used, now in ((self.mean, mean), (self.std, std_of(variance))):
+            count, mean, variance = self.moments.arrays
+            for used, now in ((self.count, count), (self.mean, mean), (self.std, std_of(variance))):
                 used[rows].copy_(as_tensor(now[rows, None], used.device), non_blocking=True)
 
     def load_row(self, row: int, mean: Tensor, std: Tensor, count: int) -> None:
         if mean.numel() != self.mean.shape[-1]:
             raise ValueError("one normalises observations and the other does not, or their sizes differ")
-        self.mean[row], self.std[row] = mean, std
+        self.count[row], self.mean[row], self.std[row] = count, mean, std
         if moments := self.moments:
             moments.count[row], moments.mean[row], moments.variance[row] = count, mean, std.square()
 

@@ -71,6 +71,8 @@ def _group_to_format_3(group: State, spec: Spec, spaces: Spaces) -> None:
 
 def _take_in_what_waited(observer: State, rewards: State) -> None:
     """Moments kept their latest values in a list."""
+    count = observer["moments"]["count"] if observer["moments"] else torch.zeros(len(observer["mean"]), 1, 1).double()
+    observer["count"] = count.unsqueeze(1).to(observer["mean"].device)
     if saved := rewards["moments"]:
         rewards["waited"] = {ARRAY: torch.full_like(saved["count"], len(saved.get("waiting", ())))}
         rewards["latest"], rewards["moments"] = saved, pick(saved, "count", "mean", "variance")

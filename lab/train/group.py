@@ -187,7 +187,7 @@ class SessionGroup(Lockstep):
     def _evaluation_envs(self, opponent: Any, width: int, cut_at: int) -> EnvBatch:
         how = {"opponent": opponent, "compiled": self.compiled and self.device == CPU}
         envs = self.reused.get((width, cut_at)) or self._make_envs(self.spec.eval_env, width, cut_at, **how)
-        return self.reused.setdefault((width, cut_at), envs) if envs.reusable else envs
+        return self.reused.setdefault((width, cut_at), envs) if envs.pool.setup.compiled else envs
 
     def _row(self, session: Session, kind: Any, values: dict[str, float]) -> Report:
         session.reported[kind] = self.frame

@@ -15,7 +15,6 @@ from lab.env.batch import EnvBatch
 from lab.env.parallel import Helpers
 from lab.env.pool import Fault
 from lab.env.shared import RunGlobals
-from lab.ops.schedules import crossed
 from lab.ops.streams import Purpose, env_seed
 from lab.policy.scoring import Pulse
 from lab.spaces.spaces import Spaces
@@ -25,11 +24,8 @@ from lab.spec.spec import Spec
 from lab.store.trial_record import Failure, SessionState
 from lab.train.opponents import Opponents
 from lab.train.overlap import Overlap
-from lab.train.rounds import RoundRunner
+from lab.train.rounds import LONGEST, RoundRunner
 from lab.train.session_record import Session
-
-GOAL_STEPS = 32
-"""The vector steps between two looks at `meta.stop_at_return`."""
 
 
 class Lockstep(Stateful):
@@ -74,6 +70,7 @@ class Lockstep(Stateful):
             opponent=self.opponents
             and (lambda *position: self.opponents(*position)),  # they are built anew with the agent
         )
+        self.envs.listener = None if self.spec.meta.stop_at_return is None else self._count_episodes
         self.reused: dict[tuple[int, int], EnvBatch] = {}
         self.rounds: RoundRunner | Overlap | None = None
         self.changed: list[int] = []  # rows that have failed or may have reached the goal, and are yet to be reported
@@ -151,28 +148,30 @@ class Lockstep(Stateful):
             self._build_agent(self.frame)
             self.load_state_dict(state)
         agent, envs, before, each = self.agent, self.envs, self.frame, self.spec.step_frames
-        goal, look = self.spec.meta.stop_at_return, GOAL_STEPS * each
         if self.opponents:
             self.opponents.keep_up(self.frame)
         if self.offline:
             agent.learn_offline()
         elif self.overlap or (until > before and agent.can_loop):
-            until = min(until, self.due, self.next_change, math.inf if goal is None else (before // look + 1) * look)
-            steps, pool = envs.prepare(max(1, math.ceil((until - before) / each))), envs.pool
-            self.rounds = self.rounds or self.overlap or RoundRunner(agent, self._collect, envs.most_steps)
-            self.rounds.run(steps, lambda: interrupted(pool.clock.item() * each) or pool.faults)
+            steps = envs.prepare(max(1, math.ceil((min(until, self.due, self.next_change) - before) / each)))
+            pool, longest = envs.pool, 0 if envs.listener else LONGEST  # a goal may be reached at any step
+            self.rounds = self.rounds or self.overlap or RoundRunner(agent, self._collect, envs.most_steps, longest)
+            self.rounds.run(steps, lambda: interrupted(pool.clock.item() * each) or pool.faults or self.changed)
             envs.collect()
         else:
             agent.observe(envs.step(agent.act(envs.obs, envs.first)), envs.columns)
         if envs.has_faults:
             self._fail(envs.take_faults())
-        for episode in envs.ended:
-            self.sessions[episode.session].count(episode)
-        envs.ended.clear()
-        if goal is not None and crossed(look, before, self.frame):
-            hopeful = (row for row, one in enumerate(self.sessions) if one.may_have_reached(goal, self.frame))
-            self.changed += [row for row in hopeful if self.sessions[row].running and row not in self.changed]
+        self._count_episodes()
         return self.frame >= self.due or bool(self.changed)
+
+    def _count_episodes(self) -> None:
+        goal, envs = self.spec.meta.stop_at_return, self.envs
+        for episode in envs.ended:
+            (session := self.sessions[row := episode.session]).count(episode)
+            if goal is not None and row not in self.changed and session.may_have_reached(goal, envs.steps * envs.width):
+                self.changed.append(row)
+        envs.ended.clear()
 
     def _collect(self) -> None:
         self.agent.store(self.envs.step(self.agent.act(self.envs.obs, self.envs.first)), self.envs.columns)

@@ -96,10 +96,11 @@ def worth_splitting(spec: Spec, agent: Agent, trials: int = 1) -> bool:
     """Whether the run is long enough, and its envs or its updates have enough work in them to share out."""
     parameters, rows = agent.nets.parameter_count, trials * spec.meta.max_session
     frames, batch = rows * spec.session_frames, (spec.memory and spec.memory.get("batch_size")) or math.inf
-    long = max(frames / SPLIT_FRAMES, frames * agent.algorithm.updates_per_frame / SPLIT_UPDATES)
+    updates = frames * agent.algorithm.updates_per_frame
+    long, longer = (frames >= times * SPLIT_FRAMES or updates >= times * SPLIT_UPDATES for times in (1, SPLIT_LOOPS))
     small = find_array_env(spec.env) and agent.nets.batched and rows * parameters * batch < SPLIT_WORK
-    all_overhead = small and not (long >= SPLIT_LOOPS and spec.meta.compile and agent.repeats_itself)
-    return (parameters >= LARGE_PARAMETERS or long >= 1) and not all_overhead
+    all_overhead = small and not (longer and spec.meta.compile and agent.repeats_itself)
+    return (parameters >= LARGE_PARAMETERS or long) and not all_overhead
 
 
 def find_room(spec: Spec, spaces: Spaces) -> str:

@@ -15,7 +15,6 @@ from lab.core.errors import describe
 MOMENT = 0.05
 """The seconds that Python should stay away at most, since it has to hear of an interruption."""
 LONGEST = 256
-"""Of the steps on one tape."""
 
 
 class RoundRunner:
@@ -26,9 +25,12 @@ class RoundRunner:
 
     stored = ""
 
-    def __init__(self, agent: Agent, collect: Callable[[], None], most: int, learns: bool = True) -> None:
-        """`collect` is one step without its learning. A call has at `most` so many."""
-        self.agent, self.algorithm, self.collect, self.most, self.learns = agent, agent.algorithm, collect, most, learns
+    def __init__(
+        self, agent: Agent, collect: Callable[[], None], most: int, longest: int = LONGEST, learns: bool = True
+    ) -> None:
+        """`collect` is one step without its learning. A call has at `most` so many, and a tape at most `longest`."""
+        self.agent, self.algorithm, self.collect = agent, agent.algorithm, collect
+        self.most, self.longest, self.learns = most, longest, learns
         self.loops: dict[Any, tuple[Loop, dict[tuple[int, str], int]]] = {}
         """Each with what a pass adds to the counters of those that are `counting`."""
         self.counting = self.algorithm, self.algorithm.memory
@@ -45,8 +47,8 @@ class RoundRunner:
 
         while not done or (done < min(steps, self.pace) and not enough()):
             left, wanted = steps - done, int(self.pace) + 1 - done
-            length, alike = algorithm.repeating_steps() if self.learns else (0, 0)
-            times = min(left, alike, wanted + length) // length if 0 < length <= LONGEST else 0
+            length, alike = algorithm.repeating_steps() if self.learns and self.longest else (0, 0)
+            times = min(left, alike, wanted + length) // length if 0 < length <= self.longest else 0
             if not (made := times and length * self._repeat(length, times, enough)):
                 quiet = algorithm.steps_until_learning() if self.learns or algorithm.warming_up else left
                 made = self._repeat(0, min(left, wanted, quiet), enough)

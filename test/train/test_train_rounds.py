@@ -186,6 +186,20 @@ def test_evaluations_on_envs_that_are_used_again_score_as_eager_ones_on_new_envs
     assert [bool(envs.programs) for envs in group.reused.values()] == [True] and group.agent.updater.compiler.bound
 
 
+@pytest.mark.parametrize("algorithm", ["PPO", "DQN"])
+def test_a_loop_stops_at_the_very_step_that_reaches_the_goal(algorithm):
+    frames = []
+    for until in (0, math.inf):
+        spec = resolve(raw_spec(hasty(algorithm), CARTPOLE | {"max_t": 7, "max_frame": 2000}, {"stop_at_return": 5}))
+        (group := SessionGroup(spec, spaces_of(spec), [0], compiled=True)).start()
+        group.due = math.inf
+        with torch.no_grad():
+            while not group.step(min(until, 2000)):
+                pass
+        frames.append(group.frame)
+    assert frames == [700, 700] and group.rounds.loops
+
+
 def failures(group):
     group.due = math.inf
     with torch.no_grad():
