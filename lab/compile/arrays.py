@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,11 @@ import torch
 from torch import Tensor
 
 from lab.compile import tape
-from lab.compile.checking import Outline
+from lab.compile.checking import Outline, Stale
 from lab.compile.cuda_graph import CudaGraph
-from lab.compile.disguise import Disguised, Lookup, TracedNumPy, Tracing, to_host, tracing
+from lab.compile.disguise import Disguised, Tracing, to_host, tracing
 from lab.compile.guards import Guards, Watch
+from lab.compile.lending import Lookup, TracedNumPy
 from lab.compile.mirrors import fetch, mirrors, send, tensor_of
 from lab.compile.program import Program
 from lab.compile.recording import Recorder, Recording, found_in, mapped
@@ -62,16 +64,36 @@ class ArrayProgram:
             self.program.run()
         return True
 
-    def check(self, expected: Sequence[np.ndarray]) -> None:
-        """Runs it. `expected` is what NumPy made of `state`."""
+    def check(self, expected: Sequence[np.ndarray], slack: float = 0) -> None:
+        """Runs it. `expected` is what NumPy made of `state`. Floats may be off by `slack` of their mean size."""
         self.program.run()
-        pairs = zip(map(fetch, self.state), expected, strict=True)
-        if not all(np.allclose(*pair, 1e-5, 1e-6, equal_nan=True) for pair in pairs):
+        sizes = [np.abs(x[np.isfinite(x)]).sum() / max(1, x.size) * (x.dtype.kind == "f") for x in expected]
+        rows = zip(map(fetch, self.state), expected, sizes, strict=True)
+        if not all(np.allclose(ours, theirs, 1e-5, 1e-6 + slack * size, True) for ours, theirs, size in rows):
             raise Untraceable("its program gave other results than NumPy")
+
+    def strays(self) -> bool:
+        """Whether from the present state it does something else than NumPy, beyond rounding. It changes nothing."""
+        before = [fetch(values).copy() for values in self.state]
+        try:
+            try:
+                self.function(*self.arrays)
+            except Exception:  # these arguments do not go with this state
+                return False
+            expected = [values.copy() for values in self.state]
+            put_back(self.state, before)
+            self.check(expected, 1e-3)
+        except (Untraceable, IndexError):
+            return True
+        finally:
+            put_back(self.state, before)
+        return False
 
     def verify(self) -> None:
         if self.guards and not self.guards.change():
-            self.outline.verify(self._record, type(self.guards.watch.subject).__name__)
+            self.outline.verify(self._record, name := type(self.guards.watch.subject).__name__)
+            if self.strays():
+                raise Stale(f"the program of {name} has given other results than NumPy. Please report this")
 
     def _record(self) -> Recording:
         call, before = self._on_tensors(), [fetch(values).copy() for values in self.state]
@@ -88,8 +110,10 @@ class ArrayProgram:
             return mapped(arrays, np.ndarray, lambda array: Disguised(tensor_of(array, self.tracing.device, known)))
 
         arguments, swaps = disguised(self.arrays), list[tuple[Any, Any, Any]]()
-        for _, space, key, value in self.guards.kept.values() if self.guards else ():
-            if type(space) in (dict, list) and (value is np or type(value) is np.ndarray):
+        for (holder, _), (_, space, key, value) in self.guards.kept.items() if self.guards else ():
+            if type(space) is MappingProxyType:
+                space = _ClassAttributes(self.guards.watch.first_held[holder][0])  # type: ignore[union-attr]
+            if type(space) in (dict, list, _ClassAttributes) and (value is np or type(value) is np.ndarray):
                 swaps.append((space, key, TracedNumPy() if value is np else value.view(Lookup)))
         swaps += [(vars(one), name, disguised(x)) for one in self.owners for name, x in _held_arrays(one).items()]
 
@@ -106,6 +130,17 @@ class ArrayProgram:
             return []
 
         return call
+
+
+class _ClassAttributes:
+    def __init__(self, cls: type) -> None:
+        self.cls = cls
+
+    def __getitem__(self, name: str) -> Any:
+        return vars(self.cls)[name]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        setattr(self.cls, name, value)
 
 
 class ArrayFunction:

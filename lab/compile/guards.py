@@ -27,6 +27,8 @@ _FOUNDATIONS = frozenset(("torch", "numpy", "pydantic", "typing_extensions", *sy
 _INSTALLED = tuple(sysconfig.get_path(kind) for kind in ("purelib", "platlib"))
 _EFFECTS = ("print", "open", "write", "breakpoint")
 MODULE_PLUMBING = frozenset((*vars(nn.Module()), "_flat_weights", "_flat_weight_refs", "_recipe"))
+MOST_SUMMED = 2**16
+"""In bytes. A larger array is left to `Compiler.verify`, since reading it would take longer than the program."""
 _ABSENT, _ONE_AT_A_TIME = object(), threading.RLock()
 _BUILTINS: dict[str, Any] = {"getattr": getattr, "vars": vars}
 
@@ -276,9 +278,8 @@ class Guards:
         self.tensors = [value for value in self.values if isinstance(value, Tensor)]
         self.addresses = list(map(Tensor.data_ptr, self.tensors))
         self.sizes = list(map(len, self.sized))
-        self.whole = [
-            (read.value, _summary(read.value)) for read in reads.values() if _is_whole_and_mutable(read.value)
-        ]
+        wholes = (read.value for read in reads.values() if _is_whole_and_mutable(read.value))
+        self.whole = [(value, _summary(value)) for value in wholes if getattr(value, "nbytes", 0) <= MOST_SUMMED]
 
     def change(self) -> str | None:
         """The label of a value that has changed. It is asked at every step, and mostly finds the very same objects."""

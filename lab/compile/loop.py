@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lab.compile.assembly import Assembly
+from lab.compile.checking import Stale
 from lab.compile.cuda_graph import CudaGraph
 from lab.compile.instructions import copying
 from lab.compile.mirrors import fetch, send, tensor_of
@@ -160,7 +161,7 @@ class _Native:
         place, end = 0, times * count
         while (place := run(calls, count, place, end)) < end:
             if place < 0:
-                raise IndexError("an index of gather or scatter is out of range")
+                raise Stale("an index is out of range in compiled code, which cannot say where")
             hosts[place % count]()
             if enough():
                 end = (place // count + 1) * count

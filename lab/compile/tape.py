@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import reduce
 from typing import Any, NamedTuple, TypeVar
+from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -66,6 +67,7 @@ class LoopTape(list[Entry]):
 
 
 taping: ContextVar[LoopTape | None] = ContextVar("taping", default=None)
+_repeatable: WeakSet[Any] = WeakSet()  # and not an attribute, which `functools.wraps` would copy
 
 
 @contextmanager
@@ -79,14 +81,14 @@ def taped(tape: LoopTape | None) -> Iterator[Any]:
 
 def repeatable(method: Method) -> Method:
     """Marks a method that a `Loop` may stand in for. One that overrides it has no mark, and so is always called."""
-    method.is_repeatable = True  # type: ignore[attr-defined]
+    _repeatable.add(method)
     return method
 
 
 def can_repeat(owner: Any, *methods: str) -> bool:
     """Whether all of them have the mark. A name may have dots, or be that of a property."""
     found = (getattr(getattr(type(owner), name, None), "fget", None) or _found(owner, name) for name in methods)
-    return all(hasattr(method, "is_repeatable") for method in found)
+    return all(getattr(method, "__func__", method) in _repeatable for method in found)
 
 
 def _found(owner: Any, name: str) -> Any:

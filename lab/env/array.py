@@ -9,8 +9,10 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+import torch
 
-from lab.compile.arrays import CPU, ArrayProgram, arrays_of, compiled_on, stays_in_numpy
+from lab.compile.arrays import CPU, ArrayProgram, arrays_of, compiled_on, put_back, stays_in_numpy
+from lab.compile.checking import Stale
 from lab.compile.disguise import possibly
 from lab.compile.mirrors import fetch, mirrors, send
 from lab.compile.tape import on_host, spoil
@@ -21,10 +23,11 @@ from lab.env.attributes import EnvAttributes
 from lab.env.draws import AHEAD, DrawsAhead
 from lab.env.make import decoded
 from lab.env.pool import RESTARTED, TERMINATED, TRUNCATED, Adapter
+from lab.ops.streams import Streams
 from lab.spaces.spaces import Spaces
 from lab.spec.env_options import EnvOptions
 
-STARTS_AHEAD = 64
+STARTS_AHEAD, TRIED_STEPS = 64, 8
 
 
 class ArrayEnv:
@@ -82,6 +85,8 @@ def keeps_state(dynamics: ArrayEnv, spaces: Spaces) -> bool:
     attributes = EnvAttributes({0: dynamics})
     with contextlib.suppress(Exception):  # its sessions will say what is wrong
         first_step(dynamics, spaces)
+        for random in [np.random.default_rng(0)] * STARTS_AHEAD:
+            dynamics.start(random)
     return bool(attributes.all_changes())
 
 
@@ -112,7 +117,7 @@ class ArrayAdapter(Adapter):
         self.fresh, self.notes = self.frames.copy(), list[str]()
         self.draws: DrawsAhead | None = None
         self.programs: list[ArrayProgram] = []
-        self.ahead, self.untried = 1, setup.compiled and (setup.device == CPU or count == len(self.pool.live))
+        self.ahead, self.untried, self.steady = 1, setup.compiled, True
         self._write(self.dynamics, self.state, self.frames)
 
     def _reseed(self) -> None:
@@ -125,7 +130,8 @@ class ArrayAdapter(Adapter):
 
     @property
     def in_programs(self) -> bool:
-        return self.untried or bool(self.programs)
+        """One that changes its attributes needs Python to look at them before each step."""
+        return self.untried or (self.steady and bool(self.programs))
 
     def step(self) -> None:
         if self.untried:
@@ -156,7 +162,10 @@ class ArrayAdapter(Adapter):
     def _compile(self) -> None:
         self.untried, device = False, self.pool.setup.device
         action, twin = copy.deepcopy((self.spaces.actions.nested(self.actions), self.dynamics))
+        self.steady = not keeps_state(copy.deepcopy(twin), self.spaces)
         try:
+            if not (self.steady or device == CPU):
+                raise Untraceable("it changes its attributes")
             draws = DrawsAhead(
                 self.randoms, lambda randoms: self._log(twin.advance(self.state.copy(), action, randoms))
             )
@@ -170,9 +179,36 @@ class ArrayAdapter(Adapter):
                 self._give_up()
                 return
             self.programs.append(program)
-        if not (self.draws or self.pool.setup.cut_at or keeps_state(copy.deepcopy(self.dynamics), self.spaces)):
+        if self._strays():
+            self.notes.append(stays_in_numpy(self.dynamics, Untraceable("its program gave other results than NumPy")))
+            self._give_up()
+        elif self.steady and not (self.draws or self.pool.setup.cut_at):
             self.ahead = STARTS_AHEAD
         self.prepare(STARTS_AHEAD)
+
+    def _strays(self) -> bool:
+        """Tries some steps of random play, since a first one often leaves much at 0."""
+        state, actions, random = self.programs[0].state, self.spaces.actions, Streams(self.seeds[:1], block=0)
+        before, outputs = [fetch(values).copy() for values in state], torch.zeros(1, len(self.state), actions.size)
+        try:
+            for _ in range(TRIED_STEPS):
+                put_back([self.actions], [actions.to_env(actions.uniform(outputs, random).numpy()[0])])
+                if self.programs[0].strays():
+                    return True
+                self.programs[0].program.run()
+                if fetch(self.ended).any():
+                    break
+        except IndexError:  # NumPy raised too, as for an action that a mask forbids
+            pass
+        finally:
+            put_back(state, before)
+        return False
+
+    def verify(self) -> None:
+        if self.ahead > 1 and self.attributes.all_changes():
+            raise Stale(f"{type(self.dynamics).__name__}.start has changed an attribute, and was called ahead")
+        for program in self.programs:
+            program.verify()
 
     @property
     def _owners(self) -> list[Any]:

@@ -165,8 +165,8 @@ class EnvBatch(Stateful):
 
     @property
     def programs(self) -> list[Any]:
-        """The compiled steps of array envs."""
-        return [program for adapter in self.pool.adapters for program in adapter.programs]
+        """The adapters of array envs that are compiled."""
+        return [adapter for adapter in self.pool.adapters if adapter.programs]
 
     def reset(self, seeds: Sequence[int], statistics: Sequence[State] = ()) -> None:
         """`statistics` has those that each session's wrappers start from."""

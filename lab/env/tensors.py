@@ -154,7 +154,7 @@ class TensorAdapter(Replayed):
         self.globals.load(restore(None, snapshot["globals"]))
 
     def _repeats_itself(self) -> bool:
-        """Whether it takes the same steps again once its attributes are back."""
+        """Whether a new one that is given its attributes takes the same steps."""
 
         def play() -> Any:
             with self.globals:
@@ -165,6 +165,8 @@ class TensorAdapter(Replayed):
         play()
         snapshot = {"attributes": self.attributes.all_changes(), "globals": capture(self.globals.state())}
         first = capture(play())
+        self.close()
+        self.reset([self.seed], {})
         self._put_back(snapshot)
         return equal(first, capture(play()))
 

@@ -74,6 +74,7 @@ class Replay(RingMemory):
         held = np.minimum(time, self.ring.capacity)
         return (self.with_newest((fractions * (held * envs)).astype(np.int64) + (time - held) * envs, time),)
 
+    @repeatable
     def without_absent(self, steps: np.ndarray, random: Streams) -> np.ndarray:
         """Draws again in place of each step that its agent was away for."""
         ring, envs = self.ring, self.setup.envs
@@ -96,6 +97,7 @@ class Replay(RingMemory):
     def read(self, steps: np.ndarray) -> Sample:
         return self.as_sample(self.reader(steps))
 
+    @repeatable
     def as_sample(self, arrays: Sequence[np.ndarray]) -> Sample:
         """From what `assemble` gives."""
         tensors = list(map(self.ring.tensor, arrays))

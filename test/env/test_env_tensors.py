@@ -50,10 +50,11 @@ def test_a_session_is_alone_with_its_random_numbers_and_resumes_exactly():
     assert torch.equal(weights(advance(started(POINTS, sessions=[1]), 40))[0], weights(whole)[1])
 
 
-def test_a_hidden_state_is_found_at_a_resume():
-    saved = copy.deepcopy((group := advance(started(SIMULATOR, sessions=[0]), 13)).state_dict())
+@pytest.mark.parametrize("env", [SIMULATOR, POINTS | {"name": "tensor_envs:Lazy"}])
+def test_a_hidden_state_is_found_at_a_resume(env):
+    saved = copy.deepcopy((group := advance(started(env, sessions=[0]), 13)).state_dict())
     group.envs.close()
-    resumed = started(SIMULATOR, saved=saved, sessions=[0])
+    resumed = started(env, saved=saved, sessions=[0])
     assert resumed.envs.inexact and resumed.envs.first.all()
     advance(resumed, 9).envs.close()
 

@@ -102,3 +102,29 @@ class Overflowing(lab.ArrayEnv):
 
 def poles(num_envs):
     return gym.make_vec("CartPole-v1", num_envs)
+
+
+@with_spaces(Box(-np.inf, np.inf, (2,)), Discrete(2))
+class MovingGoal(lab.ArrayEnv):
+    """Its `start` sets, now and then, what its `advance` reads."""
+
+    goal = 0.0
+
+    def start(self, random):
+        if random.random() < 0.1:
+            self.goal = random.random()
+        return np.zeros(2)
+
+    def advance(self, state, action, randoms):
+        state += 1
+        return self.goal + action, state[:, 0] == 3
+
+
+@with_spaces(Box(-np.inf, np.inf, (1,)), Discrete(2))
+class ShortTable(lab.ArrayEnv):
+    def start(self, random):
+        return np.zeros(1, int)
+
+    def advance(self, state, action, randoms):
+        state += 1
+        return PRICES[state[:, 0]], state[:, 0] < 0

@@ -66,3 +66,14 @@ class Simulator(gym.Env):
 
     def close(self):
         self.open_ones.clear()
+
+
+class Lazy(Points):
+    """Its first step makes a buffer and a view of it, which a checkpoint holds as two tensors."""
+
+    def step(self, actions):
+        if not hasattr(self, "past"):
+            self.past = torch.zeros(self.num_envs, 4)
+            self.latest = self.past[:, :2]
+        self.latest += actions
+        return super().step(self.past[:, :2])

@@ -1,6 +1,7 @@
 """Many steps in one call give the very results of one step at a time, and Python has no part in them."""
 
 import copy
+import functools
 import math
 import sys
 from collections import Counter
@@ -158,6 +159,33 @@ def test_an_update_that_reads_the_frame_is_not_frozen_by_a_loop():
         looped = advance(started(("Annealed", CARTPOLE, {})), 200)
     eager = advance(started(("Annealed", CARTPOLE, {}), compiled=False), 200)
     torch.testing.assert_close(weights(looped), weights(eager), atol=1e-4, rtol=0)
+
+
+def test_a_hook_that_wraps_its_parents_is_called_too():
+    calls = []
+
+    @lab.register
+    class Decorated(lab.DQN):
+        @functools.wraps(lab.DQN.train)
+        def train(self, batch):
+            return calls.append(1) or super().train(batch)
+
+    assert advance(started(("Decorated", CARTPOLE, {})), 208).agent.algorithm.opt_steps[0] == len(calls) == 50
+
+
+def test_an_array_env_that_changes_itself_stays_in_numpy_while_the_learner_loops():
+    looped, eager = (advance(started(("DQN", {"name": "MovingGoal"}, {}), compiled=on), 200) for on in (True, False))
+    assert [one.recent for one in looped.sessions] == [one.recent for one in eager.sessions]
+    assert "MovingGoal runs in NumPy: it reads" in looped.envs.fallbacks()[0] and (4, False) in looped.rounds.loops
+
+
+@pytest.mark.slow
+def test_an_index_out_of_range_is_traced_to_the_envs_own_line(tmp_path):
+    raw = raw_spec("PPO", {"name": "ShortTable", "max_frame": 2000}, {"max_session": 1, "random_baseline": False})
+    (error,) = lab.run(raw, data_dir=tmp_path).errors
+    assert (
+        error["frame"] == 24 and "index 24 is out of bounds" in error["message"] and "array_envs.py" in error["message"]
+    )
 
 
 SHARED = {"scale": 1.0}
