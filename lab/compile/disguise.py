@@ -15,8 +15,14 @@ from lab.compile.mirrors import fetch, mirror_of
 from lab.compile.recording import found_in, mapped
 
 _UFUNCS: dict[str, Callable[..., Tensor]] = {
-    **{"absolute": torch.abs, "power": torch.pow, "invert": torch.bitwise_not, "equal": torch.eq, "rint": torch.round},
-    **{"positive": torch.clone, "radians": torch.deg2rad, "degrees": torch.rad2deg},
+    "absolute": torch.abs,
+    "power": torch.pow,
+    "invert": torch.bitwise_not,
+    "equal": torch.eq,
+    "rint": torch.round,
+    "positive": torch.clone,
+    "radians": torch.deg2rad,
+    "degrees": torch.rad2deg,
     "sign": lambda x: torch.where(x.isnan(), x, x.sign()),
 }
 """Those that torch names or computes otherwise."""
@@ -175,7 +181,7 @@ class Disguised(NDArrayOperatorsMixin):
     def take(self, rows: Any, axis: int | None = None) -> "Disguised":
         """Along an axis, it takes no negative places."""
         if axis is None:
-            return self.reshape(-1)[rows]  # type: ignore[no-any-return]
+            return self.reshape(-1)[rows]
         found = self.tensor.index_select(axis, self._tensor(rows, np.dtype(np.int64)).reshape(-1))
         return Disguised(found.reshape((*self.shape[:axis], *rows.shape, *self.shape[axis:][1:])))
 

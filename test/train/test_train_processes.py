@@ -61,9 +61,12 @@ def test_a_memory_that_cannot_fit_is_refused_with_both_numbers(monkeypatch, meta
         checks.check(hungry_spec(**meta))
 
 
-@pytest.mark.parametrize(("batch_size", "array_env", "count"), [(64, True, 1), (512, True, 2), (64, False, 2)])
-def test_a_trial_is_split_only_if_it_has_work_to_share_out(batch_size, array_env, count):
-    env = {"name": "CartPole-v1", "array_env": array_env}
+@pytest.mark.parametrize(
+    ("batch_size", "array_env", "frames", "count"),
+    [(64, True, 1e4, 1), (512, True, 1e4, 2), (64, False, 1e4, 2), (64, True, 1e5, 2)],
+)
+def test_a_trial_is_split_only_if_it_has_work_to_share_out(batch_size, array_env, frames, count):
+    env = {"name": "CartPole-v1", "array_env": array_env, "max_frame": frames}
     spec = resolve(raw_spec("DQN", env, memory={"batch_size": batch_size}, net={"hid_layers": [64, 64]}))
     assert len(checks.check(spec, cores=2)[1].groups) == count
 

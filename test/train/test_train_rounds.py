@@ -106,7 +106,7 @@ def test_it_plays_what_gymnasiums_env_does_uncompiled(case):
 
 
 @lab.register
-class Clipped(lab.DQN):
+class CappedTarget(lab.DQN):
     def q_target(self, batch):
         return super().q_target(batch).clamp(max=20)
 
@@ -117,7 +117,7 @@ class Clipped(lab.DQN):
 @pytest.mark.parametrize(
     "case",
     [
-        ("Clipped", CARTPOLE | NORMALISED, {}),
+        ("CappedTarget", CARTPOLE | NORMALISED, {}),
         ("SAC", PENDULUM, {}),
         ("TD3", BATTERY, {}),
         ("DQN", GRID, {}),
@@ -134,7 +134,7 @@ def test_python_has_no_part_in_a_step_or_an_update(case):
 
 def test_a_variants_own_hooks_are_called_at_every_step():
     @lab.register
-    class Counting(lab.DQN):
+    class HookCounting(lab.DQN):
         calls = rounds = 0
 
         def after_step(self, before):
@@ -145,19 +145,19 @@ def test_a_variants_own_hooks_are_called_at_every_step():
             self.rounds += batch.reward.sum().item() > 0
             return super().train(batch)
 
-    group = advance(started(("Counting", CARTPOLE, {})), 208)
+    group = advance(started(("HookCounting", CARTPOLE, {})), 208)
     assert (group.agent.algorithm.calls, group.agent.algorithm.rounds) == (200, 50) and group.rounds.loops
 
 
 def test_an_update_that_reads_the_frame_is_not_frozen_by_a_loop():
     @lab.register
-    class Annealed(lab.DQN):
+    class FrameReading(lab.DQN):
         def q_target(self, batch):
             return super().q_target(batch) * (1 if self.frame < 100 else 0.5)
 
     with pytest.warns(UserWarning, match="reads self.frame"):
-        looped = advance(started(("Annealed", CARTPOLE, {})), 200)
-    eager = advance(started(("Annealed", CARTPOLE, {}), compiled=False), 200)
+        looped = advance(started(("FrameReading", CARTPOLE, {})), 200)
+    eager = advance(started(("FrameReading", CARTPOLE, {}), compiled=False), 200)
     torch.testing.assert_close(weights(looped), weights(eager), atol=1e-4, rtol=0)
 
 
@@ -193,11 +193,11 @@ SHARED = {"scale": 1.0}
 
 def test_an_env_that_changes_what_an_update_reads_is_found(monkeypatch):
     @lab.register
-    class Scaled(lab.DQN):
+    class SharedScale(lab.DQN):
         def q_target(self, batch):
             return super().q_target(batch) * SHARED["scale"]
 
-    group = advance(started(("Scaled", CARTPOLE | {"array_env": False}, {})), 100)
+    group = advance(started(("SharedScale", CARTPOLE | {"array_env": False}, {})), 100)
     env = group.envs.pool.adapters[0].core
     env.step = lambda action, step=env.step: monkeypatch.setitem(SHARED, "scale", 2.0) or step(action)
     with pytest.raises(Stale, match=r"the env has changed SHARED\['scale'\]"):
