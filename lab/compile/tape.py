@@ -6,9 +6,7 @@ Such code marks itself as `repeatable`. It moves values only by the functions he
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import reduce
 from typing import Any, NamedTuple, TypeVar
-from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -67,7 +65,7 @@ class LoopTape(list[Entry]):
 
 
 taping: ContextVar[LoopTape | None] = ContextVar("taping", default=None)
-_repeatable: WeakSet[Any] = WeakSet()  # and not an attribute, which `functools.wraps` would copy
+_repeatable: set[Any] = set()  # and not an attribute, which `functools.wraps` would copy
 
 
 @contextmanager
@@ -86,13 +84,14 @@ def repeatable(method: Method) -> Method:
 
 
 def can_repeat(owner: Any, *methods: str) -> bool:
-    """Whether all of them have the mark. A name may have dots, or be that of a property."""
-    found = (getattr(getattr(type(owner), name, None), "fget", None) or _found(owner, name) for name in methods)
-    return all(getattr(method, "__func__", method) in _repeatable for method in found)
-
-
-def _found(owner: Any, name: str) -> Any:
-    return reduce(lambda holder, part: getattr(holder, part, None), name.split("."), owner)
+    """Whether all of them have the mark. A name may be that of a property, or of a part's method, after a dot."""
+    for name in methods:
+        holder, _, method = name.rpartition(".")
+        found = getattr(getattr(type(owner), name, None), "fget", None)
+        found = found or getattr(getattr(owner, holder) if holder else owner, method, None)
+        if getattr(found, "__func__", found) not in _repeatable:
+            return False
+    return True
 
 
 def spoil() -> None:

@@ -251,7 +251,7 @@ class ArrayAdapter(Adapter):
             self._settle([env])
             if not self.draws or self.ended[env] > self.left[env]:
                 share, left = self.starts[env * STARTS_AHEAD :], self.left.item(env)
-                new = [self.dynamics.start(self.randoms[env]) for _ in range(self.ahead - left)]
+                new = list(map(self.dynamics.start, [self.randoms[env]] * (self.ahead - left)))
                 share[: self.ahead], self.left[env] = [*new[::-1], *share[:left]], self.ahead
         self._refill(needy)
 

@@ -44,8 +44,10 @@ class Episode(NamedTuple):
 
     @property
     def columns(self) -> dict[str, float]:
-        beneath = {"env_return": self.env_return} if math.isfinite(self.env_return) else {}
-        return {"return": self.score, "length": self.length} | beneath | self.info
+        columns = {"return": self.score, "length": self.length}
+        if math.isfinite(self.env_return):
+            columns["env_return"] = self.env_return
+        return columns | self.info if self.info else columns
 
 
 class EnvBatch(Stateful):
@@ -209,12 +211,10 @@ class EnvBatch(Stateful):
         """Adds to `ended`."""
         if not (count := fetch(self.logged).item()):
             return
-        ended, scores, lengths, beneath, totals, counts = (fetch(values[:count]) for values in self.endings)
+        ended, *numbers, totals, counts = (fetch(values[:count]) for values in self.endings)
         places = ended.nonzero()
-        infos = self.info.summaries(totals, counts, places)
-        for at, env, info in zip(*map(np.ndarray.tolist, places), infos, strict=True):
-            own = scores.item(at, env), lengths.item(at, env), beneath.item(at, env), info
-            self.ended.append(Episode(env // self.width, env % self.width, *own))
+        columns = [values.tolist() for values in (*np.divmod(places[1], self.width), *(x[places] for x in numbers))]
+        self.ended += map(Episode._make, zip(*columns, self.info.summaries(totals, counts, places), strict=True))
         self.logged[0] = 0
         send(self.logged)
 

@@ -125,8 +125,8 @@ class Team(Game):
 class TeamAdapter(SingleAdapter):
     """It has a row for each seat."""
 
-    def given(self, actions: np.ndarray) -> Any:
-        return list(self.spaces.actions.each(actions))
+    def given(self) -> Any:
+        return list(self.spaces.actions.each(self.actions.copy()))
 
     def show(self, observation: Any, info: dict[str, Any]) -> None:
         for seen, told, frame in zip(observation, info["infos"], self.frames, strict=True):

@@ -122,7 +122,8 @@ class SingleAdapter(Replayed):
         self.core, self.frame, self.cut_at = env.unwrapped, self.frames[0], self.pool.setup.cut_at or math.inf
         self.tally = next((layer for layer in layers if isinstance(layer, OwnReturn)), None)
         self.takes_int, self.age = self.spaces.actions.kind == "Discrete" and self.spaces.form != "team", 0
-        self.takes_array = self.actions.ndim > 1 and not self.spaces.actions.parts
+        self.takes_array = self.actions.ndim > 1 and not self.spaces.actions.parts and self.spaces.form != "team"
+        self.own_row = self.actions[0]
         self.paid: Any = self.reward.data  # quicker to write than the array
         self.goals = GoalTap(env) if self.spaces.goal_columns else None
         self.action_bytes, self.draws_globally = self.actions.data.cast("B"), bool(self.spaces.global_generators)
@@ -150,7 +151,7 @@ class SingleAdapter(Replayed):
 
     def step(self) -> None:
         self.record += self.action_bytes
-        action = self.actions.item() if self.takes_int else self.given(self.actions.copy())
+        action = self.actions.item() if self.takes_int else self.own_row.copy() if self.takes_array else self.given()
         if self.draws_globally:
             with self.globals:
                 observation, reward, terminated, truncated, info = boundary.step(self.stepped, action)
@@ -158,25 +159,22 @@ class SingleAdapter(Replayed):
             observation, reward, terminated, truncated, info = boundary.step(self.stepped, action)
         self.age += 1
         self.score += reward
-        if not (terminated or truncated or self.age >= self.cut_at) and self.is_plain(observation, info):
+        # Mostly the observation is a frame as it stands, and nothing else has to be read.
+        plain = (
+            type(observation) is np.ndarray and observation.shape == self.plain_shape and observation.dtype.kind == "f"
+        )
+        if plain and not (
+            terminated or truncated or self.age >= self.cut_at or (info and not self.read_keys.isdisjoint(info))
+        ):
             self.frame[...], self.paid[0] = observation, reward
             return
         self.show(observation, info)
         if self.report(reward, terminated, truncated or self.age >= self.cut_at, info):
             self._restart(self.recorded >= SNAPSHOT_STEPS)
 
-    def is_plain(self, observation: Any, info: dict[str, Any]) -> bool:
-        """Whether a step's observation is a frame as it stands, and nothing else has to be read."""
-        return (
-            type(observation) is np.ndarray
-            and observation.shape == self.plain_shape
-            and observation.dtype.kind == "f"
-            and (not info or self.read_keys.isdisjoint(info))
-        )
-
-    def given(self, actions: np.ndarray) -> Any:
-        """As the env takes them."""
-        return actions[0] if self.takes_array else self.spaces.actions.each(actions)[0]
+    def given(self) -> Any:
+        """The action as the env takes it."""
+        return self.spaces.actions.each(self.actions.copy())[0]
 
     def show(self, observation: Any, info: dict[str, Any]) -> None:
         boundary.write(self.spaces, observation, self.mask(info) if info else None, self.frame)

@@ -72,8 +72,9 @@ def by_column(episodes: Iterable[Mapping[str, float]]) -> dict[str, list[float]]
 
 def add_to(totals: Totals, episode: Mapping[str, float]) -> None:
     for name, value in episode.items():
-        total, count = totals.get(name, (0, 0))
-        totals[name] = [total + value, count + 1]
+        own = totals.get(name) or totals.setdefault(name, [0, 0])
+        own[0] += value
+        own[1] += 1
 
 
 def means(totals: Totals) -> dict[str, float]:

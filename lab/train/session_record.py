@@ -42,7 +42,8 @@ class Session(Stateful):
 
     def count(self, episode: Episode) -> None:
         self.episodes += 1
-        self.recent = [*self.recent[1 - RECENT :], episode.score]
+        self.recent.append(episode.score)
+        del self.recent[:-RECENT]
         add_to(self.unlogged, episode.columns)
 
     def may_have_reached(self, goal: float, frame: int) -> bool:
