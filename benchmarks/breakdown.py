@@ -20,9 +20,9 @@ from benchmarks.speed import TARGETS, WORKLOADS
 from lab.compile import toolchain
 from lab.core.processes import keep_freed_memory
 from lab.env.array import find_array_env
-from lab.env.inspection import spaces_of
 from lab.env.make import make_env
 from lab.spec.resolve import resolve
+from lab.train.checks import spaces_of
 from lab.train.group import SessionGroup
 from lab.train.rounds import RoundRunner
 

@@ -13,10 +13,10 @@ import psutil
 import torch
 
 import lab
-from lab.env.inspection import spaces_of
 from lab.experiment.session import checkpoint_gap
 from lab.spec.resolve import resolve
 from lab.store.checkpoints import Checkpoints
+from lab.train.checks import spaces_of
 from lab.train.group import SessionGroup
 
 FRAMES = 1_000_000

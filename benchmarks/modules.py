@@ -14,8 +14,8 @@ from torch.nn import functional as F
 import lab
 from benchmarks.pages import fill_section, markdown_table
 from benchmarks.speed import WORKLOADS
-from lab.env.inspection import spaces_of
 from lab.spec.resolve import resolve
+from lab.train.checks import spaces_of
 from lab.train.group import SessionGroup
 
 SESSIONS, TURNS, TARGET = (1, 4, 16), 9, 1.2

@@ -76,7 +76,8 @@ class Agent(Stateful):
         )
         env, gamma = spec.env, discount_of(spec.algorithm.options)
         shape = (len(seeds), env.num_envs * spaces.agents)
-        self.rewards = RewardShaper(env.reward_scale, env.normalize_reward, env.clip_reward, gamma, shape)
+        shaping = env.reward_scale, env.normalize_reward, env.clip_reward
+        self.rewards = RewardShaper(*shaping, gamma, shape, env.return_size)
         random = Streams([derive_seed(seed, Purpose.LEARNER) for seed in seeds], device)
         self.updater = Updater(random, self.nets.noise)
         sizes = seeds, shape[1], spaces, spec.session_frames, device
@@ -227,13 +228,14 @@ class Agent(Stateful):
             unused = algorithm.options.idle_keys()
         values = {name: x for name, x in algorithm.scheduled.levels.items() if f"{name}_spec.start_val" not in unused}
         values |= {"lr": algorithm.actor.stepper.rate} if algorithm.actor.stepper else {}
+        values |= {"reward_unit": self.rewards.scale.unit} if self.rewards.scale and self.rewards.peak else {}
         return [
             means | {name: float(value[row, 0] if np.ndim(value) else value) for name, value in values.items()}  # type: ignore[index]
             for row, means in zip(sessions, self.updater.metrics.take(sessions), strict=True)
         ]
 
     def state_dict(self) -> State:
-        for array in arrays_of([*self.rewards.shape.owners, self.observer.moments]):
+        for array in arrays_of([*self.rewards.shape.owners, *self.observer.record.owners]):
             fetch(array)
         return super().state_dict() | {"links": capture(self.links.changes())}
 
@@ -342,5 +344,5 @@ def _observer(spec: Spec, spaces: Spaces, sessions: int, device: torch.device) -
         time_axis=bool(window) or env.frame_op == "stack",
         scale_pixels=spec.net is None or spec.net.added.normalize,
         normalize=env.normalize_obs,
-        clip=env.clip_obs,
+        clip=env.clip_obs or (10.0 if env.normalize_obs == "auto" else None),
     )

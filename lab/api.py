@@ -1,5 +1,6 @@
 """The functions that `import lab` offers."""
 
+import logging
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
@@ -17,7 +18,7 @@ AnyPath = str | PathLike[str]
 
 
 def load_spec(path: AnyPath, name: str | None = None, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """One spec of a file, or a shipped spec, checked and with every default filled in. Raises `SpecError`.
+    """One spec of a file, a shipped spec or Auto's for an env, with every default filled in. Raises `SpecError`.
 
     `overrides` maps dotted spec paths, or the names of `${variables}`, to values.
     """
@@ -25,9 +26,13 @@ def load_spec(path: AnyPath, name: str | None = None, overrides: Mapping[str, An
         from lab.spec import load
         from lab.spec.study import study_cells
         from lab.train.checks import check
+        from lab.train.console import logging_to_stderr
 
     spec = load.load_spec(path, name, overrides)
     check(study_cells(spec)[0].spec if spec.study else spec, depth="reset")
+    if spec.choices and not spec.study:
+        with logging_to_stderr():
+            logging.getLogger("lab").info("%s", spec.explanation)
     return spec.to_dict()
 
 

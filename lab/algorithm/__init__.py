@@ -16,6 +16,7 @@ from lab.algorithm.reinforce import Reinforce
 from lab.algorithm.sac import SoftActorCritic
 from lab.algorithm.sarsa import SARSA
 from lab.algorithm.sil import PPOSIL, SIL
+from lab.algorithm.stride import Stride
 from lab.algorithm.td3 import TD3
 from lab.algorithm.td3_bc import TD3BC
 from lab.algorithm.tqc import TQC

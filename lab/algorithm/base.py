@@ -29,6 +29,10 @@ class AlgorithmOptions(base_options.Options):
         """How long a `dev` run has to be."""
         return 0
 
+    def in_reward_units(self) -> bool:
+        """Whether a key is set that is meant in the env's units of reward. Rewards then stay as they are by default."""
+        return False
+
 
 class Algorithm(Stateful):
     """Options, `act` and `update`. Subclass `OnPolicy` or `OffPolicy`, which decide when to call `update`.
@@ -53,6 +57,13 @@ class Algorithm(Stateful):
     """Whether it wants the column `outputs` of the net that acted, where that may be older than the one that learns."""
     has_greedy: ClassVar[bool] = True
     """If not, evaluation uses `act`."""
+    return_size: ClassVar[float] = 5.0
+    """The size of discounted return that its other defaults suit. It is the default of `env.return_size`."""
+    usual_search: ClassVar[dict[str, Any]] = {
+        "agent.net.optim_spec.lr__loguniform": [1e-4, 3e-3],
+        "agent.algorithm.gamma__choice": [0.9, 0.97, 0.99, 0.997],
+    }
+    """What `search` tunes if the spec has no such block. Keys that the spec lacks, or sets itself, are passed over."""
     unsaved: ClassVar[tuple[str, ...]] = ("scheduled",)
 
     actor: Network
@@ -70,7 +81,7 @@ class Algorithm(Stateful):
 
     @classmethod
     def defaults(cls, num_envs: int, max_frame: int) -> dict[str, dict[str, Any]]:
-        """Values for keys of `algorithm`, `memory`, `net` and `meta` that a spec leaves out."""
+        """Values for keys of `algorithm`, `memory`, `net`, `env` and `meta` that a spec leaves out."""
         return {}
 
     @classmethod

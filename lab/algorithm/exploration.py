@@ -1,5 +1,6 @@
 """Ways to explore around Q values."""
 
+from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
@@ -20,8 +21,8 @@ class ExplorationOptions(Options):
     """Epsilon, or the temperature. By default it falls over the first fifth of the run."""
 
 
-def exploration_defaults(max_frame: int) -> dict[str, Any]:
-    fall = {"name": "linear_decay", "start_val": 1.0, "end_val": 0.05, "end_step": max(1, max_frame // 5)}
+def exploration_defaults(max_frame: int, end: float = 0.05) -> dict[str, Any]:
+    fall = {"name": "linear_decay", "start_val": 1.0, "end_val": end, "end_step": max(1, max_frame // 5)}
     return {"explore_var_spec": fall}
 
 
@@ -32,15 +33,22 @@ def explore(q: Tensor, policy: str, level: Tensor, random: Streams) -> Tensor:
 
 
 def explore_persistently(q: Tensor, level: Tensor, state: Tensor, random: Streams) -> Tensor:
-    """εz-greedy (Dabney et al. 2021): a random action is repeated for n steps or more with probability 1 / n.
+    """εz-greedy (Dabney et al. 2021). It holds the noise that chose the action, so a mask can still overrule it."""
+    noise, holding = held_noise(state, level, random.gumbel, random, LONGEST_REPEAT)
+    return torch.where(holding & allowed(q), noise, q).argmax(-1)
 
-    `state` holds the steps that are left, then the noise that chose the action, so a mask can still overrule it.
+
+def held_noise(
+    state: Tensor, level: Tensor | float, draw: Callable[..., Tensor], random: Streams, longest: int
+) -> tuple[Tensor, Tensor]:
+    """With probability `level` it draws noise, which it holds for n steps or more with probability 1 / n.
+
+    `state` has the steps that are left, then the noise. Returns the noise, and whether it is being held.
     """
     left, noise = state[..., :1], state[..., 1:]
-    chance, quantile = random.uniform(q.shape[1], 2).chunk(2, -1)
+    chance, quantile = random.uniform(*state.shape[1:-1], 2).chunk(2, -1)
     starting = (left == 0) & (chance < level)
-    left = torch.where(starting, (1 / (1 - quantile)).floor().clamp(max=LONGEST_REPEAT), left)
-    noise = torch.where(starting, random.gumbel(*q.shape[1:]), noise)
-    action = torch.where((left > 0) & allowed(q), noise, q).argmax(-1)
+    left = torch.where(starting, (1 / (1 - quantile)).floor().clamp(max=longest), left)
+    noise = torch.where(starting, draw(*noise.shape[1:]), noise)
     state.copy_(torch.cat([(left - 1).relu(), noise], -1))
-    return action
+    return noise, left > 0

@@ -56,6 +56,11 @@ class OffPolicy(Algorithm):
     memory_kinds: ClassVar[tuple[MemoryKind, ...]] = ("replay",)
     reads_rewards: ClassVar[bool] = True
     """If not, demonstrations need only observations and actions."""
+    return_size = 100.0
+    usual_search = Algorithm.usual_search | {
+        "agent.net.polyak_coef__loguniform": [0.003, 0.05],
+        "agent.memory.n_step__choice": [1, 3, 10],
+    }
 
     options: OffPolicyOptions
 

@@ -35,6 +35,10 @@ class OnPolicy(Algorithm):
     memory_kinds: ClassVar[tuple[MemoryKind, ...]] = ("rollout", "episodes")
     trains_rows_apart: ClassVar[bool] = False
     """Whether a round of one session's whole episodes may run with S = 1. If not, it runs on all, and costs S times."""
+    usual_search = Algorithm.usual_search | {
+        "agent.algorithm.lam__uniform": [0.8, 0.98],
+        "agent.algorithm.entropy_coef_spec.start_val__loguniform": [1e-4, 0.03],
+    }
     options: OnPolicyOptions
     memory: OnPolicyMemory
 

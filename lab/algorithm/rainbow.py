@@ -44,6 +44,9 @@ class RainbowOptions(DQNOptions):
             raise ValueError("needs 2 or more atoms, and a v_min below v_max")
         return self
 
+    def in_reward_units(self) -> bool:
+        return self.v_min is not None or self.v_max is not None
+
     def idle_keys(self) -> dict[str, str]:
         return (
             super().idle_keys()

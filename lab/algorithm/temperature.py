@@ -66,6 +66,9 @@ class TemperatureOptions(Options):
             raise key_error("log_alpha_min", f"should be at most log_alpha_max ({self.log_alpha_max}).")
         return self
 
+    def in_reward_units(self) -> bool:
+        return self.fixed_alpha is not None
+
     def idle_keys(self) -> dict[str, str]:
         if self.fixed_alpha is None:
             numeric = idle_if(self.target_entropy != "auto", "target_entropy is a number", "entropy_anneal")

@@ -1,5 +1,7 @@
 """The baseline that learns nothing."""
 
+from typing import Any
+
 import numpy as np
 from torch import Tensor
 
@@ -23,6 +25,10 @@ class Random(Algorithm):
     def __init__(self, options: base_options.Options, setup: Setup) -> None:
         super().__init__(options, setup)
         self.actor = setup.nets.actor("policy")
+
+    @classmethod
+    def defaults(cls, num_envs: int, max_frame: int) -> dict[str, dict[str, Any]]:
+        return {"env": {"normalize_obs": False, "normalize_reward": False}}
 
     def act(self, outputs: Tensor, random: Streams) -> Tensor:
         return self.actions.uniform(outputs, random)

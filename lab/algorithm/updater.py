@@ -16,6 +16,7 @@ Metrics = dict[str, Tensor]
 """What `update` returns: tensors that lead with the session axis. Each is logged as its mean."""
 Update = Callable[..., Metrics]
 _TAKEN = {"trial", "session", "frame", "opt_step", "wall_t", "episodes", "return", "length", "env_return", "lr"}
+_TAKEN |= {"reward_unit"}
 
 
 class Learner(Protocol):

@@ -56,7 +56,8 @@ _MODES_HELP = """modes:
   runs                           the runs under --data-dir; -s filters them
   [COMPONENT] list               the components, their options, and the shipped specs
 
-SPEC_FILE is a JSON or YAML file, or the name of a shipped spec. Try: %(prog)s demo train
+SPEC_FILE is a JSON or YAML file, or the name of a shipped spec. An env will do in its place:
+a Gymnasium id, module:Class or file.py:Class. Try: %(prog)s CartPole-v1 train
 The last line on stdout is the path of what was written.
 Exit status: 0 done, 1 failed, 2 bad spec or usage, 130 interrupted and resumable."""
 

@@ -66,4 +66,4 @@ def _verdict(spec: Spec) -> str:
             verdict += f"; a search runs {trials:,} trial{'s' * (trials > 1)}"
         except SpecError as error:
             warnings.warn(f"{error} (This stops search, but not train.)", SpecWarning, stacklevel=1)
-    return f"{verdict}."
+    return f"{verdict}." + f"\n{spec.explanation}" * bool(spec.choices)

@@ -22,10 +22,10 @@ from lab.core.state import State, capture, restore
 from lab.env.attributes import EnvAttributes
 from lab.env.draws import AHEAD, DrawsAhead
 from lab.env.make import decoded
+from lab.env.options import EnvOptions
 from lab.env.pool import RESTARTED, TERMINATED, TRUNCATED, Adapter
 from lab.ops.streams import Streams
 from lab.spaces.spaces import Spaces
-from lab.spec.env_options import EnvOptions
 
 STARTS_AHEAD, TRIED_STEPS = 64, 8
 

@@ -19,12 +19,12 @@ from lab.env.games import LatePay
 from lab.env.info import InfoLog
 from lab.env.kinds import new_pool, quickest_kind
 from lab.env.make import make_env
+from lab.env.options import EnvOptions
 from lab.env.parallel import Helpers
 from lab.env.pool import NOBODY, RESTARTED, TERMINATED, TRUNCATED, EnvSetup, Fault, Marker, Opponent, Pool
 from lab.env.single import SingleAdapter
 from lab.memory.base import Transition
 from lab.spaces.spaces import Columns, Spaces
-from lab.spec.env_options import EnvOptions
 
 MOST_STEPS, MOST_LOGGED = 1024, 2**18
 """Between two looks at the episodes that have ended: the vector steps, and those of all envs together."""

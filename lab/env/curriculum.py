@@ -10,7 +10,7 @@ import gymnasium as gym
 
 from lab.core.errors import SpecError, describe, suggest
 from lab.env.layers import has, in_processes, parts
-from lab.spec.env_options import EnvOptions
+from lab.env.options import EnvOptions
 
 
 class Progress(NamedTuple):

@@ -12,7 +12,8 @@ from lab.env import boundary
 from lab.env.boundary import EnvFault
 from lab.env.generators import GLOBAL_GENERATORS, OwnGlobals
 from lab.env.layers import has, parts
-from lab.memory.hindsight import GOALS, NO_GOAL_ENV
+from lab.memory.hindsight import NO_GOAL_ENV
+from lab.spaces.observations import GOALS
 from lab.spaces.spaces import Columns, Spaces
 
 KEY = "agent.memory.name: HindsightReplay"

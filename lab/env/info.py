@@ -10,8 +10,8 @@ from pydash import get
 
 from lab.core.state import Stateful
 from lab.env.boundary import EnvFault
+from lab.env.options import EnvOptions
 from lab.spaces.spaces import Columns, Spaces
-from lab.spec.env_options import EnvOptions
 
 UNASKED = {"is_success": "last"}
 _COMBINED: Any = {"sum": np.add, "mean": np.add, "min": np.minimum, "max": np.maximum, "last": lambda _, x: x}

@@ -29,18 +29,17 @@ from lab.env.goals import with_goal_facts
 from lab.env.info import UNASKED, numbers_in, value_in
 from lab.env.layers import in_processes, owner_of, parts
 from lab.env.make import decoded, form_of, hint_for, make_env, takes_width
+from lab.env.options import EnvOptions, SelfPlayOptions
 from lab.env.shared import SharedState, named
 from lab.env.statistics import watch_wrappers
 from lab.env.tensors import TensorEnv
 from lab.env.vector import DECLARE, OneCopy, lane
-from lab.memory.hindsight import GOALS
 from lab.ops.streams import Streams
 from lab.spaces.actions import Actions
+from lab.spaces.leaves import Leaf
 from lab.spaces.masks import mask_flags, mask_in, mask_path, random_action, require_known_order
-from lab.spaces.observations import Observations
+from lab.spaces.observations import GOALS, Observations, in_frame_order
 from lab.spaces.spaces import Spaces
-from lab.spec.env_options import EnvOptions, SelfPlayOptions
-from lab.spec.spec import Spec
 
 MOST_STEPS, MOST_SECONDS = 10_000, 20.0
 """How far an inspection follows an episode that does not end."""
@@ -58,10 +57,8 @@ class Findings:
     """Likewise, where the env might be misread. A new run is refused, and a stored one goes on as it began."""
     has_gaps: bool = False
     """Whether an agent was seen to leave early, or to join late."""
-
-
-def spaces_of(spec: Spec) -> Spaces:
-    return inspect_env(spec.env, convolutional=spec.convolutional, goals=spec.relabels, steps=4).spaces
+    time_limit: int | None = None
+    """The steps after which an episode is cut, if that is declared."""
 
 
 def inspect_env(
@@ -186,7 +183,8 @@ class _Tryout:
         self.layout, self.actions, self.frame = layout, Actions.of(env.action_space), layout.blank(1)[0]
         seats, adapts = len(env.unwrapped.names) if self.team else 1, follows_progress(env, options)
         self.spaces = Spaces(layout, self.actions, form=form, agents=seats, adapts=adapts, has_absences=self.team)
-        self.findings = Findings(self.spaces)
+        limit = options.time_limit or (env.spec and env.spec.max_episode_steps)
+        self.findings = Findings(self.spaces, time_limit=limit and limit // options.frame_skip)
         self.unseen, self.seen_keys, self.flags = list(keys), set[str](), set[str]()
         self.readings: list[list[np.ndarray]] = []
         self.began, self.blank = False, layout.pixel_count > 0
@@ -210,8 +208,8 @@ class _Tryout:
         bound = max(map(abs, actions.low + actions.high), default=0)
         if actions.continuous and actions.bounded and bound >= LARGE_BOUND:
             self._note("env.name", f"has an action bound of {bound:g}, which its actions will span. For none, use inf.")
-        leaves = tuple(
-            leaf.centred_on(own) if options.normalize_obs and leaf.path[:1] not in zip(as_they_are) else leaf
+        leaves = in_frame_order(
+            leaf if leaf.path[:1] in zip(as_they_are) else self._for_normalising(leaf, own)
             for leaf, *own in zip(self.layout.leaves, *self.readings, strict=True)
         )
         masked = options.action_mask and self.gives_mask and not self.mask_problem
@@ -221,6 +219,11 @@ class _Tryout:
             spaces = self._try_vector(core, spaces)
         findings.spaces = replace(spaces, observation_wrappers=tuple(sorted(changing)))
         return findings
+
+    def _for_normalising(self, leaf: Leaf, readings: list[np.ndarray]) -> Leaf:
+        if self.options.normalize_obs == "auto" and not self.options.from_pixels and leaf.holds_codes(readings):
+            return replace(leaf, kind="floats")
+        return leaf.centred_on(readings) if self.options.normalize_obs else leaf
 
     def play(self, seed: int, steps: int) -> None:
         self.random, self.results = Streams([seed]), list[Any]()

@@ -21,10 +21,10 @@ from lab.core.secrecy import expanded
 from lab.env.curriculum import Progress, tell
 from lab.env.games import Team, TurnBased
 from lab.env.masks import MaskInInfo
+from lab.env.options import EnvOptions, is_atari
 from lab.env.tensors import TensorEnv, takes_tensors
 from lab.env.vector import OneCopy, is_envpool
 from lab.env.wrappers import AllSteps, AtariGame, FrameSkip, OwnReturn, Pictures
-from lab.spec.env_options import EnvOptions, is_atari
 
 _EXTRAS = {"gymnasium.envs.box2d": ("box2d", "Box2D"), "gymnasium.envs.mujoco": ("mujoco", "mujoco")}
 _REGISTERING = (

@@ -14,8 +14,8 @@ from lab.core.state import State
 from lab.env.boundary import EnvFault, fault_of
 from lab.env.curriculum import Progress
 from lab.env.info import keys_to_read, numbers_in
+from lab.env.options import EnvOptions
 from lab.spaces.spaces import Columns, Spaces
-from lab.spec.env_options import EnvOptions
 
 NOBODY = -1
 Marker = Callable[[int], None]

@@ -12,8 +12,8 @@ from torch import Tensor
 from lab.core.state import ARRAY, CLASS, State
 from lab.env.attributes import EnvAttributes
 from lab.env.layers import has, stacks
+from lab.env.options import EnvOptions
 from lab.spaces.spaces import Spaces
-from lab.spec.env_options import EnvOptions
 
 
 class _Own(EnvAttributes):

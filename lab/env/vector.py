@@ -16,11 +16,11 @@ from lab.env.boundary import EnvFault, write
 from lab.env.info import givers
 from lab.env.layers import owner_of, parts
 from lab.env.masks import MaskReader
+from lab.env.options import EnvOptions
 from lab.env.single import SNAPSHOT_STEPS, Replayed
 from lab.spaces.actions import Actions
 from lab.spaces.masks import KEYS, allowed_action, mask_in
 from lab.spaces.spaces import Spaces
-from lab.spec.env_options import EnvOptions
 
 LAST_OBSERVATION = ("final_obs", "final_observation", "terminal_observation")
 DECLARE = 'Set its metadata["autoreset_mode"] to a gymnasium.vector.AutoresetMode.'

@@ -8,7 +8,7 @@ import numpy as np
 
 from lab.env.boundary import EnvFault, as_reward
 from lab.env.info import folded, logged_part
-from lab.spec.env_options import EnvOptions
+from lab.env.options import EnvOptions
 
 MAX_NOOPS = 30
 Outcome = tuple[Any, Any, bool, bool, dict[str, Any]]

@@ -23,7 +23,7 @@ from lab.search.placement import Placement, env_key, least_reservation, may_use_
 from lab.search.ray_process import RayProcess, cluster_address
 from lab.spaces.spaces import Spaces
 from lab.spec.meta_options import LabelOptions
-from lab.spec.search_space import parse_search
+from lab.spec.search_space import parse_search, with_usual_search
 from lab.spec.spec import Spec
 from lab.spec.study import study_cells
 from lab.store.files import given_folder, new_folder
@@ -56,7 +56,7 @@ def start_run(
     """Everything that can be checked is checked before the folder is made. A `run_dir` that holds this run resumes."""
     if mode not in MODES:
         raise SpecError(f"mode: should be one of {', '.join(MODES)} (it is {mode!r}).")
-    spec = _shortened(spec) if mode == "dev" else spec
+    spec = _shortened(spec) if mode == "dev" else with_usual_search(spec) if mode == "search" else spec
     run_dir = None if run_dir is None else Path(data_dir or "").expanduser() / Path(run_dir).expanduser()
     if run_dir and os.path.isfile(run_dir / "run.json"):  # noqa: PTH113 (never raises)
         if (held := read_run_record(run_dir)["mode"]) != mode:
@@ -64,6 +64,8 @@ def start_run(
         return resume_run(run_dir, None, callback, ray_address, spec, edited_code)
     with logging_to_stderr(), take_snapshot(spec.to_dict()), ExitStack() as stack:
         fill, specs = _prepare(spec, mode, None, callback, ray_address, stack)
+        if spec.choices and mode != "study":
+            log.info("%s", spec.explanation)
         entries = _demos_entry(specs) | ({"derived": spec.derived_paths} if mode in ("search", "study") else {})
         if starts := {one.meta.init_from for one in specs if one.meta.init_from}:
             from lab.train.warm_start import weights_hash

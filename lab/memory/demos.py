@@ -2,14 +2,17 @@
 
 from contextlib import closing
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
+import torch
 
 from lab.memory.base import MemorySetup, Sample, Transition
 from lab.memory.datasets import read_dataset
 from lab.memory.replay import Replay, ReplayOptions
+from lab.memory.rewards import ReturnPeak
 from lab.memory.ring import Ring
+from lab.ops.returns import discounted_sum
 from lab.ops.streams import Streams
 
 
@@ -36,7 +39,15 @@ class Demonstrations(Replay):
             ring = Ring.holding(self.steps, self.setup, self.length)
             ring.compile(self.ring.device)
             self.read_from(ring)
+            if (scale := self.setup.reward_scale) and isinstance(scale.source, ReturnPeak):
+                scale.source.cover(np.vectorize(cache(self._largest_return))(self.setup.gamma))
         return super().sample(random)
+
+    def _largest_return(self, gamma: float) -> float:
+        steps = self.steps
+        rewards = torch.from_numpy(self.setup.shape_reward(steps.reward.astype(np.float64)))
+        returns = discounted_sum(rewards, torch.from_numpy(gamma * ~(steps.terminated | steps.truncated)))
+        return float(torch.cat([rewards, returns]).nan_to_num().abs().max())
 
     def outcome(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return self.scaled(self.ring.read("reward", rows)), self.ring.read("terminated", rows)

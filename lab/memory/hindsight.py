@@ -12,9 +12,9 @@ from lab.core.registry import register
 from lab.memory.base import MemorySetup, Sample, Transition
 from lab.memory.replay import Replay, ReplayOptions
 from lab.ops.streams import Streams
+from lab.spaces.observations import GOALS
 from lab.spaces.spaces import Columns
 
-GOALS = ("achieved_goal", "desired_goal")
 NO_GOAL_ENV = (
     "agent.memory.name: HindsightReplay needs a goal env of one agent: a Dict observation whose achieved_goal and "
     "desired_goal have the same space. Use Replay."

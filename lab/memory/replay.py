@@ -52,9 +52,9 @@ class Replay(RingMemory):
         self.read_from(Ring(options.max_size // setup.envs, setup, self.length))
 
     def read_from(self, ring: Ring) -> None:
-        moments = self.setup.reward_scale and self.setup.reward_scale.moments
+        source = self.setup.reward_scale and self.setup.reward_scale.source
         self.ring, self.chooser = ring, ring.function(self._choose, subject=self)
-        self.reader = ring.function(self._read, moments, subject=self)
+        self.reader = ring.function(self._read, source, subject=self)
 
     @property
     def replayed_steps(self) -> tuple[int, int] | None:  # type: ignore[override]

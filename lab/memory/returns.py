@@ -68,11 +68,11 @@ class ReturnReplay(RingMemory):
         returns = ring.read("return", rows)
         if not scale:
             return returns
-        returns = returns / scale.std
+        returns = returns / scale.unit
         # A stored sum scales as a whole, unless some of its steps are now clipped.
-        for session in np.flatnonzero((scale(self.extremes) != self.extremes / scale.std).any(1)):
+        for session in np.flatnonzero((scale(self.extremes) != self.extremes / scale.unit).any(1)):
             ahead = np.arange(remaining[session].max() + 1)
             rewards = ring.read("reward", ring.following(rows[session, :, None], ahead))
-            rewards = np.clip(rewards / scale.std[session], scale.low, scale.high) * self.gammas[session] ** ahead
+            rewards = np.clip(rewards / scale.unit[session], scale.low, scale.high) * self.gammas[session] ** ahead
             returns[session] = rewards.sum(1, where=ahead <= remaining[session, :, None])
         return returns.astype(np.float32)

@@ -3,12 +3,14 @@
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import InitVar, dataclass, replace
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from lab.compile.arrays import ArrayFunction
+from lab.compile.disguise import possibly
 from lab.compile.tape import as_tensor
 from lab.core.state import Stateful
 from lab.net.base import Inputs
@@ -25,7 +27,7 @@ class Observer(Stateful):
     An observation is `[S, B, history * frame_size]`: the last frames side by side, oldest first.
     """
 
-    stored = "moments count mean std"
+    stored = "moments count mean std due"
 
     layout: Observations
     sessions: InitVar[int]
@@ -33,39 +35,73 @@ class Observer(Stateful):
     history: int = 1
     time_axis: bool = False
     scale_pixels: bool = True
-    normalize: bool = False
+    normalize: bool | Literal["auto"] = False
     clip: float | None = None
     replayed_steps: tuple[int, int] | None = None
     """If a replay gives sequences: how many of their steps burn in, and how many learn."""
 
     def __post_init__(self, sessions: int, device: torch.device) -> None:
-        features = self.layout.feature_count if self.normalize else 0
+        needless = self.normalize == "auto" and self.layout.unitless.all()
+        features = self.layout.feature_count if self.normalize and not needless else 0
+        self.clip = None if needless else self.clip
         self.moments = RunningMoments(sessions, features) if features else None
         self.mean = torch.zeros(sessions, 1, 1, features, device=device)
         self.std, self.count = (
             torch.ones_like(self.mean),
             torch.zeros(sessions, 1, 1, 1, dtype=torch.float64, device=device),
         )
-        self.record = ArrayFunction(self._record, self.moments)
-        self.refresh = ArrayFunction(self.refresh_rows, self.moments)
+        self.due = np.ones((sessions, 1, 1))
+        """For "auto": the count at which the statistics have doubled, and so do not wait for a round."""
+        self.unitless, self.partners = self.layout.unitless, self.layout.goal_partners
+        self.record = ArrayFunction(self._record, self.moments, self)
+        self.refresh = ArrayFunction(self.refresh_rows, self.moments, self)
         """Puts what was recorded into use. Between rounds only, so that one policy collects a whole rollout."""
+        if self.moments and self.normalize == "auto":
+            self.moments.variance.zero_()
+            self.refresh_rows()
 
     def _record(self, frames: np.ndarray) -> None:
-        if self.moments:
-            self.moments.add(self.layout.floats(frames)[..., : self.layout.feature_count])
+        assert self.moments
+        values = self.layout.floats(frames)[..., : self.layout.feature_count]
+        if self.normalize != "auto":
+            self.moments.add(values)
+            return
+        count, mean, variance = self.moments.arrays
+        reach = _spread(variance) * self.clip  # so one wild reading cannot flatten its feature for good
+        self.moments.add(np.clip(values, mean - reach, mean + reach))
+        if possibly(due := count >= self.due):
+            self.refresh_rows(where=due)
 
-    def refresh_rows(self, rows: slice = slice(None)) -> None:
+    def refresh_rows(self, rows: slice = slice(None), where: np.ndarray | None = None) -> None:
         if self.moments:
-            count, mean, variance = self.moments.arrays
-            for used, now in ((self.count, count), (self.mean, mean), (self.std, std_of(variance))):
-                used[rows].copy_(as_tensor(now[rows, None], used.device), non_blocking=True)
+            statistics = self._statistics(*self.moments.arrays)
+            for used, now in zip((self.count, self.mean, self.std), statistics, strict=True):
+                fresh = as_tensor(now[rows, None], used.device)
+                fresh = fresh if where is None else fresh.where(as_tensor(where[:, None], used.device), used)
+                used[rows].copy_(fresh, non_blocking=True)
+            doubled = 2 * statistics[0][rows] + 1
+            self.due[rows] = doubled if where is None else np.where(where, doubled, self.due)
+
+    def _statistics(self, count: Any, mean: Any, variance: Any) -> tuple[Any, Any, Any]:
+        if self.normalize != "auto":
+            return count, mean, std_of(variance)
+        if self.partners is not None:  # hindsight puts one goal in the place of the other
+            gap = (mean.take(self.partners, 2) - mean) / 2
+            mean, variance = mean + gap, (variance + variance.take(self.partners, 2)) / 2 + gap * gap
+        return count, np.where(self.unitless, 0.0, mean), np.where(self.unitless, 1.0, _spread(variance))
 
     def load_row(self, row: int, mean: Tensor, std: Tensor, count: int) -> None:
         if mean.numel() != self.mean.shape[-1]:
             raise ValueError("one normalises observations and the other does not, or their sizes differ")
-        self.count[row], self.mean[row], self.std[row] = count, mean, std
+        self.count[row], self.mean[row], self.std[row], self.due[row] = count, mean, std, 2 * count + 1
         if moments := self.moments:
-            moments.count[row], moments.mean[row], moments.variance[row] = count, mean, std.square()
+            variance = std.double().square().nan_to_num(posinf=0) if self.normalize == "auto" else std.square()
+            moments.count[row], moments.mean[row], moments.variance[row] = count, mean, variance
+
+
+def _spread(variance: np.ndarray) -> np.ndarray:
+    """It has no ε, which would be in the env's units. A feature that has never changed is divided down to 0."""
+    return np.where(variance > 0, np.sqrt(variance), np.inf)
 
 
 class Reader:

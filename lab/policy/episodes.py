@@ -14,13 +14,13 @@ from lab.env import boundary
 from lab.env.batch import EnvBatch
 from lab.env.generators import GLOBAL_GENERATORS, OwnGlobals
 from lab.env.make import form_of
+from lab.env.options import EnvOptions
 from lab.ops.streams import Purpose, env_seed
 from lab.policy.saved import SavedPolicy
 from lab.policy.scoring import greedy_episodes, most_steps
 from lab.spaces.actions import Actions
 from lab.spaces.observations import Observations
 from lab.spaces.spaces import Spaces
-from lab.spec.env_options import EnvOptions
 from lab.spec.load import spec_from_dict
 
 CHANGEABLE = (

@@ -13,11 +13,11 @@ import numpy as np
 from PIL import Image
 
 from lab.core.errors import SpecError, describe
+from lab.env.options import is_atari
 from lab.policy.choosing import find_policy, read_policy
 from lab.policy.episodes import Env, Moment, PlayedEpisode, open_env, play, with_overrides
 from lab.policy.saved import SavedPolicy
 from lab.policy.screens import FILE_SCREENS, ScreenWindow, WindowClosed
-from lab.spec.env_options import is_atari
 from lab.store.files import replacing
 
 log = logging.getLogger("lab")

@@ -11,12 +11,12 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from lab.env.options import is_atari
 from lab.ops.streams import Purpose, Streams, derive_seed
 from lab.policy.saved import SavedPolicy
 from lab.policy.standalone import Standalone
 from lab.spaces.leaves import Leaf, nested
 from lab.spaces.masks import mask_flags
-from lab.spec.env_options import is_atari
 
 _ALE_GREY = np.array([0.2989, 0.587, 0.114])
 

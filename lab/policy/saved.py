@@ -17,9 +17,9 @@ from lab.core.secrecy import VARIABLE
 from lab.core.snapshot import Snapshot, current
 from lab.core.state import State
 from lab.env.make import make_env
+from lab.env.options import EnvOptions
 from lab.env.statistics import Statistics
 from lab.spaces.spaces import Spaces
-from lab.spec.env_options import EnvOptions
 from lab.spec.resolve import resolve
 from lab.store.user_code import agent_parts, require_same_unstored
 

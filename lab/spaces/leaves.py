@@ -4,7 +4,7 @@ import itertools
 import math
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from typing import Any, Literal
 
@@ -18,6 +18,7 @@ from lab.core.errors import SpecError
 Path = tuple[str | int, ...]
 FAR = 1024
 """Beyond this, float32 can no longer tell a ten-thousandth."""
+MOST_CODES, LARGEST_GRID = 16, 4096
 _WRAP = "Use a wrapper that offers Box, Discrete, MultiDiscrete, MultiBinary, or a Dict or Tuple of those."
 _LEAVE_OUT = (
     "Leave {!r} out by adding to env.wrappers "
@@ -40,6 +41,8 @@ class Leaf:
     counts: tuple[int, ...] = ()
     origin: tuple[float, ...] = ()
     """Taken from each value before it is rounded to float32, so that small changes of a large reading survive."""
+    unitless: bool = field(default=False, compare=False)
+    """Whether it holds flags, or a grid of values from 0 to 1."""
 
     @cached_property
     def size(self) -> int:
@@ -104,6 +107,11 @@ class Leaf:
         middle = np.nan_to_num(np.median(readings, 0).ravel(), posinf=0, neginf=0)
         return replace(self, origin=tuple((middle * far).tolist())) if (far := np.abs(middle) > FAR).any() else self
 
+    def holds_codes(self, readings: Sequence[np.ndarray]) -> bool:
+        """Whether what passes for a small picture has only small numbers, as MiniGrid's kinds of cell are."""
+        small = self.kind == "pixels" and self.size <= LARGEST_GRID and not self._converts
+        return small and 0 < np.max(readings) < MOST_CODES
+
     def encode(self, values: Any, library: Any = torch) -> Any:
         """`[..., *env_shape]` to the numbers `[N, size]` that a net sees. `library` is NumPy for arrays."""
         if self.kind == "one_hot":
@@ -165,7 +173,8 @@ def leaves_of(whole: Any, resize: Sequence[int] | None, grey: bool, convolutiona
         if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
             counts = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).tolist()
             starts = np.ravel(space.start).tolist()
-            return [Leaf(path, "one_hot", shape, dtype, (sum(counts),), starts=tuple(starts), counts=tuple(counts))]
+            codes: Any = {"starts": tuple(starts), "counts": tuple(counts), "unitless": True}
+            return [Leaf(path, "one_hot", shape, dtype, (sum(counts),), **codes)]
         stacked = len(shape) == 4 and (convolutional or bool(resize) or grey)
         frames, sides = (shape[0], shape[1:]) if stacked else (1, shape)
         square = convolutional and len(sides) == 3 and sides[0] == sides[1] > 4
@@ -176,7 +185,9 @@ def leaves_of(whole: Any, resize: Sequence[int] | None, grey: bool, convolutiona
             channels = 1 if len(sides) == 2 or (grey and colour) else seen[0]
             size = resize[::-1] if resize else seen[-2:]
             return [Leaf(path, "pixels", shape, dtype, (frames * channels, *size), channels_last)]
-        return [Leaf(path, "floats", shape, dtype, (frames * seen[0], *seen[1:]), channels_last)]
+        fractions = not isinstance(space, spaces.Box) or ((space.low == 0) & (space.high == 1)).all()
+        unitless = bool(fractions and (len(shape) > 1 or "float" not in dtype))
+        return [Leaf(path, "floats", shape, dtype, (frames * seen[0], *seen[1:]), channels_last, unitless=unitless)]
 
     leaves = leaves_in(whole, ())
     if convolutional and all(len(leaf.shape) != 3 for leaf in leaves):  # else a table beside an image stays a table

@@ -5,7 +5,7 @@ every memory and algorithm free of spaces and masks.
 """
 
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -15,6 +15,12 @@ from gymnasium import spaces
 
 from lab.core.errors import SpecError
 from lab.spaces.leaves import Leaf, Path, leaves_of
+
+GOALS = ("achieved_goal", "desired_goal")
+
+
+def in_frame_order(leaves: Iterable[Leaf]) -> tuple[Leaf, ...]:
+    return tuple(sorted(leaves, key=lambda leaf: (leaf.kind != "pixels", len(leaf.shape) != 3)))
 
 
 @dataclass(frozen=True)
@@ -35,11 +41,9 @@ class Observations:
         grey: bool = False,
         convolutional: bool = False,
     ) -> "Observations":
-        leaves = leaves_of(space, resize, grey, convolutional)
-        leaves.sort(key=lambda leaf: (leaf.kind != "pixels", len(leaf.shape) != 3))
-        if not leaves:
+        if not (leaves := leaves_of(space, resize, grey, convolutional)):
             raise SpecError("env.name: the observation space is empty.")
-        return cls(tuple(leaves))
+        return cls(in_frame_order(leaves))
 
     @cached_property
     def pixel_count(self) -> int:
@@ -86,6 +90,22 @@ class Observations:
             spans = found[leaf.kind != "pixels"]
             spans.append(slice(spans.pop().start, place.stop) if spans and spans[-1].stop == place.start else place)
         return found
+
+    @property
+    def unitless(self) -> np.ndarray:
+        """A flag for each feature."""
+        flags = [np.full(leaf.size, leaf.unitless) for leaf in self.leaves if leaf.kind != "pixels"]
+        return np.concatenate([np.zeros(0, bool), *flags])
+
+    @property
+    def goal_partners(self) -> np.ndarray | None:
+        """For each feature of a goal env, its counterpart in the other goal, or else itself."""
+        goals = [place for leaf, place in self._places if leaf.path in zip(GOALS) and leaf.kind != "pixels"]
+        if len({place.stop - place.start for place in goals}) != 1 or len(goals) != 2:
+            return None
+        partners = np.arange(self.feature_count)
+        partners[goals[0]], partners[goals[1]] = partners[goals[1]].copy(), partners[goals[0]].copy()
+        return partners
 
     def floats(self, frames: np.ndarray) -> np.ndarray:
         """A view of the features and mask of some frames."""

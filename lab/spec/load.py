@@ -2,14 +2,17 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from unicodedata import normalize
 
+import gymnasium
 import pydash
 
+from lab.core import registry
 from lab.core.errors import SpecError, blaming, suggest, warn
 from lab.spec.overrides import set_paths, substitute, swapped_blocks, variables_in
 from lab.spec.plain import plain, walk
@@ -43,7 +46,9 @@ class SpecFile:
 
     @classmethod
     def open(cls, file: File, overrides: Overrides) -> "SpecFile":
-        path, source = _locate(os.fspath(file)), os.fspath(file)
+        if _names_an_env(source := os.fspath(file)):
+            return cls({"env": {"name": source}}, re.split("[:/]", source)[-1], None, source, overrides)
+        path = _locate(source)
         return cls(read_file(path, source), path.stem, path.absolute().parent, source, overrides)
 
     def choose(self, name: str | None) -> list[tuple[str, str, dict[str, Any]]]:
@@ -173,6 +178,12 @@ def _paths(given: dict[str, Any], raw: dict[str, Any], specs: dict[str, Any], so
             fix = suggest(known.get(key, key), words, "Give a whole path, such as agent.algorithm.gamma.")
             raise SpecError(f"cannot set {key!r}: it is neither a dotted path nor a ${{variable}} of this spec. {fix}")
     return paths
+
+
+def _names_an_env(word: str) -> bool:
+    """A Gymnasium id, `module:Class` or `file.py:Class`. A file of that name comes first."""
+    known = word in gymnasium.registry or word in registry.components("env")
+    return (known or bool(re.search(r"(-v\d+|\w:\w+)$", word))) and not os.path.isfile(word)  # noqa: PTH113
 
 
 def _locate(file: str) -> Path:

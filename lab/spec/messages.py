@@ -9,8 +9,8 @@ from pydantic import ValidationError
 from lab.core import registry
 from lab.core.errors import SpecError
 from lab.core.options import Options
+from lab.env.options import EnvOptions
 from lab.net.optimizers import Adam
-from lab.spec.env_options import EnvOptions
 from lab.spec.meta_options import MetaOptions
 
 Model = TypeVar("Model", bound=Options)

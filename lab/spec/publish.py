@@ -17,11 +17,11 @@ from lab.algorithm.temperature import EntropyAnneal
 from lab.core import registry
 from lab.core.options import Options, per_row_keys
 from lab.core.registry import options_of
+from lab.env.options import EnvOptions
 from lab.net.optimizers import OPTIMIZERS
 from lab.net.torch_optimizer import TorchOptimizer
 from lab.ops.losses import LOSSES
 from lab.ops.schedules import RATE_SCHEDULERS, Schedule
-from lab.spec.env_options import EnvOptions
 from lab.spec.meta_options import SCHEDULERS, MetaOptions, StudyOptions
 from lab.spec.schema import model_schema, spec_schema
 

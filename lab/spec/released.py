@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import pydash
 
-from lab.spec.env_options import is_ale_vector
+from lab.env.options import is_ale_vector
 
 
 class Default(NamedTuple):
@@ -38,6 +38,8 @@ EARLIER_DEFAULTS: dict[str, dict[str, Callable[[Default], Any]]] = {
         "agent.net.init_fn": lambda later: later.offered or later.value,
         "agent.critic_net.init_fn": lambda later: later.offered or later.value,
         "env.kwargs": _clipping_rewards,
+        "env.normalize_obs": lambda later: False,
+        "env.normalize_reward": lambda later: False,
         "meta.eval": lambda later: later.value | {"max_t": 30_000},
     },
 }

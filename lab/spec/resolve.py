@@ -9,6 +9,7 @@ from typing import Any
 import pydash
 from pydantic_core import PydanticUndefined
 
+from lab.algorithm.base import AlgorithmOptions
 from lab.algorithm.off_policy import OffPolicy
 from lab.core import registry
 from lab.core.errors import SpecError, blaming, suggest
@@ -16,9 +17,10 @@ from lab.core.options import Options, over_defaults
 from lab.core.registry import Choice, options_of
 from lab.core.secrecy import VARIABLE, is_secret
 from lab.core.snapshot import run_imports
+from lab.env.options import EnvOptions
 from lab.net.base import takes_default_init
 from lab.net.options import CriticOptions, SharedBodyOptions, TrainingOptions
-from lab.spec.env_options import EnvOptions
+from lab.spec.auto import Choices, choose, is_auto
 from lab.spec.imports import locate_imports
 from lab.spec.messages import key_refusal, validate, value_refusal
 from lab.spec.meta_options import MetaOptions, StudyOptions
@@ -44,7 +46,7 @@ def resolve(raw: Any, *, folder: Path | None = None, source: str = "spec") -> Sp
 
 def locate_files(raw: dict[str, Any], folder: Path | None) -> None:
     """Makes the paths in `raw` absolute, so that it works from anywhere, and runs the code that it names."""
-    folder, names = folder or Path.cwd(), list[Any]()
+    folder, names, files = folder or Path.cwd(), list[Any](), list[str]()
     for path, value in walk(raw):
         # Elsewhere a value has to be stored, or the run could not say what it did.
         if isinstance(value, str) and VARIABLE.search(value) and not (re.search(_READ_LATE, path) or is_secret(path)):
@@ -54,11 +56,15 @@ def locate_files(raw: dict[str, Any], folder: Path | None) -> None:
             )
         if re.fullmatch(_MAY_NAME_A_CLASS, path):
             names += value if isinstance(value, dict) else [value]  # a study's labels name its envs
+        if path == "env.name" and (found := re.fullmatch(r"(.+\.py):(\w+)", str(value))):
+            names.pop()
+            files, raw["env"]["name"] = [os.path.expanduser(found[1])], f"{Path(found[1]).stem}:{found[2]}"  # noqa: PTH111
         for key in value if isinstance(value, dict) else ():
             if re.fullmatch(_NAMES_A_FILE, f"{path}.{key}"):
                 value[key] = _located(value[key], folder)
     meta = raw["meta"] = _block(raw.get("meta"), "meta")
-    meta["imports"] = locate_imports(validate(MetaOptions, pydash.pick(meta, "imports"), "meta").imports, names, folder)
+    listed = validate(MetaOptions, pydash.pick(meta, "imports"), "meta").imports
+    meta["imports"] = locate_imports([*listed, *files], names, folder)
     run_imports(meta["imports"])
 
 
@@ -81,6 +87,7 @@ def validated(raw: dict[str, Any], source: str) -> Spec:
         _complete_from_study(raw, validate(StudyOptions, study, "study"))
     blocks = _Blocks(raw)
     (env,) = blocks.options("env", raw["env"], {}, EnvOptions)
+    choices = blocks.let_auto_choose(env)
     _, cls = _find("algorithm", blocks.named("algorithm"), "agent.algorithm", "name")
 
     offered = cls.defaults(env.num_envs, env.max_frame).get("meta", {})
@@ -88,10 +95,12 @@ def validated(raw: dict[str, Any], source: str) -> Spec:
     frames = -(-env.max_frame // (meta.max_session if meta.distributed else 1))
     paced = {"log_frequency": max(1, frames // 100), "eval": {"frequency": max(1, frames // 10)}}
     (meta,) = blocks.options("meta", raw["meta"], over_defaults(offered, paced), MetaOptions)
-    _check_score(meta, validate(EnvOptions, env.for_evaluation(meta.eval.env), "meta.eval.env"))
 
     defaults = cls.defaults(env.num_envs, frames)
+    defaults |= {block: defaults.get(block, {}) | values for block, values in choices.blocks.items()}
     algorithm = blocks.part("algorithm", defaults.get("algorithm", {}), Options)
+    (env,) = blocks.options("env", raw["env"], _suiting(algorithm) | defaults.get("env", {}), EnvOptions)
+    _check_score(meta, validate(EnvOptions, env.for_evaluation(meta.eval.env), "meta.eval.env"))
     net, critic_net = _nets(blocks, algorithm, defaults.get("net", {}), defaults.get("critic_net", {}))
     trackers = tuple(
         blocks.choice("tracker", f"meta.trackers[{index}]", entry, {}, Options)
@@ -99,14 +108,27 @@ def validated(raw: dict[str, Any], source: str) -> Spec:
     )
     memory, demos = _memory(blocks, algorithm, defaults.get("memory", {})), _demos(agent.get("demos"), algorithm)
     parts = (algorithm, memory, net, critic_net, env, meta, trackers, demos)
-    return Spec(name, *parts, raw.get("search"), study, source, raw, blocks.defaults)
+    return Spec(name, *parts, raw.get("search"), study, source, raw, blocks.defaults, tuple(choices.reasons))
+
+
+def _suiting(algorithm: Choice) -> dict[str, Any]:
+    """The defaults of `env` that follow from it."""
+    keeps_rewards = isinstance(algorithm.options, AlgorithmOptions) and algorithm.options.in_reward_units()
+    return {"return_size": algorithm.cls.return_size} | ({"normalize_reward": False} if keeps_rewards else {})
 
 
 class _Blocks:
     """Validates the blocks of one spec, and notes the defaults that each was given."""
 
     def __init__(self, raw: dict[str, Any]) -> None:
-        self.raw, self.defaults = raw, dict[str, dict[str, Any]]()
+        self.raw, self.defaults, self.agent = raw, dict[str, dict[str, Any]](), dict(raw["agent"])
+
+    def let_auto_choose(self, env: EnvOptions) -> Choices:
+        if not is_auto((written := self.named("algorithm")).get("name")):
+            return Choices(written["name"], [])
+        choices = choose(env, {part: self.named(part) for part in AGENT_KEYS}, bool(self.agent.get("demos")))
+        self.agent["algorithm"] = written | {"name": choices.algorithm}
+        return choices
 
     def options(
         self, path: str, given: dict[str, Any], offered: dict[str, Any], *models: type[Options], declined: str = ""
@@ -140,7 +162,7 @@ class _Blocks:
         return self.choice(kind, f"agent.{part}", self.named(part), offered, added)
 
     def named(self, part: str) -> dict[str, Any]:
-        return _named(self.raw["agent"].get(part), f"agent.{part}", AGENT_KEYS[part])
+        return _named(self.agent.get(part), f"agent.{part}", AGENT_KEYS[part])
 
     def refuse(self, part: str, reason: str) -> None:
         if self.named(part):

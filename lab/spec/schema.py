@@ -8,13 +8,14 @@ from pydantic.json_schema import GenerateJsonSchema
 from lab.core import registry
 from lab.core.options import Options
 from lab.core.registry import options_of
+from lab.env.options import EnvOptions, WrapperOptions
 from lab.net.base import ACTIVATIONS
 from lab.net.optimizers import OPTIMIZERS, Optimizer
 from lab.net.options import INITIALISERS, TrainingOptions
 from lab.net.torch_optimizer import TORCH_OPTIMIZERS, TorchOptimizer
 from lab.ops.losses import Loss
 from lab.ops.schedules import RateScheduler, Schedule
-from lab.spec.env_options import EnvOptions, WrapperOptions
+from lab.spec.auto import AUTO
 from lab.spec.meta_options import MetaOptions, StudyOptions
 from lab.spec.plain import walk
 from lab.spec.spec import AGENT_KEYS
@@ -81,7 +82,7 @@ def spec_schema() -> Schema:
         return {"type": ["object", "string"], "properties": {selector: name_schema} | shared, "allOf": cases}
 
     algorithms = [cls for _, cls in sorted(registry.components("algorithm").items())]
-    definitions["algorithm"] = component("algorithm", "name", []) | {"required": ["name"]}
+    definitions["algorithm"] = component("algorithm", "name", [])
     definitions["memory"] = component("memory", "name", [cls.MemoryOptions for cls in algorithms])
     definitions["net"] = component("net", "type", [cls.NetOptions for cls in algorithms if cls.NetOptions], "MLPNet")
     definitions["critic_net"] = component("net", "type", [TrainingOptions])
@@ -92,13 +93,13 @@ def spec_schema() -> Schema:
     blocks = {
         "$schema": {"type": "string"},
         "name": {"type": "string", "description": "The start of the run folder's name."},
-        "agent": _block(agent, "algorithm"),
+        "agent": _block(agent),
         **_references("env", "meta", "study"),
         "search": {"type": "object", "description": "Spec paths with a suffix, such as `env.num_envs__choice`."},
     }
     definitions["spec"] = _block(blocks) | {
         "anyOf": [
-            {"required": ["agent", "env"], "properties": {"env": {"required": ["name"]}}},
+            {"required": ["env"], "properties": {"env": {"required": ["name"]}}},
             {"required": ["study"]},
         ],
         "if": {"required": ["meta"], "properties": {"meta": {"required": ["imports"]}}},
@@ -108,7 +109,7 @@ def spec_schema() -> Schema:
         "$schema": "https://json-schema.org/draft/2020-12/schema",
         "title": "Lockstep Lab spec file",
         "type": "object",
-        "if": {"anyOf": [{"required": ["agent"]}, {"required": ["study", "env"]}]},
+        "if": {"anyOf": [{"required": ["agent"]}, {"required": ["env"]}]},
         "then": {"$ref": "#/$defs/spec"},
         "else": {"patternProperties": {r"^(_|\$schema$)": True}, "additionalProperties": {"$ref": "#/$defs/spec"}},
         "$defs": dict(sorted(definitions.items())),
@@ -124,5 +125,6 @@ def _references(*names: str) -> Schema:
 
 
 def _known_names(part: Any) -> Schema:
-    names, selector = {"enum": sorted(registry.components(part.removeprefix("critic_")))}, AGENT_KEYS[part]
+    known = [*registry.components(part.removeprefix("critic_")), *[AUTO] * (part == "algorithm")]
+    names, selector = {"enum": sorted(known)}, AGENT_KEYS[part]
     return {"if": {"type": "string"}, "then": names, "else": {"properties": {selector: names}}}

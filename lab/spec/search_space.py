@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 from statistics import NormalDist
 from typing import Any
 
+import pydash
+
 from lab.core.errors import SpecError, blaming, suggest, warn
 from lab.spec.load import with_values
 from lab.spec.messages import as_json
@@ -23,6 +25,7 @@ _FIXED = tuple(f"meta.{key}" for key in (*SearchOptions.model_fields, "imports",
 _SELECTORS = {path for part, key in AGENT_KEYS.items() for path in (f"agent.{part}", f"agent.{part}.{key}")}
 _TAIL = 1e-9
 _PARTNERS = 50
+USUAL_TRIALS = 12
 
 
 @dataclass(frozen=True)
@@ -122,11 +125,29 @@ class SearchSpace:
         return point
 
 
+def with_usual_search(spec: Spec) -> Spec:
+    """A spec without a search block gets its algorithm's, over the keys that it has and leaves at their defaults."""
+    if spec.search:
+        return spec
+    filled, unused = spec.to_dict(), unused_in(spec.blocks())
+
+    def is_open(path: str) -> bool:
+        derived = any(_within(path, one) for one in spec.derived_paths)
+        return derived and pydash.get(filled, path) is not None and path not in unused
+
+    search = {leaf: x for leaf, x in spec.algorithm.cls.usual_search.items() if is_open(leaf.rpartition("__")[0])}
+    counted = "max_trial" in spec.written["meta"] and not (spec.is_filled_in and spec.meta.max_trial == 1)
+    return replace(spec, search=search).adjusted({} if counted else {"meta.max_trial": USUAL_TRIALS})
+
+
 def parse_search(spec: Spec, derived: Sequence[str] | None = None) -> SearchSpace:
     """Raises SpecError unless the block is well formed, and each choice and end of a range gives a valid spec."""
     with blaming(spec.source):
         derived = spec.derived_paths if derived is None else derived
-        space = SearchSpace(_dimensions(spec), spec.meta.max_trial, derived)
+        dimensions = _dimensions(spec)
+        if "agent.algorithm.name" in derived and not any(one.path.startswith("env.") for one in dimensions):
+            derived = [path for path in derived if not path.startswith("agent.")]  # Auto would choose the same again
+        space = SearchSpace(dimensions, spec.meta.max_trial, derived)
         if space.trials > MAX_TRIALS:
             raise SpecError(
                 f"search: the grid times meta.max_trial makes {space.trials:,} trials, and the limit is "

@@ -12,9 +12,9 @@ from pydantic import ValidationError
 
 from lab.core.options import Options, over_defaults
 from lab.core.registry import Choice
+from lab.env.options import EnvOptions
 from lab.net.options import NetOptions, TrainingOptions
 from lab.ops.streams import derive_seed
-from lab.spec.env_options import EnvOptions
 from lab.spec.meta_options import MetaOptions
 from lab.spec.released import was_saved
 
@@ -44,11 +44,17 @@ class Spec:
     """What it was resolved from."""
     defaults: dict[str, dict[str, Any]] = field(compare=False, repr=False)
     """By block, what keys that are left out get in place of the defaults of the block's model."""
+    choices: tuple[str, ...] = field(default=(), compare=False)
+    """If Auto chose its agent: what it chose, and why."""
     implied_keys: frozenset[str] = field(default=frozenset(), compare=False)
     """The names of keys that nobody wrote, but that hold another dialect's defaults."""
 
     def session_seed(self, session: int) -> int:
         return derive_seed(self.meta.seed, session)
+
+    @property
+    def explanation(self) -> str:
+        return "\n- ".join(["Auto chose:", *self.choices])
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON with every default filled in, which resolves to this spec again."""
@@ -112,6 +118,7 @@ class Spec:
         """The keys that nobody chose, whose defaults a search or a study works out again for each trial."""
         filled = pydash.pick(self.to_dict(), "agent", "env")
         absent = sorted(set(_absent(filled, self.written, "")) - {"agent.algorithm.name"})
+        absent += ["agent.algorithm.name"] * bool(self.choices)
         absent += [path for path in _DERIVED_META if not pydash.has(self.written, path)]
         if not self.is_filled_in:
             return absent

@@ -31,7 +31,7 @@ def check_probes(agent: AgentBlock, *, probes: Sequence[str] | None = None, fram
     problems = []
     for kind in action_kinds(agent):
         env = {"name": "lab.testing.tasks:TaskEnv", "kwargs": {"kind": kind, "by_seed": {}}}
-        spec = quick_spec(agent, env | {"num_envs": ENVS, "max_frame": frames}, seed)
+        spec = quick_spec(agent, env | {"num_envs": ENVS, "max_frame": frames, "return_size": 1}, seed)
         answerable = _answerable(spec, names)
         for together in [[name] for name in answerable] if spec.offline else [answerable]:  # all rows share the demos
             problems += _learn(spec, kind, together)
@@ -86,4 +86,5 @@ def _value(agent: Agent, frames: np.ndarray) -> list[float] | None:
     """Each session's value of its first frame. A net that reads several frames has no value for one alone."""
     alone = agent.observer.history == 1 and not agent.observer.replayed_steps
     values = agent.algorithm.values(torch.from_numpy(frames)) if alone else None
-    return None if values is None else values[:, 0].tolist()
+    unit = agent.rewards.scale.unit if agent.rewards.scale else 1
+    return None if values is None else (values.numpy() * unit)[:, 0].tolist()

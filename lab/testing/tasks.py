@@ -1,6 +1,6 @@
 """Tasks of a few states, whose right values and actions are known."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -113,3 +113,42 @@ class WanderEnv(gym.Env[np.ndarray, Any]):
     def _look(self) -> np.ndarray:
         self.seen = self.np_random.normal(1, 2, SIGHTS).astype(np.float32)
         return self.seen
+
+
+class UnitsEnv(gym.Env[np.ndarray, Any]):
+    """The sign of the first feature says which action pays. Its arguments change only the units, or add nuisances."""
+
+    def __init__(
+        self,
+        kind: str,
+        shift: Any = 0,
+        scale: Any = 1,
+        reward: float = 1,
+        bounds: Sequence[float] = (-1, 1),
+        awkward: bool = False,
+        unpaid_steps: int = 0,
+    ) -> None:
+        self.kind, self.shift, self.scale, self.reward, self.bounds = kind, shift, scale, reward, bounds
+        self.awkward, self.unpaid_steps = awkward, unpaid_steps
+        self.observation_space = gym.spaces.Box(-np.inf, np.inf, (SIGHTS + 8 * awkward,))
+        self.action_space = gym.spaces.Box(bounds[0], bounds[1], (1,)) if kind == "Box" else action_space(kind)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
+        super().reset(seed=seed)
+        return self._look(), {}
+
+    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        action = np.interp(action, self.bounds, (-1, 1)) if self.kind == "Box" else action
+        self.unpaid_steps -= 1
+        reward = self.reward * (1 - miss(action, self.best, self.kind) ** 2) * (self.unpaid_steps < 0)
+        return self._look(), reward, self.np_random.random() < 0.3, False, {}
+
+    def _look(self) -> np.ndarray:
+        random = self.np_random
+        seen = random.normal(size=SIGHTS)
+        self.best = int(seen[0] > 0)
+        if self.awkward:
+            seen[0] *= 1e6 if random.random() < 0.002 else 1  # a sensor's glitch
+            nuisances = [0, 1e6, 1e3 * (random.random() < 0.003), random.standard_cauchy() ** 2]
+            seen = np.concatenate([seen, nuisances, np.arange(4) == random.integers(4)])
+        return ((seen + self.shift) * self.scale).astype(np.float32)

@@ -11,10 +11,10 @@ from pydash import pick
 
 from lab.core.errors import SpecError
 from lab.core.processes import torch_threads
-from lab.env.inspection import spaces_of
 from lab.spec.resolve import AGENT_KEYS, resolve
 from lab.spec.spec import Spec
 from lab.testing.demos import with_demos
+from lab.train.checks import spaces_of
 from lab.train.group import SessionGroup
 
 AgentBlock = str | Mapping[str, Any]
@@ -34,8 +34,11 @@ def action_kinds(agent: AgentBlock) -> list[str]:
     raise SpecError(f"agent.algorithm.name: {algorithm.name} takes neither Discrete nor Box actions, as the checks do.")
 
 
-def quick_spec(agent: AgentBlock, env: Mapping[str, Any], seed: int = 0) -> Spec:
-    """Small nets, short rounds and a high learning rate, for those keys that the agent has and does not set."""
+def quick_spec(agent: AgentBlock, env: Mapping[str, Any], seed: int = 0, any_units: bool = False) -> Spec:
+    """Small nets, short rounds and a high learning rate, for those keys that the agent has and does not set.
+
+    Unless it has to work in `any_units`, it also gets keys that suit returns of about 1.
+    """
     given, meta = _blocks(agent), {"distributed": False, "seed": seed}
     plain = resolve({"agent": given, "env": dict(env), "meta": meta})
     quick: dict[str, dict[str, Any]] = {
@@ -47,14 +50,9 @@ def quick_spec(agent: AgentBlock, env: Mapping[str, Any], seed: int = 0) -> Spec
             "replay_ratio": 1,
             "quantiles": 8,
             "atoms": 21,
-            "v_min": -2.0,
-            "v_max": 2.0,
             "time_horizon": 16,
             "minibatch_size": 32,
             "training_epoch": 2,
-            # Entropy helps SAC to explore, but must have left its values by the end.
-            "fixed_alpha": 0.1,
-            "alpha_anneal_frames": plain.env.max_frame // 2,
         },
         "net": {
             **{key: [32] for key in ("hid_layers", "fc_hid_layers")},
@@ -64,6 +62,9 @@ def quick_spec(agent: AgentBlock, env: Mapping[str, Any], seed: int = 0) -> Spec
             "polyak_coef": 0.1,
         },
     }
+    if not any_units:  # entropy helps SAC to explore, but must have left its values by the end
+        fading = {"fixed_alpha": 0.1, "alpha_anneal_frames": plain.env.max_frame // 2}
+        quick["algorithm"] |= {"v_min": -2.0, "v_max": 2.0} | fading
     has = plain.to_dict()["agent"]
     if has["net"].get("log_std_init") is not None:  # most draws of a wider Gaussian would be clipped
         quick["net"]["log_std_init"] = -1.0

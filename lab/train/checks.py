@@ -9,9 +9,9 @@ from lab.core.errors import SpecError, blaming, warn
 from lab.core.processes import apart, torch_threads
 from lab.env.inspection import Findings, inspect_env
 from lab.env.make import load_env_code
+from lab.env.options import EnvOptions
 from lab.ops.streams import Purpose, env_seed
 from lab.spaces.spaces import Spaces
-from lab.spec.env_options import EnvOptions
 from lab.spec.meta_options import PBT
 from lab.spec.packing import at_frame, check_value_schedule
 from lab.spec.spec import Spec
@@ -42,6 +42,11 @@ def check(
         findings = _check_env(spec, resuming, depth, here)
         device = find_room(spec, findings.spaces)  # before anything large is built
         return findings.spaces, make_plan(_check_agent(spec, findings, resuming), findings, device, cores, trials)
+
+
+def spaces_of(spec: Spec) -> Spaces:
+    """With no other check."""
+    return inspect_env(spec.env, convolutional=spec.convolutional, goals=spec.relabels, steps=4).spaces
 
 
 def check_for_cluster(spec: Spec, resuming: bool = False) -> Spaces:
@@ -104,7 +109,7 @@ def _check_data(spec: Spec, agent: Agent) -> None:
     online = {
         "meta.overlap": spec.meta.overlap,
         "meta.stop_at_return": spec.meta.stop_at_return is not None,
-        "env.normalize_reward": spec.env.normalize_reward,
+        "env.normalize_reward": spec.env.normalize_reward is True,
     }
     for key in (key for key, on in online.items() if on and spec.offline):
         raise SpecError(f"{key}: needs training envs, and offline learning steps none. Remove it.")
@@ -183,7 +188,7 @@ def _inspect(spec: Spec, depth: str, here: bool) -> Findings:
 def _hint_at_convolutions(spec: Spec, agent: Agent) -> None:
     images = [leaf for leaf in agent.actor.net.reader.layout.leaves if leaf.kind == "pixels" or len(leaf.env_shape) > 2]
     written = spec.written["agent"].get("net") or {}
-    named = isinstance(written, str) or "type" in written
+    named = isinstance(written, str) or "type" in written or bool(spec.choices)
     if images and spec.net and not named and min(images[0].env_shape[:2]) > 1 and images[0].size >= 100:
         text = (
             f"agent.net.type: the observation has an image of shape {images[0].env_shape}, which {spec.net.name} "

@@ -12,13 +12,13 @@ from lab.agent import CPU, Agent
 from lab.core.row_values import RowsDiffer
 from lab.core.state import State, Stateful
 from lab.env.batch import EnvBatch
+from lab.env.options import EnvOptions
 from lab.env.parallel import Helpers
 from lab.env.pool import Fault
 from lab.env.shared import RunGlobals
 from lab.ops.streams import Purpose, env_seed
 from lab.policy.scoring import Pulse
 from lab.spaces.spaces import Spaces
-from lab.spec.env_options import EnvOptions
 from lab.spec.packing import at_frame
 from lab.spec.spec import Spec
 from lab.store.trial_record import Failure, SessionState

@@ -7,12 +7,12 @@ from torch import nn
 from lab.agent import Agent
 from lab.core.errors import warn
 from lab.env.array import find_array_env
+from lab.env.options import is_atari
 from lab.net.arc import ArcOptions
 from lab.net.base import ACTIVATIONS
 from lab.net.heads import GaussianHead, StateDependentHead
 from lab.net.mlp import LayerOptions
 from lab.net.renorm import BatchRenorm1d
-from lab.spec.env_options import is_atari
 from lab.spec.search_space import warn_of_unused_dimensions
 from lab.spec.unused import Reasons, unused_in, warn_of_unused
 

@@ -7,9 +7,9 @@ import torch
 from group_kit import advance, raw_spec, start, weights
 
 import lab
-from lab.env.inspection import spaces_of
 from lab.spec.load import with_values
 from lab.spec.resolve import resolve
+from lab.train.checks import spaces_of
 from lab.train.group import SessionGroup
 
 

@@ -12,10 +12,9 @@ import lab
 from lab.compile.assembly import Assembly
 from lab.env.array import ArrayAdapter
 from lab.env.classic import Pendulum
-from lab.env.inspection import spaces_of
 from lab.env.pool import EnvSetup, Pool
 from lab.spec.resolve import resolve
-from lab.train.checks import check
+from lab.train.checks import check, spaces_of
 from lab.train.group import SessionGroup
 
 pytestmark = pytest.mark.filterwarnings("error:meta.compile")

@@ -25,8 +25,8 @@ import lab.cli
 from lab.core.objects import Unsavable
 from lab.core.row_values import RowsDiffer
 from lab.core.state import Stateful, capture, equal, restore
-from lab.env.inspection import spaces_of
 from lab.spec.load import spec_from_dict
+from lab.train.checks import spaces_of
 from lab.train.group import SessionGroup
 
 Pair = namedtuple("Pair", "a b")

@@ -21,13 +21,13 @@ from gymnasium.spaces import Box, Discrete
 from lab.core import registry
 from lab.core.errors import SpecError, SpecWarning
 from lab.core.options import Options
-from lab.env.inspection import spaces_of
 from lab.net.optimizers import OPTIMIZERS
 from lab.ops.losses import LOSSES
 from lab.ops.schedules import RATE_SCHEDULERS, Schedule
 from lab.spec.meta_options import MetaOptions
 from lab.spec.resolve import resolve
 from lab.spec.unused import unused_in, warn_of_unused
+from lab.train.checks import spaces_of
 from lab.train.group import SessionGroup
 from lab.train.unused import warn_of_unused_settings
 

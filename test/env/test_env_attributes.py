@@ -14,11 +14,11 @@ from resume_kit import no_report  # noqa: F401
 
 import lab
 from lab.env.attributes import EnvAttributes
-from lab.env.inspection import spaces_of
 from lab.env.parallel import Helpers
 from lab.env.single import SNAPSHOT_STEPS
 from lab.env.statistics import Statistics, as_json
 from lab.spec.resolve import resolve
+from lab.train.checks import spaces_of
 from lab.train.group import SessionGroup
 
 pytest.importorskip("pettingzoo")

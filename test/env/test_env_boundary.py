@@ -15,8 +15,8 @@ from PIL import Image
 import lab
 from lab.cli import main
 from lab.env.inspection import inspect_env
+from lab.env.options import EnvOptions
 from lab.spaces.observations import Observations
-from lab.spec.env_options import EnvOptions
 from lab.spec.resolve import resolve
 from lab.train.checks import check
 

@@ -8,10 +8,9 @@ import torch
 from group_kit import advance, finish, hasty, raw_spec, reports, weights
 
 import lab
-from lab.env.inspection import spaces_of
 from lab.spec.resolve import resolve
 from lab.testing import check_isolation, check_probes
-from lab.train.checks import check
+from lab.train.checks import check, spaces_of
 from lab.train.group import SessionGroup
 
 pytest.importorskip("pettingzoo")

@@ -9,11 +9,10 @@ from synthetic_runs import edit, train_run
 
 import lab
 from lab.cli import main
-from lab.env.inspection import spaces_of
 from lab.env.parallel import Helpers
 from lab.results.comparison import ComparisonResult
 from lab.spec.resolve import resolve
-from lab.train.checks import check
+from lab.train.checks import check, spaces_of
 from lab.train.group import SessionGroup
 
 pytest.importorskip("pettingzoo")

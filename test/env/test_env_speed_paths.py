@@ -8,9 +8,9 @@ import lab
 from lab.env.array import ArrayAdapter
 from lab.env.batch import EnvBatch
 from lab.env.inspection import inspect_env
+from lab.env.options import EnvOptions
 from lab.env.parallel import Helpers, ParallelPool
 from lab.env.single import SingleAdapter
-from lab.spec.env_options import EnvOptions
 
 CLASSIC = ["CartPole-v0", "CartPole-v1", "Pendulum-v1", "MountainCar-v0", "MountainCarContinuous-v0", "Acrobot-v1"]
 

@@ -11,8 +11,8 @@ from group_kit import advance, finish, hasty, raw_spec, reports, weights
 from pretend_gpu import with_pretend_gpu
 
 import lab
-from lab.env.inspection import spaces_of
 from lab.spec.resolve import resolve
+from lab.train.checks import spaces_of
 from lab.train.group import SessionGroup
 
 POINTS = {"name": "tensor_envs:Points", "num_envs": 4, "log_info": {"cost": "sum", "log.distance": "last"}}

@@ -9,9 +9,9 @@ import torch
 from gymnasium.spaces import Box, Discrete
 
 from lab.core import registry
-from lab.env.inspection import spaces_of
 from lab.spec.resolve import resolve
 from lab.testing.demos import with_demos
+from lab.train.checks import spaces_of
 from lab.train.group import SessionGroup
 
 torch.set_num_threads(1)

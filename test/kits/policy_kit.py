@@ -10,9 +10,9 @@ from gymnasium import spaces
 
 from lab.agent import Agent
 from lab.cli import main
-from lab.env.inspection import spaces_of
 from lab.spec.resolve import resolve
 from lab.store.checkpoints import save_tensors
+from lab.train.checks import spaces_of
 
 IMAGE = spaces.Box(0, 255, (14, 12, 3), np.uint8)
 VECTOR = spaces.Box(-3, 3, (4,), np.float32)

@@ -1,7 +1,7 @@
 import torch
 
-from lab.env.inspection import spaces_of
 from lab.spec.resolve import resolve
+from lab.train.checks import spaces_of
 from lab.train.group import SessionGroup
 
 

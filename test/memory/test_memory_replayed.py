@@ -9,12 +9,12 @@ import torch
 from group_kit import advance, assert_close, counter, hasty, start, weights
 
 import lab
-from lab.env.inspection import spaces_of
 from lab.memory.prioritized import SumTree
 from lab.spec.resolve import resolve
 from lab.store.checkpoints import Checkpoints
 from lab.store.migrations import upgrade_checkpoint
 from lab.store.records import read_json
+from lab.train.checks import spaces_of
 from lab.train.group import SessionGroup
 from lab.train.hogwild import join_model, share_model
 

@@ -14,9 +14,9 @@ from torch import nn
 import lab
 from lab.cli import main
 from lab.compile.assembly import Assembly
-from lab.env.inspection import spaces_of
 from lab.ops.streams import Streams
 from lab.spec.resolve import resolve
+from lab.train.checks import spaces_of
 from lab.train.group import SessionGroup
 
 pytestmark = pytest.mark.filterwarnings("error:meta.compile", "ignore:LSTM with projections")

@@ -14,8 +14,8 @@ from resume_kit import stop_at
 from torch import nn
 
 import lab
-from lab.env.inspection import spaces_of
 from lab.spec.resolve import resolve
+from lab.train.checks import spaces_of
 from lab.train.group import SessionGroup
 
 CONV = {"type": "ConvNet", "conv_hid_layers": [[2, 3]], "fc_hid_layers": [8]}

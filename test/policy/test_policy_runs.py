@@ -11,9 +11,8 @@ from policy_kit import command, fingerprint, spec_for
 
 import lab
 from lab.agent import Agent
-from lab.env.inspection import spaces_of
 from lab.spec.resolve import resolve
-from lab.train.checks import check
+from lab.train.checks import check, spaces_of
 from lab.train.warm_start import load_initial_weights
 
 pytestmark = pytest.mark.slow

@@ -6,13 +6,13 @@ from rich.console import Console
 from synthetic_runs import Report, add_trial, compare, edit, train_run, with_bonus, write_run
 
 from lab.core.errors import SpecWarning
+from lab.env.options import EnvOptions
 from lab.policy.choosing import find_trial
 from lab.report.report import write_report
 from lab.report.run import load_run
 from lab.report.tables import results_table
 from lab.results.comparison import ComparisonResult
 from lab.results.tasks import TASK_KEYS
-from lab.spec.env_options import EnvOptions
 
 LEARNERS_KEYS = {"max_frame", "num_envs", "image_downsize", "grayscale", "frame_op", "frame_op_len", "reward_scale"}
 LEARNERS_KEYS |= {"normalize_obs", "clip_obs", "normalize_reward", "clip_reward", "life_loss_info", "action_mask"}

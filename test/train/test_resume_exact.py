@@ -13,11 +13,11 @@ import lab
 from lab.core import registry
 from lab.core.state import Stateful
 from lab.env.array import ArrayAdapter
-from lab.env.inspection import spaces_of
 from lab.env.parallel import Helpers
 from lab.spec.resolve import resolve
 from lab.store.checkpoints import Checkpoints
 from lab.store.logs import Report
+from lab.train.checks import spaces_of
 from lab.train.group import SessionGroup
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:.*starts afresh")]

@@ -18,10 +18,10 @@ import lab
 from lab.agent import Agent
 from lab.compile.cuda_graph import CudaGraph
 from lab.core.state import capture, restore
-from lab.env.inspection import spaces_of
 from lab.spec.resolve import resolve
 from lab.store.checkpoints import moved_to
 from lab.store.trial_record import is_settled
+from lab.train.checks import spaces_of
 from lab.train.footprint import measure
 from lab.train.group import SessionGroup
 

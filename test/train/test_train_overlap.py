@@ -9,8 +9,8 @@ from group_kit import advance, finish, hasty, raw_spec, weights
 from resume_kit import no_report, results, small_spec, stop_at  # noqa: F401
 
 import lab
-from lab.env.inspection import spaces_of
 from lab.spec.resolve import resolve
+from lab.train.checks import spaces_of
 from lab.train.group import SessionGroup
 from lab.train.overlap import Race, check_overlap
 

@@ -11,10 +11,9 @@ import lab
 from lab.core.options import Options, per_row_keys
 from lab.core.row_values import RowNumber, RowsDiffer
 from lab.core.state import capture, restore
-from lab.env.inspection import spaces_of
 from lab.spec.load import spec_from_dict, with_values
 from lab.spec.packing import pack_key
-from lab.train.checks import check
+from lab.train.checks import check, spaces_of
 from lab.train.group import SessionGroup
 
 STEPS = 24

@@ -8,11 +8,10 @@ import pytest
 import torch
 
 import lab
-from lab.env.inspection import spaces_of
 from lab.search.placement import Node, Placement
 from lab.spec.resolve import resolve
 from lab.train import devices, resources
-from lab.train.checks import check
+from lab.train.checks import check, spaces_of
 
 WIDE = {"hid_layers": [256, 256]}
 

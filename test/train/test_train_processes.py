@@ -13,12 +13,12 @@ from group_kit import advance, assert_close, hasty, raw_spec, start, weights
 import lab
 from lab.algorithm.actor_critic import A3C
 from lab.core.processes import apart, process_context
-from lab.env.inspection import spaces_of
 from lab.experiment.pack import Pack
 from lab.experiment.trial import Trial, deliver, next_segment
 from lab.ops.streams import derive_seed
 from lab.spec.resolve import resolve
 from lab.train import checks, plan, resources
+from lab.train.checks import spaces_of
 from lab.train.footprint import measure
 from lab.train.hogwild import join_model, share_model
 

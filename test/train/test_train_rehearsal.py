@@ -13,10 +13,9 @@ from group_kit import DISCRETE, LEARNERS, raw_spec
 import lab
 from lab.cli import main
 from lab.core.processes import apart, process_context
-from lab.env.inspection import spaces_of
 from lab.spec.resolve import resolve
 from lab.train import footprint, resources
-from lab.train.checks import check
+from lab.train.checks import check, spaces_of
 from lab.train.footprint import BUDGET_BYTES
 from lab.train.rehearsal import rehearse
 

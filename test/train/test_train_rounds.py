@@ -17,8 +17,8 @@ from pretend_gpu import with_pretend_gpu
 import lab
 from lab.compile.checking import Stale
 from lab.core.state import copied, equal
-from lab.env.inspection import spaces_of
 from lab.spec.resolve import resolve
+from lab.train.checks import spaces_of
 from lab.train.group import SessionGroup
 
 pytestmark = pytest.mark.filterwarnings("error:meta.compile")

@@ -11,7 +11,7 @@ import gymnasium
 
 from lab.core import registry
 from lab.core.errors import SpecError
-from lab.spec.env_options import EnvOptions, is_atari
+from lab.env.options import EnvOptions, is_atari
 from lab.spec.plain import search_leaves
 from lab.spec.slm.agent import translate_agent
 from lab.spec.slm.draft import Draft
@@ -118,6 +118,7 @@ def _env(draft: Draft) -> None:
     draft.renamed |= {f"env.{key}": f"env.kwargs.{key}" for key in _CONSTRUCTOR_KEYS}
     if draft.version:
         draft.drop_nulls("env")
+        draft.fill("env", {"normalize_obs": False, "normalize_reward": False})
         if is_atari(env.get("name")) and draft.version == 4:
             draft.fill("env", {"frame_op": None, "reward_scale": None})
         elif is_atari(env.get("name")):

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from lab.core.options import Fraction, Options, PerRow, Positive, PositiveCount, Real, count_up_to, key_error
+from lab.core.options import Fraction, Options, PerRow, Positive, PositiveCount, Real, count_up_to, idle_if, key_error
 from lab.ops.schedules import Schedule
 
 Side = Annotated[int, *count_up_to(4096)]
@@ -68,7 +68,7 @@ class SelfPlayOptions(Options):
 
 class EnvOptions(Options):
     name: str
-    """A Gymnasium id, a registered env, or `module:Class`. It may be a vector env, or PettingZoo's."""
+    """A Gymnasium id, a registered env, `module:Class` or `file.py:Class`. It may be a vector env, or PettingZoo's."""
     max_frame: PositiveCount = 100_000
     """Frames for each session: steps summed over its envs, or offline, the samples trained on."""
     num_envs: Annotated[int, *count_up_to(65_536)] = 1
@@ -93,14 +93,22 @@ class EnvOptions(Options):
     """How many. 4 by default if `frame_op` is set."""
     reward_scale: PerRow[Literal["sign"] | Real | None] = None
     """Learn from the reward's sign, or from the reward times this. Logged returns stay raw. Atari: sign."""
-    normalize_obs: bool = False
-    """Standardise each feature other than pixels by its running mean and variance."""
+    normalize_obs: bool | Literal["auto"] = "auto"
+    """Standardise each feature other than pixels by its running mean and variance.
+
+    auto works in any units. It leaves flags and one-hot codes alone, and passes over outliers. True is VecNormalize's.
+    """
     clip_obs: Positive | None = None
     """Then clip to ± this. 10 by default when normalising."""
-    normalize_reward: bool = False
-    """Divide rewards by the running standard deviation of the discounted return."""
+    normalize_reward: bool | Literal["auto"] = "auto"
+    """auto: scale rewards to `return_size`. True: divide them by the running deviation of the discounted return.
+
+    It is off by default where another key is in the reward's units, such as `reward_scale`, `v_max` or `fixed_alpha`.
+    """
+    return_size: Positive = 5.0
+    """For auto: what the learner sees as the largest recent discounted return. The default is the algorithm's."""
     clip_reward: Positive | Annotated[list[Real], Field(min_length=2, max_length=2)] | None = None
-    """Then clip to ± this, or to [low, high]. 10 by default when normalising."""
+    """Clip to ± this, or to [low, high]. With `normalize_reward` true, it comes after that, and is 10 by default."""
     life_loss_info: bool = False
     """Atari only, and on by default there: a lost life ends the episode for the learner, while the game goes on."""
     action_mask: bool = True
@@ -150,15 +158,18 @@ class EnvOptions(Options):
         if given.get("from_pixels"):
             given = _PIXEL_DEFAULTS | given
         given = {"grayscale": bool(given.get("image_downsize"))} | given
+        if given.get("reward_scale") is not None or given.get("clip_reward") is not None:
+            given = {"normalize_reward": False} | given
         # Null means "not chosen" for these, so that switching on what they belong to also works in a saved spec.
         implied = {
-            "frame_op": ("frame_op_len", 4),
-            "normalize_obs": ("clip_obs", 10),
-            "normalize_reward": ("clip_reward", 10),
+            "frame_op_len": 4 * bool(given.get("frame_op")),
+            "clip_obs": 10 * (given.get("normalize_obs") not in (None, False, "auto")),
+            "clip_reward": 10 * (given.get("normalize_reward") not in (None, False, "auto")),
         }
-        return given | {
-            key: value for switch, (key, value) in implied.items() if given.get(switch) and given.get(key) is None
-        }
+        return given | {key: value for key, value in implied.items() if value and given.get(key) is None}
+
+    def idle_keys(self) -> dict[str, str]:
+        return idle_if(self.normalize_reward != "auto", "normalize_reward is not auto", "return_size")
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
