@@ -15,6 +15,7 @@ from .algorithm import (
     QRDQN as QRDQN,
     SAC as SAC,
     SARSA as SARSA,
+    Stride as Stride,
     SIL as SIL,
     TD3 as TD3,
     TD3BC as TD3BC,

@@ -25,10 +25,10 @@ def load_spec(path: AnyPath, name: str | None = None, overrides: Mapping[str, An
     with importing():
         from lab.spec import load
         from lab.spec.study import study_cells
-        from lab.train.checks import check
+        from lab.train.checks import check, completed
         from lab.train.console import logging_to_stderr
 
-    spec = load.load_spec(path, name, overrides)
+    spec = completed(load.load_spec(path, name, overrides))
     check(study_cells(spec)[0].spec if spec.study else spec, depth="reset")
     if spec.choices and not spec.study:
         with logging_to_stderr():

@@ -43,7 +43,7 @@ class BC(OffPolicy):
     def defaults(cls, num_envs: int, max_frame: int) -> dict[str, dict[str, Any]]:
         net = PPO.defaults(num_envs, max_frame)["net"] | {"optim_spec": {"name": "Adam", "lr": 1e-3}}
         del net["critic_init_std"]
-        return {"memory": {"name": "Replay", "batch_size": 128}, "net": net}
+        return {"memory": {"name": "Replay", "batch_size": 128}, "net": net, "env": {"normalize_reward": False}}
 
     @classmethod
     def is_offline(cls, options: Any) -> bool:
@@ -59,5 +59,5 @@ class BC(OffPolicy):
         return -policy.log_prob(action)
 
     def idle_settings(self) -> dict[str, str]:
-        paths = ("agent.memory.n_step", "env.reward_scale", "env.clip_reward")
+        paths = ("agent.memory.n_step", "env.reward_scale", "env.normalize_reward", "env.clip_reward")
         return super().idle_settings() | idle_if(True, "BC reads no rewards", *paths)

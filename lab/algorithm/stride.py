@@ -45,6 +45,10 @@ class StrideOptions(DelayedActorOptions):
     """Where α starts."""
     alpha_lr: PerRow[Positive] = 2e-3
     """The most that ln α moves in an update."""
+    headroom: float = 1.0
+    mean_q: bool = False
+    mean_target: bool = False
+    double: bool = False
     policy_delay: PositiveCount = 2
     """Critic updates for each update of the actor and the targets."""
 
@@ -72,7 +76,7 @@ class Stride(OffPolicyActorCritic):
         copies = 1 + options.twin_critics
         self.critic = nets.critic(head, inputs=["obs", self.reals], copies=copies) if self.reals else self.actor
         self.target = self.critic.target()
-        edge = setup.rewards.return_size
+        edge = setup.rewards.return_size * options.headroom
         self.support = torch.linspace(-edge, edge, options.atoms, device=setup.device)
         self.offsets = torch.tensor([0, *self.choices], device=setup.device).cumsum(0)[:-1]
         self.log_alpha = (torch.zeros(setup.sessions, 1, device=setup.device) + options.init_alpha).log()
@@ -143,9 +147,11 @@ class Stride(OffPolicyActorCritic):
             reals, log_prob = self.read_policy(self.actor(batch.next_obs))[1].sample_with_log_prob(self.random)
             reward = reward - batch.discount * self.log_alpha.exp() * log_prob
         logits = self.logits(self.target, batch.next_obs, reals)
-        chances = self.chosen(logits, self.best_choices(logits)).softmax(-1).mean(3)  # a mixture over the parts
+        chances = self.chosen(logits, self.best_choices(self.logits(self.critic, batch.next_obs, reals) if self.options.double else logits)).softmax(-1).mean(3)  # a mixture over the parts
         first, second = chances[:, 0], chances[:, -1]
-        if self.critic.copies > 1:
+        if self.options.mean_target:
+            first = chances.mean(1)
+        elif self.critic.copies > 1:
             first = torch.where(((first - second) * self.support).sum(-1, keepdim=True) < 0, first, second)
         return project_onto(self.support, reward.unsqueeze(-1) + batch.discount.unsqueeze(-1) * self.support, first)
 
@@ -159,7 +165,8 @@ class Stride(OffPolicyActorCritic):
         reals, log_prob = gaussian.sample_with_log_prob(self.random)
         logits = self.logits(self.critic.frozen, obs, reals)
         best = self.best_choices(logits.detach())
-        q = self.expected(self.chosen(logits, best)).mean(-1).min(1).values
+        q = self.expected(self.chosen(logits, best)).mean(-1)
+        q = q.mean(1) if self.options.mean_q else q.min(1).values
         loss = self.log_alpha.exp() * log_prob - q
         if self.choices:
             loss = loss - 0.1 * scores.log_softmax(-1).gather(-1, best[:, 0].unsqueeze(-1)).mean((2, 3))

@@ -12,7 +12,7 @@ from lab.spec.read import parse_assignments
 from lab.spec.search_space import parse_search
 from lab.spec.spec import Spec
 from lab.spec.study import study_cells
-from lab.train.checks import check
+from lab.train.checks import check, completed
 from lab.train.rehearsal import rehearse
 
 
@@ -27,7 +27,7 @@ def check_mode(targets: list[str], arguments: Namespace) -> bool:
             errors, entries = [*errors, error], []
         for entry in entries:
             try:
-                print(_verdict(file.build(*entry)))
+                print(_verdict(completed(file.build(*entry))))
                 passed += 1
             except SpecError as error:
                 errors.append(error)

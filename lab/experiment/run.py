@@ -32,7 +32,7 @@ from lab.store.run_folder import RunFolder, read_run_record, trial_records, writ
 from lab.store.trial_record import Failure, is_settled
 from lab.store.user_code import keep_code, resumed_code, take_snapshot
 from lab.train.checkpointing import require_nothing_lost
-from lab.train.checks import check, check_for_cluster
+from lab.train.checks import check, check_for_cluster, completed
 from lab.train.console import catching_signals, logging_to_stderr
 from lab.train.events import Callback
 from lab.train.resuming import LABELS, check_study, resumed_spec
@@ -56,6 +56,7 @@ def start_run(
     """Everything that can be checked is checked before the folder is made. A `run_dir` that holds this run resumes."""
     if mode not in MODES:
         raise SpecError(f"mode: should be one of {', '.join(MODES)} (it is {mode!r}).")
+    spec = completed(spec)
     spec = _shortened(spec) if mode == "dev" else with_usual_search(spec) if mode == "search" else spec
     run_dir = None if run_dir is None else Path(data_dir or "").expanduser() / Path(run_dir).expanduser()
     if run_dir and os.path.isfile(run_dir / "run.json"):  # noqa: PTH113 (never raises)

@@ -1,4 +1,4 @@
-"""Auto: chooses a learner and its settings from an env's spaces, its time limit, the budget and the rest of the spec.
+"""Chooses a learner and its settings from the env's spaces, its time limit, the budget and the rest of the spec.
 
 It never looks at the env's name or at a clock. Its choices are only defaults, so any key that is written wins.
 """

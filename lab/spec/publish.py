@@ -22,6 +22,7 @@ from lab.net.optimizers import OPTIMIZERS
 from lab.net.torch_optimizer import TorchOptimizer
 from lab.ops.losses import LOSSES
 from lab.ops.schedules import RATE_SCHEDULERS, Schedule
+from lab.spec import auto
 from lab.spec.meta_options import SCHEDULERS, MetaOptions, StudyOptions
 from lab.spec.schema import model_schema, spec_schema
 
@@ -72,6 +73,7 @@ class Entry(NamedTuple):
 def catalog() -> dict[str, list[Entry]]:
     """Entries by heading."""
     found = {heading: list(_components(kind)) for heading, kind in _KINDS.items()}
+    found[next(iter(_KINDS))].insert(0, Entry([auto.AUTO], " ".join(str(auto.__doc__).split()), []))
     found |= {heading: list(map(_named_block, models)) for heading, models in _NAMED_BLOCKS.items()}
     found["Other blocks"] = [entry for path, model in _BLOCKS.items() for entry in _blocks(path, model)]
     return {heading: entries for heading, entries in found.items() if entries}
@@ -100,8 +102,10 @@ def _components(kind: registry.Kind) -> Iterator[Entry]:
 
 def _algorithm(cls: Any, names: list[str]) -> Entry:
     defaults = cls.defaults(1, EXAMPLE_FRAMES)
+    defaults |= {"env": {"return_size": cls.return_size} | defaults.get("env", {})}
     elsewhere, remaining = [], []
-    for block, model in (("net", cls.NetOptions or Options), ("memory", cls.MemoryOptions), ("meta", Options)):
+    models = {"net": cls.NetOptions or Options, "memory": cls.MemoryOptions, "env": Options, "meta": Options}
+    for block, model in models.items():
         values = defaults.get(block, {})
         elsewhere += [option._replace(key=f"{block}.{option.key}") for option in _options(model, values)]
         remaining += [f"{block}.{key} {_json(value)}" for key, value in values.items() if key not in model.model_fields]

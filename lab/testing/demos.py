@@ -29,11 +29,12 @@ def with_demos(spec: Spec, seed: int = 0) -> Iterator[Spec]:
         steps, random, (obs, info) = [], np.random.default_rng(seed), env.reset(seed=seed)
         env.action_space.seed(seed + 1)
         for _ in range(STEPS):
-            action, best = env.action_space.sample(), getattr(getattr(env.unwrapped, "state", None), "best", None)
+            action, best = env.action_space.sample(), getattr(env.unwrapped, "best", None)
             if isinstance(env.action_space, Discrete) and (mask := mask_in(info)) is not None:
                 action = env.action_space.sample((mask_flags(Actions.of(env.action_space), mask) > 0).astype(np.int8))
             if best is not None and random.random() < SKILL:
-                action = np.full_like(action, BOX_ACTIONS[best] if np.ndim(action) else best)
+                bounds = getattr(env.unwrapped, "bounds", (-1, 1))
+                action = np.full_like(action, np.interp(BOX_ACTIONS[best], (-1, 1), bounds) if np.ndim(action) else best)
             after, reward, terminated, truncated, info = env.step(action)
             steps.append((obs, action, reward, terminated, truncated, after))
             obs, info = env.reset() if terminated or truncated else (after, info)

@@ -79,6 +79,10 @@ class TaskEnv(gym.Env[np.ndarray, Any]):
         self.kind, self.by_seed = kind, by_seed
         self.observation_space, self.action_space = gym.spaces.Box(0, 1, (SIGHTS,)), action_space(kind)
 
+    @property
+    def best(self) -> int | None:
+        return self.state.best
+
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
         super().reset(seed=seed)
         if seed is not None:

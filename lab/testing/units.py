@@ -34,7 +34,7 @@ def check_units(agent: AgentBlock, *, frames: int = 2000, seed: int = 0) -> None
         start, usual, _ = _train(agent, {"kind": kind}, frames // 10, seed)
         if not (moved := (usual - start).abs()).any():
             raise AssertionError(
-                f"its weights did not change in {frames // 10} frames, so there is nothing to compare."
+                f"no weight changed in {frames // 10} frames, so there is nothing to compare."
             )
         for change, units in OTHER_UNITS.items():
             gap = (_train(agent, {"kind": kind, **units}, frames // 10, seed)[1] - usual).abs()[moved > 0].median()
@@ -42,9 +42,8 @@ def check_units(agent: AgentBlock, *, frames: int = 2000, seed: int = 0) -> None
                 problems.append(f"{kind} actions: weights that move by {distance:.3g} differ by {gap:.3g} if {change}.")
         learned = _train(agent, {"kind": kind}, frames, seed)[2]
         for case, units in AWKWARD.items():
-            if not (score := _train(agent, {"kind": kind, **units}, frames, seed)[2]) >= min(
-                learned / 2, learned - 0.2
-            ):
+            score = _train(agent, {"kind": kind, **units}, frames, seed)[2]
+            if not score >= min(learned / 2, learned - 0.2):
                 problems.append(f"{kind} actions: it scores {learned:.2f} out of 1, but {score:.2f} {case}.")
     if problems:
         raise AssertionError("\n".join(problems))

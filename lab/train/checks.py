@@ -4,6 +4,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Literal
 
+from torch import nn
+
 from lab.agent import CANNOT_SKIP, Agent
 from lab.core.errors import SpecError, blaming, warn
 from lab.core.processes import apart, torch_threads
@@ -42,6 +44,15 @@ def check(
         findings = _check_env(spec, resuming, depth, here)
         device = find_room(spec, findings.spaces)  # before anything large is built
         return findings.spaces, make_plan(_check_agent(spec, findings, resuming), findings, device, cores, trials)
+
+
+def completed(spec: Spec) -> Spec:
+    """With the defaults that follow from `meta.init_from`."""
+    if not spec.meta.init_from:
+        return spec
+    from lab.train.warm_start import following_its_source
+
+    return following_its_source(spec)
 
 
 def spaces_of(spec: Spec) -> Spaces:
@@ -94,6 +105,7 @@ def _check_agent(spec: Spec, findings: Findings, resuming: bool) -> Agent:
         for fault in (*agent.algorithm.faults(), *measure(spec, spaces).losses):
             raise SpecError(fault)
         _require_steady_rewards(spec, agent)
+        _require_whole_ids(agent)
         warn_of_unused_settings(agent)
         _hint_at_convolutions(spec, agent)
     return agent
@@ -132,6 +144,17 @@ def _require_steady_rewards(spec: Spec, agent: Agent) -> None:
             f"{'meta.value_schedule' if scheduled else 'search'}: env.reward_scale cannot change during a run, since "
             "the replay holds rewards in the earlier units. Keep it fixed."
         )
+
+
+def _require_whole_ids(agent: Agent) -> None:
+    for net in agent.nets.built if agent.spec.env.normalize_obs == "auto" else ():
+        whole = [leaf for leaf in net.reader.layout.leaves if "int" in leaf.env_dtype and leaf.kind == "floats"]
+        embeds = any(isinstance(part, nn.Embedding | nn.EmbeddingBag) for part in net.models(0)[0].modules())
+        if embeds and not all(leaf.unitless for leaf in whole):
+            raise SpecError(
+                "env.normalize_obs: would turn the observation's whole numbers into fractions, and the net has an "
+                "Embedding, which may take them as ids. Set it to false if so, or else to true."
+            )
 
 
 def _require_within_limits(spec: Spec) -> None:

@@ -44,6 +44,8 @@ def _unused(agent: Agent) -> Reasons:
 def _observation_rules(agent: Agent) -> Rules:
     spec, layout = agent.spec, agent.spaces.observations
     yield "env.normalize_obs env.clip_obs", not layout.feature_count, "the observations hold only pixels"
+    only_flags = layout.feature_count and not agent.observer.moments and spec.env.normalize_obs
+    yield "env.clip_obs", only_flags, "the observations hold only flags"
     yield "agent.net.normalize", not layout.pixel_count, "the observations hold no pixels"
     shapes = [leaf.env_shape for leaf in layout.leaves if leaf.kind == "pixels"]
     grey = all(len(shape) == 2 or 1 in (shape[0], shape[-1]) for shape in shapes)

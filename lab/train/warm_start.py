@@ -15,11 +15,13 @@ from lab.core.state import State
 from lab.policy.choosing import find_trial, read_policy, sound_sessions
 from lab.policy.saved import SavedPolicy
 from lab.spaces.spaces import Spaces
+from lab.spec.resolve import validated
+from lab.spec.spec import Spec
 
 KEY = "meta.init_from"
 _UNSEEN_KEYS = (
     *("agent.net.hid_layers_activation", "agent.net.out_layer_activation", "agent.net.normalize"),
-    *("agent.net.inputs", "env.clip_obs"),
+    *("agent.net.inputs", "env.normalize_obs", "env.clip_obs"),
 )
 Copies = Sequence[dict[str, Tensor]]
 
@@ -41,6 +43,19 @@ def check_initial_weights(agent: Agent) -> None:
         notes = [note for file in files for note in _load(agent, 0, read_policy(file))]
     for note in dict.fromkeys(notes):
         warn(agent.spec.source, f"{KEY}: {note}")
+
+
+def following_its_source(spec: Spec) -> Spec:
+    """Weights fit only the inputs that they were trained on, so a normaliser that is "auto" becomes the source's."""
+    try:
+        theirs = read_policy(_source_files(spec.meta.init_from)[0]).spec
+    except SpecError:  # the checks will say why
+        return spec
+    keys = ["normalize_obs", *["normalize_reward"] * (not has(theirs, "env.return_size"))]
+    taken = {key: theirs["env"][key] for key in keys if getattr(spec.env, key) == "auto" != theirs["env"][key]}
+    if spec.algorithm.cls.defaults(1, 1).get("env"):  # it has needs of its own
+        taken.pop("normalize_reward", None)
+    return validated(spec.written | {"env": spec.written["env"] | taken}, spec.source) if taken else spec
 
 
 def weights_hash(source: str) -> str:

@@ -17,7 +17,7 @@ from lab.train.group import SessionGroup
 torch.set_num_threads(1)
 
 DISCRETE = ["Reinforce", "SARSA", "A2C", "PPO", "SIL", "PPOSIL", "ACER", "DQN", "DDQN", "VanillaDQN", "SAC", "CrossQ"]
-DISCRETE += ["QRDQN", "Rainbow", "PQN", "BC"]
+DISCRETE += ["QRDQN", "Rainbow", "PQN", "Stride", "BC"]
 LEARNERS = [*DISCRETE, "DDPG", "TD3", "TQC", "TD3BC"]
 UNTIL_EXIT = ExitStack()
 atexit.register(UNTIL_EXIT.close)
