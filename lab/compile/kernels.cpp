@@ -145,6 +145,9 @@ template <class T, bool ADDS> static bool indexed(const Step &step, char *const 
   const Int length = step.core[0], end = step.core[1], size = step.size;
   const bool whole = !index.stride && out.stride == sizeof(T) && in.stride == sizeof(T);  // a line has one index
   auto valid = [=](Int &k) { return __builtin_expect((unsigned long long)k < (unsigned long long)length, 1) || (k < 0 && (k += end) >= 0); };
+  if (length * in.core[0] > 1 << 16)  // a replay's rows are far apart, so ask for all of them at once
+    for (Int i = 0; i < (whole ? step.height : size); i++)
+      __builtin_prefetch(at[1] + i * (whole ? in.down : in.stride) + *(Int *)(at[2] + i * (whole ? index.down : index.stride)) * in.core[0]);
   for (Int line = 0, k; line < step.height; line++) {
     char *to = at[0] + line * out.down, *from = at[1] + line * in.down, *place = at[2] + line * index.down;
     if (whole) {
