@@ -122,11 +122,8 @@ def write_tables(results: dict[str, dict[str, Result]]) -> None:
         others = [cells(name, who) for who in ("gym", "plain", "rejax", "rltools", "sbx", "bare")]
         speeds.append([f"`{name}`", f"{results[name]['sb3/1']['fps']:,.0f}", cells(name, "lab"), targets, *others])
         sides = (("lab", usual), ("sb3", [1]), ("rejax", usual), ("rltools", [1]))
-        times = [
-            " / ".join(cells(name, who, field, counts) or "-" for who, counts in sides)
-            for field in ("warm_seconds", "finished_seconds")
-        ]
-        costs.append([f"`{name}`", *times, f"{cells(name, 'lab', 'peak_mb')}; {cells(name, 'sb3', 'peak_mb')}"])
+        times = " / ".join(cells(name, who, "warm_seconds", counts) or "-" for who, counts in sides)
+        costs.append([f"`{name}`", times, f"{cells(name, 'lab', 'peak_mb')}; {cells(name, 'sb3', 'peak_mb')}"])
     header = [
         "Workload",
         "SB3, frames/s",
@@ -141,7 +138,7 @@ def write_tables(results: dict[str, dict[str, Result]]) -> None:
     ]
     fill_section("speed", markdown_table(header, speeds))
     fill_section("variants", variants_table(results))
-    header = ["Workload", "Full speed, s", "Finished, s", "Peak MB: ours; SB3"]
+    header = ["Workload", "Full speed, s", "Peak MB: ours; SB3"]
     fill_section("costs", markdown_table(header, costs))
 
 
@@ -151,7 +148,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", metavar="LABEL", help="such as lab/4 or rejax/1; sb3/1 always runs")
     parser.add_argument("--peers", type=Path, metavar="DIR", help="holds the environments `rejax` and `rltools`")
     parser.add_argument("--seconds", type=float, default=4, help="the least time that each figure covers")
-    parser.add_argument("--finish", action="store_true", help="time whole runs from a cold start, and no rates")
+    parser.add_argument("--finish", action="store_true", help="print the times of whole runs, and no rates")
     parser.add_argument("--save", action="store_true", help="replace these workloads' rows in docs/benchmarks.md")
     arguments = parser.parse_args()
     if not importlib.util.find_spec("stable_baselines3"):
@@ -166,7 +163,6 @@ def main() -> None:
                     labels
                 ):
                     seconds = contender(name, label, Path(scratch), arguments.peers, finish=True).finish()
-                    results.setdefault(name, {}).setdefault(label, {})["finished_seconds"] = seconds
                     print(name, label, seconds, "s", flush=True)
             else:
                 runs = {label: contender(name, label, Path(scratch), arguments.peers) for label in labels}

@@ -27,7 +27,10 @@ _UFUNCS: dict[str, Callable[..., Tensor]] = {
 }
 """Those that torch names or computes otherwise."""
 _REDUCTIONS = {"sum": "sum", "mean": "mean", "any": "any", "all": "all", "max": "amax", "min": "amin"}
-_AS_IN_TORCH = ("argmax", "argmin", "cumsum", "zeros_like", "ones_like", "full_like", "moveaxis", "broadcast_to")
+_AS_IN_TORCH = (
+    *("argmax", "argmin", "cumsum", "zeros_like", "ones_like", "full_like"),
+    *("moveaxis", "swapaxes", "broadcast_to"),
+)
 _JOINING = ("stack", "concatenate", "column_stack", "hstack", "vstack")
 
 

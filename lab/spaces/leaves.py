@@ -112,7 +112,7 @@ class Leaf:
         if self.origin:
             values = values - library.asarray(self._origin)
         if self.channels_last:
-            values = library.moveaxis(values, -1, -3)
+            values = library.swapaxes(library.swapaxes(values, -1, -2), -2, -3)  # NumPy's moveaxis is far slower
         if self.kind == "pixels" and self._converts:
             image = values.float() if library is torch else torch.from_numpy(np.array(values, np.float32))
             stacked = self.env_shape[0] if len(self.env_shape) == 4 else 1
