@@ -56,7 +56,7 @@ class OffPolicy(Algorithm):
     memory_kinds: ClassVar[tuple[MemoryKind, ...]] = ("replay",)
     reads_rewards: ClassVar[bool] = True
     """If not, demonstrations need only observations and actions."""
-    return_size = 100.0
+    return_size = 20.0
     usual_search = Algorithm.usual_search | {
         "agent.net.polyak_coef__loguniform": [0.003, 0.05],
         "agent.memory.n_step__choice": [1, 3, 10],
@@ -132,7 +132,8 @@ class OffPolicy(Algorithm):
         """One update on demonstrations, whose samples count as frames."""
         before, observer, demos = self.frame, self.setup.nets.observer, cast(WithDemos, self.memory).demos
         if observer.moments and not observer.moments.count.any():
-            for frames in np.array_split(demos.steps.obs, len(demos.steps.obs) // 4096 + 1):
+            ends = [*2 ** np.arange(12), *range(4096, len(demos.steps.obs), 4096)]  # outliers show against the earlier
+            for frames in filter(len, np.split(demos.steps.obs, ends)):
                 observer.record(np.broadcast_to(frames, (self.setup.sessions, *frames.shape)))
                 observer.refresh()
         self.advance(demos.options.batch_size)
