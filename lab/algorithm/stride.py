@@ -45,10 +45,14 @@ class StrideOptions(DelayedActorOptions):
     """Where α starts."""
     alpha_lr: PerRow[Positive] = 2e-3
     """The most that ln α moves in an update."""
-    headroom: float = 1.0
-    mean_q: bool = False
+    headroom: float = 1.25
+    mean_q: bool = True
     mean_target: bool = False
     double: bool = False
+    gap: float = 0.7
+    temp: float = 0.03
+    soft: float = 0.0
+    gain: float = 1.0
     policy_delay: PositiveCount = 2
     """Critic updates for each update of the actor and the targets."""
 
@@ -86,12 +90,12 @@ class Stride(OffPolicyActorCritic):
     def defaults(cls, num_envs: int, max_frame: int) -> dict[str, dict[str, Any]]:
         start, epsilon = min(5000, max(500, max_frame // 20)), exploration_defaults(max_frame, 0.01)
         return {
-            "algorithm": {"training_start_step": start, "training_frequency": 2, "training_iter": max(1, num_envs // 2)}
+            "algorithm": {"training_start_step": start, "training_iter": num_envs}
             | epsilon,
             "memory": {"name": "Replay", "batch_size": 128, "n_step": 3, "max_size": min(max_frame, 300_000)},
             "net": {
                 **{"hid_layers": [128, 128], "layer_norm": True, "polyak_coef": 0.02},
-                **{"optim_spec": {"name": "Adam", "lr": 1e-3}, "lr_scheduler_spec": {"name": "LinearToMin"}},
+                **{"optim_spec": {"name": "Adam", "lr": 2e-3}, "lr_scheduler_spec": {"name": "LinearToZero"}},
             },
             "env": {"normalize_reward": "auto"},
         }
@@ -105,6 +109,7 @@ class Stride(OffPolicyActorCritic):
         if self.choices:
             state, epsilon = for_choices.unflatten(-1, (len(self.choices), -1)), self.scheduled["explore_var"]
             noise, striding = held_noise(state, epsilon.unsqueeze(-1), random.gumbel, random, longest)
+            scores = scores + self.options.temp * random.gumbel(*scores.shape[1:])
             parts.append(torch.where(striding & allowed(scores), noise, scores).argmax(-1))
         if self.reals:
             noise, _ = held_noise(for_reals, 1.0, random.normal, random, longest)
@@ -146,6 +151,12 @@ class Stride(OffPolicyActorCritic):
         if self.reals:
             reals, log_prob = self.read_policy(self.actor(batch.next_obs))[1].sample_with_log_prob(self.random)
             reward = reward - batch.discount * self.log_alpha.exp() * log_prob
+        if self.options.gap and self.choices:
+            here = self.logits(self.target, batch.obs, batch.action[..., len(self.choices):] if self.reals else None)
+            taken = batch.action.reshape(*batch.reward.shape, -1)[..., :len(self.choices)].long().unsqueeze(1)
+            q = self.expected(here)
+            best = self.actions.by_part(q).amax(-1).mean((1, 3))
+            reward = reward - self.options.gap * (best - q.gather(3, taken + self.offsets).mean((1, 3)))
         logits = self.logits(self.target, batch.next_obs, reals)
         chances = self.chosen(logits, self.best_choices(self.logits(self.critic, batch.next_obs, reals) if self.options.double else logits)).softmax(-1).mean(3)  # a mixture over the parts
         first, second = chances[:, 0], chances[:, -1]
@@ -166,6 +177,8 @@ class Stride(OffPolicyActorCritic):
         logits = self.logits(self.critic.frozen, obs, reals)
         best = self.best_choices(logits.detach())
         q = self.expected(self.chosen(logits, best)).mean(-1)
+        if self.options.soft:
+            q = self.options.soft * (self.actions.by_part(self.expected(logits)) / self.options.soft).logsumexp(-1).mean(-1)
         q = q.mean(1) if self.options.mean_q else q.min(1).values
         loss = self.log_alpha.exp() * log_prob - q
         if self.choices:
@@ -178,7 +191,7 @@ class Stride(OffPolicyActorCritic):
 
     def logits(self, critic: Any, obs: Tensor, reals: Tensor | None) -> Tensor:
         """`[S, critics, B, choices, atoms]`. Without discrete parts, there is one choice."""
-        logits = critic(obs, reals) if self.reals else critic(obs)
+        logits = critic(obs, reals * self.options.gain) if self.reals else critic(obs)
         return logits if self.critic.copies > 1 else logits.unsqueeze(1)
 
     def expected(self, logits: Tensor) -> Tensor:

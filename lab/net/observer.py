@@ -27,7 +27,7 @@ class Observer(Stateful):
     An observation is `[S, B, history * frame_size]`: the last frames side by side, oldest first.
     """
 
-    stored = "moments count mean std due"
+    stored = "moments count mean std due usual lead"
 
     layout: Observations
     sessions: InitVar[int]
@@ -52,6 +52,8 @@ class Observer(Stateful):
         )
         self.due = np.ones((sessions, 1, 1))
         """For "auto": the count at which the statistics have doubled, and so do not wait for a round."""
+        self.usual, self.lead = (np.zeros((sessions, 1, features * (self.normalize == "auto"))) for _ in range(2))
+        """Each feature's most common value, if one is, and by how many frames it outnumbers the rest."""
         self.unitless, self.partners = self.layout.unitless, self.layout.goal_partners
         self.record = ArrayFunction(self._record, self.moments, self)
         self.refresh = ArrayFunction(self.refresh_rows, self.moments, self)
@@ -67,10 +69,16 @@ class Observer(Stateful):
             self.moments.add(values)
             return
         count, mean, variance = self.moments.arrays
-        reach = _spread(variance) * self.clip  # so one wild reading cannot flatten its feature for good
+        reach = _spread(self._when_active(count, variance)) * self.clip  # so a wild reading cannot flatten its feature
         self.moments.add(np.clip(values, mean - reach, mean + reach))
+        self.usual[...] = np.where(self.lead > 0, self.usual, values[:, :1])  # Boyer and Moore's majority vote
+        self.lead[...] = np.maximum(self.lead + np.where(values == self.usual, 1.0, -1.0).sum(1, keepdims=True), 0)
         if possibly(due := count >= self.due):
             self.refresh_rows(where=due)
+
+    def _when_active(self, count: Any, variance: Any) -> Any:
+        """A feature that mostly rests at one value is measured by its departures, or these would drown the others."""
+        return variance * (count + 1) / (count + 1 - self.lead)
 
     def refresh_rows(self, rows: slice = slice(None), where: np.ndarray | None = None) -> None:
         if self.moments:
@@ -85,6 +93,7 @@ class Observer(Stateful):
     def _statistics(self, count: Any, mean: Any, variance: Any) -> tuple[Any, Any, Any]:
         if self.normalize != "auto":
             return count, mean, std_of(variance)
+        variance = self._when_active(count, variance)
         if self.partners is not None:  # hindsight puts one goal in the place of the other
             gap = (mean.take(self.partners, 2) - mean) / 2
             mean, variance = mean + gap, (variance + variance.take(self.partners, 2)) / 2 + gap * gap
@@ -97,6 +106,7 @@ class Observer(Stateful):
         if moments := self.moments:
             variance = std.double().square().nan_to_num(posinf=0) if self.normalize == "auto" else std.square()
             moments.count[row], moments.mean[row], moments.variance[row] = count, mean, variance
+            self.lead[row] = 0
 
 
 def _spread(variance: np.ndarray) -> np.ndarray:

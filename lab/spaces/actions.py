@@ -139,7 +139,7 @@ class Actions:
         """[N, *shape] in the agent's units to [N, *env_shape] in the env's, never out of bounds."""
         if self.parts:
             pieces = (part.to_env(piece).reshape(len(action), -1) for part, piece in self._pieces(action))
-            return np.concatenate(list(pieces), 1, dtype=np.float64)
+            return np.concatenate([piece.astype(np.float64) for piece in pieces], 1)
         centre, radius, low, high = self._scaling
         if self.kind == "Discrete":
             return action + centre if self.low[0] else action
