@@ -19,7 +19,7 @@ from lab.algorithm.setup import Setup
 from lab.algorithm.temperature import SoftNetOptions
 from lab.algorithm.updater import Metrics
 from lab.compile.tape import repeatable
-from lab.core.options import Count, Options, PerRow, Positive, PositiveCount, idle_if
+from lab.core.options import Count, Fraction, Options, PerRow, Positive, PositiveCount, idle_if
 from lab.core.registry import register
 from lab.memory.base import Sample
 from lab.net.heads import Head
@@ -29,30 +29,29 @@ from lab.ops.returns import project_onto
 from lab.ops.schedules import Schedule
 from lab.ops.streams import Streams
 
+HEADROOM = 1.25
+"""The atoms reach this far past the largest recent return, so that a better policy than any so far has a value."""
+
 
 class StrideOptions(DelayedActorOptions):
     atoms: Annotated[Count, Field(ge=2, le=1024)] = 51
-    """They are evenly spaced over ± `env.return_size`."""
+    """They are evenly spaced over ± 1.25 `env.return_size`."""
     longest_stride: PositiveCount = 64
     """A draw of noise is held for n steps or more with probability 1 / n, up to this many."""
     explore_var_spec: PerRow[Schedule] = Schedule(name="linear_decay", start_val=1.0, end_val=0.01)
     """For discrete parts: the chance of starting a stride of one random choice."""
+    temperature: Positive = 0.03
+    """For discrete parts: between strides, choices are drawn from softmax(Q / this)."""
+    action_gap: PerRow[Fraction] = 0.7
+    """Without real parts: a target is lowered by this share of how far its choice is behind the best one."""
     twin_critics: bool = True
-    """For real parts: learn two critics, and trust the lower."""
+    """For real parts: learn two critics, and take targets from the lower."""
     target_std: PerRow[Positive] = 0.15
     """For real parts: α keeps the entropy at that of a Gaussian this wide, where actions span ±1."""
     init_alpha: PerRow[Positive] = 0.01
     """Where α starts."""
     alpha_lr: PerRow[Positive] = 2e-3
     """The most that ln α moves in an update."""
-    headroom: float = 1.25
-    mean_q: bool = True
-    mean_target: bool = False
-    double: bool = False
-    gap: float = 0.7
-    temp: float = 0.03
-    soft: float = 0.0
-    gain: float = 1.0
     policy_delay: PositiveCount = 2
     """Critic updates for each update of the actor and the targets."""
 
@@ -80,7 +79,7 @@ class Stride(OffPolicyActorCritic):
         copies = 1 + options.twin_critics
         self.critic = nets.critic(head, inputs=["obs", self.reals], copies=copies) if self.reals else self.actor
         self.target = self.critic.target()
-        edge = setup.rewards.return_size * options.headroom
+        edge = setup.rewards.return_size * HEADROOM
         self.support = torch.linspace(-edge, edge, options.atoms, device=setup.device)
         self.offsets = torch.tensor([0, *self.choices], device=setup.device).cumsum(0)[:-1]
         self.log_alpha = (torch.zeros(setup.sessions, 1, device=setup.device) + options.init_alpha).log()
@@ -94,7 +93,7 @@ class Stride(OffPolicyActorCritic):
             | epsilon,
             "memory": {"name": "Replay", "batch_size": 128, "n_step": 3, "max_size": min(max_frame, 300_000)},
             "net": {
-                **{"hid_layers": [128, 128], "layer_norm": True, "polyak_coef": 0.02},
+                **{"hid_layers": [128, 128], "layer_norm": True, "polyak_coef": 0.03},
                 **{"optim_spec": {"name": "Adam", "lr": 2e-3}, "lr_scheduler_spec": {"name": "LinearToZero"}},
             },
             "env": {"normalize_reward": "auto"},
@@ -109,8 +108,8 @@ class Stride(OffPolicyActorCritic):
         if self.choices:
             state, epsilon = for_choices.unflatten(-1, (len(self.choices), -1)), self.scheduled["explore_var"]
             noise, striding = held_noise(state, epsilon.unsqueeze(-1), random.gumbel, random, longest)
-            scores = scores + self.options.temp * random.gumbel(*scores.shape[1:])
-            parts.append(torch.where(striding & allowed(scores), noise, scores).argmax(-1))
+            drawn = scores + random.gumbel(*scores.shape[1:])
+            parts.append(torch.where(striding & allowed(scores), noise, drawn).argmax(-1))
         if self.reals:
             noise, _ = held_noise(for_reals, 1.0, random.normal, random, longest)
             parts.append((gaussian.normal.mean + gaussian.normal.log_std.exp() * noise).tanh())
@@ -122,9 +121,9 @@ class Stride(OffPolicyActorCritic):
         return self.as_action([*choices, gaussian.mode()] if self.reals else choices)
 
     def read_policy(self, outputs: Tensor) -> tuple[Any, Any]:
-        """Scores `[S, B, parts, choices]` for the discrete parts, and the distribution of the real ones."""
+        """Log-odds `[S, B, parts, choices]` for the discrete parts, and the distribution of the real ones."""
         if not self.reals:
-            return self.actions.by_part(self.expected(outputs)), None
+            return self.scores(outputs), None
         scores, gaussian = outputs.tensor_split([sum(self.choices)], -1)
         return self.actions.by_part(scores) if self.choices else None, SquashedNormal(gaussian)
 
@@ -147,42 +146,38 @@ class Stride(OffPolicyActorCritic):
 
     def q_target(self, batch: Sample) -> Tensor:
         """The distribution `[S, B, atoms]` of r + γ (Z(s', a') - α ln π(a'|s')), by the critic that expects less."""
-        reals, reward = None, batch.reward
         if self.reals:
             reals, log_prob = self.read_policy(self.actor(batch.next_obs))[1].sample_with_log_prob(self.random)
-            reward = reward - batch.discount * self.log_alpha.exp() * log_prob
-        if self.options.gap and self.choices:
-            here = self.logits(self.target, batch.obs, batch.action[..., len(self.choices):] if self.reals else None)
-            taken = batch.action.reshape(*batch.reward.shape, -1)[..., :len(self.choices)].long().unsqueeze(1)
-            q = self.expected(here)
-            best = self.actions.by_part(q).amax(-1).mean((1, 3))
-            reward = reward - self.options.gap * (best - q.gather(3, taken + self.offsets).mean((1, 3)))
+            reward = batch.reward - batch.discount * self.log_alpha.exp() * log_prob
+        else:
+            reals, reward = None, batch.reward - self.options.action_gap * self.regret(batch)
         logits = self.logits(self.target, batch.next_obs, reals)
-        chances = self.chosen(logits, self.best_choices(self.logits(self.critic, batch.next_obs, reals) if self.options.double else logits)).softmax(-1).mean(3)  # a mixture over the parts
+        chances = self.chosen(logits, self.best_choices(logits)).softmax(-1).mean(3)  # a mixture over the parts
         first, second = chances[:, 0], chances[:, -1]
-        if self.options.mean_target:
-            first = chances.mean(1)
-        elif self.critic.copies > 1:
+        if self.critic.copies > 1:
             first = torch.where(((first - second) * self.support).sum(-1, keepdim=True) < 0, first, second)
         return project_onto(self.support, reward.unsqueeze(-1) + batch.discount.unsqueeze(-1) * self.support, first)
+
+    def regret(self, batch: Sample) -> Tensor:
+        """max Q(s, ·) - Q(s, a). Taking it off keeps the best choice, and widens its lead (Bellemare et al. 2016)."""
+        q = self.actions.by_part(self.expected(self.target(batch.obs)))
+        return (q.amax(-1, keepdim=True) - q.gather(-1, batch.action.long().view(*q.shape[:3], 1))).mean((2, 3))
 
     def q_loss(self, logits: Tensor, target: Tensor) -> Tensor:
         """The cross-entropy `[S, critics, B]`. Every part learns towards the one target (Tavakoli et al. 2018)."""
         return -(target[:, None, :, None] * logits.log_softmax(-1)).sum(-1).mean(-1)
 
     def improve_policy(self, obs: Tensor) -> None:
-        """Climbs Q - α ln π in the real parts. Any discrete parts beside them copy the critic's best choices."""
+        """Climbs Q - α ln π in the real parts. Any discrete parts beside them copy the critics' softmax."""
         scores, gaussian = self.read_policy(self.actor(obs))
         reals, log_prob = gaussian.sample_with_log_prob(self.random)
         logits = self.logits(self.critic.frozen, obs, reals)
-        best = self.best_choices(logits.detach())
-        q = self.expected(self.chosen(logits, best)).mean(-1)
-        if self.options.soft:
-            q = self.options.soft * (self.actions.by_part(self.expected(logits)) / self.options.soft).logsumexp(-1).mean(-1)
-        q = q.mean(1) if self.options.mean_q else q.min(1).values
-        loss = self.log_alpha.exp() * log_prob - q
         if self.choices:
-            loss = loss - 0.1 * scores.log_softmax(-1).gather(-1, best[:, 0].unsqueeze(-1)).mean((2, 3))
+            wanted = self.scores(logits).mean(1)
+            q = self.options.temperature * (wanted.detach().softmax(-1) * (wanted + scores.log_softmax(-1))).sum(-1)
+        else:
+            q = self.expected(logits).mean(1)
+        loss = self.log_alpha.exp() * log_prob - q.mean(-1)
         self.descend(loss, self.actor)
         entropy = -log_prob.detach().mean(1, keepdim=True) / self.reals
         excess = (entropy.exp() / (math.sqrt(math.tau * math.e) * self.options.target_std)).log()
@@ -191,7 +186,7 @@ class Stride(OffPolicyActorCritic):
 
     def logits(self, critic: Any, obs: Tensor, reals: Tensor | None) -> Tensor:
         """`[S, critics, B, choices, atoms]`. Without discrete parts, there is one choice."""
-        logits = critic(obs, reals * self.options.gain) if self.reals else critic(obs)
+        logits = critic(obs, reals) if self.reals else critic(obs)
         return logits if self.critic.copies > 1 else logits.unsqueeze(1)
 
     def expected(self, logits: Tensor) -> Tensor:
@@ -199,6 +194,9 @@ class Stride(OffPolicyActorCritic):
         weights = (logits - logits.detach().amax(-1, keepdim=True)).exp()
         q = (weights * self.support).sum(-1) / weights.sum(-1)
         return q.where(allowed(logits[..., 0]), FORBIDDEN) if self.choices else q
+
+    def scores(self, logits: Tensor) -> Tensor:
+        return self.actions.by_part(self.expected(logits) / self.options.temperature)
 
     def best_choices(self, logits: Tensor) -> Any:
         """`[S, 1, B, parts]`, by the critics' mean."""
@@ -227,9 +225,11 @@ class Stride(OffPolicyActorCritic):
 
     def idle_settings(self) -> dict[str, str]:
         for_reals = (f"agent.algorithm.{key}" for key in ("twin_critics", "target_std", "init_alpha", "alpha_lr"))
+        for_choices = (f"agent.algorithm.{key}" for key in ("explore_var_spec", "temperature"))
         return (
             super().idle_settings()
             | idle_if(not self.reals, "the actions have no real part", *for_reals)
-            | idle_if(not self.choices, "the actions have no discrete part", "agent.algorithm.explore_var_spec")
+            | idle_if(not self.choices, "the actions have no discrete part", *for_choices)
+            | idle_if(bool(self.reals), "the actions have a real part", "agent.algorithm.action_gap")
             | idle_if(True, "the cross-entropy takes its place", "agent.net.loss_spec")
         )

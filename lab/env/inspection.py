@@ -58,7 +58,7 @@ class Findings:
     has_gaps: bool = False
     """Whether an agent was seen to leave early, or to join late."""
     time_limit: int | None = None
-    """The steps after which an episode is cut, if that is declared."""
+    """The steps after which an episode is cut, if that is declared or was seen."""
 
 
 def inspect_env(
@@ -70,9 +70,11 @@ def inspect_env(
     steps: int = 0,
     thorough: bool = False,
     keys: Sequence[str] = (),
+    watched: int = 0,
 ) -> Findings:
     """Resets one env and takes `steps` random steps, or if `thorough`, plays into its second episode.
-    It goes on until it has seen these `keys` of `info`. With `goals`, it is tried for hindsight too.
+    It goes on until it has seen these `keys` of `info`. With `goals`, it is tried for hindsight too. If it
+    declares no time limit, it is `watched` for one over this many steps.
 
     Raises SpecError at a result in the wrong form. What may be one seed's bad luck, an exception in a step or a value
     that is not finite, is left to fail that session, unless `thorough`.
@@ -81,7 +83,8 @@ def inspect_env(
         draws = GlobalDraws()
         with contextlib.closing(make_env(options)) as env:
             shared = SharedState()
-            findings = _Tryout(env, options, convolutional, keys, thorough).run(seed, steps, GOALS * goals)
+            findings = (tryout := _Tryout(env, options, convolutional, keys, thorough)).run(seed, steps, GOALS * goals)
+            findings.time_limit = findings.time_limit or tryout.steps_to_a_cut(watched)
             findings.spaces = spaces = findings.spaces.drawing_from(draws.take())
             if isinstance(batched := getattr(env.unwrapped, "adapted", None), TensorEnv):
                 findings.spaces = spaces = _with_tensor_facts(spaces, options, batched.device.type)
@@ -260,6 +263,16 @@ class _Tryout:
         if self.thorough and not episodes:
             text = f"had not ended an episode after {len(self.findings.step_seconds):,} random steps, so its end was"
             self._note("env.max_t", f"{text} not checked. If it never ends, set this key.")
+
+    def steps_to_a_cut(self, most: int) -> int | None:
+        """Of the first episode of random play, if it is truncated. No clock ends this, so the answer never varies."""
+        with contextlib.suppress(Exception):  # its sessions will say what is wrong
+            for step in range(most):
+                observation, _, terminated, truncated, info = boundary.step(self.env, self._random_action())
+                if terminated or truncated:
+                    return None if terminated else step + 1
+                self._see(observation, info)
+        return None
 
     def _random_action(self) -> Any:
         actions = [random_action(self.actions, mask, self.random) for mask in self.masks]

@@ -8,17 +8,24 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from lab.algorithm.stride import Stride
+from lab.algorithm.stride import Stride, StrideOptions
 from lab.core.processes import apart
 from lab.env.inspection import Findings, inspect_env
 from lab.env.make import load_env_code
 from lab.env.options import EnvOptions
+from lab.net.conv import GRID_ROWS, NATURE_ROWS, NATURE_SIDE
+from lab.spaces.actions import Actions
 from lab.spaces.observations import GOALS, Observations
+from lab.spaces.spaces import Spaces
 
 AUTO = "Auto"
 MANY_FRAMES, MANY_ENVS = 5_000_000, 256
-LEAST_IMAGE, LARGE_IMAGE = 100, 36 * 36
-"""In cells."""
+LEAST_IMAGE, MIDDLING_IMAGE = 10, 16
+"""In cells along the shorter side."""
+WIDTH, FRAME_WORK, WORKED_FRAMES = 128, 450_000, 500_000
+"""Stride's updates for a frame may take this many multiplications for each sample, or about a millisecond of a core.
+A run of more frames spreads the work of this many."""
+LONGEST_WATCHED = 600
 REPLAY_BYTES = 2**30
 
 
@@ -44,12 +51,13 @@ def choose(env: EnvOptions, agent: dict[str, dict[str, Any]], demos: bool) -> Ch
     found = _inspected(env)
     layout, goals = found.spaces.observations, found.spaces.observations.by_key.keys() >= set(GOALS)
     choices = _learner(env, found, needs_replay=demos or goals or _written_for_stride(agent))
-    if (limit := found.time_limit) and limit > 1000:
-        gamma = round(min(0.997, 1 - 10 / limit), 4)
-        choices.add(f"gamma {gamma}, since an episode may last {limit:,} steps.", algorithm={"gamma": gamma})
-    if "type" not in agent["net"] and "hid_layers" not in agent["net"]:
-        _choose_net(choices, layout)
+    if limit := found.time_limit:
+        gamma = round(1 - 1 / min(200, max(20, limit / 3)), 3)
+        choices.add(f"gamma {gamma}, since episodes are cut after {limit:,} steps.", algorithm={"gamma": gamma})
+    work = _choose_net(choices, layout, written=bool({"type", "hid_layers"} & agent["net"].keys()))
     if choices.algorithm == "Stride":
+        _choose_pace(choices, env, found.spaces.actions, work * (env.frame_op_len or 1))
+        _choose_steps(choices, found.spaces)
         _choose_memory(choices, env, layout, goals and "name" not in agent["memory"])
     if demos:
         choices.add("A share of each batch from agent.demos.")
@@ -58,7 +66,7 @@ def choose(env: EnvOptions, agent: dict[str, dict[str, Any]], demos: bool) -> Ch
 
 def _inspected(env: EnvOptions, goals: bool = False) -> Findings:
     load_env_code(env.name)
-    return apart(partial(inspect_env, env, goals=goals), f"env.name: {env.name}")
+    return apart(partial(inspect_env, env, goals=goals, watched=LONGEST_WATCHED), f"env.name: {env.name}")
 
 
 def _written_for_stride(agent: dict[str, dict[str, Any]]) -> bool:
@@ -72,14 +80,39 @@ def _learner(env: EnvOptions, found: Findings, needs_replay: bool) -> Choices:
     if not needs_replay and (env.max_frame >= MANY_FRAMES or env.num_envs >= MANY_ENVS):
         sizes = f"{env.max_frame:,} frames on {env.num_envs:,} env(s)"
         return Choices("PPO", [f"PPO, which spends far less time on a frame, since the budget is {sizes}."])
-    return Choices("Stride", [f"Stride, which replays each frame many times, since there are {env.max_frame:,}."])
+    return Choices("Stride", [f"Stride, which learns the most from each of the {env.max_frame:,} frames."])
 
 
-def _choose_net(choices: Choices, layout: Observations) -> None:
-    cells = max((math.prod(leaf.shape[1:]) for leaf in layout.leaves if len(leaf.shape) == 3), default=0)
-    if cells >= LEAST_IMAGE:
-        net = {"type": "ConvNet", "fc_hid_layers": [256 if cells >= LARGE_IMAGE else 128]}
-        choices.add("Convolutions, since the observation has an image.", net=net)
+def _choose_net(choices: Choices, layout: Observations, written: bool) -> int:
+    """Returns about how many multiplications take one frame to the first hidden layer."""
+    images = [leaf.shape for leaf in layout.leaves if len(leaf.shape) == 3]
+    side = min((min(shape[1:]) for shape in images), default=0)
+    if written or side < LEAST_IMAGE:
+        return WIDTH * sum(leaf.size for leaf in layout.leaves)
+    rows = NATURE_ROWS if side >= NATURE_SIDE else [[16, 4, 2, 1, 1]] if side >= MIDDLING_IMAGE else GRID_ROWS
+    net = {"type": "ConvNet", "conv_hid_layers": rows, "fc_hid_layers": [WIDTH * (2 if side >= NATURE_SIDE else 1)]}
+    choices.add("Convolutions, since the observation has an image.", net=net)
+    width, kernel, stride, *_ = rows[0]
+    return sum(width * h * w // stride**2 * (channels * kernel**2 + WIDTH) for channels, h, w in images) * len(rows)
+
+
+def _choose_pace(choices: Choices, env: EnvOptions, actions: Actions, first_layer: int) -> None:
+    outputs = StrideOptions().atoms * (1 + sum(actions.choices))
+    work = (first_layer + WIDTH * (WIDTH + outputs)) * (12 if actions.reals else 5)  # the passes of an update
+    if (frames := math.ceil(work / FRAME_WORK * max(1, env.max_frame / WORKED_FRAMES))) > 1:
+        frames, memory = min(frames, 8), {"batch_size": 64} if frames > 8 else {}
+        pace = {"training_frequency": frames, "training_iter": max(1, env.num_envs // frames)}
+        choices.add(f"One update for {frames} frames, to bound its time.", algorithm=pace, memory=memory)
+
+
+def _choose_steps(choices: Choices, spaces: Spaces) -> None:
+    """Held noise and n-step returns both carry a policy far, and both blur what each action did."""
+    if (reals := spaces.actions.reals) > 1:
+        longest, steps = max(4, 64 // reals**2), min(3, max(1, 12 // reals))
+        reason = f"Strides of up to {longest} steps and {steps}-step returns, since an action has {reals} numbers."
+        choices.add(reason, algorithm={"longest_stride": longest}, memory={"n_step": steps})
+    if all(leaf.kind == "one_hot" for leaf in spaces.observations.leaves):
+        choices.add("1-step returns, since the states can be counted.", memory={"n_step": 1})
 
 
 def _choose_memory(choices: Choices, env: EnvOptions, layout: Observations, goals: bool) -> None:
