@@ -111,7 +111,9 @@ def theirs(task: Task, seconds: float) -> dict[str, Any]:
         model.learn(10**9, ConvertCallback(keep_time))
         env = Monitor(gym.wrappers.TimeLimit(make_env(spec.env), 10_000))
         env.reset(seed=REPORTING_SEED + 1)
-        scores[name] = round(float(np.mean(evaluate_policy(model, env, EPISODES // 2, return_episode_rewards=True)[0])), 3)
+        scores[name] = round(
+            float(np.mean(evaluate_policy(model, env, EPISODES // 2, return_episode_rewards=True)[0])), 3
+        )
     return scores
 
 

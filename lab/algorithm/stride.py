@@ -89,8 +89,7 @@ class Stride(OffPolicyActorCritic):
     def defaults(cls, num_envs: int, max_frame: int) -> dict[str, dict[str, Any]]:
         start, epsilon = min(5000, max(500, max_frame // 20)), exploration_defaults(max_frame, 0.01)
         return {
-            "algorithm": {"training_start_step": start, "training_iter": num_envs}
-            | epsilon,
+            "algorithm": {"training_start_step": start, "training_iter": num_envs} | epsilon,
             "memory": {"name": "Replay", "batch_size": 128, "n_step": 3, "max_size": min(max_frame, 300_000)},
             "net": {
                 **{"hid_layers": [128, 128], "layer_norm": True, "polyak_coef": 0.03},

@@ -108,7 +108,7 @@ def _choose_pace(choices: Choices, env: EnvOptions, actions: Actions, first_laye
 def _choose_steps(choices: Choices, spaces: Spaces) -> None:
     """Held noise and n-step returns both carry a policy far, and both blur what each action did."""
     if (reals := spaces.actions.reals) > 1:
-        longest, steps = max(4, 64 // reals**2), min(3, max(1, 12 // reals))
+        longest, steps = max(4, 64 // reals**2), min(3, max(1, 10 // reals))
         reason = f"Strides of up to {longest} steps and {steps}-step returns, since an action has {reals} numbers."
         choices.add(reason, algorithm={"longest_stride": longest}, memory={"n_step": steps})
     if all(leaf.kind == "one_hot" for leaf in spaces.observations.leaves):

@@ -34,7 +34,9 @@ def with_demos(spec: Spec, seed: int = 0) -> Iterator[Spec]:
                 action = env.action_space.sample((mask_flags(Actions.of(env.action_space), mask) > 0).astype(np.int8))
             if best is not None and random.random() < SKILL:
                 bounds = getattr(env.unwrapped, "bounds", (-1, 1))
-                action = np.full_like(action, np.interp(BOX_ACTIONS[best], (-1, 1), bounds) if np.ndim(action) else best)
+                action = np.full_like(
+                    action, np.interp(BOX_ACTIONS[best], (-1, 1), bounds) if np.ndim(action) else best
+                )
             after, reward, terminated, truncated, info = env.step(action)
             steps.append((obs, action, reward, terminated, truncated, after))
             obs, info = env.reset() if terminated or truncated else (after, info)

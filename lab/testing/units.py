@@ -33,9 +33,7 @@ def check_units(agent: AgentBlock, *, frames: int = 2000, seed: int = 0) -> None
     for kind in action_kinds(agent):
         start, usual, _ = _train(agent, {"kind": kind}, frames // 10, seed)
         if not (moved := (usual - start).abs()).any():
-            raise AssertionError(
-                f"no weight changed in {frames // 10} frames, so there is nothing to compare."
-            )
+            raise AssertionError(f"no weight changed in {frames // 10} frames, so there is nothing to compare.")
         for change, units in OTHER_UNITS.items():
             gap = (_train(agent, {"kind": kind, **units}, frames // 10, seed)[1] - usual).abs()[moved > 0].median()
             if not gap <= ROUNDING * (distance := moved[moved > 0].median()):
