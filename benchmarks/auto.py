@@ -35,14 +35,16 @@ class Task(NamedTuple):
     imports: tuple[str, ...] = ()
     held_out: bool = False
     """Whether no tuning has used it."""
+    seed: int = REPORTING_SEED
+    """Another, if the recipe was changed after a result on the first had been seen."""
 
 
 TASKS = {
     "CartPole": Task("CartPole-v1", 20_000, 495),
     "Acrobot": Task("Acrobot-v1", 40_000, -77),
     "MountainCar": Task("MountainCar-v0", 50_000, -103),
-    "MountainCarContinuous": Task("MountainCarContinuous-v0", 20_000, 94.5),
-    "Pendulum": Task("Pendulum-v1", 8_000, -160),
+    "MountainCarContinuous": Task("MountainCarContinuous-v0", 20_000, 94.5, seed=2000),
+    "Pendulum": Task("Pendulum-v1", 8_000, -160, seed=2000),
     "FrozenLake": Task("FrozenLake-v1", 50_000, 0.7),
     "Taxi": Task("Taxi-v4", 70_000, 7.7, held_out=True),
     "LunarLander": Task("LunarLander-v3", 150_000, 265),
@@ -62,7 +64,7 @@ TASKS = {
 def bare_spec(task: Task) -> dict[str, Any]:
     """`meta` says only how it is measured."""
     episodes = EPISODES // (2 if task.frames > 100_000 else 1)
-    meta = {"seed": REPORTING_SEED, "cores": 1, "eval": {"episodes": 1, "final_episodes": episodes}}
+    meta = {"seed": task.seed, "cores": 1, "eval": {"episodes": 1, "final_episodes": episodes}}
     env = {"name": task.env, "max_frame": task.frames, "wrappers": list(task.wrappers)}
     return {"env": env, "meta": meta | {"imports": list(task.imports), "random_baseline": False}}
 
@@ -84,8 +86,8 @@ def ours(task: Task) -> dict[str, Any]:
     return result
 
 
-def theirs(task: Task, seconds: float) -> dict[str, Any]:
-    """One seed each of PPO, and of DQN or SAC. Neither takes the inventory's Dict of actions."""
+def theirs(task: Task, seconds: float, family: str) -> dict[str, Any]:
+    """One seed of PPO, or else of DQN or SAC. None takes the inventory's Dict of actions."""
     import stable_baselines3 as sb3
     import torch
     from stable_baselines3.common.callbacks import ConvertCallback
@@ -98,7 +100,11 @@ def theirs(task: Task, seconds: float) -> dict[str, Any]:
     torch.set_num_threads(1)
     spec, scores = spec_from_dict(bare_spec(task) | {"agent": {"algorithm": "Random"}}), {}
     actions = make_env(spec.env).action_space
-    for name in () if isinstance(actions, gym.spaces.Dict) else ("PPO", "SAC" if actions.shape else "DQN"):
+    for name in (
+        ()
+        if isinstance(actions, gym.spaces.Dict)
+        else ["PPO" if family == "ppo" else "SAC" if actions.shape else "DQN"]
+    ):
         # Its CnnPolicy needs larger images than any here. Its schedules go by the share of the time that has passed.
         model = getattr(sb3, name)("MlpPolicy", make_env(spec.env), seed=REPORTING_SEED, device="cpu")
         began = time.process_time()
@@ -136,17 +142,19 @@ def write_table(results: dict[str, Any]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tasks", nargs="*", metavar="TASK", help=f"default: {' '.join(TASKS)}")
-    parser.add_argument("--sb3", action="store_true", help="train the peer, for the time that ours has taken")
+    parser.add_argument("--sb3", choices=("ppo", "off-policy"), help="train the peer, for the time that ours has taken")
     arguments = parser.parse_args()
 
     def stored() -> dict[str, Any]:
         return dict(json.loads(STORE.read_text())) if STORE.exists() else {}
 
     for name in arguments.tasks or TASKS:
-        earlier = stored()[name] if arguments.sb3 else {}
-        result = earlier | {"sb3": theirs(TASKS[name], earlier["seconds"])} if earlier else ours(TASKS[name])
+        task = TASKS[name]
+        result = theirs(task, stored()[name]["seconds"], arguments.sb3) if arguments.sb3 else ours(task)
         print(name, result, flush=True)
         with FileLock(Path(tempfile.gettempdir()) / "lockstep-auto.lock"):  # one command can run on each core
+            if arguments.sb3:
+                result = (earlier := stored()[name]) | {"sb3": earlier.get("sb3", {}) | result}
             lines = (f"{json.dumps(key)}: {json.dumps(x)}" for key, x in sorted((stored() | {name: result}).items()))
             STORE.write_text("{\n" + ",\n".join(lines) + "\n}\n")
             write_table(stored())

@@ -1,6 +1,6 @@
 """Everything that learns, for a group of sessions."""
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, cast
@@ -223,10 +223,11 @@ class Agent(Stateful):
     def report(self, sessions: list[int]) -> list[dict[str, float]]:
         """For each of these sessions, the mean of each metric since its last report, and the scheduled values."""
         algorithm = self.algorithm
-        unused: Container[str] = ()
+        unused = set[str]()
         with suppress(RowsDiffer):
-            unused = algorithm.options.idle_keys()
-        values = {name: x for name, x in algorithm.scheduled.levels.items() if f"{name}_spec.start_val" not in unused}
+            unused |= {path.removeprefix("agent.algorithm.") for path in algorithm.idle_settings()}
+            unused |= {key.removesuffix(".start_val") for key in algorithm.options.idle_keys()}
+        values = {name: x for name, x in algorithm.scheduled.levels.items() if f"{name}_spec" not in unused}
         values |= {"lr": algorithm.actor.stepper.rate} if algorithm.actor.stepper else {}
         values |= {"reward_unit": self.rewards.scale.unit} if self.rewards.scale and self.rewards.peak else {}
         return [

@@ -21,8 +21,8 @@ class ExplorationOptions(Options):
     """Epsilon, or the temperature. By default it falls over the first fifth of the run."""
 
 
-def exploration_defaults(max_frame: int, end: float = 0.05) -> dict[str, Any]:
-    fall = {"name": "linear_decay", "start_val": 1.0, "end_val": end, "end_step": max(1, max_frame // 5)}
+def exploration_defaults(max_frame: int) -> dict[str, Any]:
+    fall = {"name": "linear_decay", "start_val": 1.0, "end_val": 0.05, "end_step": max(1, max_frame // 5)}
     return {"explore_var_spec": fall}
 
 

@@ -13,7 +13,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from lab.algorithm.exploration import exploration_defaults, held_noise
+from lab.algorithm.exploration import held_noise
 from lab.algorithm.off_policy import DelayedActorOptions, OffPolicyActorCritic
 from lab.algorithm.setup import Setup
 from lab.algorithm.temperature import SoftNetOptions
@@ -31,6 +31,7 @@ from lab.ops.streams import Streams
 
 HEADROOM = 1.25
 """The atoms reach this far past the largest recent return, so that a better policy than any so far has a value."""
+_FOR_REALS = "twin_critics noise_share_spec target_std init_alpha alpha_lr"
 
 
 class StrideOptions(DelayedActorOptions):
@@ -39,13 +40,15 @@ class StrideOptions(DelayedActorOptions):
     longest_stride: PositiveCount = 64
     """A draw of noise is held for n steps or more with probability 1 / n, up to this many."""
     explore_var_spec: PerRow[Schedule] = Schedule(name="linear_decay", start_val=1.0, end_val=0.01)
-    """For discrete parts: the chance of starting a stride of one random choice."""
+    """For discrete parts: the chance of starting a stride of one random choice. It falls over a fifth of the run."""
     temperature: Positive = 0.03
     """For discrete parts: between strides, choices are drawn from softmax(Q / this)."""
     action_gap: PerRow[Fraction] = 0.7
     """Without real parts: a target is lowered by this share of how far its choice is behind the best one."""
     twin_critics: bool = True
     """For real parts: learn two critics, and take targets from the lower."""
+    noise_share_spec: PerRow[Schedule] = Schedule(name="linear_decay", start_val=1.0, end_val=0.0)
+    """For n real parts: this over n² is the share of an action that is pure noise. It falls over half of the run."""
     target_std: PerRow[Positive] = 0.15
     """For real parts: α keeps the entropy at that of a Gaussian this wide, where actions span ±1."""
     init_alpha: PerRow[Positive] = 0.01
@@ -68,7 +71,7 @@ class Stride(OffPolicyActorCritic):
     NetOptions: ClassVar[type[Any]] = StrideNetOptions
     action_kinds = (*OffPolicyActorCritic.action_kinds, "Dict or Tuple")
     traceable, return_size = True, 5.0
-    unsaved = ("support", "offsets")
+    unsaved = ("choices", "support", "offsets")
     options: StrideOptions
 
     def __init__(self, options: StrideOptions, setup: Setup) -> None:
@@ -83,13 +86,20 @@ class Stride(OffPolicyActorCritic):
         self.support = torch.linspace(-edge, edge, options.atoms, device=setup.device)
         self.offsets = torch.tensor([0, *self.choices], device=setup.device).cumsum(0)[:-1]
         self.log_alpha = (torch.zeros(setup.sessions, 1, device=setup.device) + options.init_alpha).log()
+        self.clueless = torch.ones_like(self.log_alpha)
+        """The least epsilon. It fades only as batches show that some steps pay better than others."""
         self.keep_episode_state(len(self.choices) * (1 + max(self.choices, default=0)) + 1 + self.reals)
 
     @classmethod
     def defaults(cls, num_envs: int, max_frame: int) -> dict[str, dict[str, Any]]:
-        start, epsilon = min(5000, max(500, max_frame // 20)), exploration_defaults(max_frame, 0.01)
+        start = min(5000, max(500, max_frame // 20))
+        epsilon = {"name": "linear_decay", "start_val": 1.0, "end_val": 0.01, "end_step": max(1, max_frame // 5)}
+        noise_share = {"name": "linear_decay", "start_val": 1.0, "end_val": 0.0, "end_step": max(1, max_frame // 2)}
         return {
-            "algorithm": {"training_start_step": start, "training_iter": num_envs} | epsilon,
+            "algorithm": {
+                **{"training_start_step": start, "training_iter": num_envs},
+                **{"explore_var_spec": epsilon, "noise_share_spec": noise_share},
+            },
             "memory": {"name": "Replay", "batch_size": 128, "n_step": 3, "max_size": min(max_frame, 300_000)},
             "net": {
                 **{"hid_layers": [128, 128], "layer_norm": True, "polyak_coef": 0.03},
@@ -105,13 +115,15 @@ class Stride(OffPolicyActorCritic):
         for_choices, for_reals = self.episode_state.tensor_split([-1 - self.reals], -1)
         longest, parts = self.options.longest_stride, []
         if self.choices:
-            state, epsilon = for_choices.unflatten(-1, (len(self.choices), -1)), self.scheduled["explore_var"]
-            noise, striding = held_noise(state, epsilon.unsqueeze(-1), random.gumbel, random, longest)
+            state = for_choices.unflatten(-1, (len(self.choices), -1))
+            epsilon = torch.maximum(self.clueless, self.scheduled["explore_var"]).view(-1, 1, 1, 1)
+            noise, striding = held_noise(state, epsilon, random.gumbel, random, longest)
             drawn = scores + random.gumbel(*scores.shape[1:])
             parts.append(torch.where(striding & allowed(scores), noise, drawn).argmax(-1))
         if self.reals:
             noise, _ = held_noise(for_reals, 1.0, random.normal, random, longest)
-            parts.append((gaussian.normal.mean + gaussian.normal.log_std.exp() * noise).tanh())
+            drawn = gaussian.normal.mean + gaussian.normal.log_std.exp() * noise
+            parts.append((drawn + (noise - drawn) * (self.scheduled["noise_share"] / self.reals**2)).tanh())
         return self.as_action(parts)
 
     def greedy(self, outputs: Tensor) -> Tensor:
@@ -140,8 +152,15 @@ class Stride(OffPolicyActorCritic):
         self.descend(loss := batch.weighted(self.q_loss(logits, target)), self.critic)
         if with_actor and self.reals:
             self.improve_policy(batch.obs)
+        if self.choices:
+            self.notice_rewards(batch)
         q = (logits.detach().log_softmax(-1).exp() * self.support).sum(-1).mean((1, 3))
         return {"q_loss": loss, "q": q, "td_error": ((target * self.support).sum(-1) - q).abs()}
+
+    def notice_rewards(self, batch: Sample) -> None:
+        for_ever = batch.reward / (1 - batch.discount).clamp(min=1e-3)  # the return of going on at a step's rate
+        low, high = for_ever.amin(1, keepdim=True), for_ever.amax(1, keepdim=True)
+        self.clueless.mul_(torch.where(high - low > 0.01 * high.abs(), 0.99, 1.0))
 
     def q_target(self, batch: Sample) -> Tensor:
         """The distribution `[S, B, atoms]` of r + γ (Z(s', a') - α ln π(a'|s')), by the critic that expects less."""
@@ -195,7 +214,8 @@ class Stride(OffPolicyActorCritic):
         return q.where(allowed(logits[..., 0]), FORBIDDEN) if self.choices else q
 
     def scores(self, logits: Tensor) -> Tensor:
-        return self.actions.by_part(self.expected(logits) / self.options.temperature)
+        q = self.actions.by_part(self.expected(logits))
+        return (q / self.options.temperature).where(allowed(q), FORBIDDEN)
 
     def best_choices(self, logits: Tensor) -> Any:
         """`[S, 1, B, parts]`, by the critics' mean."""
@@ -223,8 +243,8 @@ class Stride(OffPolicyActorCritic):
         return super().faults() + [text] * (not self.setup.rewards.peak)
 
     def idle_settings(self) -> dict[str, str]:
-        for_reals = (f"agent.algorithm.{key}" for key in ("twin_critics", "target_std", "init_alpha", "alpha_lr"))
-        for_choices = (f"agent.algorithm.{key}" for key in ("explore_var_spec", "temperature"))
+        for_reals = [f"agent.algorithm.{key}" for key in _FOR_REALS.split()]
+        for_choices = ("agent.algorithm.explore_var_spec", "agent.algorithm.temperature")
         return (
             super().idle_settings()
             | idle_if(not self.reals, "the actions have no real part", *for_reals)

@@ -102,7 +102,7 @@ class Stack(Stateful):
         blank = {UNLISTED: None}  # those are stacked
         paths = {
             path
-            for other in others
+            for other in (*others, {})  # the usual model too, so that a lone session runs as it does in company
             for path in first | other
             if not equal(first.get(path, {}) | blank, other.get(path, {}) | blank)
         }

@@ -27,6 +27,8 @@ from lab.spec.unused import unused_in, warn_of_unused
 File = str | os.PathLike[str]
 Overrides = Mapping[str, Any] | None
 _PACKAGE = Path(__file__).resolve().parents[1]
+_ALGORITHMS_OWN = ("meta.distributed", "env.normalize_obs", "env.normalize_reward", "env.return_size")
+"""Keys outside `agent` whose defaults come from the algorithm."""
 
 
 class SpecFile:
@@ -152,7 +154,7 @@ def _resolved(draft: Draft, paths: dict[str, Any], source: str) -> Spec:
 def _forget_swapped_defaults(raw: dict[str, Any], paths: dict[str, Any], spec: Spec) -> None:
     """A component that is swapped for another takes its defaults with it. `raw` is `spec`, filled in."""
     blocks = swapped_blocks(raw, paths)
-    common = ["meta.distributed"] if "agent.algorithm" in blocks and spec.is_default("meta.distributed") else []
+    common = list(filter(spec.is_default, _ALGORITHMS_OWN)) if "agent.algorithm" in blocks else []
     for path in (*spec.default_paths(*blocks), *common):
         pydash.unset(raw, path)
 

@@ -20,7 +20,7 @@ from lab.core.snapshot import run_imports
 from lab.env.options import EnvOptions
 from lab.net.base import takes_default_init
 from lab.net.options import CriticOptions, SharedBodyOptions, TrainingOptions
-from lab.spec.auto import Choices, choose, is_auto
+from lab.spec.auto import Recipe, choose, is_auto
 from lab.spec.imports import locate_imports
 from lab.spec.messages import key_refusal, validate, value_refusal
 from lab.spec.meta_options import MetaOptions, StudyOptions
@@ -87,7 +87,7 @@ def validated(raw: dict[str, Any], source: str) -> Spec:
         _complete_from_study(raw, validate(StudyOptions, study, "study"))
     blocks = _Blocks(raw)
     (env,) = blocks.options("env", raw["env"], {}, EnvOptions)
-    choices = blocks.let_auto_choose(env)
+    recipe = blocks.let_auto_choose(env)
     _, cls = _find("algorithm", blocks.named("algorithm"), "agent.algorithm", "name")
 
     offered = cls.defaults(env.num_envs, env.max_frame).get("meta", {})
@@ -97,7 +97,7 @@ def validated(raw: dict[str, Any], source: str) -> Spec:
     (meta,) = blocks.options("meta", raw["meta"], over_defaults(offered, paced), MetaOptions)
 
     defaults = cls.defaults(env.num_envs, frames)
-    defaults |= {block: defaults.get(block, {}) | values for block, values in choices.blocks.items()}
+    defaults |= {block: defaults.get(block, {}) | values for block, values in recipe.blocks.items()}
     algorithm = blocks.part("algorithm", defaults.get("algorithm", {}), Options)
     (env,) = blocks.options("env", raw["env"], _suiting(algorithm) | defaults.get("env", {}), EnvOptions)
     _check_score(meta, validate(EnvOptions, env.for_evaluation(meta.eval.env), "meta.eval.env"))
@@ -108,7 +108,7 @@ def validated(raw: dict[str, Any], source: str) -> Spec:
     )
     memory, demos = _memory(blocks, algorithm, defaults.get("memory", {})), _demos(agent.get("demos"), algorithm)
     parts = (algorithm, memory, net, critic_net, env, meta, trackers, demos)
-    return Spec(name, *parts, raw.get("search"), study, source, raw, blocks.defaults, tuple(choices.reasons))
+    return Spec(name, *parts, raw.get("search"), study, source, raw, blocks.defaults, tuple(recipe.reasons))
 
 
 def _suiting(algorithm: Choice) -> dict[str, Any]:
@@ -123,12 +123,12 @@ class _Blocks:
     def __init__(self, raw: dict[str, Any]) -> None:
         self.raw, self.defaults, self.agent = raw, dict[str, dict[str, Any]](), dict(raw["agent"])
 
-    def let_auto_choose(self, env: EnvOptions) -> Choices:
+    def let_auto_choose(self, env: EnvOptions) -> Recipe:
         if not is_auto((written := self.named("algorithm")).get("name")):
-            return Choices(written["name"], [])
-        choices = choose(env, {part: self.named(part) for part in AGENT_KEYS}, bool(self.agent.get("demos")))
-        self.agent["algorithm"] = written | {"name": choices.algorithm}
-        return choices
+            return Recipe(written["name"], [])
+        recipe = choose(env, {part: self.named(part) for part in AGENT_KEYS}, bool(self.agent.get("demos")))
+        self.agent["algorithm"] = written | {"name": recipe.algorithm}
+        return recipe
 
     def options(
         self, path: str, given: dict[str, Any], offered: dict[str, Any], *models: type[Options], declined: str = ""

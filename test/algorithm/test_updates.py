@@ -7,7 +7,7 @@ from operator import itemgetter
 import numpy as np
 import pytest
 import torch
-from group_kit import BOX, advance, assert_close, counter, hasty, reports, sampler, start, weights
+from group_kit import BOX, RAW, advance, assert_close, counter, hasty, reports, sampler, start, weights
 from gymnasium.spaces import Discrete
 from torch import distributions, nn
 
@@ -29,7 +29,7 @@ def seeded():
 def build(name, actions=None, net=None, **options):
     """An algorithm whose nets and targets all hold different weights."""
     net = {"hid_layers": [8], "optim_spec": {"name": "SGD", "lr": RATE}, "clip_grad_val": None} | (net or {})
-    env = sampler(actions=actions or Discrete(CHOICES), num_envs=E)
+    env = sampler(actions=actions or Discrete(CHOICES), num_envs=E, **RAW)
     algorithm = start({"name": name, "gamma": GAMMA, **options}, env, S, net=net).agent.algorithm
     for built in algorithm.setup.nets.built:
         for each in (built, *built.targets):
@@ -289,7 +289,9 @@ def test_acer(delta):
 @pytest.mark.parametrize(("terminated", "truncated", "target"), [(0, 1, 10), (1, 0, 1), (1, 1, 1)])
 @torch.no_grad()
 def test_a_truncated_step_bootstraps_from_its_true_last_observation(terminated, truncated, target):
-    algorithm = start({"name": "A2C", "gamma": 0.9, "training_frequency": 2}, counter(), 1, net={"hid_layers": []})
+    algorithm = start(
+        {"name": "A2C", "gamma": 0.9, "training_frequency": 2}, counter() | RAW, 1, net={"hid_layers": []}
+    )
     algorithm = algorithm.agent.algorithm
     algorithm.critic.models(0)[0].output.weight.fill_(1)  # V(x) = x
     for obs, flags, next_obs in ((0, (terminated, truncated), 10), (100, (0, 0), 0)):

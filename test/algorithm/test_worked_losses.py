@@ -10,7 +10,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from group_kit import BOX, advance, assert_close, hasty, sampler, start, weights
+from group_kit import BOX, RAW, advance, assert_close, hasty, sampler, start, weights
 from gymnasium.spaces import Box, Discrete
 
 import lab
@@ -22,7 +22,7 @@ OBS = torch.zeros(1, 1, 3)
 
 def built(algorithm, actions=None, sessions=1, envs=1, **net):
     net = {"hid_layers": [], "optim_spec": {"name": "SGD", "lr": 0.1}} | net
-    return start(algorithm, sampler(actions=actions, num_envs=envs), sessions, net=net).agent.algorithm
+    return start(algorithm, sampler(actions=actions, num_envs=envs, **RAW), sessions, net=net).agent.algorithm
 
 
 def say(net, *outputs):

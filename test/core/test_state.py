@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from group_kit import advance, hasty, raw_spec, start, weights
+from group_kit import RAW, advance, hasty, raw_spec, start, weights
 from hypothesis import given
 from hypothesis import strategies as st
 from resume_kit import small_spec
@@ -202,7 +202,7 @@ class KeepingPPO(lab.PPO):
     [("KeepingDQN", {"memory": {"name": "PrioritizedReplay", "n_step": 2, "max_size": 12}}), ("KeepingPPO", {})],
 )
 def test_a_column_comes_back_with_its_own_step_compiled_and_after_a_resume(name, agent):
-    whole, resumed = (start(hasty(name), {"name": "CartPole-v1", "num_envs": 2}, **agent) for _ in range(2))
+    whole, resumed = (start(hasty(name), {"name": "CartPole-v1", "num_envs": 2} | RAW, **agent) for _ in range(2))
     whole.agent.compile(), resumed.agent.compile()
     resumed.start(copy.deepcopy(advance(whole, 13).state_dict()))
     assert torch.equal(weights(advance(resumed, 20)), weights(advance(whole, 20)))
@@ -291,7 +291,7 @@ class Shuffled(torch.nn.Sequential):
 
 @torch.no_grad()
 def test_each_session_runs_and_saves_its_own_module_with_what_it_drew_and_its_hooks():
-    group, other = (start("DQN", sessions=rows, net={"type": "Shuffled"}) for rows in (5, [9]))
+    group, other = (start("DQN", {"name": "CartPole-v1"} | RAW, rows, net={"type": "Shuffled"}) for rows in (5, [9]))
     actor, obs = group.agent.algorithm.actor, torch.ones(5, 1, 4)
     for model in actor.stack.models:
         model.body[1].gate.fill_(1)

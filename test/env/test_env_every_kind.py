@@ -72,7 +72,7 @@ def test_masks_are_obeyed_and_every_step_and_episode_is_counted(name, algorithm,
 
 @every
 def test_the_learner_gets_each_step_with_its_own_reward_and_last_observation(name):
-    group = advance(started(name), 30)
+    group = advance(started(name, normalize_reward=False), 30)
     algorithm = group.agent.algorithm
     batches = [algorithm.memory.sample(algorithm.random) for _ in range(4)]
     group.envs.close()

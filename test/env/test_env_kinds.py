@@ -5,7 +5,7 @@ import copy
 import numpy as np
 import pytest
 import torch
-from group_kit import advance, finish, hasty, raw_spec, reports, weights
+from group_kit import RAW, advance, finish, hasty, raw_spec, reports, weights
 
 import lab
 from lab.spec.resolve import resolve
@@ -46,7 +46,8 @@ def final(group, column="return"):
 
 def values_of(group, *observations):
     with torch.no_grad():
-        return group.agent.algorithm.values(torch.tensor([observations] * 2, dtype=torch.float32)).numpy()
+        values = group.agent.algorithm.values(torch.tensor([observations] * 2, dtype=torch.float32)).numpy()
+    return values * (group.agent.rewards.scale.unit if group.agent.rewards.scale else 1)
 
 
 @pytest.mark.parametrize("algorithm", ["PPO", "A2C", {"name": "Reinforce", "training_frequency": 16}], ids=str)
@@ -195,7 +196,9 @@ def test_a_recurrent_net_learns_from_replayed_sequences(algorithm):
 
 def test_a_replayed_sequence_gives_what_acting_through_the_episode_gave():
     spec = resolve(
-        raw_spec({"name": "DQN", "training_start_step": 999}, {"name": "CartPole-v1", "max_t": 6}, net="RecurrentNet")
+        raw_spec(
+            {"name": "DQN", "training_start_step": 999}, {"name": "CartPole-v1", "max_t": 6} | RAW, net="RecurrentNet"
+        )
     )
     (group := SessionGroup(spec, spaces_of(spec), range(2))).start()
     agent, actor, acted = group.agent, group.agent.new_actor(1), []

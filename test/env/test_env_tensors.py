@@ -7,7 +7,7 @@ import numpy as np
 import pretend_gpu
 import pytest
 import torch
-from group_kit import advance, finish, hasty, raw_spec, reports, weights
+from group_kit import RAW, advance, finish, hasty, raw_spec, reports, weights
 from pretend_gpu import with_pretend_gpu
 
 import lab
@@ -28,7 +28,7 @@ def started(env, algorithm="PPO", saved=None, sessions=(0, 1), compiled=True, **
 
 @pytest.mark.parametrize("compiled", [True, False])
 def test_each_step_has_its_reward_its_kind_of_end_and_its_groups(compiled):
-    group = advance(started(POINTS, {"name": "PPO", "time_horizon": 64}, compiled=compiled), 30)
+    group = advance(started(POINTS | RAW, {"name": "PPO", "time_horizon": 64}, compiled=compiled), 30)
     ring = group.agent.algorithm.memory.ring
     steps = ring.transitions(ring.latest_rows(30))
     going_on, age = ~(steps.terminated | steps.truncated), steps.obs[..., 2] * 6

@@ -22,6 +22,8 @@ LEARNERS = [*DISCRETE, "DDPG", "TD3", "TQC", "TD3BC"]
 UNTIL_EXIT = ExitStack()
 atexit.register(UNTIL_EXIT.close)
 BOX = Box(-1, 1, (2,))
+RAW = {"normalize_obs": False, "normalize_reward": False}
+"""For a test that works out by hand what a net or a memory gets."""
 
 
 def sampler(observations=None, actions=None, **env):

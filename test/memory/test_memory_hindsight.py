@@ -17,11 +17,17 @@ LINE = {"name": "goal_envs:Line", "num_envs": 2}
 BITS = {"name": "goal_envs:BitFlip", "kwargs": {"bits": 2}, "max_t": 3, "num_envs": 4}
 
 
+def in_env_units(agent):
+    """A sample, with its rewards scaled back."""
+    batch, scale = agent.algorithm.memory.sample(agent.algorithm.random), agent.rewards.scale
+    return batch._replace(reward=(batch.reward * torch.from_numpy(scale.unit)).float()) if scale else batch
+
+
 def sampled(steps, env=None, **options):
     """The place, achieved goal and desired goal of each sample's last frames before and after, and the sample."""
     memory = {"name": "HindsightReplay", "batch_size": 3000, "max_size": 22} | options
     agent = advance(start({"name": "DQN", "gamma": 0.5}, LINE | (env or {}), memory=memory), steps).agent
-    batch = agent.algorithm.memory.sample(agent.algorithm.random)
+    batch = in_env_units(agent)
     keys = [leaf.path[0] for leaf in agent.spaces.observations.leaves]
     return *(dict(zip(keys, obs[..., -3:].unbind(-1), strict=True)) for obs in (batch.obs, batch.next_obs)), batch
 
@@ -108,8 +114,7 @@ def replayed(env, steps=60):
     spec = resolve(raw_spec("DQN", env, memory={"name": "HindsightReplay", "batch_size": 2000}))
     group = SessionGroup(spec, check(spec, here=True)[0], [0])
     group.start(None)
-    algorithm = advance(group, steps).agent.algorithm
-    return algorithm.memory.sample(algorithm.random)
+    return in_env_units(advance(group, steps).agent)
 
 
 def test_success_is_seen_to_end_episodes_without_compute_terminated():

@@ -26,7 +26,7 @@ SMALL = {"hid_layers": [4]}
 
 def normalising(algorithm, clip=2, **agent):
     """After 30 steps, and the second session has come to have a much larger spread."""
-    env = counter(rewards=REWARDS.tolist()) | {"normalize_reward": True, "clip_reward": clip}
+    env = counter(rewards=REWARDS.tolist()) | {"normalize_obs": False, "normalize_reward": True, "clip_reward": clip}
     group = advance(start(hasty(algorithm) | {"gamma": GAMMA}, env, meta=OWN, net=SMALL, **agent), 30)
     group.agent.rewards.moments.variance[1] = 100**2
     return group, np.clip(REWARDS / np.array([[np.std([10, 0, 20])], [100]]), -clip, clip)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from group_kit import advance, assert_close, hasty, raw_spec, weights
+from group_kit import RAW, advance, assert_close, hasty, raw_spec, weights
 from module_kit import BATCHED, DRAWING, LOOPED, UNCOMPILED, T
 from torch import nn
 
@@ -42,7 +42,7 @@ def is_native(group):
 
 @pytest.mark.parametrize("name", [*BATCHED, "plain tensor", "spectral norm"])
 def test_a_stacked_module_gives_the_outputs_gradients_and_buffers_of_torchs_own(name):
-    net = started(name, False).agent.algorithm.actor
+    net = started(name, False, env=STACKED | RAW).agent.algorithm.actor
     obs, pull = torch.randn(2, 3, 17, 3 * T, generator=torch.Generator().manual_seed(0))
     plain = [copy.deepcopy(net.models(row)[0]).train() for row in range(3)]
     grads = net.flatten(torch.autograd.grad((net(obs) * pull[..., :2]).sum(), net.leaves, materialize_grads=True))

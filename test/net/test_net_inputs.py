@@ -6,7 +6,7 @@ import json
 import numpy as np
 import pytest
 import torch
-from group_kit import DISCRETE, LEARNERS, advance, assert_close, hasty, raw_spec, sampler, start, weights
+from group_kit import DISCRETE, LEARNERS, RAW, advance, assert_close, hasty, raw_spec, sampler, start, weights
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 from keyed_envs import Keyed, keyed
 from policy_kit import batched, command, save_policy, scrambled_agent
@@ -105,7 +105,7 @@ def test_the_critics_key_reaches_the_actor_only_through_learning_and_a_resume_is
 def test_hindsight_relabels_a_goal_that_the_critic_alone_has_reached():
     agent = {"net": {"inputs": ["observation", "desired_goal"]}, "memory": {"name": "HindsightReplay"}}
     group = trained(
-        "SAC", {"name": "goal_envs:Line"}, critic_net={"inputs": ["achieved_goal", "desired_goal"]}, **agent
+        "SAC", {"name": "goal_envs:Line"} | RAW, critic_net={"inputs": ["achieved_goal", "desired_goal"]}, **agent
     )
     algorithm, layout = group.agent.algorithm, group.spaces.observations
     obs = algorithm.memory.sample(algorithm.random).obs
@@ -228,7 +228,9 @@ def extra(*arguments, env=None, net=None, **keywords):
 
 @torch.no_grad()
 def test_an_extra_net_takes_keys_then_actions_and_sizes_in_the_declared_order():
-    env = sampler(Dict(a=Box(0, 9, (1,)), action=Box(0, 9, (2,))), Dict(n=MultiDiscrete([2, 3]), x=Box(-1, 1, (1,))))
+    env = sampler(
+        Dict(a=Box(0, 9, (1,)), action=Box(0, 9, (2,))), Dict(n=MultiDiscrete([2, 3]), x=Box(-1, 1, (1,))), **RAW
+    )
     net = extra(lab.Head(), env=env, inputs=["obs.action", 2, "action", 1], body={"hid_layers": []})
     values = ([1.0, 2, 3], [4.0, 5], [1, 0, 0.5], 6.0)
     arguments = [torch.tensor([[value]] * 2) for value in values]

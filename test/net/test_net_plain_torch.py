@@ -4,9 +4,9 @@ import copy
 
 import pytest
 import torch
-from group_kit import advance, assert_close, weights
+from group_kit import RAW, advance, assert_close, weights
 from module_kit import MODULES, T, Uses, W, linear
-from test_net_any_module import started
+from test_net_any_module import STACKED, started
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -21,7 +21,7 @@ OBS, PULL = torch.randn(2, 3, 17, 3 * T, generator=torch.Generator().manual_seed
 def start(monkeypatch):
     def start(make, *arguments, **options):
         monkeypatch.setitem(MODULES, "tried", make)
-        return started("tried", *arguments, **options)
+        return started("tried", *arguments, **options, env=STACKED | RAW)
 
     return start
 

@@ -5,7 +5,7 @@ import copy
 import numpy as np
 import pytest
 import torch
-from group_kit import BOX, advance, assert_close, hasty, sampler, start, weights
+from group_kit import BOX, RAW, advance, assert_close, hasty, sampler, start, weights
 from gymnasium.spaces import Box, Discrete
 from torch import nn
 
@@ -41,7 +41,7 @@ def seeded():
 )
 def test_a_stacked_net_trains_and_acts_like_its_plain_modules(observations, net):
     net = net | {"optim_spec": {"name": "SGD", "lr": 0.1}}
-    agent = start("DQN", sampler(observations, Discrete(4)), sessions=3, net=net).agent
+    agent = start("DQN", sampler(observations, Discrete(4), **RAW), sessions=3, net=net).agent
     stacked, shape = agent.algorithm.actor, agent.algorithm.actor.reader.inputs.shape
     plain = [copy.deepcopy(stacked.models(row)[0]).train() for row in range(3)]
     obs, pull = torch.randn(3, 20, stacked.reader.inputs.size), torch.randn(3, 20, 4)
@@ -73,7 +73,9 @@ def test_dense_layers_freeze_and_refuse_a_wrong_input():
 def test_wide_layers_match_their_plain_modules_whoever_their_neighbours_are():
     x, results = torch.randn(2, 64, 4), []
     for numbers in ([0, 1], [0, 2]):
-        actor = start("DQN", sessions=numbers, net={"hid_layers": [300, 260]}).agent.algorithm.actor
+        actor = start(
+            "DQN", {"name": "CartPole-v1"} | RAW, numbers, net={"hid_layers": [300, 260]}
+        ).agent.algorithm.actor
         results.append(actor.stack.flatten(torch.autograd.grad(actor(x).square().mean(), actor.leaves))[0])
     model = copy.deepcopy(actor.models(0)[0])
     grads = torch.autograd.grad(model(x[0])[0][0].square().mean() / 2, list(model.parameters()))

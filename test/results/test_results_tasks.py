@@ -16,7 +16,7 @@ from lab.results.tasks import TASK_KEYS
 
 LEARNERS_KEYS = {"max_frame", "num_envs", "image_downsize", "grayscale", "frame_op", "frame_op_len", "reward_scale"}
 LEARNERS_KEYS |= {"normalize_obs", "clip_obs", "normalize_reward", "clip_reward", "life_loss_info", "action_mask"}
-LEARNERS_KEYS |= {"array_env"}
+LEARNERS_KEYS |= {"array_env", "return_size"}
 
 
 def pair(tmp_path):

@@ -87,7 +87,6 @@ def test_a_value_that_is_valid_only_beside_another_searched_value_is_accepted():
 @pytest.mark.parametrize(
     ("block", "message"),
     [
-        (None, "nothing to search"),
         ({"agent": {"net": {}}}, "nothing to search"),
         ({"agent.algorithm.gama__uniform": [0.5, 0.9]}, "Did you mean 'gamma'"),
         ({f"{GAMMA}__uniform": [0.5, 1.5]}, "gamma: cannot be 1.5"),

@@ -1,7 +1,20 @@
 import numpy as np
 import pytest
 import torch
-from group_kit import BOX, DISCRETE, advance, assert_close, finish, gym_envs, hasty, reports, sampler, start, weights
+from group_kit import (
+    BOX,
+    DISCRETE,
+    RAW,
+    advance,
+    assert_close,
+    finish,
+    gym_envs,
+    hasty,
+    reports,
+    sampler,
+    start,
+    weights,
+)
 from gymnasium import spaces
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
@@ -28,7 +41,7 @@ def assert_trains(algorithm, env, **agent):
 
 def seen(space, *observations, net=None, **env):
     """What a net receives for these consecutive observations."""
-    agent = start("DQN", sampler(space, **env), 1, net=net).agent
+    agent = start("DQN", sampler(space, **RAW | env), 1, net=net).agent
     layout = agent.spaces.observations
     frames = np.zeros((len(observations), layout.frame_size), layout.dtype)
     for observation, frame in zip(observations, frames, strict=True):
