@@ -55,7 +55,7 @@ def ours(case: Case) -> list[list[float]]:
     evaluation = {"frequency": case.frames // EVALUATIONS, "episodes": EPISODES}
     spec = {
         "agent": {"algorithm": algorithm, "memory": memory, "net": net},
-        "env": case.env | {"max_frame": case.frames},
+        "env": case.env | {"max_frame": case.frames, "normalize_obs": False, "normalize_reward": False},
         "meta": {"max_session": SEEDS, "seed": 1000, "cores": 1, "eval": evaluation, "random_baseline": False},
     }
     with tempfile.TemporaryDirectory() as scratch:

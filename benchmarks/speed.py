@@ -35,13 +35,11 @@ AHEAD_OF = {
 }
 """The peer to beat as well, and from how many sessions."""
 RESIDUAL = {"agent.net.type": "ResidualMLP", "meta.imports": [str(Path(__file__).with_name("residual_net.py"))]}
+NORMALISERS = ("env.normalize_obs", "env.normalize_reward")
+"""The peers run without, so they are off unless a variant turns them on."""
 VARIANTS = {
     "residual": ("A user's residual net", RESIDUAL, 1.2),
-    "normalised": (
-        "Normalised observations and rewards",
-        {"env.normalize_obs": True, "env.normalize_reward": True},
-        1.05,
-    ),
+    "normalised": ("The default normalisers", dict.fromkeys(NORMALISERS, "auto"), 1.05),
 }
 """What each changes in a workload, and the most time that it may take, as a multiple of the workload's."""
 WITH_VARIANTS = ("ppo_cartpole", "dqn_cartpole")
@@ -72,7 +70,7 @@ def labels_for(name: str, peers: list[str]) -> list[str]:
 def contender(name: str, label: str, folder: Path, environments: Path | None, **meta: object) -> Contender:
     spec, (who, _, count) = copy.deepcopy(WORKLOADS[name]), label.partition("/")
     spec["meta"] |= {"max_session": int(count), **meta}
-    for path, value in LAB_CHANGES.get(who, {}).items():
+    for path, value in (dict.fromkeys(NORMALISERS, False) | LAB_CHANGES.get(who, {})).items():
         pydash.set_(spec, path, value)
     python = environments / who / "bin" / "python" if environments and who in ("rejax", "rltools") else None
     return Contender("lab" if who in LAB_CHANGES else who, spec, 1, folder / label, python)

@@ -70,9 +70,7 @@ class Rainbow(DQN):
         super().__init__(options, setup)
         low = min(0, options.v_max or 0) * 2 - SLIVER if options.v_min is None else options.v_min
         high = max(0, low) * 2 + SLIVER if options.v_max is None else options.v_max
-        self.low, self.high = (
-            torch.full((setup.sessions, 1, 1), float(end), device=setup.device) for end in (low, high)
-        )
+        self.low, self.high = (torch.zeros(setup.sessions, 1, 1, device=setup.device) + end for end in (low, high))
         self.places = torch.linspace(0, 1, options.atoms, device=setup.device)
         """Of the atoms, between `low` and `high`."""
 

@@ -24,6 +24,8 @@ NOTHING = 1e-30
 class ReturnPeak(Stateful):
     """The largest size of the discounted return of late, `[S, 1]`. It never falls below that of any one reward."""
 
+    stored = "floor recent"
+
     def __init__(self, sessions: int, size: float) -> None:
         self.size, self.floor, self.recent = size, np.full((sessions, 1), NOTHING), np.full((sessions, 1), NOTHING)
 

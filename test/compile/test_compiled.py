@@ -5,7 +5,7 @@ import copy
 import numpy as np
 import pytest
 import torch
-from group_kit import DISCRETE, advance, hasty, raw_spec, weights
+from group_kit import DISCRETE, advance, hasty, raw_spec, sampler, weights
 from gymnasium.spaces import Box, Dict, MultiDiscrete
 
 import lab
@@ -28,7 +28,7 @@ CASES = {
     **{name: (name, "CartPole-v1", {}) for name in DISCRETE if name != "CrossQ"},
     **{
         f"{name} on a Box": (name, "Pendulum-v1", {})
-        for name in ("PPO", "A2C", "SAC", "TD3", "DDPG", "CrossQ", "TD3BC")
+        for name in ("PPO", "A2C", "SAC", "TD3", "DDPG", "CrossQ", "TD3BC", "Stride")
     },
     "TQC": ({"name": "TQC", "use_sde": True, "reset_frequency": 30}, "Pendulum-v1", {}),
     "ensemble": ({"name": "SAC", "num_critics": 3, "critic_subset": 2, "critic_dropout": 0.1}, "Pendulum-v1", {}),
@@ -38,6 +38,8 @@ CASES = {
         {"net": {"clip_together": True}},
     ),
     "CrossQ": ("CrossQ", "Acrobot-v1", {}),
+    "mixed actions": ("Stride", sampler(actions=Dict(n=MultiDiscrete([2, 3]), x=Box(0, 5, (2,)))), {}),
+    "Stride under a mask": ({"name": "Stride", "temperature": 5}, "Taxi-v4", {}),
     "schedules, uneven minibatches": (
         {"name": "PPO", "clip_eps_spec": FALL, "minibatch_size": 7, "normalize_v_targets": True},
         {"name": "Acrobot-v1", "normalize_obs": True, "max_frame": 200, "frame_op": "concat", "frame_op_len": 2},
@@ -83,7 +85,7 @@ def test_compiled_training_matches_eager_and_resumes_exactly(case):
     assert case == "large images" or all([type(part) for part in one.parts] == [Assembly] for one in programs)
 
 
-@pytest.mark.parametrize("case", ["PPO", "SAC on a Box", "priorities", "small images"])
+@pytest.mark.parametrize("case", ["PPO", "SAC on a Box", "priorities", "small images", "mixed actions"])
 def test_a_compiled_session_learns_the_same_to_the_bit_alone_and_beside_a_diverged_one(case):
     group = started(case, True)
     for net in group.agent.nets.built:

@@ -70,6 +70,7 @@ def test_each_part_of_a_multidiscrete_action_has_a_head(algorithm, name):
 )
 def test_a_vector_env_teaches_the_true_values_and_no_reset_step(algorithm, memory, mode):
     env = env_of("StepsVector", 2400, mode=mode, terminates=True) | {"log_info": {"count": "sum", "late.fee": "mean"}}
+    env["return_size"] = 2  # so few updates cannot reach the values of the usual size
     group = started(algorithm, env, memory=memory)
     rows = [row.values for row in reports(finish(group), "train") if "return" in row.values]
     assert {(row["return"], row["length"], row["info.count"], row["info.late.fee"]) for row in rows} == {(3, 3, 6, 5)}

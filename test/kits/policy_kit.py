@@ -165,6 +165,8 @@ CASES = {
     "carried_stack": _noise("A2C", _CELLS | {"conv_hid_layers": [[4, 3, 2]]}, "mixed", "box", frame_op="stack"),
     "noisy_atoms": _noise("Rainbow", None, masked=True),
     "held_noise": _noise({"name": "TQC", "use_sde": True}, None, action="box"),
+    "strides": _noise("Stride", None, action="multi", masked=True),
+    "real_strides": _noise("Stride", None, "mixed", "grid"),
     "renorm": _noise("CrossQ", {"batch_renorm": True, "layer_norm": True}, "offset", "box"),
 }
 

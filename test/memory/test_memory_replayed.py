@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from group_kit import advance, assert_close, counter, hasty, start, weights
+from group_kit import RAW, advance, assert_close, counter, hasty, start, weights
 
 import lab
 from lab.memory.prioritized import SumTree
@@ -116,7 +116,7 @@ def test_a_users_memory_from_a_released_checkpoint_is_not_scaled_twice():
 )
 def test_old_log_probabilities_are_those_of_the_weights_that_acted(name, env, net, mode):
     def worker():
-        return start(hasty(name), {"name": env, "num_envs": 2}, [0], {"distributed": mode}, net=net)
+        return start(hasty(name), {"name": env, "num_envs": 2} | RAW, [0], {"distributed": mode}, net=net)
 
     acted, used = [], []
 

@@ -2,13 +2,14 @@ import json
 import re
 from pathlib import Path
 
-from group_kit import LEARNERS, advance, hasty, sampler, start, usual_actions
+from group_kit import LEARNERS, RAW, advance, hasty, sampler, start, usual_actions
 from gymnasium.spaces import Discrete
 
 PINNED = Path(__file__).with_name("stored_names.json")
 UNUSUAL = [
     ("SAC", sampler(None, Discrete(3)), {}),
     ("DQN", {"name": "CartPole-v1", "normalize_obs": True, "normalize_reward": True}, {"memory": "PrioritizedReplay"}),
+    ("DQN", {"name": "CartPole-v1"} | RAW, {}),
     ("DQN", "goal_envs:Line", {"memory": "HindsightReplay"}),
     ("PPO", "CartPole-v1", {"meta": {"overlap": True}}),
 ]

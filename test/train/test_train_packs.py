@@ -42,6 +42,7 @@ CASES = {
     ),
     "early stop": ("PPO", {"agent.algorithm.target_kl": 1e-5, "agent.net.clip_together": True}),
     "hindsight": ("DQN", {"env.name": "goal_envs:Line", "env.kwargs": {}, "agent.memory": "HindsightReplay"}),
+    "continuous Stride": ("Stride", {"env.kwargs.kind": "Box"}),
     "no target noise": ("TD3", {"agent.algorithm.target_noise": 0.0}),
     "OU noise": ("TD3", {"agent.algorithm.action_noise": "ornstein_uhlenbeck"}),
     **{
