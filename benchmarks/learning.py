@@ -29,7 +29,8 @@ LATER_SEEDS = {
     "a3c_cartpole": 5000,
     "ppo_recurrent_pendulum": 2000,
     "ddqn_per_lunar": 2000,
-    "rainbow_lunar": 2000,
+    **dict.fromkeys(("rainbow_lunar", "qrdqn_acrobot", "pqn_acrobot"), 6000),
+    **dict.fromkeys(("tqc_lunar_continuous", "tqc_bipedal", "tqc_her_parking"), 6000),
 }
 """A spec that was changed after its result on a seed was seen is reported on another."""
 STORE = RESULTS / "learning.json"

@@ -26,7 +26,9 @@ class RainbowOptions(DQNOptions):
     dueling: bool = True
     """Split each output into a value and advantages."""
     noisy: bool = True
-    """Explore by learned noise on the linear layers' weights, in place of `action_policy`."""
+    """Explore by learned noise on the linear layers' weights."""
+    noise_only: bool = False
+    """Then leave out `action_policy`, as the paper does. Noise alone changes too few actions for a short run."""
     noisy_std: Positive = 0.5
     """σ₀, where that noise starts."""
     distributional: bool = True
@@ -50,10 +52,8 @@ class RainbowOptions(DQNOptions):
     def idle_keys(self) -> dict[str, str]:
         return (
             super().idle_keys()
-            | idle_if(
-                self.noisy, "noisy is on", "action_policy", "explore_var_spec.start_val", "explore_var_spec.end_val"
-            )
-            | idle_if(not self.noisy, "noisy is off", "noisy_std")
+            | idle_if(self.noisy and self.noise_only, "noise_only is on", "action_policy", "explore_var_spec")
+            | idle_if(not self.noisy, "noisy is off", "noisy_std", "noise_only")
             | idle_if(not self.distributional, "distributional is off", "atoms", "v_min", "v_max")
         )
 
@@ -92,7 +92,8 @@ class Rainbow(DQN):
         return q.where(allowed(outputs[..., 0]), outputs[..., 0])  # a forbidden action keeps its low value
 
     def act(self, outputs: Tensor, random: Streams) -> Tensor:
-        return self.greedy(outputs) if self.options.noisy else super().act(self.q_values(outputs), random)
+        q = self.q_values(outputs)
+        return q.argmax(-1) if self.options.noisy and self.options.noise_only else super().act(q, random)
 
     def greedy(self, outputs: Tensor) -> Tensor:
         return self.q_values(outputs).argmax(-1)

@@ -71,6 +71,7 @@ class Stride(OffPolicyActorCritic):
     NetOptions: ClassVar[type[Any]] = StrideNetOptions
     action_kinds = (*OffPolicyActorCritic.action_kinds, "Dict or Tuple")
     traceable, return_size = True, 5.0
+    usual_search = OffPolicyActorCritic.usual_search | {"agent.net.optim_spec.lr__loguniform": [3e-4, 5e-3]}
     unsaved = ("choices", "support", "offsets")
     options: StrideOptions
 

@@ -100,7 +100,7 @@ class Observations:
     @property
     def goal_partners(self) -> np.ndarray | None:
         """For each feature of a goal env, its counterpart in the other goal, or else itself."""
-        goals = [place for leaf, place in self._places if leaf.path in zip(GOALS) and leaf.kind != "pixels"]
+        goals = [place for leaf, place in self._places if leaf.path in [*zip(GOALS)] and leaf.kind != "pixels"]
         if len({place.stop - place.start for place in goals}) != 1 or len(goals) != 2:
             return None
         partners = np.arange(self.feature_count)

@@ -38,6 +38,7 @@ EARLIER_DEFAULTS: dict[str, dict[str, Callable[[Default], Any]]] = {
         "agent.net.init_fn": lambda later: later.offered or later.value,
         "agent.critic_net.init_fn": lambda later: later.offered or later.value,
         "env.kwargs": _clipping_rewards,
+        "agent.algorithm.noise_only": lambda later: True,
         "env.normalize_obs": lambda later: False,
         "env.normalize_reward": lambda later: False,
         "meta.eval": lambda later: later.value | {"max_t": 30_000},
