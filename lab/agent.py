@@ -77,7 +77,7 @@ class Agent(Stateful):
         env, gamma = spec.env, discount_of(spec.algorithm.options)
         shape = (len(seeds), env.num_envs * spaces.agents)
         shaping = env.reward_scale, env.normalize_reward, env.clip_reward
-        self.rewards = RewardShaper(*shaping, gamma, shape, env.return_size)
+        self.rewards = RewardShaper(*shaping, gamma, shape, env.return_size or spec.algorithm.cls.return_size)
         random = Streams([derive_seed(seed, Purpose.LEARNER) for seed in seeds], device)
         self.updater = Updater(random, self.nets.noise)
         sizes = seeds, shape[1], spaces, spec.session_frames, device
@@ -130,8 +130,9 @@ class Agent(Stateful):
 
     def _with_columns(self, outputs: Tensor, action: Tensor) -> dict[str, Tensor]:
         columns = self.algorithm.step_columns(outputs, action)
-        for name in columns.keys() & {"outputs", *Transition._fields, *(self.algorithm.memory or Memory).own_columns}:
-            raise ValueError(f"step_columns returned {name!r}, which is a column of the lab's own. Use another name.")
+        for name in columns:
+            if name in ("outputs", *Transition._fields, *(self.algorithm.memory or Memory).own_columns):
+                raise ValueError(f"step_columns returned {name!r}, a column of the lab's own. Use another name.")
         return columns | {"action": action} | ({"outputs": outputs} if self.notes_behaviour else {})
 
     def fallbacks(self) -> list[str]:
@@ -225,9 +226,9 @@ class Agent(Stateful):
         algorithm = self.algorithm
         unused = set[str]()
         with suppress(RowsDiffer):
-            unused |= {path.removeprefix("agent.algorithm.") for path in algorithm.idle_settings()}
-            unused |= {key.removesuffix(".start_val") for key in algorithm.options.idle_keys()}
-        values = {name: x for name, x in algorithm.scheduled.levels.items() if f"{name}_spec" not in unused}
+            unused = {path.removeprefix("agent.algorithm.") for path in algorithm.idle_settings()}
+            unused |= algorithm.options.idle_keys().keys()
+        values = {name: x for name, x in algorithm.scheduled.levels.items() if f"{name}_spec.start_val" not in unused}
         values |= {"lr": algorithm.actor.stepper.rate} if algorithm.actor.stepper else {}
         values |= {"reward_unit": self.rewards.scale.unit} if self.rewards.scale and self.rewards.peak else {}
         return [

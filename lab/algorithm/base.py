@@ -58,7 +58,7 @@ class Algorithm(Stateful):
     has_greedy: ClassVar[bool] = True
     """If not, evaluation uses `act`."""
     return_size: ClassVar[float] = 5.0
-    """The size of discounted return that its other defaults suit. It is the default of `env.return_size`."""
+    """The size of discounted return that its other defaults suit. `env.return_size` overrules it."""
     usual_search: ClassVar[dict[str, Any]] = {
         "agent.net.optim_spec.lr__loguniform": [1e-4, 3e-3],
         "agent.algorithm.gamma__choice": [0.9, 0.97, 0.99, 0.997],

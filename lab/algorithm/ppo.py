@@ -51,7 +51,7 @@ class PPOOptions(PolicyValueOptions):
         return 2 * envs * self.time_horizon
 
     def in_reward_units(self) -> bool:
-        return self.clip_vloss_eps is not None
+        return self.clip_vloss and self.clip_vloss_eps is not None
 
     def idle_keys(self) -> dict[str, str]:
         return super().idle_keys() | idle_if(not self.clip_vloss, "clip_vloss is off", "clip_vloss_eps")

@@ -17,7 +17,7 @@ from lab.ops.distributions import allowed, pick
 from lab.ops.returns import project_onto
 from lab.ops.streams import Streams
 
-SLIVER = 1e-6
+SLIVER, _POLICY_KEYS = 1e-6, ("action_policy", "explore_var_spec.start_val", "explore_var_spec.end_val")
 
 
 class RainbowOptions(DQNOptions):
@@ -47,12 +47,12 @@ class RainbowOptions(DQNOptions):
         return self
 
     def in_reward_units(self) -> bool:
-        return self.v_min is not None or self.v_max is not None
+        return self.distributional and (self.v_min, self.v_max) != (None, None)
 
     def idle_keys(self) -> dict[str, str]:
         return (
             super().idle_keys()
-            | idle_if(self.noisy and self.noise_only, "noise_only is on", "action_policy", "explore_var_spec")
+            | idle_if(self.noisy and self.noise_only, "noise_only is on", *_POLICY_KEYS)
             | idle_if(not self.noisy, "noisy is off", "noisy_std", "noise_only")
             | idle_if(not self.distributional, "distributional is off", "atoms", "v_min", "v_max")
         )

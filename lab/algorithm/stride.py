@@ -31,7 +31,8 @@ from lab.ops.streams import Streams
 
 HEADROOM = 1.25
 """The atoms reach this far past the largest recent return, so that a better policy than any so far has a value."""
-_FOR_REALS = "twin_critics noise_share_spec target_std init_alpha alpha_lr"
+_FOR_REALS = "twin_critics noise_share_spec.start_val noise_share_spec.end_val target_std init_alpha alpha_lr"
+_FOR_CHOICES = "explore_var_spec.start_val explore_var_spec.end_val temperature"
 
 
 class StrideOptions(DelayedActorOptions):
@@ -89,7 +90,8 @@ class Stride(OffPolicyActorCritic):
         self.log_alpha = (torch.zeros(setup.sessions, 1, device=setup.device) + options.init_alpha).log()
         self.clueless = torch.ones_like(self.log_alpha)
         """The least epsilon. It fades only as batches show that some steps pay better than others."""
-        self.keep_episode_state(len(self.choices) * (1 + max(self.choices, default=0)) + 1 + self.reals)
+        for_choices = self.choices and 1 + len(self.choices) * (1 + max(self.choices))
+        self.keep_episode_state((for_choices or 0) + 1 + self.reals)
 
     @classmethod
     def defaults(cls, num_envs: int, max_frame: int) -> dict[str, dict[str, Any]]:
@@ -113,11 +115,12 @@ class Stride(OffPolicyActorCritic):
 
     def act(self, outputs: Tensor, random: Streams) -> Tensor:
         scores, gaussian = self.read_policy(outputs)
-        for_choices, for_reals = self.episode_state.tensor_split([-1 - self.reals], -1)
+        mood, for_choices, for_reals = self.episode_state.tensor_split([int(bool(self.choices)), -1 - self.reals], -1)
         longest, parts = self.options.longest_stride, []
         if self.choices:
             state = for_choices.unflatten(-1, (len(self.choices), -1))
-            epsilon = torch.maximum(self.clueless, self.scheduled["explore_var"]).view(-1, 1, 1, 1)
+            mood.copy_(mood.where(mood != 0, random.normal(*mood.shape[1:])))  # half of the episodes have no strides
+            epsilon = (torch.maximum(self.clueless, self.scheduled["explore_var"]).unsqueeze(1) * (mood > 0))[..., None]
             noise, striding = held_noise(state, epsilon, random.gumbel, random, longest)
             drawn = scores + random.gumbel(*scores.shape[1:])
             parts.append(torch.where(striding & allowed(scores), noise, drawn).argmax(-1))
@@ -244,8 +247,9 @@ class Stride(OffPolicyActorCritic):
         return super().faults() + [text] * (not self.setup.rewards.peak)
 
     def idle_settings(self) -> dict[str, str]:
-        for_reals = [f"agent.algorithm.{key}" for key in _FOR_REALS.split()]
-        for_choices = ("agent.algorithm.explore_var_spec", "agent.algorithm.temperature")
+        for_reals, for_choices = (
+            [f"agent.algorithm.{key}" for key in keys.split()] for keys in (_FOR_REALS, _FOR_CHOICES)
+        )
         return (
             super().idle_settings()
             | idle_if(not self.reals, "the actions have no real part", *for_reals)

@@ -105,8 +105,8 @@ class EnvOptions(Options):
 
     It is off by default where another key is in the reward's units, such as `reward_scale`, `v_max` or `fixed_alpha`.
     """
-    return_size: Positive = 5.0
-    """For auto: what the learner sees as the largest recent discounted return. The default is the algorithm's."""
+    return_size: Positive | None = None
+    """For auto: what the learner sees as the largest recent discounted return. Null: the algorithm's own."""
     clip_reward: Positive | Annotated[list[Real], Field(min_length=2, max_length=2)] | None = None
     """Clip to ± this, or to [low, high]. With `normalize_reward` true, it comes after that, and is 10 by default."""
     life_loss_info: bool = False

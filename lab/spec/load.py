@@ -27,7 +27,7 @@ from lab.spec.unused import unused_in, warn_of_unused
 File = str | os.PathLike[str]
 Overrides = Mapping[str, Any] | None
 _PACKAGE = Path(__file__).resolve().parents[1]
-_ALGORITHMS_OWN = ("meta.distributed", "env.normalize_obs", "env.normalize_reward", "env.return_size")
+_ALGORITHMS_OWN = ("meta.distributed", "env.normalize_obs", "env.normalize_reward")
 """Keys outside `agent` whose defaults come from the algorithm."""
 
 

@@ -40,7 +40,7 @@ def swapped_blocks(raw: dict[str, Any], values: Mapping[str, Any]) -> list[str]:
         for value in (values[path] for path in (f"agent.{part}", f"agent.{part}.{key}") if path in values)
         if (value.get(key) if isinstance(value, dict) else value) != pydash.get(raw, ["agent", part, key])
     ]
-    return [f"agent.{part}" for part in AGENT_KEYS] if "agent.algorithm" in swapped else swapped
+    return [f"agent.{part}" for part in AGENT_KEYS] if "agent" in values or "agent.algorithm" in swapped else swapped
 
 
 def _keys(path: str) -> list[str]:

@@ -99,7 +99,9 @@ def validated(raw: dict[str, Any], source: str) -> Spec:
     defaults = cls.defaults(env.num_envs, frames)
     defaults |= {block: defaults.get(block, {}) | values for block, values in recipe.blocks.items()}
     algorithm = blocks.part("algorithm", defaults.get("algorithm", {}), Options)
-    (env,) = blocks.options("env", raw["env"], _suiting(algorithm) | defaults.get("env", {}), EnvOptions)
+    keeps_rewards = isinstance(algorithm.options, AlgorithmOptions) and algorithm.options.in_reward_units()
+    offered = {"normalize_reward": False} if keeps_rewards else {}
+    (env,) = blocks.options("env", raw["env"], offered | defaults.get("env", {}), EnvOptions)
     _check_score(meta, validate(EnvOptions, env.for_evaluation(meta.eval.env), "meta.eval.env"))
     net, critic_net = _nets(blocks, algorithm, defaults.get("net", {}), defaults.get("critic_net", {}))
     trackers = tuple(
@@ -109,12 +111,6 @@ def validated(raw: dict[str, Any], source: str) -> Spec:
     memory, demos = _memory(blocks, algorithm, defaults.get("memory", {})), _demos(agent.get("demos"), algorithm)
     parts = (algorithm, memory, net, critic_net, env, meta, trackers, demos)
     return Spec(name, *parts, raw.get("search"), study, source, raw, blocks.defaults, tuple(recipe.reasons))
-
-
-def _suiting(algorithm: Choice) -> dict[str, Any]:
-    """The defaults of `env` that follow from it."""
-    keeps_rewards = isinstance(algorithm.options, AlgorithmOptions) and algorithm.options.in_reward_units()
-    return {"return_size": algorithm.cls.return_size} | ({"normalize_reward": False} if keeps_rewards else {})
 
 
 class _Blocks:

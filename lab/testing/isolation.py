@@ -21,7 +21,7 @@ def check_isolation(agent: AgentBlock, env: Mapping[str, Any] | None = None, *, 
     They must match exactly beside other seeds, and beside sessions whose rewards are 1000 times as large or NaN.
     Alone, they must match up to rounding. `env` is an `env` block; without a `name`, it adjusts a small random env.
     """
-    env = {"num_envs": ENVS, **(env or {}), "max_frame": frames}
+    env = {"num_envs": ENVS, "return_size": 1, **(env or {}), "max_frame": frames}
     own = [{"name": "lab.testing.tasks:WanderEnv", "kwargs": {"kind": kind}} | env for kind in action_kinds(agent)]
     for block in [env] if "name" in env else own:
         for compiled in (False, True):

@@ -11,6 +11,8 @@ from lab.testing.training import ENVS, AgentBlock, action_kinds, quick_spec, sta
 
 ROUNDING = 0.05
 """In other units, the typical weight may differ by this share of how far training moved it."""
+NEAR = {"return_size": 1}
+"""Early steps towards far targets would look alike whatever the targets were."""
 OTHER_UNITS: dict[str, dict[str, Any]] = {
     "its observations are shifted and scaled": {"shift": [5, -30, 0], "scale": [1e4, 0.01, 1e-6]},
     "its rewards are 10,000 times as large": {"reward": 1e4},
@@ -31,11 +33,15 @@ def check_units(agent: AgentBlock, *, frames: int = 2000, seed: int = 0) -> None
     """
     problems = []
     for kind in action_kinds(agent):
-        start, usual, _ = _train(agent, {"kind": kind}, frames // 10, seed)
+        start, usual, _ = _train(agent, {"kind": kind}, frames // 10, seed, **NEAR)
         if not (moved := (usual - start).abs()).any():
             raise AssertionError(f"no weight changed in {frames // 10} frames, so there is nothing to compare.")
         for change, units in OTHER_UNITS.items():
-            gap = (_train(agent, {"kind": kind, **units}, frames // 10, seed)[1] - usual).abs()[moved > 0].median()
+            gap = (
+                (_train(agent, {"kind": kind, **units}, frames // 10, seed, **NEAR)[1] - usual)
+                .abs()[moved > 0]
+                .median()
+            )
             if not gap <= ROUNDING * (distance := moved[moved > 0].median()):
                 problems.append(f"{kind} actions: weights that move by {distance:.3g} differ by {gap:.3g} if {change}.")
         learned = _train(agent, {"kind": kind}, frames, seed)[2]
@@ -47,9 +53,11 @@ def check_units(agent: AgentBlock, *, frames: int = 2000, seed: int = 0) -> None
         raise AssertionError("\n".join(problems))
 
 
-def _train(agent: AgentBlock, units: dict[str, Any], frames: int, seed: int) -> tuple[Tensor, Tensor, float]:
+def _train(
+    agent: AgentBlock, units: dict[str, Any], frames: int, seed: int, **keys: Any
+) -> tuple[Tensor, Tensor, float]:
     """The weights before and after, and the greedy policy's score: 0 for a guess, 1 for the best, NaN if it failed."""
-    env = {"name": "lab.testing.tasks:UnitsEnv", "kwargs": units, "num_envs": ENVS, "max_frame": frames}
+    env = {"name": "lab.testing.tasks:UnitsEnv", "kwargs": units, "num_envs": ENVS, "max_frame": frames, **keys}
     with started(quick_spec(agent, env, seed, any_units=True), [0]) as group:
 
         def weights() -> Tensor:

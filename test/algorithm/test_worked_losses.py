@@ -248,7 +248,9 @@ class TwoCoins(gym.Env):
 )
 def test_the_learned_distribution_is_the_known_one(algorithm, answer):
     agent = {"algorithm": algorithm | {"gamma": 0.5}, "memory": {"name": "Replay", "n_step": 1}}
-    with started(quick_spec(agent, {"name": f"{__name__}:TwoCoins", "num_envs": 4, "max_frame": 4000}), [0]) as group:
+    with started(
+        quick_spec(agent, {"name": f"{__name__}:TwoCoins", "num_envs": 4, "max_frame": 4000} | RAW), [0]
+    ) as group:
         outputs = advance(group, 1000).agent.algorithm.actor(torch.tensor([[[1.0, 0]]]))[0, 0, 0]
     np.testing.assert_allclose(outputs if len(answer) == 4 else outputs.softmax(0), answer, atol=0.05)
 

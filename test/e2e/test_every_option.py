@@ -52,6 +52,7 @@ OTHER = {
     **{"betas": [0.5, 0.6], "eps": 0.1, "milestones": [20], "frame": 20, "T_max": 20, "start_step": 20, "end_step": 20},
     **{"minibatch_size": 16, "clip_obs": 0.3, "clip_reward": 0.3, "target_kl": 1e-9, "clip_vloss_eps": 1e-4},
     **{"reset_frequency": 12, "critic_subset": 1, "sde_sample_freq": 1, "success_reward": -2, "quantiles": 5},
+    **{"longest_stride": 1, "temperature": 100},
     **{"max_frame": 24, "max_t": 2, "kwargs": {"observations": Box(-2, 2, (3,))}, "frame_op_len": 3},
     **{"wrappers": [{"name": "ClipReward", "kwargs": {"max_reward": 0.5}}], "image_downsize": [5, 5]},
 }
@@ -132,7 +133,12 @@ def contexts():
             block for block, model in models.items() if not parent or getattr(cls, model) is not getattr(parent, model)
         ]
         yield name, spec_of(name), [f"agent.{block}" for block in own]  # the rest is walked in its parent
-        if {"Discrete", "Box"} <= set(cls.kinds_of_action()) and name in ("Reinforce", "PPO", "SoftActorCritic"):
+        if {"Discrete", "Box"} <= set(cls.kinds_of_action()) and name in (
+            "Reinforce",
+            "PPO",
+            "SoftActorCritic",
+            "Stride",
+        ):
             yield f"{name} on Box", spec_of(name, box=True), ["agent.algorithm", "agent.net"]
     for name, cls in shipped("memory").items():
         learner = {"replay": "DQN", "rollout": "SARSA", "episodes": "Reinforce", "sequences": "ACER"}[cls.kind]
@@ -199,8 +205,9 @@ UNCONDITIONAL = {
 RARELY_BINDING = {
     "average_decay": {"agent.algorithm.trust_region": 0.001},
     "clip_vloss": {"agent.net.clip_grad_val": None},
+    "explore_var_spec": {"env.max_frame": 400, "agent.algorithm.training_frequency": 1},
     "use_cer": {"agent.algorithm.training_iter": 4},
-    "double": {"agent.net.optim_spec.lr": 0.3},
+    "double": {"agent.net.optim_spec.lr": 0.3, "env.normalize_obs": False, "env.normalize_reward": False},
 }
 """What an option needs before a run this short can reach the case in which it acts."""
 

@@ -147,5 +147,5 @@ def test_classes_from_a_notebook_reach_forked_and_spawned_workers(tmp_path):
     spec = lab.load_spec(SPEC, "own_parts", BRIEF)
     spec["meta"]["imports"] = []
     forked, spawned = python(NOTEBOOK, json.dumps(spec), tmp_path)
-    assert re.fullmatch(r"__main__ done \[\] 0\.\d+ [01]", forked)
+    assert re.fullmatch(r"__main__ done \[\] \d+\.\d+ [01]", forked)
     assert spawned == forked

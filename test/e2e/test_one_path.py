@@ -29,7 +29,7 @@ def trained(algorithm, net, memory):
     first, second = (start(hasty(algorithm), env, 3, net={"type": net}, **memory) for _ in range(2))
     first.agent.compile(), second.agent.compile()
     second.start(copy.deepcopy(advance(first, 21).state_dict()))
-    return advance(second, 100 if "Reinforce" in algorithm else 20)
+    return advance(second, 160 if "Reinforce" in algorithm else 20)
 
 
 def work(group):

@@ -56,6 +56,7 @@ def troubled_spec(cues, changes=None):
     """Three sessions in one process, with a checkpoint every 60 frames."""
     settings = {"meta.imports": [str(ENV_FILE)], "env.kwargs.cues": str(cues), "meta.max_session": 3}
     settings |= {"meta.checkpoint_frequency": 60, "meta.cores": 1}
+    settings["env.normalize_reward"] = False  # or a huge reward could not make it diverge
     return small_spec("DQN", "troubled_env:Troubled", settings | (changes or {}))
 
 

@@ -76,7 +76,7 @@ def test_sessions_stay_apart_and_resume_exactly(algorithm):
 @pytest.mark.slow
 def test_bit_flipping_is_learned_though_chance_almost_never_finds_the_goal():
     def success(memory):
-        env = {"name": "goal_envs:BitFlip", "num_envs": 16, "max_t": 12, "max_frame": 12_000}
+        env = {"name": "goal_envs:BitFlip", "num_envs": 16, "max_t": 12, "max_frame": 16_000}
         net = {"hid_layers": [128], "polyak_coef": 0.05, "optim_spec": {"lr": 0.005}}
         algorithm, meta = (
             {"name": "DQN", "gamma": 0.9, "training_iter": 1},

@@ -126,7 +126,9 @@ def test_offset_spaces_keep_their_offsets(tmp_path, capsys):
 
 
 def test_squashed_actions_are_scaled_to_the_bounds(tmp_path, capsys):
-    file = linear_policy(tmp_path / "policy.pt", "DDPG", np.eye(2, 4).tolist(), kwargs={"action": "box"})
+    file = linear_policy(
+        tmp_path / "policy.pt", "DDPG", np.eye(2, 4).tolist(), kwargs={"action": "box"}, normalize_obs=False
+    )
     half = np.arctanh(0.5)
     actions = both_ways(capsys, file, np.float32([[-50, -50, 0, 0], [0, 0, 0, 0], [half, -half, 0, 0]]))
     assert actions.dtype == np.float32

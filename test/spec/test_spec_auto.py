@@ -91,8 +91,8 @@ def test_the_saved_spec_holds_every_choice():
 def test_a_study_chooses_for_each_env():
     study = {"variants": {"Auto": {}, "DQN": {"agent.algorithm": "DQN"}}, "envs": ["CartPole-v1", "MountainCar-v0"]}
     cells = [cell.spec for cell in study_cells(spec_from_dict({"env": {"max_frame": 1000}, "study": study}))]
-    found = sorted((spec.algorithm.name, spec.algorithm.options.gamma, spec.env.return_size) for spec in cells)
-    assert found == [("DQN", 0.99, 20), ("DQN", 0.99, 20), ("Stride", 0.985, 5), ("Stride", 0.994, 5)]
+    found = sorted((spec.algorithm.name, spec.algorithm.options.gamma) for spec in cells)
+    assert found == [("DQN", 0.99), ("DQN", 0.99), ("Stride", 0.985), ("Stride", 0.994)]
 
 
 @pytest.mark.parametrize("algorithm", ["Auto", "PPO", "A2C", "DQN", "Rainbow", "PQN", "SAC", "TD3", "TQC", "CrossQ"])
