@@ -40,20 +40,22 @@ class Task(NamedTuple):
 
 
 TASKS = {
-    "CartPole": Task("CartPole-v1", 20_000, 495),
-    "Acrobot": Task("Acrobot-v1", 40_000, -77),
-    "MountainCar": Task("MountainCar-v0", 50_000, -103),
+    "CartPole": Task("CartPole-v1", 20_000, 495, seed=2000),
+    "Acrobot": Task("Acrobot-v1", 40_000, -77, seed=2000),
+    "MountainCar": Task("MountainCar-v0", 50_000, -103, seed=2000),
     "MountainCarContinuous": Task("MountainCarContinuous-v0", 20_000, 94.5, seed=2000),
     "Pendulum": Task("Pendulum-v1", 8_000, -160, seed=2000),
-    "FrozenLake": Task("FrozenLake-v1", 50_000, 0.7),
-    "Taxi": Task("Taxi-v4", 70_000, 7.7, held_out=True),
-    "LunarLander": Task("LunarLander-v3", 150_000, 265),
+    "FrozenLake": Task("FrozenLake-v1", 50_000, 0.7, seed=2000),
+    "Taxi": Task("Taxi-v4", 70_000, 7.7, held_out=True, seed=2000),
+    "LunarLander": Task("LunarLander-v3", 150_000, 265, seed=2000),
     "LunarLanderContinuous": Task("LunarLanderContinuous-v3", 150_000, 270, held_out=True),
     "BipedalWalker": Task("BipedalWalker-v3", 250_000, 300),
-    "DoorKey": Task("MiniGrid-DoorKey-5x5-v0", 100_000, 0.95, ("minigrid.wrappers:ImgObsWrapper",), ("minigrid",)),
-    "Catch": Task("lab.env.catch:Catch", 60_000, 0.95),
+    "DoorKey": Task(
+        "MiniGrid-DoorKey-5x5-v0", 100_000, 0.95, ("minigrid.wrappers:ImgObsWrapper",), ("minigrid",), seed=2000
+    ),
+    "Catch": Task("lab.env.catch:Catch", 60_000, 0.95, seed=2000),
     "Breakout": Task("MinAtar/Breakout-v1", 1_000_000, 20, imports=("minatar.gym:register_envs",)),
-    "Inventory": Task("Inventory", 60_000, None, ("benchmarks.auto:InItems",), (INVENTORY,)),
+    "Inventory": Task("Inventory", 60_000, None, ("benchmarks.auto:InItems",), (INVENTORY,), seed=2000),
     "HalfCheetah": Task("HalfCheetah-v5", 300_000, 8600),
     "Hopper": Task("Hopper-v5", 300_000, 3400),
     "Walker2d": Task("Walker2d-v5", 300_000, 3600, held_out=True),

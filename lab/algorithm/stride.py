@@ -31,7 +31,7 @@ from lab.ops.streams import Streams
 
 HEADROOM = 1.25
 """The atoms reach this far past the largest recent return, so that a better policy than any so far has a value."""
-_FOR_REALS = "twin_critics noise_share_spec.start_val noise_share_spec.end_val target_std init_alpha alpha_lr"
+_FOR_REALS = "twin_critics target_std init_alpha alpha_lr"
 _FOR_CHOICES = "explore_var_spec.start_val explore_var_spec.end_val temperature"
 
 
@@ -43,13 +43,13 @@ class StrideOptions(DelayedActorOptions):
     explore_var_spec: PerRow[Schedule] = Schedule(name="linear_decay", start_val=1.0, end_val=0.01)
     """For discrete parts: the chance of starting a stride of one random choice. It falls over a fifth of the run."""
     temperature: Positive = 0.03
-    """For discrete parts: between strides, choices are drawn from softmax(Q / this)."""
+    """For discrete parts: between strides, choices are drawn from softmax(Q / this), as that cools."""
     action_gap: PerRow[Fraction] = 0.7
     """Without real parts: a target is lowered by this share of how far its choice is behind the best one."""
     twin_critics: bool = True
     """For real parts: learn two critics, and take targets from the lower."""
     noise_share_spec: PerRow[Schedule] = Schedule(name="linear_decay", start_val=1.0, end_val=0.0)
-    """For n real parts: this over n² is the share of an action that is pure noise. It falls over half of the run."""
+    """It falls over half of the run, and `temperature` with it. Of n real parts, this over n² is pure noise."""
     target_std: PerRow[Positive] = 0.15
     """For real parts: α keeps the entropy at that of a Gaussian this wide, where actions span ±1."""
     init_alpha: PerRow[Positive] = 0.01
@@ -122,7 +122,7 @@ class Stride(OffPolicyActorCritic):
             mood.copy_(mood.where(mood != 0, random.normal(*mood.shape[1:])))  # half of the episodes have no strides
             epsilon = (torch.maximum(self.clueless, self.scheduled["explore_var"]).unsqueeze(1) * (mood > 0))[..., None]
             noise, striding = held_noise(state, epsilon, random.gumbel, random, longest)
-            drawn = scores + random.gumbel(*scores.shape[1:])
+            drawn = scores + random.gumbel(*scores.shape[1:]) * self.scheduled["noise_share"].unsqueeze(-1)
             parts.append(torch.where(striding & allowed(scores), noise, drawn).argmax(-1))
         if self.reals:
             noise, _ = held_noise(for_reals, 1.0, random.normal, random, longest)
