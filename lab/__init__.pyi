@@ -36,7 +36,22 @@ from .algorithm.off_policy import OffPolicy as OffPolicy
 from .algorithm.on_policy import OnPolicy as OnPolicy
 from .algorithm.policy_value import Experience as Experience
 from .algorithm.setup import Setup as Setup
-from .api import load_policy as load_policy, load_spec as load_spec, resume as resume, run as run
+from .api import (
+    check as check,
+    clean as clean,
+    enjoy as enjoy,
+    evaluate as evaluate,
+    export as export,
+    list_components as list_components,
+    load_policy as load_policy,
+    load_spec as load_spec,
+    record as record,
+    resume as resume,
+    run as run,
+    stop as stop,
+    write_report as write_report,
+)
+from .cli.doctor import doctor as doctor
 from .core.errors import (
     Interrupted as Interrupted,
     RunError as RunError,

@@ -96,6 +96,10 @@ class Algorithm(Stateful):
     def greedy(self, outputs: Tensor) -> Tensor:
         return self.actions.distribution(outputs).mode()
 
+    def probabilities(self, outputs: Tensor) -> Tensor | None:
+        """Of each choice, if it acts by drawing from the softmax of its outputs."""
+        return self.actions.softmax(outputs) if type(self).act is Algorithm.act else None
+
     def step_columns(self, outputs: Tensor, action: Tensor) -> dict[str, Tensor]:
         """Values `[S, E, ...]` to keep with the step that was just chosen. They come back in a batch's `columns`."""
         return {}
@@ -149,7 +153,9 @@ class Algorithm(Stateful):
 
         The loss is averaged within each session and summed over sessions.
         """
-        descend(loss, nets, self.setup.sessions, getattr(self.setup.net, "clip_together", False), where)
+        norm = descend(loss, nets, self.setup.sessions, getattr(self.setup.net, "clip_together", False), where)
+        if norm is not None and self.setup.updater.logged is not None:
+            self.setup.updater.unasked.setdefault("grad_norm" if self.actor in nets else "critic_grad_norm", norm)
 
     def log(self, **metrics: Tensor) -> None:
         """Adds columns to train.csv, each with the mean of the values since the last row."""

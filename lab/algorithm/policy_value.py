@@ -152,6 +152,8 @@ class PolicyValue(Stateful):
     def _judge_steps(self, rollout: Rollout, value: Tensor, next_value: Tensor) -> dict[str, Tensor]:
         advantage = self.algorithm.advantages(rollout, value, next_value)
         target = advantage + value
+        error, spread = ((x - x.mean(1, keepdim=True)).square().mean(1) for x in (advantage, target))
+        self.algorithm.log(explained_variance=(1 - error / spread.clamp(min=1e-30)).clamp(min=-1))
         if self.value_scale is not None:
             self._track_scale(target.double(), self.value_scale)
         return {"advantage": advantage, "target": target}

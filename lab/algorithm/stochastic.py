@@ -10,7 +10,7 @@ from lab.core.errors import SpecError
 from lab.core.options import Options, PositiveCount, idle_if
 from lab.net.heads import Head, HeadName, StateDependentHead
 from lab.net.network import Network
-from lab.ops.distributions import Distribution
+from lab.ops.distributions import Categorical, Distribution
 from lab.ops.streams import Streams
 
 
@@ -71,6 +71,10 @@ class Stochastic(Algorithm):
 
     def greedy(self, outputs: Tensor) -> Tensor:
         return self.distribution(outputs).mode()
+
+    def probabilities(self, outputs: Tensor) -> Tensor | None:
+        policy = self.distribution(outputs)
+        return policy.log_probs.exp() if isinstance(policy, Categorical) else self.actions.softmax(outputs)
 
     def _held_noise(self, outputs: Tensor, random: Streams) -> Streams:
         """gSDE's noise at unit variance. `episode_state` holds the steps that are left, then the matrix of draws."""

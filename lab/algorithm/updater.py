@@ -27,22 +27,32 @@ class Learner(Protocol):
     @property
     def leaves(self) -> list[Tensor]: ...
     def flatten(self, grads: Sequence[Tensor]) -> Tensor: ...
-    def step(self, grad: Tensor, where: Tensor | None = None) -> None: ...
+    def step(self, grad: Tensor, where: Tensor | None = None) -> Tensor | None: ...
 
 
-def descend(loss: Tensor, nets: Sequence[Learner], sessions: int, together: bool, where: Tensor | None) -> None:
-    """If `together`, the first net's limit on its gradient holds for those of all as one vector."""
+def descend(
+    loss: Tensor, nets: Sequence[Learner], sessions: int, together: bool, where: Tensor | None
+) -> Tensor | None:
+    """Returns the norm `[S, 1]` of the nets' gradient before clipping.
+
+    If `together`, the first net's limit on its gradient holds for those of all as one vector.
+    """
     if not loss.dim() or loss.shape[0] != sessions:
         raise ValueError(f"the loss has shape {tuple(loss.shape)}, without the session axis. Leave out .mean().")
     leaves, total = [leaf for net in nets for leaf in net.leaves], loss.sum().div(loss.numel() // sessions)
     found = iter(torch.autograd.grad(total, leaves, materialize_grads=True))
     grads = [net.flatten(list(islice(found, len(net.leaves)))) for net in nets]
+    whole = None
     if together and len(nets) > 1 and (limit := nets[0].stepper.clip):
-        squares = torch.stack([grad.view(sessions, -1).square().sum(1, keepdim=True) for grad in grads]).sum(0)
-        excess = (squares.sqrt() * (1 / limit)).clamp(min=1)
+        whole = torch.stack([grad.view(sessions, -1).square().sum(1, keepdim=True) for grad in grads]).sum(0).sqrt()
+        excess = (whole * (1 / limit)).clamp(min=1)
         grads = [(grad.view(sessions, -1) / excess).view_as(grad) for grad in grads]
-    for net, grad in zip(nets, grads, strict=True):
-        net.step(grad, where)
+    norms = [norm for net, grad in zip(nets, grads, strict=True) if (norm := net.step(grad, where)) is not None]
+    if whole is not None or not norms:
+        return whole
+    if len(norms) == 1 and len(norms[0]) == sessions:
+        return norms[0]
+    return torch.linalg.vector_norm(torch.cat([norm.view(sessions, -1) for norm in norms], 1), dim=1, keepdim=True)
 
 
 class MetricLog(Stateful):
@@ -97,6 +107,8 @@ class Updater(Stateful):
         self.random, self.noise, self.metrics = random, noise, MetricLog(len(random), random.device)
         self.logged: Metrics | None = None
         """During an update, what it has passed to `log`."""
+        self.unasked: Metrics = {}
+        """And what the lab logs of it, unless it has a metric of that name itself."""
         self.rows = slice(None)
         """The sessions whose round this is."""
         self.compiler: Compiler | None = None
@@ -129,11 +141,11 @@ class Updater(Stateful):
         return {}
 
     def _logging(self, update: Update, *arguments: Any) -> Metrics:
-        self.logged = logged = dict[str, Tensor]()
+        self.logged, self.unasked = (logged := dict[str, Tensor]()), (unasked := dict[str, Tensor]())
         try:
             with self.noise.on(self.random):
                 metrics = update(*arguments) | logged
         finally:
-            self.logged = None
-        self.metrics.add(metrics, self.rows)
+            self.logged, self.unasked = None, {}
+        self.metrics.add(metrics | {name: x for name, x in unasked.items() if name not in metrics}, self.rows)
         return metrics

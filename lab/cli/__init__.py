@@ -26,14 +26,16 @@ _PICKING = (*_WRITING, "trial", "session", "which")
 MODES = {
     "dev": ("training", _WRITING),
     **dict.fromkeys(("train", "search", "study"), ("training", (*_WRITING, "ray_address", "run_dir", "edited_code"))),
-    "resume": ("training", (*_WRITING, "ray_address", "edited_code")),
+    "resume": ("training", (*_WRITING, "ray_address", "edited_code", "trial")),
     "check": ("checking", _WRITING),
     **dict.fromkeys(("enjoy", "record"), ("playing", (*_PICKING, "episodes", "format"))),
     "eval": ("playing", (*_PICKING, "episodes")),
     "export": ("playing", (*_PICKING, "format")),
-    "report": ("reporting", ("data_dir",)),
-    "compare": ("reporting", _WRITING),
+    "report": ("reporting", ("data_dir", "label", "math")),
+    "compare": ("reporting", (*_WRITING, "label", "math")),
     "runs": ("inventory", _WRITING),
+    "stop": ("inventory", ("data_dir",)),
+    "clean": ("inventory", ("data_dir", "dry_run")),
     "list": ("listing", ()),
     "doctor": ("doctor", ()),
 }
@@ -49,6 +51,9 @@ _MODES_HELP = """modes:
   RUN_DIR eval                   score a saved policy
   RUN_DIR record                 play a saved policy into a dataset, for agent.demos
   RUN_DIR resume                 continue a run, or add frames, seeds, trials or variants
+  RUN_DIR/t3 resume              take one trial of a search further, as a new run
+  RUN_DIR stop                   make a live run checkpoint and end
+  RUN_DIR... clean               remove the checkpoints of finished runs
   RUN_DIR report                 redraw the report
   RUN_DIR export                 write a policy that runs without this package
   RUN_DIR RUN_DIR... compare     one report over several runs, or trials as RUN_DIR/t3
@@ -163,10 +168,13 @@ def _parser() -> argparse.ArgumentParser:
     add("--run-dir", metavar="DIR", help="use this folder (within any --data-dir), and resume it if it holds this run")
     add("--edited-code", action="store_true", default=None, help="resume with your code as it is now, not as it was")
     add("--episodes", type=_positive, metavar="N", help="episodes to play in enjoy, eval and record")
-    add("--trial", type=int, metavar="N", help="whose policy to use (default: the best trial)")
+    add("--trial", type=int, metavar="N", help="whose policy to use (default: the best), or which trial to resume")
     add("--session", type=session, metavar="N", help="whose policy to use (default: the best); eval also takes all")
     add("--which", choices=["best", "last"], help="which of a session's policies (default: best)")
     add("--format", choices=["gif", "mp4", "pt2", "onnx", "minari", "npz"], help="two each for enjoy, export, record")
+    add("--label", action="append", metavar="OLD=NEW", help="rename a variant; the order given is the order shown")
+    add("--math", action="store_true", default=None, help="read $...$ in labels as mathematics")
+    add("--dry-run", action="store_true", default=None, help="only say what clean would free")
     add("--ray-address", metavar="ADDRESS", help="run on an existing Ray cluster")
     return parser
 

@@ -25,6 +25,11 @@ RATES = [1e-3, 3e-3]
 def doctor_mode(targets: list[str], arguments: Namespace) -> bool:
     if targets:
         raise SpecError("doctor takes no target.")
+    return doctor()
+
+
+def doctor() -> bool:
+    """The `doctor` mode. It prints what it finds, and says whether all is well."""
     no_gpu = devices.gpu_obstacle()
     print(f"{platform.platform()}, Python {platform.python_version()}, torch {torch.__version__}")
     print(f"CPU: {resources.usable_cores()} usable cores, {torch.backends.cpu.get_cpu_capability()}")

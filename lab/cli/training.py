@@ -15,6 +15,7 @@ from lab.train.console import logging_to_stderr
 def resume_mode(targets: list[str], arguments: Namespace) -> bool:
     overrides = parse_assignments(arguments.set or [])
     run, edited = run_target(targets, "resume", arguments), bool(arguments.edited_code)
+    run = run if arguments.trial is None else run / f"t{arguments.trial}"
     return _conclude(resume_run(run, overrides, ray_address=arguments.ray_address, edited_code=edited))
 
 

@@ -12,7 +12,7 @@ from lab.core.errors import SpecError
 from lab.core.options import Options, match_name
 from lab.core.secrecy import VARIABLE, expanded
 
-Kind = Literal["algorithm", "net", "memory", "env", "array_env", "wrapper", "tracker"]
+Kind = Literal["algorithm", "net", "memory", "env", "array_env", "wrapper", "tracker", "object"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
 Component = TypeVar("Component", bound=type)
 Added = TypeVar("Added", bound=Options, covariant=True)
@@ -86,17 +86,18 @@ def options_of(component: type) -> type[Options]:
 
 
 @overload
-def register(component: Component, /, *names: str) -> Component: ...
+def register(component: Component, /, *names: str, kind: Kind | None = None) -> Component: ...
 @overload
 def register(component: str, /, *names: str) -> Callable[[Component], Component]: ...
-def register(component: Any, /, *names: str) -> Any:
+def register(component: Any, /, *names: str, kind: Kind | None = None) -> Any:
     """Makes a class available to specs: `@register`, `@register("Name", "Alias")` or `register(cls, "Name")`.
 
     Its base class says what it is: an algorithm, net, memory, env, array env, wrapper or tracker.
+    A function that makes an env or wraps one has to be given its `kind`.
     """
     if isinstance(component, str):
         return lambda cls: register(cls, component, *names)
-    kind, names = _kind_of(component), names or (component.__name__,)
+    kind, names = kind or kind_of(component), names or (component.__name__,)
     base, package = shipped(kind), _PACKAGES.get(kind)
     if package and getattr(importlib.import_module(package).__spec__, "_initializing", False):
         base.update(dict.fromkeys(names, component))
@@ -141,7 +142,7 @@ def _layer_of_importer() -> dict[tuple[str, str], Any]:
     return callers
 
 
-def _kind_of(component: Any) -> Kind:
+def kind_of(component: Any) -> Kind:
     for base in getattr(component, "__mro__", ()):
         if kind := _KIND_OF_BASE.get(f"{base.__module__}.{base.__name__}"):
             return kind

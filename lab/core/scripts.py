@@ -70,7 +70,8 @@ class Script:
         elif kind == "main":
             last = f"{name} = {self.value(thing)}"
         else:
-            last = f"__import__('lab').register({self.value(thing)}, {name!r})"
+            told = f", kind={kind!r}" * _lacks_kind(kind, thing)
+            last = f"__import__('lab').register({self.value(thing)}, {name!r}{told})"
         while self.later:
             self._bind(*self.later.pop())
         self.lines.append(last)
@@ -256,6 +257,12 @@ class Script:
             if not (inspect.ismemberdescriptor(held) or name.startswith(f"_{cls.__name__}__")):
                 node.body += ast.parse(f"{name} = {self.value(held, name)}").body
         return node
+
+
+def _lacks_kind(kind: str, thing: Any) -> bool:
+    """Whether no base class tells `register` what it is."""
+    by_base = isinstance(thing, type) and any(re.match("gymnasium|pettingzoo", x.__module__) for x in thing.__mro__)
+    return kind == "object" or (kind in ("env", "wrapper") and not by_base)
 
 
 def _around(node: Any, name: str, free: list[str]) -> ast.AST:

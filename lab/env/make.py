@@ -1,6 +1,7 @@
 """Makes one env as the spec describes it."""
 
 import contextlib
+import copy
 import importlib
 import inspect
 import os
@@ -26,7 +27,7 @@ from lab.env.tensors import TensorEnv, takes_tensors
 from lab.env.vector import OneCopy, is_envpool
 from lab.env.wrappers import AllSteps, AtariGame, FrameSkip, OwnReturn, Pictures
 
-_EXTRAS = {"gymnasium.envs.box2d": ("box2d", "Box2D"), "gymnasium.envs.mujoco": ("mujoco", "mujoco")}
+EXTRAS = {"gymnasium.envs.box2d": ("box2d", "Box2D"), "gymnasium.envs.mujoco": ("mujoco", "mujoco")}
 _REGISTERING = (
     'If a package or a file registers it, add that to meta.imports: "highway_env", "my_env.py", or with a function '
     'to call, "minatar.gym:register_envs".'
@@ -161,7 +162,7 @@ def _find(name: str) -> EnvSpec:
         hint = hint if hint.startswith("Did you mean") else ""
         raise SpecError(f"env.name: unknown env {name!r}. {hint} {_REGISTERING}".replace("  ", " "))
     found = gym.registry[short]
-    for prefix, (extra, needs) in _EXTRAS.items():
+    for prefix, (extra, needs) in EXTRAS.items():
         if str(found.entry_point).startswith(prefix):
             require_extra(extra, needs, needed_by=f"env.name: {name}")
             if extra == "mujoco":
@@ -207,6 +208,14 @@ def decoded(value: Any, path: str) -> Any:
         return expanded(value, path) if isinstance(value, str) else value
     if value in ({"$float": "inf"}, {"$float": "-inf"}):
         return float(value["$float"])
+    if value.keys() == {"$object"}:
+        if (name := str(value["$object"])) not in (known := registry.components("object")):
+            raise SpecError(
+                f"{path}: {name} was a Python object of a script. Give the object itself, or its run's spec.json."
+            )
+        return (
+            copy.deepcopy(known[name]) if hasattr(known[name], "shape") else known[name]
+        )  # an env may change an array
     block = {key: decoded(item, f"{path}.{key}") for key, item in value.items()}
     for form, keys in (("$tuple", {"$tuple"}), ("$array", {"$array", "dtype"})):
         if form in block:

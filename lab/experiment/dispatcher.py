@@ -19,7 +19,7 @@ from pydash import group_by, pick
 from lab.core.errors import RunError
 from lab.core.snapshot import current
 from lab.experiment.job import Segment
-from lab.experiment.progress import Board, FreshReport, displaying, load_report
+from lab.experiment.progress import Board, Onlookers, displaying, load_report
 from lab.experiment.remote_job import RemoteJob
 from lab.experiment.session import GPU_FULL
 from lab.experiment.trial import Trial, deliver, next_segment
@@ -29,8 +29,8 @@ from lab.search.ray_process import RayProcess
 from lab.spec.spec import Spec
 from lab.store.checkpoints import checkpoint_frames
 from lab.store.records import read_record
-from lab.store.run_folder import RunFolder
-from lab.store.trial_record import LOST_WORKER, Failure, TrialRecord
+from lab.store.run_folder import RunFolder, trial_records
+from lab.store.trial_record import LOST_WORKER, Failure, TrialRecord, is_settled
 from lab.train.events import Callback, Event, Note, Regrouped
 from lab.train.plan import with_added
 
@@ -100,7 +100,8 @@ class Dispatcher:
     def run(self, routine: Routine) -> None:
         """Until every routine has ended, or the run is interrupted and every worker has checkpointed."""
         self.spawn([routine])
-        report = FreshReport(self.folder.path)
+        onlookers = Onlookers(self.folder.path, self.interrupt)
+        self.board.settled = sum(map(is_settled, trial_records(self.folder.path).values()))
         with displaying(self.board.console, self.board.line, self.board.table):
             try:
                 while self._run_routines():
@@ -110,7 +111,7 @@ class Dispatcher:
                     elif len(self.working) == len(self.jobs):  # no worker is waiting to begin
                         load_report()
                     self._complain_if_starved()
-                    report()
+                    onlookers(self.board.share)
             except BaseException:
                 self.interrupt.set()
                 raise
@@ -216,7 +217,9 @@ class Dispatcher:
         """The room grows in step with the cluster."""
         before, now = (pack.reservation.slots(nodes) or 1 for nodes in (self.first_nodes, self.ray.up))
         few = len(self.jobs) < pack.reservation.concurrent * max(before, now) // before
-        if few and self.ray.has_cores([one.reservation for one in (pack, *self.jobs.values())]):
+        taken = [one.reservation for one in (pack, *self.jobs.values())]
+        few &= not self.jobs or sum(one.cpu for one in taken) <= self.placement.most_cores
+        if few and self.ray.has_cores(taken):
             return True
         self.queued.append(pack.reservation)
         return False

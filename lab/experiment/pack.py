@@ -74,9 +74,9 @@ class Pack:
         """How far each session has come. For progress displays."""
 
     def run(
-        self, segment: Segment, hear: Hear, interrupt: threading.Event, meanwhile: Callable[[], object] = lambda: None
+        self, segment: Segment, hear: Hear, interrupt: threading.Event, meanwhile: Callable[[bool], object] = bool
     ) -> None:
-        """Setting `interrupt` checkpoints and ends it. `meanwhile` is called while a core is to spare."""
+        """Setting `interrupt` checkpoints and ends it. `meanwhile` is often told whether a core is to spare."""
         self.hear, self.interrupt, self.stopping = hear, interrupt, False
         for session in segment.done:
             self.frames[session] = self.spec.session_frames
@@ -116,7 +116,7 @@ class Pack:
             load_initial_weights(agent, [0])
         return share_model(agent)
 
-    def _supervise(self, meanwhile: Callable[[], object]) -> None:
+    def _supervise(self, meanwhile: Callable[[bool], object]) -> None:
         while True:
             while not (self.interrupt.is_set() or self.stopping) and (job := self._next_job()):
                 job.plan, job.failed = self.plan, [state for state in self.ended.values() if state.failure]
@@ -125,8 +125,7 @@ class Pack:
                 self.workers.append(worker)
             if not self.workers:
                 return
-            if not wait([worker.pipe for worker in self.workers], POLL_SECONDS) and self._has_spare_core():
-                meanwhile()
+            meanwhile(not wait([worker.pipe for worker in self.workers], POLL_SECONDS) and self._has_spare_core())
             for worker in list(self.workers):
                 if not self._listen(worker):
                     self._bury(worker)

@@ -24,35 +24,43 @@ from rich.text import Text
 from lab.core.errors import describe
 from lab.core.waiting import importing
 from lab.experiment.trial import Trial
-from lab.store.files import numbered_folders
+from lab.store.housekeeping import STOP, Pace
 
 log = logging.getLogger("lab")
 REDRAW_SECONDS, LINE_SECONDS = 0.5, 10.0
-REPORT_SECONDS, SECONDS_FOR_EACH_TRIAL, REPORT_SHARE = 20.0, 3.0, 0.015
+_PLAIN: Any = {"force_terminal": False, "force_jupyter": False}
+REPORT_SECONDS, REPORT_SHARE, PACE_SECONDS = 3.0, 0.015, 1.0
 
 
 @contextlib.contextmanager
 def displaying(console: Console, line: Callable[[], str | None], draw: Callable[[], RenderableType]) -> Iterator[None]:
-    """A thread asks for the `line` twice a second, and logs it now and then. On a terminal it then calls `draw`."""
+    """A thread asks for the `line` twice a second. A terminal or a notebook shows `draw`, and a log the line."""
     screen, done = Live(console=console, auto_refresh=False, transient=True, redirect_stdout=False), threading.Event()
+    cell = importlib.import_module("IPython.display").display(Text(), display_id=True) if console.is_jupyter else None
+    drawn = console.is_terminal or cell
 
     def follow() -> None:
         logged = monotonic()
         while not done.wait(REDRAW_SECONDS):
             if (text := line()) and monotonic() - logged >= LINE_SECONDS:
                 logged = monotonic()
-                log.log(logging.DEBUG if console.is_terminal else logging.INFO, "%s", text)
-            if console.is_terminal:
+                log.log(logging.DEBUG if drawn else logging.INFO, "%s", text)
+            if cell:
+                cell.update(draw())
+            elif drawn:
                 screen.update(draw(), refresh=True)
 
     thread = threading.Thread(target=follow, daemon=True)
-    with screen if console.is_terminal else contextlib.nullcontext():
+    with screen if drawn and not cell else contextlib.nullcontext():
         thread.start()
         try:
             yield
         finally:
             done.set()
             thread.join()
+            if cell:
+                line()
+                cell.update(draw())
 
 
 def showing_progress(trial: Trial, frames: Sequence[int], live: bool = True) -> contextlib.AbstractContextManager[None]:
@@ -77,7 +85,7 @@ def showing_progress(trial: Trial, frames: Sequence[int], live: bool = True) -> 
         (bar := Table.grid(padding=(0, 1))).add_row(Text(name), ProgressBar(total, count, width=20), Text(status))
         return bar
 
-    return displaying(Console(stderr=True, force_terminal=None if live else False), line, draw)
+    return displaying(Console(stderr=True, **({} if live else _PLAIN)), line, draw)
 
 
 class Board:
@@ -89,6 +97,8 @@ class Board:
         self.ended: list[tuple[float, tuple[str, ...]]] = []
         """Each row, after a key that puts the best first."""
         self.console, self.has_trained = Console(stderr=True), False
+        self.settled = self.expected = 0
+        """The trials that had ended before a resume, and how many the run is likely to have in all."""
 
     def end(self, run: Path, number: int, trial: Trial | None = None) -> None:
         from lab.results.trial import TrialResult  # one trial on its own starts without pandas
@@ -98,7 +108,11 @@ class Board:
         row = (str(number), result.outcome, *(_progress(trial) if trial else ("0%", "-")), score, values)
         self.ended.append((-result.sign * result.score.value if result.scored else math.inf, row))
         line = f"Trial {number} {result.outcome}, score {score}  {values}".rstrip()
-        log.log(logging.DEBUG if self.console.is_terminal else logging.INFO, "%s", line)
+        log.log(logging.DEBUG if self.console.is_terminal or self.console.is_jupyter else logging.INFO, "%s", line)
+
+    def share(self) -> float:
+        done = self.settled + len(self.ended) + sum(map(_share, self._running()))
+        return done / max(1, self.expected, self.settled + self.total)
 
     def line(self) -> str:
         running = ["t{} {} return {}".format(trial.number, *_progress(trial)) for trial in self._running()[:4]]
@@ -130,9 +144,13 @@ class Board:
         return f"{self.title}: {starting}{tally} after {duration(monotonic() - self.began)}"
 
 
-def _progress(trial: Trial) -> tuple[str, str]:
+def _share(trial: Trial) -> float:
     frames = sum(frame for (_, kind), frame in trial.heard.copy().items() if kind == "train")
-    return f"{min(1, frames / trial.spec.session_frames / trial.spec.meta.max_session):.0%}", _recent_return(trial)
+    return min(1, frames / trial.spec.session_frames / trial.spec.meta.max_session)
+
+
+def _progress(trial: Trial) -> tuple[str, str]:
+    return f"{_share(trial):.0%}", _recent_return(trial)
 
 
 def _recent_return(trial: Trial) -> str:
@@ -156,23 +174,37 @@ def load_report() -> None:
         importlib.import_module("lab.report.report")
 
 
-class FreshReport:
-    """Call it often. It writes report.html, without the graph files, whenever that keeps its share of the time."""
+class Onlookers:
+    """Call it often, with the share of the work that is done. It serves those who watch the run from outside.
 
-    def __init__(self, run: Path) -> None:
-        self.run, self.last, self.cost = run, monotonic(), 0.0
+    It heeds `stop`, notes the pace, and rewrites report.html: soon at first, and later within its share of the time.
+    """
 
-    def __call__(self, *_: object) -> None:
-        if (waited := monotonic() - self.last) < max(REPORT_SECONDS, self.cost / REPORT_SHARE):
+    def __init__(self, run: Path, interrupt: threading.Event) -> None:
+        self.run, self.interrupt, self.began = run, interrupt, monotonic()
+        self.pace_due, self.report_due = self.began + PACE_SECONDS, self.began + REPORT_SECONDS
+        self.origin: tuple[float, float] | None = None
+        """When it was first seen to work, and at what share. A resumed run does not start from 0."""
+
+    def __call__(self, share: Callable[[], float]) -> None:
+        if (now := monotonic()) < self.pace_due:
             return
-        if not self.cost and waited < SECONDS_FOR_EACH_TRIAL * len(numbered_folders(self.run, "t")):
-            return  # a guess, until it has been timed
-        from lab.report.report import write_report  # the end of the run would import this anyway
+        self.pace_due, done = now + PACE_SECONDS, min(share(), 1.0)
+        if (self.run / STOP).exists() and not self.interrupt.is_set():
+            log.info("Stopping after a checkpoint, as the stop mode has asked.")
+            self.interrupt.set()
+        self.origin = self.origin if self.origin and self.origin[1] else (now, done)
+        then, before = self.origin
+        Pace(done, (1 - done) * (now - then) / (done - before) if done > before else None).write(self.run)
+        if now >= self.report_due and not self.interrupt.is_set():
+            self._report()
 
+    def _report(self) -> None:
+        load_report()
         began = monotonic()
         try:
-            write_report(self.run, graphs=False)
+            importlib.import_module("lab.report.report").write_report(self.run, graphs=False)
         except Exception as error:
             log.debug("The report could not be brought up to date: %s", describe(error))
-        self.last = monotonic()
-        self.cost = self.last - began
+        cost = (now := monotonic()) - began
+        self.report_due = now + max(REPORT_SECONDS, 10 * cost, min(now - self.began, cost / REPORT_SHARE))

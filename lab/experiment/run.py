@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from lab.algorithm.base import AlgorithmOptions
@@ -15,7 +16,7 @@ from lab.core.secrecy import expanded
 from lab.core.snapshot import current
 from lab.core.waiting import importing
 from lab.experiment.pack import Pack
-from lab.experiment.progress import FreshReport, load_report, showing_progress
+from lab.experiment.progress import Onlookers, load_report, showing_progress
 from lab.experiment.trial import Trial, deliver, next_segment
 from lab.memory.datasets import fingerprint
 from lab.search.own_ray import end_idle_ray, own_ray
@@ -26,9 +27,11 @@ from lab.spec.meta_options import LabelOptions
 from lab.spec.search_space import parse_search, with_usual_search
 from lab.spec.spec import Spec
 from lab.spec.study import study_cells
+from lab.store.branching import branched, is_trial
 from lab.store.files import given_folder, new_folder
-from lab.store.records import read_record, write_spec
-from lab.store.run_folder import RunFolder, read_run_record, trial_records, write_labels
+from lab.store.housekeeping import PROGRESS
+from lab.store.records import read_record, read_run_record, write_spec
+from lab.store.run_folder import RunFolder, trial_records, write_labels
 from lab.store.trial_record import Failure, is_settled
 from lab.store.user_code import keep_code, resumed_code, take_snapshot
 from lab.train.checkpointing import require_nothing_lost
@@ -86,6 +89,12 @@ def resume_run(
     wanted: Spec | None = None,
     edited_code: bool = False,
 ) -> Path:
+    if is_trial(path):
+        return _take_further(
+            path,
+            overrides or {},
+            partial(resume_run, callback=callback, ray_address=ray_address, edited_code=edited_code),
+        )
     folder = RunFolder(path)
     with logging_to_stderr(), folder.writing(), resumed_code(folder.path, edited_code) as code, ExitStack() as stack:
         (spec, changed), mode = resumed_spec(folder, overrides or {}, wanted), folder.record["mode"]
@@ -97,7 +106,7 @@ def resume_run(
             if relabelled:
                 log.info("Its labels have been changed.")
             elif mode == "search":
-                log.info("This search is done. To draw more trials, resume it with -s meta.max_trial=...")
+                log.info("This search is done. To go on, resume it with -s meta.max_trial=... or -s env.max_frame=...")
             else:
                 log.info("This run is done. To go on, resume it with -s env.max_frame=... or -s meta.max_session=...")
             return _carry_out(folder, None)  # it may have been killed while it drew its report
@@ -111,6 +120,20 @@ def resume_run(
         if changed:
             write_spec(folder.path, spec.to_dict())
         return _carry_out(folder, fill)
+
+
+def _take_further(trial: Path, overrides: Mapping[str, Any], resume: Callable[..., Path]) -> Path:
+    """One trial of a search or a study goes on as a run of its own, so that it gains nothing over its rivals."""
+    if read_run_record(trial.absolute().parent)["mode"] in ("dev", "train") and trial.name == "t0":
+        return resume(trial.absolute().parent, overrides)
+    with logging_to_stderr(), branched(trial) as (path, is_whole):
+        with resumed_code(path, edited=False):
+            resumed_spec(RunFolder(path), overrides)  # before any training
+        log.info("%s goes on as %s.", trial, path)
+        if not is_whole:
+            log.info("It kept no checkpoint, so it first trains up to its old budget again.")
+            resume(path)
+        return resume(path, overrides)
 
 
 def _demos_entry(specs: Sequence[Spec], earlier: Mapping[str, Any] | None = None) -> dict[str, Any]:
@@ -135,11 +158,16 @@ def _prepare_here(spec: Spec, mode: str, earlier: RunFolder | None, callback: Ca
         place = f"{len(plan.groups)} process(es), on the {'GPU' if plan.device == 'cuda' else 'CPU'}"
         place += ", compiled" * plan.compiled
         log.info("%s: %s on %s, %s in %s", spec.name, spec.algorithm.name, spec.env.name, sessions, place)
-        trial = Trial(folder.path, 0, spec, interrupt, callback)
-        trial.listeners.append(FreshReport(folder.path))
+        trial, onlookers = Trial(folder.path, 0, spec, interrupt, callback), Onlookers(folder.path, interrupt)
+
+        def meanwhile(core_to_spare: bool) -> None:
+            onlookers(lambda: fmean(pack.frames) / spec.session_frames)
+            if core_to_spare:
+                load_report()
+
         with showing_progress(trial, pack.frames, live=mode != "dev"), closing(trial):
             try:
-                pack.run(next_segment([trial]), partial(deliver, {0: trial}), interrupt, load_report)
+                pack.run(next_segment([trial]), partial(deliver, {0: trial}), interrupt, meanwhile)
             except Exception as error:
                 trial.record.add_error(Failure(describe(error)))
                 raise
@@ -234,6 +262,8 @@ def _record_outcome(folder: RunFolder, fill: Fill, interrupt: threading.Event) -
         raise
     finally:
         folder.update(status)
+        if status == "done":
+            (folder.path / PROGRESS).unlink(missing_ok=True)
 
 
 def _shortened(spec: Spec) -> Spec:

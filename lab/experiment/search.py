@@ -7,6 +7,7 @@ events come back the same way, to a `Trial`.
 
 import itertools
 import logging
+from typing import Any
 
 import pydash
 
@@ -16,8 +17,12 @@ from lab.ops.streams import derive_seed
 from lab.results.ranking import is_flattered, no_single_winner, standings, standings_by_task
 from lab.results.tasks import sets_task
 from lab.results.trial import TrialResult, read_trials
+from lab.spec.load import with_values
+from lab.spec.resolve import resolve
 from lab.spec.search_space import SearchSpace
 from lab.spec.spec import Spec
+from lab.store.branching import rewind
+from lab.store.checkpoints import checkpoint_frames
 from lab.store.records import read_record, write_json
 from lab.store.trial_record import has_died, is_settled, recipe
 
@@ -44,6 +49,9 @@ class Search:
         # Draws that a resume adds are numbered after the re-trainings that there are by then.
         taken = {trial.number for trial in read_trials(self.path) if trial.retrain_of is not None}
         self.numbers = list(itertools.islice((k for k in itertools.count() if k not in taken), space.trials))
+        dispatcher.board.expected = space.trials + min(space.trials, self.meta.search_retrain + 1) * bool(
+            self.meta.search_retrain
+        )
         self.sweep = Sweep(spec, space, dispatcher, self.numbers, {}, space.trials)
 
     def run(self) -> str:
@@ -71,6 +79,7 @@ class Search:
         return "done" if settled >= {*self.numbers, *(trial.number for trial in trials)} else "stopped"
 
     def _routine(self) -> Routine:
+        yield from self._grow()
         yield from self.sweep.run()
         results = self.sweep.results
         if len(results) < self.space.trials and self.dispatcher.out_of_time:
@@ -81,14 +90,36 @@ class Search:
         tasks = standings_by_task(read_trials(self.path)).values()
         yield from self._retrain([own[0] for own in tasks if own[0].runoff and is_flattered(own)], final=True)
 
+    def _grow(self) -> Routine:
+        """Takes the trials that reached a smaller budget on to the present one. Each keeps the settings that it had."""
+        budget = self.spec.env.max_frame
+        drawn = [
+            one for one in read_trials(self.path) if one.retrain_of is None and "env.max_frame" not in one.searched
+        ]
+        going_on = [one for one in drawn if one.status == "done" or not is_settled(one.record)]
+        behind = [one for one in going_on if one.budget < budget]
+        if unready := [one for one in behind if one.status != "done" or not checkpoint_frames(one.path)]:
+            log.info("%d trial(s) kept no checkpoint, and first train up to their old budget again.", len(unready))
+        for trial in (trial for trial in unready if trial.status == "done"):
+            rewind(trial.path)
+        begun = [one for one in going_on if one.status != "done" and one.record.get("earlier_budgets")]
+        self.dispatcher.board.settled -= sum(one.status == "done" for one in behind)
+        for trials, changes in ((unready, {}), (behind + begun, {"env.max_frame": budget})):
+            specs = {trial.number: self._own_spec(trial.number, changes) for trial in trials}
+            yield from self.dispatcher.train(specs, {number: {} for number in specs})
+
+    def _own_spec(self, number: int, changes: dict[str, int]) -> Spec:
+        """No default is worked out again. What a resume may change in `meta` is as it is now."""
+        saved = read_record(self.path / f"t{number}" / "spec.json")
+        saved["meta"] |= pydash.pick(self.spec.to_dict()["meta"], "imports", "trackers", "cores", "search_resources")
+        return with_values(resolve(saved, source=self.spec.source), changes)
+
     def _retrain(self, leaders: list[TrialResult], final: bool) -> Routine:
         """They all get the same fresh seeds, so that their scores can be compared."""
         trials = read_trials(self.path)
-        begun = {
-            trial.retrain_of: trial for trial in trials if trial.retrain_of is not None and trial.is_final == final
-        }
+        begun = {one.retrain_of: one for one in trials if one.retrains and one.is_final == final}
         unused = itertools.count(max([*self.numbers, *(trial.number for trial in trials)]) + 1)
-        originals = {trial.number: original for original, trial in begun.items() if not is_settled(trial.record)}
+        originals: dict[int, Any] = {one.number: one.retrain_of for one in begun.values() if not is_settled(one.record)}
         originals |= {next(unused): leader.number for leader in leaders if leader.number not in begun}
         labels = {
             number: pydash.pick(TrialResult(self.path, original).record, "searched", "schedule")
@@ -96,5 +127,11 @@ class Search:
             for number, original in originals.items()
         }
         seed = {"meta.seed": derive_seed(self.meta.seed, FINAL_SEEDS if final else FRESH_SEEDS)}
-        specs = {number: self.space.applied(self.spec, recipe(own) | seed) for number, own in labels.items()}
+        grown = {trial.number for trial in trials if trial.record.get("earlier_budgets")}
+        specs = {
+            number: self._own_spec(original, seed)
+            if original in grown
+            else self.space.applied(self.spec, recipe(labels[number]) | seed)
+            for number, original in originals.items()
+        }
         yield from self.dispatcher.train(specs, labels)

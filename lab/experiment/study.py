@@ -60,6 +60,7 @@ class Study:
             known[cell.variant, cell.env] = labels | {"trial": number, "tuning": tuning}
         self.entries = [known[cell.variant, cell.env] for cell in cells]
         self.tuning_sessions = record.get("tuning_sessions") or self.options.tuning_sessions or spec.meta.max_session
+        dispatcher.board.expected = sum(1 + len(entry["tuning"]) for entry in self.entries)
         dispatcher.folder.note(cells=self.entries, tuning_sessions=self.tuning_sessions)
 
     def run(self) -> str:

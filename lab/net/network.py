@@ -126,9 +126,9 @@ class Network:
     def flatten(self, grads: Sequence[Tensor]) -> Tensor:
         return self.stack.flatten(grads)
 
-    def step(self, grad: Tensor, where: Tensor | None = None) -> None:
+    def step(self, grad: Tensor, where: Tensor | None = None) -> Tensor:
         assert self.stepper, f"the net {self.name!r} has no optimiser"
-        self.stepper.step(grad, where)
+        return self.stepper.step(grad, where)
 
     def reset(self, count: int) -> None:
         """Fresh weights, which differ with `count`, for it and its targets; and a fresh optimiser."""

@@ -53,14 +53,15 @@ class Stepper(Stateful):
         if self.scheduler:
             self._set_rate(lambda _: restore(None, state["rate"]))
 
-    def step(self, grad: Tensor, where: Tensor | None = None) -> None:
-        """Sessions for which `where` `[S, 1]` is false stay as they are, with their optimiser's state."""
+    def step(self, grad: Tensor, where: Tensor | None = None) -> Tensor:
+        """Returns each row's norm before clipping. Sessions for which `where` `[S, 1]` is false stay as they are."""
+        norm = torch.linalg.vector_norm(grad, dim=1, keepdim=True)
         if self.clip:
-            norm = torch.linalg.vector_norm(grad, dim=1, keepdim=True)
             grad.mul_((self.clip / norm).clamp_(max=1))
         self._apply(grad, where if where is None else where.expand(-1, len(grad) // len(where)).reshape(-1, 1))
         if self.local is not None:
             self.local.copy_(self.params)
+        return norm
 
     def _apply(self, grad: Tensor, where: Tensor | None) -> None:
         if where is None:

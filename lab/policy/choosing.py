@@ -4,16 +4,16 @@ import math
 import warnings
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from pydash import get
 
 from lab.core.errors import SpecError, SpecWarning
 from lab.core.secrecy import unmasked
-from lab.policy.saved import SavedPolicy
+from lab.policy.saved import SavedPolicy, run_of
 from lab.store.files import numbered_folders
 from lab.store.policy_files import no_policy, read_policy_file
-from lab.store.records import read_record
-from lab.store.run_folder import read_run_record
+from lab.store.records import read_record, read_run_record
 from lab.store.user_code import of_policy
 
 
@@ -22,6 +22,8 @@ def find_policy(path: Path, trial: int | None = None, session: int | None = None
     if which not in ("best", "last"):
         raise SpecError(f"which: should be 'best' or 'last' (it is {which!r}).")
     path = path.expanduser()
+    if not path.exists() and (zipped := Path(f"{path}.zip")).is_file():  # Stable-Baselines3 adds the suffix itself
+        path = zipped
     if path.is_file():
         if trial is not None or session is not None or which not in ("best", path.stem):
             raise SpecError(f"{path}: is one policy. To pick a trial, a session or the last policy, give a run folder.")
@@ -76,8 +78,14 @@ def best_session(trial_folder: Path) -> int:
     return max(returns, key=merit)
 
 
-def read_policy(file: Path) -> SavedPolicy:
-    """Runs none of its code."""
+def read_policy(file: Path, env: Any = None) -> SavedPolicy:
+    """Runs none of its code. A model of Stable-Baselines3 needs the `env` that it was trained on."""
+    if file.suffix == ".zip":
+        from lab.policy.sb3 import imported
+
+        return imported(file, env)
+    if env is not None:
+        raise SpecError(f"env: {file} knows its env. This is only for a model of Stable-Baselines3, so remove it.")
     content, run = read_policy_file(file), run_of(file)
     try:
         saved = SavedPolicy.from_content(content, str(file))
@@ -85,12 +93,6 @@ def read_policy(file: Path) -> SavedPolicy:
         return replace(saved, spec=spec, code=of_policy(content.get("code"), run))
     except (LookupError, TypeError):
         raise no_policy(file) from None
-
-
-def run_of(file: Path) -> Path | None:
-    """The run folder that a policy file lies in, if it does."""
-    run = file.absolute().parent.parent.parent
-    return run if (run / "run.json").is_file() else None
 
 
 def _best_trial(run: Path) -> int:

@@ -13,7 +13,7 @@ from lab.core import registry
 from lab.core.code_files import SCRIPT
 from lab.core.errors import SpecError, blaming, describe
 from lab.core.processes import torch_threads
-from lab.core.secrecy import VARIABLE
+from lab.core.secrecy import VARIABLE, masked
 from lab.core.snapshot import Snapshot, current
 from lab.core.state import State
 from lab.env.make import make_env
@@ -21,7 +21,7 @@ from lab.env.options import EnvOptions
 from lab.env.statistics import Statistics
 from lab.spaces.spaces import Spaces
 from lab.spec.resolve import resolve
-from lab.store.user_code import agent_parts, require_same_unstored
+from lab.store.user_code import agent_parts, for_policy, of_policy, require_same_unstored
 
 
 @dataclass(frozen=True)
@@ -40,13 +40,20 @@ class SavedPolicy:
     endless: bool
     """Whether its episodes have been seen not to end."""
     code: Snapshot = field(default_factory=current)
+    reward_unit: float | None = None
+    """The env's reward that its values count as 1, if that is known."""
 
     @classmethod
     def from_content(cls, content: dict[str, Any], source: str) -> "SavedPolicy":
         weights = {key: content[key] for key in ("nets", "modules", "normalizer", "attributes")}
         spaces = Spaces.from_dict(content["spaces"])
         origin = content["spec"], spaces, content["session"], content["frame"], content["return"]
-        return cls(*origin, weights, source, content["wrappers"], content["endless"])
+        unit = content.get("reward_unit", None if content["spec"]["env"]["normalize_reward"] else 1.0)
+        return cls(*origin, weights, source, content["wrappers"], content["endless"], reward_unit=unit)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As in a policy file: with its code, and without secrets."""
+        return _unpickled, (vars(self) | {"spec": masked(self.spec), "code": for_policy(self.code)},)
 
     @property
     def masked(self) -> bool:
@@ -118,6 +125,16 @@ class SavedPolicy:
             if part not in registry.callers or (self.code.fingerprints and ":".join(part) not in self.code.unstored):
                 cause = failures[0] if failures else f"its {part[0]} {part[1]} was not stored with it."
                 raise SpecError(f"{self.source}: {cause} To open this policy, first import the code that it needs.")
+
+
+def run_of(file: Path) -> Path | None:
+    """The run folder that a policy file lies in, if it does."""
+    run = file.absolute().parent.parent.parent
+    return run if (run / "run.json").is_file() else None
+
+
+def _unpickled(fields: dict[str, Any]) -> SavedPolicy:
+    return replace(SavedPolicy(**fields), code=of_policy(fields["code"], run_of(Path(fields["source"]))))
 
 
 class _InItsSnapshot(gym.Wrapper[Any, Any, Any, Any]):

@@ -1,7 +1,7 @@
 """A whole policy as one plain module, from raw observations to the env's actions."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -47,18 +47,28 @@ class Standalone(nn.Module):
         self, given: Mapping[Leaf, Tensor], mask: Tensor | None, state: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
         """The net's first head `[1, N, ...]`, as an algorithm takes it, and the next state."""
-        frames = torch.cat([leaf.encode(given[leaf]).float() for leaf in self.layout.leaves], 1)
-        first = hidden = None
-        if mask is None and self.mask_key:
-            observation = nested([(leaf.path, values) for leaf, values in given.items()])
-            mask = mask_flags(self.actions, observation[self.mask_key], (frames.shape[0],), torch)
-        if state is not None:
-            first, hidden = state[:, 0] == 0, state[:, 1 + self.past_size :]
-            if self.past_size:
-                frames = after_past(state[:, 1 : 1 + self.past_size], frames, first)
+        frames, mask = (
+            self.frames(self.layout.leaves, given, state).flatten(1),
+            self.own_mask(given) if mask is None else mask,
+        )
+        first, hidden = (None, None) if state is None else (state[:, 0] == 0, state[:, 1 + self.past_size :])
         x, _ = self.reader(frames.unsqueeze(0))
         heads, hidden = self.model(x[0], None if mask is None else ruled_out(mask.float()), hidden, first)
         if state is not None:
             past = [frames[:, -self.past_size :]] if self.past_size else []
             state = torch.cat([torch.ones_like(state[:, :1]), *past, *([hidden] if self.model.state_size else [])], 1)
         return heads[0].unsqueeze(0), state
+
+    def frames(self, leaves: Sequence[Leaf], given: Mapping[Leaf, Tensor], state: Tensor | None) -> Tensor:
+        """`[N, history, size]`: the earlier ones in `state`, and then this."""
+        frame = torch.cat([leaf.encode(given[leaf]).float() for leaf in leaves], 1)
+        if state is None or not self.past_size:
+            return frame.unsqueeze(1)
+        return after_past(state[:, 1 : 1 + self.past_size], frame, state[:, 0] == 0).unflatten(1, (-1, frame.shape[1]))
+
+    def own_mask(self, given: Mapping[Leaf, Tensor]) -> Tensor | None:
+        """That in the observation, if it has one."""
+        if not self.mask_key:
+            return None
+        observation = nested([(leaf.path, values) for leaf, values in given.items()])
+        return mask_flags(self.actions, observation[self.mask_key], (next(iter(given.values())).shape[0],), torch)

@@ -84,6 +84,8 @@ class Chart:
     """How many panels fit across the page. By default, two or three."""
     subject: str = ""
     """Heads its file, which has no page around it."""
+    on_paper: bool = True
+    """Whether a study draws it for a paper, and not for a screen."""
 
     def __post_init__(self) -> None:
         self.panels = [panel for panel in self.panels if panel.marks]

@@ -1,7 +1,7 @@
 """`lab.compare`, and the page and files that a comparison shares with a study."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
@@ -14,7 +14,10 @@ from pydash import group_by
 from lab.core.errors import SpecError, suggest
 from lab.report import comparison_charts as charts
 from lab.report import tables
+from lab.report.chart import colour
+from lab.report.explorer import Explorer, Line
 from lab.report.figures import write_graphs
+from lab.report.labels import checked
 from lab.report.latex import latex
 from lab.report.page import Page
 from lab.report.run import notebook_html
@@ -30,7 +33,7 @@ from lab.results.tasks import scoring_notes
 from lab.results.wording import brief, counted, listed, short_paths
 from lab.store.files import new_folder, write_atomic
 
-MOST_SEEDS = 1000
+MOST_SEEDS, MOST_VERDICTS, MOST_LINES = 1000, 8, 12
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +55,8 @@ def compare(
     data_dir: str | PathLike[str] = "data",
     *,
     reference_scores: References | None = None,
+    labels: Mapping[str, str] | None = None,
+    math: bool = False,
 ) -> Comparison:
     """One report over run folders, or trials in them, in a new folder under `data_dir`."""
     given, references = [paths] if isinstance(paths, str | PathLike) else paths, reference_scores or {}
@@ -62,9 +67,11 @@ def compare(
         raise SpecError('meta.reference_scores: should be a block, such as {"MyEnv-v0": [0, 100]}.')
     for name, scores in references.items():
         numbers = isinstance(scores, list | tuple) and all(type(score) in (int, float) for score in scores)
-        if not (numbers and len(scores) == 2 and -math.inf < scores[0] < scores[1] < math.inf):
+        if not (numbers and len(scores) == 2 and all(np.isfinite(scores))):
             raise SpecError(f"meta.reference_scores.{name}: should be two numbers, [low, high].")
-    result = ComparisonResult(folders, references)
+        if scores[0] >= scores[1]:
+            raise SpecError(f"meta.reference_scores.{name}: should be [low, high], and {scores[0]} is not the lower.")
+    result = ComparisonResult(folders, references, labels=checked(labels, math))
     envs = [*result.tasks, *(name for entry in result.entries for name in (entry.trial.env, entry.study_env))]
     for name in (name for name in references if name not in envs):
         raise SpecError(f"meta.reference_scores.{name}: is no env of these runs. {suggest(name, envs)}")
@@ -73,38 +80,50 @@ def compare(
 
 def write_comparison(result: ComparisonResult, folder: Path, graphs: bool = True) -> Comparison:
     """Writes the report, the tables and the graphs into a folder."""
+    page = comparison_page(result, folder)
+    write_atomic(folder / "summary.csv", (summary := ResultTable(*result.summary_rows())).csv())
+    page.write(folder / "report.html")
+    write_graphs({folder / "graph": page.filed + page.drawn if graphs else ()}, for_paper=True)
+    return Comparison(folder, summary.frame(), result)
+
+
+def comparison_page(result: ComparisonResult, folder: Path) -> Page:
     page = Page(f"Comparison of {counted(len(result.sources), 'run')}")
     page.section("", " · ".join(result.tasks))
     add_comparison(page, result, folder)
     if errors := [{"run": entry.label} | error for entry in result.entries for error in entry.run.errors]:
         page.section("Errors", tables.errors_table(errors))
-    write_atomic(folder / "summary.csv", (summary := ResultTable(*result.summary_rows())).csv())
-    page.write(folder / "report.html")
-    write_graphs({folder / "graph": page.drawn if graphs else ()}, for_paper=True)
-    return Comparison(folder, summary.frame(), result)
+    return page
 
 
 def add_comparison(page: Page, result: ComparisonResult, folder: Path) -> None:
     """Also writes its tables into `folder`."""
     _write_tables(result, scores := tables.scores_table(result), folder)
+    page.headline(*(_verdict(result, task) for task in list(result.tasks)[:MOST_VERDICTS]))
     page.warn(*(f"{sentence}: {', '.join(names)}." for sentence, names in result.notes.items()))
     page.warn(seed_warning([trial for variant in result.variants for trial in variant.trials.values()]))
     page.section("", *(f"{task}: {note}" for task, own in result.tasks.items() for note in scoring_notes(own[0].trial)))
     page.section("Scores", scores, "table.csv, table.md and table.tex hold this table.")
+    if rows := tables.findings_table(*result.findings, "Variant"):
+        page.section("Findings", rows)
+    page.explore(_explorer(result))
     if unclear := list(_unclear_rows(result)):
         advice = (
             f"More seeds for each of the two, to have an {POWER:.0%} chance of showing a difference as large as the "
             "one seen. It is rough, since few seeds show that difference poorly. Choose the number once: adding seeds "
             "until a test passes makes it pass by chance. To add them: resume -s meta.max_session=N."
         )
-        page.section("What would settle the unclear differences", unclear, advice, level=3)
+        page.section("What would settle the unclear differences", unclear, advice)
     curves = charts.curves_chart(result, "eval", "evaluation"), charts.curves_chart(result, "train", "returns")
-    page.section("Learning curves", *curves, *charts.own_metric_charts(result))
+    page.filed += [
+        *curves,
+        *charts.own_metric_charts(result),
+        charts.curves_chart(result, "train", "wall_time", in_time=True),
+    ]
     _add_aggregates(page, result)
     if result.sensitivities:
         _add_sensitivity(page, result)
-    wall_time = charts.curves_chart(result, "train", "wall_time", in_time=True)
-    page.section("Each env", charts.scores_chart(result), wall_time)
+    page.section("Each env", charts.scores_chart(result))
     page.section("", f"Brackets hold 95% intervals. {tables.PAIRWISE_CAPTION * (len(result.variants) > 1)}")
     for task, test in result.tests.items():
         names = {variant.number: variant_cell(variant, task) for variant in result.variants if task in variant.trials}
@@ -114,6 +133,34 @@ def add_comparison(page: Page, result: ComparisonResult, folder: Path) -> None:
     differences = {task: _difference_rows(result, task) for task in result.tasks}
     for tasks in group_by(list(differences), lambda task: repr(differences[task])).values():
         page.section(", ".join(tasks), differences[tasks[0]] or "None: the specs and the code are the same.", level=3)
+
+
+def _verdict(result: ComparisonResult, task: str) -> str:
+    marks = group_by(result.variants, lambda variant: result.outcomes[task][variant.number].contrast.mark)
+    if "best" not in marks:
+        return ""
+    best, *level = marks["best"]
+    tied = [variant.label for variant in (*level, *marks.get("tied", ()))]
+    others = f"{listed(tied, 6)} cannot be told from it." if tied else "It is clearly ahead of the others."
+    trial = best.trials[task]
+    return f"{task}: the best is {best.label}, which scores {trial.score}. {others} {tables.peak_sentence(trial)}"
+
+
+def _explorer(result: ComparisonResult) -> Explorer:
+    settings = [variant.entries[0].learning for variant in result.variants]
+    paths = [path for path in differing(settings) if all(path in own for own in settings)]
+    lines = [
+        Line(
+            one.number,
+            one.label,
+            colour(one.number),
+            one.trials,
+            {path: own[path] for path in paths},
+            one.number < MOST_LINES,
+        )
+        for one, own in zip(result.variants, settings, strict=True)
+    ]
+    return Explorer(lines, "variant")
 
 
 def _write_tables(result: ComparisonResult, scores: ResultTable, folder: Path) -> None:
@@ -158,7 +205,10 @@ def _add_aggregates(page: Page, result: ComparisonResult) -> None:
     rows: list[Row] = [
         Row(Variant=variant_cell(variant))
         | {charts.AGGREGATE_TITLES[name]: estimate for name, estimate in result.aggregates[variant].items()}
-        | {"Envs": len(strata), "Seeds": sum(map(len, strata.values()))}
+        | {
+            "Envs": len(strata),
+            "Seeds on each": " to ".join(map(str, sorted({f(map(len, strata.values())) for f in (min, max)}))),
+        }
         for variant, strata in result.normalised.items()
     ]
     kinds = (charts.aggregate_chart, charts.aggregate_curves_chart, charts.profiles_chart, charts.improvement_chart)

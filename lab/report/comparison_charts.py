@@ -9,7 +9,7 @@ import numpy as np
 from lab.report.chart import GREY, Axis, Chart, Mark, Panel, colour, curve_marks, interval_marks, row_axis, row_height
 from lab.report.trial_charts import BAND_CAPTION, SCORES_CAPTION, frames_axis, return_axis, returns_panel
 from lab.results.comparison import ComparisonResult
-from lab.results.curves import Curve, Log, seconds_at, seed_returns, trial_curve
+from lab.results.curves import Curve, Log, reached, seed_returns, trial_curve
 from lab.results.statistics import Estimate, aggregate_iqm, performance_profile, probability_of_improvement
 from lab.results.variants import Variant
 from lab.results.wording import time_unit
@@ -28,7 +28,7 @@ def curves_chart(result: ComparisonResult, log: Log, name: str, *, in_time: bool
             if (trial := variant.trials.get(task)) and (trial.offline and not in_time) == offline:
                 trials.append(trial.viewed(column=column) if column else trial)
                 curve = trial_curve(trials[-1], log)
-                curve = curve._replace(frames=seconds_at(trial, curve.frames) / size) if in_time else curve
+                curve = curve._replace(frames=reached(trial, "wall_t", curve.frames) / size) if in_time else curve
                 marks += curve_marks(curve, colour(variant.number), variant.label)
         panel = returns_panel(task + ", offline" * offline, trials, marks, label)
         panels.append(panel._replace(x=Axis(f"Wall time ({unit})")) if in_time else panel)

@@ -47,7 +47,7 @@ def write_graphs(folders: Mapping[Path, Iterable[Chart]], for_paper: bool = Fals
     """Each chart that has something to show, as `<name>.png` in its folder, and `for_paper` as `<name>.pdf` too."""
     charts = [(folder, chart) for folder, own in folders.items() for chart in own if chart.panels]
     charts.sort(key=lambda pair: -len(pair[1].panels))  # so that the shares take about as long
-    drawn, paths = on_all_cores([partial(images, chart, for_paper) for _, chart in charts]), []
+    drawn, paths = on_all_cores([partial(images, chart, for_paper and chart.on_paper) for _, chart in charts]), []
     for (folder, chart), files in zip(charts, drawn, strict=True):
         for suffix, image in files.items():
             paths.append(folder / f"{chart.name}.{suffix}")
@@ -91,7 +91,7 @@ def _figure(chart: Chart, for_paper: bool) -> Figure:
     x_label = panels[0].x.label * all(panel.x.label == panels[0].x.label for panel in panels)
     y_label = panels[0].y.label * all(panel.y.label == panels[0].y.label for panel in panels)
     same_rows = all(panel.y.ticks and panel.y == panels[0].y for panel in panels)
-    most_ticks = (5, 3, 3 - same_rows)[columns - 1] if for_paper else 6
+    most_ticks = (5, 3, 3 - same_rows, 2)[columns - 1] if for_paper else 6 - 2 * (columns > 3)
     grid = [figure.add_subplot(rows, columns, index + 1) for index in range(len(panels))]
     for index, (axes, panel) in enumerate(zip(grid, panels, strict=True)):
         _draw(axes, panel, most_ticks, 0.55 if for_paper else 0.7)
@@ -110,7 +110,7 @@ def _figure(chart: Chart, for_paper: bool) -> Figure:
             axes.tick_params("x", labelsize=6.5, labelrotation=18, pad=0)
     above = 0.1 + LINE * max(len(axes.get_title("left").splitlines()) for axes in grid)
     below = 0.25 + 0.22 * any(axes.get_xlabel() for axes in grid)
-    tall = (2.3, 1.3, 0.85)[columns - 1] if for_paper else SCREEN_HEIGHT * chart.height - 0.8
+    tall = (2.3, 1.3, 0.85, 0.7)[columns - 1] if for_paper else SCREEN_HEIGHT * chart.height - 0.8
     if same_rows and for_paper:
         names = [label.get_text().splitlines() for label in grid[0].get_yticklabels()]
         tall = LINE * max(1.1, *map(len, names)) * len(names)
@@ -138,7 +138,7 @@ def _add_legend(figure: Figure, chart: Chart, width: float) -> float:
     """Returns its height."""
     if not (entries := chart.legend):
         return 0
-    labels = [_lines(mark.label, 55 if len(entries) < 4 else 26) for mark in entries]
+    labels = [_lines(mark.label, 55 if len(entries) < 4 or width > PAPER_WIDTH else 26) for mark in entries]
     widest = max(len(line) for label in labels for line in label.split("\n"))
     columns = max(1, min(len(labels), int(width / (0.4 + CHARACTER * widest))))
     handles = [Line2D([], [], **_style(replace(mark, opacity=1), 0.7)) for mark in entries]
@@ -154,10 +154,10 @@ def _named_by_legend(panel: Panel) -> Panel:
 
 
 def _draw(axes: Axes, panel: Panel, most_ticks: int, points_per_pixel: float) -> None:
-    crowded = sum(mark.shape == "area" for mark in panel.marks) > 5
+    crowding = max(1, sum(mark.shape == "area" for mark in panel.marks) / 2) ** 0.75
     for mark in panel.marks:
         if mark.shape == "area":
-            axes.fill(mark.x, mark.y, color=mark.colour, alpha=mark.opacity / (1 + crowded), linewidth=0, zorder=2)
+            axes.fill(mark.x, mark.y, color=mark.colour, alpha=mark.opacity / crowding, linewidth=0, zorder=1.6)
         else:
             axes.plot(mark.x, mark.y, **_style(mark, points_per_pixel))
     for x, y, text in panel.notes:

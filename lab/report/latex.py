@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 
+from lab.report.labels import RAISED, SIGNS
 from lab.report.table import ResultTable, TableCell
 from lab.results.wording import wrapped
 
@@ -15,12 +16,8 @@ _LATEX = {
     **{character: f"\\ensuremath{{{character}}}" for character in "<>|"},
     **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", '"': "''", "`": r"\`{}"},
     **{"-": "-{}", "[": "{[}", "*": "{*}", "…": r"\ldots{}", "–": "--", "—": "---", "ο": "o"},
-    **{
-        sign: f"\\ensuremath{{\\{name}}}"
-        for sign, name in zip(
-            "±×≤≥→∞·µ†", ("pm", "times", "leq", "geq", "to", "infty", "cdot", "mu", "dagger"), strict=True
-        )
-    },
+    **{sign: f"\\ensuremath{{\\{name}}}" for name, sign in (SIGNS | {"mu": "µ"}).items()},
+    **{shown: f"\\ensuremath{{{{}}{script}}}" for shown, script in RAISED.items()},
     **{character: character for character in "ßæÆøØłŁ"},
 }
 _ACCENTED = re.compile("[A-Za-z][\u0300-\u0304\u0306-\u0308\u030a-\u030c\u0327]")

@@ -1,24 +1,32 @@
 """A page that is one HTML file, built block by block. Every string given to it is escaped here.
 
-Its charts are plotly figures in one block of JSON, which page.js draws. They are plain dicts, since plotly's checked
-objects take seconds at 200 trials.
+Its charts are plotly figures, which page.js draws. They are plain dicts, since plotly's checked objects take seconds at
+200 trials. plotly.js and all the data are compressed, which takes the file from 5 MB to under 2.
 """
 
 import json
 import math
+import time
+import zlib
 from collections.abc import Sequence
+from functools import cache
 from html import escape
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from plotly.offline import get_plotlyjs
 
 from lab.report.chart import GREY, GRID, INK, Axis, Chart, Mark, Panel
+from lab.report.explorer import Explorer
 from lab.report.table import ResultTable, Row
+from lab.results.wording import duration
 from lab.store.files import write_atomic
+from lab.store.housekeeping import Pace
 
 PANEL_PIXELS = 340
+_SOURCES = ("page.css", "explorer.js", "page.js")
 # The browser itself then refuses any request, whatever a spec's text holds.
 POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data: blob:"
 FONT = "system-ui, -apple-system, 'Segoe UI', Roboto, Helvetica, Arial, sans-serif"
@@ -39,6 +47,9 @@ class Page:
     def __init__(self, title: str) -> None:
         self.title = title
         self.drawn: list[Chart] = []
+        self.filed: list[Chart] = []
+        """Charts for graph/ alone. On the page, the explorer shows what they do."""
+        self.explorer: Explorer | None = None
         self._blocks = [f"<h1>{escape(title)}</h1>"]
 
     def section(self, heading: str, *parts: str | ResultTable | list[Row] | Chart, level: int = 2) -> None:
@@ -49,10 +60,27 @@ class Page:
                 self._blocks.append(f"<p>{escape(part)}</p>")
             elif isinstance(part, ResultTable | list) and part:
                 self._blocks.append((ResultTable(part) if isinstance(part, list) else part).html())
-        if charts := [part for part in parts if isinstance(part, Chart)]:
-            self.drawn += (shown := [chart for chart in charts if chart.panels])
-            html = "".join(map(_chart_html, shown)) or "<p>Nothing has been logged to draw here.</p>"
-            self._blocks.append(f'<div class="charts">{html}</div>')
+        if shown := [part for part in parts if isinstance(part, Chart) and part.panels]:
+            self.drawn += shown
+            self._blocks.append(f'<div class="charts">{"".join(map(_chart_html, shown))}</div>')
+
+    def explore(self, explorer: Explorer) -> None:
+        self.section("Curves")
+        if any(trial.frames for line in explorer.lines for trial in line.trials.values()):
+            self.explorer = explorer
+            self._blocks.append('<div id="explorer"></div>')
+        else:
+            self.section("", "Nothing has been logged yet.")
+
+    def headline(self, *sentences: str) -> None:
+        self._blocks += [f'<p class="headline">{escape(text)}</p>' for text in sentences if text]
+
+    def live(self, pace: Pace | None) -> None:
+        """page.js loads a page with this block again and again."""
+        share, left = pace or Pace(0)
+        text = f"{math.floor(100 * share)}% done" + (f", about {duration(round(left))} left" if left else "")
+        stamp = f'<time id="written" data-at="{time.time():.0f}">Written at {time.strftime("%H:%M:%S")}</time>'
+        self._blocks.append(f'<p id="live"><progress value="{share:.4f}"></progress> {text}. {stamp}.</p>')
 
     def warn(self, *texts: str | None) -> None:
         self._blocks += [f'<p class="warning">{escape(text)}</p>' for text in texts if text]
@@ -67,20 +95,37 @@ class Page:
         self._blocks.append(f"<details><summary>{escape(title)}</summary><pre>{escape(text)}</pre></details>")
 
     def write(self, path: Path) -> Path:
+        explorer, numbers = self.explorer.content() if self.explorer else (None, np.zeros(0, "f4"))
         figures = [_figure(panel) for chart in self.drawn for panel in chart.panels]
-        data = json.dumps(figures, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
-        style, script = (files("lab.report").joinpath(name).read_text("utf-8") for name in ("page.css", "page.js"))
+        data = {"figures": figures, "explorer": explorer, "blank": _figure(Panel("", Axis(), Axis(), []))["layout"]}
+        planes = numbers.astype("<f4").view(np.uint8).reshape(-1, 4).T  # the like bytes of all numbers lie together
+        packed = {"data": _packed(json.dumps(data, allow_nan=False).encode()), "numbers": _packed(planes.tobytes(), 3)}
+        style, *scripts = (files("lab.report").joinpath(name).read_text("utf-8") for name in _SOURCES)
         lines = [
             '<!DOCTYPE html><html lang="en"><head><meta charset="utf-8">',
             f'<meta http-equiv="Content-Security-Policy" content="{POLICY}">',
             '<meta name="viewport" content="width=device-width, initial-scale=1">',
             f"<title>{escape(self.title)}</title><style>{style}</style></head><body>",
             *self._blocks,
-            f'<script id="figures" type="application/json">{data}</script>',
-            f"<script>{get_plotlyjs()}</script><script>{script}</script></body></html>",
+            *(f'<script id="{name}" type="text/plain">{text}</script>' for name, text in packed.items()),
+            f'<script id="plotly" type="text/plain">{_packed_plotly()}</script>',
+            f"<script>{''.join(scripts)}</script></body></html>",
         ]
         write_atomic(path, "\n".join(lines))
         return path
+
+
+@cache
+def _packed_plotly() -> str:
+    return _packed(get_plotlyjs().encode())
+
+
+def _packed(data: bytes, level: int = 5) -> str:
+    """Compressed, with five digits for each four bytes, of which the first four give the length. No digit is a <."""
+    body = zlib.compress(data, level)
+    words = np.frombuffer(len(body).to_bytes(4, "little") + body + bytes(-len(body) % 4), "<u4")
+    digits = np.stack([words // 85**power % 85 for power in range(5)], 1).astype(np.uint8) + ord("(")
+    return digits.tobytes().decode().replace("<", "~")
 
 
 def _chart_html(chart: Chart) -> str:

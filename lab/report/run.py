@@ -10,14 +10,20 @@ import pandas as pd
 
 from lab.report import comparison_charts, search_charts
 from lab.report.chart import Chart
+from lab.report.labels import checked
 from lab.report.table import ResultTable
 from lab.report.trial_charts import returns_chart
 from lab.results.comparison import ComparisonResult
+from lab.results.findings import Finding, findings_of, summarised
+from lab.results.ranking import trial_labels
 from lab.results.run import RESULT_TYPES, RunResult
+from lab.results.scales import reference_of
 from lab.results.trial import read_trials
 from lab.store.logs import EVAL_COLUMNS, TRAIN_COLUMNS
+from lab.store.records import read_json
 
 NOTEBOOK_ROWS = 20
+LABELS = "labels.json"
 
 
 class Run(RunResult):
@@ -41,7 +47,28 @@ class Run(RunResult):
     @cached_property
     def study(self) -> ComparisonResult | None:
         """The comparison of its cells, if it is a study."""
-        return ComparisonResult([self.path], opened=self) if "cells" in self.record else None
+        return ComparisonResult([self.path], opened=self, labels=self.labels) if "cells" in self.record else None
+
+    @cached_property
+    def labels(self) -> dict[str, str]:
+        """The names that the report mode has given its variants, in their order."""
+        return checked(read_json(file), False) if (file := self.path / LABELS).is_file() else {}
+
+    @cached_property
+    def findings(self) -> pd.DataFrame:
+        """Why trials did badly: `trial`, `kind`, and a `message` with the evidence and a setting to try."""
+        found, _ = self.named_findings
+        if result := self.study:
+            trials = [one.trials[task].number for task in result.tasks for one in result.variants if task in one.trials]
+            found = [finding._replace(trial=trials[finding.trial]) for finding in found]
+        return pd.DataFrame(sorted(found, key=lambda one: one.trial), columns=list(Finding._fields))
+
+    @cached_property
+    def named_findings(self) -> tuple[list[Finding], dict[int, str]]:
+        if self.study:
+            return self.study.findings
+        found = [one for own in self.tasks.values() for one in findings_of(own, reference_of(own[0]))]
+        return found, {trial.number: label for trial, label in trial_labels(self.ranked).items()}
 
     def summary_table(self) -> ResultTable:
         """In a study, the trial that scores a cell has that cell's remark."""
@@ -59,7 +86,8 @@ class Run(RunResult):
             chart = comparison_charts.curves_chart(result, "train", "returns")
             return notebook_html(title, ResultTable(*result.summary_rows()).frame(), chart)
         chart = returns_chart(trials[0]) if len(trials) == 1 else search_charts.curves_chart(trials)
-        return notebook_html(title, self.summary, chart)
+        said = "".join(f"<p>{escape(line)}</p>" for line in summarised(*self.named_findings, NOTEBOOK_ROWS))
+        return notebook_html(title, self.summary, chart) + said
 
 
 def load_run(path: str | PathLike[str]) -> Run:

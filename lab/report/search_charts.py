@@ -7,13 +7,13 @@ import numpy as np
 
 from lab.report import chart
 from lab.report.chart import GREY, INK, PALE, RED, Axis, Chart, Mark, Panel, colour, row_axis, row_height
-from lab.report.trial_charts import BAND_CAPTION, LOG_TITLES, SCORES_CAPTION, frames_axis, returns_panel
+from lab.report.trial_charts import LOG_TITLES, SCORES_CAPTION, frames_axis, returns_panel
 from lab.results.curves import trial_curve
-from lab.results.ranking import importance
+from lab.results.ranking import importance, trial_labels
 from lab.results.trial import TrialResult, searched_paths
 from lab.results.wording import brief, number, short_paths
 
-HIGHLIGHTED, LEADERS, NAMED_ROWS = 5, 10, 32
+HIGHLIGHTED, ALL_IN_COLOUR, LEADERS, NAMED_ROWS = 5, 8, 10, 32
 CROWD = 30  # more lines than this are drawn fainter
 SCORE_COLOURS = ("#d9d04a", "#6cc26b", "#21918c", "#3b528b", "#440154")  # lowest to highest
 # From the bottom of a chart to its top: each kind of trial, with the colour, shape and size of its points.
@@ -28,12 +28,14 @@ WINNER = "The winner's line"
 
 
 def highlights(trials: Sequence[TrialResult]) -> dict[TrialResult, str]:
-    """The colours of the leading trials."""
-    return {trial: colour(place) for place, trial in enumerate(trials[:HIGHLIGHTED]) if trial.scored}
+    """The colours of the leading trials, or of all, if they are few."""
+    few = len(trials) <= ALL_IN_COLOUR
+    return {trial: colour(place) for place, trial in enumerate(trials) if few or (place < HIGHLIGHTED and trial.scored)}
 
 
 def curves_chart(trials: list[TrialResult]) -> Chart:
     colours, opacity, panels = highlights(trials), 0.35 if len(trials) > CROWD else 0.8, []
+    labels = line_labels(trials)
     for log, title in LOG_TITLES.items():
         marks = []
         for trial in trials[len(colours) :]:  # those cut short come last, and so are not drawn over
@@ -44,9 +46,9 @@ def curves_chart(trials: list[TrialResult]) -> Chart:
                 style = {"hover": hover, "shape": "dotted", "size": 1.2, "opacity": opacity + 0.15}
                 marks += chart.curve_marks(curve, KINDS[kind][0], kind, **style)
         for trial, shade in reversed(colours.items()):
-            marks += chart.curve_marks(trial_curve(trial, log), shade, _label(trial))
+            marks += chart.curve_marks(trial_curve(trial, log, band=trial is trials[0]), shade, labels[trial])
         panels.append(returns_panel(title, trials, marks))
-    return Chart("returns", f"Every trial's mean return, the leaders in colour. {BAND_CAPTION}", panels, height=1.15)
+    return Chart("returns", "Every trial's mean return. The best has its 95% band.", panels, height=1.15)
 
 
 def leaders_chart(trials: list[TrialResult]) -> Chart:
@@ -55,7 +57,12 @@ def leaders_chart(trials: list[TrialResult]) -> Chart:
         if fresh := trial.retraining:
             marks += chart.interval_marks(fresh.score, fresh.scores, row + 0.18, INK, "On fresh seeds")
         marks += chart.interval_marks(trial.score, trial.scores, row - 0.18 * bool(fresh), PALE, "In the search")
-    panel = Panel("Leading trials", Axis("Score"), row_axis(list(map(_label, leaders))), marks)
+    panel = Panel(
+        "Leading trials",
+        Axis("Score"),
+        row_axis([f"Trial {trial.number}" + _caveat(trial) for trial in leaders]),
+        marks,
+    )
     return Chart("scores", SCORES_CAPTION, [panel], row_height(len(leaders)))
 
 
@@ -180,5 +187,9 @@ def _hover(trial: TrialResult) -> str:
     return "\n".join([f"Trial {trial.number}, {trial.outcome}", f"score {trial.score}", *values])
 
 
-def _label(trial: TrialResult) -> str:
-    return f"Trial {trial.number}" + ("" if trial.finished else f" ({trial.outcome})")
+def line_labels(trials: Sequence[TrialResult]) -> dict[TrialResult, str]:
+    return {trial: label + _caveat(trial) for trial, label in trial_labels(trials).items()}
+
+
+def _caveat(trial: TrialResult) -> str:
+    return "" if trial.finished else f" ({trial.outcome})"

@@ -31,8 +31,9 @@ class TableCell(NamedTuple):
     tone: Tone = ""
     remark: str = ""
     """Gives it a dagger, and goes beneath the table."""
-    swatch: str = ""
     tooltip: str = ""
+    line: int | None = None
+    """The number of the explorer's line that its row stands for."""
 
     @property
     def marked(self) -> str:
@@ -144,8 +145,10 @@ def _cell_html(cell: TableCell, align: str) -> str:
         attributes += f' data-value="{cell.value}"'
     if (tooltip := cell.remark or cell.tooltip) not in ("", cell.text):
         attributes += f' title="{escape(tooltip)}"'
-    swatch = f'<span class="swatch" style="background:{cell.swatch}"></span>' if cell.swatch else ""
-    return f"<td {attributes}>{swatch}{escape(cell.marked)}</td>"
+    box = (
+        "" if cell.line is None else f'<input type="checkbox" data-line="{cell.line}" aria-label="Show in the charts">'
+    )
+    return f"<td {attributes}>{box}{escape(cell.marked)}</td>"
 
 
 def _csv_text(value: Any) -> str:

@@ -8,10 +8,10 @@ from typing import Any
 from rich.console import Console, Group
 from rich.text import Text
 
-from lab.report.chart import colour
 from lab.report.run import Run
 from lab.report.table import ResultTable, Row, TableCell, Tone
 from lab.results.comparison import ComparisonResult, Outcome
+from lab.results.findings import Finding, summarised
 from lab.results.ranking import is_number
 from lab.results.significance import METHOD, Significance
 from lab.results.tasks import scoring_notes
@@ -43,7 +43,7 @@ def variant_cell(variant: Variant, *tasks: str) -> TableCell:
     remark, paths = variant.remark(*tasks), dict.fromkeys(str(entry.run.path) for entry in variant.entries)
     where = f" on {tasks[0]}" if tasks and any(variant.remark(task) != remark for task in variant.by_task) else ""
     remark = remark and f"{variant.label}{where} ({remark})"
-    return TableCell(variant.label, remark=remark, swatch=colour(variant.number), tooltip="\n".join(paths))
+    return TableCell(variant.label, remark=remark, tooltip="\n".join(paths), line=variant.number)
 
 
 def effort_cells(trial: TrialResult) -> dict[str, TableCell]:
@@ -53,6 +53,15 @@ def effort_cells(trial: TrialResult) -> dict[str, TableCell]:
         "Frames": TableCell(f"{trial.frames:,}", trial.frames),
         "Wall time": TableCell(duration(trial.wall_t), trial.wall_t),
     }
+
+
+def peak_sentence(trial: TrialResult) -> str:
+    """How its final policies compare with the best that it saved."""
+    if math.isnan((peak := trial.peak).value) or math.isnan(trial.score.value):
+        return ""
+    if peak.rounded(peak.value) == peak.rounded(trial.score.value):
+        return "No saved policy did better than the final ones."
+    return f"The best saved policies scored {peak} when they were picked, which flatters them."
 
 
 def errors_table(errors: Sequence[Mapping[str, Any]]) -> ResultTable:
@@ -122,7 +131,7 @@ def results_table(run: Run) -> Group:
     """What ends a run on the console: the leading trials of each task, and the run's warnings."""
     title = Text(brief(run.name, 80), style="bold")  # a Text is never read as markup
     if run.study:  # with an env in each row, since a terminal is narrow
-        return Group(title, scores_table(run.study).turned("task"))
+        return Group(title, scores_table(run.study).turned("task"), *findings_text(*run.study.findings))
     places = {trial: place for ordered in run.tasks.values() for place, trial in enumerate(ordered)}
     shown, names = sorted(places, key=places.__getitem__)[:MOST_ROWS], short_paths(searched_paths(run.trials))
     retrained, rows = any(trial.retraining for trial in places), []
@@ -135,7 +144,24 @@ def results_table(run: Run) -> Group:
     notes = [f"The first {MOST_ROWS} of {len(places)} trials; summary.csv has them all."] * (len(places) > MOST_ROWS)
     notes += scoring_notes(run.trials[0]) if run.trials else []
     warnings = (Text(warning, style="yellow") for warning in run.warnings())
-    return Group(title, ResultTable(rows, caption="\n".join(notes)), *warnings)
+    return Group(title, ResultTable(rows, caption="\n".join(notes)), *warnings, *findings_text(*run.named_findings))
+
+
+def findings_text(findings: Sequence[Finding], names: Mapping[int, str]) -> list[Text]:
+    """Errors have been logged as they came."""
+    lines = summarised([finding for finding in findings if finding.kind != "error"], names, MOST_ROWS)
+    return [Text(brief(line, 1000), style="yellow") for line in lines]
+
+
+def findings_table(findings: Sequence[Finding], names: Mapping[int, str], noun: str) -> list[Row]:
+    return [
+        ({noun: TableCell(names[trial], tone="prose")} if len(names) > 1 else {})
+        | {
+            "Finding": TableCell(kind.replace("_", " "), tone="bad"),
+            "Evidence, and what to try": TableCell(message, tone="prose"),
+        }
+        for trial, kind, message in findings
+    ]
 
 
 def comparison_table(comparison: ComparisonResult) -> ResultTable:

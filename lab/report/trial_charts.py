@@ -21,7 +21,7 @@ def trial_charts(trial: TrialResult) -> tuple[Chart, Chart, Chart]:
     """Its returns, the user's own metrics, and its losses."""
     own = [returns_chart(trial.viewed(column=column)) for column in trial.own_scores if column != trial.scored_by]
     panels = [panel for chart in own for panel in chart.panels]
-    return returns_chart(trial), Chart("info", BAND_CAPTION, panels, columns=2), _losses_chart(trial)
+    return returns_chart(trial), Chart("info", BAND_CAPTION, panels, columns=2), losses_chart([("", colour(0), trial)])
 
 
 def returns_chart(trial: TrialResult) -> Chart:
@@ -43,16 +43,32 @@ def returns_chart(trial: TrialResult) -> Chart:
     return Chart("returns", caption, panels, columns=2)
 
 
-def _losses_chart(trial: TrialResult) -> Chart:
-    others, panels = (*TRAIN_COLUMNS, "env_return", *trial.own_scores), []
-    titles = {column: brief(column) for column in trial.train if column not in others} | {"length": "episode length"}
-    for column, title in titles.items():
-        if marks := curve_marks(trial_curve(trial, "train", column), colour(0)):
-            # Around a constant, plotly would span ±1, in which a learning rate looks like 0.
-            low, high = np.nanmin(marks[-1].y), np.nanmax(marks[-1].y)
-            limits = (min(0, 2 * low), max(0, 2 * low)) if low and math.isclose(low, high) else None
-            panels.append(Panel(title, frames_axis([trial]), Axis(limits=limits), marks))
-    return Chart("losses", BAND_CAPTION, panels, height=0.72, columns=3)
+def losses_chart(lines: Sequence[tuple[str, str, TrialResult]], name: str = "losses") -> Chart:
+    """Of trials with their labels and colours. A constant takes no panel, and only a lone trial has a band."""
+    trials, panels = [trial for *_, trial in lines], []
+    scores = {"return", "return itself", "env_return", *(column for trial in trials for column in trial.own_scores)}
+    for column in dict.fromkeys(x for trial in trials for x in logged_columns(trial, "train") if x not in scores):
+        curves = [trial_curve(trial, "train", column, band=len(lines) == 1) for trial in trials]
+        if any(curve.mean.size and constant_of(curve.mean) is None for curve in curves):
+            drawn = reversed(list(zip(curves, lines, strict=True)))
+            marks = [mark for curve, (label, shade, _) in drawn for mark in curve_marks(curve, shade, label, size=1.5)]
+            panels.append(Panel(column_title(column), frames_axis(trials), Axis(), marks))
+    return Chart(name, "", panels, height=0.72, columns=3 + (len(panels) > 9))
+
+
+def logged_columns(trial: TrialResult, log: Log) -> list[str]:
+    """Without those that say when a row was written. `return` is whatever it is scored by."""
+    names = next((session.train if log == "train" else session.eval for session in trial.sessions), {})
+    return ["return", *(name for name in names if name not in (*TRAIN_COLUMNS, trial.scored_by)), "length"]
+
+
+def column_title(column: str) -> str:
+    return "episode length" if column == "length" else brief(column)
+
+
+def constant_of(values: np.ndarray) -> float | None:
+    low, high = np.nanmin(values), np.nanmax(values)
+    return float(low) if math.isclose(low, high, rel_tol=1e-6) else None
 
 
 def returns_panel(title: str, trials: Sequence[TrialResult], marks: list[Mark], label: str = "Return") -> Panel:

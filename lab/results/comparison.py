@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from statistics import median_low
@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from pydash import group_by
 
+from lab.results.findings import Finding, findings_of
 from lab.results.ranking import ended, importance
 from lab.results.run import RESULT_TYPES, RunResult, results
-from lab.results.scales import References, scale_of
+from lab.results.scales import References, reference_of, scale_of
 from lab.results.settings import differing_files
 from lab.results.significance import Contrast, Significance
 from lab.results.statistics import AGGREGATES, Estimate
@@ -41,7 +42,11 @@ class ComparisonResult:
     """Reads all that a comparison needs, so that a damaged run is refused before anything is written."""
 
     def __init__(
-        self, folders: Sequence[Path], references: References | None = None, opened: RunResult | None = None
+        self,
+        folders: Sequence[Path],
+        references: References | None = None,
+        opened: RunResult | None = None,
+        labels: Mapping[str, str] | None = None,
     ) -> None:
         """A folder is a run's, or a trial's within one. A lone run that is `opened` already is not read again."""
         self.notes: dict[str, list[str]] = {}
@@ -51,7 +56,7 @@ class ComparisonResult:
         for entry, name in zip(self.entries, shortened([e.name for e in self.entries], NAME_LENGTH), strict=True):
             entry.name = name
         self.tasks = self._assign_tasks()
-        self.variants = variants_of(self.entries)
+        self.variants = variants_of(self.entries, labels or {})
         self._label_entries()
         scored = {task: [entry for entry in peers if entry.has_score] for task, peers in self.tasks.items()}
         self.scales = {task: scale_of(task, peers, references or {}) for task, peers in scored.items() if peers}
@@ -125,6 +130,18 @@ class ComparisonResult:
                 found.append((variant, scores, row | {"chosen": variant.trials[task].searched}))
         return found
 
+    @cached_property
+    def findings(self) -> tuple[list[Finding], dict[int, str]]:
+        """Those of each variant on each task, which are numbered here, and what each number stands for."""
+        found, names = [], dict[int, str]()
+        for task in self.tasks:
+            trials = []
+            for variant in (variant for variant in self.variants if task in variant.trials):
+                trials.append(variant.trials[task].viewed(number=len(names)))
+                names[len(names)] = variant.label + f" on {task}" * (len(self.tasks) > 1)
+            found += findings_of(trials, reference_of(trials[0]))
+        return found, names
+
     def shared_frames(self, task: str) -> int | None:
         """The frames that all runs on a task reached, if some went on for noticeably longer."""
         frames = [entry.trial.frames for entry in self.tasks[task] if entry.trial.frames and not entry.trial.offline]
@@ -161,6 +178,7 @@ class ComparisonResult:
         variants = {entry: variant.label for variant in self.variants for entry in variant.entries}
         for namesakes in group_by(self.entries, lambda entry: (entry.name, entry.study_env)).values():
             name, env = namesakes[0].name, namesakes[0].study_env
+            name = variants[namesakes[0]] if env and len(self.sources) == 1 else name
             labels = [name] if len(namesakes) == 1 else [variants[entry] for entry in namesakes]
             if len(set(labels)) < len(labels):
                 folders = shortened([entry.run.path.resolve().name for entry in namesakes], NAME_LENGTH)

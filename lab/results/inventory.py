@@ -9,13 +9,26 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from filelock import FileLock
 from pydash import get, has, uniq
 
 from lab.core.errors import SpecError, suggest
+from lab.store.housekeeping import Pace, is_live, size_of
 from lab.store.records import read_record
 
-COLUMNS = ("name", "env", "algorithm", "status", "score", "tags", "size", "mode", "created", "notes", "path")
+COLUMNS = (
+    "name",
+    "env",
+    "algorithm",
+    "status",
+    "score",
+    "tags",
+    "size",
+    "mode",
+    "created",
+    "notes",
+    "path",
+    "progress",
+)
 DEPTH = 3
 
 
@@ -30,7 +43,7 @@ def list_runs(data_dir: str | os.PathLike[str] = "data", where: Mapping[str, Any
     for key, wanted in (where or {}).items():
         runs = [(row, spec) for row, spec in runs if _matches(row.get(key, get(spec, key, ...)), wanted)]
     rows = [
-        row | {"env": ", ".join(row["env"]), "algorithm": ", ".join(row["algorithm"]), "size": _size(row["path"])}
+        row | {"env": ", ".join(row["env"]), "algorithm": ", ".join(row["algorithm"]), "size": size_of(row["path"])}
         for row, _ in runs
     ]
     return pd.DataFrame(sorted(rows, key=lambda row: (row["created"], row["path"])), columns=list(COLUMNS))
@@ -56,17 +69,10 @@ def _read(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
         row |= {"env": uniq([cell["env"] for cell in cells]), "algorithm": uniq([cell["variant"] for cell in cells])}
         if record["mode"] != "study":
             row["score"] = _score(folder / "summary.csv", -1 if get(spec, "meta.score.mode") == "min" else 1)
-        killed = record["status"] == "running" and _is_abandoned(folder / ".lock")
+        killed = record["status"] == "running" and (folder / ".lock").exists() and not is_live(folder)
+        row["progress"] = 1.0 if record["status"] == "done" else (Pace.read(folder) or [math.nan])[0]
         return row | {"status": "interrupted" if killed else record["status"]}, spec
     return row, {}
-
-
-def _is_abandoned(lock: Path) -> bool:
-    with contextlib.suppress(OSError):  # a timeout is one
-        if lock.exists():
-            with FileLock(lock, timeout=0):
-                return True
-    return False
 
 
 def _score(summary: Path, sign: int) -> float:
@@ -88,13 +94,3 @@ def _matches(value: Any, wanted: Any) -> bool:
     if isinstance(value, list) and not isinstance(wanted, list):
         return any(_matches(item, wanted) for item in value)
     return bool(value == wanted or (isinstance(value, str | Path) and str(value) == str(wanted)))
-
-
-def _size(folder: str | Path) -> int:
-    total = 0
-    with contextlib.suppress(OSError), os.scandir(folder) as entries:
-        for entry in entries:
-            total += (
-                _size(entry.path) if entry.is_dir(follow_symlinks=False) else entry.stat(follow_symlinks=False).st_size
-            )
-    return total

@@ -31,6 +31,17 @@ def closing_return(train: Columns) -> float:
     return float(np.average(train["return"][rows], weights=counts[rows]))
 
 
+def evenly_logged(train: Columns, frequency: int) -> Columns:
+    """The rows before frame `frequency` join the one that follows, so that they do not weigh the start more."""
+    first, counts = int(np.searchsorted(train["frame"], frequency)), np.diff(train["episodes"], prepend=0)
+    if not 0 < first < len(counts):
+        return train
+    rows, known = {name: values[first:].copy() for name, values in train.items()}, ~np.isnan(train["return"])
+    if (weights := (counts * known)[: first + 1]).any():
+        rows["return"][0] = np.average(np.nan_to_num(train["return"][: first + 1]), weights=weights)
+    return rows
+
+
 def session_metrics(train: Columns, random_return: float) -> dict[str, float]:
     """Every metric but consistency. Empty for a session in which no episode has ended."""
     rows = ~np.isnan(train["return"])

@@ -7,8 +7,8 @@ from typing import Any
 import pandas as pd
 
 from lab.results.tasks import by_task
-from lab.results.trial import TrialResult
-from lab.results.wording import brief, exact, listed
+from lab.results.trial import TrialResult, searched_paths
+from lab.results.wording import brief, exact, listed, rough, short_paths
 
 MAX_CHOICES = 6
 
@@ -51,6 +51,20 @@ def no_single_winner(trials: list[TrialResult]) -> str | None:
         f"winner. The best of each: {winners}. best_spec.json and the default policy are those of trial "
         f"{standings(trials)[0].number}, only because its raw score leads."
     )
+
+
+def trial_labels(trials: Sequence[TrialResult]) -> dict[TrialResult, str]:
+    """Each trial's number, with the searched values in which they differ."""
+    names = short_paths(
+        [path for path in searched_paths(trials) if len({exact(t.searched.get(path)) for t in trials}) > 1]
+    )
+
+    def label(trial: TrialResult) -> str:
+        values = ((name, trial.searched.get(path)) for path, name in names.items())
+        texts = [f"{brief(name, 24)}={rough(x) if isinstance(x, float) else brief(x, 20)}" for name, x in values]
+        return f"{trial.number}: {listed(texts, 4)}" if texts else f"Trial {trial.number}"
+
+    return {trial: label(trial) for trial in trials}
 
 
 def ended(trials: Sequence[TrialResult]) -> list[TrialResult]:

@@ -9,6 +9,7 @@ from pydash import get
 
 from lab.results.settings import differing
 from lab.results.tasks import task_settings
+from lab.results.trial import TrialResult
 from lab.results.variants import RunEntry
 
 References = Mapping[str, Sequence[float]]
@@ -61,21 +62,37 @@ class Scale(NamedTuple):
 
 def scale_of(task: str, entries: Sequence[RunEntry], given: References) -> Scale:
     """The user's own, or else a published one if the env is as usual, or else one from the scores of `entries`."""
-    first = entries[0].trial
+    first, names = entries[0].trial, (task, *(entry.study_env for entry in entries))
     for references in (given, *(get(entry.run.spec, "meta.reference_scores") or {} for entry in entries)):
-        for name in (task, *(entry.study_env for entry in entries), first.env):
-            if name in references:
-                zero, one = references[name][:: first.sign]
-                return Scale(zero, one, "meta.reference_scores")
-    changes = set(differing([task_settings(first.spec), task_settings({"env": {"name": first.env}})]))
-    usual = changes <= {"env.frame_skip", "env.from_pixels", "meta.eval.max_t"}
-    if usual and not (first.wrappers and first.scored_by == "return") and (known := known_scores(first.env)):
-        return Scale(*known)
+        if found := _given(first, references, names):
+            return found
+    if found := _published(first):
+        return found
     scores = sorted(score for entry in entries for score in entry.trial.scores)[:: first.sign]
     random = [entry.trial.random_return for entry in entries if entry.trial.random_return is not None]
     if random and first.sign > 0 and fmean(random) < scores[-1]:
         return Scale(fmean(random), scores[-1], "a random policy, and the best session here", fixed=False)
     return Scale(scores[0], scores[-1], "the worst and the best session here", fixed=False)
+
+
+def reference_of(trial: TrialResult) -> tuple[float, float] | None:
+    """Its task's poor score and its good one, if the user or a paper has said."""
+    found = _given(trial, get(trial.spec, "meta.reference_scores") or {}, [trial.record.get("env", "")]) or _published(
+        trial
+    )
+    return found and found[:2]
+
+
+def _given(trial: TrialResult, references: References, names: Sequence[str]) -> Scale | None:
+    name = next((name for name in (*names, trial.env) if name in references), None)
+    return None if name is None else Scale(*references[name][:: trial.sign], "meta.reference_scores")  # type: ignore[call-arg,arg-type]
+
+
+def _published(trial: TrialResult) -> Scale | None:
+    changes = set(differing([task_settings(trial.spec), task_settings({"env": {"name": trial.env}})]))
+    usual = changes <= {"env.frame_skip", "env.from_pixels", "meta.eval.max_t"}
+    known = known_scores(trial.env) if usual and not (trial.wrappers and trial.scored_by == "return") else None
+    return known and Scale(*known)
 
 
 def known_scores(env: str) -> tuple[float, float, str] | None:

@@ -12,7 +12,7 @@ import numpy as np
 import scipy  # which loads `special` at first use, so a list of runs does not wait for it
 from numpy.typing import ArrayLike
 
-from lab.results.wording import number
+from lab.results.wording import supported
 
 ALPHA = 0.05
 FEW_SCORES = 30  # up to this many, the middle half says too little about the spread
@@ -26,10 +26,14 @@ class Estimate(NamedTuple):
     high: float = math.nan
 
     def __str__(self) -> str:
-        return "n/a" if math.isnan(self.value) else f"{number(self.value)} {self.interval('[n/a]')}"
+        return "n/a" if math.isnan(self.value) else f"{self.rounded(self.value)} {self.interval('[n/a]')}"
+
+    def rounded(self, value: float) -> str:
+        """With only the digits that the interval supports."""
+        return supported(value, (self.high - self.low) / 2)
 
     def interval(self, unknown: str = "n/a") -> str:
-        return unknown if math.isnan(self.low) else f"[{number(self.low)}, {number(self.high)}]"
+        return unknown if math.isnan(self.low) else f"[{self.rounded(self.low)}, {self.rounded(self.high)}]"
 
     def columns(self, name: str, separator: str = "_") -> dict[str, float]:
         return {name: self.value, f"{name}{separator}low": self.low, f"{name}{separator}high": self.high}

@@ -12,7 +12,7 @@ import pandas as pd
 from pydash import get, set_
 
 from lab.core.secrecy import masked
-from lab.results.metrics import Columns, closing_return, trial_metrics
+from lab.results.metrics import Columns, closing_return, evenly_logged, trial_metrics
 from lab.results.settings import Identity
 from lab.results.statistics import Estimate, aggregate_iqm, mean_interval
 from lab.store.files import numbered_folders
@@ -65,6 +65,8 @@ class TrialResult:
         self.runoff: TrialResult | None = None
         self.retraining: TrialResult | None = None
         self.retrained = False  # whether any has begun
+        self.retrains = False  # whether it is such a run, of a trial that has not been made longer since
+        self.budget = int(get(spec, "env.max_frame") or 0)
 
     def viewed(self, **attributes: Any) -> "TrialResult":
         """The same logs with other attributes, such as another `column` to score or whether to score `unwrapped`."""
@@ -114,13 +116,18 @@ class TrialResult:
         """With the column that it is scored by as their `return`, and so in its scores and curves."""
 
         def scored(log: Columns, column: str = self.scored_by) -> Columns:
-            return {**log, "return": log.get(column, log["frame"] * np.nan)}
+            displaced = {} if column == "return" else {"return itself": log["return"]}
+            return {**log, **displaced, "return": log.get(column, log["frame"] * np.nan)}
 
         return [one._replace(train=scored(one.train), eval=scored(one.eval)) for one in self.logged_sessions]
 
     @property
     def sound_sessions(self) -> list[SessionResult]:
         return [] if self.strict else [session for session in self.sessions if session.status != "failed"]
+
+    @property
+    def drawn_sessions(self) -> list[SessionResult]:
+        return self.sound_sessions or self.sessions
 
     @property
     def failed_sessions(self) -> int:
@@ -191,6 +198,12 @@ class TrialResult:
         return mean_interval(self.scores)
 
     @property
+    def peak(self) -> Estimate:
+        """Of each session's best evaluation, whose policy is its best.pt. Having been picked, it flatters."""
+        played = (self.sign * session.eval["return"] for session in self.sound_sessions)
+        return mean_interval([self.sign * np.nanmax(own) for own in played if not np.isnan(own).all()])
+
+    @property
     def iqm(self) -> Estimate:
         return aggregate_iqm([self.scores])
 
@@ -225,7 +238,8 @@ class TrialResult:
     def metrics(self) -> dict[str, float]:
         """Those of METRICS, and the closing `train_return`."""
         baseline = (self.random_return or 0) if self.scored_by == "return" else math.nan
-        metrics = trial_metrics([session.train for session in self.sound_sessions], baseline)
+        frequency = get(self.spec, "meta.log_frequency") if get(self.spec, "meta.defaults", "1.1") != "1.1" else 0
+        metrics = trial_metrics([evenly_logged(session.train, frequency) for session in self.sound_sessions], baseline)
         metrics["train_return"] = float(np.mean(list(self._closing_returns.values()) or math.nan))
         return metrics | {"consistency": math.nan} if self.shared_model else metrics
 
@@ -239,7 +253,9 @@ def read_trials(run_path: Path) -> list[TrialResult]:
     trials = {number: TrialResult(run_path, number) for number in numbered_folders(run_path, "t")}
     for trial in trials.values():
         if trial.retrain_of is not None and (original := trials.get(trial.retrain_of)):
-            original.retrained = True
+            if trial.budget in original.record.get("earlier_budgets", ()):
+                continue
+            original.retrained = trial.retrains = True
             if trial.finished and trial.scored:
                 original.runoff, original.retraining = original.runoff if trial.is_final else trial, trial
     return list(trials.values())

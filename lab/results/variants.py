@@ -7,13 +7,14 @@ tried on each make two. On one task, a variant's entries differ in their seeds a
 
 import math
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 from pydash import get, group_by, omit
 
+from lab.core.errors import SpecError, suggest
 from lab.results.ranking import is_flattered
 from lab.results.run import RunResult
 from lab.results.settings import differing, differing_files, flatten, hashable, traits
@@ -26,6 +27,8 @@ BOOKKEEPING = (
     *("meta.trackers", "meta.compile", "meta.cores", "meta.random_baseline", "meta.max_trial", "meta.search_"),
     *("meta.tags", "meta.notes", "meta.reference_scores", "env.log_info"),
 )
+UNNAMED = "run"
+"""The name of a spec that was given none."""
 HEAD_STARTS = {"agent.demos": "demonstrations", "meta.init_from": "pre-trained start"}
 # With the values that mean what a spec of release 1.0 does without them.
 ADDED_KEYS: dict[str, Any] = {
@@ -148,8 +151,8 @@ class Variant:
         return ", ".join(dict.fromkeys(remark for entry in entries for remark in entry.remarks))
 
 
-def variants_of(entries: Sequence[RunEntry]) -> list[Variant]:
-    """In the order of their first entries, each with a label of its own."""
+def variants_of(entries: Sequence[RunEntry], labels: Mapping[str, str]) -> list[Variant]:
+    """Each with a label of its own. Those that `labels` renames come first, and the rest by their first entries."""
     variants: list[Variant] = []
     for family in group_by(entries, lambda e: (e.name, "") if e.study_env else ("", e.trial.algorithm)).values():
         paths, files = [] if family[0].study_env else _varied_paths(family), _varied_files(family)
@@ -164,7 +167,15 @@ def variants_of(entries: Sequence[RunEntry]) -> list[Variant]:
         if len(namesakes) > 1:
             _tell_apart(namesakes)
     for number, label in enumerate(distinct([variant.label for variant in variants])):
-        variants[number].number, variants[number].label = number, label
+        variants[number].label = label
+    known, order = [variant.label for variant in variants], {label: place for place, label in enumerate(labels)}
+    for label in (label for label in labels if label not in known):
+        raise SpecError(f"--label: there is no variant {label!r}. {suggest(label, known)}")
+    variants.sort(key=lambda variant: order.get(variant.label, len(order)))
+    for number, variant in enumerate(variants):
+        variant.number, variant.label = number, labels.get(variant.label, variant.label)
+    if len({variant.label for variant in variants}) < len(variants):
+        raise SpecError("--label: two variants would have one name. Give each its own.")
     return variants
 
 
@@ -191,7 +202,12 @@ def _tell_apart(namesakes: Sequence[Variant]) -> None:
     samples = [variant.by_task.get(task, variant.entries)[0] for variant in namesakes]
     paths = {"agent.algorithm.name", *_varied_paths(entries)}
     settings = [{path: value for path, value in entry.learning.items() if path in paths} for entry in samples]
-    texts = traits(settings, [entry.trial.identity for entry in samples], _varied_files(entries))
+    if len(set(texts := traits(settings))) < len(texts):  # hashes of code are the last resort
+        texts = traits(settings, [entry.trial.identity for entry in samples], _varied_files(entries))
+    if namesakes[0].label == UNNAMED and all(texts) and len(set(texts)) == len(texts):
+        for variant, text in zip(namesakes, texts, strict=True):
+            variant.label = text
+        return
     several_names, counts, seen = len({entry.name for entry in entries}) > 1, Counter(texts), Counter[str]()
     for variant, text in zip(namesakes, texts, strict=True):
         if several_names and counts[text] > 1:

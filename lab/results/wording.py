@@ -17,6 +17,18 @@ def number(value: float) -> str:
     return f"{value:,.0f}" if 1e3 <= abs(value) < 1e12 else f"{value + 0.0:.4g}"
 
 
+def rough(value: float) -> str:
+    return number(float(f"{value:.3g}"))
+
+
+def supported(value: float, margin: float) -> str:
+    """Down to the second digit of the margin."""
+    if not (math.isfinite(value) and margin > abs(value) * 1e-6 and 1e-8 < margin < 1e12):
+        return number(value)
+    decimals = 1 - math.floor(math.log10(margin))
+    return f"{round(value, decimals) + 0.0:,.{max(decimals, 0)}f}"
+
+
 def duration(seconds: float) -> str:
     unit, size = time_unit(seconds)
     return f"{seconds / size:.3g} {unit}"

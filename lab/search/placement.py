@@ -137,13 +137,13 @@ class Placement:
             min(count_slots([node], cpu, least), max(1, int(node.memory * MEMORY_SHARE // (self.trial_bytes * size))))
             for node in nodes
         )
-        concurrent = min(packs, in_memory)
+        concurrent = int(min(packs, in_memory, max(1, self.most_cores / cpu)))
         if spread:  # Ray fills one GPU before the next, so only the largest share that fits spreads the packs
             shares = (PRECISION // sharers / PRECISION for sharers in range(1, PRECISION))
             gpu = next(share for share in shares if count_slots(nodes, cpu, share) >= concurrent)
         if self.asked.cpu is None:
-            most = int(min(self.most_cores, max(node.cpus for node in nodes)))
-            cpu = next(cores for cores in range(most, 0, -1) if count_slots(nodes, cores, gpu) >= concurrent)
+            most = int(min(self.most_cores / concurrent, max(node.cpus for node in nodes)))
+            cpu = next(cores for cores in range(max(1, most), 0, -1) if count_slots(nodes, cores, gpu) >= concurrent)
         return Reservation(cpu, gpu, concurrent, self.least_memory)
 
 

@@ -117,6 +117,12 @@ class Actions:
         padded = [F.pad(part, (0, max(self.choices) - part.shape[-1]), value=FORBIDDEN) for part in parts]
         return torch.stack(padded, -2)
 
+    def softmax(self, outputs: Tensor) -> Tensor:
+        """Within each discrete part of a policy's outputs."""
+        return torch.cat(
+            [part.softmax(-1) for part in outputs[..., : sum(self.choices)].split(list(self.choices), -1)], -1
+        )
+
     def features(self, action: Tensor) -> Tensor:
         """Actions `[S, B, ...]` as a net's input: a one-hot code for each choice, and then any continuous parts."""
         if self.continuous:
@@ -140,7 +146,7 @@ class Actions:
         if self.parts:
             pieces = (part.to_env(piece).reshape(len(action), -1) for part, piece in self._pieces(action))
             return np.concatenate([piece.astype(np.float64) for piece in pieces], 1)
-        centre, radius, low, high = self._scaling
+        centre, radius, low, high = self.scaling
         if self.kind == "Discrete":
             return action + centre if self.low[0] else action
         value = np.minimum(np.maximum(action * radius + centre, low), high)
@@ -150,7 +156,7 @@ class Actions:
 
     def from_env(self, action: np.ndarray) -> np.ndarray:
         """[N, *env_shape] in the env's units to [N, dimensions] in the agent's."""
-        centre, radius, low, high = self._scaling
+        centre, radius, low, high = self.scaling
         return (action.reshape(len(action), -1).clip(low, high) - centre) / np.where(radius, radius, 1)
 
     def each(self, actions: np.ndarray) -> Any:
@@ -177,7 +183,7 @@ class Actions:
         """`to_env` in tensor operations, for a policy that leaves the lab: one for each part, or else the only one."""
         if self.parts:
             return [part.tensors_to_env(piece)[0] for part, piece in self._pieces(action)]
-        centre, radius, low, high = map(torch.tensor, (part.tolist() for part in self._scaling))
+        centre, radius, low, high = map(torch.tensor, (part.tolist() for part in self.scaling))
         value = torch.minimum(torch.maximum(action * radius + centre, low), high)
         if self.continuous and "float" not in self.env_dtype:
             value = value.round()
@@ -190,7 +196,7 @@ class Actions:
         return np.maximum(np.abs(self.low), np.abs(self.high)) < limit
 
     @cached_property
-    def _scaling(self) -> tuple[np.ndarray, ...]:
+    def scaling(self) -> tuple[np.ndarray, ...]:
         low, high = np.array(self.low), np.array(self.high)
         if not self.continuous:
             return tuple(part.astype(np.int64) for part in (low, np.ones_like(low), low, high))

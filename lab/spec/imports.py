@@ -44,7 +44,7 @@ def locate_imports(entries: Iterable[str], class_names: Iterable[object], folder
         if isinstance(name, str) and (found := re.match(r"([\w.]+):", name)):
             add_beside(found[1])
     script = (sources.read(copies / SCRIPT) or b"").decode()
-    wanted = re.findall(r"(?m)\.register\(\w+, '(.*)'\)$", script)
+    wanted = re.findall(r"(?m)\.register\(\w+, '(.*?)'(?:, kind='\w+')?\)$", script)
     if script and not any(name in wanted for _, name in registry.callers):
         located.append(str(copies / SCRIPT))
     return list(dict.fromkeys(located))

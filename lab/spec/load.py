@@ -14,6 +14,7 @@ import pydash
 
 from lab.core import registry
 from lab.core.errors import SpecError, blaming, suggest, warn
+from lab.spec.objects import Namer
 from lab.spec.overrides import set_paths, substitute, swapped_blocks, variables_in
 from lab.spec.plain import plain, walk
 from lab.spec.read import SUFFIXES, read_file
@@ -38,6 +39,10 @@ class SpecFile:
         if not isinstance(content, dict):
             raise SpecError(f'{source}: should be a block of keys, such as {{"my_run": {{"agent": ..., "env": ...}}}}.')
         specs = {key: value for key, value in content.items() if key != "$schema" and not key.startswith("_")}
+        if any(isinstance(entry, dict) and "n_timesteps" in entry for entry in (content, *specs.values())):
+            raise SpecError(
+                f"{source}: is a file of the RL Zoo, and not a spec. docs/sb3.md translates each of its keys."
+            )
         blocks = (specs[key] for key in ("agent", "env", "meta") if key in specs)
         if not all(isinstance(block, dict) and "agent" in block for block in blocks):  # or they are names of specs
             specs = {name if isinstance(name := specs.get("name"), str) else default_name: specs}
@@ -118,14 +123,21 @@ def load_specs(file: File, name: str | None = None, overrides: Overrides = None)
     return [opened.build(*found) for found in opened.choose(name)]
 
 
-def load_spec(file: File, name: str | None = None, overrides: Overrides = None) -> Spec:
-    return SpecFile.open(file, overrides).only(name)
+def load_spec(file: Any, name: str | None = None, overrides: Overrides = None) -> Spec:
+    """From a file, a dict or an env's name."""
+    with blaming(source := "spec"):
+        namer, is_file = Namer(), isinstance(file, str | os.PathLike)
+        given = plain(overrides, namer) if isinstance(overrides, Mapping) else overrides
+        content = None if is_file else plain(file, namer)
+    opened = SpecFile.open(file, given) if is_file else SpecFile(content, "run", None, source, given)
+    spec = opened.only(name)
+    return replace(spec, names=tuple(namer.names.values())) if namer.names else spec
 
 
 def spec_from_dict(raw: Any, overrides: Overrides = None, *, source: str = "spec") -> Spec:
     """`raw` is a bare spec, or a map that holds one. It is not changed."""
     with blaming(source):
-        return SpecFile(plain(raw), "run", None, source, overrides).only(None)
+        return SpecFile(plain(raw, Namer()), "run", None, source, overrides).only(None)
 
 
 def with_values(spec: Spec, values: Mapping[str, Any], derived: Collection[str] = ()) -> Spec:

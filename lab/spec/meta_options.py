@@ -35,7 +35,7 @@ def _tags(value: Any) -> Any:
 
 def _rising(scores: tuple[float, float]) -> tuple[float, float]:
     if scores[0] >= scores[1]:
-        raise ValueError("should be [low, high]")
+        raise ValueError("should be [low, high], with the lower number first, also where low scores are good")
     return scores
 
 
@@ -97,7 +97,7 @@ class RunOptions(Options):
     defaults: Annotated[Literal["1.1", "1.2"], BeforeValidator(str)] = "1.2"
     """The release whose defaults fill in the keys that are left out. A stored run keeps those that it began with."""
     log_frequency: PositiveCount = 1000
-    """Frames between rows of train.csv. By default a hundredth of the run."""
+    """Frames between rows of train.csv. By default a hundredth of the run, with more rows early in a long one."""
     eval: EvalOptions = EvalOptions()
     """Greedy evaluation."""
     score: Annotated[ScoreOptions, BeforeValidator(lambda x: {"name": x} if isinstance(x, str) else x)] = ScoreOptions()
@@ -121,7 +121,7 @@ class RunOptions(Options):
     overlap: bool = False
     """Collect the next round while learning from the last, on a second core. The policy that acts is a round old."""
     cores: PositiveCount | None = None
-    """The most cores that a trial uses. Null: all that the process may."""
+    """The most cores that the run uses, with all its trials. Null: all that the process may."""
     distributed: Literal[False, "shared", "synced"] = False
     """Make the sessions lock-free workers of one model, which share `env.max_frame` between them."""
 

@@ -10,9 +10,12 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from lab.core.errors import SpecError
+from lab.spec.objects import Name, Namer
 
 MAX_DEPTH = 64
 MAX_VALUES = 50_000
+LARGEST_ARRAY = 1000
+"""Of those that an env is given. A larger one is stored with the run's code, and not spelled out in its spec."""
 MAX_TEXT = 10_000_000
 TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep, or contains itself. Flatten it."
 TOO_MANY = f"holds more than {MAX_VALUES:,} values, counting each use of an alias. Split it up."
@@ -35,8 +38,11 @@ def syntax_error(text: str, line: int, column: int, problem: str) -> SpecError:
     return SpecError(f"line {line}, column {column}: {problem}{f' (near {excerpt!r})' if excerpt else ''}.")
 
 
-def plain(value: Any) -> Any:
-    """A copy that shares nothing with `value`, and in which no block appears twice."""
+def plain(value: Any, namer: Namer | None = None) -> Any:
+    """A copy that shares nothing with `value`, and in which no block appears twice.
+
+    With a `namer`, classes, functions and large arrays become names.
+    """
     values = characters = 0
 
     def copy(item: Any, path: tuple[str, ...]) -> Any:
@@ -49,6 +55,8 @@ def plain(value: Any) -> Any:
             raise SpecError(TOO_MANY)
         if characters > MAX_TEXT:
             raise SpecError(f"holds more than {MAX_TEXT:,} characters, counting each use of an alias. Split it up.")
+        if namer and not _is_data(item) and (name := namer(item, path)) is not None:
+            return name
         if type(item).__module__ == "numpy" and hasattr(item, "size"):
             if item.size > MAX_VALUES:
                 raise SpecError(
@@ -65,6 +73,13 @@ def plain(value: Any) -> Any:
         return _scalar(item, path)
 
     return copy(value, ())
+
+
+def _is_data(item: Any) -> bool:
+    if type(item).__module__ == "numpy" and hasattr(item, "size"):
+        return bool(item.size <= LARGEST_ARRAY and item.dtype.kind in "biufU")
+    usual = str | os.PathLike | numbers.Real | Mapping | list | tuple | None
+    return isinstance(item, usual) and not isinstance(item, Name)
 
 
 def _is_argument(path: tuple[str, ...]) -> bool:
@@ -110,8 +125,8 @@ def _scalar(item: Any, path: tuple[str, ...]) -> Any:
             raise SpecError(f"{_dotted(path)}: should be a finite number.")
         return number
     raise SpecError(
-        f"{_dotted(path)}: a spec holds only JSON values, and this is a {type(item).__name__}. "
-        "For a class, register it and give its name."
+        f"{_dotted(path)}: this key takes a JSON value, and not a {type(item).__name__}. "
+        "Only names of components, and the kwargs of an env or a wrapper, take Python objects."
     )
 
 

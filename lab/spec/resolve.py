@@ -82,7 +82,7 @@ def validated(raw: dict[str, Any], source: str) -> Spec:
     if not isinstance(name, str) or not name.strip():
         raise SpecError("name: should be some text.")
     agent = raw["agent"] = _block(raw.get("agent"), "agent", (*AGENT_KEYS, "demos"))
-    raw["env"] = _block(raw.get("env"), "env")
+    raw["env"] = _named(raw.get("env"), "env", "name")
     if study:
         _complete_from_study(raw, validate(StudyOptions, study, "study"))
     blocks = _Blocks(raw)

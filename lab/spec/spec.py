@@ -16,7 +16,7 @@ from lab.env.options import EnvOptions
 from lab.net.options import NetOptions, TrainingOptions
 from lab.ops.streams import derive_seed
 from lab.spec.meta_options import MetaOptions
-from lab.spec.released import was_saved
+from lab.spec.released import began_by, was_saved
 
 AGENT_KEYS = {"algorithm": "name", "memory": "name", "net": "type", "critic_net": "type"}
 """Each part, and the key that names its class."""
@@ -46,6 +46,8 @@ class Spec:
     """By block, what keys that are left out get in place of the defaults of the block's model."""
     choices: tuple[str, ...] = field(default=(), compare=False)
     """If Auto chose its agent: what it chose, and why."""
+    names: tuple[str, ...] = field(default=(), compare=False)
+    """Those that the Python objects in it were given."""
     implied_keys: frozenset[str] = field(default=frozenset(), compare=False)
     """The names of keys that nobody wrote, but that hold another dialect's defaults."""
 
@@ -136,6 +138,12 @@ class Spec:
     def session_frames(self) -> int:
         """The frames that each session runs. Workers of one model share the budget."""
         return -(-self.env.max_frame // self.meta.max_session) if self.meta.distributed else self.env.max_frame
+
+    @property
+    def early_rows(self) -> list[int]:
+        """The frames of further rows of train.csv, so that a long run has something to show within seconds."""
+        usual = self.meta.log_frequency == self.session_frames // 100 and not began_by(self.meta.defaults, "1.1")
+        return [2**power for power in range(9, self.meta.log_frequency.bit_length() - 1)] if usual else []
 
     @property
     def offline(self) -> bool:

@@ -42,6 +42,13 @@ def read_record(path: Path) -> dict[str, Any]:
     return record
 
 
+def read_run_record(path: Path) -> dict[str, Any]:
+    if not (path / "run.json").is_file():
+        reason = "it has no run.json" if path.exists() else "it was not found"
+        raise SpecError(f"{path}: is not a run folder, since {reason}. Give one such as data/<name>_<timestamp>.")
+    return read_record(path / "run.json")
+
+
 def _misshapen(value: Any, shape: Any, key: str) -> str | None:
     if isinstance(shape, dict) and isinstance(value, dict):
         parts = [(value.get(name), inner, f"{key}.{name}".lstrip(".")) for name, inner in shape.items()]

@@ -2,12 +2,10 @@
 
 import contextlib
 import logging
-import platform
 import shutil
 import subprocess
 from collections.abc import Iterator
 from datetime import datetime
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -17,18 +15,12 @@ from lab.core.errors import SpecError
 from lab.core.snapshot import current
 from lab.spec.spec import Spec
 from lab.store.files import numbered_folders
-from lab.store.records import FORMAT_VERSION, read_record, write_json, write_spec
+from lab.store.housekeeping import STOP
+from lab.store.records import FORMAT_VERSION, read_record, read_run_record, write_json, write_spec
 from lab.store.user_code import keep_code
+from lab.store.versions import versions
 
 log = logging.getLogger("lab")
-_PACKAGES = ("lockstep-lab", "torch", "numpy", "gymnasium", "ray", "mujoco", "ale-py", "Box2D")
-
-
-def read_run_record(path: Path) -> dict[str, Any]:
-    if not (path / "run.json").is_file():
-        reason = "it has no run.json" if path.exists() else "it was not found"
-        raise SpecError(f"{path}: is not a run folder, since {reason}. Give one such as data/<name>_<timestamp>.")
-    return read_record(path / "run.json")
 
 
 def saved_spec(path: Path) -> dict[str, Any]:
@@ -72,7 +64,7 @@ class RunFolder:
             "status": "running",
             "created": datetime.now().astimezone().isoformat(),
             "seeds": {},
-            "versions": _versions(),
+            "versions": versions(spec.to_dict(), mode),
             "git_commit": _git_commit(),
             "errors": [],
             **entries,
@@ -99,7 +91,7 @@ class RunFolder:
         log.addHandler(handler)
         try:
             self.record = read_run_record(self.path)  # the last holder may have only just ended
-            for leftover in self.path.rglob(".*.partial"):
+            for leftover in (*self.path.rglob(".*.partial"), self.path / STOP):
                 leftover.unlink(missing_ok=True)
             yield
         finally:
@@ -124,14 +116,6 @@ def _locked(path: Path) -> contextlib.AbstractContextManager[object]:
         return FileLock(path / ".lock", timeout=2).acquire()
     except Timeout:
         raise SpecError(f"{path}: another process is writing this run. Stop it, or wait for it to end.") from None
-
-
-def _versions() -> dict[str, str]:
-    versions = {"python": platform.python_version()}
-    for package in _PACKAGES:
-        with contextlib.suppress(metadata.PackageNotFoundError):
-            versions[package] = metadata.version(package)
-    return versions
 
 
 def _git_commit() -> str | None:

@@ -34,7 +34,7 @@ POLICY_DATA = 2**20
 """Each policy file has a copy of the env's data files if they come to no more bytes than this."""
 _DEFINE = "{} could not be stored with this run, and {} is not defined as it was then. Define it as it was."
 _ROLES = ("agent", "env")
-_ENV_KINDS = ("env", "array_env", "wrapper", "id", "main")
+_ENV_KINDS = ("env", "array_env", "wrapper", "object", "id", "main")
 
 
 class SpecPart(NamedTuple):

@@ -66,10 +66,10 @@ class _GradientWatch:
         self.norms: list[Tensor] = []
         net.step = self._record  # type: ignore[method-assign]
 
-    def _record(self, grad: Tensor, where: Tensor | None = None) -> None:
+    def _record(self, grad: Tensor, where: Tensor | None = None) -> Tensor:
         sizes = list(map(math.prod, self.net.stack.shapes.values()))
         self.norms.append(torch.stack([part.norm() for part in grad.split(sizes, 1)]))
-        self.step(grad, where)
+        return self.step(grad, where)
 
     def verdict(self) -> str:
         if not self.norms:

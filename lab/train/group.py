@@ -25,6 +25,7 @@ from lab.train.evaluation import CUT, GOAL_EPISODES, USUAL_EPISODES, evaluate, t
 from lab.train.events import Event, Note, Standing
 from lab.train.lockstep import Lockstep
 from lab.train.session_record import Session
+from lab.train.vitals import vitals
 
 UNSCORED = "Trial {trial}, session {session} has no score, since none of its last evaluation's episodes had {name}."
 
@@ -51,7 +52,10 @@ class SessionGroup(Lockstep):
         def misleads(row: int) -> bool:
             return training_misleads(self.spec, self.spaces, self.envs.ages[row], self.sessions[row].episodes, frame)
 
-        yield from self._log(rows_due("train", meta.log_frequency, final))
+        early = self.spec.early_rows
+        passed = max((at for at in early if at <= frame), default=0)
+        behind = {row for row, session in enumerate(self.sessions) if session.reported["train"] < passed}
+        yield from self._log(rows_due("train", meta.log_frequency, final | behind), final)
         rows = rows_due("eval", meta.eval.frequency, ending)
         if meta.eval.episodes:
             yield from self._evaluate([row for row in rows if row not in ending], meta.eval.episodes)
@@ -70,7 +74,7 @@ class SessionGroup(Lockstep):
         self.changed = []
         intervals = [meta.log_frequency, *([meta.eval.frequency] if meta.eval.episodes else [])]
         coming = [(frame // interval + 1) * interval for interval in intervals]
-        self.due = min(self.spec.session_frames, *coming, *(end for end in self.ends if end > frame))
+        self.due = min(self.spec.session_frames, *coming, *(end for end in (*self.ends, *early) if end > frame))
 
     def standings(self, rung: float) -> Iterator[Standing]:
         """The scores of the sessions that have ended, and of those at `rung` that have learned for half of the way."""
@@ -100,6 +104,7 @@ class SessionGroup(Lockstep):
     def policy(self, row: int) -> dict[str, Any]:
         """A session's present one, as a policy file has it."""
         acting = {"wrappers": self.envs.statistics(row), "endless": self.sessions[row].endless}
+        acting["reward_unit"] = float(scale.unit[row, 0]) if (scale := self.agent.rewards.scale) else 1.0
         learned = self.agent.learned()
         if len(self.sessions) > 1:
             part = Part(learned, slice(row, row + 1), len(self.sessions))
@@ -139,13 +144,18 @@ class SessionGroup(Lockstep):
                 self.sessions[row].next_goal_check = self.frame + wait
                 self.changed.remove(row)
 
-    def _log(self, rows: list[int]) -> Iterator[Report]:
+    def _log(self, rows: list[int], final: set[int]) -> Iterator[Report]:
         if not rows:
             return
         algorithm = self.agent.algorithm
         metrics, curriculum = self.agent.report(rows), self.spec.env.curriculum.items()
         courses = {f"curriculum.{name}": course.at(self.frame, self.spec.session_frames) for name, course in curriculum}
         wall_t = round(time.perf_counter() - self.began, 3)
+        often = self.spec.meta.eval.frequency
+        examined = {
+            row for row in rows if row in final or crossed(often, self.sessions[row].reported["train"], self.frame)
+        }
+        columns = vitals(self.agent) if examined else {}
         for row, learned in zip(rows, metrics, strict=True):
             session = self.sessions[row]
             if broken := [name for name, value in learned.items() if not math.isfinite(value)]:
@@ -155,7 +165,10 @@ class SessionGroup(Lockstep):
                 continue
             values = {"opt_step": int(algorithm.opt_steps[row]), "wall_t": wall_t, "episodes": session.episodes}
             played, session.unlogged = means(session.unlogged), {}
-            yield self._row(session, "train", values | played | learned | courses)
+            # They are rough, and further digits would depend on how many sessions share the batch.
+            signs = {name: float(f"{x[row]:.3g}") for name, x in columns.items() if row in examined}
+            signs = {name: x for name, x in signs.items() if math.isfinite(x) and name not in learned}
+            yield self._row(session, "train", values | played | learned | signs | courses)
 
     def _evaluate(self, rows: list[int], episodes: int) -> Iterator[Event]:
         knew = any(session.endless for session in self.sessions)

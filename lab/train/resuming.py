@@ -8,6 +8,7 @@ from lab.core.errors import SpecError
 from lab.core.secrecy import is_secret
 from lab.spec.load import spec_from_dict
 from lab.spec.meta_options import PBT
+from lab.spec.plain import search_leaves
 from lab.spec.resolve import resolve
 from lab.spec.spec import Spec
 from lab.spec.study import Cell
@@ -38,10 +39,15 @@ def resumed_spec(folder: RunFolder, overrides: Mapping[str, Any], wanted: Spec |
     after = wanted or spec_from_dict(saved, overrides, source=source)
     changes = list(differences(before.to_dict(), after.to_dict()))
     if wanted and mode != "study" and (others := [path for path in changes if not path.startswith(LABELS)]):
-        raise SpecError(
-            f"{folder.path}: holds a run of another spec: {others[0]} differs. Choose another --run-dir, or change "
-            f"this run with resume -s {others[0]}=..."
+        fixed = [
+            path for path in others if not _within(path, _changeable(mode == "search", not after.meta.distributed))
+        ]
+        advice = (
+            "A run cannot change that, so choose another --run-dir."
+            if fixed
+            else f"Choose another --run-dir, or change this run with resume -s {others[0]}=..."
         )
+        raise SpecError(f"{folder.path}: holds a run of another spec: {(fixed or others)[0]} differs. {advice}")
     if "derived" in folder.record:  # a key that is set now follows no other
         kept = [path for path in folder.record["derived"] if path not in changes]
         folder.record["derived"] = wanted.derived_paths if wanted and mode == "study" else kept
@@ -69,7 +75,7 @@ def check_study(folder: RunFolder, cells: Sequence[Cell]) -> list[Path]:
                     after = cell.space.applied(cell.spec, recipe(record))
                 before["meta"] |= after.meta.model_dump(include={"imports", *["seed", "max_session"] * (not scored)})
                 before = resolve(before, source=where).to_dict()  # with the keys that later releases have added
-                _check_changes(before, after, where, {trial: record}, searching=bool(cell.space), adds_seeds=True)
+                _check_changes(before, after, where, {trial: record}, searching=bool(cell.space), in_study=True)
             going_on += [trial] * (cell_goes_on(record, cell.spec) if scored else not is_settled(record))
     return going_on
 
@@ -81,23 +87,31 @@ def cell_goes_on(record: dict[str, Any], spec: Spec) -> bool:
     return short or len(sessions) < spec.meta.max_session or not is_finished(record.get("status"), record)
 
 
+def _changeable(searching: bool, independent: bool, in_study: bool = False) -> list[str]:
+    keys = [key for key in CHANGEABLE if not (searching and in_study and key == "env.max_frame")]
+    return keys + ["meta.max_trial"] * searching + ["meta.max_session"] * (independent and (in_study or not searching))
+
+
+def _within(path: str, keys: Sequence[str]) -> bool:
+    return any(f"{path}.".startswith(f"{key}.") for key in keys)
+
+
 def _check_changes(
     before: dict[str, Any],
     after: Spec,
     source: str,
     trials: Mapping[Path, dict[str, Any]],
     searching: bool,
-    adds_seeds: bool = False,
+    in_study: bool = False,
 ) -> None:
     changes, meta = list(differences(before, after.to_dict())), before["meta"]
-    allowed = [key.replace("env.max_frame", "meta.max_trial") if searching else key for key in CHANGEABLE]
-    allowed += ["meta.max_session"] * ((adds_seeds or not searching) and not after.meta.distributed)
+    allowed = _changeable(searching, not after.meta.distributed, in_study)
     for path in changes:
         if path.startswith(("meta.eval.env", "meta.eval.max_t")):
             raise SpecError(
                 f"{source}: {path}: cannot change, since the scores would mix two tasks. Use the eval mode."
             )
-        if not is_secret(path) and not any(f"{path}.".startswith(f"{key}.") for key in allowed):
+        if not is_secret(path) and not _within(path, allowed):
             raise SpecError(
                 f"{source}: {path}: cannot change when a run resumes; only {', '.join(allowed)} can. "
                 + ("Start a new search." if searching else "To start a new run from its weights, set meta.init_from.")
@@ -107,6 +121,16 @@ def _check_changes(
             raise SpecError(f"{source}: meta.{key}: can only grow when a run resumes. It is {meta[key]}.")
     if "meta.max_trial" in changes and isinstance(after.meta.search_scheduler, PBT):
         raise SpecError(f"{source}: meta.max_trial: a population cannot grow once it has begun. Start a new search.")
+    if "env.max_frame" in changes and searching:
+        reasons = {
+            "its search block draws that key": any(
+                path.startswith("env.max_frame__") for path, _ in search_leaves(after.search or {})
+            ),
+            "it is a population": isinstance(after.meta.search_scheduler, PBT),
+            "it is not done. Resume it as it is first": not trials or not all(map(is_settled, trials.values())),
+        }
+        for reason in (reason for reason, holds in reasons.items() if holds):
+            raise SpecError(f"{source}: env.max_frame: this search's budget cannot grow, since {reason}.")
     if "env.max_frame" in changes:
         frames = [session["frame"] for trial in trials.values() for session in trial.get("sessions", ())]
         if after.session_frames < (reached := max([0, *frames, *(f for at in trials for f in checkpoint_frames(at))])):

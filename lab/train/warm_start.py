@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from pydash import get, has
+from pydash import get, has, merge
 from torch import Tensor
 
 from lab.agent import Agent
@@ -31,7 +31,7 @@ def load_initial_weights(agent: Agent, sessions: Sequence[int]) -> list[State]:
     with blaming(KEY):
         files, statistics = _source_files(agent.spec.meta.init_from), []
         for row, session in enumerate(sessions):
-            _load(agent, row, saved := read_policy(files[session % len(files)]))
+            _load(agent, row, saved := _read(files[session % len(files)], agent.spec))
             statistics.append(saved.statistics)
     return statistics
 
@@ -40,13 +40,15 @@ def check_initial_weights(agent: Agent) -> None:
     """Tries every file that the run will use on a one-session agent, and warns of what will not carry over."""
     with blaming(KEY):
         files = _source_files(agent.spec.meta.init_from)[: agent.spec.meta.max_session]
-        notes = [note for file in files for note in _load(agent, 0, read_policy(file))]
+        notes = [note for file in files for note in _load(agent, 0, _read(file, agent.spec))]
     for note in dict.fromkeys(notes):
         warn(agent.spec.source, f"{KEY}: {note}")
 
 
 def following_its_source(spec: Spec) -> Spec:
     """Weights fit only the inputs that they were trained on, so a normaliser that is "auto" becomes the source's."""
+    if (path := Path(str(spec.meta.init_from))).suffix == ".zip" and path.is_file():
+        return _fitted_to_model(spec, path)
     try:
         theirs = read_policy(_source_files(spec.meta.init_from)[0]).spec
     except SpecError:  # the checks will say why
@@ -56,6 +58,22 @@ def following_its_source(spec: Spec) -> Spec:
     if spec.algorithm.cls.defaults(1, 1).get("env"):  # it has needs of its own
         taken.pop("normalize_reward", None)
     return validated(spec.written | {"env": spec.written["env"] | taken}, spec.source) if taken else spec
+
+
+def _fitted_to_model(spec: Spec, file: Path) -> Spec:
+    """A model of Stable-Baselines3 gives its algorithm, nets and normalisers, wherever the spec has chosen none."""
+    from lab.policy.sb3 import Archive
+
+    with blaming(f"{spec.source}: {KEY}: {file}"):
+        theirs, ours = Archive(file).blocks(), spec.without(spec.derived_paths)
+    theirs["env"].pop("action_mask")
+    if ours["agent"]["algorithm"].get("name", name := theirs["agent"]["algorithm"]["name"]) != name:
+        theirs["agent"] = {"net": theirs["agent"]["net"]}
+    return validated(merge(theirs, ours), spec.source)
+
+
+def _read(file: Path, spec: Spec) -> SavedPolicy:
+    return read_policy(file, spec.env.model_dump(mode="json") if file.suffix == ".zip" else None)
 
 
 def weights_hash(source: str) -> str:

@@ -1,13 +1,17 @@
 """Run folders with made-up learning curves."""
 
 import json
+import zlib
 from html.parser import HTMLParser
 
 import numpy as np
 import pandas as pd
 from pydash import set_
 
-from lab.report.comparison import write_comparison
+from lab.report.comparison import comparison_page, write_comparison
+from lab.report.page import _figure
+from lab.report.report import page_of
+from lab.report.run import Run
 from lab.results.comparison import ComparisonResult
 from lab.results.ranking import standings
 from lab.results.trial import read_trials
@@ -102,9 +106,8 @@ def ranked_trials(run):
 
 def compare(folder, *runs, graphs=False):
     (out := folder / "out").mkdir()
-    return Report(write_comparison(ComparisonResult(runs), out, graphs).path / "report.html"), pd.read_csv(
-        out / "summary.csv"
-    )
+    path = write_comparison(result := ComparisonResult(runs), out, graphs).path
+    return Report(path / "report.html", comparison_page(result, out)), pd.read_csv(out / "summary.csv")
 
 
 def search_run(path, count, *, rows=20, name="tuning"):
@@ -144,17 +147,28 @@ def hostile_search(path):
     return run
 
 
-class Report(HTMLParser):
-    """What a report shows: its text, its tables as lists of dicts, and each chart's figures by name."""
+def unpacked(text):
+    digits = np.frombuffer(text.replace("~", "<").encode(), np.uint8).reshape(-1, 5) - 40
+    return zlib.decompressobj().decompress((digits @ 85 ** np.arange(5)).astype("<u4").tobytes()[4:])
 
-    def __init__(self, path):
+
+class Report(HTMLParser):
+    """What a report shows: its text, its tables as lists of dicts, its explorer, and each chart's figures by name.
+
+    Charts that are only drawn into files are taken from `page`, or from that of the run which holds the report.
+    """
+
+    def __init__(self, path, page=None):
         super().__init__()
         self.tags, self.text, self._tables, self._plots, self._tag = [], "", [], [], None
         self.feed(path.read_text(encoding="utf-8"))
         self.tables = [[dict(zip(rows[0], row, strict=True)) for row in rows[1:]] for rows in self._tables]
-        self.charts = {}
-        for name, figure in zip(self._plots, self._figures, strict=True):
+        page = page or ((path.parent / "run.json").exists() and page_of(Run(path.parent)))
+        filed = [chart for chart in page.filed if chart.panels] if page else []
+        self.charts = {chart.name: list(map(_figure, chart.panels)) for chart in filed}
+        for name, figure in zip(self._plots, self._data["figures"], strict=True):
             self.charts.setdefault(name, []).append(figure)
+        self.explorer = self._data["explorer"]
 
     def table(self, heading):
         return next(table for table in self.tables if table and heading in table[0])
@@ -172,7 +186,7 @@ class Report(HTMLParser):
             self._chart = attrs["id"]
         elif attrs.get("class") == "plot":
             self._plots.append(self._chart)
-        if tag != "span":
+        if tag not in ("span", "input"):
             self._tag = attrs.get("id", tag)
 
     def handle_endtag(self, tag):
@@ -180,9 +194,9 @@ class Report(HTMLParser):
             self._tag = None
 
     def handle_data(self, data):
-        if self._tag == "figures":
-            self._figures = json.loads(data)
-        elif self._tag not in ("script", "style"):
+        if self._tag == "data":
+            self._data = json.loads(unpacked(data))
+        elif self._tag not in ("script", "style", "numbers", "plotly"):
             self.text += data + " "
         if self._tag in ("td", "th"):
             self._tables[-1][-1][-1] += data

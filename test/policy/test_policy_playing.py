@@ -19,7 +19,7 @@ from lab.policy.screens import Gif
 
 @pytest.fixture(autouse=True)
 def no_display(monkeypatch):
-    monkeypatch.setattr("lab.cli.playing.has_display", lambda: False)
+    monkeypatch.setattr("lab.policy.modes.has_display", lambda: False)
 
 
 @pytest.fixture

@@ -34,7 +34,7 @@ def trained(tmp_path_factory):
 @pytest.fixture
 def run(trained, tmp_path, monkeypatch):
     """A copy to change."""
-    monkeypatch.setattr("lab.cli.playing.has_display", lambda: False)
+    monkeypatch.setattr("lab.policy.modes.has_display", lambda: False)
     return shutil.copytree(trained.path, tmp_path / "data" / "moved run")
 
 

@@ -107,7 +107,7 @@ def test_long_logs_are_averaged_down(tmp_path):
 def test_names_stay_text(tmp_path):
     report = Report(write_report(hostile_search(tmp_path / "run")))
     assert report.table("Message")[0]["Message"] == HOSTILE
-    assert report.tags.count("script") == 3
+    assert report.tags.count("script") == 4
     assert not {"img", "a"} & set(report.tags)
     assert "<" not in json.dumps(report.charts).replace("<br>", "")
 
@@ -163,8 +163,25 @@ def test_axes_suit_the_values(large_search):
     assert list(layers.ticks.values()) == ["[32]", "[64, 64]", "[256, 256]"]
 
 
-def test_a_constant_gets_an_axis_of_its_own_size(tmp_path):
+def test_a_constant_takes_no_panel(tmp_path):
     run = train_run(tmp_path / "run")
     pd.read_csv(run / "t0/train.csv").assign(lr=0.0005).to_csv(run / "t0/train.csv", index=False)
-    layouts = [panel["layout"] for panel in Report(write_report(run)).charts["losses"]]
-    assert [layout["yaxis"]["range"] for layout in layouts if layout["title"]["text"] == "lr"] == [[0, 0.001]]
+    report = Report(write_report(run))
+    assert "lr" not in [panel["layout"]["title"]["text"] for panel in report.charts["losses"]]
+    constants = {column["key"]: column["constant"] for column in report.explorer["columns"] if column["constant"]}
+    assert constants == {"train/lr": "0.0005", "eval/length": "100"}
+
+
+def test_headline_of_a_small_search_and_its_size(tmp_path):
+    run = write_run(tmp_path / "run", mode="search")
+    for number, level in enumerate([100, 400, 395]):
+        add_trial(run, number, level + np.array([-9, -3, 3, 9]), searched={"agent.algorithm.gamma": number / 4})
+    table = pd.read_csv(run / "t1/eval.csv")
+    table.loc[table["frame"] == 50_000, "return"] += 300
+    table.to_csv(run / "t1/eval.csv", index=False)
+    report = Report(file := write_report(run, graphs=False))
+    assert "The best is trial 1 (gamma=0.25), at 400 [388, 412]. Trial 2 cannot be told from it." in report.text
+    assert f"The best saved policies scored {load_run(run).trials[1].peak}" in report.text
+    assert load_run(run).trials[1].peak.value == pytest.approx(table["return"][table["frame"] == 50_000].mean())
+    assert [line["label"] for line in report.explorer["lines"]] == ["1: gamma=0.25", "2: gamma=0.5", "0: gamma=0"]
+    assert file.stat().st_size < 2e6
