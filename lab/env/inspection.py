@@ -28,7 +28,7 @@ from lab.env.generators import GLOBAL_GENERATORS, GlobalDraws, OwnGlobals
 from lab.env.goals import with_goal_facts
 from lab.env.info import UNASKED, numbers_in, value_in
 from lab.env.layers import in_processes, owner_of, parts
-from lab.env.make import decoded, form_of, hint_for, make_env, takes_width
+from lab.env.make import decoded, form_of, hint_for, is_factory, make_env, takes_width
 from lab.env.options import EnvOptions, SelfPlayOptions
 from lab.env.shared import SharedState, named
 from lab.env.statistics import watch_wrappers
@@ -82,6 +82,11 @@ def inspect_env(
     with _refusing(options), OwnGlobals(GLOBAL_GENERATORS, seed):
         draws = GlobalDraws()
         with contextlib.closing(make_env(options)) as env:
+            if form_of(env) == "single" and is_factory(options.name):
+                with contextlib.closing(make_env(options)) as other:
+                    if other.unwrapped is env.unwrapped:
+                        text = "gives the same env each time, and each session needs its own. Make the env inside it."
+                        raise SpecError(f"env.name: {options.name} {text}")
             shared = SharedState()
             findings = (tryout := _Tryout(env, options, convolutional, keys, thorough)).run(seed, steps, GOALS * goals)
             findings.time_limit = findings.time_limit or tryout.steps_to_a_cut(watched)

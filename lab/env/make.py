@@ -8,7 +8,7 @@ import os
 import sys
 import warnings
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import gymnasium as gym
 import numpy as np
@@ -95,8 +95,13 @@ def _create(found: EnvSpec, kwargs: dict[str, Any], count: int, seed: int) -> An
         return gym.make_vec(found, count, "vector_entry_point", **kwargs)
     if is_envpool(creator):
         kwargs = {"num_threads": 1} | kwargs | {"seed": seed}
-    env = creator(**kwargs | ({"num_envs": count} if _takes_width(creator) else {}))
+    env = cast(Any, found.entry_point)(**kwargs | ({"num_envs": count} if _takes_width(creator) else {}))
     return TensorEnv(env) if takes_tensors(env) else env
+
+
+def is_factory(name: str) -> bool:
+    """Whether it names a function, and neither a class nor an id."""
+    return not isinstance(getattr(_find(name).entry_point, "func", object), type)
 
 
 def takes_width(options: EnvOptions) -> bool:

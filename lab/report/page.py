@@ -49,7 +49,7 @@ class Page:
         self.drawn: list[Chart] = []
         self.filed: list[Chart] = []
         """Charts for graph/ alone. On the page, the explorer shows what they do."""
-        self.explorer: Explorer | None = None
+        self.explored: tuple[dict[str, Any] | None, np.ndarray] = None, np.zeros(0, "f4")
         self._blocks = [f"<h1>{escape(title)}</h1>"]
 
     def section(self, heading: str, *parts: str | ResultTable | list[Row] | Chart, level: int = 2) -> None:
@@ -66,8 +66,8 @@ class Page:
 
     def explore(self, explorer: Explorer) -> None:
         self.section("Curves")
-        if any(trial.frames for line in explorer.lines for trial in line.trials.values()):
-            self.explorer = explorer
+        if (content := explorer.content())[0]["columns"]:
+            self.explored = content
             self._blocks.append('<div id="explorer"></div>')
         else:
             self.section("", "Nothing has been logged yet.")
@@ -95,7 +95,7 @@ class Page:
         self._blocks.append(f"<details><summary>{escape(title)}</summary><pre>{escape(text)}</pre></details>")
 
     def write(self, path: Path) -> Path:
-        explorer, numbers = self.explorer.content() if self.explorer else (None, np.zeros(0, "f4"))
+        explorer, numbers = self.explored
         figures = [_figure(panel) for chart in self.drawn for panel in chart.panels]
         data = {"figures": figures, "explorer": explorer, "blank": _figure(Panel("", Axis(), Axis(), []))["layout"]}
         planes = numbers.astype("<f4").view(np.uint8).reshape(-1, 4).T  # the like bytes of all numbers lie together

@@ -66,8 +66,8 @@ class Examination:
         symptoms = [*self.collapse()] or [*self.no_better_than_random()]
         symptoms += [*self.split_seeds(), *self.greedy_gap()]
         yield from symptoms
-        if symptoms or self.is_far_behind:
-            yield from (*self.early_certainty(), *self.useless_values(), *self.stuck_actions(), *self.dormancy())
+        if symptoms or self.is_far_behind or self.has_done_better:
+            yield from [*self.early_certainty(), *self.stuck_actions(), *self.dormancy()] or self.useless_values()
         if trial.status == "done" and not symptoms:
             yield from self.still_rising()
 
@@ -122,6 +122,13 @@ class Examination:
     def is_far_behind(self) -> bool:
         poor, good = (self.sign * x for x in self.reference) if self.reference else (self.start, self.leader)
         return self.trial.merit < (min(poor, good) + max(poor, good)) / 2 and good - poor > self.noise[0]
+
+    @property
+    def has_done_better(self) -> bool:
+        """Whether its play has settled far below what some earlier episodes paid."""
+        rows = _known(np.concatenate([self.sign * session.train["return"] for session in self.sessions]))
+        margin = max((self.final - self.start) / 2, 6 * self.noise[1])
+        return bool(rows.size and rows.max() > self.final + margin)
 
     def shown(self, merit: float) -> str:
         return rough(self.sign * merit)
@@ -296,7 +303,8 @@ class Examination:
 
     def useless_values(self) -> Remarks:
         explained = _known(_mean(self.column("explained_variance")))
-        if explained.size >= FEWEST_ROWS and (late := float(np.median(explained[explained.size // 2 :]))) < 0.05:
+        varied = explained.size >= FEWEST_ROWS and self.noise[1] > self.noise[0] / 4  # else there is nothing to explain
+        if varied and (late := float(np.median(explained[explained.size // 2 :]))) < 0.05:
             yield (
                 "values_explain_nothing",
                 (

@@ -99,15 +99,16 @@ def _named(words: Collection[str], code: Snapshot) -> Iterator[SpecPart]:
     known = {word.strip().lower() for word in words}
     for kind in sorted(registry.KINDS, key=_ENV_KINDS.__contains__):
         if any(key[0] == kind for key in (*registry.callers, *code.classes)):
-            added = registry.components(kind).items() - registry.shipped(kind).items()
-            yield from (SpecPart(kind, name, cls) for name, cls in sorted(added) if name.lower() in known)
+            found = registry.components(kind)
+            added = sorted(found.keys() - registry.shipped(kind).keys())
+            yield from (SpecPart(kind, name, found[name]) for name in added if name.lower() in known)
     for module, _, name in (word.rpartition(":") for word in sorted(words)):
         if module == "__main__" and hasattr(code.module(module), name):
             yield SpecPart("main", name, getattr(code.module(module), name))
-        elif found := gym.registry.get(name):
-            home, _, short = str(found.entry_point).partition(":")
+        elif entry := gym.registry.get(name):
+            home, _, short = str(entry.entry_point).partition(":")
             made_by = getattr(code.module(home), short, None) if home == "__main__" else None
-            yield SpecPart("id", name, dataclasses.replace(found, entry_point=made_by or found.entry_point))
+            yield SpecPart("id", name, dataclasses.replace(entry, entry_point=made_by or entry.entry_point))
 
 
 def _is_callers(part: SpecPart, code: Snapshot) -> bool:

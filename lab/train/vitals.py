@@ -56,13 +56,13 @@ def _of_actor(agent: Agent, ring: Ring, rows: np.ndarray, obs: torch.Tensor) -> 
 
 def _of_values(agent: Agent, ring: Ring, rows: np.ndarray, steps: int, seen: np.ndarray, obs: torch.Tensor) -> Columns:
     if (values := agent.algorithm.values(obs)) is not None and values.shape == obs.shape[:2]:
-        returns = returns_seen(ring, rows, steps)[:, seen]
+        returns = returns_seen(ring, rows, steps, agent.rewards.deferred)[:, seen]
         known = ~np.isnan(returns)
         yield "value_estimate", np.where(known, values.numpy(force=True), 0).sum(1) / known.sum(1)
         yield "return_seen", np.nansum(returns, 1) / known.sum(1)
 
 
-def returns_seen(ring: Ring, rows: np.ndarray, steps: int) -> np.ndarray:
+def returns_seen(ring: Ring, rows: np.ndarray, steps: int, unscaled: bool) -> np.ndarray:
     """The discounted return that followed each step, or NaN where too little of it is known yet.
 
     A value looks past a time limit, so an episode that was cut is taken to go on paying at its rate.
@@ -76,7 +76,8 @@ def returns_seen(ring: Ring, rows: np.ndarray, steps: int) -> np.ndarray:
     ended = np.maximum(terminated, truncated)
     newest = (np.arange(steps) == steps - 1) * (1 - ended)
     # The return, and the discounts that are left at a time limit and at the newest step.
-    sums = np.stack([by_time(ring.scaled_rewards(rows)), gamma * (ended - terminated), gamma * newest])
+    rewards = ring.scaled_rewards(rows) if unscaled else ring.read("reward", rows)
+    sums = np.stack([by_time(rewards), gamma * (ended - terminated), gamma * newest])
     reach = gamma * (1 - ended)
     for gap in 2 ** np.arange(steps.bit_length()):
         sums[..., :-gap] += reach[..., :-gap] * sums[..., gap:]

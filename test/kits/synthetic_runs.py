@@ -168,7 +168,7 @@ class Report(HTMLParser):
         self.charts = {chart.name: list(map(_figure, chart.panels)) for chart in filed}
         for name, figure in zip(self._plots, self._data["figures"], strict=True):
             self.charts.setdefault(name, []).append(figure)
-        self.explorer = self._data["explorer"]
+        self.explorer, self.figures = self._data["explorer"], self._data["figures"]
 
     def table(self, heading):
         return next(table for table in self.tables if table and heading in table[0])

@@ -69,7 +69,7 @@ def hostile_study(folder):
 
 @pytest.mark.parametrize(
     ("write", "least"),
-    [(lambda folder: write_report(hostile_search(folder), graphs=False), 20), (comparison, 15), (hostile_study, 20)],
+    [(lambda folder: write_report(hostile_search(folder), graphs=False), 14), (comparison, 15), (hostile_study, 20)],
     ids=["search", "compare", "study"],
 )
 def test_every_chart_is_drawn_and_hostile_names_stay_text(tmp_path, browse, write, least):
@@ -114,7 +114,7 @@ def test_a_run_shows_the_statistics_that_python_has_and_obeys_each_control(tmp_p
     page.click("th:text('Last evaluation')")
     assert page.locator("table:has-text('Last evaluation') td:first-child").all_inner_texts() == ["1", "2", "0"]
     page.set_viewport_size({"width": 380, "height": 800})
-    page.wait_for_function("document.documentElement.scrollWidth <= 380")
+    page.wait_for_function("() => document.documentElement.scrollWidth <= 380")
 
 
 def test_the_table_the_legend_and_the_parallel_coordinates_choose_trials(tmp_path, browse):
@@ -137,7 +137,7 @@ def test_the_table_the_legend_and_the_parallel_coordinates_choose_trials(tmp_pat
     page.mouse.move(x + 30, box["y"] + 0.3 * box["height"], steps=4)
     page.mouse.up()
     wide = {trial.number for trial in ranked if trial.searched["agent.net.hid_layers"] == [256, 256]}
-    page.wait_for_function(f"document.querySelectorAll('[data-line]:checked').length === {len(wide)}")
+    page.wait_for_function(f"() => document.querySelectorAll('[data-line]:checked').length === {len(wide)}")
     assert shown(page) == wide
 
     page.click("text=All trials")

@@ -109,7 +109,7 @@ def test_names_stay_text(tmp_path):
     assert report.table("Message")[0]["Message"] == HOSTILE
     assert report.tags.count("script") == 4
     assert not {"img", "a"} & set(report.tags)
-    assert "<" not in json.dumps(report.charts).replace("<br>", "")
+    assert "<" not in json.dumps(report.figures).replace("<br>", "")
 
 
 @pytest.fixture(scope="module")

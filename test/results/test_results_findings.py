@@ -101,7 +101,7 @@ def test_still_rising(tmp_path):
         tmp_path,
         lambda env, action: -abs(action[0] - 0.9),
         env=Lever,
-        net={"optim_spec": {"lr": 2e-5}},
+        net={"optim_spec": {"lr": 4.5e-5}},
         frames=10_000,
         sessions=4,
     )
