@@ -1,13 +1,14 @@
 """Makes one env as the spec describes it."""
 
 import contextlib
+import copy
 import importlib
 import inspect
 import os
 import sys
 import warnings
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import gymnasium as gym
 import numpy as np
@@ -26,7 +27,7 @@ from lab.env.tensors import TensorEnv, takes_tensors
 from lab.env.vector import OneCopy, is_envpool
 from lab.env.wrappers import AllSteps, AtariGame, FrameSkip, OwnReturn, Pictures
 
-_EXTRAS = {"gymnasium.envs.box2d": ("box2d", "Box2D"), "gymnasium.envs.mujoco": ("mujoco", "mujoco")}
+EXTRAS = {"gymnasium.envs.box2d": ("box2d", "Box2D"), "gymnasium.envs.mujoco": ("mujoco", "mujoco")}
 _REGISTERING = (
     'If a package or a file registers it, add that to meta.imports: "highway_env", "my_env.py", or with a function '
     'to call, "minatar.gym:register_envs".'
@@ -94,8 +95,13 @@ def _create(found: EnvSpec, kwargs: dict[str, Any], count: int, seed: int) -> An
         return gym.make_vec(found, count, "vector_entry_point", **kwargs)
     if is_envpool(creator):
         kwargs = {"num_threads": 1} | kwargs | {"seed": seed}
-    env = creator(**kwargs | ({"num_envs": count} if _takes_width(creator) else {}))
+    env = cast(Any, found.entry_point)(**kwargs | ({"num_envs": count} if _takes_width(creator) else {}))
     return TensorEnv(env) if takes_tensors(env) else env
+
+
+def is_factory(name: str) -> bool:
+    """Whether it names a function, and neither a class nor an id."""
+    return not isinstance(getattr(_find(name).entry_point, "func", object), type)
 
 
 def takes_width(options: EnvOptions) -> bool:
@@ -161,7 +167,7 @@ def _find(name: str) -> EnvSpec:
         hint = hint if hint.startswith("Did you mean") else ""
         raise SpecError(f"env.name: unknown env {name!r}. {hint} {_REGISTERING}".replace("  ", " "))
     found = gym.registry[short]
-    for prefix, (extra, needs) in _EXTRAS.items():
+    for prefix, (extra, needs) in EXTRAS.items():
         if str(found.entry_point).startswith(prefix):
             require_extra(extra, needs, needed_by=f"env.name: {name}")
             if extra == "mujoco":
@@ -207,6 +213,14 @@ def decoded(value: Any, path: str) -> Any:
         return expanded(value, path) if isinstance(value, str) else value
     if value in ({"$float": "inf"}, {"$float": "-inf"}):
         return float(value["$float"])
+    if value.keys() == {"$object"}:
+        if (name := str(value["$object"])) not in (known := registry.components("object")):
+            raise SpecError(
+                f"{path}: {name} was a Python object of a script. Give the object itself, or its run's spec.json."
+            )
+        return (
+            copy.deepcopy(known[name]) if hasattr(known[name], "shape") else known[name]
+        )  # an env may change an array
     block = {key: decoded(item, f"{path}.{key}") for key, item in value.items()}
     for form, keys in (("$tuple", {"$tuple"}), ("$array", {"$array", "dtype"})):
         if form in block:
