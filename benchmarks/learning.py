@@ -136,6 +136,7 @@ def train(row: Row, seed: int, data_dir: str) -> dict[str, Any]:
         ),
         **({"losses": round(float(runs[0].summary["info.loss"][0]), 4)} if "info.loss" in runs[0].summary else {}),
         "cpu_seconds": round(cpu),
+        "findings": [kind for run in runs for kind in run.findings["kind"]],
     }
 
 
@@ -216,6 +217,7 @@ def main() -> None:
                 arguments.data_dir or scratch,
             )
         print(name, [returns[-1] for returns in result["returns"]], f"{result['cpu_seconds']} CPU s", flush=True)
+        print("findings:", ", ".join(result["findings"]) or "none")
         with FileLock(Path(tempfile.gettempdir()) / "lockstep-learning.lock"):  # one command can run on each core
             lines = (
                 f"{json.dumps(key)}: {json.dumps(value)}" for key, value in sorted((stored() | {name: result}).items())

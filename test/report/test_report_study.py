@@ -114,7 +114,9 @@ def test_a_failed_cell_or_seed_is_shown_as_such(tmp_path):
 def test_labels_stay_text_and_figures_come_as_pdf(tmp_path):
     run = study_run(tmp_path / "run", AWKWARD, {AWKWARD[1]: "CartPole-v1"})
     assert not {"img", "a"} & set(Report(write_report(run)).tags)
-    assert {path.stem for path in run.glob("graph/*.pdf")} | {"losses_env1"} == {path.stem for path in run.glob("graph/*.png")}
+    assert {path.stem for path in run.glob("graph/*.pdf")} | {"losses_env1"} == {
+        path.stem for path in run.glob("graph/*.png")
+    }
     assert b"/Type3" not in (run / "graph/aggregate.pdf").read_bytes()
     assert all(len(re.findall(r"(?<!\\)\|", line)) == 3 for line in (run / "table.md").read_text().splitlines()[:5])
     assert pd.read_csv(run / "aggregate.csv").variant[2].startswith("'=")
