@@ -39,7 +39,10 @@ class PPO(lab.PPO):
     pass
 
 spec = {
-    "agent": {"algorithm": {"name": PPO, "time_horizon": 32}, "net": {"type": Body, "optim_spec": {"name": torch.optim.AdamW}}},
+    "agent": {
+        "algorithm": {"name": PPO, "time_horizon": 32},
+        "net": {"type": Body, "optim_spec": {"name": torch.optim.AdamW}},
+    },
     "env": {
         "name": lambda **kwargs: Shop(**kwargs),
         "kwargs": {"prices": np.ones(100_000), "tax": lambda total: total / 1000},
