@@ -24,6 +24,7 @@ from lab.core.rows import without_rows
 from lab.core.secrecy import expanded
 from lab.core.state import State, Stateful, capture, copied, restore, state_of
 from lab.env.make import make_env
+from lab.env.rules import demonstrations
 from lab.env.shared import SharedState
 from lab.memory.base import Memory, Transition
 from lab.memory.rewards import RewardShaper
@@ -77,11 +78,13 @@ class Agent(Stateful):
         env, gamma = spec.env, discount_of(spec.algorithm.options)
         shape = (len(seeds), env.num_envs * spaces.agents)
         shaping = env.reward_scale, env.normalize_reward, env.clip_reward
-        self.rewards = RewardShaper(*shaping, gamma, shape, env.return_size or spec.algorithm.cls.return_size)
+        self.rewards = RewardShaper(*shaping, gamma, shape, env.return_size or spec.algorithm.cls.return_size, list(env.constraints.values()))
         random = Streams([derive_seed(seed, Purpose.LEARNER) for seed in seeds], device)
         self.updater = Updater(random, self.nets.noise)
         sizes = seeds, shape[1], spaces, spec.session_frames, device
-        sources = partial(make_env, self.spec.env), spec.demos and expanded(spec.demos, "agent.demos")
+        rule = spec.demonstrator
+        demos = partial(demonstrations, self.spec.env, spaces, rule) if rule else spec.demos and expanded(spec.demos, "agent.demos")
+        sources = partial(make_env, self.spec.env), demos
         setup = Setup(*sizes, self.nets, spec.memory, self.rewards, self.updater, numbers, *sources)
         self.algorithm: Algorithm = _form(spec, spaces)(spec.algorithm.options, setup)
         for part in (self.algorithm, *self.memories):
@@ -198,7 +201,8 @@ class Agent(Stateful):
                 raise RunError(CANNOT_SKIP)
             memory.note(columns)
         if self.rewards.changes_rewards:
-            (reward,) = self.rewards.shape(transition.reward, transition.terminated, transition.truncated)
+            costs = [columns["costs"]] if columns and self.rewards.prices else []
+            (reward,) = self.rewards.shape(transition.reward, transition.terminated, transition.truncated, *costs)
             if not (memory and memory.relabels):
                 transition = transition._replace(reward=reward)
         if self.observer.moments:
@@ -231,6 +235,8 @@ class Agent(Stateful):
         values = {name: x for name, x in algorithm.scheduled.levels.items() if f"{name}_spec.start_val" not in unused}
         values |= {"lr": algorithm.actor.stepper.rate} if algorithm.actor.stepper else {}
         values |= {"reward_unit": self.rewards.scale.unit} if self.rewards.scale and self.rewards.peak else {}
+        if prices := self.rewards.prices:
+            values |= {f"price.{key}": prices.price[..., at] for at, key in enumerate(self.spec.env.constraints)}
         return [
             means | {name: float(value[row, 0] if np.ndim(value) else value) for name, value in values.items()}  # type: ignore[index]
             for row, means in zip(sessions, self.updater.metrics.take(sessions), strict=True)

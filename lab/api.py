@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict, Unpack, cast
 
 from lab.core.waiting import importing
 from lab.search.own_ray import loading_ray
@@ -160,18 +160,19 @@ def evaluate(run: AnyPolicy, episodes: int | None = None, **choice: Unpack[Polic
     return table.fillna({"info.is_success": 0.0})
 
 
-def enjoy(
-    run: AnyPolicy, episodes: int | None = None, format: str | None = None, **choice: Unpack[PolicyChoice]
-) -> Path:
+def enjoy(run: AnyPolicy, episodes: int | None = None, format: str | None = None, *, seed: int | None = None, **choice: Unpack[PolicyChoice]) -> Path:
     """The `enjoy` mode. Returns the path of the video, or else of the episodes' scores."""
-    return _use("enjoy", run, episodes=episodes, format=format, **choice).path
+    return _use("enjoy", run, episodes=episodes, format=format, seed=seed, **choice).path
 
 
-def record(
-    run: AnyPolicy, episodes: int | None = None, format: str | None = None, **choice: Unpack[PolicyChoice]
-) -> Path:
-    """The `record` mode. Returns the path of the dataset."""
-    return _use("record", run, episodes=episodes, format=format, **choice).path
+def record(run: AnyPolicy, episodes: int | None = None, format: str | None = None, *, baseline: str | None = None, **choice: Unpack[PolicyChoice]) -> Path:
+    """The `record` mode, of a policy or of a `baseline`. Returns the path of the dataset."""
+    if baseline is None:
+        return _use("record", run, episodes=episodes, format=format, **choice).path
+    from lab.policy.modes import record_rule
+
+    source = run if isinstance(run, Mapping) else _path(cast(AnyPath, run))
+    return record_rule(source, baseline, episodes, format, choice.get("overrides"), Path("data"))
 
 
 def export(run: AnyPolicy, format: str | None = None, **choice: Unpack[PolicyChoice]) -> Path:

@@ -12,9 +12,10 @@ from lab.core.options import Options
 from lab.core.registry import Choice
 from lab.core.row_values import Column, RowNumber, column
 from lab.memory.base import Memory, MemorySetup
-from lab.memory.demos import Demonstrations
+from lab.memory.demos import Demonstrations, Source
 from lab.memory.replay import ReplayOptions
 from lab.memory.rewards import RewardShaper
+from lab.memory.ring import RingMemory
 from lab.memory.wrappers import WithDemos, WithScaledRewards
 from lab.net.factory import NetFactory
 from lab.spaces.spaces import Spaces
@@ -44,7 +45,7 @@ class Setup:
     row_numbers: Sequence[RowNumber]
     """All that are among its options."""
     make_env: Any
-    demos: str | None
+    demos: Source | None
     without_rows: set[tuple[type, str]] = field(default_factory=set)
     """The tensors that a round of one session has to leave whole, by their holder's class and their name."""
 
@@ -72,7 +73,9 @@ class Setup:
         recurrent = any(getattr(body.cls, "recurrent", False) and not body.get("seq_len") for body in bodies)
         sizes = self.sessions, self.envs, self.spaces, nets.observer.history
         timing = discount_of(algorithm.options), algorithm.horizon, self.max_frame
-        setup = MemorySetup(*sizes, *timing, self.device, rewards.scale, recurrent, rewards.fixed, self.make_env)
+        rewards.charges_later = cls.scales_rewards and issubclass(cls, RingMemory)
+        shaping = rewards.scale, recurrent, rewards.fixed, self.make_env, rewards.prices
+        setup = MemorySetup(*sizes, *timing, self.device, *shaping)
         options, demos = self.memory.options, None
         if self.demos and cls.kind == "replay":  # the checks refuse any other, and say which algorithms take them
             options, demos = self._shared_with_demos(algorithm, setup)

@@ -28,7 +28,8 @@ MODES = {
     **dict.fromkeys(("train", "search", "study"), ("training", (*_WRITING, "ray_address", "run_dir", "edited_code"))),
     "resume": ("training", (*_WRITING, "ray_address", "edited_code", "trial")),
     "check": ("checking", _WRITING),
-    **dict.fromkeys(("enjoy", "record"), ("playing", (*_PICKING, "episodes", "format"))),
+    "enjoy": ("playing", (*_PICKING, "episodes", "format", "seed")),
+    "record": ("playing", (*_PICKING, "episodes", "format", "baseline")),
     "eval": ("playing", (*_PICKING, "episodes")),
     "export": ("playing", (*_PICKING, "format")),
     "report": ("reporting", ("data_dir", "label", "math")),
@@ -171,7 +172,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--trial", type=int, metavar="N", help="whose policy to use (default: the best), or which trial to resume")
     add("--session", type=session, metavar="N", help="whose policy to use (default: the best); eval also takes all")
     add("--which", choices=["best", "last"], help="which of a session's policies (default: best)")
-    add("--format", choices=["gif", "mp4", "pt2", "onnx", "minari", "npz"], help="two each for enjoy, export, record")
+    add("--format", choices=["gif", "mp4", "pt2", "onnx", "c", "minari", "npz"], help="for enjoy, export or record")
+    add("--seed", type=_seed, metavar="N", help="the seed of the episode that enjoy plays first, as a report gives it")
+    add("--baseline", metavar="LABEL", help="record this rule of meta.baselines, in place of a policy")
     add("--label", action="append", metavar="OLD=NEW", help="rename a variant; the order given is the order shown")
     add("--math", action="store_true", default=None, help="read $...$ in labels as mathematics")
     add("--dry-run", action="store_true", default=None, help="only say what clean would free")
@@ -197,6 +200,12 @@ def _escaped(error: Any) -> tuple[str | bytes, int]:
 def _positive(text: str) -> int:
     if not text.isdecimal() or len(text) > 9 or not 1 <= int(text) <= 1_000_000:
         raise argparse.ArgumentTypeError(f"should be a whole number from 1 to 1,000,000 (it is {text!r:.40})")
+    return int(text)
+
+
+def _seed(text: str) -> int:
+    if not text.isdecimal() or len(text) > 20:
+        raise argparse.ArgumentTypeError(f"should be a whole number from 0 up (it is {text!r:.40})")
     return int(text)
 
 

@@ -12,7 +12,7 @@ from pydash import get, has
 
 from lab.cli.targets import data_dir, is_run, run_folder, runs_named
 from lab.core.errors import SpecError
-from lab.policy.modes import use_policies
+from lab.policy.modes import record_rule, use_policies
 from lab.spec.load import SpecFile
 from lab.spec.overrides import variables_in
 from lab.spec.plain import walk
@@ -30,9 +30,13 @@ def _use_policies(targets: list[str], arguments: Namespace) -> bool:
     overrides, source = parse_assignments(arguments.set or []), run_folder(targets[0], arguments)
     looks_like_a_folder = source.parent != Path() and not source.suffix and not os.path.isfile(source)  # noqa: PTH113
     with logging_to_stderr(), redirect_stdout(sys.stderr):
+        if arguments.baseline is not None:
+            spec = source if is_run(source) else targets[0]
+            say(record_rule(spec, arguments.baseline, arguments.episodes, arguments.format, overrides, data_dir(arguments), *targets[1:]))
+            return True
         if len(targets) > 1 or not (is_run(source) or source.suffix in (".pt", ".zip") or looks_like_a_folder):
             source, overrides = _newest_run(targets, overrides, data_dir(arguments))
-        choice = {key: getattr(arguments, key) for key in ("trial", "session", "episodes", "format")}
+        choice = {key: getattr(arguments, key) for key in ("trial", "session", "episodes", "format", "seed")}
         use_policies(mode, source, which=arguments.which or "best", overrides=overrides, say=say, **choice)
     return True
 

@@ -54,7 +54,7 @@ class Program:
         self.slots = (ctypes.c_int64 * (2 * len(self.slot_of) + 2))()
         self.slots_address = ctypes.addressof(self.slots)
         self.memory: dict[Buffer, torch.UntypedStorage] = {}
-        runs = [list(run) for _, run in itertools.groupby(_needed(items, set(self.slot_of)), type)]
+        runs = [list(run) for _, run in itertools.groupby(needed(items, set(self.slot_of)), type)]
         users = Counter(buffer for run in runs for buffer in {view.buffer for view in found_in(run, View)})
         self.parts: list[Any] = []
         for run in runs:
@@ -128,11 +128,11 @@ def _written(item: Instruction | Call) -> list[View]:
     return [item.operands[0]] if isinstance(item, Instruction) else found_in(item, View)
 
 
-def _needed(items: Sequence[Instruction | Call], kept: set[Buffer]) -> list[Instruction | Call]:
+def needed(items: Sequence[Instruction | Call], kept: set[Buffer]) -> list[Instruction | Call]:
     """Without those whose results nothing reads, such as the sum that a gradient is taken of."""
-    needed = []
+    left = []
     for item in reversed(items):
         if any(view.buffer in kept or view.buffer.home is not None for view in _written(item)):
             kept.update(view.buffer for view in found_in(item, View))
-            needed.append(item)
-    return needed[::-1]
+            left.append(item)
+    return left[::-1]

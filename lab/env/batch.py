@@ -88,6 +88,9 @@ class EnvBatch(Stateful):
         self.evaluations: list[dict[str, float] | None] | None = None
         """In training, the latest evaluation of each env's session."""
         self.info, self.info_keys = InfoLog(options, spaces, count), 0
+        self.limited = [list(self.info.keys).index(key) for key in options.constraints] * (not cut_at)
+        self.costs = np.zeros((count * spaces.agents, len(self.limited)))
+        """Of the last step, for each key of `env.constraints`."""
         self.late_pay = LatePay(sessions, lingers=on_policy) if spaces.form == "team" else None
         self.columns: Columns = {}
         """Those of the last step, `[S, E, ...]`."""
@@ -200,6 +203,8 @@ class EnvBatch(Stateful):
             self.collect()
         if pool.columns:
             self.columns = {name: self._by_session(fresh(values)) for name, values in pool.columns.items()}
+        if self.limited:
+            self.columns = self.columns | {"costs": self._by_session(fresh(self.costs))}
         flags = fresh(pool.flags).reshape(4, *self.shape)
         reward, next_obs = fresh(pool.reward).reshape(self.shape), self._by_session(fresh(pool.last))
         transition = Transition(
@@ -244,6 +249,8 @@ class EnvBatch(Stateful):
         self.acted_on[...], self.was_first[...] = self._by_session(pool.frames), self.restarted
         if actions.reals:
             self.alarm[...] = ~np.isfinite(np.vdot(flat, flat))
+        for at, column in enumerate(self.limited):
+            self.costs[:, at] = -self.info.so_far(column)
 
     def _move(self) -> None:
         pool = self.pool
@@ -263,6 +270,8 @@ class EnvBatch(Stateful):
         pool.last[...] = np.where(pool.ended[:, None], pool.last, pool.frames) if possibly(pool.ended) else pool.frames
         self.restarted[...] = pool.flags[RESTARTED].reshape(self.shape)
         self.scores += pool.reward if self.shape[1] == self.width else pool.reward.reshape(count, -1).mean(1)
+        for at, column in enumerate(self.limited):
+            self.costs[:, at] += self.info.so_far(column)
         if "absent" in pool.columns:
             self.began += pool.columns["absent"].reshape(count, -1).all(1)
         total = pool.reward.sum()

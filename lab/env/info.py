@@ -97,6 +97,10 @@ class InfoLog(Stateful):
                 total[...] = np.where(given, np.where(count, _COMBINED[how](total, new), new), total)
                 count += given * steps
 
+    def so_far(self, column: int) -> np.ndarray:
+        """The sum of each seat's present episode."""
+        return np.where(self.counts[..., column] > 0, self.totals[..., column], 0.0).reshape(-1)
+
     def summaries(
         self, totals: np.ndarray, counts: np.ndarray, places: tuple[np.ndarray, ...]
     ) -> list[dict[str, float]]:

@@ -10,6 +10,7 @@ from lab.core.options import Fraction, Options, PerRow, Positive, PositiveCount,
 from lab.ops.schedules import Schedule
 
 Side = Annotated[int, *count_up_to(4096)]
+InfoKey = Annotated[str, Field(pattern=r'^[^,"\r\n]*[^,"\s]$')]
 _PIXEL_DEFAULTS = {"image_downsize": [84, 84]}
 _ATARI_DEFAULTS = _PIXEL_DEFAULTS | {
     "frame_skip": 4,
@@ -115,10 +116,10 @@ class EnvOptions(Options):
     """Obey the env's mask: `action_mask` in its `info` or its observation, or its `action_masks()`."""
     array_env: bool = True
     """Step all copies at once where an array or vector version of the env does all that this block asks."""
-    log_info: dict[
-        Annotated[str, Field(pattern=r'^[^,"\r\n]*[^,"\s]$')], Literal["sum", "mean", "last", "min", "max"]
-    ] = {}
+    log_info: dict[InfoKey, Literal["sum", "mean", "last", "min", "max"]] = {}
     """Keys of `info`, each with how an episode's values are summed up. Each becomes the column `info.<key>`."""
+    constraints: dict[InfoKey, Real] = {}
+    """Keys of `info`, each with the most that its sum over an episode may be, on average. They are logged too."""
     curriculum: dict[str, CurriculumSchedule] = {}
     """Attributes of the env or a wrapper, or dotted paths into them, each with a schedule. It is set at each reset."""
     self_play: SelfPlayOptions = SelfPlayOptions()
@@ -155,6 +156,8 @@ class EnvOptions(Options):
             given = {"reward_scale": "sign"} | given | {"kwargs": kwargs | {"reward_clipping": False}}  # true scores
         if isinstance(given.get("curriculum"), dict):
             given = given | {"curriculum": _by_dotted_path(given["curriculum"])}
+        if isinstance(limits := given.get("constraints"), dict) and isinstance(logged := given.get("log_info", {}), dict):
+            given = given | {"log_info": logged | {key: "sum" for key in limits if key not in logged}}
         if given.get("from_pixels"):
             given = _PIXEL_DEFAULTS | given
         given = {"grayscale": bool(given.get("image_downsize"))} | given
@@ -175,6 +178,8 @@ class EnvOptions(Options):
     def _consistent(self) -> Self:
         if self.frame_op is None and (self.frame_op_len or 1) > 1:
             raise key_error("frame_op_len", 'has no effect without frame_op. Set that to "concat" or "stack".')
+        for key in (key for key in self.constraints if self.log_info[key] != "sum"):
+            raise key_error(f"log_info.{key}", 'has a limit on its sum in env.constraints. Remove it, or write "sum".')
         if self.life_loss_info and not is_atari(self.name):
             raise key_error("life_loss_info", "applies to Atari games only. Remove it.")
         if is_atari(self.name) and self.kwargs.get("frameskip", 1) != 1:

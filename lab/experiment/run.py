@@ -10,6 +10,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from pydash import get
+
 from lab.algorithm.base import AlgorithmOptions
 from lab.core.errors import Interrupted, RunError, SpecError, blaming, describe
 from lab.core.secrecy import expanded
@@ -28,7 +30,7 @@ from lab.spec.search_space import parse_search, with_usual_search
 from lab.spec.spec import Spec
 from lab.spec.study import study_cells
 from lab.store.branching import branched, is_trial
-from lab.store.files import given_folder, new_folder
+from lab.store.files import given_folder, new_folder, numbered_folders
 from lab.store.housekeeping import PROGRESS
 from lab.store.records import read_record, read_run_record, write_spec
 from lab.store.run_folder import RunFolder, trial_records, write_labels
@@ -138,7 +140,7 @@ def _take_further(trial: Path, overrides: Mapping[str, Any], resume: Callable[..
 
 def _demos_entry(specs: Sequence[Spec], earlier: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """For run.json. At a resume the data may have moved, and a study may have more, but none may have changed."""
-    now = {source: fingerprint(expanded(source, "agent.demos")) for source in {one.demos for one in specs} if source}
+    now = {source: fingerprint(expanded(source, "agent.demos")) for source in {one.demos for one in specs if not one.demonstrator} if source}
     before = now if earlier is None else earlier.get("demos", {})
     more_cells = earlier and earlier["mode"] == "study" and before.items() <= now.items()
     if set(now.values()) != set(before.values()) and not more_cells:
@@ -252,11 +254,23 @@ def _carry_out(folder: RunFolder, fill: Fill | None) -> Path:
     return folder.path
 
 
+def _has_a_conclusion(run: Path) -> bool:
+    """Whether some trial has rules, a test or traces to play."""
+    specs = (read_record(trial / "spec.json") for trial in numbered_folders(run, "t").values())
+    keys = ("meta.baselines", "meta.test", "env.constraints")
+    return any(get(spec, "meta.traces") is True or any(get(spec, key) for key in keys) for spec in specs)
+
+
 def _record_outcome(folder: RunFolder, fill: Fill, interrupt: threading.Event) -> None:
     status = "failed"
     try:
         folder.update("running")
-        status = fill(folder, interrupt)
+        outcome = fill(folder, interrupt)
+        if outcome != "interrupted" and _has_a_conclusion(folder.path):
+            from lab.experiment.conclusion import conclude
+
+            conclude(folder)
+        status = outcome
     except KeyboardInterrupt:
         status = "interrupted"
         raise
@@ -271,6 +285,7 @@ def _shortened(spec: Spec) -> Spec:
     options = spec.algorithm.options
     needed = options.frames_for_some_updates(spec.env.num_envs) if isinstance(options, AlgorithmOptions) else 0
     frames = min(spec.env.max_frame, max(DEV_FRAMES, needed))
+    spec = spec.adjusted({"meta.test": None})  # a trial run is no reason to look at the test
     evaluation = {"frequency": frames, "episodes": min(spec.meta.eval.episodes, 3), "final_episodes": None}
     alone = {"meta.max_session": 1, "meta.compile": False, "meta.overlap": False}
     paced = {"meta.log_frequency": max(1, frames // 10), "meta.eval": spec.meta.eval.model_copy(update=evaluation)}

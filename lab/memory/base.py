@@ -11,6 +11,7 @@ from torch import Tensor
 from lab.compile.tape import repeatable
 from lab.core import options as base_options
 from lab.core.state import Stateful
+from lab.memory.prices import Prices
 from lab.memory.rewards import Array, RewardScale
 from lab.ops.streams import Streams
 from lab.spaces.spaces import Columns, Spaces
@@ -76,6 +77,8 @@ class MemorySetup:
     shape_reward: Callable[[np.ndarray], np.ndarray] = np.asarray
     """From the env's rewards `[S, N]` to those that `add` receives."""
     make_env: Any = None
+    prices: Prices | None = None
+    """With `env.constraints`: what a `Ring` charges for its column `costs`, as its rewards are read."""
 
     stored = ""
 

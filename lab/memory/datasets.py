@@ -19,6 +19,8 @@ from lab.spaces import leaves
 from lab.spaces.actions import HUGE, Actions
 from lab.spaces.spaces import Spaces
 
+Arrays = dict[str, np.ndarray]
+"""As an .npz file holds them."""
 LARGEST = np.finfo(np.float32).max
 OVERSHOOT = 0.25
 """The share of its range by which an action may be out of bounds, and be clipped. More suggests other units."""
@@ -28,11 +30,14 @@ _SUFFIXES = (".npz", ".csv", ".tsv", ".txt", ".parquet", *_HDF5)
 
 
 def read_dataset(
-    source: str, spaces: Spaces, rewarded: bool, stacked: bool = False, time_limit: TimeLimit = lambda: None
+    source: str | Arrays, spaces: Spaces, rewarded: bool, stacked: bool = False, time_limit: TimeLimit = lambda: None
 ) -> Transition[np.ndarray]:
     """Arrays `[N, ...]`. Unless `rewarded`, the data needs no outcomes. If `stacked`, it needs whole episodes."""
-    with blaming(f"agent.demos: {source}"), ExitStack() as files:
-        fields = _read_file(Path(source), files) if _is_file(source) else _read_minari(source, spaces)
+    with blaming(f"agent.demos: {source}" if isinstance(source, str) else "agent.demos"), ExitStack() as files:
+        if isinstance(source, str):
+            fields = _read_file(Path(source), files) if _is_file(source) else _read_minari(source, spaces)
+        else:
+            fields = Fields(list(source), source.__getitem__)
         try:
             return _steps(Episodes(fields, spaces, cache(time_limit)), spaces, rewarded, stacked)
         except ValueError as error:

@@ -1,5 +1,7 @@
 """Demonstrations, as a replay that all sessions read and none writes."""
 
+import math
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
 from functools import cache, cached_property
@@ -7,19 +9,23 @@ from functools import cache, cached_property
 import numpy as np
 import torch
 
+from lab.core.errors import SpecError
 from lab.memory.base import MemorySetup, Sample, Transition
-from lab.memory.datasets import read_dataset
+from lab.memory.datasets import Arrays, read_dataset
 from lab.memory.replay import Replay, ReplayOptions
 from lab.memory.rewards import ReturnPeak
 from lab.memory.ring import Ring
 from lab.ops.returns import discounted_sum
 from lab.ops.streams import Streams
 
+Source = str | Callable[[], Arrays]
+"""A file or a dataset's id, or a function that plays the episodes."""
+
 
 class Demonstrations(Replay):
     """The data is read at first use, so that a saved policy does without it."""
 
-    def __init__(self, source: str, options: ReplayOptions, setup: MemorySetup, rewarded: bool) -> None:
+    def __init__(self, source: Source, options: ReplayOptions, setup: MemorySetup, rewarded: bool) -> None:
         spaces = replace(setup.spaces, agents=1, has_absences=False)
         alone = replace(setup, sessions=1, envs=1, spaces=spaces)
         super().__init__(options.model_copy(update={"use_cer": False}), alone)
@@ -28,7 +34,25 @@ class Demonstrations(Replay):
     @cached_property
     def steps(self) -> Transition[np.ndarray]:
         stacked = self.setup.history + self.length > 1
-        return read_dataset(self.source, self.setup.spaces, self.rewarded, stacked, self._time_limit)
+        return read_dataset(self.data, self.setup.spaces, self.rewarded, stacked, self._time_limit)
+
+    @cached_property
+    def data(self) -> str | Arrays:
+        return self.source if isinstance(self.source, str) else self.source()
+
+    @cached_property
+    def costs(self) -> np.ndarray | None:
+        """Without them, whatever they demonstrate would seem to be free."""
+        if not (self.setup.prices and self.rewarded):
+            return None
+        shape, data = (len(self.steps.obs), len(self.setup.prices.aims)), self.data
+        arrays = np.load(data) if isinstance(data, str) and data.endswith(".npz") else {} if isinstance(data, str) else data
+        if np.size(costs := arrays.get("costs", ())) != math.prod(shape) or not np.isfinite(costs).all():
+            raise SpecError(
+                f"agent.demos: with env.constraints, it has to be an .npz file with an array costs of shape {shape}, "
+                "as the record mode writes it, or a label of meta.baselines."
+            )
+        return np.reshape(costs, shape)
 
     def _time_limit(self) -> int | None:
         with closing(self.setup.make_env()) as env:
@@ -36,7 +60,7 @@ class Demonstrations(Replay):
 
     def sample(self, random: Streams) -> Sample:
         if not self.ring.time:
-            ring = Ring.holding(self.steps, self.setup, self.length)
+            ring = Ring.holding(self.steps, self.setup, self.length, self.costs)
             ring.compile(self.ring.device)
             self.read_from(ring)
             if (scale := self.setup.reward_scale) and isinstance(scale.source, ReturnPeak):
@@ -50,8 +74,9 @@ class Demonstrations(Replay):
         return float(torch.cat([rewards, returns]).nan_to_num().abs().max())
 
     def outcome(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return self.scaled(self.ring.read("reward", rows)), self.ring.read("terminated", rows)
+        return self.scaled(self.ring.read("reward", rows), rows), self.ring.read("terminated", rows)
 
     def cautions(self) -> list[str]:
+        self.costs  # noqa: B018 - which refuses data that has none
         text = "agent.memory.n_step: has little effect on agent.demos, most of whose rows do not lead to the next row."
         return [text] if self.steps.truncated.mean() > 0.5 and self.options.n_step > 1 else []

@@ -134,7 +134,7 @@ class HindsightReplay(Replay):
             other = ring.read("other_reward", moved)
             other_end = ring.read("other_end", moved) & ((reward[changed] - other) / self.gain <= success)
             reward[changed], over[changed] = self.gain * earned + other, reached | (earned > success) | other_end
-            return self.scaled(reward), over
+            return self.scaled(reward, rows), over
 
         fields = obs, _, _, _, next_obs, *_ = self.assemble(steps, outcome)
         new_goals = self._next_frame(sources)[:, None, task.achieved]

@@ -54,7 +54,7 @@ class Replay(RingMemory):
     def read_from(self, ring: Ring) -> None:
         source = self.setup.reward_scale and self.setup.reward_scale.source
         self.ring, self.chooser = ring, ring.function(self._choose, subject=self)
-        self.reader = ring.function(self._read, source, subject=self)
+        self.reader = ring.function(self._read, source, self.setup.prices, subject=self)
 
     @property
     def replayed_steps(self) -> tuple[int, int] | None:  # type: ignore[override]
@@ -107,9 +107,9 @@ class Replay(RingMemory):
         """Each step's reward, and whether it terminated."""
         return self.ring.scaled_rewards(rows), self.ring.read("terminated", rows)
 
-    def scaled(self, rewards: np.ndarray) -> np.ndarray:
-        """From the env's own."""
-        rewards, scale = self.setup.shape_reward(rewards), self.setup.reward_scale
+    def scaled(self, rewards: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """From the env's own, at these rows."""
+        rewards, scale = self.ring.charged(self.setup.shape_reward(rewards), rows), self.setup.reward_scale
         return (scale(rewards) if scale else rewards).astype(np.float32)
 
     def _read(self, steps: np.ndarray) -> tuple[np.ndarray, ...]:

@@ -1,5 +1,6 @@
 """What the learner sees of a reward."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeVar
 
@@ -11,6 +12,7 @@ from lab.compile.disguise import possibly
 from lab.compile.mirrors import fetch, send
 from lab.core.row_values import Column
 from lab.core.state import Stateful
+from lab.memory.prices import Prices
 from lab.ops.moments import RunningMoments, std_of
 from lab.ops.streams import to_device
 
@@ -68,7 +70,7 @@ class RewardScale:
 class RewardShaper(Stateful):
     """Scales, then normalises, then clips. With "auto" it clips before it normalises, and so in the env's units."""
 
-    stored = "moments latest waited peak discounted deferred"
+    stored = "moments latest waited peak discounted deferred prices"
 
     def __init__(
         self,
@@ -78,6 +80,7 @@ class RewardShaper(Stateful):
         gamma: Column,
         shape: tuple[int, int],
         return_size: float = 1.0,
+        limits: Sequence[float] = (),
     ) -> None:
         self.factor, self.gamma, self.return_size = factor, gamma, return_size
         self.bounds = (-clip, clip) if isinstance(clip, float) else clip
@@ -89,18 +92,22 @@ class RewardShaper(Stateful):
         if self.peak:  # only a reward that hindsight has made up can reach these bounds
             self.scale = RewardScale(self.peak, -2 * return_size, 2 * return_size)
         self.discounted = np.zeros(shape)
-        self.changes_rewards = bool(factor is not None or normalize or clip)
+        self.changes_rewards = bool(factor is not None or normalize or clip or limits)
+        self.prices, self.charges_later = Prices(shape[0], limits) if limits else None, False
+        """Whether a replay takes the costs off as it is read, so that old and new steps share one price."""
         self.deferred = False
         """Whether normalising, and the clip after it, are left to a replay, which applies `scale` as it is read."""
-        self.shape = ArrayFunction(self._shape, self, self.moments, self.latest, self.peak)
+        self.shape = ArrayFunction(self._shape, self, self.moments, self.latest, self.peak, self.prices)
 
-    def _shape(self, reward: np.ndarray, terminated: np.ndarray, truncated: np.ndarray) -> tuple[np.ndarray]:
+    def _shape(self, reward: np.ndarray, terminated: np.ndarray, truncated: np.ndarray, *costs: np.ndarray) -> tuple[np.ndarray]:
         reward = self.fixed(reward)
+        net = reward - self.prices.charge(*costs) if self.prices and costs else reward
+        reward = reward if self.charges_later else net
         if not self.scale:
             return (reward,)
-        discounted = self.discounted * self.gamma + reward
+        discounted = self.discounted * self.gamma + net
         self.discounted[...] = np.where(terminated | truncated, 0.0, discounted)
-        self.peak.add(reward, discounted) if self.peak else self._add_to_moments(discounted)
+        self.peak.add(net, discounted) if self.peak else self._add_to_moments(discounted)
         return (reward if self.deferred else self.scale(reward),)
 
     def _add_to_moments(self, discounted: np.ndarray) -> None:

@@ -77,10 +77,13 @@ class Ring(Stateful):
         self.starts = np.arange(self.setup.sessions)[:, None] * self.span
 
     @classmethod
-    def holding(cls, steps: Transition[np.ndarray], setup: MemorySetup, earlier: int) -> "Ring":
+    def holding(cls, steps: Transition[np.ndarray], setup: MemorySetup, earlier: int, costs: np.ndarray | None) -> "Ring":
         """One lane, filled at once with steps `[N, ...]`, the last of which ends an episode."""
         ring, ends = cls(len(steps.obs), setup, earlier), np.flatnonzero(steps.terminated | steps.truncated)
         ring.cursor[0] = len(steps.obs)
+        if costs is not None:
+            ring.add_column("costs", np.float64, costs.shape[1])
+            ring.columns["costs"][: ring.time] = costs
         for name in ("action", "reward", "terminated", "truncated", "first"):
             ring.columns[name][: ring.time] = getattr(steps, name)
         ring.columns["frame"][: ring.time] = steps.obs
@@ -196,8 +199,13 @@ class Ring(Stateful):
 
     def scaled_rewards(self, rows: np.ndarray) -> np.ndarray:
         """For a replay, which stores raw ones."""
-        rewards, scale = self.read("reward", rows), self.setup.reward_scale
+        rewards, scale = self.charged(self.read("reward", rows), rows), self.setup.reward_scale
         return scale(rewards).astype(np.float32) if scale else rewards
+
+    def charged(self, rewards: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        if not (self.setup.prices and "costs" in self.layout):
+            return rewards
+        return (rewards - self.setup.prices.charge(self.read("costs", rows))).astype(np.float32)
 
     def tensor(self, values: np.ndarray) -> Tensor:
         return as_tensor(values, self.setup.device)

@@ -31,6 +31,9 @@ class Purpose(IntEnum):
     OPPONENT = 8
     GOAL = 9
     RUNG = 10
+    PRICES = 11
+    TEST = 12
+    DEMOS = 13
 
 
 def derive_seed(*path: int) -> int:

@@ -8,7 +8,7 @@ from typing import Any
 
 from pydash import get
 
-from lab.core.errors import SpecError, SpecWarning
+from lab.core.errors import SpecError, SpecWarning, warn
 from lab.core.secrecy import unmasked
 from lab.policy.saved import SavedPolicy, run_of
 from lab.store.files import numbered_folders
@@ -67,18 +67,19 @@ def sound_sessions(trial_folder: Path) -> dict[int, float | None]:
 
 def best_session(trial_folder: Path) -> int:
     returns = sound_sessions(trial_folder)
-    sign = -1 if get(read_record(trial_folder / "spec.json"), "meta.score.mode") == "min" else 1
+    sign = -1 if get(spec := read_record(trial_folder / "spec.json"), "meta.score.mode") == "min" else 1
 
-    def merit(session: int) -> float:
-        value, file = returns[session], trial_folder / f"s{session}" / "best.pt"
-        if value is None and file.is_file():  # a run that is going on, or was killed, has not recorded it
-            value = read_policy(file).score
-        return -math.inf if value is None or math.isnan(value) else sign * value
+    def merit(session: int) -> tuple[float, float]:
+        value, file, over = returns[session], trial_folder / f"s{session}" / "best.pt", 0.0
+        # A run that is going on, or was killed, has not recorded it.
+        if (value is None or get(spec, "env.constraints")) and file.is_file():
+            value, over = (content := read_policy_file(file)).get("return"), content.get("excess", 0.0)
+        return -over, -math.inf if value is None or math.isnan(value) else sign * value
 
     return max(returns, key=merit)
 
 
-def read_policy(file: Path, env: Any = None) -> SavedPolicy:
+def read_policy(file: Path, env: Any = None, quiet: bool = False) -> SavedPolicy:
     """Runs none of its code. A model of Stable-Baselines3 needs the `env` that it was trained on."""
     if file.suffix == ".zip":
         from lab.policy.sb3 import imported
@@ -87,6 +88,8 @@ def read_policy(file: Path, env: Any = None) -> SavedPolicy:
     if env is not None:
         raise SpecError(f"env: {file} knows its env. This is only for a model of Stable-Baselines3, so remove it.")
     content, run = read_policy_file(file), run_of(file)
+    if (over := content.get("excess")) and not quiet:
+        warn(str(file), f"was {over:.0%} over a limit of env.constraints, and no policy of its session kept within.")
     try:
         saved = SavedPolicy.from_content(content, str(file))
         spec = unmasked(saved.spec, read_record(file.absolute().parent.parent / "spec.json") if run else {})

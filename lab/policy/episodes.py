@@ -2,22 +2,24 @@
 
 import contextlib
 import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import gymnasium as gym
 import torch
 
+from lab.agent import Agent
 from lab.core.errors import RunError, SpecError, describe_with_place
 from lab.env import boundary
 from lab.env.batch import EnvBatch
 from lab.env.generators import GLOBAL_GENERATORS, OwnGlobals
 from lab.env.make import form_of
 from lab.env.options import EnvOptions
+from lab.env.rules import Driven
 from lab.ops.streams import Purpose, env_seed
 from lab.policy.saved import SavedPolicy
-from lab.policy.scoring import greedy_episodes, most_steps
+from lab.policy.scoring import Totals, add_to, greedy_episodes, means, most_steps
 from lab.spaces.actions import Actions
 from lab.spaces.observations import Observations
 from lab.spaces.spaces import Spaces
@@ -96,27 +98,27 @@ def open_env(saved: SavedPolicy, render_mode: str | None = None) -> Env:
 
 
 def play(
-    saved: SavedPolicy, count: int, watch: Watch | None = None, make: Callable[[SavedPolicy], Env] = open_env
+    saved: SavedPolicy, count: int, watch: Watch | None = None, make: Callable[[SavedPolicy], Env] = open_env, first_seed: int | None = None
 ) -> Iterator[PlayedEpisode]:
     """Greedy episodes, each from a seed of its own that training never used, in the order that they end.
 
-    Several are played at a time, unless they are watched.
+    Several are played at a time, unless they are watched. `first_seed` replays an episode that has been seen.
     """
     width = 1 if watch or saved.spaces.one_in_a_process else min(count, saved.spec["meta"]["eval"]["num_envs"])
     with contextlib.ExitStack() as stack:
-        yield from _play_in(saved, [stack.enter_context(make(saved)) for _ in range(width)], count, watch)
+        yield from _play_in(saved, [stack.enter_context(make(saved)) for _ in range(width)], count, watch, first_seed)
 
 
-def _play_in(saved: SavedPolicy, envs: list[Env], count: int, watch: Watch | None) -> Iterator[PlayedEpisode]:
+def _play_in(saved: SavedPolicy, envs: list[Env], count: int, watch: Watch | None, first_seed: int | None) -> Iterator[PlayedEpisode]:
     agent = saved.build_agent(maskable=False)
     seed = agent.spec.session_seed(saved.session)  # sessions that shared their episodes would seem to agree
     if not all(values.isfinite().all() for net in saved.weights["nets"][0] for values in net.values()):
         raise RunError(f"{saved.source}: its weights are not finite, so training had diverged. Try another policy.")
-    rounds = [_Rounds(env, seed, range(row, count, len(envs)), watch) for row, env in enumerate(envs)]
-    # Its envs have their statistics already, and nothing is learned from them.
-    spaces = replace(saved.spaces, global_generators=GLOBAL_GENERATORS, observation_wrappers=(), goal_columns=())
-    makers, cut_at = iter(rounds), most_steps(agent.spec, saved.endless)
-    batch = EnvBatch(agent.spec.env, spaces, 1, len(envs), cut_at=cut_at, make=lambda: next(makers))
+    seeds = [env_seed(seed, Purpose.EVALUATION_ENV, number) for number in range(count)]
+    seeds[0] = seeds[0] if first_seed is None else first_seed
+    rounds = [_Rounds(env, seeds, range(row, count, len(envs)), watch) for row, env in enumerate(envs)]
+    makers = iter(rounds)
+    batch = _batch(saved, agent, len(envs), lambda: next(makers))
 
     def require_no_fault() -> None:
         for fault in batch.take_faults().values():
@@ -133,12 +135,38 @@ def _play_in(saved: SavedPolicy, envs: list[Env], count: int, watch: Watch | Non
     require_no_fault()
 
 
+def mean_scores(saved: SavedPolicy, seed: int, episodes: int, rule: str | None = None) -> dict[str, float]:
+    """On the very episodes that an evaluation plays from this seed. A `rule` acts in the policy's place."""
+
+    def make() -> Env:
+        with saved.code:
+            return Driven(open_env(saved), rule) if rule else open_env(saved)
+
+    def require_no_fault() -> None:
+        for fault in batch.take_faults().values():
+            raise RunError(f"{rule or saved.source}, on {saved.spec['env']['name']}: {fault.message}")
+
+    agent, totals = saved.build_agent(maskable=False), Totals()
+    width = 1 if saved.spaces.one_in_a_process else min(episodes, agent.spec.meta.eval.num_envs)
+    with contextlib.closing(batch := _batch(saved, agent, width, make)), torch.no_grad():
+        for episode in greedy_episodes(agent, batch, [seed], episodes, [True], require_no_fault):
+            add_to(totals, episode.columns)
+        require_no_fault()
+    return means(totals)
+
+
+def _batch(saved: SavedPolicy, agent: Agent, width: int, make: Callable[[], Env]) -> EnvBatch:
+    """Its envs have their statistics already, and nothing is learned from them."""
+    spaces = replace(saved.spaces, global_generators=GLOBAL_GENERATORS, observation_wrappers=(), goal_columns=())
+    return EnvBatch(agent.spec.env, spaces, 1, width, cut_at=most_steps(agent.spec, saved.endless), make=make)
+
+
 class _Rounds(gym.Wrapper[Any, Any, Any, Any]):
     """Plays the episodes with these numbers, each from its own seed."""
 
-    def __init__(self, env: Env, seed: int, numbers: range, watch: Watch | None) -> None:
+    def __init__(self, env: Env, seeds: Sequence[int], numbers: range, watch: Watch | None) -> None:
         super().__init__(env)
-        self.waiting = (PlayedEpisode(number, env_seed(seed, Purpose.EVALUATION_ENV, number)) for number in numbers)
+        self.waiting = (PlayedEpisode(number, seeds[number]) for number in numbers)
         self.watch, self.playing = watch, PlayedEpisode(numbers[0], 0)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:

@@ -11,6 +11,7 @@ from torch.distributions import Distribution
 from lab.core.errors import RunError, SpecError, describe
 from lab.core.secrecy import masked
 from lab.env.statistics import as_json
+from lab.policy.c_export import as_c
 from lab.policy.saved import SavedPolicy
 from lab.policy.standalone import Standalone
 from lab.store.records import FORMAT_VERSION
@@ -26,6 +27,8 @@ def export_policy(saved: SavedPolicy, form: str) -> tuple[bytes, dict[str, Any]]
         name = saved.spec["agent"]["algorithm"]["name"]
         raise SpecError(f"{saved.source}: {name} has no greedy action, so there is nothing to export.")
     description = _describe(saved, policy)
+    if form == "c":
+        return as_c(policy, description, saved.source), description
     examples = tuple(
         torch.zeros(EXAMPLE_BATCH, *entry["shape"][1:], dtype=getattr(torch, entry["dtype"]))
         for entry in description["inputs"]

@@ -1,5 +1,6 @@
 """What enjoy, eval, record and export do with a saved policy. They only add files, in a folder of the mode's name."""
 
+import io
 import itertools
 import logging
 import math
@@ -7,14 +8,18 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 from rich.console import Console
 from rich.progress import track
 
-from lab.core.errors import SpecError
+from lab.core.errors import SpecError, suggest
 from lab.core.extras import require_extra
 from lab.core.processes import torch_threads
 from lab.core.secrecy import masked
+from lab.env.inspection import inspect_env
 from lab.env.make import has_display
+from lab.env.rules import demonstrations
+from lab.spec.load import load_spec
 from lab.policy.choosing import find_policy, find_trial, read_policy, sound_sessions
 from lab.policy.episodes import PlayedEpisode, Watch, play, with_overrides
 from lab.policy.export import export_policy
@@ -25,12 +30,13 @@ from lab.policy.scoring import by_column
 from lab.results.statistics import mean_interval
 from lab.spec.overrides import set_paths
 from lab.spec.plain import plain
-from lab.store.files import write_atomic
+from lab.store.files import folder_stem, write_atomic
+from lab.store.user_code import take_snapshot
 from lab.store.records import FORMAT_VERSION, write_json
 
 log = logging.getLogger("lab")
 EVAL_EPISODES, MOST_EPISODES = 30, 1_000_000
-FORMATS = {"enjoy": ("gif", "mp4"), "eval": ("json",), "record": ("minari", "npz"), "export": ("pt2", "onnx")}
+FORMATS = {"enjoy": ("gif", "mp4"), "eval": ("json",), "record": ("minari", "npz"), "export": ("pt2", "onnx", "c")}
 EXTRAS = {"mp4": ("video", "av"), "minari": ("minari", "minari", "h5py"), "onnx": ("onnx", "onnxscript")}
 Say = Callable[..., None]
 """Prints a line of the result."""
@@ -54,6 +60,7 @@ def use_policies(
     episodes: int | None = None,
     format: str | None = None,
     overrides: Mapping[str, Any] | None = None,
+    seed: int | None = None,
     say: Say = lambda *_, **__: None,
 ) -> Used:
     if (form := format or FORMATS[mode][0]) not in FORMATS[mode]:
@@ -70,7 +77,7 @@ def use_policies(
         if mode == "export":
             path = _export(saved, stem, form, say)
         elif mode == "enjoy":
-            path = _enjoy(saved, stem, form, count, has_display() and not format, say)
+            path = _enjoy(saved, stem, form, count, has_display() and not format, seed, say)
         elif mode == "record":
             played = _played(saved, count, recorder := DatasetRecorder(saved))
             path = stem if form == "minari" else Path(f"{stem}.npz")
@@ -88,12 +95,36 @@ def use_policies(
     return Used(path, rows)
 
 
-def _enjoy(saved: SavedPolicy, stem: Path, form: str, count: int, in_window: bool, say: Say) -> Path:
+@torch_threads(1)
+def record_rule(source: Any, label: str, episodes: int | None, form: str | None, overrides: Any, data: Path, name: str | None = None) -> Path:
+    """A rule's play on the training env, as an .npz file for `agent.demos`. The `source` is a run or a spec."""
+    is_run = isinstance(source, Path) and (source / "run.json").is_file()
+    spec, folder = load_spec(source / "spec.json" if is_run else source, name, overrides), source if is_run else data
+    if label not in spec.meta.baselines:
+        raise SpecError(f"--baseline: {label!r} is no label of meta.baselines. {suggest(label, spec.meta.baselines)}")
+    if form not in (None, "npz"):
+        raise SpecError("--format: a rule is recorded as npz. Remove it.")
+    with take_snapshot(spec.to_dict()):
+        spaces = inspect_env(spec.env, steps=4).spaces
+        arrays: Any = demonstrations(spec.env, spaces, spec.meta.baselines[label], episodes or EVAL_EPISODES)
+    np.savez_compressed(file := io.BytesIO(), **arrays)
+    write_atomic(path := Path(f"{_unused(folder / 'record', folder_stem(label))}.npz"), file.getvalue())
+    return path
+
+
+def _unused(folder: Path, name: str) -> Path:
+    """A path without a suffix."""
+    taken = {other.stem for other in folder.glob("*")}
+    names = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(2)))
+    return folder / next(name for name in names if name not in taken)
+
+
+def _enjoy(saved: SavedPolicy, stem: Path, form: str, count: int, in_window: bool, seed: int | None, say: Say) -> Path:
     def tell(episode: PlayedEpisode) -> None:
         episodes.append(episode)
         say(f"episode {episode.number}: return {episode.score:.6g}, length {episode.length}")
 
-    playback, episodes = Playback(saved, count, tell), list[PlayedEpisode]()
+    playback, episodes = Playback(saved, count, tell, seed), list[PlayedEpisode]()
     video = None if in_window and playback.in_window() else playback.into_file(stem, form)
     for note in playback.notes:
         log.warning("%s", note)
@@ -103,6 +134,8 @@ def _enjoy(saved: SavedPolicy, stem: Path, form: str, count: int, in_window: boo
 
 def _export(saved: SavedPolicy, stem: Path, form: str, say: Say) -> Path:
     program, description = export_policy(saved, form)
+    for line in description.get("footprint", {}).get("summary", ()):
+        say(line)
     write_json(Path(f"{stem}.json"), description)
     write_atomic(path := Path(f"{stem}.{form}"), program)
     for side in ("inputs", "outputs"):
@@ -129,9 +162,7 @@ def _chosen(
         log.info("Policy %s, from frame %s", file, f"{saved.frame:,}")
         folder = (run or file.absolute().parent) / mode
         name = "_".join((*file.absolute().parts[-3:-1], file.stem)) if run else file.stem
-        taken = {other.stem for other in folder.glob("*")}
-        names = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(2)))
-        yield with_overrides(saved, overrides), folder / next(name for name in names if name not in taken)
+        yield with_overrides(saved, overrides), _unused(folder, name)
 
 
 def _played(saved: SavedPolicy, count: int, watch: Watch | None = None) -> list[PlayedEpisode]:

@@ -31,10 +31,10 @@ class Playback:
     """Making one checks the env and writes nothing. Problems with drawing do not stop the episodes: see `notes`."""
 
     def __init__(
-        self, saved: SavedPolicy, count: int = 1, tell: Callable[[PlayedEpisode], None] = lambda _: None
+        self, saved: SavedPolicy, count: int = 1, tell: Callable[[PlayedEpisode], None] = lambda _: None, seed: int | None = None
     ) -> None:
-        """It plays `count` episodes, and calls `tell` after each."""
-        self.count, self.tell = count, tell
+        """It plays `count` episodes, the first from any `seed`, and calls `tell` after each."""
+        self.count, self.tell, self.seed = count, tell, seed
         self.saved, self.name = saved, saved.spec["env"]["name"]
         with open_env(saved) as env:
             metadata = env.metadata if isinstance(env.metadata, dict) else {}
@@ -106,7 +106,7 @@ class Playback:
             screen.show(frame)
             drawn += 1
 
-        for episode in play(self.saved, self.count, draw, make):
+        for episode in play(self.saved, self.count, draw, make, self.seed):
             self.tell(episode)
         if failure:
             self.notes.append(f"{self.name} could not be drawn: {failure}")

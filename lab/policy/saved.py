@@ -64,7 +64,7 @@ class SavedPolicy:
         """The spec without what only training needs. Imports that define the agent's parts have run."""
         self._import_agent_parts()
         spec = copy.deepcopy({key: value for key, value in self.spec.items() if key not in ("search", "study")})
-        spec["meta"] |= {"imports": [], "trackers": [], "init_from": None}
+        spec["meta"] |= {"imports": [], "trackers": [], "init_from": None, "baselines": {}, "test": None}
         if "demos" in spec["agent"]:  # never read, but they may be named by a variable that is not set here
             spec["agent"]["demos"] = VARIABLE.sub("unset", spec["agent"]["demos"])
         return spec

@@ -34,6 +34,8 @@ class Standalone(nn.Module):
         self.past_size = (actor.observer.history - 1) * (self.layout.pixel_count + self.layout.feature_count)
         remembered = self.past_size + self.model.state_size
         self.state_size = 1 + remembered if remembered else 0
+        self.batched = False
+        """Whether its net runs as in training, in the forms that the compiler knows."""
         self.eval()
 
     def forward(self, *inputs: Tensor) -> Tensor | tuple[Tensor, ...]:
@@ -53,11 +55,18 @@ class Standalone(nn.Module):
         )
         first, hidden = (None, None) if state is None else (state[:, 0] == 0, state[:, 1 + self.past_size :])
         x, _ = self.reader(frames.unsqueeze(0))
-        heads, hidden = self.model(x[0], None if mask is None else ruled_out(mask.float()), hidden, first)
+        given_to_net = x[0], None if mask is None else ruled_out(mask.float()), hidden, first
+        heads, hidden = self._as_in_training(*given_to_net) if self.batched else self.model(*given_to_net)
         if state is not None:
             past = [frames[:, -self.past_size :]] if self.past_size else []
             state = torch.cat([torch.ones_like(state[:, :1]), *past, *([hidden] if self.model.state_size else [])], 1)
         return heads[0].unsqueeze(0), state
+
+    def _as_in_training(self, *given: Tensor | None) -> tuple[list[Tensor], Tensor | None]:
+        x, forbidden, state, first = (None if values is None else values.unsqueeze(0) for values in given)
+        carried = (state, first) if self.model.state_size else (None, None)
+        heads, state = self.algorithm.actor.stack(x, forbidden, *carried, False)  # type: ignore[arg-type]
+        return [values[0] for values in heads], None if state is None else state[0]
 
     def frames(self, leaves: Sequence[Leaf], given: Mapping[Leaf, Tensor], state: Tensor | None) -> Tensor:
         """`[N, history, size]`: the earlier ones in `state`, and then this."""

@@ -21,6 +21,7 @@ TASK_KEYS: dict[str, Any] = {
     "env.frame_skip": 1,
     "env.from_pixels": False,
     "env.curriculum": {},
+    "env.constraints": {},
     "meta.eval.max_t": None,
     "meta.eval.env": {},
     "meta.score": {"name": "return", "mode": "max"},

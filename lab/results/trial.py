@@ -11,12 +11,13 @@ import numpy as np
 import pandas as pd
 from pydash import get, set_
 
+from lab.core.limits import excess
 from lab.core.secrecy import masked
 from lab.results.metrics import Columns, closing_return, evenly_logged, trial_metrics
 from lab.results.settings import Identity
 from lab.results.statistics import Estimate, aggregate_iqm, mean_interval
 from lab.store.files import numbered_folders
-from lab.store.logs import read_log
+from lab.store.logs import read_log, read_results
 from lab.store.records import read_record
 
 SUCCESS = "info.is_success"
@@ -66,6 +67,7 @@ class TrialResult:
         self.retraining: TrialResult | None = None
         self.retrained = False  # whether any has begun
         self.retrains = False  # whether it is such a run, of a trial that has not been made longer since
+        self.limits: dict[str, float] = get(spec, "env.constraints") or {}
         self.budget = int(get(spec, "env.max_frame") or 0)
 
     def viewed(self, **attributes: Any) -> "TrialResult":
@@ -73,7 +75,7 @@ class TrialResult:
         if all(getattr(self, name) is value for name, value in attributes.items()):
             return self
         view = copy.copy(self)
-        for name in ("sessions", "seed_scores", "score", "mean_return", "metrics", "_closing_returns"):
+        for name in ("sessions", "seed_scores", "score", "mean_return", "metrics", "excess", "_closing_returns"):
             vars(view).pop(name, None)
         vars(view).update(attributes)
         return view
@@ -213,6 +215,28 @@ class TrialResult:
         own = [name for name in dict.fromkeys([*self.eval, *self.train]) if name.startswith(("info.", "return_vs_"))]
         columns = ["return"] * (self.scored_by not in ("return", "env_return")) + own
         return {column: self.viewed(column=column).score for column in columns}
+
+    @cached_property
+    def excess(self) -> float:
+        """By what share its final policies are over their worst limit, on average."""
+        return excess(self.limits, {name: score.value for name, score in self.own_scores.items()}) if self.limits else 0.0
+
+    @cached_property
+    def test(self) -> pd.DataFrame:
+        """By session. It is empty unless this trial was tested."""
+        return read_results(self.path / "test.csv").set_index("session")
+
+    @cached_property
+    def baselines(self) -> pd.DataFrame:
+        """The rows of baselines.csv that have its sessions' episodes."""
+        table = read_results(self.path.parent / "baselines.csv") if get(self.spec, "meta.baselines") else pd.DataFrame()
+        return table[table["trial"] == int(self.path.name[1:])] if "trial" in table else pd.DataFrame(columns=["baseline", "stage", "session"])
+
+    def rule_scores(self, stage: str = "eval", column: str | None = None) -> dict[str, pd.Series]:
+        """By label, what each rule got in each session's episodes."""
+        table, column = self.baselines[self.baselines["stage"] == stage], column or self.scored_by
+        rules = table.groupby("baseline", sort=False) if column in table else []
+        return {str(label): own.set_index("session")[column] for label, own in rules}
 
     @property
     def scored(self) -> bool:

@@ -26,6 +26,7 @@ BOOKKEEPING = (
     *("meta.seed", "meta.max_session", "meta.log_frequency", "meta.eval.", "meta.checkpoint_frequency", "meta.imports"),
     *("meta.trackers", "meta.compile", "meta.cores", "meta.random_baseline", "meta.max_trial", "meta.search_"),
     *("meta.tags", "meta.notes", "meta.reference_scores", "env.log_info"),
+    *("meta.test", "meta.baselines", "meta.traces"),
 )
 UNNAMED = "run"
 """The name of a spec that was given none."""

@@ -108,12 +108,12 @@ class Sampler:
         with contextlib.suppress(RuntimeError):  # how a sampler says that it has tried everything
             if result.unwrapped and not result.knows_env_return:
                 trial.study.tell(trial, state=TrialState.FAIL)
-            elif result.scored and result.finished:
+            elif result.scored and result.finished and not result.excess:
                 tie_break = 1e-6 * result.mean_return if abs(result.mean_return) < 1e300 else 0
                 trial.study.tell(trial, result.merit + tie_break)
             else:
                 if result.scored:
-                    trial.report(result.merit, result.frames)
+                    trial.report(-result.excess or result.merit, result.frames)
                 trial.study.tell(trial, state=TrialState.PRUNED)
 
     def _new_study(self) -> optuna.Study:

@@ -58,7 +58,7 @@ def choose(env: EnvOptions, agent: dict[str, dict[str, Any]], demos: bool) -> Re
     if recipe.algorithm == "Stride":
         _choose_pace(recipe, env, found.spaces.actions, work * (env.frame_op_len or 1))
         _choose_steps(recipe, found.spaces)
-        _choose_memory(recipe, env, layout, goals and "name" not in agent["memory"])
+        _choose_memory(recipe, env, layout, goals and "name" not in agent["memory"] and not env.constraints)
     if demos:
         recipe.add("A share of each batch from agent.demos.")
     return recipe

@@ -39,7 +39,25 @@ def _rising(scores: tuple[float, float]) -> tuple[float, float]:
     return scores
 
 
-class EvalOptions(Options):
+class OtherEnvOptions(Options):
+    env: dict[str, Any] = {}
+    """Keys of `env` that differ here: name, kwargs (key by key), wrappers, max_t, frame_skip, curriculum."""
+
+    @model_validator(mode="after")
+    def _leaves_the_agent_as_it_is(self) -> Self:
+        for key in self.env.keys() - set(EVAL_ENV_KEYS):
+            raise key_error(f"env.{key}", f"cannot differ in evaluation. {suggest(key, EVAL_ENV_KEYS)}")
+        return self
+
+
+class FinalTestOptions(OtherEnvOptions):
+    """A test that is played once, after the best policies and the winning trial have been chosen."""
+
+    episodes: Annotated[int, *count_up_to(MAX_EPISODES)] = 100
+    """Episodes for each session."""
+
+
+class EvalOptions(OtherEnvOptions):
     """Greedy evaluation, on envs of its own."""
 
     frequency: PositiveCount = 10_000
@@ -54,14 +72,6 @@ class EvalOptions(Options):
     """Cut an evaluation episode at this many steps. Null: only an episode that never seems to end is cut."""
     video: bool = False
     """Record an episode of each session at each evaluation."""
-    env: dict[str, Any] = {}
-    """Keys of `env` that differ in evaluation: name, kwargs (key by key), wrappers, max_t, frame_skip, curriculum."""
-
-    @model_validator(mode="after")
-    def _leaves_the_agent_as_it_is(self) -> Self:
-        for key in self.env.keys() - set(EVAL_ENV_KEYS):
-            raise key_error(f"env.{key}", f"cannot differ in evaluation. {suggest(key, EVAL_ENV_KEYS)}")
-        return self
 
     def idle_keys(self) -> dict[str, str]:
         return idle_if(not self.episodes, "episodes is 0", "frequency", "final_episodes", "num_envs", "video")
@@ -102,6 +112,12 @@ class RunOptions(Options):
     """Greedy evaluation."""
     score: Annotated[ScoreOptions, BeforeValidator(lambda x: {"name": x} if isinstance(x, str) else x)] = ScoreOptions()
     """The column that picks the best policy, prunes trials and names the winner."""
+    test: FinalTestOptions | None = None
+    """A last evaluation, by which nothing is chosen."""
+    baselines: dict[Annotated[str, Field(pattern=r"^\S(.*\S)?$")], str] = {}
+    """Your own rules, by label: `module:name` or `file.py:name`. Each plays the episodes that the sessions play."""
+    traces: bool | Literal["auto"] = "auto"
+    """After training, record what the best policy does, for the report. auto: with baselines, a test or constraints."""
     checkpoint_frequency: PositiveCount | None = None
     """Frames between checkpoints. Null: about once a minute, or less often if that would cost over 3% of the time."""
     stop_at_return: Real | None = None

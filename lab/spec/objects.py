@@ -38,6 +38,8 @@ class Namer:
         if isinstance(thing, Name):
             return self._register(thing.kind, thing.thing, str(thing))
         where = re.sub(r"__[a-z_]+", "", ".".join(path))
+        if "meta.baselines." in where and callable(thing):
+            return self._register("object", thing, f"{getattr(thing, '__name__', '').strip('<>') or 'my'}_rule")
         kind = next((kind for place, kind in _PLACES.items() if re.search(place, where)), None)
         if kind == "object":
             return {

@@ -32,7 +32,7 @@ SPEC_KEYS = ("name", "agent", "env", "meta", "search", "study")
 CRITIC_INHERITS = ("optim_spec", "lr_scheduler_spec", "clip_grad_val")
 _READ_LATE = r"\b(kwargs|wrappers|trackers|demos|notes)(\b|__)"
 _NAMES_A_FILE = r"(search\.|study\..*)?(agent\.demos(__\w+)?|meta\.init_from)"
-_MAY_NAME_A_CLASS = r"(meta\.eval\.)?env\.(name|wrappers\.\d+(\.name)?)|study\..*"
+_MAY_NAME_A_CLASS = r"(meta\.(eval|test)\.)?env\.(name|wrappers\.\d+(\.name)?)|(study|meta\.baselines)\..*"
 
 
 def resolve(raw: Any, *, folder: Path | None = None, source: str = "spec") -> Spec:
@@ -47,6 +47,7 @@ def resolve(raw: Any, *, folder: Path | None = None, source: str = "spec") -> Sp
 def locate_files(raw: dict[str, Any], folder: Path | None) -> None:
     """Makes the paths in `raw` absolute, so that it works from anywhere, and runs the code that it names."""
     folder, names, files = folder or Path.cwd(), list[Any](), list[str]()
+    labels = list(rules) if isinstance(rules := pydash.get(raw, "meta.baselines"), dict) else []
     for path, value in walk(raw):
         # Elsewhere a value has to be stored, or the run could not say what it did.
         if isinstance(value, str) and VARIABLE.search(value) and not (re.search(_READ_LATE, path) or is_secret(path)):
@@ -56,11 +57,12 @@ def locate_files(raw: dict[str, Any], folder: Path | None) -> None:
             )
         if re.fullmatch(_MAY_NAME_A_CLASS, path):
             names += value if isinstance(value, dict) else [value]  # a study's labels name its envs
-        if path == "env.name" and (found := re.fullmatch(r"(.+\.py):(\w+)", str(value))):
-            names.pop()
-            files, raw["env"]["name"] = [os.path.expanduser(found[1])], f"{Path(found[1]).stem}:{found[2]}"  # noqa: PTH111
+        for key in value if isinstance(value, dict) and path in ("env", "meta.baselines") else ():
+            if (path != "env" or key == "name") and (found := re.fullmatch(r"(.+\.py):(\w+)", str(value[key]))):
+                files.append(os.path.expanduser(found[1]))  # noqa: PTH111
+                value[key] = f"{Path(found[1]).stem}:{found[2]}"
         for key in value if isinstance(value, dict) else ():
-            if re.fullmatch(_NAMES_A_FILE, f"{path}.{key}"):
+            if re.fullmatch(_NAMES_A_FILE, f"{path}.{key}") and value[key] not in labels:
                 value[key] = _located(value[key], folder)
     meta = raw["meta"] = _block(raw.get("meta"), "meta")
     listed = validate(MetaOptions, pydash.pick(meta, "imports"), "meta").imports
@@ -103,6 +105,10 @@ def validated(raw: dict[str, Any], source: str) -> Spec:
     offered = {"normalize_reward": False} if keeps_rewards else {}
     (env,) = blocks.options("env", raw["env"], offered | defaults.get("env", {}), EnvOptions)
     _check_score(meta, validate(EnvOptions, env.for_evaluation(meta.eval.env), "meta.eval.env"))
+    validate(EnvOptions, env.for_evaluation(meta.test.env if meta.test else {}), "meta.test.env")
+    for key, is_set in {"meta.baselines": meta.baselines, "env.constraints": env.constraints}.items():
+        if is_set and not meta.eval.episodes:
+            raise SpecError(f"{key}: is judged by evaluation, and meta.eval.episodes is 0. Turn evaluation on.")
     net, critic_net = _nets(blocks, algorithm, defaults.get("net", {}), defaults.get("critic_net", {}))
     trackers = tuple(
         blocks.choice("tracker", f"meta.trackers[{index}]", entry, {}, Options)

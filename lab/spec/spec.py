@@ -162,7 +162,25 @@ class Spec:
     @property
     def eval_env(self) -> EnvOptions:
         """The task that it is scored on."""
-        return EnvOptions.model_validate(self.env.for_evaluation(self.meta.eval.env if self.meta.eval.episodes else {}))
+        return self._other_env(self.meta.eval.env if self.meta.eval.episodes else {})
+
+    @property
+    def final_training_env(self) -> EnvOptions:
+        return EnvOptions.model_validate(self.env.for_evaluation({}))
+
+    @property
+    def test_env(self) -> EnvOptions:
+        return self._other_env(self.meta.test.env if self.meta.test else {})
+
+    def _other_env(self, changes: Mapping[str, Any]) -> EnvOptions:
+        """A rule plays the env itself, and an array version of that need not draw the same episodes."""
+        block = self.env.for_evaluation(changes)
+        return EnvOptions.model_validate(block | {"array_env": self.env.array_env and not self.meta.baselines})
+
+    @property
+    def demonstrator(self) -> str | None:
+        """The rule whose play `agent.demos` stands for, if that is a label of `meta.baselines`."""
+        return self.meta.baselines.get(self.demos or "")
 
     @property
     def convolutional(self) -> bool:

@@ -3,6 +3,7 @@
 import codecs
 import csv
 import io
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
@@ -79,6 +80,19 @@ def read_log(path: Path) -> "pd.DataFrame":
                 raise _unreadable(path, f"column {name!r} holds something other than {kind}, in {where}")
             table[name] = numbers.astype(int) if whole else numbers
     return table
+
+
+def read_results(path: Path) -> "pd.DataFrame":
+    """test.csv or baselines.csv, which are written whole. One that is not there has no rows."""
+    import pandas as pd
+
+    if not path.is_file():
+        return pd.DataFrame(columns=["session"])
+    try:
+        table = pd.read_csv(path, converters={"baseline": lambda text: re.sub(r"^'(?=[-=+@])", "", text)})
+        return table.assign(**{name: pd.to_numeric(table[name]) for name in {"session", *table} - {"baseline", "stage"}})
+    except (OSError, ValueError, KeyError) as error:
+        raise _unreadable(path, str(error).strip()) from None
 
 
 def _is_torn(path: Path, lines: list[bytes]) -> bool:

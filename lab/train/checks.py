@@ -12,6 +12,7 @@ from lab.core.processes import apart, torch_threads
 from lab.env.inspection import Findings, inspect_env
 from lab.env.make import load_env_code
 from lab.env.options import EnvOptions
+from lab.env.rules import try_rule
 from lab.ops.streams import Purpose, env_seed
 from lab.spaces.spaces import Spaces
 from lab.spec.meta_options import PBT
@@ -25,7 +26,7 @@ from lab.train.overlap import check_overlap
 from lab.train.plan import Plan, find_room, make_plan
 from lab.train.unused import warn_of_unused_settings
 
-MAX_WORKERS, MAX_ENVS = 64, 2**20
+MAX_WORKERS, MAX_ENVS, RULE_STEPS = 64, 2**20, 1000
 
 
 def check(
@@ -129,6 +130,9 @@ def _check_data(spec: Spec, agent: Agent) -> None:
         raise SpecError("meta.eval.episodes: offline learning has no other score than evaluation. Raise it from 0.")
     if agent.algorithm.memory and agent.algorithm.memory.relabels and spec.env.frame_skip > 1:
         raise SpecError("env.frame_skip: a sum of rewards cannot be worked out again for another goal. Remove it.")
+    if spec.env.constraints and (spec.relabels or agent.spaces.form in ("team", "turn_based")):
+        cause = "hindsight makes up its own rewards" if spec.relabels else "this env has several agents"
+        raise SpecError(f"env.constraints: cannot be kept, since {cause}. Take the cost off the env's reward.")
     for memory in agent.memories:
         for note in memory.cautions():
             warn(spec.source, note)
@@ -194,17 +198,24 @@ def _inspect(spec: Spec, depth: str, here: bool) -> Findings:
     score, apart_in_evaluation = spec.meta.score.name, spec.meta.eval.env and spec.meta.eval.episodes
     keys = [*spec.env.log_info, *[score.removeprefix("info.")] * score.startswith("info.")]
     findings = findings_of(spec.env, list(spec.env.log_info) if apart_in_evaluation else keys, spec.relabels)
-    if apart_in_evaluation:
-        with blaming("meta.eval"):
-            evaluated = findings_of(spec.eval_env, keys)
-        ours, theirs = findings.spaces, evaluated.spaces
+    others = {"meta.eval": spec.eval_env} if apart_in_evaluation else {}
+    for key, env in (others | ({"meta.test": spec.test_env} if spec.meta.test and spec.meta.test.env else {})).items():
+        with blaming(key):
+            other = findings_of(env, keys)
+        ours, theirs = findings.spaces, other.spaces
         if not ours.fits(theirs):
             raise SpecError(
-                "meta.eval.env: gives an env whose observations, masks, actions or agents are not those of the "
+                f"{key}.env: gives an env whose observations, masks, actions or agents are not those of the "
                 "training env. One policy has to fit both."
             )
-        findings.doubts += [f"meta.eval: {doubt}" for doubt in evaluated.doubts]
-        findings.spaces = replace(ours, flags=(*ours.flags, *theirs.flags)).drawing_from(theirs.global_generators)
+        if key == "meta.eval":  # nothing of the test may reach training
+            findings.doubts += [f"meta.eval: {doubt}" for doubt in other.doubts]
+            findings.spaces = replace(ours, flags=(*ours.flags, *theirs.flags)).drawing_from(theirs.global_generators)
+    if spec.meta.baselines and findings.spaces.tensors:
+        raise SpecError("meta.baselines: a rule plays one copy of an env, and one of tensors has many. Remove it.")
+    for name in spec.meta.baselines.values():
+        trial = partial(try_rule, spec.eval_env, name, 1 if depth == "reset" else RULE_STEPS)
+        trial() if here else apart(trial, f"meta.baselines: {name}")
     return findings
 
 

@@ -2,20 +2,24 @@
 
 import math
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any, cast
 
+import numpy as np
 from pydash import get
 
 from lab.agent import CPU
 from lab.core import snapshot
+from lab.core.limits import excess
 from lab.core.rows import Part, regrouped
 from lab.core.state import State, Stateful, capture, copied
 from lab.env.batch import EnvBatch
+from lab.env.options import EnvOptions
 from lab.ops.schedules import crossed
 from lab.ops.streams import Purpose, derive_seed
-from lab.policy.scoring import means
+from lab.policy.scoring import Totals, add_to, means
 from lab.spaces.spaces import Spaces
 from lab.spec.spec import Spec
 from lab.store.logs import Report
@@ -27,6 +31,8 @@ from lab.train.lockstep import Lockstep
 from lab.train.session_record import Session
 from lab.train.vitals import vitals
 
+PRICINGS, PRICING_EPISODES, MOST_PRICING_ROUNDS = 50, 4, 16
+"""Prices are adjusted so many times in a run, by rounds of episodes that come to about half of the frames between."""
 UNSCORED = "Trial {trial}, session {session} has no score, since none of its last evaluation's episodes had {name}."
 
 
@@ -37,6 +43,8 @@ class SessionGroup(Lockstep):
         if self.overlap:
             self.overlap.finish() if closing else self.overlap.wait()
         self._confirm_goals()
+        if not (closing or self.finished):
+            self._adjust_prices()
         final = {
             row for row, session in enumerate(self.sessions) if session.running and (closing or row in self.changed)
         }
@@ -73,6 +81,7 @@ class SessionGroup(Lockstep):
             yield session.state()
         self.changed = []
         intervals = [meta.log_frequency, *([meta.eval.frequency] if meta.eval.episodes else [])]
+        intervals += [self._pricing_interval] * bool(self.agent.rewards.prices)
         coming = [(frame // interval + 1) * interval for interval in intervals]
         self.due = min(self.spec.session_frames, *coming, *(end for end in (*self.ends, *early) if end > frame))
 
@@ -85,7 +94,14 @@ class SessionGroup(Lockstep):
         scores = self._play(rows, self.spec.meta.eval.episodes or USUAL_EPISODES, Purpose.RUNG)
         for row, session in enumerate(self.sessions):
             if name in (values := session.evaluation or {} if session.status == "stopped" else scores.get(row, {})):
-                yield Standing(session.trial, session.number, values[name])
+                yield Standing(session.trial, session.number, values[name] - self._fine(row, values))
+
+    def _fine(self, row: int, values: dict[str, float]) -> float:
+        """Half-way, few trials are within their limits yet. So a standing is the Lagrangian's, and not all or nothing."""
+        if not (prices := self.agent.rewards.prices) or self.spec.meta.score.name != "return":
+            return 0.0
+        over = [max(0.0, values[f"info.{key}"] - limit) for key, limit in self.spec.env.constraints.items()]
+        return self.spec.meta.score.sign * float(prices.price[row, 0] @ over)
 
     def states(self, running_as: Status = "running") -> list[SessionState]:
         return [
@@ -144,6 +160,27 @@ class SessionGroup(Lockstep):
                 self.sessions[row].next_goal_check = self.frame + wait
                 self.changed.remove(row)
 
+    @property
+    def _pricing_interval(self) -> int:
+        return max(1, self.spec.session_frames // PRICINGS)
+
+    def _adjust_prices(self) -> None:
+        """By greedy play on the training env. Training's own episodes would count what exploring costs."""
+        if not (prices := self.agent.rewards.prices):
+            return
+        learned, interval = self.agent.algorithm.opt_steps > 0, self._pricing_interval
+        rows = [row for row, at in enumerate(prices.frame) if learned[row] and crossed(interval, at, self.frame)]
+        totals: dict[int, Totals] = defaultdict(dict)
+        for turn in range(MOST_PRICING_ROUNDS):
+            played = self._play(rows, PRICING_EPISODES, Purpose.PRICES, turn, env=self.spec.final_training_env)
+            for row, values in played.items():
+                add_to(totals[row], values)
+            rows = [row for row in played if totals[row]["length"][0] * PRICING_EPISODES < interval / 2]
+        for row, own in totals.items():
+            values, factor = means(own), self.specs[self.sessions[row].trial].env.reward_scale
+            costs = np.array([values[f"info.{key}"] for key in self.spec.env.constraints])
+            prices.adjust(row, self.frame, values["return"] * (factor if isinstance(factor, float) else 1), costs)
+
     def _log(self, rows: list[int], final: set[int]) -> Iterator[Report]:
         if not rows:
             return
@@ -181,26 +218,28 @@ class SessionGroup(Lockstep):
             session.evaluation = scores[row] | ({"return_vs_earlier": against[row]["return"]} if self.opponents else {})
             best, sign = session.policies.get("best"), self.spec.meta.score.sign
             only_one = best is None or not self.spec.meta.eval.episodes
-            if name in scores[row] and (only_one or sign * scores[row][name] >= sign * best["return"]):  # type: ignore[index]
+            over, before = excess(self.spec.env.constraints, scores[row]), best or {}
+            if name in scores[row] and (only_one or (-over, sign * scores[row][name]) >= (-before.get("excess", 0), sign * before["return"])):
                 self.keep(row, "best", scores[row][name])
+                session.policies["best"] |= {"excess": over} if over else {}
             yield self._row(session, "eval", session.evaluation)
         self._share_evaluations()
 
-    def _play(self, rows: list[int], episodes: int, *purpose: int, opponent: Any = None) -> dict[int, dict[str, float]]:
+    def _play(self, rows: list[int], episodes: int, *purpose: int, opponent: Any = None, env: EnvOptions | None = None) -> dict[int, dict[str, float]]:
         """The mean of each column, for those of the rows that are running, and do not fail here."""
         if not (sessions := {row: self.sessions[row] for row in rows if self.sessions[row].running}):
             return {}
         seeds = [derive_seed(seed, self.frame, *purpose) for seed in self.seeds]
         statistics = [self.envs.statistics(row) if row in sessions else {} for row in range(len(seeds))]
-        make = partial(self._evaluation_envs, opponent)
+        make = partial(self._evaluation_envs, env or self.spec.eval_env, opponent)
         scores = evaluate(self.agent, make, sessions, seeds, statistics, episodes, self.pulse)
         self._fail(scores.faults, "evaluation env")
         return scores.means
 
-    def _evaluation_envs(self, opponent: Any, width: int, cut_at: int) -> EnvBatch:
+    def _evaluation_envs(self, options: EnvOptions, opponent: Any, width: int, cut_at: int) -> EnvBatch:
         how = {"opponent": opponent, "compiled": self.compiled and self.device == CPU}
-        envs = self.reused.get((width, cut_at)) or self._make_envs(self.spec.eval_env, width, cut_at, **how)
-        return self.reused.setdefault((width, cut_at), envs) if envs.pool.setup.compiled else envs
+        envs = self.reused.get(key := (options.model_dump_json(), width, cut_at)) or self._make_envs(options, width, cut_at, **how)
+        return self.reused.setdefault(key, envs) if envs.pool.setup.compiled else envs
 
     def _row(self, session: Session, kind: Any, values: dict[str, float]) -> Report:
         session.reported[kind] = self.frame

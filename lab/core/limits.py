@@ -1,0 +1,8 @@
+"""The one measure of how far costs are over their limits, for training and for reports."""
+
+from collections.abc import Mapping
+
+
+def excess(limits: Mapping[str, float], means: Mapping[str, float]) -> float:
+    """By what share of its limit the worst of these means of `info.<key>` is over it, or else 0."""
+    return max([0.0, *((means.get(f"info.{key}", 0.0) - x) / (abs(x) or 1) for key, x in limits.items())])
