@@ -78,12 +78,18 @@ class Agent(Stateful):
         env, gamma = spec.env, discount_of(spec.algorithm.options)
         shape = (len(seeds), env.num_envs * spaces.agents)
         shaping = env.reward_scale, env.normalize_reward, env.clip_reward
-        self.rewards = RewardShaper(*shaping, gamma, shape, env.return_size or spec.algorithm.cls.return_size, list(env.constraints.values()))
+        self.rewards = RewardShaper(
+            *shaping, gamma, shape, env.return_size or spec.algorithm.cls.return_size, list(env.constraints.values())
+        )
         random = Streams([derive_seed(seed, Purpose.LEARNER) for seed in seeds], device)
         self.updater = Updater(random, self.nets.noise)
         sizes = seeds, shape[1], spaces, spec.session_frames, device
         rule = spec.demonstrator
-        demos = partial(demonstrations, self.spec.env, spaces, rule) if rule else spec.demos and expanded(spec.demos, "agent.demos")
+        demos = (
+            partial(demonstrations, self.spec.env, spaces, rule)
+            if rule
+            else spec.demos and expanded(spec.demos, "agent.demos")
+        )
         sources = partial(make_env, self.spec.env), demos
         setup = Setup(*sizes, self.nets, spec.memory, self.rewards, self.updater, numbers, *sources)
         self.algorithm: Algorithm = _form(spec, spaces)(spec.algorithm.options, setup)

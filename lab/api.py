@@ -160,12 +160,26 @@ def evaluate(run: AnyPolicy, episodes: int | None = None, **choice: Unpack[Polic
     return table.fillna({"info.is_success": 0.0})
 
 
-def enjoy(run: AnyPolicy, episodes: int | None = None, format: str | None = None, *, seed: int | None = None, **choice: Unpack[PolicyChoice]) -> Path:
+def enjoy(
+    run: AnyPolicy,
+    episodes: int | None = None,
+    format: str | None = None,
+    *,
+    seed: int | None = None,
+    **choice: Unpack[PolicyChoice],
+) -> Path:
     """The `enjoy` mode. Returns the path of the video, or else of the episodes' scores."""
     return _use("enjoy", run, episodes=episodes, format=format, seed=seed, **choice).path
 
 
-def record(run: AnyPolicy, episodes: int | None = None, format: str | None = None, *, baseline: str | None = None, **choice: Unpack[PolicyChoice]) -> Path:
+def record(
+    run: AnyPolicy,
+    episodes: int | None = None,
+    format: str | None = None,
+    *,
+    baseline: str | None = None,
+    **choice: Unpack[PolicyChoice],
+) -> Path:
     """The `record` mode, of a policy or of a `baseline`. Returns the path of the dataset."""
     if baseline is None:
         return _use("record", run, episodes=episodes, format=format, **choice).path

@@ -32,7 +32,17 @@ def _use_policies(targets: list[str], arguments: Namespace) -> bool:
     with logging_to_stderr(), redirect_stdout(sys.stderr):
         if arguments.baseline is not None:
             spec = source if is_run(source) else targets[0]
-            say(record_rule(spec, arguments.baseline, arguments.episodes, arguments.format, overrides, data_dir(arguments), *targets[1:]))
+            say(
+                record_rule(
+                    spec,
+                    arguments.baseline,
+                    arguments.episodes,
+                    arguments.format,
+                    overrides,
+                    data_dir(arguments),
+                    *targets[1:],
+                )
+            )
             return True
         if len(targets) > 1 or not (is_run(source) or source.suffix in (".pt", ".zip") or looks_like_a_folder):
             source, overrides = _newest_run(targets, overrides, data_dir(arguments))

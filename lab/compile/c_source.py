@@ -56,7 +56,9 @@ class CSource:
         self.declarations, self.constant_bytes, self.working_bytes = list[str](), 0, 0
         self._lay_out(recording.inputs)
         self.body = [line for step in self.steps for line in self._step(step)]
-        self.multiplications = sum(math.prod(s.operands[0].shape + s.core) for s in self.steps if s.kind in ("product", "dots"))
+        self.multiplications = sum(
+            math.prod(s.operands[0].shape + s.core) for s in self.steps if s.kind in ("product", "dots")
+        )
 
     def place(self, view: View, *terms: tuple[str, int]) -> str:
         """An element, by loop counters and their strides."""
@@ -74,7 +76,9 @@ class CSource:
         if len({(view.buffer, view.dtype) for views in uses for view in views}) > len(last):
             raise Untraceable("it reads a tensor as another type")
         taken: list[tuple[str, int, int, int]] = []  # the array, the start, the end, and its last use
-        for at, view in ((at, view) for at, views in enumerate(uses) for view in views if view.buffer not in self.places):
+        for at, view in (
+            (at, view) for at, views in enumerate(uses) for view in views if view.buffer not in self.places
+        ):
             kind, count = TYPES[view.dtype], max(1, view.buffer.nbytes // view.dtype.itemsize)
             if view.buffer.home is not None:
                 self._declare(view, kind, view.buffer in written)
@@ -83,7 +87,10 @@ class CSource:
             for _, begins, ends, _ in (one for one in taken if one[0] == kind):
                 start = start if start + count <= begins else max(start, ends)
             taken.append((kind, start, start + count, last[view.buffer]))
-            self.places[view.buffer], sizes[kind] = (f"work_{kind.replace(' ', '_')}", start), max(sizes.get(kind, 0), start + count)
+            self.places[view.buffer], sizes[kind] = (
+                (f"work_{kind.replace(' ', '_')}", start),
+                max(sizes.get(kind, 0), start + count),
+            )
         self.declarations += [f"static {kind} work_{kind.replace(' ', '_')}[{size}];" for kind, size in sizes.items()]
         widths = {kind: dtype.itemsize for dtype, kind in TYPES.items()}
         self.working_bytes += sum(widths[kind] * size for kind, size in sizes.items())
@@ -116,7 +123,9 @@ class CSource:
         length = step.core[0] if step.core else 0
         each, formula = f"for (long k = 0; k < {length}; k++)", _formula(step)
         if step.kind == "map":
-            values = ", ".join(f"{name} = ({kind}){at(index)}" for index, name in enumerate("abc"[: len(step.operands) - 1], 1))
+            values = ", ".join(
+                f"{name} = ({kind}){at(index)}" for index, name in enumerate("abc"[: len(step.operands) - 1], 1)
+            )
             inner = f"const {kind} {values}; {at(0)} = {stored(formula)};"
         elif step.kind in ("product", "dots"):
             rows, columns, depth = step.core
@@ -126,7 +135,10 @@ class CSource:
                 f"{at(0, 'm', 'n')} = sum + {at(3, 'm', 'n')}; }}"
             )
         elif step.kind in ("fold", "squares", "scan"):
-            first, formula = "0" if step.function == "add" else at(1), "a + b * b" if step.kind == "squares" else formula
+            first, formula = (
+                "0" if step.function == "add" else at(1),
+                "a + b * b" if step.kind == "squares" else formula,
+            )
             kept = f" {at(0, 'k')} = {stored('a')};"
             inner = f"{kind} a = ({kind}){first}; {each} {{ const {kind} b = ({kind}){at(1, 'k')}; a = {formula};"
             inner += f"{kept} }}" if step.kind == "scan" else f" }} {at(0)} = {stored('a')};"
@@ -134,11 +146,13 @@ class CSource:
             better = f"{at(1, 'k')} {'>' if step.function == 'max' else '<'} {at(1, 'best')}"
             inner = f"long best = 0; {each} if ({better}) best = k; {at(0)} = best;"
         elif step.kind == "rank":
-            ahead = f"{at(1, 'j')} {'>' if step.function == 'max' else '<'} {at(1, 'k')} || (j < k && {at(1, 'j')} == {at(1, 'k')})"
+            other, own = at(1, "j"), at(1, "k")
+            ahead = f"{other} {'>' if step.function == 'max' else '<'} {own} || (j < k && {other} == {own})"
             inner = f"{each} {{ long before = 0; for (long j = 0; j < {length}; j++) before += {ahead}; "
             inner += f"if (before < {step.core[1]}) {at(0, 'before')} = k; }}"
         else:  # an index that is out of range, as after a wild observation, must not reach other memory
-            inner = f"long long k = {at(2)}; k += k < 0 ? {step.core[1]} : 0; k = k < 0 ? 0 : k < {length} ? k : {length - 1}; "
+            inner = f"long long k = {at(2)}; k += k < 0 ? {step.core[1]} : 0; "
+            inner += f"k = k < 0 ? 0 : k < {length} ? k : {length - 1}; "
             inner += f"{at(0, 'k')} {'+=' if step.function == 'add' else '='} {at(1, 'k')};"
         loops = "".join(f"for (long i{axis} = 0; i{axis} < {out.shape[axis]}; i{axis}++) " for axis in axes)
         yield f"  {loops}{{"
@@ -161,7 +175,9 @@ def _lowered(call: Call) -> Sequence[Instruction | Call]:
         return [call]
     tape.map("copy", Term(tape, bias.unsqueeze(-1).unsqueeze(-1)) if bias else 0, out=out)
     for down, across in itertools.product(*map(range, weight.shape[2:])):
-        window = x.narrow(2, down * dilation[0], out.shape[2], strides[0]).narrow(3, across * dilation[1], out.shape[3], strides[1])
+        window = x.narrow(2, down * dilation[0], out.shape[2], strides[0]).narrow(
+            3, across * dilation[1], out.shape[3], strides[1]
+        )
         rows, part = out.permute((0, 2, 1, 3)), weight.select(3, across).select(2, down)
         tape.product(rows, part.expand((*rows.shape[:2], *part.shape)), window.permute((0, 2, 1, 3)), Term(tape, rows))
     return tape.steps

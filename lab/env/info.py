@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,10 @@ def logged_keys(options: EnvOptions, form: str) -> dict[str, str]:
 def value_in(info: Mapping[str, Any], key: str) -> Any:
     """A key with dots may be a path."""
     return info[key] if key in info else get(info, key) if "." in key else None
+
+
+def costs_in(info: Mapping[str, Any], keys: Iterable[str]) -> np.ndarray:
+    return np.nan_to_num([np.asarray(value_in(info, key) or 0, float).item() for key in keys])
 
 
 def givers(info: Mapping[str, Any], key: str) -> Any:

@@ -156,7 +156,9 @@ class EnvOptions(Options):
             given = {"reward_scale": "sign"} | given | {"kwargs": kwargs | {"reward_clipping": False}}  # true scores
         if isinstance(given.get("curriculum"), dict):
             given = given | {"curriculum": _by_dotted_path(given["curriculum"])}
-        if isinstance(limits := given.get("constraints"), dict) and isinstance(logged := given.get("log_info", {}), dict):
+        if isinstance(limits := given.get("constraints"), dict) and isinstance(
+            logged := given.get("log_info", {}), dict
+        ):
             given = given | {"log_info": logged | {key: "sum" for key in limits if key not in logged}}
         if given.get("from_pixels"):
             given = _PIXEL_DEFAULTS | given

@@ -11,7 +11,7 @@ import numpy as np
 from lab.core import registry, snapshot
 from lab.core.errors import SpecError, describe, describe_with_place, suggest
 from lab.env.generators import GLOBAL_GENERATORS, OwnGlobals
-from lab.env.info import value_in
+from lab.env.info import costs_in
 from lab.env.make import form_of, make_env
 from lab.env.options import EnvOptions
 from lab.memory.datasets import Arrays, flattened
@@ -105,7 +105,11 @@ def demonstrations(options: EnvOptions, spaces: Spaces, name: str, episodes: int
     masked = spaces.observations.mask_size and not spaces.observations.mask_path
 
     def seen(prefix: str, observation: Any, info: dict[str, Any]) -> dict[str, Any]:
-        mask = {f"{prefix}action_masks": (mask_flags(spaces.actions, mask_in(info)) != 0).astype(np.int8)} if masked else {}
+        mask = (
+            {f"{prefix}action_masks": (mask_flags(spaces.actions, mask_in(info)) != 0).astype(np.int8)}
+            if masked
+            else {}
+        )
         return {name: np.array(x) for name, x in flattened(f"{prefix}observations", observation)} | mask
 
     with OwnGlobals(GLOBAL_GENERATORS, 0), contextlib.closing(Driven(make_env(options), name)) as env:
@@ -115,8 +119,7 @@ def demonstrations(options: EnvOptions, spaces: Spaces, name: str, episodes: int
                 row = seen("", observation, info)
                 observation, reward, terminated, truncated, info = env.step()
                 row |= {"rewards": reward, "terminations": terminated, "truncations": truncated or step == LONGEST}
-                costs = np.nan_to_num([float(value_in(info, key) or 0) for key in options.constraints])
-                row |= {"costs": costs} if options.constraints else {}
+                row |= {"costs": costs_in(info, options.constraints)} if options.constraints else {}
                 rows.append(row | dict(flattened("actions", env.taken)) | seen("next_", observation, info))
                 if terminated or truncated:
                     break

@@ -32,7 +32,11 @@ _OF_THE_RUN = ("test", "baselines", "traces", "imports")
 def conclude(folder: RunFolder) -> None:
     """For the winner of each task, or each cell of a study. A resume that trains further does it all again."""
     run, rules, tested = Run(folder.path), list[dict[str, Any]](), False
-    for stale in (*folder.path.glob("t*/test.csv"), *folder.path.glob("t*/behaviour.json"), folder.path / "baselines.csv"):
+    for stale in (
+        *folder.path.glob("t*/test.csv"),
+        *folder.path.glob("t*/behaviour.json"),
+        folder.path / "baselines.csv",
+    ):
         stale.unlink(missing_ok=True)
     cells = [TrialResult(run.path, cell["trial"]) for cell in run.record.get("cells", ())]
     for trial in cells or [ordered[0] for ordered in run.tasks.values()]:

@@ -140,7 +140,11 @@ def _take_further(trial: Path, overrides: Mapping[str, Any], resume: Callable[..
 
 def _demos_entry(specs: Sequence[Spec], earlier: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """For run.json. At a resume the data may have moved, and a study may have more, but none may have changed."""
-    now = {source: fingerprint(expanded(source, "agent.demos")) for source in {one.demos for one in specs if not one.demonstrator} if source}
+    now = {
+        source: fingerprint(expanded(source, "agent.demos"))
+        for source in {one.demos for one in specs if not one.demonstrator}
+        if source
+    }
     before = now if earlier is None else earlier.get("demos", {})
     more_cells = earlier and earlier["mode"] == "study" and before.items() <= now.items()
     if set(now.values()) != set(before.values()) and not more_cells:

@@ -46,7 +46,9 @@ class Demonstrations(Replay):
         if not (self.setup.prices and self.rewarded):
             return None
         shape, data = (len(self.steps.obs), len(self.setup.prices.aims)), self.data
-        arrays = np.load(data) if isinstance(data, str) and data.endswith(".npz") else {} if isinstance(data, str) else data
+        arrays = (
+            np.load(data) if isinstance(data, str) and data.endswith(".npz") else {} if isinstance(data, str) else data
+        )
         if np.size(costs := arrays.get("costs", ())) != math.prod(shape) or not np.isfinite(costs).all():
             raise SpecError(
                 f"agent.demos: with env.constraints, it has to be an .npz file with an array costs of shape {shape}, "

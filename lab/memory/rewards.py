@@ -99,7 +99,9 @@ class RewardShaper(Stateful):
         """Whether normalising, and the clip after it, are left to a replay, which applies `scale` as it is read."""
         self.shape = ArrayFunction(self._shape, self, self.moments, self.latest, self.peak, self.prices)
 
-    def _shape(self, reward: np.ndarray, terminated: np.ndarray, truncated: np.ndarray, *costs: np.ndarray) -> tuple[np.ndarray]:
+    def _shape(
+        self, reward: np.ndarray, terminated: np.ndarray, truncated: np.ndarray, *costs: np.ndarray
+    ) -> tuple[np.ndarray]:
         reward = self.fixed(reward)
         net = reward - self.prices.charge(*costs) if self.prices and costs else reward
         reward = reward if self.charges_later else net

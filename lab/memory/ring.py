@@ -77,7 +77,9 @@ class Ring(Stateful):
         self.starts = np.arange(self.setup.sessions)[:, None] * self.span
 
     @classmethod
-    def holding(cls, steps: Transition[np.ndarray], setup: MemorySetup, earlier: int, costs: np.ndarray | None) -> "Ring":
+    def holding(
+        cls, steps: Transition[np.ndarray], setup: MemorySetup, earlier: int, costs: np.ndarray | None
+    ) -> "Ring":
         """One lane, filled at once with steps `[N, ...]`, the last of which ends an episode."""
         ring, ends = cls(len(steps.obs), setup, earlier), np.flatnonzero(steps.terminated | steps.truncated)
         ring.cursor[0] = len(steps.obs)

@@ -38,10 +38,22 @@ def behaviour(saved: SavedPolicy, rules: Mapping[str, str]) -> dict[str, Any]:
     samples, tapes = [], []
     for title, seed in (("A typical episode", ordered[len(ordered) // 2]), ("The worst episode", ordered[0])):
         played = {label: _taped(saved, seed, rule) for label, rule in {"": None, **rules}.items()}
-        samples.append({"title": title, "seed": seed, "traces": {label: _traces(saved, names, tape) for label, tape in played.items()}})
+        samples.append(
+            {
+                "title": title,
+                "seed": seed,
+                "traces": {label: _traces(saved, names, tape) for label, tape in played.items()},
+            }
+        )
         tapes.append(played[""])
     worst = [{"seed": seed, **scores[seed]} for seed in ordered[:WORST]]
-    return {"session": saved.session, "of": EPISODES, "samples": samples, "worst": worst, "inputs": _dependence(saved, names[0], tapes)}
+    return {
+        "session": saved.session,
+        "of": EPISODES,
+        "samples": samples,
+        "worst": worst,
+        "inputs": _dependence(saved, names[0], tapes),
+    }
 
 
 def feature_names(saved: SavedPolicy, env: Env) -> tuple[dict[Leaf, list[str]], list[str]]:
@@ -57,7 +69,9 @@ def feature_names(saved: SavedPolicy, env: Env) -> tuple[dict[Leaf, list[str]], 
     leaves, actions = saved.spaces.observations.leaves, saved.spaces.actions
     sizes = [(leaf.path, 1 if leaf.kind == "pixels" else math.prod(leaf.env_shape)) for leaf in leaves]
     parts = [(path, math.prod(part.env_shape)) for path, part in actions.parts or [((), actions)]]
-    return dict(zip(leaves, named("observation", sizes), strict=True)), [x for part in named("action", parts) for x in part]
+    return dict(zip(leaves, named("observation", sizes), strict=True)), [
+        x for part in named("action", parts) for x in part
+    ]
 
 
 def _taped(saved: SavedPolicy, seed: int, rule: str | None) -> Moments:
@@ -84,7 +98,10 @@ def _traces(saved: SavedPolicy, names: tuple[dict[Leaf, list[str]], list[str]], 
 
     def by_name(labels: list[str], rows: list[Any]) -> list[tuple[str, list[float | None]]]:
         columns = np.array(rows, float).reshape(len(rows), len(labels)).T[:MOST_TRACES].tolist()
-        return [(label, [float(f"{x:.5g}") if math.isfinite(x) else None for x in own]) for label, own in zip(labels, columns, strict=False)]
+        return [
+            (label, [float(f"{x:.5g}") if math.isfinite(x) else None for x in own])
+            for label, own in zip(labels, columns, strict=False)
+        ]
 
     def flat(action: Any) -> np.ndarray:
         paths = [path for path, _ in saved.spaces.actions.parts] or [()]
@@ -97,7 +114,9 @@ def _traces(saved: SavedPolicy, names: tuple[dict[Leaf, list[str]], list[str]], 
     return {
         "observation": dict(seen[:MOST_TRACES]),
         "action": dict(by_name(names[1], [flat(one.action) for one in steps])),
-        "outcome": dict(by_name(["reward"], [one.reward for one in steps]) + by_name([f"info.{key}" for key in keys], infos)),
+        "outcome": dict(
+            by_name(["reward"], [one.reward for one in steps]) + by_name([f"info.{key}" for key in keys], infos)
+        ),
     }
 
 
@@ -108,15 +127,22 @@ def _dependence(saved: SavedPolicy, names: dict[Leaf, list[str]], tapes: list[Mo
     if not module.algorithm.has_greedy:
         return {}
     moments = [moment for tape in tapes for moment in tape[:-1]]
-    inputs = [torch.tensor(np.stack([one.observation[leaf].reshape(leaf.env_shape) for one in moments])) for leaf in module.leaves]
+    inputs = [
+        torch.tensor(np.stack([one.observation[leaf].reshape(leaf.env_shape) for one in moments]))
+        for leaf in module.leaves
+    ]
     masks = [torch.tensor(np.stack([one.info[MASK] for one in moments]))] * saved.masked
     states = [torch.zeros(1, module.state_size)]
     for at, moment in enumerate(moments[1:] if module.state_size else ()):
-        states.append(module(*(x[at : at + 1] for x in (*inputs, *masks)), states[-1])[-1] * (moment.action is not None))
+        states.append(
+            module(*(x[at : at + 1] for x in (*inputs, *masks)), states[-1])[-1] * (moment.action is not None)
+        )
     rest = [*masks, *[torch.cat(states)] * bool(module.state_size)]
 
     def acted(given: list[Tensor]) -> Tensor:
-        outputs, _ = module.outputs(dict(zip(module.leaves, given, strict=True)), *(masks or [None]), rest[-1] if module.state_size else None)
+        outputs, _ = module.outputs(
+            dict(zip(module.leaves, given, strict=True)), *(masks or [None]), rest[-1] if module.state_size else None
+        )
         return module.actions.features(module.algorithm.greedy(outputs))[0].reshape(len(moments), -1)
 
     def change(given: list[Tensor]) -> float:
@@ -129,5 +155,7 @@ def _dependence(saved: SavedPolicy, names: dict[Leaf, list[str]], tapes: list[Mo
         for at, label in enumerate(labels):
             mixed = inputs[index].clone().reshape(len(moments), len(labels), -1)
             mixed[:, at] = mixed[order, at]
-            shares[label] = round(change([*inputs[:index], mixed.view_as(inputs[index]), *inputs[index + 1 :]]) / whole, 3)
+            shares[label] = round(
+                change([*inputs[:index], mixed.view_as(inputs[index]), *inputs[index + 1 :]]) / whole, 3
+            )
     return dict(sorted(shares.items(), key=lambda item: -item[1]))

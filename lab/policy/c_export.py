@@ -60,18 +60,28 @@ def as_c(policy: Standalone, description: dict[str, Any], source: str) -> bytes:
             code = CSource(recording := recorder.run(act))
     except Untraceable as error:
         raise SpecError(f"{source}: cannot be written as C, since {error}. Use --format onnx or pt2.") from None
-    reads = [f"observation[{entry['offset']} + i]" for entry in seen] + ["!mask || mask[i]"] * policy.masked + ["state[i]"] * remembers
+    reads = (
+        [f"observation[{entry['offset']} + i]" for entry in seen]
+        + ["!mask || mask[i]"] * policy.masked
+        + ["state[i]"] * remembers
+    )
     writes = [f"action[{entry['offset']} + i]" for entry in given] + ["state[i]"] * remembers
     loop = "  for (long i = 0; i < {}; i++) {} = {};".format
-    before = [loop(math.prod(x.shape), code.place(x, ("i", 1)), text) for x, text in zip(recording.inputs, reads, strict=True)]
-    after = [loop(math.prod(x.shape), text, code.place(x, ("i", 1))) for x, text in zip(code.outputs, writes, strict=True)]
+    before = [
+        loop(math.prod(x.shape), code.place(x, ("i", 1)), text) for x, text in zip(recording.inputs, reads, strict=True)
+    ]
+    after = [
+        loop(math.prod(x.shape), text, code.place(x, ("i", 1))) for x, text in zip(code.outputs, writes, strict=True)
+    ]
     summary = (
         f"{code.constant_bytes:,} bytes of constants, {code.working_bytes:,} bytes of working memory, and "
         f"{code.multiplications:,} multiplications for a call."
     )
     heading = HEADING.format(
         observation=_listed(seen),
-        mask="a byte for each choice, which is 0 where that is forbidden. NULL allows all." if sizes[1] else "unused. It may be NULL.",
+        mask="a byte for each choice, which is 0 where that is forbidden. NULL allows all."
+        if sizes[1]
+        else "unused. It may be NULL.",
         state="zeros at the start of an episode. Each call updates it." if remembers else "unused. It may be NULL.",
         action=_listed(given),
         summary=summary,
@@ -80,7 +90,9 @@ def as_c(policy: Standalone, description: dict[str, Any], source: str) -> bytes:
     function = [f"{SIGNATURE};", "", f"{SIGNATURE} {{", "  (void)mask, (void)state;", *before, *code.body, *after, "}"]
     text = "\n".join([heading, *code.declarations, "", *function, ""])
     seconds = _timed(text, sizes)
-    timing = f"A call takes {seconds * 1e6:,.1f} microseconds here." if seconds else "No C compiler was found to time it."
+    timing = (
+        f"A call takes {seconds * 1e6:,.1f} microseconds here." if seconds else "No C compiler was found to time it."
+    )
     room = {"constant_bytes": code.constant_bytes, "working_bytes": code.working_bytes, "seconds": seconds}
     description["footprint"] = room | {"multiplications": code.multiplications, "summary": [summary, timing]}
     return text.encode()
@@ -95,13 +107,18 @@ def _lay_out(entries: list[dict[str, Any]]) -> int:
 
 def _listed(entries: list[dict[str, Any]]) -> str:
     """A name keeps only what can neither end a comment nor begin a directive."""
-    lines = (f"from {x['offset']}: {re.sub(r'[^A-Za-z0-9_.]', '_', x['name']):.60}, of shape {x['shape'][1:]}" for x in entries)
+    lines = (
+        f"from {x['offset']}: {re.sub(r'[^A-Za-z0-9_.]', '_', x['name']):.60}, of shape {x['shape'][1:]}"
+        for x in entries
+    )
     return "".join(f"\n *                {line}" for line in lines)
 
 
 def _timed(text: str, sizes: list[int]) -> float | None:
     """With the machine's C compiler at -O2, if it has one."""
-    compiler = shlex.split(os.environ.get("CC", "")) or list(filter(None, map(shutil.which, ("cc", "gcc", "clang"))))[:1]
+    compiler = (
+        shlex.split(os.environ.get("CC", "")) or list(filter(None, map(shutil.which, ("cc", "gcc", "clang"))))[:1]
+    )
     driver = "void policy_act(const float *, const unsigned char *, float *, float *);"
     driver += "void many(long n, float *o, float *s, float *a) { while (n--) policy_act(o, 0, s, a); }"
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:

@@ -98,7 +98,11 @@ def open_env(saved: SavedPolicy, render_mode: str | None = None) -> Env:
 
 
 def play(
-    saved: SavedPolicy, count: int, watch: Watch | None = None, make: Callable[[SavedPolicy], Env] = open_env, first_seed: int | None = None
+    saved: SavedPolicy,
+    count: int,
+    watch: Watch | None = None,
+    make: Callable[[SavedPolicy], Env] = open_env,
+    first_seed: int | None = None,
 ) -> Iterator[PlayedEpisode]:
     """Greedy episodes, each from a seed of its own that training never used, in the order that they end.
 
@@ -109,7 +113,9 @@ def play(
         yield from _play_in(saved, [stack.enter_context(make(saved)) for _ in range(width)], count, watch, first_seed)
 
 
-def _play_in(saved: SavedPolicy, envs: list[Env], count: int, watch: Watch | None, first_seed: int | None) -> Iterator[PlayedEpisode]:
+def _play_in(
+    saved: SavedPolicy, envs: list[Env], count: int, watch: Watch | None, first_seed: int | None
+) -> Iterator[PlayedEpisode]:
     agent = saved.build_agent(maskable=False)
     seed = agent.spec.session_seed(saved.session)  # sessions that shared their episodes would seem to agree
     if not all(values.isfinite().all() for net in saved.weights["nets"][0] for values in net.values()):

@@ -19,7 +19,6 @@ from lab.core.secrecy import masked
 from lab.env.inspection import inspect_env
 from lab.env.make import has_display
 from lab.env.rules import demonstrations
-from lab.spec.load import load_spec
 from lab.policy.choosing import find_policy, find_trial, read_policy, sound_sessions
 from lab.policy.episodes import PlayedEpisode, Watch, play, with_overrides
 from lab.policy.export import export_policy
@@ -28,11 +27,12 @@ from lab.policy.recording import DatasetRecorder
 from lab.policy.saved import SavedPolicy, run_of
 from lab.policy.scoring import by_column
 from lab.results.statistics import mean_interval
+from lab.spec.load import load_spec
 from lab.spec.overrides import set_paths
 from lab.spec.plain import plain
 from lab.store.files import folder_stem, write_atomic
-from lab.store.user_code import take_snapshot
 from lab.store.records import FORMAT_VERSION, write_json
+from lab.store.user_code import take_snapshot
 
 log = logging.getLogger("lab")
 EVAL_EPISODES, MOST_EPISODES = 30, 1_000_000
@@ -96,7 +96,9 @@ def use_policies(
 
 
 @torch_threads(1)
-def record_rule(source: Any, label: str, episodes: int | None, form: str | None, overrides: Any, data: Path, name: str | None = None) -> Path:
+def record_rule(
+    source: Any, label: str, episodes: int | None, form: str | None, overrides: Any, data: Path, name: str | None = None
+) -> Path:
     """A rule's play on the training env, as an .npz file for `agent.demos`. The `source` is a run or a spec."""
     is_run = isinstance(source, Path) and (source / "run.json").is_file()
     spec, folder = load_spec(source / "spec.json" if is_run else source, name, overrides), source if is_run else data

@@ -31,7 +31,11 @@ class Playback:
     """Making one checks the env and writes nothing. Problems with drawing do not stop the episodes: see `notes`."""
 
     def __init__(
-        self, saved: SavedPolicy, count: int = 1, tell: Callable[[PlayedEpisode], None] = lambda _: None, seed: int | None = None
+        self,
+        saved: SavedPolicy,
+        count: int = 1,
+        tell: Callable[[PlayedEpisode], None] = lambda _: None,
+        seed: int | None = None,
     ) -> None:
         """It plays `count` episodes, the first from any `seed`, and calls `tell` after each."""
         self.count, self.tell, self.seed = count, tell, seed

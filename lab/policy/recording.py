@@ -12,6 +12,7 @@ import numpy as np
 from gymnasium.vector.utils import concatenate, create_empty_array
 
 from lab.core.errors import SpecError
+from lab.env.info import costs_in
 from lab.memory.datasets import flattened
 from lab.policy.episodes import Moment, PlayedEpisode
 from lab.policy.saved import SavedPolicy
@@ -26,13 +27,15 @@ class DatasetRecorder:
         if saved.spaces.form in ("team", "turn_based"):
             raise SpecError(f"{saved.source}: record needs an env of one agent, and this one has several.")
         self.saved, self.tapes = saved, list[list[Moment]]()
+        self.limited = list(saved.spec["env"].get("constraints", ()))
 
     def __call__(self, moment: Moment) -> None:
         if moment.action is None:
             self.env = moment.env
             self.tapes.append([])
         mask = self.saved.masked and (mask_flags(self.saved.spaces.actions, mask_in(moment.info)) != 0).astype(np.int8)
-        self.tapes[-1].append(moment._replace(observation=copy.deepcopy(moment.observation), info={"mask": mask}))
+        info = {"mask": mask, "costs": costs_in(moment.info, self.limited)}
+        self.tapes[-1].append(moment._replace(observation=copy.deepcopy(moment.observation), info=info))
 
     def write_npz(self, path: Path) -> None:
         episodes = []
@@ -45,6 +48,8 @@ class DatasetRecorder:
             arrays = {name: x for key, values in episode.items() for name, x in flattened(key, values)}
             episodes.append(arrays | {name: x[:-1] for name, x in seen} | {f"next_{name}": x[1:] for name, x in seen})
         joined: dict[str, Any] = {name: np.concatenate([one[name] for one in episodes]) for name in episodes[0]}
+        if self.limited:
+            joined["costs"] = np.array([moment.info["costs"] for tape in self.tapes for moment in tape[1:]])
         np.savez_compressed(file := io.BytesIO(), **joined)
         write_atomic(path, file.getvalue())
 

@@ -14,6 +14,7 @@ from pydash import group_by
 from lab.core.errors import SpecError, suggest
 from lab.report import comparison_charts as charts
 from lab.report import tables
+from lab.report.applied import add_behaviour, add_stages
 from lab.report.chart import colour
 from lab.report.explorer import Explorer, Line
 from lab.report.figures import write_graphs
@@ -23,7 +24,7 @@ from lab.report.page import Page
 from lab.report.run import notebook_html
 from lab.report.table import ResultTable, Row, TableCell
 from lab.report.tables import variant_cell
-from lab.results.comparison import ComparisonResult, is_comparison
+from lab.results.comparison import MOST_VERDICTS, ComparisonResult, is_comparison
 from lab.results.curves import trial_curve
 from lab.results.run import seed_warning
 from lab.results.scales import References
@@ -33,7 +34,7 @@ from lab.results.tasks import scoring_notes
 from lab.results.wording import brief, counted, listed, short_paths
 from lab.store.files import new_folder, write_atomic
 
-MOST_SEEDS, MOST_VERDICTS, MOST_LINES = 1000, 8, 12
+MOST_SEEDS, MOST_LINES = 1000, 12
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,13 +100,14 @@ def comparison_page(result: ComparisonResult, folder: Path) -> Page:
 def add_comparison(page: Page, result: ComparisonResult, folder: Path) -> None:
     """Also writes its tables into `folder`."""
     _write_tables(result, scores := tables.scores_table(result), folder)
-    page.headline(*(_verdict(result, task) for task in list(result.tasks)[:MOST_VERDICTS]))
+    page.headline(*(_verdict(result, task) for task in list(result.tasks)[:MOST_VERDICTS]), *result.verdicts())
     page.warn(*(f"{sentence}: {', '.join(names)}." for sentence, names in result.notes.items()))
     page.warn(seed_warning([trial for variant in result.variants for trial in variant.trials.values()]))
     page.section("", *(f"{task}: {note}" for task, own in result.tasks.items() for note in scoring_notes(own[0].trial)))
     page.section("Scores", scores, "table.csv, table.md and table.tex hold this table.")
     if rows := tables.findings_table(*result.findings, "Variant"):
         page.section("Findings", rows)
+    add_stages(page, result.chosen)
     page.explore(_explorer(result))
     if unclear := list(_unclear_rows(result)):
         advice = (
@@ -129,6 +131,7 @@ def add_comparison(page: Page, result: ComparisonResult, folder: Path) -> None:
         names = {variant.number: variant_cell(variant, task) for variant in result.variants if task in variant.trials}
         pairs = [tables.pairwise_table(test, names)] if len(names) > 1 else []
         page.section(task, list(_task_rows(result, task)), *pairs, level=3)
+    add_behaviour(page, result.chosen)
     page.section("Spec keys and code that differ")
     differences = {task: _difference_rows(result, task) for task in result.tasks}
     for tasks in group_by(list(differences), lambda task: repr(differences[task])).values():
@@ -176,6 +179,10 @@ def _write_tables(result: ComparisonResult, scores: ResultTable, folder: Path) -
             row |= estimate.columns(name)
         strata = result.normalised.get(variant, {})
         row |= {"envs": len(strata), "seeds": sum(map(len, strata.values())), "remark": variant.remark()}
+    rules: dict[str, Row] = {}
+    for task, label, score in ((task, *pair) for task, own in result.rules.items() for pair in own.items()):
+        rules.setdefault(label, Row(variant=f"Rule: {label}")).update(score.columns(task, " "))
+    rows += rules.values()
     files = {"table.csv": ResultTable(rows).csv(), "aggregate.csv": ResultTable(aggregates).csv()}
     files |= {"table.md": scores.markdown(), "table.tex": latex(scores)}
     if result.sensitivities:

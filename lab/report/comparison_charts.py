@@ -30,7 +30,7 @@ def curves_chart(result: ComparisonResult, log: Log, name: str, *, in_time: bool
                 curve = trial_curve(trials[-1], log)
                 curve = curve._replace(frames=reached(trial, "wall_t", curve.frames) / size) if in_time else curve
                 marks += curve_marks(curve, colour(variant.number), variant.label)
-        panel = returns_panel(task + ", offline" * offline, trials, marks, label)
+        panel = returns_panel(task + ", offline" * offline, trials, log, marks, label)
         panels.append(panel._replace(x=Axis(f"Wall time ({unit})")) if in_time else panel)
     caption = "Wall time depends on the machine, and on the trials that shared a pack." if in_time else BAND_CAPTION
     return Chart(name, caption, panels)

@@ -1,5 +1,5 @@
 // Overlays any logged columns of any trials or variants. explorer.py describes the data that it is given.
-const GREY = "#6b7480", PALE = "#c5cbd3", INK = "#22272e";
+const GREY = "#6b7480", PALE = "#c5cbd3", INK = "#22272e", RED = "#c62828";
 const SHADES = ["#440154", "#46327e", "#365c8d", "#277f8e", "#1fa187", "#4ac16d", "#9ccb3b", "#d9c514"];
 const CROWD = 12;  // more lines than this are joined into one trace for each colour, which keeps plotly quick
 const MOST_POINTS = 2500;  // in a trace. A crowd of lines has fewer points each.
@@ -176,9 +176,9 @@ function explore(root, {noun, lines, columns, tasks, axes, parallel, student, pa
     ];
     // The axis follows the chosen lines. A wide band runs off it, and so does the loss of another trial that diverged.
     const framing = [...shown, ...sessions, ...column.score || !shown.length ? others : []];
-    const random = column.key.endsWith("/return") ? tasks[task].random : null, usable = y => Number.isFinite(y) && (y > 0 || !state.log);
+    const levels = tasks[task].levels[column.key] ?? [], usable = y => Number.isFinite(y) && (y > 0 || !state.log);
     let low = Infinity, high = -Infinity;
-    for (const {y} of [...framing, {y: [random]}]) for (const x of y) if (usable(x)) low = Math.min(low, x), high = Math.max(high, x);
+    for (const {y} of [...framing, {y: levels.map(([, y]) => y)}]) for (const x of y) if (usable(x)) low = Math.min(low, x), high = Math.max(high, x);
     if (state.log) [low, high] = [Math.log10(low), Math.log10(high)];
     const room = (high - low || Math.abs(high) || 1) * (bands.length ? 0.15 : 0.05), layout = structuredClone(blank);
     layout.title.text = literal(column.title + (tasks.length > 1 ? ` · ${tasks[task].name}` : ""));
@@ -186,10 +186,10 @@ function explore(root, {noun, lines, columns, tasks, axes, parallel, student, pa
     layout.margin = {l: 52, r: 12, t: 32, b: 40};
     layout.xaxis.title.text = {frames: tasks[task].frames, updates: "Updates", time: "Wall time (s)"}[state.clock];
     Object.assign(layout.yaxis, {type: state.log ? "log" : "linear", range: low <= high ? [low - room, high + room] : undefined, hoverformat: ".4~r"});
-    if (usable(random)) {
-      const label = {text: "random policy", textposition: "end", font: {size: 10, color: GREY}};
-      layout.shapes = [{type: "line", xref: "paper", x0: 0, x1: 1, y0: random, y1: random, line: {color: INK, width: 1, dash: "dot"}, label}];
-    }
+    layout.shapes = levels.filter(([, y]) => usable(y)).map(([text, y], at) => ({
+      type: "line", xref: "paper", x0: 0, x1: 1, y0: y, y1: y, line: {color: text === "Limit" ? RED : INK, width: 1, dash: "dot"},
+      label: {text: literal(text), textposition: ["end", "start", "middle"][at % 3], font: {size: 10, color: GREY}},
+    }));
     if (!(low <= high) && framing.length) {
       layout.annotations = [{text: "Nothing above 0 for a log axis", xref: "paper", yref: "paper", showarrow: false}];
     }

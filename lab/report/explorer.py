@@ -12,6 +12,7 @@ from lab.report.trial_charts import LOG_TITLES, column_title, constant_of, frame
 from lab.results.curves import MAX_POINTS, reached, resampled
 from lab.results.statistics import ALPHA
 from lab.results.trial import TrialResult
+from lab.results.verdicts import levels
 from lab.results.wording import brief, number, short_paths
 
 MOST_VALUES, FEWEST_POINTS = 1_500_000, 20
@@ -82,15 +83,16 @@ class Explorer:
         most = max((len(trial.sessions) for trial in trials), default=1)
         return {
             **{"noun": self.noun, "lines": lines, "columns": columns, "axes": axes, "parallel": self.parallel},
-            "tasks": [{"name": task, **self._about(task)} for task in tasks],
+            "tasks": [{"name": task, **self._about(task, scores)} for task in tasks],
             "student": [0, 0, *scipy.special.stdtrit(np.arange(1, most), 1 - ALPHA / 2).round(4).tolist()],
             "palette": PALETTE,
         }, np.concatenate(arrays)
 
-    def _about(self, task: str) -> dict[str, Any]:
+    def _about(self, task: str, keys: Sequence[str]) -> dict[str, Any]:
         trials = [line.trials[task] for line in self.lines if task in line.trials]
-        known = [trial.random_return for trial in trials if trial.random_return is not None]
-        return {"random": float(np.mean(known)) if known else None, "frames": frames_axis(trials).label}
+        split = {key: key.partition("/") for key in keys}
+        flat = {key: levels(trials, log, None if name == "return" else name) for key, (log, _, name) in split.items()}
+        return {"levels": {key: list(own.items()) for key, own in flat.items()}, "frames": frames_axis(trials).label}
 
     def _axes(self) -> tuple[list[dict[str, Any]], list[list[float | None]]]:
         """One for each value that differs, and one for the score. Then where each line lies on them, from 0 to 1."""

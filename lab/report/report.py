@@ -12,6 +12,7 @@ from pydash import get, group_by, pick
 from lab.core.errors import SpecError
 from lab.core.secrecy import masked
 from lab.report import search_charts as charts
+from lab.report.applied import add_behaviour, add_stages
 from lab.report.chart import Chart, colour
 from lab.report.comparison import add_comparison
 from lab.report.explorer import Explorer, Line
@@ -39,6 +40,7 @@ from lab.results.significance import Significance
 from lab.results.statistics import Estimate
 from lab.results.tasks import scoring_notes
 from lab.results.trial import TrialResult, searched_paths
+from lab.results.verdicts import rule_estimates
 from lab.results.wording import brief, counted, listed, number, rough, short_paths
 from lab.store.files import write_atomic
 from lab.store.housekeeping import Pace
@@ -94,6 +96,7 @@ def _add_opening(page: Page, run: Run, subject: str) -> None:
 
 def _add_study(page: Page, run: Run, result: ComparisonResult) -> None:
     _add_opening(page, run, f"{counted(len(result.variants), 'variant')} on {counted(len(result.tasks), 'env')}")
+    page.warn(run.test_warning)
     add_comparison(page, result, run.path)
     for index, task in enumerate(list(result.tasks)[:CHARTED_TASKS], start=1):
         lines = [(one.label, colour(one.number), one.trials[task]) for one in result.variants if task in one.trials]
@@ -110,6 +113,7 @@ def _add_run(page: Page, run: Run) -> None:
     page.headline(
         *(_verdict(own, task * (len(run.tasks) > 1)) for task, own in list(run.tasks.items())[:CHARTED_TASKS])
     )
+    page.headline(*run.verdicts())
     page.section("", *scoring_notes(trials[0]))
     if len(run.tasks) > 1:
         page.section("", [_task_row(task, ordered) for task, ordered in run.tasks.items()])
@@ -118,10 +122,12 @@ def _add_run(page: Page, run: Run) -> None:
     page.warn(*run.warnings(), seed_warning([trial for trial in trials if trial.scored] or trials))
     if rows := findings_table(*run.named_findings, "Trial"):
         page.section("Findings", rows)
+    add_stages(page, run.winners)
     if run.is_search:
         _add_search(page, run)
     else:
         _add_trial(page, trials[0])
+    add_behaviour(page, run.winners)
     if errors := [*run.errors, *(error for trial in run.trials for error in trial.record.get("errors", []))]:
         page.section("Errors", errors_table(errors))
 
@@ -268,6 +274,10 @@ def _ranking_rows(run: Run) -> list[Row]:
             row |= {**trial.own_scores, "IQM": trial.iqm, **pick(effort_cells(trial), "Sessions", "Frames")}
             metrics = pick(trial.metrics, "strength", "stability", "consistency")
             rows.append(row | {name.title(): TableCell(rough(value), value) for name, value in metrics.items()})
+        for label, score in rule_estimates(ordered).items():
+            own = {column: rule_estimates(ordered, column).get(label, "") for column in ordered[0].own_scores}
+            rows.append({"Task": task} if len(run.tasks) > 1 else {})
+            rows[-1] |= {"Trial": f"Rule: {brief(label)}", "Score": score, **own}
     return rows
 
 

@@ -47,7 +47,7 @@ def curves_chart(trials: list[TrialResult]) -> Chart:
                 marks += chart.curve_marks(curve, KINDS[kind][0], kind, **style)
         for trial, shade in reversed(colours.items()):
             marks += chart.curve_marks(trial_curve(trial, log, band=trial is trials[0]), shade, labels[trial])
-        panels.append(returns_panel(title, trials, marks))
+        panels.append(returns_panel(title, trials, log, marks))
     return Chart("returns", "Every trial's mean return. The best has its 95% band.", panels, height=1.15)
 
 

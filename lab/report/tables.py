@@ -17,6 +17,7 @@ from lab.results.significance import METHOD, Significance
 from lab.results.tasks import scoring_notes
 from lab.results.trial import TrialResult, searched_paths
 from lab.results.variants import Variant
+from lab.results.verdicts import rule_estimates
 from lab.results.wording import brief, counted, duration, exact, listed, short_paths
 
 MOST_ROWS = 10
@@ -100,8 +101,13 @@ def scores_table(comparison: ComparisonResult) -> ResultTable:
         columns["IQM (normalised)"] = [Outcome(comparison.aggregates[variant]["iqm"]) for variant in variants]
     # The space keeps this heading apart from an env's.
     rows: list[Row] = [{"Variant ": variant_cell(variant)._replace(remark="")} for variant in variants]
+    rules: dict[str, Row] = {}
     for heading, outcomes in columns.items():
-        for row, variant, cell in zip(rows, variants, _score_cells(outcomes), strict=True):
+        played = comparison.rules.get(heading, {})
+        cells = list(_score_cells([*outcomes, *map(Outcome, played.values())]))
+        for label, cell in zip(played, cells[len(outcomes) :], strict=True):
+            rules.setdefault(label, {"Variant ": f"Rule: {brief(label)}"})[heading] = cell
+        for row, variant, cell in zip(rows, variants, cells, strict=False):
             # An aggregate repeats one of its tasks' remarks, so that the note beneath has each once.
             task = heading if heading in comparison.tasks else next(filter(variant.remark, variant.by_task), "")
             row[heading] = cell._replace(remark=variant_cell(variant, task).remark) if cell.text[-1].isdigit() else cell
@@ -113,7 +119,9 @@ def scores_table(comparison: ComparisonResult) -> ResultTable:
     measure = listed(sorted({trial.scored_by.removeprefix("env_") for trial in trials}), 3)
     top = "best" if any(trial.sign < 0 for trial in trials) else "highest"
     key = f"{{best}}: the {top} mean. {{tied}}: not distinguishable from it on that env ({METHOD})."
-    return ResultTable(rows, (), f"{kind} {measure}: mean ± 95% interval over {seeds}.", key * (len(variants) > 1))
+    return ResultTable(
+        [*rows, *rules.values()], (), f"{kind} {measure}: mean ± 95% interval over {seeds}.", key * (len(variants) > 1)
+    )
 
 
 def _score_cells(outcomes: Sequence[Outcome]) -> Iterator[TableCell]:
@@ -131,7 +139,8 @@ def results_table(run: Run) -> Group:
     """What ends a run on the console: the leading trials of each task, and the run's warnings."""
     title = Text(brief(run.name, 80), style="bold")  # a Text is never read as markup
     if run.study:  # with an env in each row, since a terminal is narrow
-        return Group(title, scores_table(run.study).turned("task"), *findings_text(*run.study.findings))
+        said = map(Text, filter(None, [*run.study.verdicts(), run.test_warning]))
+        return Group(title, scores_table(run.study).turned("task"), *said, *findings_text(*run.study.findings))
     places = {trial: place for ordered in run.tasks.values() for place, trial in enumerate(ordered)}
     shown, names = sorted(places, key=places.__getitem__)[:MOST_ROWS], short_paths(searched_paths(run.trials))
     retrained, rows = any(trial.retraining for trial in places), []
@@ -141,9 +150,15 @@ def results_table(run: Run) -> Group:
         row |= {name.lower(): cell for name, cell in effort_cells(trial).items() if name == "Frames" or not names}
         values = " ".join(f"{brief(names[path])}={brief(value, 24)}" for path, value in trial.searched.items())
         rows.append(row | ({"searched": values} if names else {}))
+    for task, own in run.tasks.items():
+        named = {"task": brief(task, 60)} if len(run.tasks) > 1 else {}
+        rows += [
+            named | {"trial": f"rule: {brief(label)}", "score [95% interval]": x}
+            for label, x in rule_estimates(own).items()
+        ]
     notes = [f"The first {MOST_ROWS} of {len(places)} trials; summary.csv has them all."] * (len(places) > MOST_ROWS)
     notes += scoring_notes(run.trials[0]) if run.trials else []
-    warnings = (Text(warning, style="yellow") for warning in run.warnings())
+    warnings = [*map(Text, run.verdicts()), *(Text(warning, style="yellow") for warning in run.warnings())]
     return Group(title, ResultTable(rows, caption="\n".join(notes)), *warnings, *findings_text(*run.named_findings))
 
 
@@ -173,6 +188,10 @@ def comparison_table(comparison: ComparisonResult) -> ResultTable:
         for variant in comparison.variants
         if (trial := variant.trials.get(task))
     ]
+    for task, rules in comparison.rules.items():
+        rows += [
+            {"run": f"rule: {brief(label)}", "task": task, "score [95% interval]": x} for label, x in rules.items()
+        ]
     return ResultTable(rows)
 
 

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 from pydash import get
 
-from lab.report.chart import GREY, INK, RED, Axis, Chart, Mark, Panel, colour, curve_marks
+from lab.report.chart import GREY, INK, PALETTE, RED, Axis, Chart, Mark, Panel, colour, curve_marks
 from lab.results.curves import Log, session_curve, trial_curve
 from lab.results.trial import TrialResult
+from lab.results.verdicts import levels
 from lab.results.wording import brief, counted
 from lab.store.logs import TRAIN_COLUMNS
 
@@ -35,7 +36,7 @@ def returns_chart(trial: TrialResult) -> Chart:
             marks += curve_marks(session_curve(session, log), shade, label, hover=hover, size=0.8, opacity=opacity)
         if count := len(trial.sound_sessions):
             marks += curve_marks(trial_curve(trial, log), colour(0), f"Mean of {counted(count, 'session')}")
-        panels.append(returns_panel(title, [trial], marks))
+        panels.append(returns_panel(title, [trial], log, marks))
     if trial.wrappers and trial.scored_by == "return" and trial.knows_env_return:
         beneath = returns_chart(trial.viewed(unwrapped=True)).panels
         panels += [panel._replace(title=f"{panel.title}, beneath the wrappers") for panel in beneath]
@@ -71,12 +72,23 @@ def constant_of(values: np.ndarray) -> float | None:
     return float(low) if math.isclose(low, high, rel_tol=1e-6) else None
 
 
-def returns_panel(title: str, trials: Sequence[TrialResult], marks: list[Mark], label: str = "Return") -> Panel:
-    """Curves of these trials, over the return of a random policy."""
-    if marks and (known := [trial.random_return for trial in trials if trial.random_return is not None]):
-        end = max(mark.x.max() for mark in marks)
-        marks = [Mark([0, end], [np.mean(known)] * 2, INK, "Random policy", shape="dotted", size=1.2), *marks]
-    return Panel(title, frames_axis(trials), return_axis(trials, label), marks)
+def returns_panel(
+    title: str, trials: Sequence[TrialResult], log: Log, marks: list[Mark], label: str = "Return"
+) -> Panel:
+    """Curves of these trials, over what a random policy and the rules get, and any limit."""
+    shades, end = {"Random policy": INK, "Limit": RED}, max((mark.x.max() for mark in marks), default=0)
+    flat = [
+        Mark(
+            [0, end],
+            [level] * 2,
+            shades.get(name) or colour(-index % len(PALETTE)),
+            name,
+            shape="dotted",
+            size=1.2 if name in shades else 1.8,
+        )
+        for index, (name, level) in enumerate(levels(list(trials), log).items() if marks else (), start=3)
+    ]
+    return Panel(title, frames_axis(trials), return_axis(trials, label), [*flat, *marks])
 
 
 def frames_axis(trials: Sequence[TrialResult]) -> Axis:

@@ -19,11 +19,12 @@ from lab.results.settings import differing_files
 from lab.results.significance import Contrast, Significance
 from lab.results.statistics import AGGREGATES, Estimate
 from lab.results.tasks import ENV_RETURN_NOTE, by_task, unclear_files
-from lab.results.trial import searched_paths
+from lab.results.trial import TrialResult, searched_paths
 from lab.results.variants import RunEntry, Variant, entries_of, variants_of
+from lab.results.verdicts import rule_estimates, verdicts
 from lab.results.wording import brief, counted, distinct, shortened
 
-NAME_LENGTH = 48
+NAME_LENGTH, MOST_VERDICTS = 48, 8
 SAME_BUDGET = 0.95
 """Budgets within this ratio count as one."""
 
@@ -141,6 +142,33 @@ class ComparisonResult:
                 names[len(names)] = variant.label + f" on {task}" * (len(self.tasks) > 1)
             found += findings_of(trials, reference_of(trials[0]))
         return found, names
+
+    @cached_property
+    def chosen(self) -> dict[str, TrialResult]:
+        """The trials whose policies were tested and traced, by name. A search's is not the one that is scored."""
+        named = [
+            (
+                variant.label + f" on {task}" * (len(self.tasks) > 1),
+                next(
+                    (one for one in entry.candidates if one.retraining and one.retraining.path == entry.trial.path),
+                    entry.trial,
+                ),
+            )
+            for variant in self.variants
+            for task, entries in variant.by_task.items()
+            for entry in entries
+        ]
+        return dict(zip(distinct([name for name, _ in named]), (trial for _, trial in named), strict=True))
+
+    @cached_property
+    def rules(self) -> dict[str, dict[str, Estimate]]:
+        """By task, the score of each of the user's rules."""
+        return {task: rule_estimates(entry.trial for entry in entries) for task, entries in self.tasks.items()}
+
+    def verdicts(self) -> list[str]:
+        return [
+            f"{name}: {text}" for name, trial in list(self.chosen.items())[:MOST_VERDICTS] for text in verdicts(trial)
+        ]
 
     def shared_frames(self, task: str) -> int | None:
         """The frames that all runs on a task reached, if some went on for noticeably longer."""

@@ -6,13 +6,14 @@ doing badly: by its own curves, by its env's reference scores, or beside the bes
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
 from pydash import get
 
+from lab.core.limits import excess
 from lab.results.curves import resampled
 from lab.results.trial import TrialResult
 from lab.results.wording import brief, counted, listed, rough
@@ -63,8 +64,9 @@ class Examination:
         yield from self.diverging_values()
         if trial.status in ("running", "interrupted"):  # how it ends is yet to be seen
             return
-        symptoms = [*self.collapse()] or [*self.no_better_than_random()]
-        symptoms += [*self.split_seeds(), *self.greedy_gap()]
+        # Under a limit, the return has to fall, and random play may earn much by breaking it.
+        symptoms = [*self.over_limit()] if trial.limits else [*self.collapse()] or [*self.no_better_than_random()]
+        symptoms += [*self.split_seeds(), *([] if trial.limits else self.greedy_gap())]
         yield from symptoms
         if symptoms or self.is_far_behind or self.has_done_better:
             yield from [*self.early_certainty(), *self.stuck_actions(), *self.dormancy()] or self.useless_values()
@@ -201,6 +203,29 @@ class Examination:
                     f"Its training return reached {self.shown(peak)} near frame {frame:,.0f}, and ended at "
                     f"{self.shown(self.curve[-1])}. best.pt holds the best policy that was evaluated. Lower "
                     f"{self.lr}, or let it fall with agent.net.lr_scheduler_spec."
+                ),
+            )
+
+    def over_limit(self) -> Remarks:
+        limits = self.trial.limits
+        nearest = [
+            min(
+                ({name: session.eval[name][row] for name in session.eval} for row in range(len(session.eval["frame"]))),
+                key=partial(excess, limits),
+                default={},
+            )
+            for session in self.trial.logged_sessions
+            if session.status != "failed"
+        ]
+        if over := [values for values in nearest if excess(limits, values)]:
+            values = min(over, key=partial(excess, limits))
+            key = max(limits, key=lambda key: excess({key: limits[key]}, values))
+            yield (
+                "over_limit",
+                (
+                    f"In {len(over)} of {counted(len(nearest), 'session')}, no policy kept within env.constraints. The "
+                    f"nearest had {brief(key)} at {rough(values[f'info.{key}'])}, against a limit of "
+                    f"{rough(limits[key])}. Check that some policy can keep it, or raise env.max_frame."
                 ),
             )
 

@@ -21,7 +21,13 @@ def standings(trials: list[TrialResult]) -> list[TrialResult]:
     originals = [trial for trial in trials if trial.retrain_of is None]
     contenders = sorted(
         (trial for trial in originals if trial.scored),
-        key=lambda one: (one.finished, -(one.runoff or one).excess, one.runoff.merit if one.runoff else -math.inf, one.merit, one.mean_return),
+        key=lambda one: (
+            one.finished,
+            -(one.runoff or one).excess,
+            one.runoff.merit if one.runoff else -math.inf,
+            one.merit,
+            one.mean_return,
+        ),
         reverse=True,
     )
     return contenders + [trial for trial in originals if not trial.scored]

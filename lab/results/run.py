@@ -15,8 +15,10 @@ from lab.results.metrics import METRICS
 from lab.results.ranking import is_flattered, no_single_winner, standings_by_task
 from lab.results.settings import Identity
 from lab.results.significance import ENOUGH_SEEDS
+from lab.results.statistics import mean_interval
 from lab.results.tasks import ENV_RETURN_NOTE
 from lab.results.trial import TrialResult, read_trials, searched_paths
+from lab.results.verdicts import gains, policy_scores, verdicts
 from lab.results.wording import brief, counted, listed
 from lab.store.records import read_record
 
@@ -74,6 +76,22 @@ class RunResult:
     def ranked(self) -> list[TrialResult]:
         return [trial for ordered in self.tasks.values() for trial in ordered]
 
+    @property
+    def winners(self) -> dict[str, TrialResult]:
+        """The best trial of each task, by a name that is empty where there is but one."""
+        return {task * (len(self.tasks) > 1): ordered[0] for task, ordered in self.tasks.items()}
+
+    def verdicts(self) -> list[str]:
+        """How the winners do against the user's rules and limits."""
+        return [f"{name}: " * bool(name) + text for name, trial in self.winners.items() for text in verdicts(trial)]
+
+    @property
+    def test_warning(self) -> str | None:
+        text = (
+            "The test has been played {} times, with training between. If an earlier result guided that, it flatters."
+        )
+        return text.format(count) if (count := self.record.get("tests", 0)) > 1 else None
+
     def summary_rows(self) -> tuple[list[dict[str, Any]], list[str]]:
         """A row for each trial, and the leading columns. Further ones say what the scores are, if that is not plain."""
         rows = {t.number: {**t.searched, "trial": t.number, "status": t.status, **results(t)} for t in self.trials}
@@ -100,9 +118,11 @@ class RunResult:
 
     def warnings(self) -> list[str]:
         """For the report and the console alike."""
-        trials, said = self.trials, [no_single_winner(self.trials)]
+        trials, said = self.trials, [no_single_winner(self.trials), self.test_warning]
         if self.is_search and not any(trial.scored for trial in self.ranked):
             said.append("No trial has a score that counts, so there is no winner.")
+        if self.is_search and any(best.scored and (best.runoff or best).excess for best in self.winners.values()):
+            said.append("No trial ended within env.constraints. The one that is named as the best came nearest.")
         if any(ordered[0].scored and is_flattered(ordered) for ordered in self.tasks.values()):
             said.append("The best trial's score comes from seeds that helped to choose it, so it is likely too high.")
         if lacking := {trial: count for trial in trials if (count := sum(map(math.isnan, trial.scores)))}:
@@ -141,6 +161,9 @@ def results(trial: TrialResult) -> dict[str, Any]:
     """A trial's values for the columns of `RESULT_TYPES` that apply to it, and for the user's own metrics."""
     estimates = {"score": trial.score, "iqm": trial.iqm, **trial.own_scores}
     estimates |= {"retrain_score": trial.retraining.score} if trial.retraining else {}
+    estimates |= {f"gain.{label}": gain for label, gain in gains(trial, "eval").items()}
+    estimates |= {"test_score": mean_interval(policy_scores(trial, "test"))} if len(trial.test) else {}
+    estimates |= {f"test_gain.{label}": gain for label, gain in gains(trial, "test").items()}
     row = {"sessions": len(trial.sessions), "failed_sessions": trial.failed_sessions, **trial.metrics}
     row |= {"frames": trial.frames, "wall_t": trial.wall_t}
     row |= {name: trial.record[name] for name in ("stop_reason", "retrain_of") if trial.record.get(name) is not None}

@@ -219,7 +219,9 @@ class TrialResult:
     @cached_property
     def excess(self) -> float:
         """By what share its final policies are over their worst limit, on average."""
-        return excess(self.limits, {name: score.value for name, score in self.own_scores.items()}) if self.limits else 0.0
+        return (
+            excess(self.limits, {name: score.value for name, score in self.own_scores.items()}) if self.limits else 0.0
+        )
 
     @cached_property
     def test(self) -> pd.DataFrame:
@@ -230,13 +232,11 @@ class TrialResult:
     def baselines(self) -> pd.DataFrame:
         """The rows of baselines.csv that have its sessions' episodes."""
         table = read_results(self.path.parent / "baselines.csv") if get(self.spec, "meta.baselines") else pd.DataFrame()
-        return table[table["trial"] == int(self.path.name[1:])] if "trial" in table else pd.DataFrame(columns=["baseline", "stage", "session"])
-
-    def rule_scores(self, stage: str = "eval", column: str | None = None) -> dict[str, pd.Series]:
-        """By label, what each rule got in each session's episodes."""
-        table, column = self.baselines[self.baselines["stage"] == stage], column or self.scored_by
-        rules = table.groupby("baseline", sort=False) if column in table else []
-        return {str(label): own.set_index("session")[column] for label, own in rules}
+        return (
+            table[table["trial"] == int(self.path.name[1:])]
+            if "trial" in table
+            else pd.DataFrame(columns=["baseline", "stage", "session"])
+        )
 
     @property
     def scored(self) -> bool:

@@ -50,7 +50,11 @@ def branched(trial: Path) -> Iterator[tuple[Path, bool]]:
             shutil.copytree(source / "imports", path / "imports")
         if is_whole:
             shutil.copytree(
-                trial, path / "t0", ignore=shutil.ignore_patterns("graph", "trackers", "tensorboard", "wandb")
+                trial,
+                path / "t0",
+                ignore=shutil.ignore_patterns(
+                    "graph", "trackers", "tensorboard", "wandb", "test.csv", "behaviour.json"
+                ),
             )
             write_json(path / "t0" / "trial.json", omit(own, *_OF_ITS_SEARCH) | {"trial": 0})
             write_spec(path / "t0", spec)

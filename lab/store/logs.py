@@ -90,7 +90,9 @@ def read_results(path: Path) -> "pd.DataFrame":
         return pd.DataFrame(columns=["session"])
     try:
         table = pd.read_csv(path, converters={"baseline": lambda text: re.sub(r"^'(?=[-=+@])", "", text)})
-        return table.assign(**{name: pd.to_numeric(table[name]) for name in {"session", *table} - {"baseline", "stage"}})
+        return table.assign(
+            **{name: pd.to_numeric(table[name]) for name in {"session", *table} - {"baseline", "stage"}}
+        )
     except (OSError, ValueError, KeyError) as error:
         raise _unreadable(path, str(error).strip()) from None
 

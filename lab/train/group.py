@@ -97,7 +97,7 @@ class SessionGroup(Lockstep):
                 yield Standing(session.trial, session.number, values[name] - self._fine(row, values))
 
     def _fine(self, row: int, values: dict[str, float]) -> float:
-        """Half-way, few trials are within their limits yet. So a standing is the Lagrangian's, and not all or nothing."""
+        """Half-way, few trials are within their limits. So a standing is the Lagrangian's, not all or nothing."""
         if not (prices := self.agent.rewards.prices) or self.spec.meta.score.name != "return":
             return 0.0
         over = [max(0.0, values[f"info.{key}"] - limit) for key, limit in self.spec.env.constraints.items()]
@@ -219,13 +219,17 @@ class SessionGroup(Lockstep):
             best, sign = session.policies.get("best"), self.spec.meta.score.sign
             only_one = best is None or not self.spec.meta.eval.episodes
             over, before = excess(self.spec.env.constraints, scores[row]), best or {}
-            if name in scores[row] and (only_one or (-over, sign * scores[row][name]) >= (-before.get("excess", 0), sign * before["return"])):
+            if name in scores[row] and (
+                only_one or (-over, sign * scores[row][name]) >= (-before.get("excess", 0), sign * before["return"])
+            ):
                 self.keep(row, "best", scores[row][name])
                 session.policies["best"] |= {"excess": over} if over else {}
             yield self._row(session, "eval", session.evaluation)
         self._share_evaluations()
 
-    def _play(self, rows: list[int], episodes: int, *purpose: int, opponent: Any = None, env: EnvOptions | None = None) -> dict[int, dict[str, float]]:
+    def _play(
+        self, rows: list[int], episodes: int, *purpose: int, opponent: Any = None, env: EnvOptions | None = None
+    ) -> dict[int, dict[str, float]]:
         """The mean of each column, for those of the rows that are running, and do not fail here."""
         if not (sessions := {row: self.sessions[row] for row in rows if self.sessions[row].running}):
             return {}
@@ -238,7 +242,9 @@ class SessionGroup(Lockstep):
 
     def _evaluation_envs(self, options: EnvOptions, opponent: Any, width: int, cut_at: int) -> EnvBatch:
         how = {"opponent": opponent, "compiled": self.compiled and self.device == CPU}
-        envs = self.reused.get(key := (options.model_dump_json(), width, cut_at)) or self._make_envs(options, width, cut_at, **how)
+        envs = self.reused.get(key := (options.model_dump_json(), width, cut_at)) or self._make_envs(
+            options, width, cut_at, **how
+        )
         return self.reused.setdefault(key, envs) if envs.pool.setup.compiled else envs
 
     def _row(self, session: Session, kind: Any, values: dict[str, float]) -> Report:
