@@ -20,7 +20,8 @@ from lab.compile.views import Buffer, View
 from lab.core.errors import Untraceable
 
 TYPES = {
-    **{torch.float32: "float", torch.float64: "double", torch.int64: "long long", torch.int32: "long"},
+    **{torch.float32: "float", torch.float64: "double", torch.int64: "long long", torch.int32: "int"},
+    **{torch.int16: "short", torch.int8: "signed char"},
     **dict.fromkeys((torch.uint8, torch.bool), "unsigned char"),
 }
 _LIBRARY = ("sqrt", "exp", "log", "log1p", "tanh", "floor", "sin", "cos", "erf")
@@ -162,6 +163,8 @@ class CSource:
 
 def _lowered(call: Call) -> Sequence[Instruction | Call]:
     """A convolution on large images is left to torch in training. Here it is a product for each place in its kernel."""
+    if call.operation is torch.ops.aten._to_copy.default and (out := call.results[0]) and out.dtype in TYPES:
+        return [copying(out, call.arguments[0])]  # the kernels lack some of these types
     if call.operation is not torch.ops.aten.convolution.default or call.arguments[6]:
         return lowered(call)
     x, weight, bias, strides, padding, dilation, _, _, groups = call.arguments

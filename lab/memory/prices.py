@@ -10,23 +10,26 @@ import numpy as np
 from lab.compile.mirrors import fetch, send
 from lab.core.state import Stateful
 
-PROPORTIONAL, INTEGRAL, DERIVATIVE = 0.4, 0.25, 0.2
+PROPORTIONAL, INTEGRAL, DERIVATIVE = 1.4, 0.15, 0.35
 """The gains. They act on the price's logarithm, since nothing says of what size it has to be."""
+CALMING = 0.85
+"""A slow learner needs the first and the last to be high, and they make a quick one swing. So each time that a cost
+crosses its aim, they fall to this share (Kesten 1958)."""
 MARGIN = 0.05
 """It aims this share below a limit, so that most of its policies fall within."""
-FIRST, MOST = 0.1, 1000.0
+FIRST, MOST = 0.3, 1000.0
 """Where a price starts to grow from, and its cap, in units of the size of returns over the size of costs."""
 
 
 class Prices(Stateful):
     """The Lagrange multipliers: for each session and limit, the reward that a unit of cost takes away."""
 
-    stored = "price integral error sizes frame"
+    stored = "price level error crossings sizes frame"
 
     def __init__(self, sessions: int, limits: Sequence[float]) -> None:
         self.aims = np.array(limits) - MARGIN * np.abs(limits)
         self.price = np.zeros((sessions, 1, len(limits)))
-        self.integral, self.error = (np.zeros((sessions, len(limits))) for _ in range(2))
+        self.level, self.error, self.crossings = (np.zeros((sessions, len(limits))) for _ in range(3))
         self.sizes = np.zeros((sessions, 1 + len(limits)))
         """The largest return so far, and the largest of each cost."""
         self.frame = np.zeros(sessions, np.int64)
@@ -38,12 +41,20 @@ class Prices(Stateful):
 
     def adjust(self, row: int, frame: int, earned: float, costs: np.ndarray) -> None:
         """From the mean return and the mean costs of some episodes of a session's present policy."""
+        is_first = not self.frame[row]
         self.frame[row], self.sizes[row] = frame, np.maximum(self.sizes[row], np.abs([earned, *costs]))
         sizes = np.maximum(self.sizes[row, 1:], np.abs(self.aims)) + 1e-300
         unit = (self.sizes[row, 0] or 1.0) / sizes
-        scale = np.maximum(np.abs(self.aims), (costs - self.aims) / 2) + 1e-3 * sizes
-        error, weight = (costs - self.aims) / scale, self.integral[row] + FIRST * unit
-        self.integral[row] = np.clip(self.integral[row] + INTEGRAL * error * weight, 0, MOST * unit)
-        damping = PROPORTIONAL * error + DERIVATIVE * np.maximum(error - self.error[row], 0)
-        fetch(self.price)[row, 0], self.error[row] = np.maximum(self.integral[row] + damping * weight, 0), error
+        over = np.maximum((costs - self.aims) / (np.abs(self.aims) + 1e-3 * sizes), -1)
+        error = np.where(over > 0, np.log1p(np.abs(over)), over)
+        self.crossings[row] += error * self.error[row] < 0
+        change = (error - self.error[row]) * CALMING ** self.crossings[row] * (not is_first)
+        self.error[row] = error
+
+        def moved(price: np.ndarray, by: np.ndarray) -> np.ndarray:
+            return np.clip((price + FIRST * unit) * np.exp(by) - FIRST * unit, 0, MOST * unit)
+
+        # The level sums the proportional term's changes, and the integral's steps, which are capped against wind-up.
+        self.level[row] = moved(self.level[row], PROPORTIONAL * change + INTEGRAL * np.minimum(over, 1))
+        fetch(self.price)[row, 0] = moved(self.level[row], DERIVATIVE * change)
         send(self.price)
