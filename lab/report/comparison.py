@@ -140,11 +140,15 @@ def add_comparison(page: Page, result: ComparisonResult, folder: Path) -> None:
 
 def _verdict(result: ComparisonResult, task: str) -> str:
     marks = group_by(result.variants, lambda variant: result.outcomes[task][variant.number].contrast.mark)
+    if len(able := result.tests[task].means) == 1 and any(entry.trial.excess for entry in result.tasks[task]):
+        best = result.variants[next(iter(able))]
+        return f"{task}: the best is {best.label}, the only one within the limits." * (not best.trials[task].excess)
     if "best" not in marks:
         return ""
     best, *level = marks["best"]
     tied = [variant.label for variant in (*level, *marks.get("tied", ()))]
     others = f"{listed(tied, 6)} cannot be told from it." if tied else "It is clearly ahead of the others."
+    others += " Any that are over a limit do not count." * any(entry.trial.excess for entry in result.tasks[task])
     trial = best.trials[task]
     return f"{task}: the best is {best.label}, which scores {trial.score}. {others} {tables.peak_sentence(trial)}"
 

@@ -155,7 +155,9 @@ def _verdict(ordered: list[TrialResult], task: str) -> str:
     shown, labels = best.retraining or best, trial_labels(ordered)
     if len(ordered) == 1:
         return f"{task and f'{task}: '}The final policies score {best.score}. {peak_sentence(best)}"
-    rivals = [trial for trial in ordered[1:] if trial.scored and trial.finished][: MOST_RIVALS - 1]
+    rivals = [one for one in ordered[1:] if one.scored and one.finished and not (one.runoff or one).excess][
+        : MOST_RIVALS - 1
+    ]
     tied = set()
     for fresh in (False, True):
         peers = [best, *(trial for trial in rivals if bool(trial.runoff and best.runoff) == fresh)]

@@ -68,11 +68,15 @@ class ComparisonResult:
 
     @cached_property
     def tests(self) -> dict[str, Significance]:
-        """For each task, over all the variants. Both the marks and the verdicts come from these."""
-        return {
-            task: Significance([{task: one.trials[task].merits} if task in one.trials else {} for one in self.variants])
-            for task in self.tasks
-        }
+        """For each task, over the variants that may win. Both the marks and the verdicts come from these."""
+        found = {}
+        for task in self.tasks:
+            trials = [one.trials.get(task) for one in self.variants]
+            some_keep = any(trial and trial.scored and not trial.excess for trial in trials)
+            found[task] = Significance(
+                [{task: one.merits} if one and not (some_keep and one.excess) else {} for one in trials]
+            )
+        return found
 
     @cached_property
     def outcomes(self) -> dict[str, list[Outcome]]:
@@ -296,5 +300,6 @@ def _add_remarks(peers: Sequence[RunEntry]) -> None:
             "chosen on these seeds, so likely too high": entry.flattered,
             "mixed versions of its code": entry.run.changed_files,
             "unfinished": entry.unfinished,
+            "over a limit": entry.trial.excess,
         }
         entry.remarks = [remark for remark, applies in remarks.items() if applies]
