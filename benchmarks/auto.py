@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
+import torch
 from filelock import FileLock
 
 import lab
@@ -76,7 +77,8 @@ def trained(spec: dict[str, Any]) -> dict[str, Any]:
         before = sum(os.times()[:4])
         returns = lab.run(spec, "train", scratch).eval.pivot(index="session", columns="frame", values="return")
         seconds = (sum(os.times()[:4]) - before) / len(returns)
-    return {"returns": returns.iloc[:, -1].round(3).tolist(), "seconds": round(seconds, 1)}
+    cpu = torch.backends.cpu.get_cpu_capability()
+    return {"returns": returns.iloc[:, -1].round(3).tolist(), "seconds": round(seconds, 1), "cpu": cpu}
 
 
 def ours(task: Task) -> dict[str, Any]:
@@ -91,7 +93,6 @@ def ours(task: Task) -> dict[str, Any]:
 def theirs(task: Task, seconds: float, family: str) -> dict[str, Any]:
     """One seed of PPO, or else of DQN or SAC. None takes the inventory's Dict of actions."""
     import stable_baselines3 as sb3
-    import torch
     from stable_baselines3.common.callbacks import ConvertCallback
     from stable_baselines3.common.evaluation import evaluate_policy
     from stable_baselines3.common.monitor import Monitor
@@ -137,7 +138,8 @@ def write_table(results: dict[str, Any]) -> None:
         cells += [f"**{score:.{digits}f}** [{low:.{digits}f}, {high:.{digits}f}]", f"{target:g}"]
         cells[-1] += " **missed**" * (round(score, digits) < target)
         peers = ", ".join(f"{peer} {value:.{digits}f}" for peer, value in result.get("sb3", {}).items())
-        rows.append([*cells, f"{1000 * result['seconds'] / task.frames:.2f}", peers])
+        cost = f"{1000 * result['seconds'] / task.frames:.2f}{' ‡' * (result.get('cpu') == 'AVX2')}"
+        rows.append([*cells, cost, peers])
     fill_section("auto", markdown_table(["Task", "Frames", "Greedy score", "Target", "CPU ms a frame", "SB3"], rows))
 
 
@@ -145,6 +147,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tasks", nargs="*", metavar="TASK", help=f"default: {' '.join(TASKS)}")
     parser.add_argument("--sb3", choices=("ppo", "off-policy"), help="train the peer, for the time that ours has taken")
+    parser.add_argument("--slower", type=float, default=1, help="how many times slower this CPU is than that of ours")
     arguments = parser.parse_args()
 
     def stored() -> dict[str, Any]:
@@ -152,7 +155,10 @@ def main() -> None:
 
     for name in arguments.tasks or TASKS:
         task = TASKS[name]
-        result = theirs(task, stored()[name]["seconds"], arguments.sb3) if arguments.sb3 else ours(task)
+        if arguments.sb3:
+            result = theirs(task, stored()[name]["seconds"] * arguments.slower, arguments.sb3)
+        else:
+            result = ours(task)
         print(name, result, flush=True)
         with FileLock(Path(tempfile.gettempdir()) / "lockstep-auto.lock"):  # one command can run on each core
             if arguments.sb3:

@@ -10,6 +10,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from pydash import set_
+
 from lab.algorithm.base import AlgorithmOptions
 from lab.core.errors import Interrupted, RunError, SpecError, blaming, describe
 from lab.core.secrecy import expanded
@@ -27,7 +29,7 @@ from lab.spec.meta_options import LabelOptions
 from lab.spec.search_space import parse_search, with_usual_search
 from lab.spec.spec import Spec
 from lab.spec.study import study_cells
-from lab.store.branching import branched, is_trial
+from lab.store.branching import branched, budgets_of, is_trial
 from lab.store.files import given_folder, new_folder
 from lab.store.housekeeping import PROGRESS
 from lab.store.records import read_record, read_run_record, write_spec
@@ -128,12 +130,17 @@ def _take_further(trial: Path, overrides: Mapping[str, Any], resume: Callable[..
         return resume(trial.absolute().parent, overrides)
     with logging_to_stderr(), branched(trial) as (path, is_whole):
         with resumed_code(path, edited=False):
-            resumed_spec(RunFolder(path), overrides)  # before any training
+            spec, _ = resumed_spec(RunFolder(path), overrides)  # before any training
+        reached = max((session["frame"] for session in read_record(trial / "trial.json")["sessions"]), default=0)
+        if spec.session_frames < reached:
+            raise SpecError(f"{trial}: env.max_frame: it has already reached frame {reached}. Choose a larger number.")
         log.info("%s goes on as %s.", trial, path)
-        if not is_whole:
+        if not is_whole and (earlier := [frames for frames in budgets_of(trial) if frames < spec.env.max_frame]):
             log.info("It kept no checkpoint, so it first trains up to its old budget again.")
-            resume(path)
-        return resume(path, overrides)
+            write_spec(path, set_(read_record(path / "spec.json"), "env.max_frame", earlier[0]))
+            for frames in earlier:
+                resume(path, {"env.max_frame": frames})
+        return resume(path, {"env.max_frame": spec.env.max_frame, **overrides})
 
 
 def _demos_entry(specs: Sequence[Spec], earlier: Mapping[str, Any] | None = None) -> dict[str, Any]:

@@ -21,10 +21,11 @@ from lab.spec.load import with_values
 from lab.spec.resolve import resolve
 from lab.spec.search_space import SearchSpace
 from lab.spec.spec import Spec
-from lab.store.branching import rewind
+from lab.store.branching import budgets_of, rewind
 from lab.store.checkpoints import checkpoint_frames
 from lab.store.records import read_record, write_json
 from lab.store.trial_record import has_died, is_settled, recipe
+from lab.train.resuming import CHANGEABLE
 
 log = logging.getLogger("lab")
 FRESH_SEEDS, FINAL_SEEDS, LATER_SEEDS = range(2**32, 2**32 + 3)
@@ -97,21 +98,39 @@ class Search:
             one for one in read_trials(self.path) if one.retrain_of is None and "env.max_frame" not in one.searched
         ]
         going_on = [one for one in drawn if one.status == "done" or not is_settled(one.record)]
-        behind = [one for one in going_on if one.budget < budget]
-        if unready := [one for one in behind if one.status != "done" or not checkpoint_frames(one.path)]:
+        if not any(
+            one.budget < budget or (one.status != "done" and one.record.get("earlier_budgets")) for one in going_on
+        ):
+            return
+        behind = [one for one in going_on if one.status == "done" and one.budget < budget]
+        if unready := [one for one in behind if not checkpoint_frames(one.path)]:
             log.info("%d trial(s) kept no checkpoint, and first train up to their old budget again.", len(unready))
-        for trial in (trial for trial in unready if trial.status == "done"):
+        for trial in unready:
             rewind(trial.path)
-        begun = [one for one in going_on if one.status != "done" and one.record.get("earlier_budgets")]
-        self.dispatcher.board.settled -= sum(one.status == "done" for one in behind)
-        for trials, changes in ((unready, {}), (behind + begun, {"env.max_frame": budget})):
-            specs = {trial.number: self._own_spec(trial.number, changes) for trial in trials}
+        # One that has not begun at the present budget is the sweep's.
+        paths = {
+            one.number: one.path
+            for one in going_on
+            if (one.path / "spec.json").is_file() and budgets_of(one.path) != [budget]
+        }
+        for step in sorted({budget, *(frames for path in paths.values() for frames in budgets_of(path))}):
+            now = (TrialResult(self.path, number) for number in paths)
+            due = [
+                one
+                for one in now
+                if (one.budget < step and one.status == "done") or (one.budget == step and not is_settled(one.record))
+            ]
+            self.dispatcher.board.settled -= sum(one.status == "done" for one in due) + len(unready)
+            specs, unready = {one.number: self._own_spec(one.number, {"env.max_frame": step}) for one in due}, []
             yield from self.dispatcher.train(specs, {number: {} for number in specs})
 
     def _own_spec(self, number: int, changes: dict[str, int]) -> Spec:
-        """No default is worked out again. What a resume may change in `meta` is as it is now."""
-        saved = read_record(self.path / f"t{number}" / "spec.json")
-        saved["meta"] |= pydash.pick(self.spec.to_dict()["meta"], "imports", "trackers", "cores", "search_resources")
+        """No default is worked out again. What a resume may change is as it is now, unless it was searched."""
+        saved, now = read_record(self.path / f"t{number}" / "spec.json"), self.spec.to_dict()
+        searched = [one.path for one in self.space.dimensions]
+        for key in (key for key in CHANGEABLE if key != "env.max_frame" and pydash.has(now, key)):
+            if not any(f"{path}.".startswith(f"{key}.") or key.startswith(f"{path}.") for path in searched):
+                pydash.set_(saved, key, pydash.get(now, key))
         return with_values(resolve(saved, source=self.spec.source), changes)
 
     def _retrain(self, leaders: list[TrialResult], final: bool) -> Routine:

@@ -23,6 +23,7 @@ from lab.policy.recording import DatasetRecorder
 from lab.policy.saved import SavedPolicy, run_of
 from lab.policy.scoring import by_column
 from lab.results.statistics import mean_interval
+from lab.spec.objects import Namer
 from lab.spec.overrides import set_paths
 from lab.spec.plain import plain
 from lab.store.files import write_atomic
@@ -66,7 +67,7 @@ def use_policies(
     if type(count) is not int or not 1 <= count <= MOST_EPISODES:
         raise SpecError(f"episodes: should be a whole number from 1 to {MOST_EPISODES:,} (it is {episodes!r:.40}).")
     rows, means = [], []
-    for saved, stem in list(_chosen(mode, source, trial, session, which, dict(overrides or {}))):
+    for saved, stem in list(_chosen(mode, source, trial, session, which, plain(dict(overrides or {}), Namer()))):
         if mode == "export":
             path = _export(saved, stem, form, say)
         elif mode == "enjoy":

@@ -135,7 +135,7 @@ def imported(file: Path, env: Any) -> SavedPolicy:
     if model.statistics:
         mean, variance = (torch.tensor(model.statistics[name]).flatten() for name in ("mean", "var"))
         weights["normalizer"] = {"mean": mean.float(), "std": (variance + 1e-8).sqrt().float(), "count": max(1, frame)}
-    unit = None if model.statistics else 1.0  # VecNormalize may have scaled its rewards too
+    unit = 1.0 if model.statistics is None else None  # VecNormalize may have scaled its rewards too
     return SavedPolicy(spec.to_dict(), spaces, 0, frame, None, weights, str(file), {}, False, code, unit)
 
 
@@ -153,24 +153,31 @@ def _read(file: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
         ) from None
 
 
-def _normalised(data: Mapping[str, Any]) -> bool:
-    """Under VecNormalize a model keeps its last observation twice: as the env gave it, and as the net saw it."""
+def _normalised(file: Path, data: Mapping[str, Any]) -> bool:
+    """Under VecNormalize, PPO and A2C keep an observation as the env gave it, beside the one that the net saw.
+
+    The others always keep two, so only the pickle that the RL Zoo or a checkpoint callback leaves gives them away.
+    """
     given, seen = (get(data, [name, ":serialized:"]) for name in ("_last_original_obs", "_last_obs"))
-    return bool(given) and given != seen
+    names = f"{file.stem}/vecnormalize.pkl", re.sub(r"(_\d+_steps)?$", r"_vecnormalize\1.pkl", file.stem, count=1)
+    return any((file.parent / name).exists() for name in names) or (
+        "buffer_size" not in data and bool(given) and given != seen
+    )
 
 
-def _statistics(file: Path, data: Mapping[str, Any]) -> dict[str, np.ndarray]:
+def _statistics(file: Path, data: Mapping[str, Any]) -> dict[str, np.ndarray] | None:
+    """None without VecNormalize, and empty where that changed only the rewards."""
     if not (beside := file.with_suffix(".vecnormalize.npz")).exists():
-        if _normalised(data):
+        if _normalised(file, data):
             raise SpecError(
                 "it was trained with VecNormalize, whose statistics are a pickle. Where you can load that, as v, run "
                 f"numpy.savez({beside.name!r}, mean=v.obs_rms.mean, var=v.obs_rms.var, clip=v.clip_obs), and put "
-                "the file beside the model."
+                "the file beside the model. If v.norm_obs is False, save it with no arrays."
             )
-        return {}
+        return None
     try:
         with np.load(beside) as arrays:
-            return {name: arrays[name].astype(float) for name in ("mean", "var", "clip")}
+            return {name: arrays[name].astype(float) for name in ("mean", "var", "clip") if arrays.files}
     except Exception as error:
         raise SpecError(f"{beside.name} should hold the arrays mean, var and clip ({describe(error)}).") from None
 

@@ -11,7 +11,9 @@ from typing import Any
 import gymnasium as gym
 
 from lab.core import registry
+from lab.core.code_files import digest
 from lab.core.errors import SpecError
+from lab.core.hashing import hash_of, script_folder
 
 _PLACES: dict[str, registry.Kind] = {
     r"\bkwargs\.": "object",
@@ -40,9 +42,8 @@ class Namer:
         where = re.sub(r"__[a-z_]+", "", ".".join(path))
         kind = next((kind for place, kind in _PLACES.items() if re.search(place, where)), None)
         if kind == "object":
-            return {
-                "$object": self._register(kind, thing, f"{re.findall(r'[^.]+', where.rstrip('0123456789.'))[-1]}_value")
-            }
+            key = re.findall(r"[^.]+", where.rstrip("0123456789."))[-1]
+            return {"$object": self._register(kind, thing, _tagged(key, thing))}
         if kind == "env" and not isinstance(thing, type) and hasattr(thing, "step"):
             raise SpecError(
                 f"{where}: is one env, and each seed and each evaluation needs its own. Give its class, with "
@@ -58,10 +59,16 @@ class Namer:
                 kind = registry.kind_of(thing)
             except SpecError as error:
                 raise SpecError(f"{where}: {error}") from None
-        known = [name for name, other in registry.components(kind).items() if other is thing]
+        known = [
+            name
+            for name, other in registry.components(kind).items()
+            if other is thing and not re.search(r"_[0-9a-f]{8}$", name)
+        ]
         if known and known[0] in registry.shipped(kind):
             return own if own in known else known[0]
-        return self._register(kind, thing, known[0] if known else own if own.isidentifier() else f"my_{kind}")
+        if not (known or isinstance(thing, type) or getattr(thing, "__qualname__", "").isidentifier()):
+            own = _tagged(own if own.isidentifier() else f"my_{kind}", thing)  # a lambda, a closure or a partial
+        return self._register(kind, thing, known[0] if known else own)
 
     def _register(self, kind: registry.Kind, thing: Any, wanted: str) -> Name:
         shipped = {name.lower() for name in (*registry.shipped(kind), *vars(gym.wrappers))}
@@ -74,3 +81,9 @@ class Namer:
         if registry.components(kind).get(text) is not thing:
             registry.register(thing, text, kind=kind)
         return name
+
+
+def _tagged(stem: str, thing: Any) -> str:
+    """What has no name of its own is named by its content, so that a saved spec cannot come to mean another's."""
+    hashed, script = hash_of("main", "value", thing, script_folder())
+    return f"{stem}_{(hashed or digest(script))[:8]}"

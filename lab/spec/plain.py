@@ -5,8 +5,9 @@ import numbers
 import os
 import re
 import sys
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Iterator, Mapping
+from enum import Enum
 from typing import Any
 
 from lab.core.errors import SpecError
@@ -55,7 +56,7 @@ def plain(value: Any, namer: Namer | None = None) -> Any:
             raise SpecError(TOO_MANY)
         if characters > MAX_TEXT:
             raise SpecError(f"holds more than {MAX_TEXT:,} characters, counting each use of an alias. Split it up.")
-        if namer and not _is_data(item) and (name := namer(item, path)) is not None:
+        if namer and not _is_data(item, _is_argument(path)) and (name := namer(item, path)) is not None:
             return name
         if type(item).__module__ == "numpy" and hasattr(item, "size"):
             if item.size > MAX_VALUES:
@@ -75,11 +76,20 @@ def plain(value: Any, namer: Namer | None = None) -> Any:
     return copy(value, ())
 
 
-def _is_data(item: Any) -> bool:
-    if type(item).__module__ == "numpy" and hasattr(item, "size"):
-        return bool(item.size <= LARGEST_ARRAY and item.dtype.kind in "biufU")
+def _is_data(item: Any, is_argument: bool) -> bool:
+    """Whether JSON holds it. An env's argument has to come back from there as it was."""
+    if type(item).__module__ == "numpy" and getattr(item, "ndim", 0):
+        return bool(0 < item.size <= LARGEST_ARRAY and item.dtype.kind in "biuf" and (item == item).all())
+    if isinstance(item, Name) or (is_argument and isinstance(item, Enum)):
+        return False
+    if is_argument and isinstance(item, Mapping):
+        return type(item) in (dict, Block, OrderedDict) and all(isinstance(key, str) for key in item)
+    if is_argument and isinstance(item, list | tuple):
+        return type(item) in (list, tuple) and len(item) <= MAX_VALUES // 2
     usual = str | os.PathLike | numbers.Real | Mapping | list | tuple | None
-    return isinstance(item, usual) and not isinstance(item, Name)
+    return (isinstance(item, usual) or (getattr(item, "ndim", 1) == 0 and type(item).__module__ == "numpy")) and bool(
+        item == item
+    )
 
 
 def _is_argument(path: tuple[str, ...]) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from datetime import datetime
 from pathlib import Path
 
-from pydash import omit, pick
+from pydash import omit, pick, set_
 
 from lab.core.errors import SpecError
 from lab.store.checkpoints import checkpoint_frames
@@ -70,10 +70,21 @@ def branched(trial: Path) -> Iterator[tuple[Path, bool]]:
         raise
 
 
+def budgets_of(trial: Path) -> list[int]:
+    """Each that it has had, in order. Its schedules bend at each, so training it again has to stop at each."""
+    record, now = read_record(trial / "trial.json"), read_record(trial / "spec.json")["env"]["max_frame"]
+    return sorted({*record.get("earlier_budgets", ()), *record.get("budgets_to_repeat", ()), now})
+
+
 def rewind(trial: Path) -> None:
-    """To before its first frame. It keeps its values, and how it was judged."""
-    record = pick(read_record(trial / "trial.json"), "format_version", "trial", *_OF_ITS_SEARCH)
-    write_json(trial / "trial.json", record | {"status": "interrupted", "sessions": [], "errors": []})
+    """To before its first frame, and to its first budget. It keeps its values, and how it was judged."""
+    record, budgets = (
+        pick(read_record(trial / "trial.json"), "format_version", "trial", *_OF_ITS_SEARCH),
+        budgets_of(trial),
+    )
+    fresh = {"status": "interrupted", "sessions": [], "errors": [], "budgets_to_repeat": budgets}
+    write_json(trial / "trial.json", record | fresh)
+    write_spec(trial, set_(read_record(trial / "spec.json"), "env.max_frame", budgets[0]))
     for folder in numbered_folders(trial, "s").values():
         shutil.rmtree(folder)
     for log in ("train.csv", "eval.csv"):

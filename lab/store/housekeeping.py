@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import time
+from contextvars import ContextVar
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from lab.store.records import is_finished, read_record, read_run_record
 
 STOP, PROGRESS = ".stop", ".progress"
 """Files reach a run on any system, and on another machine that shares its folder."""
+written_here: ContextVar[Path | None] = ContextVar("run", default=None)
 
 
 class Pace(NamedTuple):
@@ -48,7 +50,11 @@ def is_live(run: Path) -> bool:
 
 def stop(run: Path) -> bool:
     """Waits until the run has checkpointed and ended. Says whether it was live."""
-    read_run_record(run)
+    if read_run_record(run)["mode"] == "dev" and is_live(run):
+        raise SpecError(f"{run}: is a dev run, which stop does not reach. Press Ctrl-C where it runs.")
+    if run.resolve() == written_here.get():  # as from its callback, where it cannot be waited for
+        (run / STOP).touch()
+        return True
     was_live = False
     while is_live(run):
         was_live = True

@@ -15,7 +15,7 @@ from lab.core.errors import SpecError
 from lab.core.snapshot import current
 from lab.spec.spec import Spec
 from lab.store.files import numbered_folders
-from lab.store.housekeeping import STOP
+from lab.store.housekeeping import STOP, written_here
 from lab.store.records import FORMAT_VERSION, read_record, read_run_record, write_json, write_spec
 from lab.store.user_code import keep_code
 from lab.store.versions import versions
@@ -89,12 +89,14 @@ class RunFolder:
         handler = _LogFile(self.path / "run.log", encoding="utf-8", errors="backslashreplace", delay=True)
         handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
         log.addHandler(handler)
+        here = written_here.set(self.path.resolve())
         try:
             self.record = read_run_record(self.path)  # the last holder may have only just ended
             for leftover in (*self.path.rglob(".*.partial"), self.path / STOP):
                 leftover.unlink(missing_ok=True)
             yield
         finally:
+            written_here.reset(here)
             log.removeHandler(handler)
             with contextlib.suppress(OSError):
                 handler.close()

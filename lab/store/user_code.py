@@ -6,7 +6,6 @@ notebook, and are written into one more file, SCRIPT. Each file and part counts 
 
 import contextlib
 import dataclasses
-import inspect
 import json
 import logging
 import re
@@ -14,7 +13,6 @@ import sys
 from collections.abc import Collection, Iterator
 from datetime import datetime
 from pathlib import Path, PureWindowsPath
-from types import CodeType
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -22,9 +20,8 @@ import gymnasium as gym
 from lab.core import registry, sources
 from lab.core.code_files import SCRIPT, callers_module, digest, module_name
 from lab.core.errors import SpecError, describe
-from lab.core.links import held_by
-from lab.core.objects import attributes
-from lab.core.scripts import SCRIPTS, Script, Unstorable
+from lab.core.hashing import hash_of, script_folder
+from lab.core.scripts import Script, Unstorable
 from lab.core.snapshot import RECORDED, Snapshot, of_disk, run_imports
 from lab.store.files import write_atomic
 from lab.store.records import read_record
@@ -73,7 +70,7 @@ def take_snapshot(spec: dict[str, Any], code: Snapshot | None = None) -> Snapsho
         for part in parts:
             made_by = part.thing.entry_point if part.kind == "id" else part.thing
             modules = [getattr(base, "__module__", "") for base in getattr(made_by, "__mro__", [made_by])]
-            own[_role(part.kind)] += code.reach([*modules, str(made_by).partition(":")[0]])
+            own[_role(part.kind)] += code.reach([made_by.partition(":")[0]] if isinstance(made_by, str) else modules)
             if _is_callers(part, code):  # it may name others, as in `gym.make(id)`
                 inner = _named(sources.strings(_hash(part, _script_folder(code))[1]), code)
                 parts += [other for other in inner if all(other.key != known.key for known in parts)]
@@ -166,7 +163,7 @@ def _script(parts: list[SpecPart], code: Snapshot) -> bytes:
 
 
 def _script_folder(code: Snapshot) -> Path:
-    return Path(code.origins.get(SCRIPT) or getattr(sys.modules["__main__"], "__file__", "cell")).resolve().parent
+    return script_folder(code.origins.get(SCRIPT))
 
 
 def _role(kind: str) -> str:
@@ -178,33 +175,7 @@ def _hash(part: SpecPart, folder: Path) -> tuple[str, bytes]:
     entry = getattr(part.thing, "entry_point", None)
     if isinstance(entry, str) and not entry.startswith("gymnasium.") and not sources.home_of(entry.split(":")[0], None):
         return "", b""  # an installed package's id
-    with contextlib.suppress(Exception):
-        (script := Script(folder, to_compare=True)).add(*part)
-        return digest(bytes(script)) if script.defines else "", bytes(script)
-    return digest(repr(_outline(entry or part.thing, folder, {})).encode()), b""
-
-
-def _outline(thing: Any, folder: Path, seen: dict[int, Any], name: str = "") -> Any:
-    """Of what no script can rebuild: its bytecode and all that this reads. A lock or a secret counts by its type."""
-    with contextlib.suppress(Exception):
-        (script := Script(folder, to_compare=True)).add("main", "value", {name: thing})
-        return digest(bytes(script))
-    if id(thing) in seen:
-        return None
-    seen[id(thing)] = thing
-    if isinstance(thing, CodeType):
-        return thing.co_code, thing.co_names, [_outline(x, folder, seen) for x in thing.co_consts]
-    if isinstance(thing, type):
-        held = {key: x for key, x in vars(thing).items() if inspect.isfunction(x) or not re.match("__|_abc_", key)}
-        held |= {f"base {index}": base for index, base in enumerate(thing.__bases__)}
-    elif inspect.isfunction(thing):
-        held = {key: thing.__globals__[key] for key in sources.names_in(thing.__code__) if key in thing.__globals__}
-        held |= (attributes(thing) or {}) | {"<code>": [thing.__code__, thing.__defaults__, thing.__kwdefaults__]}
-    elif isinstance(thing, property | classmethod | staticmethod):
-        held = {"": thing.fget if isinstance(thing, property) else thing.__func__}
-    else:
-        held = held_by(thing) | ({"class": type(thing)} if type(thing).__module__ in SCRIPTS else {})
-    return type(thing).__name__, [(repr(key), _outline(x, folder, seen, str(key))) for key, x in held.items()]
+    return hash_of(*part, folder)
 
 
 def _fingerprint(code: Snapshot, own: dict[str, list[str]], new_data: bool) -> None:

@@ -161,7 +161,10 @@ def require_nothing_lost(folder: Path, record: dict[str, Any]) -> None:
         unfinished = [session for session in sessions if not is_finished(session["status"], record)]
         if reached and not unfinished:
             if (checkpoints.sound_frame() or 0) < reached:
-                raise _refusal(folder, f"the checkpoint of frame {reached:,}, where it ended, is missing or damaged")
+                raise _refusal(
+                    folder,
+                    f"the checkpoint of frame {reached:,}, where it ended, is missing or damaged, as after clean",
+                )
         elif any((folder / f"s{session['session']}" / "last.pt").exists() for session in unfinished) and not any(
             checkpoints.folder.glob(f"{checkpoints.prefix}*")
         ):

@@ -1,5 +1,7 @@
 """Python objects in a spec, a function for each mode, and a real notebook."""
 
+import collections
+import http
 import json
 import pickle
 import subprocess
@@ -103,10 +105,33 @@ def test_a_scripts_objects_come_back_in_another_process(tmp_path):
 def test_loaded_specs_keep_their_own_objects(tmp_path):
     specs = [lab.load_spec(small(partial(Pays, pay))) for pay in (1, 2)]
     specs += [lab.load_spec(small(Pays, kwargs={"pay": pd.Series([pay, 1])})) for pay in (2, 3)]
-    assert json.loads(json.dumps(specs[0]))["env"]["name"] == "Pays"
+    assert json.loads(json.dumps(specs[0]))["env"]["name"].startswith("Pays_")
     runs = [lab.run(spec, data_dir=tmp_path) for spec in specs]
     assert [run.summary["score"][0] for run in runs] == [4, 8, 12, 16]
     assert len(lab.compare(runs, tmp_path).result.tasks) == 4
+    assert [lab.run(run.spec, data_dir=tmp_path).summary["score"][0] for run in runs[::2]] == [4, 12]
+    assert lab.evaluate(runs[2], 1, overrides={"env.kwargs.pay": pd.Series([5, 5])})["return"].tolist() == [40]
+
+
+Pair = collections.namedtuple("Pair", "first second")
+ODD_VALUES = [Pair(1, 2), http.HTTPStatus.OK, collections.defaultdict(list), np.array(["a"]), np.zeros((0, 3))]
+ODD_VALUES += [
+    np.array([np.nan]),
+    float("nan"),
+    {0: 1.0},
+    [0.5] * 60_000,
+    (1, 2),
+    gym.spaces.Dict(a=gym.spaces.Discrete(2)),
+]
+
+
+def test_an_env_gets_its_arguments_as_they_were_given(tmp_path):
+    def make(**given):
+        return Pays(float([repr(value) for value in given.values()] == wanted))
+
+    wanted = list(map(repr, ODD_VALUES))
+    spec = small(make, kwargs={f"value{index}": value for index, value in enumerate(ODD_VALUES)})
+    assert lab.run(spec, data_dir=tmp_path).summary["score"][0] == 4
 
 
 def test_one_env_cannot_serve_all_sessions():

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 
+import numpy as np
 import pandas as pd
 import pytest
 from synthetic_runs import Report, study_run, train_run
@@ -85,6 +86,7 @@ def test_a_search_grows_and_a_trial_goes_further(tmp_path):
     assert len(list(tmp_path.iterdir())) == 3
 
     grown = lab.resume(run, {"env.max_frame": 2048})
+    assert len(grown.train)  # which is read now
     assert grown.status == "done" and grown.summary["frames"].tolist() == [2048] * 3 + [1024, 2048]
     for number, alone in further.items():
         ours = grown.eval[grown.eval["trial"] == number].drop(columns="trial").reset_index(drop=True)
@@ -92,6 +94,28 @@ def test_a_search_grows_and_a_trial_goes_further(tmp_path):
         assert ours[ours["frame"] <= 1024]["return"].tolist() == before[before["trial"] == number]["return"].tolist()
     assert grown.summary["retrain_score"].dropna().tolist() == [grown.summary["score"][4]]
     assert json.loads((run.path / "best_spec.json").read_text())["env"]["max_frame"] == 2048
+
+    with pytest.raises(lab.SpecError, match="already reached frame 2048"):
+        lab.resume(run, {"env.max_frame": 1536}, trial=lost)
+    again = lab.resume(run, {"env.max_frame": 3072, "meta.eval.episodes": 7})
+    for number in range(3):
+        assert json.loads((run.path / f"t{number}/trial.json").read_text())["earlier_budgets"] == [1024, 2048]
+        assert json.loads((run.path / f"t{number}/spec.json").read_text())["meta"]["eval"]["episodes"] == 7
+        old, new = (
+            table[(table["trial"] == number) & (table["frame"] <= 2048)] for table in (grown.train, again.train)
+        )
+        np.testing.assert_array_equal(old["return"], new["return"])
+    assert again.summary["retrain_score"].dropna().tolist() == [again.summary["score"][5]]
+
+
+def test_a_callback_may_stop_its_own_run(tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        lab.run(
+            SPEC,
+            run_dir=tmp_path / "run",
+            overrides={"env.max_frame": 1e8},
+            callback=lambda _: lab.stop(tmp_path / "run"),
+        )
 
 
 def test_variants_are_renamed_and_reordered_after_training(tmp_path, capsys):

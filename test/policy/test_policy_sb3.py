@@ -114,6 +114,38 @@ def test_vecnormalize_is_refused_until_its_statistics_lie_beside(tmp_path):
     np.testing.assert_allclose(lab.load_policy(file, env="Pendulum-v1").act(obs), wanted, atol=1e-6)
 
 
+def test_vecnormalize_of_rewards_alone_needs_no_statistics(tmp_path):
+    envs = VecNormalize(make_vec_env("Pendulum-v1", 1, 0), norm_obs=False)
+    model = sb3.PPO("MlpPolicy", envs, n_steps=64, n_epochs=1, seed=0, device="cpu").learn(64)
+    model.save(file := tmp_path / "model.zip")
+    np.savez(tmp_path / "model.vecnormalize.npz")
+    obs = np.float32([0.6, 0.8, 1])
+    np.testing.assert_allclose(
+        lab.load_policy(file, env="Pendulum-v1").act(obs), model.predict(obs, deterministic=True)[0], atol=1e-6
+    )
+
+
+@pytest.mark.parametrize(("name", "env"), [("DQN", "CartPole-v1"), ("SAC", "Pendulum-v1"), ("TD3", "Pendulum-v1")])
+def test_an_off_policy_model_that_has_trained_loads(tmp_path, name, env):
+    model = getattr(sb3, name)(
+        "MlpPolicy", env, buffer_size=100, learning_starts=20, batch_size=8, seed=0, device="cpu"
+    ).learn(24)
+    model.save(file := tmp_path / "rl_model_24_steps.zip")
+    obs = np.random.default_rng(0).normal(size=(20, *model.observation_space.shape)).astype(np.float32)
+    np.testing.assert_allclose(
+        lab.load_policy(file, env=env).act(obs), model.predict(obs, deterministic=True)[0], atol=1e-5
+    )
+    (tmp_path / "rl_model_vecnormalize_24_steps.pkl").touch()
+    with pytest.raises(lab.SpecError, match="VecNormalize"):
+        lab.load_policy(file, env=env)
+
+
+def test_each_model_keeps_the_env_that_it_was_given(tmp_path):
+    _, file = saved(tmp_path, "PPO", Any(Box(-2, 2, (3,)), Discrete(2)))
+    policies = [lab.load_policy(file, env=Any(Box(-high, high, (3,)), Discrete(2))) for high in (1, 5)]
+    assert [policy.make_env().observation_space.high[0] for policy in policies] == [1, 5]
+
+
 class Odd(torch.nn.Tanh):
     pass
 
