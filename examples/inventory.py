@@ -1,4 +1,4 @@
-"""An inventory env: order stock each day against seasonal demand. docs/applied.md takes it to an exported policy."""
+"""An inventory env: order stock each day against seasonal demand. See docs/metrics.md."""
 
 from typing import Any
 
