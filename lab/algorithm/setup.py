@@ -74,8 +74,9 @@ class Setup:
         sizes = self.sessions, self.envs, self.spaces, nets.observer.history
         timing = discount_of(algorithm.options), algorithm.horizon, self.max_frame
         rewards.charges_later = cls.scales_rewards and issubclass(cls, RingMemory)
-        shaping = rewards.scale, recurrent, rewards.fixed, self.make_env, rewards.prices
-        setup = MemorySetup(*sizes, *timing, self.device, *shaping)
+        setup = MemorySetup(
+            *sizes, *timing, self.device, rewards.scale, recurrent, rewards.fixed, self.make_env, rewards.prices
+        )
         options, demos = self.memory.options, None
         if self.demos and cls.kind == "replay":  # the checks refuse any other, and say which algorithms take them
             options, demos = self._shared_with_demos(algorithm, setup)

@@ -137,12 +137,10 @@ def _dependence(saved: SavedPolicy, names: dict[Leaf, list[str]], tapes: list[Mo
         states.append(
             module(*(x[at : at + 1] for x in (*inputs, *masks)), states[-1])[-1] * (moment.action is not None)
         )
-    rest = [*masks, *[torch.cat(states)] * bool(module.state_size)]
 
     def acted(given: list[Tensor]) -> Tensor:
-        outputs, _ = module.outputs(
-            dict(zip(module.leaves, given, strict=True)), *(masks or [None]), rest[-1] if module.state_size else None
-        )
+        by_leaf = dict(zip(module.leaves, given, strict=True))
+        outputs, _ = module.outputs(by_leaf, next(iter(masks), None), torch.cat(states) if module.state_size else None)
         return module.actions.features(module.algorithm.greedy(outputs))[0].reshape(len(moments), -1)
 
     def change(given: list[Tensor]) -> float:

@@ -56,7 +56,8 @@ class Standalone(nn.Module):
         first, hidden = (None, None) if state is None else (state[:, 0] == 0, state[:, 1 + self.past_size :])
         x, _ = self.reader(frames.unsqueeze(0))
         given_to_net = x[0], None if mask is None else ruled_out(mask.float()), hidden, first
-        heads, hidden = self._as_in_training(*given_to_net) if self.batched else self.model(*given_to_net)
+        call: Any = self._as_in_training if self.batched else self.model
+        heads, hidden = call(*given_to_net)
         if state is not None:
             past = [frames[:, -self.past_size :]] if self.past_size else []
             state = torch.cat([torch.ones_like(state[:, :1]), *past, *([hidden] if self.model.state_size else [])], 1)

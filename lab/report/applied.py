@@ -39,11 +39,11 @@ def _stage_rows(name: str, trial: TrialResult, stage: Stage) -> list[Row]:
     gained = gains(trial, stage)
     if not (gained if stage == "eval" else len(trial.test)):
         return []
-    rows: dict[str | None, Row] = {None: {"Played by": name or "The policy"}}
+    rows: dict[str, Row] = {"": {"Played by": name or "The policy"}}
     rows |= {label: {"Played by": f"Rule: {brief(label)}"} for label in gained}
     for column in dict.fromkeys([trial.scored_by, *trial.own_scores, "length"]):
         limit = trial.limits.get(column.removeprefix("info.")) if column.startswith("info.") else None
-        scores = {None: policy_scores(trial, stage, column), **rule_scores(trial, stage, column)}
+        scores = {"": policy_scores(trial, stage, column), **rule_scores(trial, stage, column)}
         for label, estimate in ((label, mean_interval(own)) for label, own in scores.items() if len(own)):
             is_over = limit is not None and estimate.value > limit
             heading = column if limit is None else f"{column} (limit {limit:g})"

@@ -277,9 +277,9 @@ def _ranking_rows(run: Run) -> list[Row]:
             metrics = pick(trial.metrics, "strength", "stability", "consistency")
             rows.append(row | {name.title(): TableCell(rough(value), value) for name, value in metrics.items()})
         for label, score in rule_estimates(ordered).items():
-            own = {column: rule_estimates(ordered, column).get(label, "") for column in ordered[0].own_scores}
+            others = {column: rule_estimates(ordered, column).get(label, "") for column in ordered[0].own_scores}
             rows.append({"Task": task} if len(run.tasks) > 1 else {})
-            rows[-1] |= {"Trial": f"Rule: {brief(label)}", "Score": score, **own}
+            rows[-1] |= {"Trial": f"Rule: {brief(label)}", "Score": score, **others}
     return rows
 
 

@@ -169,7 +169,9 @@ class SessionGroup(Lockstep):
         if not (prices := self.agent.rewards.prices):
             return
         learned, interval = self.agent.algorithm.opt_steps > 0, self._pricing_interval
-        rows = [row for row, at in enumerate(prices.frame) if learned[row] and crossed(interval, at, self.frame)]
+        rows = [
+            row for row, at in enumerate(prices.frame.tolist()) if learned[row] and crossed(interval, at, self.frame)
+        ]
         totals: dict[int, Totals] = defaultdict(dict)
         for turn in range(MOST_PRICING_ROUNDS):
             played = self._play(rows, PRICING_EPISODES, Purpose.PRICES, turn, env=self.spec.final_training_env)
