@@ -87,9 +87,7 @@ def _is_data(item: Any, is_argument: bool) -> bool:
     if is_argument and isinstance(item, list | tuple):
         return type(item) in (list, tuple) and len(item) <= MAX_VALUES // 2
     usual = str | os.PathLike | numbers.Real | Mapping | list | tuple | None
-    return (isinstance(item, usual) or (getattr(item, "ndim", 1) == 0 and type(item).__module__ == "numpy")) and bool(
-        item == item
-    )
+    return (isinstance(item, usual) or type(item).__name__ in ("bool", "bool_", "ndarray")) and bool(item == item)
 
 
 def _is_argument(path: tuple[str, ...]) -> bool:
