@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import gymnasium as gym
 import numpy as np
 
-CAPACITY_KWH, POWER_KW, EFFICIENCY, HOURS = 2000.0, 800.0, 0.95, 48
+CAPACITY_KWH, POWER_KW, EFFICIENCY, HOURS = 2000.0, 800.0, 0.95, 7 * 24
 ROOM_C, TOO_HOT_C = 22.0, 40.0
 
 
@@ -22,7 +22,7 @@ def prices_of(year: int) -> np.ndarray:
 
 
 class Battery(gym.Env):
-    """An episode is two days of one of the `years`. Power above 0 buys and charges. The reward is in euros."""
+    """An episode is a week of one of the `years`. Power above 0 buys and charges. The reward is in euros."""
 
     metadata: ClassVar = {
         "observation_names": ["hour", "price (€/MWh)", "last day's mean price", "charge (kWh)", "temperature (°C)"],
@@ -36,7 +36,7 @@ class Battery(gym.Env):
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict]:
         super().reset(seed=seed)
-        year, day = self.np_random.integers([len(self.years), 361])
+        year, day = self.np_random.integers([len(self.years), 356])
         self.prices = self.years[year][24 * day :][: 25 + HOURS]  # from the day before
         self.hour, self.charge, self.temperature = 0, 0.0, ROOM_C
         return self._observe(), {}

@@ -12,9 +12,9 @@ from lab.core.state import Stateful
 
 PROPORTIONAL, INTEGRAL, DERIVATIVE = 1.4, 0.15, 0.35
 """The gains. They act on the price's logarithm, since nothing says of what size it has to be."""
-CALMING = 0.85
-"""A slow learner needs the first and the last to be high, and they make a quick one swing. So each time that a cost
-crosses its aim, they fall to this share (Kesten 1958)."""
+CALMING = 0.65
+"""A slow learner needs the first and the last to be high, and they make a quick one swing. So they fall each time that a
+cost crosses its aim (Kesten 1958): to this share, for a swing as large as the aim."""
 MARGIN = 0.05
 """It aims this share below a limit, so that most of its policies fall within."""
 FIRST, MOST = 0.3, 1000.0
@@ -24,12 +24,12 @@ FIRST, MOST = 0.3, 1000.0
 class Prices(Stateful):
     """The Lagrange multipliers: for each session and limit, the reward that a unit of cost takes away."""
 
-    stored = "price level error crossings sizes frame"
+    stored = "price level error swings sizes frame"
 
     def __init__(self, sessions: int, limits: Sequence[float]) -> None:
         self.aims = np.array(limits) - MARGIN * np.abs(limits)
         self.price = np.zeros((sessions, 1, len(limits)))
-        self.level, self.error, self.crossings = (np.zeros((sessions, len(limits))) for _ in range(3))
+        self.level, self.error, self.swings = (np.zeros((sessions, len(limits))) for _ in range(3))
         self.sizes = np.zeros((sessions, 1 + len(limits)))
         """The largest return so far, and the largest of each cost."""
         self.frame = np.zeros(sessions, np.int64)
@@ -47,8 +47,8 @@ class Prices(Stateful):
         unit = (self.sizes[row, 0] or 1.0) / sizes
         over = np.maximum((costs - self.aims) / (np.abs(self.aims) + 1e-3 * sizes), -1)
         error = np.where(over > 0, np.log1p(np.abs(over)), over)
-        self.crossings[row] += error * self.error[row] < 0
-        change = (error - self.error[row]) * CALMING ** self.crossings[row] * (not is_first)
+        self.swings[row] += np.abs(error - self.error[row]) * (error * self.error[row] < 0)
+        change = (error - self.error[row]) * CALMING ** self.swings[row] * (not is_first)
         self.error[row] = error
 
         def moved(price: np.ndarray, by: np.ndarray) -> np.ndarray:

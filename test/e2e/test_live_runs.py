@@ -111,9 +111,8 @@ def test_a_search_grows_and_a_trial_goes_further(tmp_path):
 def test_a_callback_may_stop_its_own_run(tmp_path):
     with pytest.raises(KeyboardInterrupt):
         lab.run(
-            SPEC,
+            lab.load_spec(SPEC, overrides={"env.max_frame": 1e8}),
             run_dir=tmp_path / "run",
-            overrides={"env.max_frame": 1e8},
             callback=lambda _: lab.stop(tmp_path / "run"),
         )
 

@@ -93,7 +93,9 @@ def test_a_test_changes_nothing_and_is_played_once(tmp_path):
     assert "played 2 times" in Report(lab.resume(run, {"env.max_frame": 700}).path / "report.html").text
     late = lab.resume(plain, changes)
     assert len(pd.read_csv(late.path / "t0/test.csv")) == 3 and late.summary["test_score"][0] <= 0
-    assert not (lab.run(spec_for(changes=changes), "dev", tmp_path).path / "t0/test.csv").exists()
+    assert not (
+        lab.run(spec_for(changes=changes | {"agent.algorithm.time_horizon": 100}), "dev", tmp_path).path / "t0/test.csv"
+    ).exists()
 
 
 @pytest.mark.parametrize(
@@ -125,7 +127,7 @@ def test_it_finds_the_constrained_optimum_in_any_units(tmp_path, algorithm, kind
     last = run.eval.groupby("session").last().mean()
     assert last["info.cost"] / tonnes == pytest.approx(2.85, abs=0.5)
     for session, rows in run.eval.groupby("session"):
-        within = rows[rows["info.cost"] <= 3 * tonnes]
+        within = rows[rows["info.cost"] <= 3.000001 * tonnes]
         assert lab.load_policy(run, session=session).frame == within["frame"][within["return"].idxmax()]
         assert within["return"].max() / euros > 0.8 * optimum(3)
     inputs = json.loads((run.path / "t0/behaviour.json").read_text())["inputs"]
@@ -142,7 +144,7 @@ def test_prices_are_the_same_in_any_units_and_stay_at_0_within_the_limit():
 
 
 def test_a_limit_that_cannot_be_kept_is_reported(tmp_path):
-    run = lab.run(spec_for("DQN", {"env.constraints": {"cost": 3}, "env.kwargs.least": 1}), data_dir=tmp_path)
+    run = lab.run(spec_for("DQN", {"env.constraints": {"cost": 3}, "env.kwargs.least": 1}, 1200), data_dir=tmp_path)
     assert run.findings["kind"][0] == "over_limit" and "In 3 of 3 sessions" in run.findings["message"][0]
     with pytest.warns(lab.SpecWarning, match="no policy of its session kept within"):
         lab.load_policy(run)
@@ -154,7 +156,7 @@ def test_limits_resume_exactly_and_owe_nothing_to_other_sessions(tmp_path, algor
     spec = small_spec(algorithm, f"{FILE}:Offers", changes)
     whole, parts = lab.run(spec, data_dir=tmp_path), lab.run(spec, data_dir=tmp_path, callback=stop_at(120))
     assert results(lab.resume(parts).path) == results(whole.path) and whole.train["price.cost"].max() > 0
-    wider = lab.run(spec, data_dir=tmp_path, overrides={"meta.max_session": 3})
+    wider = lab.run(lab.load_spec(spec, overrides={"meta.max_session": 3}), data_dir=tmp_path)
     assert results(wider.path, [1]) == results(whole.path, [1])
 
 
@@ -170,8 +172,8 @@ def test_a_rule_is_recorded_or_cloned(tmp_path, capsys, monkeypatch):
     assert data["actions"].tolist() == (data["observations"][:, 0] > 0.7).tolist() and len(data["actions"]) == 30
     limited = spec_for("Auto", {"meta.baselines": rules(mine="choosy"), "env.constraints": {"cost": 3}})
     with pytest.raises(lab.SpecError, match="array costs"):
-        lab.run(limited, overrides={"agent.demos": out[-1]})
-    run = lab.run(limited, overrides={"agent.demos": str(lab.record(limited, 5, baseline="mine"))})
+        lab.run(lab.load_spec(limited, overrides={"agent.demos": out[-1]}))
+    run = lab.run(lab.load_spec(limited, overrides={"agent.demos": lab.record(limited, 5, baseline="mine")}))
     assert np.load(lab.record(run, 2, "npz"))["costs"].shape == (20, 1)
 
 
