@@ -13,8 +13,8 @@ from lab.core.state import Stateful
 PROPORTIONAL, INTEGRAL, DERIVATIVE = 1.4, 0.15, 0.35
 """The gains. They act on the price's logarithm, since nothing says of what size it has to be."""
 CALMING = 0.65
-"""A slow learner needs the first and the last to be high, and they make a quick one swing. So they fall each time that a
-cost crosses its aim (Kesten 1958): to this share, for a swing as large as the aim."""
+"""A slow learner needs the first and the last to be high, and they make a quick one swing. So they fall each time that
+a cost crosses its aim (Kesten 1958): to this share, for a swing as large as the aim."""
 MARGIN = 0.05
 """It aims this share below a limit, so that most of its policies fall within."""
 FIRST, MOST = 0.3, 1000.0

@@ -1,7 +1,7 @@
 """A whole policy as one plain module, from raw observations to the env's actions."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -56,7 +56,7 @@ class Standalone(nn.Module):
         first, hidden = (None, None) if state is None else (state[:, 0] == 0, state[:, 1 + self.past_size :])
         x, _ = self.reader(frames.unsqueeze(0))
         given_to_net = x[0], None if mask is None else ruled_out(mask.float()), hidden, first
-        call: Any = self._as_in_training if self.batched else self.model
+        call: Callable[..., tuple[list[Tensor], Tensor | None]] = self._as_in_training if self.batched else self.model
         heads, hidden = call(*given_to_net)
         if state is not None:
             past = [frames[:, -self.past_size :]] if self.past_size else []
