@@ -1,5 +1,6 @@
 """What the explorer of a page can show: every logged column of each trial or variant. explorer.js draws it."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -68,7 +69,7 @@ class Explorer:
                 dict(zip(("number", "label", "colour"), line, strict=False))
                 | {"chosen": line.chosen, "places": own, "logs": logs}
             )
-        scores = [key for key in varying if key.partition("/")[2].startswith(("return", "info."))]
+        scores = [key for key in varying if _is_score(key)]
         columns = [
             {
                 "key": key,
@@ -116,13 +117,11 @@ class Explorer:
 def _title(key: str, trials: Sequence[TrialResult]) -> str:
     log, _, name = key.partition("/")
     name = return_axis(trials, "return").label if name == "return" else column_title(name)
-    return (
-        f"Evaluation {name}"
-        if log == "eval"
-        else f"Training {name}"
-        if key.startswith(("train/return", "train/info."))
-        else name
-    )
+    return f"Evaluation {name}" if log == "eval" else f"Training {name}" if _is_score(key) else name
+
+
+def _is_score(key: str) -> bool:
+    return bool(re.match(r"\w+/(return($| |_vs_)|info\.)", key))
 
 
 def _coarse(values: np.ndarray) -> np.ndarray:
