@@ -85,7 +85,7 @@ def _traces_chart(sample: Mapping[str, Any], name: str) -> Chart:
                 values = [math.nan if x is None else x for x in traces[kind][feature]]
                 shade, player = (colour(index), f"Rule: {brief(label)}") if label else (colour(0), "The policy")
                 marks.append(Mark(range(len(values)), values, shade, player, size=1.2 if label else 1.8))
-            title = brief(feature) if kind == "outcome" or feature.startswith(kind) else f"{brief(feature)} ({kind})"
+            title = "Action: " * (kind == "action" and not feature.startswith(kind)) + brief(feature)
             panels.append(Panel(title, Axis("Step"), Axis(), marks))
     return Chart(name, "All start from the same seed.", panels, height=0.62, columns=3, on_paper=False)
 

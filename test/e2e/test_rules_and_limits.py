@@ -73,7 +73,7 @@ def test_the_report_judges_the_policy_and_shows_what_it_does(judged, capsys):
     levels = report.explorer["tasks"][0]["levels"]
     assert dict(levels["eval/info.cost"]).items() >= {"Rule: all": 10, "Rule: two": 2, "Limit": 20}.items()
     titles = [figure["layout"]["title"]["text"] for figure in report.charts["episode1"]]
-    assert titles[:4] == ["offer &lt;b&gt; (observation)", "noise (observation)", "taken (action)", "reward"]
+    assert titles[:4] == ["offer &lt;b&gt;", "noise", "Action: taken", "reward"]
     assert report.tags.count("script") == 4 and len(report.charts["episode1"][0]["data"]) == 5
     worst = report.table("seed")[0]
     status, out, _ = command(capsys, judged.path, "enjoy", "--seed", worst["seed"], "--format", "gif")
