@@ -80,7 +80,7 @@ def test_every_chart_is_drawn_and_hostile_names_stay_text(tmp_path, browse, writ
     box.scroll_into_view_if_needed()
     box.hover(force=True)
     assert page.locator("img, a[href]").count() == 0
-    assert "</script><img" in page.locator("#explorer").inner_text()
+    assert "=1+1</scri" in page.locator("#explorer").inner_text()  # a legend shortens it
 
 
 def test_a_run_shows_the_statistics_that_python_has_and_obeys_each_control(tmp_path, browse):
