@@ -13,7 +13,7 @@ ROOM_C, TOO_HOT_C = 22.0, 40.0
 def prices_of(year: int) -> np.ndarray:
     """In euros a megawatt-hour, for each hour of a year. These are made up; a real study would read a file."""
     random, hours = np.random.default_rng(year), np.arange(365 * 24)
-    level = random.uniform(80, 110) + np.convolve(random.normal(size=len(hours)), 4 * 0.95 ** np.arange(99), "same")
+    level = 95 + np.convolve(random.normal(size=len(hours)), 4 * 0.95 ** np.arange(99), "same")
 
     def bump(at: int, width: float) -> np.ndarray:
         return np.exp(-(((hours % 24 - at) / width) ** 2)) * random.uniform(0.4, 1.6, 365).repeat(24)

@@ -5,10 +5,12 @@ import random
 from collections.abc import Sequence
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 import torch
 
 from lab.core.state import State
+from lab.ops.streams import Purpose, env_seed
 
 _ACCESS: dict[str, Any] = {
     "python": (random.getstate, random.setstate, lambda seed: random.Random(seed).getstate()),
@@ -49,6 +51,25 @@ class OwnGlobals:
         self.own |= {name: saved for name, saved in state.items() if name != "numpy"}
         if "numpy" in state:
             self.own["numpy"].state = state["numpy"]
+
+
+def reseed(names: Sequence[str], seed: int) -> None:
+    """Call it only within an `OwnGlobals` that has these."""
+    OwnGlobals(names, seed).__enter__()
+
+
+class Reseeded(gym.Wrapper[Any, Any, Any, Any]):
+    """Every episode has a seed of its own, so that none depends on how those before it were played."""
+
+    def __init__(self, env: gym.Env[Any, Any], generators: Sequence[str]) -> None:
+        super().__init__(env)
+        self.generators, self.first_seed, self.episodes = generators, 0, 0
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        self.first_seed, self.episodes = (self.first_seed, self.episodes + 1) if seed is None else (seed, 0)
+        seed = env_seed(self.first_seed, Purpose.EVALUATION_ENV, self.episodes) if seed is None else seed
+        reseed(self.generators, seed)
+        return self.env.reset(seed=seed)
 
 
 class GlobalDraws:

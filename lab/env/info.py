@@ -46,7 +46,10 @@ def numbers_in(
     try:
         if not isinstance(value, str | bytes):
             numbers = np.asarray(value, float).reshape(count)
-            return numbers if (given := givers(info, key)) is True else np.where(given, numbers, math.nan)
+            given = givers(info, key)
+            if strict and key in options.constraints and not np.isfinite(numbers).all(where=given):
+                raise EnvFault("info", f"info[{key!r}] is {value!r:.40}, and a cost with a limit has to be finite.")
+            return numbers if given is True else np.where(given, numbers, math.nan)
     except (TypeError, ValueError):
         pass
     if strict and key in options.log_info:

@@ -261,8 +261,9 @@ class _Tryout:
                 break
         for key in self.unseen if episodes else ():
             fix = suggest(key, self.seen_keys) if self.seen_keys else "Give it in each episode."
+            block = "constraints" if key in self.options.constraints else "log_info"
             raise SpecError(
-                f"env.log_info.{key}: {self.options.name} did not put it in the info of any step, in {episodes} "
+                f"env.{block}.{key}: {self.options.name} did not put it in the info of any step, in {episodes} "
                 f"episodes of random play. {fix}"
             )
         if self.thorough and not episodes:

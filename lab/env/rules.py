@@ -2,7 +2,10 @@
 
 import contextlib
 import copy
+import inspect
+import operator
 from collections.abc import Iterator
+from functools import reduce
 from typing import Any
 
 import gymnasium as gym
@@ -16,6 +19,7 @@ from lab.env.make import form_of, make_env
 from lab.env.options import EnvOptions
 from lab.memory.datasets import Arrays, flattened
 from lab.ops.streams import Purpose, env_seed
+from lab.spaces.actions import Actions
 from lab.spaces.masks import mask_flags, mask_in
 from lab.spaces.spaces import Spaces
 
@@ -26,26 +30,32 @@ DEMO_STEPS, LONGEST = 5000, 30_000
 class Driven(gym.Wrapper[Any, Any, Any, Any]):
     """It takes the rule's action, whatever it is given. Raises SpecError if the rule fails."""
 
-    def __init__(self, env: gym.Env[Any, Any], name: str) -> None:
+    def __init__(self, env: gym.Env[Any, Any], name: str, spaces: Spaces) -> None:
         super().__init__(env)
         if form_of(env) in ("team", "turn_based"):
             raise SpecError("meta.baselines: a rule plays an env of one agent, and this one has several. Remove it.")
         self.rule_name, self.rule = name, find_rule(name)
-        self.rule_globals = OwnGlobals(GLOBAL_GENERATORS, 0)  # so that its draws leave the env's episodes as they are
+        self.spaces, self.rule_globals = spaces, _globals_of_rule(0)
         with self._blamed("as it was made"):
             self.rule = self.rule() if isinstance(self.rule, type) else copy.deepcopy(self.rule)
+            self.decide = getattr(self.rule, "act", self.rule)
+            self.wants_mask = "action_mask" in inspect.signature(self.decide).parameters
 
     def reset(self, **kwargs: Any) -> Any:
         if (seed := kwargs.get("seed")) is not None:
-            self.rule_globals = OwnGlobals(GLOBAL_GENERATORS, seed)
+            self.rule_globals = _globals_of_rule(seed)
         with self._blamed("at a reset"):
             getattr(self.rule, "reset", bool)()
-        self.seen, _ = result = self.env.reset(**kwargs)
+        self.seen, self.told = result = self.env.reset(**kwargs)
         return result
 
     def step(self, action: Any = None) -> Any:
+        layout = self.spaces.observations
+        mask = self.seen[layout.mask_path[0]] if layout.mask_path else mask_in(self.told) if layout.mask_size else None
         with self._blamed("on an observation"):
-            given = getattr(self.rule, "act", self.rule)(copy.deepcopy(self.seen))
+            given = self.decide(
+                copy.deepcopy(self.seen), **{"action_mask": copy.deepcopy(mask)} if self.wants_mask else {}
+            )
         try:
             self.taken = _as_member(self.action_space, given)
         except (TypeError, ValueError, LookupError):
@@ -53,7 +63,12 @@ class Driven(gym.Wrapper[Any, Any, Any, Any]):
                 f"meta.baselines: {self.rule_name} gave {given!r:.80}, which is not in the action space, "
                 f"{self.action_space!s:.200}. Let it give an action as env.step takes it."
             ) from None
-        self.seen, *_ = result = self.env.step(copy.deepcopy(self.taken))
+        if layout.mask_size and not _is_allowed(self.spaces.actions, self.taken, mask):
+            raise SpecError(
+                f"meta.baselines: {self.rule_name} gave {given!r:.80}, which the env's action mask forbids. "
+                "To see the mask, let it take an argument action_mask."
+            )
+        self.seen, *_, self.told = result = self.env.step(copy.deepcopy(self.taken))
         return result
 
     @contextlib.contextmanager
@@ -63,6 +78,23 @@ class Driven(gym.Wrapper[Any, Any, Any, Any]):
                 yield
         except Exception as error:
             raise SpecError(f"meta.baselines: {self.rule_name} raised {when}: {describe_with_place(error)}") from None
+
+
+def _globals_of_rule(seed: int) -> OwnGlobals:
+    """Its draws must neither change the env's, nor be the same."""
+    return OwnGlobals(GLOBAL_GENERATORS, env_seed(seed, Purpose.EVALUATION_POLICY, 0))
+
+
+def _is_allowed(actions: Actions, action: Any, mask: Any) -> bool:
+    parts = [(reduce(operator.getitem, path, action), part) for path, part in actions.parts or [((), actions)]]
+    chosen = np.hstack(
+        [
+            np.ravel(own) - np.ravel(part.to_env(np.zeros((1, *part.shape), part.dtype)))
+            for own, part in parts
+            if part.choices
+        ]
+    )
+    return bool(mask_flags(actions, mask)[chosen.astype(int) + np.cumsum([0, *actions.choices[:-1]])].all())
 
 
 def find_rule(name: str) -> Any:
@@ -91,8 +123,8 @@ def _as_member(space: Any, action: Any) -> Any:
     return int(values) if isinstance(space, gym.spaces.Discrete) else values
 
 
-def try_rule(options: EnvOptions, name: str, steps: int) -> None:
-    with OwnGlobals(GLOBAL_GENERATORS, 0), contextlib.closing(Driven(make_env(options), name)) as env:
+def try_rule(options: EnvOptions, spaces: Spaces, name: str, steps: int) -> None:
+    with OwnGlobals(GLOBAL_GENERATORS, 0), contextlib.closing(Driven(make_env(options), name, spaces)) as env:
         env.reset(seed=0)
         for _ in range(steps):
             if any(env.step()[2:4]):
@@ -112,7 +144,7 @@ def demonstrations(options: EnvOptions, spaces: Spaces, name: str, episodes: int
         )
         return {name: np.array(x) for name, x in flattened(f"{prefix}observations", observation)} | mask
 
-    with OwnGlobals(GLOBAL_GENERATORS, 0), contextlib.closing(Driven(make_env(options), name)) as env:
+    with OwnGlobals(GLOBAL_GENERATORS, 0), contextlib.closing(Driven(make_env(options), name, spaces)) as env:
         for episode in range(episodes or DEMO_STEPS):
             observation, info = env.reset(seed=env_seed(0, Purpose.DEMOS, episode))
             for step in range(1, LONGEST + 1):

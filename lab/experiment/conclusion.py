@@ -1,11 +1,14 @@
 """What follows training, once every choice has been made: the user's rules, the test, and traces of the policy."""
 
-import logging
+import json
+import threading
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
-from pydash import pick
+from pydash import get, pick
 
 from lab.core.processes import apart, torch_threads
 from lab.core.snapshot import current
@@ -16,45 +19,53 @@ from lab.policy.episodes import mean_scores, with_overrides
 from lab.policy.saved import SavedPolicy
 from lab.report.run import Run
 from lab.report.table import ResultTable
-from lab.results.trial import TrialResult
+from lab.results.trial import SessionResult, TrialResult
 from lab.spec.meta_options import MetaOptions
 from lab.store.files import write_atomic
-from lab.store.records import read_record, write_json
+from lab.store.housekeeping import STOP
+from lab.store.records import read_record
 from lab.store.run_folder import RunFolder
 
-log = logging.getLogger("lab")
 Rows = list[dict[str, Any]]
-_OF_THE_RUN = ("test", "baselines", "traces", "imports")
-"""Keys of `meta` that a resume may have added since a trial ended."""
+_OF_THE_RUN = ("test", "traces", "imports")
+"""Keys of `meta` that a resume may have changed since a trial of a search ended."""
 
 
 @torch_threads(1)
-def conclude(folder: RunFolder) -> None:
-    """For the winner of each task, or each cell of a study. A resume that trains further does it all again."""
-    run, rules, tested = Run(folder.path), list[dict[str, Any]](), False
-    for stale in (
-        *folder.path.glob("t*/test.csv"),
-        *folder.path.glob("t*/behaviour.json"),
-        folder.path / "baselines.csv",
-    ):
-        stale.unlink(missing_ok=True)
+def conclude(folder: RunFolder, interrupt: threading.Event) -> None:
+    """For the winner of each task, or each cell of a study. Earlier results stay until the policies have changed."""
+
+    def played(work: Callable[..., Any], *arguments: Any) -> Any:
+        if interrupt.is_set() or (folder.path / STOP).exists():
+            raise KeyboardInterrupt
+        return apart(partial(work, *arguments), "Playing the rules and the test")
+
+    run, rules, files = Run(folder.path), Rows(), dict[Path, str]()
     cells = [TrialResult(run.path, cell["trial"]) for cell in run.record.get("cells", ())]
-    for trial in cells or [ordered[0] for ordered in run.tasks.values()]:
-        changes = {} if cells else pick(run.spec["meta"], *_OF_THE_RUN)
-        if not (trial.sound_sessions and trial.scores):
-            continue
+    chosen = [trial for trial in cells or run.winners.values() if trial.sound_sessions and trial.scores]
+    frames = {trial.path.name: [session.frames for session in trial.sessions] for trial in chosen}
+    earlier = [path for name in ("t*/test.csv", "t*/behaviour.json", "baselines.csv") for path in run.path.glob(name)]
+    for path in earlier if frames != folder.record.get("concluded") else ():
+        path.unlink()
+    for trial in chosen:
+        changes, tests = {} if cells else pick(run.spec["meta"], *_OF_THE_RUN), Rows()
         for scored in filter(None, (trial, trial.retraining)):
-            rules += apart(partial(_rules_in_evaluation, scored, changes), "A rule")
-        policies, own = apart(partial(_test, trial, changes), "The test")
-        if policies:
-            write_atomic(trial.path / "test.csv", ResultTable(policies).csv())
-            rules, tested = rules + own, True
-        if traces := apart(partial(_traces, trial, changes), "Tracing the policy"):
-            write_json(trial.path / "behaviour.json", traces)
-    if rules:
-        write_atomic(folder.path / "baselines.csv", ResultTable(rules, ["baseline", "stage", "session"]).csv())
-    if tested:
-        folder.note(tests=folder.record.get("tests", 0) + 1)
+            for session in scored.sound_sessions if get(scored.spec, "meta.baselines") else ():
+                rules += played(_rules_in_evaluation, scored, session, changes)
+        for session in trial.sound_sessions:
+            policies, own = played(_test, trial, session.number, changes)
+            tests, rules = tests + policies, rules + own
+        files |= {trial.path / "test.csv": ResultTable(tests).csv()} if tests else {}
+        if traces := played(_traces, trial, changes):
+            files[trial.path / "behaviour.json"] = json.dumps(traces)
+    files |= {run.path / "baselines.csv": ResultTable(rules, ["baseline", "stage", "session"]).csv()} if rules else {}
+    for path in {*earlier, *files}:
+        write_atomic(path, files[path]) if path in files else path.unlink(missing_ok=True)
+    tests_before, is_tested = folder.record.get("tests", 0), any(path.name == "test.csv" for path in files)
+    # More sessions or cells are new evidence. Only more training, or a new winner, may follow from the test.
+    before = folder.record.get("concluded", {})
+    has_moved = any(frames.get(name, [])[: len(own)] != own for name, own in before.items())
+    folder.note(concluded=frames, tests=tests_before + (is_tested and (has_moved or not tests_before)))
 
 
 def _opened(trial: TrialResult, session: int, which: str, changes: dict[str, Any]) -> tuple[SavedPolicy, MetaOptions]:
@@ -72,28 +83,28 @@ def _rule_rows(saved: SavedPolicy, meta: MetaOptions, seed: int, episodes: int, 
     ]
 
 
-def _rules_in_evaluation(trial: TrialResult, changes: dict[str, Any]) -> Rows:
-    """They play the episodes of each session's last evaluation."""
-    rows = []
-    for session in (one for one in trial.sound_sessions if len(one.eval["frame"])):
-        saved, meta = _opened(trial, session.number, "last", changes)
-        seed = derive_seed(derive_seed(meta.seed, session.number), int(session.eval["frame"][-1]))
-        episodes = meta.eval.final_episodes or meta.eval.episodes
-        rows += _rule_rows(with_overrides(saved, {}), meta, seed, episodes, "eval", trial.number)
-    return rows
+def _rules_in_evaluation(trial: TrialResult, session: SessionResult, changes: dict[str, Any]) -> Rows:
+    """They play the episodes of the session's last evaluation."""
+    saved, meta = _opened(trial, session.number, "last", changes)
+    seeds = [derive_seed(derive_seed(meta.seed, session.number), int(frame)) for frame in session.eval["frame"][-1:]]
+    episodes = meta.eval.final_episodes or meta.eval.episodes
+    return [
+        row
+        for seed in seeds
+        for row in _rule_rows(with_overrides(saved, {}), meta, seed, episodes, "eval", trial.number)
+    ]
 
 
-def _test(trial: TrialResult, changes: dict[str, Any]) -> tuple[Rows, Rows]:
-    """Of each session's best policy, and of the rules on the same episodes."""
-    policies, rules = [], []
-    for session in trial.sound_sessions:
-        saved, meta = _opened(trial, session.number, "best", changes)
-        if meta.test:
-            saved.spec["meta"]["eval"] = saved.spec["meta"]["eval"] | {"env": meta.test.env}
-            saved, seed = with_overrides(saved, {}), derive_seed(meta.seed, session.number, Purpose.TEST)
-            policies.append({"session": session.number, **mean_scores(saved, seed, meta.test.episodes)})
-            rules += _rule_rows(saved, meta, seed, meta.test.episodes, "test", trial.number)
-    return policies, rules
+def _test(trial: TrialResult, session: int, changes: dict[str, Any]) -> tuple[Rows, Rows]:
+    """Of the session's best policy, and of the rules on the same episodes."""
+    saved, meta = _opened(trial, session, "best", changes)
+    if not meta.test:
+        return [], []
+    cut = {"max_t": None} if meta.test.env.get("max_t") else {}
+    saved.spec["meta"]["eval"] = saved.spec["meta"]["eval"] | {"env": meta.test.env} | cut
+    saved, seed = with_overrides(saved, {}), derive_seed(meta.seed, session, Purpose.TEST)
+    own = {"session": session, **mean_scores(saved, seed, meta.test.episodes)}
+    return [own], _rule_rows(saved, meta, seed, meta.test.episodes, "test", trial.number)
 
 
 def _traces(trial: TrialResult, changes: dict[str, Any]) -> dict[str, Any] | None:

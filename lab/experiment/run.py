@@ -13,6 +13,7 @@ from typing import Any
 from pydash import get, set_
 
 from lab.algorithm.base import AlgorithmOptions
+from lab.core.code_files import digest
 from lab.core.errors import Interrupted, RunError, SpecError, blaming, describe
 from lab.core.secrecy import expanded
 from lab.core.snapshot import current
@@ -146,9 +147,11 @@ def _take_further(trial: Path, overrides: Mapping[str, Any], resume: Callable[..
 def _demos_entry(specs: Sequence[Spec], earlier: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """For run.json. At a resume the data may have moved, and a study may have more, but none may have changed."""
     now = {
-        source: fingerprint(expanded(source, "agent.demos"))
-        for source in {one.demos for one in specs if not one.demonstrator}
-        if source
+        one.demos: digest(one.demonstrator.encode())
+        if one.demonstrator
+        else fingerprint(expanded(one.demos, "agent.demos"))
+        for one in {one.demos: one for one in specs}.values()
+        if one.demos
     }
     before = now if earlier is None else earlier.get("demos", {})
     more_cells = earlier and earlier["mode"] == "study" and before.items() <= now.items()
@@ -265,26 +268,32 @@ def _carry_out(folder: RunFolder, fill: Fill | None) -> Path:
 
 def _has_a_conclusion(run: Path) -> bool:
     """Whether some trial has rules, a test or traces to play."""
-    specs = (read_record(trial / "spec.json") for trial in numbered_folders(run, "t").values())
+    specs = (read_record(trial / "spec.json") for trial in (run, *numbered_folders(run, "t").values()))
     keys = ("meta.baselines", "meta.test", "env.constraints")
     return any(get(spec, "meta.traces") is True or any(get(spec, key) for key in keys) for spec in specs)
 
 
 def _record_outcome(folder: RunFolder, fill: Fill, interrupt: threading.Event) -> None:
-    status = "failed"
+    status, late = "failed", []
     try:
         folder.update("running")
         outcome = fill(folder, interrupt)
         if outcome != "interrupted" and _has_a_conclusion(folder.path):
             from lab.experiment.conclusion import conclude
 
-            conclude(folder)
+            try:
+                conclude(folder, interrupt)
+            except (SpecError, RunError) as error:  # what was trained is still reported, and a resume tries again
+                log.error("%s", error)
+                outcome, late = "failed", [{"message": str(error)}]
         status = outcome
     except KeyboardInterrupt:
         status = "interrupted"
         raise
     finally:
         folder.update(status)
+        if late:
+            folder.note(errors=[*folder.record["errors"], *late])
         if status == "done":
             (folder.path / PROGRESS).unlink(missing_ok=True)
 

@@ -15,6 +15,8 @@ PROPORTIONAL, INTEGRAL, DERIVATIVE = 1.4, 0.15, 0.35
 CALMING = 0.65
 """A slow learner needs the first and the last to be high, and they make a quick one swing. So they fall each time that
 a cost crosses its aim (Kesten 1958): to this share, for a swing as large as the aim."""
+LARGEST_ERROR = 2.0
+"""That the integral takes, as a share of the aim. A slow learner stays far over for long, and would wind it up."""
 MARGIN = 0.05
 """It aims this share below a limit, so that most of its policies fall within."""
 FIRST, MOST = 0.3, 1000.0
@@ -54,7 +56,7 @@ class Prices(Stateful):
         def moved(price: np.ndarray, by: np.ndarray) -> np.ndarray:
             return np.clip((price + FIRST * unit) * np.exp(by) - FIRST * unit, 0, MOST * unit)
 
-        # The level sums the proportional term's changes, and the integral's steps, which are capped against wind-up.
-        self.level[row] = moved(self.level[row], PROPORTIONAL * change + INTEGRAL * np.minimum(over, 1))
+        # The level sums the proportional term's changes and the integral's steps.
+        self.level[row] = moved(self.level[row], PROPORTIONAL * change + INTEGRAL * np.minimum(over, LARGEST_ERROR))
         fetch(self.price)[row, 0] = moved(self.level[row], DERIVATIVE * change)
         send(self.price)

@@ -2,18 +2,18 @@
 
 import math
 import operator
-from collections.abc import Mapping
-from functools import reduce
+from collections.abc import Iterator, Mapping
+from functools import partial, reduce
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 import torch
 from torch import Tensor
 
 from lab.core.limits import excess
 from lab.env.info import value_in
-from lab.env.rules import Driven
-from lab.policy.episodes import Env, Moment, open_env, play
+from lab.policy.episodes import Env, Moment, driven, open_env, play
 from lab.policy.saved import SavedPolicy
 from lab.policy.standalone import Standalone
 from lab.spaces.leaves import Leaf
@@ -66,12 +66,23 @@ def feature_names(saved: SavedPolicy, env: Env) -> tuple[dict[Leaf, list[str]], 
         own = iter(map(str, given))
         return [[next(own) for _ in part] for part in usual] if len(given) == sum(map(len, usual)) else usual
 
-    leaves, actions = saved.spaces.observations.leaves, saved.spaces.actions
+    order, actions = list(_paths(env.observation_space)), saved.spaces.actions
+    leaves = sorted(
+        saved.spaces.observations.leaves, key=lambda leaf: order.index(leaf.path) if leaf.path in order else 0
+    )
     sizes = [(leaf.path, 1 if leaf.kind == "pixels" else math.prod(leaf.env_shape)) for leaf in leaves]
     parts = [(path, math.prod(part.env_shape)) for path, part in actions.parts or [((), actions)]]
     return dict(zip(leaves, named("observation", sizes), strict=True)), [
         x for part in named("action", parts) for x in part
     ]
+
+
+def _paths(space: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[Any, ...]]:
+    if not isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
+        yield path
+        return
+    for key, part in space.items() if isinstance(space, gym.spaces.Dict) else enumerate(space):
+        yield from _paths(part, (*path, key))
 
 
 def _taped(saved: SavedPolicy, seed: int, rule: str | None) -> Moments:
@@ -85,11 +96,7 @@ def _taped(saved: SavedPolicy, seed: int, rule: str | None) -> Moments:
             mask = saved.masked and mask_flags(saved.spaces.actions, mask_in(moment.info)) != 0
             tape.append(moment._replace(observation=seen, action=action, info=info | {MASK: mask}))
 
-    def make(saved: SavedPolicy) -> Env:
-        with saved.code:
-            return Driven(open_env(saved), rule) if rule else open_env(saved)
-
-    list(play(saved, 1, watch, make, seed))
+    list(play(saved, 1, watch, partial(driven, rule=rule), seed))
     return tape
 
 

@@ -1,6 +1,7 @@
 """A policy as one C99 file, from the recorded program of its own modules, and what that takes in room and time."""
 
 import ctypes
+import itertools
 import math
 import os
 import re
@@ -12,11 +13,13 @@ import timeit
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from lab.compile.c_source import CSource
 from lab.compile.recording import Recorder
 from lab.core.errors import SpecError, Untraceable
+from lab.policy.saved import SavedPolicy
 from lab.policy.standalone import Standalone
 
 SIGNATURE = "void policy_act(const float *observation, const unsigned char *mask, float *state, float *action)"
@@ -38,8 +41,9 @@ HEADING = """/* A greedy policy from Lockstep Lab, in C99. It needs only libm, a
 """
 
 
-def as_c(policy: Standalone, description: dict[str, Any], source: str) -> bytes:
+def as_c(policy: Standalone, description: dict[str, Any], saved: SavedPolicy) -> bytes:
     """Adds its `footprint` to the description, and the `offset` of each part in its array."""
+    _require_precision(saved)
     actions, remembers = policy.actions, bool(policy.state_size)
     policy.batched, policy.masked = True, bool(actions.choices) and not policy.mask_key
     seen = [entry for entry in description["inputs"] if "path" in entry]
@@ -59,7 +63,7 @@ def as_c(policy: Standalone, description: dict[str, Any], source: str) -> bytes:
             list(map(recorder.given, inputs))
             code = CSource(recording := recorder.run(act))
     except Untraceable as error:
-        raise SpecError(f"{source}: cannot be written as C, since {error}. Use --format onnx or pt2.") from None
+        raise SpecError(f"{saved.source}: cannot be written as C, since {error}. Use --format onnx or pt2.") from None
     reads = (
         [f"observation[{entry['offset']} + i]" for entry in seen]
         + ["!mask || mask[i]"] * policy.masked
@@ -91,11 +95,25 @@ def as_c(policy: Standalone, description: dict[str, Any], source: str) -> bytes:
     text = "\n".join([heading, *code.declarations, "", *function, ""])
     seconds = _timed(text, sizes)
     timing = (
-        f"A call takes {seconds * 1e6:,.1f} microseconds here." if seconds else "No C compiler was found to time it."
+        f"A call takes {seconds * 1e6:,.1f} microseconds here."
+        if seconds
+        else "It was not timed, for want of a working C compiler."
     )
     room = {"constant_bytes": code.constant_bytes, "working_bytes": code.working_bytes, "seconds": seconds}
     description["footprint"] = room | {"multiplications": code.multiplications, "summary": [summary, timing]}
     return text.encode()
+
+
+def _require_precision(saved: SavedPolicy) -> None:
+    """A large reading that varies little, such as a timestamp, does not survive as a float."""
+    leaves = [leaf for leaf in saved.spaces.observations.leaves if leaf.kind != "pixels"]
+    spreads = np.resize(saved.weights["normalizer"]["std"].numpy(), sum(leaf.size for leaf in leaves))
+    for leaf, end in zip(leaves, itertools.accumulate(leaf.size for leaf in leaves), strict=True):
+        if leaf.origin and (np.spacing(np.float32(np.abs(leaf.origin))) > spreads[end - leaf.size : end] / 100).any():
+            raise SpecError(
+                f"{saved.source}: cannot be written as C, since {leaf.label} needs more digits than a float has. "
+                "Let the env subtract its offset, or use --format onnx or pt2."
+            )
 
 
 def _lay_out(entries: list[dict[str, Any]]) -> int:

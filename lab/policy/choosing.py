@@ -88,8 +88,8 @@ def read_policy(file: Path, env: Any = None, quiet: bool = False) -> SavedPolicy
     if env is not None:
         raise SpecError(f"env: {file} knows its env. This is only for a model of Stable-Baselines3, so remove it.")
     content, run = read_policy_file(file), run_of(file)
-    if (over := content.get("excess")) and not quiet:
-        warn(str(file), f"was {over:.0%} over a limit of env.constraints, and no policy of its session kept within.")
+    if content.get("excess") and not quiet:
+        warn(str(file), "was over a limit of env.constraints, and no policy of its session kept within.")
     try:
         saved = SavedPolicy.from_content(content, str(file))
         spec = unmasked(saved.spec, read_record(file.absolute().parent.parent / "spec.json") if run else {})

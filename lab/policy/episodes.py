@@ -13,7 +13,7 @@ from lab.agent import Agent
 from lab.core.errors import RunError, SpecError, describe_with_place
 from lab.env import boundary
 from lab.env.batch import EnvBatch
-from lab.env.generators import GLOBAL_GENERATORS, OwnGlobals
+from lab.env.generators import GLOBAL_GENERATORS, OwnGlobals, Reseeded, reseed
 from lab.env.make import form_of
 from lab.env.options import EnvOptions
 from lab.env.rules import Driven
@@ -141,12 +141,18 @@ def _play_in(
     require_no_fault()
 
 
+def driven(saved: SavedPolicy, rule: str | None) -> Env:
+    """Its env, in which any `rule` acts in its place."""
+    with saved.code:
+        return Driven(open_env(saved), rule, saved.spaces) if rule else open_env(saved)
+
+
 def mean_scores(saved: SavedPolicy, seed: int, episodes: int, rule: str | None = None) -> dict[str, float]:
     """On the very episodes that an evaluation plays from this seed. A `rule` acts in the policy's place."""
 
     def make() -> Env:
-        with saved.code:
-            return Driven(open_env(saved), rule) if rule else open_env(saved)
+        env = driven(saved, rule)
+        return env if form_of(env) in ("team", "turn_based") else Reseeded(env, GLOBAL_GENERATORS)
 
     def require_no_fault() -> None:
         for fault in batch.take_faults().values():
@@ -179,6 +185,7 @@ class _Rounds(gym.Wrapper[Any, Any, Any, Any]):
         self.finished = self.playing
         if episode := next(self.waiting, None):  # else nobody will act on it, and the first state will do again
             self.playing = episode
+            reseed(GLOBAL_GENERATORS, episode.seed)
             self.first = self.env.reset(seed=episode.seed)
             if self.watch:
                 self.watch(Moment(self.env, *self.first))

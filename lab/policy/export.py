@@ -28,7 +28,7 @@ def export_policy(saved: SavedPolicy, form: str) -> tuple[bytes, dict[str, Any]]
         raise SpecError(f"{saved.source}: {name} has no greedy action, so there is nothing to export.")
     description = _describe(saved, policy)
     if form == "c":
-        return as_c(policy, description, saved.source), description
+        return as_c(policy, description, saved), description
     examples = tuple(
         torch.zeros(EXAMPLE_BATCH, *entry["shape"][1:], dtype=getattr(torch, entry["dtype"]))
         for entry in description["inputs"]

@@ -6,7 +6,7 @@ doing badly: by its own curves, by its env's reference scores, or beside the bes
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from statistics import fmean
 from typing import NamedTuple
 
@@ -207,25 +207,25 @@ class Examination:
             )
 
     def over_limit(self) -> Remarks:
-        limits = self.trial.limits
+        trial, limits = self.trial, self.trial.limits
         nearest = [
-            min(
-                ({name: session.eval[name][row] for name in session.eval} for row in range(len(session.eval["frame"]))),
-                key=partial(excess, limits),
-                default={},
-            )
-            for session in self.trial.logged_sessions
-            if session.status != "failed"
+            min((over, at, row) for row, over in enumerate(own))
+            for at, one in enumerate(self.sessions)
+            if (own := trial.excesses(one))
         ]
-        if over := [values for values in nearest if excess(limits, values)]:
-            values = min(over, key=partial(excess, limits))
-            key = max(limits, key=lambda key: excess({key: limits[key]}, values))
+        if over := [one for one in nearest if one[0]]:
+            _, at, row = min(over)
+            costs = {key: self.sessions[at].eval[f"info.{key}"][row] for key in limits}
+            key = max(limits, key=lambda key: excess({key: limits[key]}, {f"info.{key}": costs[key]}))
+            other = " The limit is kept on the training env, so it must mean the same there." * bool(
+                get(trial.spec, "meta.eval.env")
+            )
             yield (
                 "over_limit",
                 (
                     f"In {len(over)} of {counted(len(nearest), 'session')}, no policy kept within env.constraints. The "
-                    f"nearest had {brief(key)} at {rough(values[f'info.{key}'])}, against a limit of "
-                    f"{rough(limits[key])}. Check that some policy can keep it, or raise env.max_frame."
+                    f"nearest had {brief(key)} at {rough(costs[key])}, against a limit of {rough(limits[key])}. Check "
+                    f"that some policy can keep it, or raise env.max_frame.{other}"
                 ),
             )
 

@@ -202,8 +202,19 @@ class TrialResult:
     @property
     def peak(self) -> Estimate:
         """Of each session's best evaluation, whose policy is its best.pt. Having been picked, it flatters."""
-        played = (self.sign * session.eval["return"] for session in self.sound_sessions)
-        return mean_interval([self.sign * np.nanmax(own) for own in played if not np.isnan(own).all()])
+        ranked = (
+            [(-over, self.sign * x) for over, x in zip(self.excesses(one), one.eval["return"], strict=True) if x == x]
+            for one in self.sound_sessions
+        )
+        return mean_interval([self.sign * max(own)[1] for own in ranked if own])
+
+    def excesses(self, session: SessionResult) -> list[float]:
+        """Of each of a session's evaluations."""
+        costs = {name: x.tolist() for name, x in session.eval.items() if name.removeprefix("info.") in self.limits}
+        return [
+            excess(self.limits, {name: x[row] for name, x in costs.items()})
+            for row in range(len(session.eval["frame"]))
+        ]
 
     @property
     def iqm(self) -> Estimate:

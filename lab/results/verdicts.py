@@ -44,11 +44,11 @@ def rule_estimates(trials: Iterable[TrialResult], column: str | None = None) -> 
 
 def gains(trial: TrialResult, stage: Stage) -> dict[str, Estimate]:
     """How much better than each rule it does, from each session's difference on the same episodes."""
-    own = policy_scores(trial, stage)
-    return {
-        label: mean_interval(trial.sign * (own - theirs).dropna())
-        for label, theirs in rule_scores(trial, stage).items()
-    }
+    own, found = policy_scores(trial, stage), {}
+    for label, theirs in rule_scores(trial, stage).items():
+        ahead = trial.sign * (own - theirs).dropna()
+        found[label] = mean_interval(ahead.where(ahead.abs() > 1e-7 * theirs.abs().max(), 0.0))  # logs are rounded
+    return found
 
 
 def levels(trials: list[TrialResult], log: str, column: str | None = None) -> dict[str, float]:
@@ -70,6 +70,7 @@ def verdict(trial: TrialResult, stage: Stage) -> str:
         return ""
     for label, gain in gains(trial, stage).items():
         outcome = "beats" if gain.low > 0 else "falls short of" if gain.high < 0 else "cannot be told from"
+        outcome = "needs more sessions to be judged against" if math.isnan(gain.low) else outcome
         broken = [
             key for key, x in trial.limits.items() if _mean(rule_scores(trial, stage, f"info.{key}").get(label)) > x
         ]
@@ -81,7 +82,9 @@ def verdict(trial: TrialResult, stage: Stage) -> str:
         if not math.isnan((cost := mean_interval(policy_scores(trial, stage, f"info.{key}"))).value):
             side = "over" if cost.value > limit else "within"
             doubt = ", though the interval reaches beyond it" * (cost.value <= limit < cost.high)
-            sentences.append(f"Its {brief(key)} is {cost}, which is {side} the limit of {number(limit)}{doubt}.")
+            sentences.append(
+                f"The policy's {brief(key)} is {cost}, which is {side} the limit of {number(limit)}{doubt}."
+            )
     if stage == "test" and not gains(trial, stage):
         sentences.insert(0, f"The best policies score {mean_interval(policy_scores(trial, stage))}.")
     text = " ".join(sentences)

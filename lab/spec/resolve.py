@@ -57,8 +57,14 @@ def locate_files(raw: dict[str, Any], folder: Path | None) -> None:
             )
         if re.fullmatch(_MAY_NAME_A_CLASS, path):
             names += value if isinstance(value, dict) else [value]  # a study's labels name its envs
-        for key in value if isinstance(value, dict) and path in ("env", "meta.baselines") else ():
-            if (path != "env" or key == "name") and (found := re.fullmatch(r"(.+\.py):(\w+)", str(value[key]))):
+        for key in (
+            value
+            if isinstance(value, dict) and path in ("env", "meta.eval.env", "meta.test.env", "meta.baselines")
+            else ()
+        ):
+            if (path == "meta.baselines" or key == "name") and (
+                found := re.fullmatch(r"(.+\.py):(\w+)", str(value[key]))
+            ):
                 files.append(os.path.expanduser(found[1]))  # noqa: PTH111
                 value[key] = f"{Path(found[1]).stem}:{found[2]}"
         for key in value if isinstance(value, dict) else ():

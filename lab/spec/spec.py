@@ -166,16 +166,14 @@ class Spec:
 
     @property
     def final_training_env(self) -> EnvOptions:
-        return EnvOptions.model_validate(self.env.for_evaluation({}))
+        return self._other_env({})
 
     @property
     def test_env(self) -> EnvOptions:
         return self._other_env(self.meta.test.env if self.meta.test else {})
 
     def _other_env(self, changes: Mapping[str, Any]) -> EnvOptions:
-        """A rule plays the env itself, and an array version of that need not draw the same episodes."""
-        block = self.env.for_evaluation(changes)
-        return EnvOptions.model_validate(block | {"array_env": self.env.array_env and not self.meta.baselines})
+        return EnvOptions.model_validate(self.env.for_evaluation(changes))
 
     @property
     def demonstrator(self) -> str | None:

@@ -1,5 +1,6 @@
 """Finds out whether a spec can run, before anything is trained or written."""
 
+import itertools
 from dataclasses import replace
 from functools import partial
 from typing import Literal
@@ -213,8 +214,9 @@ def _inspect(spec: Spec, depth: str, here: bool) -> Findings:
             findings.spaces = replace(ours, flags=(*ours.flags, *theirs.flags)).drawing_from(theirs.global_generators)
     if spec.meta.baselines and findings.spaces.tensors:
         raise SpecError("meta.baselines: a rule plays one copy of an env, and one of tensors has many. Remove it.")
-    for name in spec.meta.baselines.values():
-        trial = partial(try_rule, spec.eval_env, name, 1 if depth == "reset" else RULE_STEPS)
+    envs = [spec.eval_env, *[spec.test_env] * bool(spec.meta.test and spec.meta.test.env)]
+    for name, env in itertools.product(spec.meta.baselines.values(), envs):
+        trial = partial(try_rule, env, findings.spaces, name, 1 if depth == "reset" else RULE_STEPS)
         trial() if here else apart(trial, f"meta.baselines: {name}")
     return findings
 

@@ -16,6 +16,8 @@ from lab.core.limits import excess
 from lab.core.rows import Part, regrouped
 from lab.core.state import State, Stateful, capture, copied
 from lab.env.batch import EnvBatch
+from lab.env.generators import Reseeded
+from lab.env.make import make_env
 from lab.env.options import EnvOptions
 from lab.ops.schedules import crossed
 from lab.ops.streams import Purpose, derive_seed
@@ -155,7 +157,7 @@ class SessionGroup(Lockstep):
         """A session that falls short trains on for several times as long as that took, before it is tried again."""
         hopeful, meta = [row for row in self.changed if self.sessions[row].running], self.spec.meta
         for row, values in self._play(hopeful, GOAL_EPISODES, Purpose.GOAL).items():
-            if values["return"] < cast(float, meta.stop_at_return):
+            if values["return"] < cast(float, meta.stop_at_return) or excess(self.spec.env.constraints, values):
                 wait = min(round(4 * GOAL_EPISODES * values["length"]), meta.eval.frequency)
                 self.sessions[row].next_goal_check = self.frame + wait
                 self.changed.remove(row)
@@ -237,13 +239,19 @@ class SessionGroup(Lockstep):
             return {}
         seeds = [derive_seed(seed, self.frame, *purpose) for seed in self.seeds]
         statistics = [self.envs.statistics(row) if row in sessions else {} for row in range(len(seeds))]
-        make = partial(self._evaluation_envs, env or self.spec.eval_env, opponent)
+        make = partial(
+            self._evaluation_envs, env or self.spec.eval_env, opponent, bool(self.spec.meta.baselines and not env)
+        )
         scores = evaluate(self.agent, make, sessions, seeds, statistics, episodes, self.pulse)
         self._fail(scores.faults, "evaluation env")
         return scores.means
 
-    def _evaluation_envs(self, options: EnvOptions, opponent: Any, width: int, cut_at: int) -> EnvBatch:
+    def _evaluation_envs(self, options: EnvOptions, opponent: Any, paired: bool, width: int, cut_at: int) -> EnvBatch:
         how = {"opponent": opponent, "compiled": self.compiled and self.device == CPU}
+        if paired:  # a rule will play these episodes, on the env itself and not on an array version
+            return self._make_envs(
+                options, width, cut_at, make=partial(_reseeded, options, self.spaces.global_generators)
+            )
         envs = self.reused.get(key := (options.model_dump_json(), width, cut_at)) or self._make_envs(
             options, width, cut_at, **how
         )
@@ -264,3 +272,7 @@ def fresh_state(spec: Spec, spaces: Spaces, rows: int) -> Part:
 def frame_of(state: State) -> int:
     """That of a group's `state_dict`. With `meta.overlap`, the learner is behind it."""
     return int(get(state, "overlap.collector", state["agent"])["algorithm"].get("frame", 0))
+
+
+def _reseeded(options: EnvOptions, generators: Sequence[str]) -> Reseeded:
+    return Reseeded(make_env(options, told=False), generators)

@@ -97,7 +97,9 @@ def cell_goes_on(record: dict[str, Any], spec: Spec) -> bool:
 
 
 def _changeable(searching: bool, independent: bool, in_study: bool = False) -> list[str]:
-    keys = [key for key in CHANGEABLE if not (searching and in_study and key == "env.max_frame")]
+    # A trial that has ended is not evaluated again, and a rule has to play the episodes of its evaluation.
+    fixed = ["meta.baselines"] * (searching or in_study) + ["meta.test", "meta.traces"] * in_study
+    keys = [key for key in CHANGEABLE if key not in fixed and not (searching and in_study and key == "env.max_frame")]
     return keys + ["meta.max_trial"] * searching + ["meta.max_session"] * (independent and (in_study or not searching))
 
 

@@ -183,7 +183,7 @@ def test_clipping_optimisers_and_target_updates_work_in_place(kind, rows, size):
             Stepper(normal(rows, size), kind(lr=0.1, weight_decay=0.1), clip=2.0),
             normal(rows, size, seed=1),
         )
-        return stepper, lambda grad: [stepper.step(grad.clone()) or target.lerp_(stepper.params, 0.3)]
+        return stepper, lambda grad: [stepper.step(grad.clone()), target.lerp_(stepper.params, 0.3)][1:]
 
     (ours, step), (theirs, plain_step) = learner(), learner()
     program = program_of(step, grad := normal(rows, size, seed=2), rows=rows)

@@ -82,6 +82,35 @@ def test_the_report_judges_the_policy_and_shows_what_it_does(judged, capsys):
     )
 
 
+def test_episodes_are_paired_and_replayed_whatever_an_env_draws(tmp_path, capsys):
+    changes = {"env.name": f"{FILE}:Coins", "meta.eval.episodes": 40, "meta.test.episodes": 40}
+    spec = spec_for("Random", changes | {"env.kwargs.prize": 0, "meta.baselines": rules(one="take_all")}, 30)
+    run = lab.run(spec, data_dir=tmp_path)
+    assert run.summary.filter(like="gain.one").to_numpy().tolist() == [[0] * 6] and run.summary["score"][0]
+    for worst in json.loads((run.path / "t0/behaviour.json").read_text())["worst"][:2]:
+        _, out, _ = command(capsys, run.path, "enjoy", "--seed", worst["seed"], "--format", "gif")
+        assert float(re.search(r"return (\S+),", out[0])[1]) == pytest.approx(worst["return"], abs=1e-3)
+    run = lab.run(spec_for("Random", changes | {"meta.baselines": rules(dice="by_chance")}, 30), data_dir=tmp_path)
+    assert abs(run.summary["gain.dice"][0]) < 1
+
+
+def test_a_rule_obeys_the_mask(tmp_path):
+    spec = spec_for("Random", {"env.name": f"{FILE}:Coins", "env.kwargs.masked": True}, 30)
+    with pytest.raises(lab.SpecError, match="gave 1, which the env's action mask forbids"):
+        lab.run(pydash.set_(spec, "meta.baselines", rules(mine="take_all")), data_dir=tmp_path)
+    run = lab.run(pydash.set_(spec, "meta.baselines", rules(mine="first_allowed")), data_dir=tmp_path)
+    assert run.summary["gain.mine"][0] == 0
+
+
+def test_a_rule_that_fails_late_loses_nothing(tmp_path):
+    run = lab.run(spec_for("Random", {"meta.test.episodes": 2000, "meta.max_session": 2}, 30), data_dir=tmp_path)
+    before, failed = (run.path / "t0/test.csv").read_text(), lab.resume(run, {"meta.baselines": rules(mine="fussy")})
+    assert failed.status == "failed" and "fussy gave 7" in Report(run.path / "report.html").text
+    assert (run.path / "t0/test.csv").read_text() == before
+    mended = lab.resume(run, {"meta.baselines.mine": f"{FILE}:choosy"})
+    assert (mended.status, mended.record["tests"]) == ("done", 1) and "test_gain.mine" in mended.summary
+
+
 def test_a_test_changes_nothing_and_is_played_once(tmp_path):
     plain = lab.run(spec_for(changes={"agent.algorithm.time_horizon": 100}), data_dir=tmp_path)
     changes = {
@@ -105,7 +134,8 @@ def test_a_test_changes_nothing_and_is_played_once(tmp_path):
         ({"meta.baselines": rules(mine="wild")}, r"wild gave 7, which is not in the action space"),
         ({"meta.baselines": rules(mine="choosey")}, "Did you mean 'choosy'"),
         ({"meta.baselines": {"mine": "nowhere.py:rule"}}, r"nowhere\.py"),
-        ({"env.constraints": {"cost": 1}, "env.kwargs.silent": True}, "cost"),
+        ({"env.constraints": {"cost": 1}, "env.kwargs.silent": True}, r"env\.constraints\.cost: .*did not put it"),
+        ({"env.constraints": {"cost": 1}, "env.kwargs.least": float("inf")}, "has to be finite"),
         ({"env.constraints": {"cost": 1}, "meta.eval": {"episodes": 0}}, "Turn evaluation on"),
         ({"meta.test.env.kwargs.size": 2}, r"meta\.test\.env: .*not those of the training env"),
     ],
@@ -185,6 +215,9 @@ def test_a_search_and_a_study_choose_within_the_limit_and_test_only_what_they_ch
     run = lab.run(spec | {"search": {"agent.demos__grid_search": ["all", "mine"]}}, "search", tmp_path)
     assert run.summary["score"][0] > run.summary["score"][1] and run.ranked[0].number == 1
     assert [file.parent.name for file in run.path.glob("t*/test.csv")] == ["t1"]
+    with pytest.raises(lab.SpecError, match=r"meta\.baselines\.more: cannot change"):
+        lab.resume(run, {"meta.baselines.more": f"{FILE}:choosy"})
+    assert lab.resume(run, {"meta.test.env.kwargs.bonus": 100}).summary["test_score"][1] > 1000
     ranking = Report(run.path / "report.html").table("Rank")
     assert [row["Trial"] for row in ranking] == ["1", "0", "Rule: mine", "Rule: all", "Rule: few"]
     variants = {"greedy": {}, "careful": {"agent.demos": "mine"}}

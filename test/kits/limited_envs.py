@@ -63,3 +63,29 @@ def broken(observation):
 
 def wild(observation):
     return 7
+
+
+class Coins(gym.Env):
+    """Pays for guessing a toss, and a sum drawn at the reset. Both come from NumPy's global generator."""
+
+    observation_space = action_space = gym.spaces.Discrete(2)
+
+    def __init__(self, prize=1.0, masked=False):
+        self.prize, self.info = prize, {"action_mask": np.array([1, 0], np.int8)} if masked else {}
+
+    def reset(self, *, seed=None, options=None):
+        self.luck, self.steps = np.random.normal(), 0
+        return 0, self.info
+
+    def step(self, action):
+        won, self.steps = np.random.randint(2) == action, self.steps + 1
+        np.random.random(int(action) * (not self.prize))  # its later draws depend on the action
+        return 0, self.luck / 3 + self.prize * won, False, self.steps == STEPS, self.info
+
+
+def first_allowed(observation, action_mask):
+    return action_mask.argmax()
+
+
+def fussy(observation):
+    return 0 if observation[0] < 0.9999 else 7

@@ -85,3 +85,13 @@ def test_it_says_its_size_and_time_and_keeps_names_out_of_the_code(tmp_path, cap
     assert status == 0 and "bytes of constants" in out[0] and "microseconds" in out[1]
     built(out[-1])(np.zeros(2, np.float32), None, None, action := np.full(1, -1, np.float32))
     assert action[0] in (0, 1)
+
+
+def test_a_reading_that_no_float_holds_is_refused(tmp_path):
+    def trained(middle):
+        env = {"name": lambda: Sampler(gym.spaces.Box(middle - 20, middle + 20, (2,), np.float64)), "max_frame": 200}
+        return lab.run({"agent": {"algorithm": "Reinforce"}, "env": env, "meta": {"max_session": 1}}, data_dir=tmp_path)
+
+    assert built(lab.export(trained(5000), format="c"))
+    with pytest.raises(SpecError, match="needs more digits than a float has"):
+        lab.export(trained(1.7e9), format="c")
