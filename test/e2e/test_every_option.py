@@ -52,7 +52,7 @@ OTHER = {
     **{"betas": [0.5, 0.6], "eps": 0.1, "milestones": [20], "frame": 20, "T_max": 20, "start_step": 20, "end_step": 20},
     **{"minibatch_size": 16, "clip_obs": 0.3, "clip_reward": 0.3, "target_kl": 1e-9, "clip_vloss_eps": 1e-4},
     **{"reset_frequency": 12, "critic_subset": 1, "sde_sample_freq": 1, "success_reward": -2, "quantiles": 5},
-    **{"longest_stride": 1, "temperature": 100},
+    **{"longest_stride": 1, "temperature": 100, "noise_share_spec": 30},
     **{"max_frame": 24, "max_t": 2, "kwargs": {"observations": Box(-2, 2, (3,))}, "frame_op_len": 3},
     **{"wrappers": [{"name": "ClipReward", "kwargs": {"max_reward": 0.5}}], "image_downsize": [5, 5]},
 }
@@ -80,6 +80,9 @@ ELSEWHERE = {
     "env.curriculum": "test_a_curriculum_is_set_before_each_reset_and_evaluation_plays_its_end_unless_told_otherwise",
     "meta.eval.env": ("test_a_curriculum_is_set_before_each_reset_and_evaluation_plays_its_end_unless_told_otherwise"),
     "meta.score.name meta.score.mode": "test_the_score_picks_the_best_policy",
+    "env.constraints": "test_it_finds_the_constrained_optimum_in_any_units",
+    "meta.baselines meta.test.env meta.test.episodes": "test_rules_play_the_very_episodes_of_each_session",
+    "meta.traces": "test_traces_can_be_asked_for_or_left_out",
     "env.self_play": "test_each_key_of_self_play_counts",
     "meta.compile": "test_auto_compiles_only_a_run_long_enough_to_repay_it",
     "meta.cores": "test_cores_limits_the_processes_of_a_trial",

@@ -94,6 +94,12 @@ def test_episodes_are_paired_and_replayed_whatever_an_env_draws(tmp_path, capsys
     assert abs(run.summary["gain.dice"][0]) < 1
 
 
+def test_traces_can_be_asked_for_or_left_out(tmp_path):
+    for changes in ({"meta.traces": True}, {"meta.traces": False, "meta.test.episodes": 1}):
+        run = lab.run(spec_for("Random", changes, 30), data_dir=tmp_path)
+        assert (run.path / "t0/behaviour.json").exists() == changes["meta.traces"]
+
+
 def test_a_rule_obeys_the_mask(tmp_path):
     spec = spec_for("Random", {"env.name": f"{FILE}:Coins", "env.kwargs.masked": True}, 30)
     with pytest.raises(lab.SpecError, match="gave 1, which the env's action mask forbids"):
