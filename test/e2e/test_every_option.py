@@ -311,7 +311,7 @@ def test_each_option_outside_the_agent_and_env_names_a_test_that_exists():
     models = {"meta": MetaOptions} | {name: cls.Options for name, cls in registry.shipped("tracker").items()}
     options = {leaf for path, model in models.items() for leaf in leaves(model, path)}
     options |= {"agent.net.inputs", "agent.critic_net.inputs"}
-    assert options | {"agent.net.gpu", "env.self_play", "env.log_info", "env.curriculum"} == {
+    assert options | {"agent.net.gpu", "env.self_play", "env.log_info", "env.curriculum", "env.constraints"} == {
         path for paths in ELSEWHERE for path in paths.split()
     }
     trees = (ast.parse(path.read_text()) for path in Path(__file__).parents[1].glob("*/test_*.py"))
