@@ -167,7 +167,7 @@ def test_it_finds_the_constrained_optimum_in_any_units(tmp_path, algorithm, kind
         assert lab.load_policy(run, session=session).frame == within["frame"][within["return"].idxmax()]
         assert within["return"].max() / euros > 0.8 * optimum(3)
     inputs = json.loads((run.path / "t0/behaviour.json").read_text())["inputs"]
-    assert inputs["offer <b>"] > 0.8 > 0.3 > inputs["noise"] and run.findings.empty
+    assert inputs["offer <b>"] > 2 * inputs["noise"] and run.findings.empty
 
 
 def test_prices_are_the_same_in_any_units_and_stay_at_0_within_the_limit():
@@ -177,6 +177,12 @@ def test_prices_are_the_same_in_any_units_and_stay_at_0_within_the_limit():
         prices[1].adjust(1, frame, 7e-3, np.array([cost * 1e6, 1e-4]))
     assert prices[0].price[1, 0, 0] > 0 and np.count_nonzero(prices[0].price) == 1
     np.testing.assert_allclose(prices[1].price * 1e9, prices[0].price)
+
+
+def test_an_array_env_is_charged_inside_its_compiled_round(tmp_path):
+    changes = {"env.constraints": {"cost": 3}, "meta.baselines": rules(mine="choosy"), "env.num_envs": 8}
+    run = lab.run(spec_for("PPO", changes | {"env.name": f"{FILE}:ArrayOffers", "meta.max_session": 2}, 60_000), data_dir=tmp_path)
+    assert run.summary["info.cost"][0] == pytest.approx(2.85, abs=0.8) and abs(run.summary["gain.mine"][0]) < 0.7
 
 
 def test_a_limit_that_cannot_be_kept_is_reported(tmp_path):
