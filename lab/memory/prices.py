@@ -51,6 +51,7 @@ class Prices(Stateful):
         error = np.where(over > 0, np.log1p(np.abs(over)), over)
         self.swings[row] += np.abs(error - self.error[row]) * (error * self.error[row] < 0)
         change = (error - self.error[row]) * CALMING ** self.swings[row] * (not is_first)
+        change *= (over > 0) | (self.level[row] > 0)  # a limit that does not bind costs nothing
         self.error[row] = error
 
         def moved(price: np.ndarray, by: np.ndarray) -> np.ndarray:

@@ -179,10 +179,15 @@ def test_prices_are_the_same_in_any_units_and_stay_at_0_within_the_limit():
     np.testing.assert_allclose(prices[1].price * 1e9, prices[0].price)
 
 
-def test_an_array_env_is_charged_inside_its_compiled_round(tmp_path):
-    changes = {"env.constraints": {"cost": 3}, "meta.baselines": rules(mine="choosy"), "env.num_envs": 8}
-    run = lab.run(spec_for("PPO", changes | {"env.name": f"{FILE}:ArrayOffers", "meta.max_session": 2}, 60_000), data_dir=tmp_path)
-    assert run.summary["info.cost"][0] == pytest.approx(2.85, abs=0.8) and abs(run.summary["gain.mine"][0]) < 0.7
+@pytest.mark.parametrize("algorithm", ["PPO", "SAC"])
+def test_an_array_env_is_charged_inside_its_compiled_round(tmp_path, algorithm):
+    changes = {"env.constraints": {"cost": 1}, "meta.cores": 1, "meta.traces": False}
+    spec = small_spec(algorithm, "NoisyBattery", changes | {"meta.imports": [FILE.replace("limited", "array")]})
+    whole, eager = (lab.run(pydash.set_(spec, "meta.compile", on), data_dir=tmp_path).train for on in (True, False))
+    free = lab.run(pydash.set_(spec, "env.constraints.cost", 1e3), data_dir=tmp_path).train
+    assert whole["price.cost"].max() > 0 == free["price.cost"].max()
+    np.testing.assert_allclose(whole["reward_unit"], eager["reward_unit"], rtol=0.02)
+    assert whole["reward_unit"].iloc[-1] > 1.2 * free["reward_unit"].iloc[-1]
 
 
 def test_a_limit_that_cannot_be_kept_is_reported(tmp_path):
