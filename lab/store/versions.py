@@ -29,7 +29,7 @@ def versions(spec: dict[str, Any], mode: str) -> dict[str, str]:
             needs = (re.split(r"[^\w.-]", line)[0] for line in found.requires or ())
             names += [found.name, *(name for name in needs if name.replace("-", "_") in sys.modules)]
     known = {"python": platform.python_version()}
-    for name in names:
+    for name in filter(None, names):
         with contextlib.suppress(metadata.PackageNotFoundError):
             known[name] = known.get(name) or metadata.version(name)
     return known

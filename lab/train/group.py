@@ -176,7 +176,7 @@ class SessionGroup(Lockstep):
         ]
         totals: dict[int, Totals] = defaultdict(dict)
         for turn in range(MOST_PRICING_ROUNDS):
-            played = self._play(rows, PRICING_EPISODES, Purpose.PRICES, turn, env=self.spec.final_training_env)
+            played = self._play(rows, PRICING_EPISODES, Purpose.PRICES, turn)
             for row, values in played.items():
                 add_to(totals[row], values)
             rows = [row for row in played if totals[row]["length"][0] * PRICING_EPISODES < interval / 2]
@@ -231,30 +231,23 @@ class SessionGroup(Lockstep):
             yield self._row(session, "eval", session.evaluation)
         self._share_evaluations()
 
-    def _play(
-        self, rows: list[int], episodes: int, *purpose: int, opponent: Any = None, env: EnvOptions | None = None
-    ) -> dict[int, dict[str, float]]:
+    def _play(self, rows: list[int], episodes: int, *purpose: int, opponent: Any = None) -> dict[int, dict[str, float]]:
         """The mean of each column, for those of the rows that are running, and do not fail here."""
         if not (sessions := {row: self.sessions[row] for row in rows if self.sessions[row].running}):
             return {}
         seeds = [derive_seed(seed, self.frame, *purpose) for seed in self.seeds]
         statistics = [self.envs.statistics(row) if row in sessions else {} for row in range(len(seeds))]
-        make = partial(
-            self._evaluation_envs, env or self.spec.eval_env, opponent, bool(self.spec.meta.baselines and not env)
-        )
+        make = partial(self._evaluation_envs, Purpose.PRICES in purpose[:1], opponent)
         scores = evaluate(self.agent, make, sessions, seeds, statistics, episodes, self.pulse)
         self._fail(scores.faults, "evaluation env")
         return scores.means
 
-    def _evaluation_envs(self, options: EnvOptions, opponent: Any, paired: bool, width: int, cut_at: int) -> EnvBatch:
+    def _evaluation_envs(self, pricing: bool, opponent: Any, width: int, cut_at: int) -> EnvBatch:
+        options, key = self.spec.final_training_env if pricing else self.spec.eval_env, (pricing, width, cut_at)
         how = {"opponent": opponent, "compiled": self.compiled and self.device == CPU}
-        if paired:  # a rule will play these episodes, on the env itself and not on an array version
-            return self._make_envs(
-                options, width, cut_at, make=partial(_reseeded, options, self.spaces.global_generators)
-            )
-        envs = self.reused.get(key := (options.model_dump_json(), width, cut_at)) or self._make_envs(
-            options, width, cut_at, **how
-        )
+        if self.spec.meta.baselines and not pricing:  # a rule will play these episodes, and on no array version
+            how = {"make": partial(_reseeded, options, self.spaces.global_generators)}
+        envs = self.reused.get(key) or self._make_envs(options, width, cut_at, **how)
         return self.reused.setdefault(key, envs) if envs.pool.setup.compiled else envs
 
     def _row(self, session: Session, kind: Any, values: dict[str, float]) -> Report:

@@ -71,7 +71,7 @@ class Lockstep(Stateful):
             and (lambda *position: self.opponents(*position)),  # they are built anew with the agent
         )
         self.envs.listener = None if self.spec.meta.stop_at_return is None else self._count_episodes
-        self.reused: dict[tuple[str, int, int], EnvBatch] = {}
+        self.reused: dict[tuple[bool, int, int], EnvBatch] = {}
         self.rounds: RoundRunner | Overlap | None = None
         self.changed: list[int] = []  # rows that have failed or may have reached the goal, and are yet to be reported
         self.stale = False  # whether a compiled program has been found wrong, so that the run stays eager
