@@ -91,7 +91,8 @@ def test_a_requeued_job_goes_on_in_its_folder_and_no_other_is_let_in(tmp_path):
     assert (stopped.path, stopped.status) == (folder, "stopped")
     early = stopped.train.query("frame <= 200").reset_index(drop=True)
     done = lab.run(SMALL, run_dir=folder)
-    assert done.status == "done" and done.train.query("frame <= 200").reset_index(drop=True).equals(early)
+    kept = done.train.query("frame <= 200").dropna(axis=1, how="all")  # some columns begin at the first evaluation
+    assert done.status == "done" and kept.reset_index(drop=True).equals(early)
     (tmp_path / "spec.json").write_text("mine")
     other = SMALL | {"env": SMALL["env"] | {"max_t": 9}}
     for spec, mode, place, message in (
