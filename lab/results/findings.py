@@ -5,6 +5,7 @@ doing badly: by its own curves, by its env's reference scores, or beside the bes
 """
 
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from statistics import fmean
@@ -241,8 +242,8 @@ class Examination:
                 "seeds_split",
                 (
                     f"{counted(len(high), 'session')} ended near {self.shown(high.mean())} and {len(low)} near "
-                    f"{self.shown(low.mean())}, so the mean describes none of them. Luck in exploring decides it. "
-                    f"Raise {self.exploring}, and meta.max_session to see how often each happens."
+                    f"{self.shown(low.mean())}, so the mean describes none of them. More sessions would show how "
+                    f"often each happens. Raise {self.exploring}, or try {self.pace_advice}."
                 ),
             )
 
@@ -334,8 +335,8 @@ class Examination:
                 "values_explain_nothing",
                 (
                     f"Its critic explains {max(late, 0):.0%} of the variance of the returns. The observation may lack "
-                    "what they depend on: add that, or earlier frames with env.frame_op. Or lower "
-                    "agent.algorithm.gamma."
+                    "what they depend on: add that, or earlier frames with env.frame_op. Or try "
+                    f"{self.pace_advice}, or a lower agent.algorithm.gamma."
                 ),
             )
 
@@ -362,13 +363,16 @@ class Examination:
 
 
 def summarised(findings: Sequence[Finding], names: Mapping[int, str], most: int) -> list[str]:
-    """A line for each kind: the first trial's message, and which others have it too."""
+    """A line for each kind and each advice: the first trial's message, and which others have it too."""
+    alike: dict[tuple[str, str], list[Finding]] = {}
+    for finding in findings:
+        advice = re.sub(r"\d\S*", "", finding.message.rpartition(". ")[2])
+        alike.setdefault((finding.kind, advice), []).append(finding)
     lines = []
-    for kind in dict.fromkeys(finding.kind for finding in findings):
-        first, *others = (finding for finding in findings if finding.kind == kind)
-        also = f" Likewise: {listed([names[other.trial] for other in others], most)}." if others else ""
+    for first, *others in alike.values():
+        also = f" Likewise: {listed([f'({names[other.trial]})' for other in others], most)}." if others else ""
         whose = f" ({names[first.trial]})" * (len(names) > 1)
-        lines.append(f"{kind.replace('_', ' ').capitalize()}{whose}: {first.message}{also}")
+        lines.append(f"{first.kind.replace('_', ' ').capitalize()}{whose}: {first.message}{also}")
     return lines
 
 

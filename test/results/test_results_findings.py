@@ -7,6 +7,7 @@ from synthetic_runs import Report
 
 import lab
 from lab.cli import main
+from lab.results.findings import Finding, summarised
 
 pytestmark = pytest.mark.slow
 
@@ -154,3 +155,12 @@ def test_seeds_that_split(tmp_path):
 
     found = messages(trained(tmp_path, rare, sessions=6, frames=8000, meta={"eval": {"episodes": 0}}))
     assert "ended near" in found["seeds_split"]
+
+
+def test_trials_share_a_line_only_if_they_get_the_same_advice():
+    advice = ["a higher lr, which is 1e-07", "a lower lr, which is 0.3", "a higher lr, which is 2e-06"]
+    findings = [Finding(at, "no_better_than_random", f"It scores {at}. Try {x}.") for at, x in enumerate(advice)]
+    assert summarised(findings, {0: "slow", 1: "wild", 2: "a, b"}, 5) == [
+        "No better than random (slow): It scores 0. Try a higher lr, which is 1e-07. Likewise: (a, b).",
+        "No better than random (wild): It scores 1. Try a lower lr, which is 0.3.",
+    ]
