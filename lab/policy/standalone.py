@@ -57,10 +57,11 @@ class Standalone(nn.Module):
         x, _ = self.reader(frames.unsqueeze(0))
         given_to_net = x[0], None if mask is None else ruled_out(mask.float()), hidden, first
         call: Callable[..., tuple[list[Tensor], Tensor | None]] = self._as_in_training if self.batched else self.model
-        heads, hidden = call(*given_to_net)
+        heads, carried = call(*given_to_net)
         if state is not None:
             past = [frames[:, -self.past_size :]] if self.past_size else []
-            state = torch.cat([torch.ones_like(state[:, :1]), *past, *([hidden] if self.model.state_size else [])], 1)
+            memory = [carried] if self.model.state_size and carried is not None else []
+            state = torch.cat([torch.ones_like(state[:, :1]), *past, *memory], 1)
         return heads[0].unsqueeze(0), state
 
     def _as_in_training(self, *given: Tensor | None) -> tuple[list[Tensor], Tensor | None]:

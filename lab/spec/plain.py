@@ -78,7 +78,7 @@ def plain(value: Any, namer: Namer | None = None) -> Any:
 
 def _is_data(item: Any, is_argument: bool) -> bool:
     """Whether JSON holds it. An env's argument has to come back from there as it was."""
-    if type(item).__module__ == "numpy" and getattr(item, "ndim", 0):
+    if type(item).__module__ == "numpy" and getattr(item, "shape", None):
         return bool(0 < item.size <= LARGEST_ARRAY and item.dtype.kind in "biuf" and (item == item).all())
     if isinstance(item, Name) or (is_argument and isinstance(item, Enum)):
         return False

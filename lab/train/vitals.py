@@ -12,6 +12,7 @@ from lab.memory.ring import Ring
 
 MOST_STEPS, MOST_SEEN = 1024, 128
 """Of a session's latest steps; and of those, how many go through its nets."""
+FEWEST_STEPS = 32
 DORMANT = 0.025
 """A unit's mean size, as a share of its layer's (Sokar et al. 2023)."""
 NEGLIGIBLE = 0.05
@@ -57,6 +58,8 @@ def _of_actor(agent: Agent, ring: Ring, rows: np.ndarray, obs: torch.Tensor) -> 
 def _of_values(agent: Agent, ring: Ring, rows: np.ndarray, steps: int, seen: np.ndarray, obs: torch.Tensor) -> Columns:
     if (values := agent.algorithm.values(obs)) is not None and values.shape == obs.shape[:2]:
         returns = returns_seen(ring, rows, steps, agent.rewards.deferred)[:, seen]
+        # In a short rollout, only steps near an end have a known return, and those are no fair sample.
+        returns[(np.isnan(returns).mean(1) > 0.5) | (steps < FEWEST_STEPS)] = np.nan
         known = ~np.isnan(returns)
         yield "value_estimate", np.where(known, values.numpy(force=True), 0).sum(1) / known.sum(1)
         yield "return_seen", np.nansum(returns, 1) / known.sum(1)

@@ -74,6 +74,11 @@ def test_a_healthy_run_has_none_and_logs_what_people_debug_with(tmp_path, algori
     assert last["value_estimate"].tolist() == pytest.approx(last["return_seen"].tolist(), rel=0.15)
 
 
+def test_a_short_rollout_says_nothing_of_the_returns(tmp_path):
+    run = trained(tmp_path, matching, "SARSA", frames=2000, training_frequency=1)
+    assert run.train["q"].notna().any() and run.train.filter(["return_seen"]).isna().all(axis=None)
+
+
 def test_no_reward_is_told_on_the_screen_and_in_the_report(tmp_path, capsys):
     run = trained(tmp_path, lambda env, action: 0, frames=1000)
     assert list(messages(run)) == ["no_reward"]
