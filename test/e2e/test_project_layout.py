@@ -99,5 +99,5 @@ def test_each_class_name_has_one_meaning():
 
 def test_every_public_name_exists_and_is_documented():
     assert [name for name in lab.__all__ if not getattr(lab, name).__doc__ and name != "Tensor"] == []
-    manual = (ROOT / "docs" / "python.md").read_text()
+    manual = (ROOT / "docs" / "api.md").read_text()
     assert [name for name in lab.__all__ if f"`lab.{name}" not in manual] == []
