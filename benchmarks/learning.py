@@ -26,6 +26,8 @@ LATER_SEEDS = {
     "sac_lunar_continuous": 2000,
     "ddqn_mountaincar": 2000,
     "crossq_pendulum": 2000,
+    "ppo_cartpole": 2000,
+    "sil_cartpole": 2000,
     "a3c_cartpole": 5000,
     "ppo_recurrent_pendulum": 2000,
     "ddqn_per_lunar": 2000,
