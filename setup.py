@@ -2,13 +2,14 @@
 
 from setuptools import find_packages, setup
 
-# specs/ stays at the top of the checkout, where people look for it, and is installed inside the package.
+# specs/ and docs/ stay at the top of the checkout, where people look for them, and are installed inside the package.
 setup(
-    packages=[*find_packages(include=["lab", "lab.*"]), "lab.shipped_specs"],
-    package_dir={"lab.shipped_specs": "specs"},
+    packages=[*find_packages(include=["lab", "lab.*"]), "lab.shipped_specs", "lab.manual"],
+    package_dir={"lab.shipped_specs": "specs", "lab.manual": "docs"},
     package_data={
         "lab": ["py.typed", "*.pyi"],
         "lab.shipped_specs": ["*.json"],
+        "lab.manual": ["*.md"],
         "lab.compile": ["*.cpp", "*.h"],
         "lab.report": ["*.css", "*.js", "*.html"],
     },

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict, Unpack, ca
 
 from lab.core.waiting import importing
 from lab.search.own_ray import loading_ray
+from lab.store.files import reachable
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -215,7 +216,7 @@ def _use(mode: str, run: AnyPolicy, **options: Any) -> "Used":
 
 
 def _path(run: AnyRun) -> Path:
-    return Path(getattr(run, "path", run)).expanduser()  # type: ignore[arg-type]
+    return reachable(Path(getattr(run, "path", run)).expanduser())  # type: ignore[arg-type]
 
 
 def _opened(path: Path) -> "Run":

@@ -9,6 +9,7 @@ import multiprocessing
 import os
 import re
 import shlex
+import subprocess
 import sys
 import threading
 import warnings
@@ -85,7 +86,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             return DONE if _carry_out(arguments) else FAILED
         except KeyboardInterrupt as interrupt:
             if path := getattr(interrupt, "path", None):
-                print(f"Interrupted. To go on: {_command()} {shlex.quote(str(path))} resume", file=sys.stderr)
+                print(f"Interrupted. To go on: {_command()} {_quoted(str(path))} resume", file=sys.stderr)
                 print(path)
             return INTERRUPTED
         except BrokenPipeError:  # as in `list | head`
@@ -186,7 +187,11 @@ def _command() -> str:
     script = sys.argv[0]
     if script.endswith("__main__.py"):
         return "python -m lab"
-    return f"python {shlex.quote(script)}" if script.endswith(".py") else "run-lab"
+    return f"python {_quoted(script)}" if script.endswith(".py") else "run-lab"
+
+
+def _quoted(word: str) -> str:
+    return subprocess.list2cmdline([word]) if os.name == "nt" else shlex.quote(word)
 
 
 def _escaped(error: Any) -> tuple[str | bytes, int]:

@@ -97,7 +97,7 @@ class Doctor:
     def _run(self, gpu: bool, compiled: bool, frames: int = SHORT, **meta: Any) -> "lab.Run":
         run = _sound(lab.run(_spec(gpu, compiled, frames, **meta), data_dir=self.folder))
         if compiled and (
-            re.search("runs eagerly|runs in NumPy", log := (run.path / "run.log").read_text())
+            re.search("runs eagerly|runs in NumPy", log := (run.path / "run.log").read_text("utf-8"))
             or ", compiled" not in log
         ):
             raise ValueError("it ran eagerly")

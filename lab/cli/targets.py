@@ -8,6 +8,7 @@ from datetime import datetime
 from pathlib import Path
 
 from lab.core.errors import SpecError
+from lab.store.files import reachable
 from lab.store.records import read_record
 
 
@@ -29,8 +30,8 @@ def run_target(targets: list[str], mode: str, arguments: Namespace) -> Path:
 
 def run_folder(target: str, arguments: Namespace) -> Path:
     """A path that is no run is also tried under the data folder."""
-    path = Path(target).expanduser()
-    places = (path, data_dir(arguments) / path)
+    path = reachable(Path(target).expanduser())
+    places = (path, reachable(data_dir(arguments) / path))
     return next((place for place in places if is_run(place) or (is_run(place.parent) and place.is_dir())), path)
 
 

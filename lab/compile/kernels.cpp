@@ -217,8 +217,14 @@ static int run_one(const Int *code, const Slot *slots, Int first, Int repeats, c
 // A call is passed over unless one of its `flags` is set, if it has any. One without `code` is for Python to make.
 struct Call { const Int *code; const Slot *slots; Int repeats; const char *when; Int flags; };
 
+#ifdef _WIN32
+#define EXPORTED __declspec(dllexport)
+#else
+#define EXPORTED
+#endif
+
 // Goes round and round a list of calls, from one place to another. Returns where it stopped, or -1 for a bad index.
-extern "C" Int run(const Call *calls, Int count, Int place, Int end) {
+extern "C" EXPORTED Int run(const Call *calls, Int count, Int place, Int end) {
   alignas(64) char room[ROOM];
   for (Int pass = place / count, at = place % count; place < end; place++, at = at + 1 < count ? at + 1 : (pass++, 0)) {
     const Call &call = calls[at];

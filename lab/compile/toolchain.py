@@ -1,4 +1,4 @@
-"""Builds the native kernels with this machine's compiler, once, and keeps them for later runs."""
+"""Builds the native kernels for this machine's processor, once, and keeps them for later runs."""
 
 import contextlib
 import ctypes
@@ -6,8 +6,10 @@ import hashlib
 import os
 import platform
 import re
+import shutil
 import subprocess
 import sys
+import tempfile
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -19,6 +21,9 @@ FLAGS = (
     *("-std=c++17", "-O2", "-shared", "-fPIC"),
     *("-fopenmp-simd", "-fno-fast-math", "-fno-math-errno", "-ffp-contract=fast", "-fno-strict-aliasing"),
 )
+ZIG = (sys.executable, "-m", "ziglang")
+"""Clang, with the libraries of every system, from a package that the lab depends on."""
+ZIG_CXX = (*ZIG, "c++", "-nostdlib++", "-fno-exceptions", "-fno-rtti", "-g0")
 Kernels = Any
 """`run` of kernels.cpp. Its attribute `build` has the command that built it, and the compiler's version."""
 
@@ -39,19 +44,22 @@ def holding_python(run: Any) -> Kernels:
 def kernels() -> Kernels:
     """Raises NoKernels. `CXX` names the compiler, and `CXXFLAGS` the processor, if it is not to be this one."""
     this_processor = "-mcpu=native" if platform.machine() in ("arm64", "aarch64") else "-march=native"
-    compiler = os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
+    # GCC is quicker to build with. But macOS has a stub of that name, and on Windows it misaligns vectors.
+    usual = "g++" if sys.platform == "linux" and shutil.which("g++") else ""
+    compiler = tuple(os.environ.get("CXX", usual).split()) or ZIG_CXX
     # People export CXXFLAGS for other builds, with flags that would change the maths.
     target = re.findall(r"(?<!\S)-m(?!fpmath|recip|daz|pc\d|llvm|low-precision)\S+", os.environ.get("CXXFLAGS", ""))
     return _built(cache_folder(), compiler, " ".join(target) or this_processor)
 
 
 @cache
-def _built(folder: Path, compiler: str, target: str) -> Kernels:
-    command = [*compiler.split(), *FLAGS, *target.split()]
+def _built(folder: Path, compiler: tuple[str, ...], target: str) -> Kernels:
+    command = [*compiler, *FLAGS, *target.split()]
     try:
-        version = subprocess.run([*compiler.split(), "--version"], capture_output=True, check=True).stdout
+        version = subprocess.run([*compiler, "--version"], capture_output=True, check=True).stdout
     except (OSError, subprocess.SubprocessError):
-        raise NoKernels(f"there is no C++ compiler: {compiler} does not run (CXX can name another)") from None
+        name = "the package ziglang" if compiler == ZIG_CXX else " ".join(compiler)
+        raise NoKernels(f"there is no C++ compiler: {name} does not run (CXX can name another)") from None
     facts = (command, version, _processor(), platform.libc_ver(), [path.read_bytes() for path in SOURCES])
     stem = f"kernels-{_digest(repr(facts).encode())}"
     try:
@@ -73,12 +81,16 @@ def _kept(folder: Path, stem: str) -> Path | None:
     return next((path for path in folder.glob(f"{stem}-*.so") if path.stem.endswith(_digest(path.read_bytes()))), None)
 
 
-def _build(command: list[str], partial: Path) -> Path:
-    built = subprocess.run([*command, str(SOURCES[0]), "-o", str(partial)], capture_output=True, text=True)
-    if built.returncode:
-        reason = next((line for line in built.stderr.splitlines() if "error" in line), built.stderr[-200:])
-        raise NoKernels(f"{command[0]} could not build the kernels, which need GCC 9 or Clang 10: {reason}")
-    return partial.replace(f"{partial}-{_digest(partial.read_bytes())}.so")
+def _build(command: list[str], stem: Path) -> Path:
+    with tempfile.TemporaryDirectory(dir=stem.parent) as scratch:  # compilers leave files beside what they build
+        partial = Path(scratch, "kernels.so")
+        caches = dict.fromkeys(("ZIG_GLOBAL_CACHE_DIR", "ZIG_LOCAL_CACHE_DIR"), str(stem.parent / "zig"))
+        built = subprocess.run([*command, SOURCES[0], "-o", partial], capture_output=True, env=os.environ | caches)
+        if built.returncode:
+            said = built.stderr.decode(errors="replace")
+            reason = next((line for line in said.splitlines() if "error" in line), said[-200:])
+            raise NoKernels(f"{command[0]} could not build the kernels, which need GCC 9 or Clang 10: {reason}")
+        return partial.replace(f"{stem}-{_digest(partial.read_bytes())}.so")
 
 
 def _digest(content: bytes) -> str:

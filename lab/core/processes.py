@@ -25,6 +25,8 @@ from lab.core.snapshot import Snapshot, current
 
 STALL_SECONDS = 120.0
 """An env that does nothing for this long is named in a warning."""
+KILLED = (1, 15, -15) if os.name == "nt" else (-signal.SIGKILL, -signal.SIGTERM)
+"""The exit codes of a process that another one ended. On Windows: by taskkill, by psutil, and by multiprocessing."""
 _PR_SET_PDEATHSIG = 1
 Result = TypeVar("Result")
 
@@ -103,6 +105,11 @@ def apart(function: Callable[[], Result], subject: str, tries: int = 2) -> Resul
 def how_it_ended(process: Any) -> str:
     code = process.exitcode or 0
     return f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
+
+
+def press_ctrl_c() -> None:
+    """From any thread. On Windows `os.kill` would end the process, and elsewhere only that wakes a sleeping one."""
+    signal.raise_signal(signal.SIGINT) if os.name == "nt" else os.kill(os.getpid(), signal.SIGINT)
 
 
 def quieten_stdout() -> None:

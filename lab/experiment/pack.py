@@ -6,7 +6,6 @@ a crash takes down nothing that cannot be restarted.
 
 import contextlib
 import os
-import signal
 import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -18,7 +17,7 @@ from typing import Any
 
 from lab.agent import Agent
 from lab.compile.toolchain import kernels
-from lab.core.processes import end_child, how_it_ended, start_child, torch_threads
+from lab.core.processes import KILLED, end_child, how_it_ended, press_ctrl_c, start_child, torch_threads
 from lab.core.row_values import RowsDiffer
 from lab.env.pool import NOBODY
 from lab.experiment.job import Job, Segment, WorkerHandle
@@ -150,7 +149,7 @@ class Pack:
         def look_after() -> None:
             while not done.wait(POLL_SECONDS):
                 if not self._look_after(worker):
-                    os.kill(os.getpid(), signal.SIGINT)  # a second signal raises KeyboardInterrupt
+                    press_ctrl_c()  # a second signal raises KeyboardInterrupt
                     return
 
         threading.Thread(target=look_after, daemon=True).start()
@@ -238,7 +237,7 @@ class Pack:
             return
         job, frame, row = worker.job, worker.gauge.frame, worker.gauge.busy_row
         message, earlier = f"the worker process {how_it_ended(worker.process)}", job.deaths
-        killed = worker.process.exitcode in (-signal.SIGKILL, -signal.SIGTERM)
+        killed = worker.process.exitcode in KILLED
         again = [died for began, died, _ in earlier if began == worker.first_frame]
         crashed_again = not (killed or all(was_killed for *_, was_killed in earlier))
         job.deaths = [*earlier, (worker.first_frame, frame, killed)]

@@ -5,9 +5,9 @@ import itertools
 import math
 import os
 import re
-import shlex
 import shutil
 import subprocess
+import sys
 import tempfile
 import timeit
 from pathlib import Path
@@ -18,6 +18,7 @@ import torch
 
 from lab.compile.c_source import CSource
 from lab.compile.recording import Recorder
+from lab.compile.toolchain import ZIG
 from lab.core.errors import SpecError, Untraceable
 from lab.policy.saved import SavedPolicy
 from lab.policy.standalone import Standalone
@@ -133,15 +134,14 @@ def _listed(entries: list[dict[str, Any]]) -> str:
 
 
 def _timed(text: str, sizes: list[int]) -> float | None:
-    """With the machine's C compiler at -O2, if it has one."""
-    compiler = (
-        shlex.split(os.environ.get("CC", "")) or list(filter(None, map(shutil.which, ("cc", "gcc", "clang"))))[:1]
-    )
+    """Built at -O2, by `CC` or the machine's own compiler if there is one."""
+    usual = "cc" if sys.platform == "linux" and shutil.which("cc") else ""
+    compiler = os.environ.get("CC", usual).split() or [*ZIG, "cc"]
     driver = "void policy_act(const float *, const unsigned char *, float *, float *);"
     driver += "void many(long n, float *o, float *s, float *a) { while (n--) policy_act(o, 0, s, a); }"
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         for name, content in (("policy.c", text), ("driver.c", driver)):
-            Path(folder, name).write_text(content)
+            Path(folder, name).write_text(content, "utf-8")
         command = [*compiler, "-std=c99", "-O2", "-shared", "-fPIC", "policy.c", "driver.c", "-o", "policy.so", "-lm"]
         try:
             subprocess.run(command, cwd=folder, check=True, capture_output=True)

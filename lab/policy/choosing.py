@@ -11,7 +11,7 @@ from pydash import get
 from lab.core.errors import SpecError, SpecWarning, warn
 from lab.core.secrecy import unmasked
 from lab.policy.saved import SavedPolicy, run_of
-from lab.store.files import numbered_folders
+from lab.store.files import numbered_folders, reachable
 from lab.store.policy_files import no_policy, read_policy_file
 from lab.store.records import read_record, read_run_record
 from lab.store.user_code import of_policy
@@ -21,7 +21,7 @@ def find_policy(path: Path, trial: int | None = None, session: int | None = None
     """A policy file, given one or a run folder. None picks the best trial, and its best session."""
     if which not in ("best", "last"):
         raise SpecError(f"which: should be 'best' or 'last' (it is {which!r}).")
-    path = path.expanduser()
+    path = reachable(path.expanduser())
     if not path.exists() and (zipped := Path(f"{path}.zip")).is_file():  # Stable-Baselines3 adds the suffix itself
         path = zipped
     if path.is_file():

@@ -18,6 +18,7 @@ from lab.report.applied import add_behaviour, add_stages
 from lab.report.chart import colour
 from lab.report.explorer import Explorer, Line
 from lab.report.figures import write_graphs
+from lab.report.findings import add_findings
 from lab.report.labels import checked
 from lab.report.latex import latex
 from lab.report.page import Page
@@ -105,8 +106,7 @@ def add_comparison(page: Page, result: ComparisonResult, folder: Path) -> None:
     page.warn(seed_warning([trial for variant in result.variants for trial in variant.trials.values()]))
     page.section("", *(f"{task}: {note}" for task, own in result.tasks.items() for note in scoring_notes(own[0].trial)))
     page.section("Scores", scores, "table.csv, table.md and table.tex hold this table.")
-    if rows := tables.findings_table(*result.findings, "Variant"):
-        page.section("Findings", rows)
+    add_findings(page, *result.findings, "Variant")
     add_stages(page, result.chosen)
     page.explore(_explorer(result))
     if unclear := list(_unclear_rows(result)):

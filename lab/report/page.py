@@ -94,6 +94,12 @@ class Page:
         text = json.dumps(content, indent=2, ensure_ascii=False)
         self._blocks.append(f"<details><summary>{escape(title)}</summary><pre>{escape(text)}</pre></details>")
 
+    def folded_text(self, title: str, text: str, anchor: str) -> None:
+        """A link to the anchor unfolds it."""
+        paragraphs = "".join(f"<p>{escape(part)}</p>" for part in text.strip().split("\n\n"))
+        inside = f'<div id="{anchor}">{paragraphs}</div>'
+        self._blocks.append(f"<details><summary>{escape(title)}</summary>{inside}</details>")
+
     def write(self, path: Path) -> Path:
         explorer, numbers = self.explored
         figures = [_figure(panel) for chart in self.drawn for panel in chart.panels]

@@ -17,6 +17,7 @@ from lab.report.chart import Chart, colour
 from lab.report.comparison import add_comparison
 from lab.report.explorer import Explorer, Line
 from lab.report.figures import write_graphs
+from lab.report.findings import add_findings
 from lab.report.labels import checked
 from lab.report.page import Page
 from lab.report.run import LABELS, Run
@@ -25,7 +26,6 @@ from lab.report.tables import (
     PAIRWISE_CAPTION,
     effort_cells,
     errors_table,
-    findings_table,
     pairwise_table,
     peak_sentence,
     spec_cell,
@@ -120,8 +120,7 @@ def _add_run(page: Page, run: Run) -> None:
     else:
         page.tiles(_search_tiles(run.ranked) if run.is_search else _trial_tiles(trials[0]))
     page.warn(*run.warnings(), seed_warning([trial for trial in trials if trial.scored] or trials))
-    if rows := findings_table(*run.named_findings, "Trial"):
-        page.section("Findings", rows)
+    add_findings(page, *run.named_findings, "Trial")
     add_stages(page, run.winners)
     if run.is_search:
         _add_search(page, run)

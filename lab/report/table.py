@@ -34,6 +34,8 @@ class TableCell(NamedTuple):
     tooltip: str = ""
     line: int | None = None
     """The number of the explorer's line that its row stands for."""
+    anchor: str = ""
+    """The id of what it links to, on the same page."""
 
     @property
     def marked(self) -> str:
@@ -148,7 +150,8 @@ def _cell_html(cell: TableCell, align: str) -> str:
     box = (
         "" if cell.line is None else f'<input type="checkbox" data-line="{cell.line}" aria-label="Show in the charts">'
     )
-    return f"<td {attributes}>{box}{escape(cell.marked)}</td>"
+    text = f'<a href="#{cell.anchor}">{escape(cell.marked)}</a>' if cell.anchor else escape(cell.marked)
+    return f"<td {attributes}>{box}{text}</td>"
 
 
 def _csv_text(value: Any) -> str:

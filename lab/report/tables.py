@@ -165,18 +165,8 @@ def results_table(run: Run) -> Group:
 def findings_text(findings: Sequence[Finding], names: Mapping[int, str]) -> list[Text]:
     """Errors have been logged as they came."""
     lines = summarised([finding for finding in findings if finding.kind != "error"], names, MOST_ROWS)
-    return [Text(brief(line, 1000), style="yellow") for line in lines]
-
-
-def findings_table(findings: Sequence[Finding], names: Mapping[int, str], noun: str) -> list[Row]:
-    return [
-        ({noun: TableCell(names[trial], tone="prose")} if len(names) > 1 else {})
-        | {
-            "Finding": TableCell(kind.replace("_", " "), tone="bad"),
-            "Evidence, and what to try": TableCell(message, tone="prose"),
-        }
-        for trial, kind, message in findings
-    ]
+    more = [Text("docs/troubleshooting.md and the report say what these mean.")] * bool(lines)
+    return [*(Text(brief(line, 1000), style="yellow") for line in lines), *more]
 
 
 def comparison_table(comparison: ComparisonResult) -> ResultTable:

@@ -12,7 +12,7 @@ import pandas as pd
 from pydash import get, has, uniq
 
 from lab.core.errors import SpecError, suggest
-from lab.store.housekeeping import Pace, is_live, size_of
+from lab.store.housekeeping import PROGRESS, Pace, is_live, size_of
 from lab.store.records import read_record
 
 COLUMNS = (
@@ -69,7 +69,8 @@ def _read(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
         row |= {"env": uniq([cell["env"] for cell in cells]), "algorithm": uniq([cell["variant"] for cell in cells])}
         if record["mode"] != "study":
             row["score"] = _score(folder / "summary.csv", -1 if get(spec, "meta.score.mode") == "min" else 1)
-        killed = record["status"] == "running" and (folder / ".lock").exists() and not is_live(folder)
+        begun = (folder / ".lock").exists() or (folder / PROGRESS).exists()  # on Windows, a look removes the lock
+        killed = record["status"] == "running" and begun and not is_live(folder)
         row["progress"] = 1.0 if record["status"] == "done" else (Pace.read(folder) or [math.nan])[0]
         return row | {"status": "interrupted" if killed else record["status"]}, spec
     return row, {}

@@ -20,6 +20,7 @@ from lab.results.tasks import ENV_RETURN_NOTE
 from lab.results.trial import TrialResult, read_trials, searched_paths
 from lab.results.verdicts import gains, policy_scores, verdicts
 from lab.results.wording import brief, counted, listed
+from lab.store.files import reachable
 from lab.store.records import read_record
 
 RESULT_TYPES = {
@@ -34,7 +35,7 @@ class RunResult:
     """Raises SpecError if the folder is not a run's, or if its format is too new."""
 
     def __init__(self, path: str | PathLike[str]) -> None:
-        self.path = folder = Path(path)
+        self.path = folder = reachable(Path(path))
         self.record, self.spec = read_record(folder / "run.json"), read_record(folder / "spec.json")
         if not (self.record and self.spec):
             lacks = f"it has no {'spec' if self.record else 'run'}.json"

@@ -204,6 +204,7 @@ class RayProcess:
             [sys.executable, "-P", "-c", "from lab.search.tuner import main; main()", self.scratch],
             env=self.loaded_with,
             start_new_session=True,  # Ctrl-C is for the caller to pass on
+            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),  # the same on Windows
             **pipes,
         )
         _open.add(self)

@@ -15,7 +15,7 @@ import tempfile
 import threading
 import time
 from pathlib import Path
-from typing import Any, BinaryIO, NoReturn
+from typing import Any, NoReturn
 
 from lab.core.waiting import importing
 from lab.search.ray_process import end_ray
@@ -73,8 +73,12 @@ class PackWorker(tune.Trainable):
 class CallerLink:
     """The far end of a `RayProcess`."""
 
-    def __init__(self, pipe: BinaryIO, scratch: str) -> None:
-        self.pipe, self.scratch, self.speaking = pipe, scratch, threading.Lock()
+    def __init__(self, scratch: str) -> None:
+        """It takes stdin and stdout for itself. On Windows, a child that inherits a pipe hangs while that is read."""
+        self.orders, self.pipe = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        os.dup2(2, 1)
+        self.scratch, self.speaking = scratch, threading.Lock()
         self.inbox: dict[str, queue.SimpleQueue[Any]] = {"job": queue.SimpleQueue(), "reply": queue.SimpleQueue()}
         self.demand: list[dict[str, float]] = []
         """What the caller could use beyond the nodes that are up."""
@@ -87,7 +91,7 @@ class CallerLink:
     def listen(self) -> None:
         with contextlib.suppress(EOFError, OSError, pickle.UnpicklingError):
             while True:
-                kind, *content = pickle.load(sys.stdin.buffer)
+                kind, *content = pickle.load(self.orders)
                 if kind == "demand":
                     self.demand = content
                 elif kind == "code":  # the user's, for the jobs that follow
@@ -187,11 +191,9 @@ def _connect(address: str | None, scratch: str, options: dict[str, Any]) -> None
 
 
 def main() -> None:
-    pipe = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)
-    caller = CallerLink(pipe, scratch := sys.argv[1])
+    caller = CallerLink(scratch := sys.argv[1])
     try:
-        address, options, measures_gpus, variables = pickle.load(sys.stdin.buffer)
+        address, options, measures_gpus, variables = pickle.load(caller.orders)
         for name, value in variables.items():  # those that the user's code has changed since this process began
             os.environ.pop(name, None) if value is None else os.environ.update({name: value})
         threading.Thread(target=caller.listen, daemon=True).start()

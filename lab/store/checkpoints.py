@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import os
 import re
 import zipfile
 from collections.abc import Callable, Sequence
@@ -154,4 +155,5 @@ def _verify(path: Path) -> None:
 
 def _read(path: Path, device: str = "cpu") -> dict[str, Any]:
     places = {f"cuda:{index}": device for index in range(64)}
-    return dict(torch.load(path, map_location=places, weights_only=True, mmap=True))
+    # Windows cannot remove a file that is mapped.
+    return dict(torch.load(path, map_location=places, weights_only=True, mmap=os.name != "nt"))

@@ -4,12 +4,18 @@ import contextlib
 import itertools
 import os
 import re
+import time
 from collections.abc import Iterator
 from datetime import datetime
 from pathlib import Path
 from typing import IO
 
 from lab.core.errors import SpecError
+
+PATIENCE_SECONDS = 5.0 if os.name == "nt" else 0.0
+LONG_PATH = 160
+"""Windows stops at 260 characters, and a run needs up to 100 beneath its folder."""
+_VERBATIM = "\\\\?\\"
 
 
 @contextlib.contextmanager
@@ -23,7 +29,7 @@ def replacing(path: Path, *, sync: bool = False) -> Iterator[IO[bytes]]:
             file.flush()
             if sync:
                 os.fsync(file.fileno())
-        partial.replace(path)
+        _move(partial, path)
     finally:
         partial.unlink(missing_ok=True)
     if sync and os.name == "posix":
@@ -32,6 +38,24 @@ def replacing(path: Path, *, sync: bool = False) -> Iterator[IO[bytes]]:
             os.fsync(folder)
         finally:
             os.close(folder)
+
+
+def _move(source: Path, target: Path) -> None:
+    """Windows refuses while any program has either file open, as a virus scanner or a reader has for a moment."""
+    until = time.monotonic() + PATIENCE_SECONDS
+    while time.monotonic() < until:
+        with contextlib.suppress(PermissionError):
+            source.replace(target)
+            return
+        time.sleep(0.02)
+    source.replace(target)
+
+
+def reachable(folder: Path) -> Path:
+    """On Windows, a long path gets the prefix without which the files beneath it could not be opened."""
+    if os.name != "nt" or len(text := os.path.abspath(folder)) < LONG_PATH or text.startswith(_VERBATIM):  # noqa: PTH100
+        return folder
+    return Path(_VERBATIM + (f"UNC{text[1:]}" if text.startswith("\\\\") else text))
 
 
 def write_atomic(path: Path, data: bytes | str, *, sync: bool = False) -> None:
@@ -54,10 +78,10 @@ def new_folder(data_dir: Path, name: str) -> Path:
     """`<name>_<timestamp>`, with a number added if another run took that in the same second."""
     stem = f"{folder_stem(name)}_{datetime.now():%Y_%m_%d_%H%M%S}"
     try:
-        data_dir.mkdir(parents=True, exist_ok=True)
+        reachable(data_dir).mkdir(parents=True, exist_ok=True)
         for attempt in itertools.count(1):
             with contextlib.suppress(FileExistsError):
-                (path := data_dir / (stem if attempt == 1 else f"{stem}_{attempt}")).mkdir()
+                (path := reachable(data_dir / (stem if attempt == 1 else f"{stem}_{attempt}"))).mkdir()
                 return path.absolute()
     except OSError as error:
         raise SpecError(
@@ -69,10 +93,10 @@ def new_folder(data_dir: Path, name: str) -> Path:
 def given_folder(path: Path) -> Path:
     """For a run: new, empty, or holding only what one that was killed as it began has left."""
     try:
-        path.mkdir(parents=True, exist_ok=True)
-        names = {entry.name for entry in path.iterdir() if entry.suffix != ".partial"}
+        reachable(path).mkdir(parents=True, exist_ok=True)
+        names = {entry.name for entry in reachable(path).iterdir() if entry.suffix != ".partial"}
     except OSError as error:
         raise SpecError(f"{path}: cannot be a run folder ({error.strerror}). Choose another --run-dir.") from None
     if names and not {".lock"} <= names <= {".lock", "spec.json", "imports"}:
         raise SpecError(f"{path}: holds other files, and no run. Give --run-dir a new or empty folder.")
-    return path.absolute()
+    return reachable(path).absolute()

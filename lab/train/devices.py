@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import sys
 import warnings
 from pathlib import Path
 
@@ -51,6 +52,8 @@ def has_unused_gpu() -> bool:
 
 
 def _why_unavailable(warned: str) -> str:
+    if sys.platform == "darwin":
+        return "the lab uses only NVIDIA's GPUs, and leaves Apple's alone (nothing needs to be done)"
     if not (torch.version.cuda or torch.version.hip):
         return f"torch {torch.__version__} is built for the CPU alone (to use a GPU, install a CUDA build of torch)"
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) in _HIDING:

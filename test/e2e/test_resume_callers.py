@@ -2,7 +2,6 @@
 
 import json
 import os
-import pty
 import signal
 import subprocess
 import sys
@@ -83,6 +82,7 @@ def test_a_breakpoint_in_dev_gives_a_prompt(tmp_path):
     (tmp_path / "soft_q.py").write_text(source.replace("        with torch.no_grad():", stop))
     (tmp_path / "spec.json").write_text(json.dumps(small_spec("DQN")))
     words = ["spec.json", "dev", "-s", "agent.algorithm.name=SoftQ", "-s", 'meta.imports=["soft_q.py"]']
+    pty = pytest.importorskip("pty")
     ours, theirs = pty.openpty()
     streams = {"stdin": theirs, "stdout": theirs, "stderr": theirs}
     with subprocess.Popen([sys.executable, ROOT / "run_lab.py", *words], cwd=tmp_path, **streams) as process:

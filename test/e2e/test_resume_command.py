@@ -4,7 +4,6 @@ import contextlib
 import csv
 import json
 import os
-import pty
 import shutil
 import signal
 import subprocess
@@ -194,6 +193,7 @@ def test_a_second_ctrl_c_ends_a_hung_env_at_once(start, cues):
 
 def test_a_failed_session_shows_above_the_progress_bar_and_in_every_summary(start, cues):
     give(cues, cue("exit_process", 35), cue("pause", 100, session=0))
+    pty = pytest.importorskip("pty")
     screen, terminal = pty.openpty()
     command, shown = start("spec.json", "train", stderr=terminal), bytearray()
     os.close(terminal)

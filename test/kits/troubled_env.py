@@ -2,13 +2,13 @@
 
 import json
 import os
-import resource
 import signal
 import sys
 import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 from gymnasium.envs.classic_control import CartPoleEnv
 
 
@@ -51,7 +51,7 @@ class Troubled(CartPoleEnv):
 
     def be_killed_once(self):
         self.file.unlink(missing_ok=True)
-        os.kill(os.getpid(), signal.SIGKILL)
+        psutil.Process().kill()
 
     def call_exit(self):
         sys.exit(3)
@@ -91,6 +91,8 @@ class Troubled(CartPoleEnv):
 
 def limit_file_size(size):
     """Writes past `size` then fail part of the way, as on a full disk, in this process alone."""
+    import resource  # not on Windows
+
     _, hard = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (hard if size is None else size, hard))
 

@@ -1,4 +1,4 @@
-"""How often each 95% interval holds the truth, and how wide it is. Run this file for the table in docs/statistics.md."""
+"""How often each 95% interval holds the truth, and how wide it is. Run it for the table in docs/statistics.md."""
 
 import numpy as np
 import pytest

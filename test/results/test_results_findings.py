@@ -85,6 +85,8 @@ def test_no_reward_is_told_on_the_screen_and_in_the_report(tmp_path, capsys):
     assert main([str(run.path), "report"]) == 0
     assert "No reward: Every return in 1,000 frames was 0" in capsys.readouterr().out
     assert Report(run.path / "report.html").table("Finding")[0]["Finding"] == "no reward"
+    page = (run.path / "report.html").read_text("utf-8")
+    assert 'href="#finding-no_reward"' in page and '<div id="finding-no_reward"><p>Every episode had a' in page
 
 
 def test_rewards_that_are_noise(tmp_path):

@@ -2,7 +2,6 @@
 
 import inspect
 import json
-import resource
 
 import numpy as np
 import psutil
@@ -138,6 +137,7 @@ def test_a_size_that_cannot_work_is_refused_without_allocating_it(algorithm, age
         before = psutil.Process().memory_info().rss
         with resources.allowing(8e9), pytest.raises(lab.SpecError, match=message):
             lab.run(raw_spec(algorithm, LONG, **agent), data_dir=tmp_path)
+        resource = pytest.importorskip("resource")
         peaks = (resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
         return 1024 * max(peaks) - before
 
