@@ -56,7 +56,9 @@ class SpecFile:
         if _names_an_env(source := os.fspath(file)):
             return cls({"env": {"name": source}}, re.split("[:/]", source)[-1], None, source, overrides)
         path = _locate(source)
-        return cls(read_file(path, source), path.stem, path.absolute().parent, source, overrides)
+        # Nobody's files lie beside a shipped spec.
+        folder = Path.cwd() if path.absolute() in shipped_specs().values() else path.absolute().parent
+        return cls(read_file(path, source), path.stem, folder, source, overrides)
 
     def choose(self, name: str | None) -> list[tuple[str, str, dict[str, Any]]]:
         """For each spec that `name` stands for: its key in the file, its name, and its values of `spec_params`."""

@@ -23,6 +23,7 @@ PAGES = {path.stem: path for path in [ROOT / "README.md", *sorted((ROOT / "docs"
 BLOCK = re.compile(r'^(<!-- not run: .*? -->\n)?```(\w+)(?: title="(.*?)")?\n(.*?)^```$', re.DOTALL | re.MULTILINE)
 NEEDS = {"demos": "Box2D", "multi-agent": "mpe2", "policies": "onnxruntime", "tracking": "tensorboard"}
 FEWEST_FRAMES = 256
+BRIEF = ["meta.max_session=2", "meta.eval.episodes=2", "meta.eval.final_episodes=2", "meta.eval.frequency=1e6"]
 
 
 def blocks_of(page):
@@ -44,7 +45,7 @@ def run_command(line):
     if {"train", "search", "study", "dev"} & set(words):
         is_shrunk = "max_frame" in line or (Path(words[0]).is_file() and not words[0].startswith("examples/"))
         words += [] if is_shrunk else ["-s", f"env.max_frame={FEWEST_FRAMES}"]
-        words += ["-s", "meta.eval.episodes=2", "-s", "meta.eval.final_episodes=2", "-s", "meta.eval.frequency=1e6"]
+        words += [word for setting in BRIEF + ["meta.max_trial=4"] * ("search" in words) for word in ("-s", setting)]
     return main(words)
 
 
