@@ -1,6 +1,7 @@
 """Slow envs, stepped in several processes at once."""
 
 import contextlib
+import io
 import itertools
 import os
 import pickle
@@ -128,7 +129,20 @@ def _answer(pool: Pool, method: str, arguments: list[Any], *standing: Any) -> tu
 
 def _send(pipe: Connection, message: Any) -> None:
     """The pipe's own `send` would share each tensor of a checkpoint through a file descriptor."""
-    pipe.send_bytes(pickle.dumps(message))
+    pickler = pickle.Pickler(buffer := io.BytesIO())
+    pickler.dispatch_table = {torch.Tensor: _reduced}
+    pickler.dump(message)
+    pipe.send_bytes(buffer.getbuffer())
+
+
+def _reduced(tensor: torch.Tensor) -> Any:
+    """Plain pickling fails for torch's newer types, such as the uint32 of a RandomState."""
+    torch.save(tensor, buffer := io.BytesIO())
+    return _loaded, (buffer.getvalue(),)
+
+
+def _loaded(content: bytes) -> Any:
+    return torch.load(io.BytesIO(content), weights_only=True)
 
 
 def _serve(pipe: Connection, busy: Any, imports: Sequence[str]) -> None:

@@ -53,8 +53,8 @@ def gains(trial: TrialResult, stage: Stage) -> dict[str, Estimate]:
 
 def levels(trials: list[TrialResult], log: str, column: str | None = None) -> dict[str, float]:
     """The flat lines of a chart of these trials: a random policy, the rules, and a limit."""
+    random = [x for trial in trials if (x := trial.random_return) is not None and column in (None, "return")]
     column = column or next((trial.scored_by for trial in trials), "return")
-    random = [x for trial in trials if (x := trial.random_return) is not None and column == "return"]
     found = {"Random policy": sum(random) / len(random)} if random else {}
     played_here = (trial for trial in trials if log == "eval" or not get(trial.spec, "meta.eval.env"))
     found |= {f"Rule: {brief(label)}": x.value for label, x in rule_estimates(played_here, column).items()}

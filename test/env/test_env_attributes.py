@@ -87,6 +87,12 @@ def test_attributes_pass_through_the_processes_that_step_envs():
         assert returns(resumed(group, env, helpers=helpers)) == [list(range(150, 156))] * 2
 
 
+def test_a_legacy_generator_passes_through_those_processes():
+    with contextlib.closing(Helpers(1, [])) as helpers:
+        group = advance(started(env := {"name": "quirky_envs:OwnDice"}, helpers=helpers), LATE)
+        assert returns(resumed(group, env, helpers=helpers)) == returns(group) != [[], []]
+
+
 def test_a_replay_tells_each_episode_the_progress_that_it_had():
     env = {"name": "applied_envs:Steps", "curriculum": {"level": {"start_val": 0, "end_val": 1}}}
     group = advance(started(env), LATE)

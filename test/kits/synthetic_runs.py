@@ -1,6 +1,7 @@
 """Run folders with made-up learning curves."""
 
 import json
+import re
 import zlib
 from html.parser import HTMLParser
 
@@ -174,8 +175,9 @@ class Report(HTMLParser):
         return next(table for table in self.tables if table and heading in table[0])
 
     def handle_starttag(self, tag, attrs):
-        self.tags.append(tag)
         attrs = dict(attrs)
+        if not (tag == "a" and re.fullmatch(r"#finding-\w+", attrs.get("href", ""))):  # the page's only own links
+            self.tags.append(tag)
         if tag == "table":
             self._tables.append([])
         elif tag == "tr":

@@ -79,7 +79,7 @@ def test_every_chart_is_drawn_and_hostile_names_stay_text(tmp_path, browse, writ
     box = page.locator("[data-column] .nsewdrag").first
     box.scroll_into_view_if_needed()
     box.hover(force=True)
-    assert page.locator("img, a[href]").count() == 0
+    assert page.locator("img, a[href]:not([href^='#finding-'])").count() == 0
     assert "=1+1</scri" in page.locator("#explorer").inner_text()  # a legend shortens it
 
 

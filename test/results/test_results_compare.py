@@ -165,7 +165,7 @@ def test_all_that_is_pooled_or_left_out_is_named(tmp_path):
         write_run(tmp_path / "e", name="e"),
     )
     assert summary.variant.tolist() == ["PPO", "a", "PPO", "e"]
-    assert [row["Seeds"] for row in report.table("Variant")] == ["3", "2"]
+    assert [row["Seeds on each"] for row in report.table("Seeds on each")] == ["3", "2"]
     for text in [
         f"earlier comparisons: {earlier}.",
         f"counted once: {tmp_path}/a/../a.",
@@ -199,7 +199,7 @@ def test_names_stay_text(tmp_path):
     report, summary = compare(tmp_path, hostile_search(tmp_path / "a"), train_run(tmp_path / "b"))
     assert summary.env[0] == f"'{HOSTILE}"
     assert summary.run[0].startswith("'=")
-    assert report.tags.count("script") == 3
+    assert report.tags.count("script") == 4
     assert not {"img", "a"} & set(report.tags)
     assert "lack a score on some task" in report.text
 
@@ -211,6 +211,7 @@ def test_the_command_labels_dev_runs_skips_earlier_comparisons_and_prints_scores
     assert main(["a", "b", str(earlier), "compare", "--data-dir", str(tmp_path)]) == 0
     out, err = capsys.readouterr()
     assert err.startswith("note: Left out, being earlier comparisons: ")
-    _, _, first, second, report = out.splitlines()
+    _, _, first, second, *findings, report = out.splitlines()
+    assert findings[0].startswith("No better than random (demo (dev))")
     assert (first.split()[:2], first.split()[5], second.split()[4]) == (["demo", "(dev)"], "2.5", "6.5")
     assert report.endswith("report.html")

@@ -66,7 +66,7 @@ def test_tie_goes_to_the_faster_learner(tmp_path):
 
 def test_table_shows_the_score_and_the_failures(tmp_path):
     text = printed(load_run(train_run(tmp_path / "run", [100, 0, 200], {"statuses": ["done", "failed", "done"]})), 80)
-    assert "150 [-485.3, 785.3]" in text
+    assert "150 [-490, 790]" in text
     assert "1 of 3 sessions failed" in text
 
 

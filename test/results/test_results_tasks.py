@@ -73,7 +73,8 @@ def test_a_wrappers_bonus_wins_nothing(tmp_path):
     assert summary[["score", "scored_by"]].to_numpy().tolist() == [[2.5, "return"], [2.5, "env_return"]]
     assert report.table("vs b")[0]["vs b"] == "0.50 [0.07, 0.93]\nno clear difference"
     assert "scores and curves are of env_return" in report.text
-    assert report.charts["evaluation"][0]["data"][0]["y"] == [20, 20]  # the random policy, without the bonus
+    [random] = (line for line in report.charts["evaluation"][0]["data"] if line["meta"] == "Random policy")
+    assert random["y"] == [20, 20]  # without the bonus
 
 
 @pytest.mark.slow

@@ -28,6 +28,7 @@ class Luck:
 
     def __init__(self, path):
         self.folder, self.interrupt = SimpleNamespace(path=path), threading.Event()
+        self.board = SimpleNamespace()
 
     def run(self, routine):
         assert not list(routine)

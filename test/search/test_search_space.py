@@ -133,6 +133,7 @@ def test_samplers_resume_and_tpe_moves_towards_good_scores_and_away_from_failure
             merit=score,
             mean_return=0,
             unwrapped=False,
+            excess=0,
         )
 
     def drawn(sampler, recorded=(), count=60):

@@ -141,8 +141,8 @@ def test_python_values_become_json():
     assert resolved["agent"]["net"]["hid_layers"] == [3, 4]
     assert resolved["agent"]["algorithm"]["gamma"] == 0.5
     assert resolved["env"]["kwargs"] == {"file": "a/b", "x": {"$array": [1.0, 1.0], "dtype": "float64"}}
-    with pytest.raises(SpecError, match=r"env\.kwargs\.x: .*only JSON values"):
-        spec_from_dict(ours({"env.kwargs.x": object()}))
+    with pytest.raises(SpecError, match=r"agent\.algorithm\.gamma: "):  # only arguments may be any object
+        spec_from_dict(ours({"agent.algorithm.gamma": object()}))
 
 
 @pytest.mark.parametrize("name", ["../../out", "/etc/x", "..", "a\\..\\b"])
