@@ -154,7 +154,7 @@ class Steering(Searcher, tune.Stopper, tune.Callback):
             self.caller.tell("lost", self.jobs[trial.trial_id], None)
 
     def on_trial_error(self, iteration: int, trials: list[Any], trial: Any, **_: Any) -> None:
-        cause = " ".join(str(trial.get_error()).split())[-500:]  # it comes last, after a traceback
+        cause = " ".join(str(trial.get_error() or "see run.log").split())[-500:]  # it comes last, after a traceback
         self.idle_since.pop(trial.trial_id, None)
         self._end(trial.trial_id, "failed", f"its Ray worker failed {RESTARTS + 1} times: {cause}")
 
@@ -207,8 +207,14 @@ def main() -> None:
         steering = Steering(caller, calling_here() if address else None)
         tune.Tuner(
             tune.with_resources(PackWorker, lambda config: tune.PlacementGroupFactory([config["resources"]])),
-            tune_config=tune.TuneConfig(search_alg=steering, num_samples=-1, reuse_actors=True),
+            tune_config=tune.TuneConfig(
+                search_alg=steering,
+                num_samples=-1,
+                reuse_actors=True,
+                trial_dirname_creator=lambda trial: trial.trial_id,  # Tune's own names are too long for Windows
+            ),
             run_config=tune.RunConfig(
+                name="lab",
                 storage_path=str(Path(scratch) / "tune"),
                 callbacks=[steering],
                 stop=steering,
