@@ -122,7 +122,7 @@ class Stride(OffPolicyActorCritic):
             mood.copy_(mood.where(mood != 0, random.normal(*mood.shape[1:])))  # half of the episodes have no strides
             epsilon = (torch.maximum(self.clueless, self.scheduled["explore_var"]).unsqueeze(1) * (mood > 0))[..., None]
             noise, striding = held_noise(state, epsilon, random.gumbel, random, longest)
-            drawn = scores + random.gumbel(*scores.shape[1:]) * self.scheduled["noise_share"].unsqueeze(-1)
+            drawn = scores + random.gumbel(*scores.shape[1:]) * self.scheduled["noise_share"]
             parts.append(torch.where(striding & allowed(scores), noise, drawn).argmax(-1))
         if self.reals:
             noise, _ = held_noise(for_reals, 1.0, random.normal, random, longest)
