@@ -75,7 +75,8 @@ def test_a_spawned_worker_ends_with_its_parent_and_frees_the_folder(shared_cues,
 
 
 def test_spawned_workers_share_one_model(spawning, tmp_path):
-    run = lab.run(small_spec("A3C", changes={"agent.algorithm.training_frequency": 8}), data_dir=tmp_path)
+    spec = small_spec("A3C", changes={"agent.algorithm.training_frequency": 8, "meta.compile": False})
+    run = lab.run(spec, data_dir=tmp_path)
     assert run.status == "done" and run.train["opt_step"].max() > 0
 
 
