@@ -23,7 +23,8 @@ TASKS: dict[str, list[list[str]]] = {
 
 def would_fetch_cuda_in_vain(python: str) -> bool:
     """torch's usual build for Linux needs gigabytes of CUDA. A source that pip has been given decides for itself."""
-    settings = subprocess.run([python, "-m", "pip", "config", "list"], capture_output=True).stdout
+    aloud = os.environ | {"PIP_QUIET": "0"}
+    settings = subprocess.run([python, "-m", "pip", "config", "list"], capture_output=True, env=aloud).stdout
     has_own_source = b"index-url" in settings or b"find-links" in settings
     return sys.platform == "linux" and not shutil.which("nvidia-smi") and not has_own_source
 
