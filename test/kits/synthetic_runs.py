@@ -188,7 +188,7 @@ class Report(HTMLParser):
             self._chart = attrs["id"]
         elif attrs.get("class") == "plot":
             self._plots.append(self._chart)
-        if tag not in ("span", "input"):
+        if tag not in ("span", "input", "a"):
             self._tag = attrs.get("id", tag)
 
     def handle_endtag(self, tag):
