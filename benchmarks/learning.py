@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from filelock import FileLock
 
 import lab
@@ -138,6 +139,7 @@ def train(row: Row, seed: int, data_dir: str) -> dict[str, Any]:
         ),
         **({"losses": round(float(runs[0].summary["info.loss"][0]), 4)} if "info.loss" in runs[0].summary else {}),
         "cpu_seconds": round(cpu),
+        "cpu": torch.backends.cpu.get_cpu_capability(),
         "findings": [kind for run in runs for kind in run.findings["kind"]],
     }
 
@@ -161,7 +163,7 @@ def write_table(results: dict[str, Any]) -> None:
                 interval,
                 verdict,
                 closing,
-                str(result["cpu_seconds"]),
+                str(result["cpu_seconds"]) + " ‡" * (result.get("cpu") == "AVX2"),
                 row.slm_lab,
                 row.zoo,
             ]
