@@ -263,6 +263,8 @@ def with_pretend_gpu(test):
             except BaseException:
                 return traceback.format_exc()
 
+        with torch.enable_grad():  # or autograd would start a thread for the card, and then refuse to be forked
+            torch.ones((), requires_grad=True).exp().backward()
         if failure := processes.apart(attempt, test.__name__):
             pytest.fail(failure, pytrace=False)
 
