@@ -1,6 +1,7 @@
 """Slow envs, stepped in several processes at once."""
 
 import contextlib
+import copyreg
 import io
 import itertools
 import os
@@ -130,7 +131,7 @@ def _answer(pool: Pool, method: str, arguments: list[Any], *standing: Any) -> tu
 def _send(pipe: Connection, message: Any) -> None:
     """The pipe's own `send` would share each tensor of a checkpoint through a file descriptor."""
     pickler = pickle.Pickler(buffer := io.BytesIO())
-    pickler.dispatch_table = {torch.Tensor: _reduced}
+    pickler.dispatch_table = {**copyreg.dispatch_table, torch.Tensor: _reduced}
     pickler.dump(message)
     pipe.send_bytes(buffer.getbuffer())
 
