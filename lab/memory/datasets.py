@@ -1,6 +1,7 @@
 """Reads a file or a Minari dataset as the agent's frames and actions, and refuses steps that do not fit the env."""
 
 import hashlib
+import math
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -33,13 +34,28 @@ def read_dataset(
     source: str | Arrays, spaces: Spaces, rewarded: bool, stacked: bool = False, time_limit: TimeLimit = lambda: None
 ) -> Transition[np.ndarray]:
     """Arrays `[N, ...]`. Unless `rewarded`, the data needs no outcomes. If `stacked`, it needs whole episodes."""
+    with _opened(source, spaces, time_limit) as episodes:
+        return _steps(episodes, spaces, rewarded, stacked)
+
+
+def read_costs(source: str | Arrays, spaces: Spaces, limits: int, time_limit: TimeLimit) -> np.ndarray:
+    """The array `costs`, in the order of the steps that `read_dataset` gives. It is empty if there is none."""
+    with _opened(source, spaces, time_limit) as episodes:
+        fields = episodes.fields
+        costs = fields.read("costs") if fields.lines is None and "costs" in fields.names else np.zeros(0)
+        per_entry = costs.size == math.prod(episodes.shape) * limits
+        return costs.reshape(-1, limits)[episodes.rows] if per_entry else costs
+
+
+@contextmanager
+def _opened(source: str | Arrays, spaces: Spaces, time_limit: TimeLimit) -> Iterator[Episodes]:
     with blaming(f"agent.demos: {source}" if isinstance(source, str) else "agent.demos"), ExitStack() as files:
         if isinstance(source, str):
             fields = _read_file(Path(source), files) if _is_file(source) else _read_minari(source, spaces)
         else:
             fields = Fields(list(source), source.__getitem__)
         try:
-            return _steps(Episodes(fields, spaces, cache(time_limit)), spaces, rewarded, stacked)
+            yield Episodes(fields, spaces, cache(time_limit))
         except ValueError as error:
             raise SpecError(f"does not fit the env: {error}") from None
 

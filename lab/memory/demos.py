@@ -11,7 +11,7 @@ import torch
 
 from lab.core.errors import SpecError
 from lab.memory.base import MemorySetup, Sample, Transition
-from lab.memory.datasets import Arrays, read_dataset
+from lab.memory.datasets import Arrays, read_costs, read_dataset
 from lab.memory.replay import Replay, ReplayOptions
 from lab.memory.rewards import ReturnPeak
 from lab.memory.ring import Ring
@@ -42,19 +42,17 @@ class Demonstrations(Replay):
 
     @cached_property
     def costs(self) -> np.ndarray | None:
-        """Without them, whatever they demonstrate would seem to be free."""
+        """`[steps, limits]`, with `env.constraints`. Without them, whatever is demonstrated would seem to be free."""
         if not (self.setup.prices and self.rewarded):
             return None
-        shape, data = (len(self.steps.obs), len(self.setup.prices.aims)), self.data
-        arrays = (
-            np.load(data) if isinstance(data, str) and data.endswith(".npz") else {} if isinstance(data, str) else data
-        )
-        if np.size(costs := arrays.get("costs", ())) != math.prod(shape) or not np.isfinite(costs).all():
+        shape = len(self.steps.obs), len(self.setup.prices.aims)
+        costs = read_costs(self.data, self.setup.spaces, shape[1], self._time_limit)
+        if costs.size != math.prod(shape) or not np.isfinite(costs).all():
             raise SpecError(
                 f"agent.demos: with env.constraints, it has to be an .npz file with an array costs of shape {shape}, "
                 "as the record mode writes it, or a label of meta.baselines."
             )
-        return np.reshape(costs, shape)
+        return costs.reshape(shape)
 
     def _time_limit(self) -> int | None:
         with closing(self.setup.make_env()) as env:

@@ -196,3 +196,16 @@ def test_paths_in_a_search_start_from_the_specs_folder(saved, tmp_path):
     }
     path, spec = saved(), resolve(raw, folder=tmp_path)
     assert (spec.demos, spec.search["agent"]["demos__choice"]) == (path, [path, "an/id-v0"])
+
+
+@pytest.mark.parametrize("layout", ["interleaved", "by_step_and_env"])
+def test_each_cost_stays_with_its_step_when_the_steps_are_put_in_order(layout, saved):
+    seen = np.float32([[0.1, 0.5], [0.2, 0.6], [0.3, 0.7]])[..., None]  # [step, env, 1]
+    steps = {"observations": seen, "next_observations": seen + 0.1, "costs": 10 * seen}
+    steps |= {name: np.zeros((3, 2)) for name in ("actions", "rewards", "terminals")}
+    if layout == "interleaved":
+        steps = {name: x.reshape(6, *x.shape[2:]) for name, x in steps.items()} | {"episode": np.tile([0, 1], 3)}
+    env = {"name": "limited_envs:Offers", "constraints": {"cost": 3}}
+    demos = start("DQN", env, demos=saved(steps)).agent.algorithm.memory.demos
+    assert_close(demos.steps.obs[:, 0], [0.1, 0.2, 0.3, 0.5, 0.6, 0.7])
+    assert_close(demos.costs, 10 * demos.steps.obs)
