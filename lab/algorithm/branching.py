@@ -17,11 +17,11 @@ from lab.ops.distributions import Categorical, allowed, pick
 from lab.ops.streams import Streams
 from lab.spaces.actions import ActionKind
 
-KINDS: tuple[ActionKind, ...] = ("MultiDiscrete", "MultiBinary")
+_KINDS: tuple[ActionKind, ...] = ("MultiDiscrete", "MultiBinary")
 
 
 class BranchingDQN(DQN):
-    action_kinds = KINDS
+    action_kinds = _KINDS
 
     def __init__(self, options: DQNOptions, setup: Setup) -> None:
         if options.action_policy == "ez_greedy":
@@ -51,7 +51,7 @@ class BranchingDQN(DQN):
 class BranchingSAC(DiscreteSAC):
     """Its Q values and log-probabilities have an axis for the parts, then one for the choices."""
 
-    action_kinds = KINDS
+    action_kinds = _KINDS
 
     def distribution(self, outputs: Tensor) -> Categorical:
         return Categorical(self.actions.by_part(outputs))
@@ -87,5 +87,5 @@ class BranchingSAC(DiscreteSAC):
         return (chance * q.mean(1)).sum(-1), -self.alpha * (chance * log_prob).sum((-2, -1))
 
 
-DQN.forms = DoubleDQN.forms = VanillaDQN.forms = dict.fromkeys(KINDS, BranchingDQN)
-SoftActorCritic.forms |= dict.fromkeys(KINDS, BranchingSAC)
+DQN.forms = DoubleDQN.forms = VanillaDQN.forms = dict.fromkeys(_KINDS, BranchingDQN)
+SoftActorCritic.forms |= dict.fromkeys(_KINDS, BranchingSAC)

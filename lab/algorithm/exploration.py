@@ -11,7 +11,7 @@ from lab.ops.distributions import allowed, epsilon_greedy
 from lab.ops.schedules import Schedule
 from lab.ops.streams import Streams
 
-LONGEST_REPEAT = 10_000
+_LONGEST_REPEAT = 10_000
 
 
 class ExplorationOptions(Options):
@@ -34,7 +34,7 @@ def explore(q: Tensor, policy: str, level: Tensor, random: Streams) -> Tensor:
 
 def explore_persistently(q: Tensor, level: Tensor, state: Tensor, random: Streams) -> Tensor:
     """εz-greedy (Dabney et al. 2021). It holds the noise that chose the action, so a mask can still overrule it."""
-    noise, holding = held_noise(state, level, random.gumbel, random, LONGEST_REPEAT)
+    noise, holding = held_noise(state, level, random.gumbel, random, _LONGEST_REPEAT)
     return torch.where(holding & allowed(q), noise, q).argmax(-1)
 
 

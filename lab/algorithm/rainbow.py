@@ -17,7 +17,7 @@ from lab.ops.distributions import allowed, pick
 from lab.ops.returns import project_onto
 from lab.ops.streams import Streams
 
-SLIVER, _POLICY_KEYS = 1e-6, ("action_policy", "explore_var_spec.start_val", "explore_var_spec.end_val")
+_SLIVER, _POLICY_KEYS = 1e-6, ("action_policy", "explore_var_spec.start_val", "explore_var_spec.end_val")
 
 
 class RainbowOptions(DQNOptions):
@@ -68,8 +68,8 @@ class Rainbow(DQN):
 
     def __init__(self, options: RainbowOptions, setup: Setup) -> None:
         super().__init__(options, setup)
-        low = min(0, options.v_max or 0) * 2 - SLIVER if options.v_min is None else options.v_min
-        high = max(0, low) * 2 + SLIVER if options.v_max is None else options.v_max
+        low = min(0, options.v_max or 0) * 2 - _SLIVER if options.v_min is None else options.v_min
+        high = max(0, low) * 2 + _SLIVER if options.v_max is None else options.v_max
         self.low, self.high = (torch.zeros(setup.sessions, 1, 1, device=setup.device) + end for end in (low, high))
         self.places = torch.linspace(0, 1, options.atoms, device=setup.device)
         """Of the atoms, between `low` and `high`."""
@@ -132,7 +132,7 @@ class Rainbow(DQN):
         paid, decayed = ((x * goes_on).sum(1).view(-1, 1, 1) for x in (batch.reward, 1 - batch.discount))
         for end, sign, given in ((self.low, -1, self.options.v_min), (self.high, 1, self.options.v_max)):
             if given is None:
-                end.add_(sign * (sign * (paid / (decayed + SLIVER) - end)).relu())
+                end.add_(sign * (sign * (paid / (decayed + _SLIVER) - end)).relu())
                 cut_off = chances * (sign * (self.returns(batch) - end)).relu()
                 end.add_(sign * cut_off.sum(-1, keepdim=True).mean(1, keepdim=True))
 

@@ -29,7 +29,7 @@ from lab.ops.returns import project_onto
 from lab.ops.schedules import Schedule
 from lab.ops.streams import Streams
 
-HEADROOM = 1.25
+_HEADROOM = 1.25
 """The atoms reach this far past the largest recent return, so that a better policy than any so far has a value."""
 _FOR_REALS = "twin_critics target_std init_alpha alpha_lr"
 _FOR_CHOICES = "explore_var_spec.start_val explore_var_spec.end_val temperature"
@@ -84,7 +84,7 @@ class Stride(OffPolicyActorCritic):
         copies = 1 + options.twin_critics
         self.critic = nets.critic(head, inputs=["obs", self.reals], copies=copies) if self.reals else self.actor
         self.target = self.critic.target()
-        edge = setup.rewards.return_size * HEADROOM
+        edge = setup.rewards.return_size * _HEADROOM
         self.support = torch.linspace(-edge, edge, options.atoms, device=setup.device)
         self.offsets = torch.tensor([0, *self.choices], device=setup.device).cumsum(0)[:-1]
         self.log_alpha = (torch.zeros(setup.sessions, 1, device=setup.device) + options.init_alpha).log()

@@ -28,7 +28,7 @@ from lab.core.state import Stateful
 from lab.net.options import CriticOptions, NetOptions, PolicyHeadOptions
 from lab.net.stepper import new_stepper
 
-AUTO_RATIO = 0.6
+_AUTO_RATIO = 0.6
 
 
 class EntropyAnneal(Options):
@@ -90,7 +90,7 @@ class Temperature(Stateful):
         self.options = options
         self.log_alpha = torch.zeros(setup.sessions, 1, device=setup.device) + np.log(options.init_alpha)
         self.alpha, self.leaves = self.log_alpha.exp(), [self.log_alpha.detach().requires_grad_()]
-        self.ratio = torch.tensor(AUTO_RATIO, device=setup.device)
+        self.ratio = torch.tensor(_AUTO_RATIO, device=setup.device)
         optimizer = keys.actor_optim_spec or keys.optim_spec
         optimizer = optimizer.model_copy(update={"lr": options.alpha_lr or optimizer.lr, "weight_decay": 0.0})
         self.stepper = new_stepper(self.log_alpha, [(1,)], optimizer, keys.lr_scheduler_spec)

@@ -22,8 +22,8 @@ from lab.spaces.spaces import Spaces
 
 Arrays = dict[str, np.ndarray]
 """As an .npz file holds them."""
-LARGEST = np.finfo(np.float32).max
-OVERSHOOT = 0.25
+_LARGEST = np.finfo(np.float32).max
+_OVERSHOOT = 0.25
 """The share of its range by which an action may be out of bounds, and be clipped. More suggests other units."""
 _CORRECT = "Correct it, or remove that episode."
 _HDF5 = (".hdf5", ".h5")
@@ -212,7 +212,7 @@ def _actions(episodes: Episodes, path: leaves.Path, space: Actions) -> np.ndarra
     if values[0].size != len(low):
         raise ValueError(f"an action has shape {values.shape[1:]}, and the env's have shape {space.env_shape}.")
     values = values.reshape(len(rows), -1)
-    slack = OVERSHOOT * np.where(high - low < HUGE, high - low, 2) * space.continuous
+    slack = _OVERSHOOT * np.where(high - low < HUGE, high - low, 2) * space.continuous
     wrong = (values < low - slack) | (values > high + slack) | ((values % 1 != 0) & (not space.continuous))
     for index in np.flatnonzero(wrong.any(1)):
         raise ValueError(
@@ -253,9 +253,9 @@ def _require_allowed(episodes: Episodes, spaces: Spaces, obs: np.ndarray, action
 
 
 def _require_finite(episodes: Episodes, name: str, values: np.ndarray, index: np.ndarray, seen: bool = False) -> None:
-    if values.dtype.kind == "f" and not -LARGEST <= values.min() <= values.max() <= LARGEST:
+    if values.dtype.kind == "f" and not -_LARGEST <= values.min() <= values.max() <= _LARGEST:
         values = values.reshape(len(values), -1)
-        row, column = np.argwhere(~(np.abs(values) <= LARGEST))[0]
+        row, column = np.argwhere(~(np.abs(values) <= _LARGEST))[0]
         found = "no number" if np.isnan(values[row, column]) else values[row, column]
         place = episodes.place(index[row], seen)
         raise SpecError(f"{name} should hold finite numbers, and {place} has {found}. {_CORRECT}")

@@ -11,7 +11,7 @@ import numpy as np
 from lab.core.errors import SpecError
 from lab.spaces.leaves import Path
 
-NAMES = {
+_NAMES = {
     "observations": "observations observation obs states state",
     "next_observations": "next_observations next_observation next_obs obs_next observation_next new_obs "
     "next_states next_state state_next",
@@ -31,20 +31,20 @@ NAMES = {
     "indices": "indices",
 }
 """Each field's names. Where a dataset has several of them, the earliest counts."""
-Words = tuple[str, ...]
+_Words = tuple[str, ...]
 
 
-def words(name: str) -> Words:
+def _words(name: str) -> _Words:
     """The same for obs_0, obs[0], obs.0 and Obs0."""
     return tuple(re.findall(r"[^\W\d_]+|\d+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()))
 
 
-_FIELDS = {words(name): (field, rank) for field, names in NAMES.items() for rank, name in enumerate(names.split())}
+_FIELDS = {_words(name): (field, rank) for field, names in _NAMES.items() for rank, name in enumerate(names.split())}
 
 
-def field_of(name: str) -> tuple[str, int, Words] | None:
+def field_of(name: str) -> tuple[str, int, _Words] | None:
     """The field that a name begins with, how early that name of it is, and the words that follow."""
-    said = words(name)
+    said = _words(name)
     return next(((*_FIELDS[said[:n]], said[n:]) for n in range(len(said), 0, -1) if said[:n] in _FIELDS), None)
 
 
@@ -56,18 +56,18 @@ class Fields:
     ) -> None:
         """Only a table has `lines`: the number by which its owner finds each row."""
         self.names, self.read, self.lines = names, cache(read), lines
-        self.found: dict[str, list[tuple[int, Words, str]]] = defaultdict(list)
+        self.found: dict[str, list[tuple[int, _Words, str]]] = defaultdict(list)
         # Beside observations, a state is something else, such as the simulator's.
-        observed = any(words(name)[:1] in (("obs",), ("observation",), ("observations",)) for name in names)
+        observed = any(_words(name)[:1] in (("obs",), ("observation",), ("observations",)) for name in names)
         for name in names:
-            said = words(name)
+            said = _words(name)
             if (match := field_of(name)) and not (observed and {"state", "states"} & {*said[: -len(match[2]) or None]}):
                 self.found[match[0]].append((*match[1:], name))
 
     def get(self, field: str, path: Path = (), size: int = 0) -> np.ndarray | None:
         """A field, or the part of it at `path`. In a table, `size` numbers for each step may have a column each."""
-        start = tuple(word for key in path for word in words(str(key)))
-        by_name: dict[int, list[tuple[Words, str]]] = defaultdict(list)
+        start = tuple(word for key in path for word in _words(str(key)))
+        by_name: dict[int, list[tuple[_Words, str]]] = defaultdict(list)
         for rank, rest, name in sorted(self.found[field], key=lambda entry: entry[0]):
             if rest[: len(start)] == start:
                 by_name[rank].append((rest[len(start) :], name))
@@ -93,7 +93,7 @@ class Fields:
         raise SpecError(f"it has no column for {name}, {only}. In its header, name the {wanted}.")
 
 
-def _numbered(ends: list[tuple[Words, str]]) -> list[str]:
+def _numbered(ends: list[tuple[_Words, str]]) -> list[str]:
     """The columns whose names end in numbers, in the order of those."""
     numbered: dict[tuple[int, ...], list[str]] = defaultdict(list)
     for end, name in ends:

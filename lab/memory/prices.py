@@ -10,16 +10,16 @@ import numpy as np
 from lab.compile.mirrors import fetch, send
 from lab.core.state import Stateful
 
-PROPORTIONAL, INTEGRAL, DERIVATIVE = 1.4, 0.15, 0.35
+_PROPORTIONAL, _INTEGRAL, _DERIVATIVE = 1.4, 0.15, 0.35
 """The gains. They act on the price's logarithm, since nothing says of what size it has to be."""
-CALMING = 0.65
+_CALMING = 0.65
 """A slow learner needs the first and the last to be high, and they make a quick one swing. So they fall each time that
 a cost crosses its aim (Kesten 1958): to this share, for a swing as large as the aim."""
-LARGEST_ERROR = 2.0
+_LARGEST_ERROR = 2.0
 """That the integral takes, as a share of the aim. A slow learner stays far over for long, and would wind it up."""
-MARGIN = 0.05
+_MARGIN = 0.05
 """It aims this share below a limit, so that most of its policies fall within."""
-FIRST, MOST = 0.3, 1000.0
+_FIRST, _MOST = 0.3, 1000.0
 """Where a price starts to grow from, and its cap, in units of the size of returns over the size of costs."""
 
 
@@ -29,7 +29,7 @@ class Prices(Stateful):
     stored = "price level error swings sizes frame"
 
     def __init__(self, sessions: int, limits: Sequence[float]) -> None:
-        self.aims = np.array(limits) - MARGIN * np.abs(limits)
+        self.aims = np.array(limits) - _MARGIN * np.abs(limits)
         self.price = np.zeros((sessions, 1, len(limits)))
         self.level, self.error, self.swings = (np.zeros((sessions, len(limits))) for _ in range(3))
         self.sizes = np.zeros((sessions, 1 + len(limits)))
@@ -50,14 +50,14 @@ class Prices(Stateful):
         over = np.maximum((costs - self.aims) / (np.abs(self.aims) + 1e-3 * sizes), -1)
         error = np.where(over > 0, np.log1p(np.abs(over)), over)
         self.swings[row] += np.abs(error - self.error[row]) * (error * self.error[row] < 0)
-        change = (error - self.error[row]) * CALMING ** self.swings[row] * (not is_first)
+        change = (error - self.error[row]) * _CALMING ** self.swings[row] * (not is_first)
         change *= (over > 0) | (self.level[row] > 0)  # a limit that does not bind costs nothing
         self.error[row] = error
 
         def moved(price: np.ndarray, by: np.ndarray) -> np.ndarray:
-            return np.clip((price + FIRST * unit) * np.exp(by) - FIRST * unit, 0, MOST * unit)
+            return np.clip((price + _FIRST * unit) * np.exp(by) - _FIRST * unit, 0, _MOST * unit)
 
         # The level sums the proportional term's changes and the integral's steps.
-        self.level[row] = moved(self.level[row], PROPORTIONAL * change + INTEGRAL * np.minimum(over, LARGEST_ERROR))
-        fetch(self.price)[row, 0] = moved(self.level[row], DERIVATIVE * change)
+        self.level[row] = moved(self.level[row], _PROPORTIONAL * change + _INTEGRAL * np.minimum(over, _LARGEST_ERROR))
+        fetch(self.price)[row, 0] = moved(self.level[row], _DERIVATIVE * change)
         send(self.price)

@@ -15,7 +15,7 @@ from lab.memory.base import MemorySetup, Sample
 from lab.memory.ring import Ring, RingMemory
 from lab.ops.streams import Streams
 
-MOST_DRAWS = 1000
+_MOST_DRAWS = 1000
 
 
 class BatchOptions(Options):
@@ -78,7 +78,7 @@ class Replay(RingMemory):
     def without_absent(self, steps: np.ndarray, random: Streams) -> np.ndarray:
         """Draws again in place of each step that its agent was away for."""
         ring, envs = self.ring, self.setup.envs
-        for _ in range(MOST_DRAWS if self.setup.spaces.has_absences else 0):
+        for _ in range(_MOST_DRAWS if self.setup.spaces.has_absences else 0):
             if not (absent := to_host(ring.read("absent", ring.rows_of(steps)))).any():
                 break
             for row in np.flatnonzero(absent.any(1)):

@@ -17,10 +17,10 @@ from lab.ops.moments import RunningMoments, std_of
 from lab.ops.streams import to_device
 
 Array = TypeVar("Array", np.ndarray, Tensor)
-MOST_WAITED = 256
-FORGETTING = 1e-4
+_MOST_WAITED = 256
+_FORGETTING = 1e-4
 """The share of a peak that is lost at each vector step."""
-NOTHING = 1e-30
+_NOTHING = 1e-30
 
 
 class ReturnPeak(Stateful):
@@ -29,12 +29,12 @@ class ReturnPeak(Stateful):
     stored = "floor recent"
 
     def __init__(self, sessions: int, size: float) -> None:
-        self.size, self.floor, self.recent = size, np.full((sessions, 1), NOTHING), np.full((sessions, 1), NOTHING)
+        self.size, self.floor, self.recent = size, np.full((sessions, 1), _NOTHING), np.full((sessions, 1), _NOTHING)
 
     def add(self, reward: np.ndarray, discounted: np.ndarray) -> None:
         self.floor[...] = np.maximum(self.floor, np.abs(reward).max(1, keepdims=True))
         fresh = np.maximum(self.floor, np.abs(discounted).max(1, keepdims=True))
-        self.recent[...] = np.maximum(self.recent * (1 - FORGETTING), fresh)
+        self.recent[...] = np.maximum(self.recent * (1 - _FORGETTING), fresh)
 
     def cover(self, sizes: np.ndarray) -> None:
         """For good, as for demonstrations."""
@@ -117,7 +117,7 @@ class RewardShaper(Stateful):
         self.latest.add(discounted[..., None])
         self.waited += 1
         used = self.moments.arrays
-        if possibly(due := self.waited > np.minimum(used[0] / 32, MOST_WAITED)):  # early on, every step matters
+        if possibly(due := self.waited > np.minimum(used[0] / 32, _MOST_WAITED)):  # early on, every step matters
             for ours, latest in zip((*used, self.waited), (*self.latest.arrays, np.zeros(())), strict=True):
                 ours[...] = np.where(due, latest, ours)
 

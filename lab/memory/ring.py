@@ -15,7 +15,7 @@ from lab.core.state import ARRAY, State, Stateful, capture
 from lab.memory.base import Memory, MemorySetup, Transition
 from lab.spaces.spaces import Columns
 
-MOST_DOUBLED = 2**28
+_MOST_DOUBLED = 2**28
 """Of the bytes that a session's frames take."""
 
 
@@ -43,7 +43,7 @@ class Ring(Stateful):
         self.add_column("reward", np.float32)
         for flag in ("terminated", "truncated", "first", *["absent"] * setup.spaces.has_absences):
             self.add_column(flag, np.bool_)
-        small = self.span * self.layout["frame"].itemsize <= MOST_DOUBLED
+        small = self.span * self.layout["frame"].itemsize <= _MOST_DOUBLED
         self.doubled = small and (not observations.pixel_count or capacity <= setup.horizon)
         if self.doubled:
             self.layout["next_frame"] = self.layout["frame"]

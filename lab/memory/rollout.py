@@ -13,7 +13,7 @@ from lab.core.registry import register
 from lab.memory.base import MemoryKind, MemorySetup, Transition
 from lab.memory.ring import Ring, RingMemory
 
-FIRST_SIZE = 100_000
+_FIRST_SIZE = 100_000
 
 
 class Rollout(NamedTuple):
@@ -96,7 +96,7 @@ class OnPolicyReplay(OnPolicyMemory):
 
     def __init__(self, options: EpisodeOptions, setup: MemorySetup) -> None:
         super().__init__(options, setup)
-        self.ring, self.grows = Ring(-(-(options.max_size or FIRST_SIZE) // setup.envs), setup), not options.max_size
+        self.ring, self.grows = Ring(-(-(options.max_size or _FIRST_SIZE) // setup.envs), setup), not options.max_size
         self.starts = np.zeros((setup.sessions, setup.envs), np.int64)
         self.episodes: list[list[tuple[int, int, int]]] = [[] for _ in range(setup.sessions)]  # env, start, stop
 

@@ -12,7 +12,7 @@ from torch.nn.utils import parametrize
 
 from lab.core.errors import SpecError, describe
 
-M = TypeVar("M", bound=nn.Module | Tensor)
+_M = TypeVar("_M", bound=nn.Module | Tensor)
 
 
 class _Complex(nn.Module):
@@ -23,7 +23,7 @@ class _Complex(nn.Module):
         return values.real.clone(), values.imag.clone()
 
 
-def with_hooks_copied(thing: M, memo: dict[int, Any] | None = None) -> M:
+def with_hooks_copied(thing: _M, memo: dict[int, Any] | None = None) -> _M:
     """A deep copy. torch's own drops the hooks of parameters."""
     own = copy.deepcopy(thing, memo)
     tensors: Any = (x.parameters() if isinstance(x, nn.Module) else [x] for x in (own, thing))

@@ -20,7 +20,7 @@ from lab.net.model import hooks_backward, own_attributes, run_layers
 from lab.net.noise import Draws
 from lab.ops.streams import Streams
 
-Result = tuple[Tensor, Any]
+_Result = tuple[Tensor, Any]
 """The output, and the recurrent state or None."""
 _ENGINE: Any = torch.autograd.Variable._execution_engine
 _CHECKPOINT = "it uses torch.utils.checkpoint, or other hooks on saved tensors"
@@ -79,7 +79,7 @@ class LayerBlock:
         self.fixed = [home.detach() for home in self.homes]
         self.seen: set[str] = set()
 
-    def __call__(self, x: Tensor, state: Tensor | None, first: Tensor | None, training: bool | None) -> Result:
+    def __call__(self, x: Tensor, state: Tensor | None, first: Tensor | None, training: bool | None) -> _Result:
         """With None for `training`, this is a trial, which fills in `method`."""
         inputs, method, draws = [x, state, first, *(self.homes if training else self.fixed)], self.method, None
         if training is None:
@@ -101,7 +101,7 @@ class LayerBlock:
         how = "runs once for each session, uncompiled" if self.method.seeded else "runs once for each session"
         return self.method.why_loop and f"{names} {how}, since {self.method.why_loop}."
 
-    def _vmap(self, inputs: list[Any], training: bool, draws: Draws | None) -> Result:
+    def _vmap(self, inputs: list[Any], training: bool, draws: Draws | None) -> _Result:
         """`torch.func.vmap`, without the cost of its checks."""
         level = _vmap_increment_nesting(len(self.rows), "different" if draws else "error")
         try:
@@ -112,13 +112,13 @@ class LayerBlock:
         finally:
             _vmap_decrement_nesting()
 
-    def _loop(self, inputs: list[Any], training: bool, draws: Draws | None) -> Result:
+    def _loop(self, inputs: list[Any], training: bool, draws: Draws | None) -> _Result:
         if self.method.seeded:
             return self._seeded_loop(inputs, training)
         with draws or nullcontext():
             return self._each_row(inputs, training, draws.begin_row if draws else lambda row: None)
 
-    def _seeded_loop(self, inputs: list[Any], training: bool) -> Result:
+    def _seeded_loop(self, inputs: list[Any], training: bool) -> _Result:
         x, seeds = inputs[0], self.stack.next_seeds(training)
         generator = torch.cuda.default_generators[x.get_device()] if x.is_cuda else torch.default_generator
         before = generator.get_state()
@@ -127,7 +127,7 @@ class LayerBlock:
         finally:
             generator.set_state(before)  # a change would be taken for an env's draw
 
-    def _each_row(self, inputs: list[Any], training: bool, begin: Callable[[int], object]) -> Result:
+    def _each_row(self, inputs: list[Any], training: bool, begin: Callable[[int], object]) -> _Result:
         results = []
         for row, own in enumerate(zip(*(itertools.repeat(None) if x is None else x.unbind() for x in inputs))):  # noqa: B905
             begin(row)
@@ -138,7 +138,7 @@ class LayerBlock:
         )
         return x, state  # type: ignore[return-value]
 
-    def _run(self, row: int, inputs: Sequence[Any], training: bool, forms: Forms) -> Result:
+    def _run(self, row: int, inputs: Sequence[Any], training: bool, forms: Forms) -> _Result:
         """One row's modules with these tensors in place of their own. They are left as they were found."""
         (x, state, first, *homes), places, own = inputs, self.places[row], self.own[row]
         lent = homes if forms.level else [_Apart.apply(home) if home.requires_grad else home.data for home in homes]
@@ -184,11 +184,11 @@ class LayerBlock:
                 layer.train(training)
         return take_back
 
-    def _try(self, inputs: list[Any]) -> Result:
+    def _try(self, inputs: list[Any]) -> _Result:
         """The loop is right for any module. vmap is taken if it gives the same, both at rest and in training."""
         method, drew, rows, device = self.method, list[bool](), len(self.rows), inputs[0].device
 
-        def run(way: Callable[..., Result], training: bool) -> tuple[Tensor, Any, Draws]:
+        def run(way: Callable[..., _Result], training: bool) -> tuple[Tensor, Any, Draws]:
             draws = Draws(Streams(range(rows), device, block=0), rows)
             with (
                 self.stack.noise.on(draws.random, loud=training),

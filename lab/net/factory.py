@@ -31,10 +31,10 @@ from lab.ops.streams import Purpose, derive_seed
 from lab.spaces.actions import Actions
 from lab.spaces.leaves import Leaf
 
-NetChoice = Choice[TrainingOptions]
+_NetChoice = Choice[TrainingOptions]
 
 
-def is_dueling(body: NetChoice | None) -> bool:
+def is_dueling(body: _NetChoice | None) -> bool:
     return bool(body and getattr(body.cls, "dueling", False))  # a body need not be a Net
 
 
@@ -48,8 +48,8 @@ class NetFactory(Stateful):
 
     stored = ""
 
-    net: NetChoice | None
-    critic_net: NetChoice | None
+    net: _NetChoice | None
+    critic_net: _NetChoice | None
     observer: Observer
     actions: Actions
     seeds: Sequence[int]
@@ -188,7 +188,7 @@ class NetFactory(Stateful):
     def _build(
         self,
         name: str,
-        body: NetChoice | None,
+        body: _NetChoice | None,
         heads: Sequence[Head | HeadName],
         inputs: Sequence[str | int],
         optimizer: Optimizer | None,
@@ -241,7 +241,7 @@ class NetFactory(Stateful):
         return net
 
     def _heads(
-        self, net: str, body: NetChoice | None, wanted: Sequence[Head | HeadName], seed: int = 0
+        self, net: str, body: _NetChoice | None, wanted: Sequence[Head | HeadName], seed: int = 0
     ) -> dict[str, Head]:
         """By their names in a policy file. One of the user's own counts as the policy if it acts, else as a value."""
         heads: dict[str, Head] = {}

@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode, redispatch_function
 from lab.compile.recording import found_in, mapped
 from lab.net.renorm import batch_moments
 
-Sizes = Sequence[int] | int
+_Sizes = Sequence[int] | int
 _NOTHING = nullcontext()
 
 
@@ -39,7 +39,7 @@ class Forms(TorchFunctionMode):
         if not self.level and _top_saved_tensors_default_hooks(True):  # backward may run this again, without forms
             self.seen.add("checkpoint")
             return function(*args, **(kwargs or {}))
-        form, kwargs = FORMS.get(function) or (self.level and BATCHED_FORMS.get(function)), kwargs or {}
+        form, kwargs = _FORMS.get(function) or (self.level and _BATCHED_FORMS.get(function)), kwargs or {}
         if function is F.multi_head_attention_forward:  # so that the layers inside it are seen too
             with self:
                 return redispatch_function(function, types, args, kwargs)
@@ -180,8 +180,8 @@ def is_large(image: Sequence[int]) -> bool:
 
 
 def _convolution(
-    forms: Forms, input: Tensor, weight: Tensor, bias: Tensor | None = None, stride: Sizes = 1,
-    padding: Sizes | str = 0, dilation: Sizes = 1, groups: int = 1,
+    forms: Forms, input: Tensor, weight: Tensor, bias: Tensor | None = None, stride: _Sizes = 1,
+    padding: _Sizes | str = 0, dilation: _Sizes = 1, groups: int = 1,
 ) -> Any:  # fmt: skip
     if input.dim() != weight.dim():
         return NotImplemented
@@ -194,7 +194,7 @@ def _convolution(
     return forms.hide_rows(y.view(forms.rows, -1, *patches.shape[3:]).movedim(-1, 1))
 
 
-def _max_pool(sides: int, forms: Forms, x: Tensor, kernel_size: Sizes, stride: Any = None, **options: Any) -> Any:
+def _max_pool(sides: int, forms: Forms, x: Tensor, kernel_size: _Sizes, stride: Any = None, **options: Any) -> Any:
     if options["ceil_mode"] or options["return_indices"] or x.dim() != 2 + sides:
         return NotImplemented
     window = kernel_size, stride or kernel_size, options["padding"], options["dilation"]
@@ -206,7 +206,7 @@ def _max_pool(sides: int, forms: Forms, x: Tensor, kernel_size: Sizes, stride: A
 
 
 def _mean_pool(
-    sides: int, forms: Forms, input: Tensor, kernel_size: Sizes, stride: Any = None, padding: Sizes = 0, *more: Any,
+    sides: int, forms: Forms, input: Tensor, kernel_size: _Sizes, stride: Any = None, padding: _Sizes = 0, *more: Any,
     **named: Any,
 ) -> Any:  # fmt: skip
     if named or more != (False, True, None)[: len(more)] or input.dim() != 2 + sides:
@@ -215,7 +215,9 @@ def _mean_pool(
     return forms.hide_rows(patches.mean(2).movedim(-1, 1))
 
 
-def _patches(x: Tensor, kernel: Sizes, stride: Sizes, padding: Sizes | str, dilation: Sizes, fill: float = 0) -> Tensor:
+def _patches(
+    x: Tensor, kernel: _Sizes, stride: _Sizes, padding: _Sizes | str, dilation: _Sizes, fill: float = 0
+) -> Tensor:
     """From `[S, B, channels, *sides]` to `[S, channels, places in the kernel, *sides, B]`, so vectors run along B."""
     given = (kernel, stride, 0 if isinstance(padding, str) else padding, dilation)
     by_side, margins, spans = (([n] if isinstance(n, int) else list(n)) * 3 for n in given), [0, 0], []
@@ -255,7 +257,7 @@ def _view(_: Forms, x: Tensor, *shape: Any, **named: Any) -> Any:
 
 
 _KINDS = ("LSTM", "GRU", "RNN_TANH", "RNN_RELU")
-FORMS: dict[Any, Callable[..., Any]] = {
+_FORMS: dict[Any, Callable[..., Any]] = {
     F.layer_norm: _layer_norm,
     F.group_norm: _group_norm,
     F.batch_norm: _batch_norm,
@@ -266,7 +268,7 @@ FORMS: dict[Any, Callable[..., Any]] = {
     **{getattr(torch, kind.lower()): partial(_recurrent, kind) for kind in _KINDS},
     **{getattr(torch, f"{kind.lower()}_cell"): partial(_cell, kind) for kind in _KINDS},
 }
-BATCHED_FORMS: dict[Any, Callable[..., Any]] = {
+_BATCHED_FORMS: dict[Any, Callable[..., Any]] = {
     F.linear: _linear,
     **dict.fromkeys((F.conv1d, F.conv2d, F.conv3d), _convolution),
     **{getattr(F, f"max_pool{sides}d"): partial(_max_pool, sides) for sides in (1, 2, 3)},

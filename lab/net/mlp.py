@@ -13,7 +13,7 @@ from lab.core.registry import register
 from lab.net.base import ACTIVATIONS, Activation, Inputs, Net
 from lab.net.renorm import BatchRenorm1d
 
-MAX_WEIGHTS = 500_000_000
+_MAX_WEIGHTS = 500_000_000
 Width = Annotated[int, *count_up_to(65_536)]
 Widths = Annotated[list[Width], Field(max_length=256)]
 
@@ -36,9 +36,9 @@ def dense_layers(
     size: int, widths: Sequence[int], options: LayerOptions, norm: type[nn.Module] | None = None
 ) -> list[nn.Module]:
     norms = [kind for kind in (norm, nn.LayerNorm if options.layer_norm else None) if kind]
-    if (weights := sum(a * b for a, b in pairwise([size, *widths]))) > MAX_WEIGHTS:
+    if (weights := sum(a * b for a, b in pairwise([size, *widths]))) > _MAX_WEIGHTS:
         raise SpecError(
-            f"agent.net: its linear layers have {weights:,} weights, and the limit is {MAX_WEIGHTS:,}. Narrow them."
+            f"agent.net: its linear layers have {weights:,} weights, and the limit is {_MAX_WEIGHTS:,}. Narrow them."
         )
     layers: list[nn.Module] = []
     for width in widths:

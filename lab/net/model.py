@@ -36,7 +36,7 @@ class Model(nn.Module):
         super().__init__()
         self.body = nn.Sequential() if body is None else body
         self.input_shape = inputs.shape
-        self.state_size = sum(getattr(layer, "recurrent_state_size", 0) for layer in layers_of(self.body))
+        self.state_size = sum(getattr(layer, "recurrent_state_size", 0) for layer in _layers_of(self.body))
         for part in self.body.modules():
             if isinstance(part, nn.TransformerEncoder):
                 part.register_forward_pre_hook(_spare_the_mask, with_kwargs=True)
@@ -52,7 +52,7 @@ class Model(nn.Module):
     def probe(self) -> Tensor:
         """The features of two observations."""
         x, state = torch.zeros(2, *self.input_shape), torch.zeros(2, self.state_size)
-        return run_layers(list(layers_of(self.body.eval())), x, state, torch.ones(2, dtype=torch.bool))[0]
+        return run_layers(list(_layers_of(self.body.eval())), x, state, torch.ones(2, dtype=torch.bool))[0]
 
     def attributes(self, usual: State | None = None) -> State:
         """What its modules hold beside parameters and buffers, as it is saved, by module.
@@ -87,7 +87,7 @@ class Model(nn.Module):
     def layers(self, body_only: bool = False) -> list[nn.Module]:
         """Everything before the heads, or only what makes the features."""
         parts = (self.body, self.flatten) if body_only else (self.body, self.flatten, self.output, self.activation)
-        return [layer for part in parts for layer in layers_of(part)]
+        return [layer for part in parts for layer in _layers_of(part)]
 
     def forward(
         self, x: Tensor, forbidden: Tensor | None = None, state: Tensor | None = None, first: Tensor | None = None
@@ -131,7 +131,7 @@ class Model(nn.Module):
 
     def wrap_hidden(self, wrap: Callable[[nn.Linear], nn.Module]) -> int:
         """Replaces the linear layers that the body lists as an `nn.Sequential`. Returns how many."""
-        linear = {layer for layer in layers_of(self.body) if type(layer) is nn.Linear and layer.bias is not None}
+        linear = {layer for layer in _layers_of(self.body) if type(layer) is nn.Linear and layer.bias is not None}
         for parent in list(self.body.modules()):
             for name, child in list(parent.named_children()):
                 if child in linear:
@@ -144,11 +144,11 @@ def _spare_the_mask(_: nn.Module, args: Any, kwargs: Any) -> Any:
     return args, kwargs if len(args) > 3 else {"is_causal": False} | kwargs
 
 
-def layers_of(module: nn.Module) -> Iterator[nn.Module]:
+def _layers_of(module: nn.Module) -> Iterator[nn.Module]:
     """A module as a flat run of layers. Only a `Sequential` that keeps its own `forward` is opened."""
     if isinstance(module, nn.Sequential) and type(module).forward is nn.Sequential.forward and is_plain(module):
         for child in module:
-            yield from layers_of(child)
+            yield from _layers_of(child)
     else:
         yield module
 

@@ -13,7 +13,7 @@ from lab.net.observer import Reader
 from lab.net.stack import Stack
 from lab.net.stepper import Stepper
 
-CHUNK = 2**23
+_CHUNK = 2**23
 """Without gradients, larger inputs go through in pieces, so that a rollout of pixels is never all floats at once."""
 
 
@@ -62,7 +62,7 @@ class Network:
     def _outputs(self, obs: Any, others: Tensor | None, training: bool, heads: bool = True) -> list[Tensor]:
         if obs is not None and self.observer.replayed_steps:
             return self._replay(obs, others, training, heads)
-        if others is None and not torch.is_grad_enabled() and obs.numel() > CHUNK * len(obs) and obs.shape[1] > 1:
+        if others is None and not torch.is_grad_enabled() and obs.numel() > _CHUNK * len(obs) and obs.shape[1] > 1:
             halves = [self._outputs(half, None, False, heads) for half in obs.chunk(2, 1)]
             return [torch.cat(pair, 1) for pair in zip(*halves, strict=True)]
         return self._run(obs, others, training, heads)[0]

@@ -14,8 +14,8 @@ from torch import Tensor
 from lab.core.options import Fraction, NonNegative, Options, PerRow, Positive, PositiveCount, Real, idle_if
 from lab.core.row_values import in_use
 
-Decay = Annotated[Real, Field(ge=0, lt=1)]
-Moments = dict[str, Tensor]
+_Decay = Annotated[Real, Field(ge=0, lt=1)]
+_Moments = dict[str, Tensor]
 
 
 class Optimizer(Options):
@@ -25,11 +25,11 @@ class Optimizer(Options):
     weight_decay: PerRow[NonNegative] = 0.0
     """The weight of an L2 penalty."""
 
-    def start(self, params: Tensor) -> Moments:
+    def start(self, params: Tensor) -> _Moments:
         """The state before the first step."""
         raise NotImplementedError
 
-    def step(self, params: Tensor, grad: Tensor, state: Moments, lr: Tensor) -> None:
+    def step(self, params: Tensor, grad: Tensor, state: _Moments, lr: Tensor) -> None:
         """Updates `params` and `state` in place. May overwrite `grad`."""
         raise NotImplementedError
 
@@ -42,13 +42,13 @@ class SGD(Optimizer):
     """Gradient descent with momentum."""
 
     name: Literal["SGD"] = "SGD"
-    momentum: PerRow[Decay] = 0.0
+    momentum: PerRow[_Decay] = 0.0
     """The share of the last step that is kept."""
 
-    def start(self, params: Tensor) -> Moments:
+    def start(self, params: Tensor) -> _Moments:
         return {"velocity": torch.zeros_like(params)}
 
-    def step(self, params: Tensor, grad: Tensor, state: Moments, lr: Tensor) -> None:
+    def step(self, params: Tensor, grad: Tensor, state: _Moments, lr: Tensor) -> None:
         self._decay(params, grad, lr)
         params.addcmul_(state["velocity"].mul_(self.momentum).add_(grad), lr, value=-1)
 
@@ -57,17 +57,17 @@ class RMSprop(Optimizer):
     """Steps divided by a running root mean square of the gradient."""
 
     name: Literal["RMSprop"] = "RMSprop"
-    alpha: PerRow[Decay] = 0.99
+    alpha: PerRow[_Decay] = 0.99
     """The decay of the mean square."""
     eps: PerRow[Positive] = 1e-8
     """Added to the root mean square."""
-    momentum: PerRow[Decay] = 0.0
+    momentum: PerRow[_Decay] = 0.0
     """The share of the last step that is kept."""
 
-    def start(self, params: Tensor) -> Moments:
+    def start(self, params: Tensor) -> _Moments:
         return {"square": torch.zeros_like(params), "velocity": torch.zeros_like(params)}
 
-    def step(self, params: Tensor, grad: Tensor, state: Moments, lr: Tensor) -> None:
+    def step(self, params: Tensor, grad: Tensor, state: _Moments, lr: Tensor) -> None:
         self._decay(params, grad, lr)
         square = state["square"].lerp_(grad.square(), 1 - self.alpha)
         velocity = state["velocity"].mul_(self.momentum).addcdiv_(grad, square.sqrt().add_(self.eps))
@@ -75,22 +75,22 @@ class RMSprop(Optimizer):
 
 
 class _AdamFamily(Optimizer):
-    betas: PerRow[tuple[Decay, Decay]] = (0.9, 0.999)
+    betas: PerRow[tuple[_Decay, _Decay]] = (0.9, 0.999)
     """The decays of the gradient's mean and mean square."""
     eps: PerRow[Positive] = 1e-8
     """Added to the root mean square."""
 
-    def start(self, params: Tensor) -> Moments:
+    def start(self, params: Tensor) -> _Moments:
         means = {name: torch.zeros_like(params) for name in ("mean", "square")}
         return means | {f"{name}_weight": params.new_zeros(len(params), 1) for name in means}
 
-    def step(self, params: Tensor, grad: Tensor, state: Moments, lr: Tensor) -> None:
+    def step(self, params: Tensor, grad: Tensor, state: _Moments, lr: Tensor) -> None:
         mean_weight, square_weight = self._track(params, grad, state, lr)
         root = square_weight.sqrt()
         spread = torch.sqrt(state["square"], out=grad).add_(root * self.eps)
         params.addcmul_(torch.div(state["mean"], spread, out=spread), lr * root / -mean_weight)
 
-    def _track(self, params: Tensor, grad: Tensor, state: Moments, lr: Tensor) -> tuple[Tensor, Tensor]:
+    def _track(self, params: Tensor, grad: Tensor, state: _Moments, lr: Tensor) -> tuple[Tensor, Tensor]:
         """Updates both running means, and returns the weights that correct their bias."""
         self._decay(params, grad, lr)
         first, second = self.betas
@@ -124,10 +124,10 @@ class RAdam(_AdamFamily):
 
     name: Literal["RAdam"] = "RAdam"
 
-    def start(self, params: Tensor) -> Moments:
+    def start(self, params: Tensor) -> _Moments:
         return super().start(params) | {"steps": params.new_zeros(len(params), 1, dtype=torch.float64)}
 
-    def step(self, params: Tensor, grad: Tensor, state: Moments, lr: Tensor) -> None:
+    def step(self, params: Tensor, grad: Tensor, state: _Moments, lr: Tensor) -> None:
         mean_weight, square_weight = self._track(params, grad, state, lr)
         steps, limit = state["steps"].add_(1), 2 / (1 - self.betas[1]) - 1
         length = (limit - 2 * steps / (self.betas[1] ** -steps - 1)).float()
@@ -150,10 +150,10 @@ class Lookahead(_AdamFamily):
     def idle_keys(self) -> dict[str, str]:
         return idle_if(self.alpha == 1, "alpha is 1", "k")
 
-    def start(self, params: Tensor) -> Moments:
+    def start(self, params: Tensor) -> _Moments:
         return self._inner().start(params) | {"slow": params.clone(), "phase": params.new_zeros(len(params), 1)}
 
-    def step(self, params: Tensor, grad: Tensor, state: Moments, lr: Tensor) -> None:
+    def step(self, params: Tensor, grad: Tensor, state: _Moments, lr: Tensor) -> None:
         self._inner().step(params, grad, state, lr)
         due = state["phase"].add_(1).remainder_(self.k) == 0
         params.copy_(torch.where(due, state["slow"].lerp_(params, self.alpha * due), params))

@@ -12,8 +12,8 @@ from lab.ops.losses import LossSpec, MSELoss
 from lab.ops.schedules import RateSchedulerSpec
 
 INITIALISERS = ("orthogonal_", "xavier_uniform_", "xavier_normal_", "kaiming_uniform_", "kaiming_normal_")
-Initialiser = Annotated[str, BeforeValidator(lambda name: match_name(f"{str(name).rstrip('_')}_", INITIALISERS))]
-Keys = Annotated[
+_Initialiser = Annotated[str, BeforeValidator(lambda name: match_name(f"{str(name).rstrip('_')}_", INITIALISERS))]
+_Keys = Annotated[
     list[str], Field(min_length=1), BeforeValidator(lambda keys: [keys] if isinstance(keys, str) else keys)
 ]
 
@@ -21,13 +21,13 @@ Keys = Annotated[
 class TrainingOptions(Options):
     """Keys of any net that is trained."""
 
-    inputs: Keys | None = None
+    inputs: _Keys | None = None
     """The keys of a Dict observation that this net reads, with dots for nested ones.
 
     Null: the actor reads all keys, and the critic those of the actor. Where there are keys `policy` and `critic`, each
     net leaves out the other's.
     """
-    init_fn: Initialiser | None = None
+    init_fn: _Initialiser | None = None
     """A `torch.nn.init` function for all weights, with the activation's gain; biases start at 0. Null: torch's own."""
     out_layer_activation: Activation | None = None
     """An activation on the net's outputs."""

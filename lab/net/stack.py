@@ -20,7 +20,7 @@ from lab.net.model import UNLISTED, Model, is_plain
 from lab.net.noise import Draws, Noise
 from lab.ops.streams import Streams
 
-FEW, TRIED_ROWS = 16, 3
+_FEW, _TRIED_ROWS = 16, 3
 _IN_PLACE = {nn.ReLU: torch.relu_, nn.Tanh: torch.tanh_}
 
 
@@ -86,7 +86,7 @@ class Stack(Stateful):
         """Tries each block on copies of a few rows, so that the real ones are left as they were built."""
         trial = copy.copy(self)
         try:
-            trial.models, trial.seeds = copy.deepcopy(self.models[:TRIED_ROWS]), self.seeds[:TRIED_ROWS]
+            trial.models, trial.seeds = copy.deepcopy(self.models[:_TRIED_ROWS]), self.seeds[:_TRIED_ROWS]
             trial._gather(self.params.device)
             shape = (len(trial), 4, *self.models[0].input_shape)
             x = torch.arange(math.prod(shape), device=self.params.device).mul(0.618034).frac().view(shape)
@@ -212,7 +212,7 @@ class Dense:
             return self(x.flatten(1, -2), training=training)[0].unflatten(1, x.shape[1:-1]), state
         # Vector instructions need a long last axis, which a head's outputs are not. So the batch goes last, unless it
         # is shorter still, or a block beside these layers has it first.
-        batch_last, fresh = x.shape[1] >= FEW and (self.alone or x.stride(1) == 1), False
+        batch_last, fresh = x.shape[1] >= _FEW and (self.alone or x.stride(1) == 1), False
         x = x.mT if batch_last else x
         for layer, leaves in self.steps if training else self.fixed:
             if leaves:

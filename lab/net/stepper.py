@@ -14,7 +14,7 @@ from lab.net.optimizers import Optimizer
 from lab.net.torch_optimizer import TorchOptimizer
 from lab.ops.schedules import RateScheduler
 
-Shapes = Sequence[tuple[int, ...]]
+_Shapes = Sequence[tuple[int, ...]]
 
 
 class Stepper(Stateful):
@@ -80,7 +80,7 @@ class TorchStepper(Stepper):
     optimizer: TorchOptimizer
 
     def __init__(
-        self, params: Tensor, shapes: Shapes, optimizer: Optimizer, scheduler: RateScheduler | None, clip: float | None
+        self, params: Tensor, shapes: _Shapes, optimizer: Optimizer, scheduler: RateScheduler | None, clip: float | None
     ) -> None:
         self.shapes, self.sizes = shapes, list(map(math.prod, shapes))
         super().__init__(params, optimizer, scheduler, clip)
@@ -103,7 +103,7 @@ class TorchStepper(Stepper):
 
 
 def new_stepper(
-    params: Tensor, shapes: Shapes, optimizer: Optimizer, scheduler: RateScheduler | None, clip: float | None = None
+    params: Tensor, shapes: _Shapes, optimizer: Optimizer, scheduler: RateScheduler | None, clip: float | None = None
 ) -> Stepper:
     if isinstance(optimizer, TorchOptimizer):
         return TorchStepper(params, shapes, optimizer, scheduler, clip)

@@ -12,7 +12,7 @@ from lab.ops.streams import Streams
 
 FORBIDDEN = -1e8
 """The logit or Q value of an action that the env's mask rules out. Finite, so that 0 times it is 0."""
-LOG_STD_RANGE = (-5.0, 2.0)
+_LOG_STD_RANGE = (-5.0, 2.0)
 _HALF_LOG_TAU = 0.5 * math.log(math.tau)
 
 
@@ -105,7 +105,7 @@ class Normal(Distribution):
 
     def __init__(self, outputs: Tensor) -> None:
         self.mean, log_std = outputs.chunk(2, -1)
-        self.log_std = log_std.clamp(*LOG_STD_RANGE)
+        self.log_std = log_std.clamp(*_LOG_STD_RANGE)
 
     def sample(self, random: Streams) -> Tensor:
         return torch.addcmul(self.mean, self.log_std.exp(), random.normal(*self.mean.shape[1:]))

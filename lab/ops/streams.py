@@ -12,8 +12,8 @@ from torch import Tensor
 from lab.core.errors import Untraceable
 from lab.core.state import Stateful
 
-BLOCK = 4096
-Source = Callable[[str, tuple[int, ...]], Tensor]
+_BLOCK = 4096
+_Source = Callable[[str, tuple[int, ...]], Tensor]
 """Gives random numbers of a kind and shape."""
 
 
@@ -54,11 +54,11 @@ class Streams(Stateful):
 
     stored = "generators blocks"
 
-    def __init__(self, seeds: Sequence[int], device: torch.device | str = "cpu", block: int = BLOCK) -> None:
+    def __init__(self, seeds: Sequence[int], device: torch.device | str = "cpu", block: int = _BLOCK) -> None:
         self.device, self.block = torch.device(device), block
         self.generators = [np.random.default_rng(seed) for seed in seeds]
         self.blocks = {kind: np.empty((len(seeds), 0), np.float32) for kind in ("uniform", "normal", "gumbel")}
-        self.stand_in: Source | None = None  # while a function is traced, its noise must come in as inputs
+        self.stand_in: _Source | None = None  # while a function is traced, its noise must come in as inputs
 
     def __len__(self) -> int:
         return len(self.generators)

@@ -16,9 +16,9 @@ from torch import Tensor
 from lab.core.errors import SpecError
 
 Path = tuple[str | int, ...]
-FAR = 1024
+_FAR = 1024
 """Beyond this, float32 can no longer tell a ten-thousandth."""
-MOST_CODES, LARGEST_GRID = 16, 4096
+_MOST_CODES, _LARGEST_GRID = 16, 4096
 _WRAP = "Use a wrapper that offers Box, Discrete, MultiDiscrete, MultiBinary, or a Dict or Tuple of those."
 _LEAVE_OUT = (
     "Leave {!r} out by adding to env.wrappers "
@@ -105,12 +105,12 @@ class Leaf:
         if self.kind != "floats" or np.can_cast(self.env_dtype, np.float32):
             return self
         middle = np.nan_to_num(np.median(readings, 0).ravel(), posinf=0, neginf=0)
-        return replace(self, origin=tuple((middle * far).tolist())) if (far := np.abs(middle) > FAR).any() else self
+        return replace(self, origin=tuple((middle * far).tolist())) if (far := np.abs(middle) > _FAR).any() else self
 
     def holds_codes(self, readings: Sequence[np.ndarray]) -> bool:
         """Whether what passes for a small picture has only small numbers, as MiniGrid's kinds of cell are."""
-        small = self.kind == "pixels" and self.size <= LARGEST_GRID and not self._converts
-        return small and 0 < np.max(readings) < MOST_CODES
+        small = self.kind == "pixels" and self.size <= _LARGEST_GRID and not self._converts
+        return small and 0 < np.max(readings) < _MOST_CODES
 
     def encode(self, values: Any, library: Any = torch) -> Any:
         """`[..., *env_shape]` to the numbers `[N, size]` that a net sees. `library` is NumPy for arrays."""

@@ -13,7 +13,7 @@ from lab.spaces.actions import Actions
 from lab.spaces.leaves import Leaf, Path
 
 KEYS = ("action_mask", "action_masks")
-Parts = Sequence[tuple[Path, Actions]]
+_Parts = Sequence[tuple[Path, Actions]]
 
 
 def mask_path(leaves: Sequence[Leaf]) -> Path:
@@ -74,7 +74,7 @@ def random_action(actions: Actions, flags: np.ndarray | None, random: Streams) -
     return actions.each(actions.to_env(actions.uniform(outputs, random).numpy()[0]))[0]
 
 
-def _flags(mask: Any, parts: Parts, batch: tuple[int, ...], library: Any) -> Any:
+def _flags(mask: Any, parts: _Parts, batch: tuple[int, ...], library: Any) -> Any:
     discrete = [part for _, part in parts if part.choices]
     if mask is None:
         return library.ones((*batch, sum(part.size for part in discrete)))

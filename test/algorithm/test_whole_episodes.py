@@ -50,7 +50,7 @@ def test_a_round_keeps_every_step_however_long_and_resumes_among_others_that_nee
         return group
 
     roomy = [weights(advance(pack([trial]), 150)) for trial in range(3)]
-    monkeypatch.setattr("lab.memory.rollout.FIRST_SIZE", 2)
+    monkeypatch.setattr("lab.memory.rollout._FIRST_SIZE", 2)
     apart = [advance(pack([trial]), 45) for trial in range(3)]
     apart[0].agent.algorithm.memory.ring.grow(200)
     together = advance(pack(range(3), [group.state_dict() for group in apart]), 105)
