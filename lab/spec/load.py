@@ -14,6 +14,7 @@ import pydash
 
 from lab.core import registry
 from lab.core.errors import SpecError, blaming, suggest, warn
+from lab.core.shipped import shipped_folder
 from lab.spec.objects import Namer
 from lab.spec.overrides import set_paths, substitute, swapped_blocks, variables_in
 from lab.spec.plain import plain, walk
@@ -27,7 +28,6 @@ from lab.spec.unused import unused_in, warn_of_unused
 
 File = str | os.PathLike[str]
 Overrides = Mapping[str, Any] | None
-_PACKAGE = Path(__file__).resolve().parents[1]
 _ALGORITHMS_OWN = ("meta.distributed", "env.normalize_obs", "env.normalize_reward")
 """Keys outside `agent` whose defaults come from the algorithm."""
 
@@ -114,9 +114,7 @@ class SpecFile:
 
 
 def shipped_specs() -> dict[str, Path]:
-    installed = _PACKAGE / "shipped_specs"
-    folder = installed if installed.is_dir() else _PACKAGE.parent / "specs"
-    return {path.stem: path for path in sorted(folder.glob("*.json"))}
+    return {path.stem: path for path in sorted(shipped_folder("shipped_specs", "specs").glob("*.json"))}
 
 
 def load_specs(file: File, name: str | None = None, overrides: Overrides = None) -> list[Spec]:
