@@ -104,7 +104,8 @@ def apart(function: Callable[[], Result], subject: str, tries: int = 2) -> Resul
 
 def how_it_ended(process: Any) -> str:
     code = process.exitcode or 0
-    return f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
+    names = {known.value: known.name for known in signal.Signals}  # most real-time signals have none
+    return f"was killed by {names.get(-code, f'signal {-code}')}" if code < 0 else f"exited with status {code}"
 
 
 def press_ctrl_c() -> None:

@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Generic, Literal, Self, TypeVar, get_args, overload
 
+from pydantic import BaseModel
+
 from lab.core import snapshot
 from lab.core.errors import SpecError
 from lab.core.options import Options, match_name
@@ -67,12 +69,14 @@ class Choice(Generic[Added]):
         def filled(value: Any, key: str) -> Any:
             if isinstance(value, dict):
                 return {name: filled(item, key) for name, item in value.items()}
-            if isinstance(value, list):
-                return [filled(item, key) for item in value]
+            if type(value) in (list, tuple):
+                return type(value)(filled(item, key) for item in value)
+            if isinstance(value, BaseModel):
+                changes = {name: filled(item, name) for name, item in value if VARIABLE.search(repr(item))}
+                return value.model_copy(update=changes) if changes else value
             return expanded(value, f"{self.name}'s {key}") if isinstance(value, str) else value
 
-        changes = {key: filled(value, key) for key, value in self.options if VARIABLE.search(repr(value))}
-        return self.options.model_copy(update=changes) if changes else self.options
+        return filled(self.options, "")
 
     def to_dict(self) -> dict[str, Any]:
         return self.options.model_dump(mode="json") | self.added.model_dump(mode="json")

@@ -45,7 +45,7 @@ class RowNumber:
         kind = other.dtype if other.is_floating_point() else torch.float32
         if isinstance(values, Tensor):
             return values.to(other.device, kind if values.is_floating_point() else values.dtype)
-        kind = kind if values.dtype.kind == "f" else torch.bool
+        kind = {"f": kind, "b": torch.bool}.get(values.dtype.kind, torch.int64)
         return _constant(tuple(values.ravel().tolist()), kind, other.device).view(values.shape)
 
     def combine(self, function: Callable[..., Any], other: Any, reflected: bool) -> Any:

@@ -55,7 +55,8 @@ class Snapshot(CodeFiles):
         self.env_ids: dict[str, Any] = {}
         self.done: dict[str, SpecError | None] = {}  # each entry that has run, with a failure that was passed over
         self.live: Any = []  # the caller's own parts, if any is `unstored`; on their way to a worker, their pickle
-        self.drivers_folder, self.serial = "", uuid.uuid4().hex
+        self.drivers_folder = ""  # in a worker, the working directory of the process that sent it
+        self.serial = uuid.uuid4().hex  # tells `_unpack` two runs of the same code apart
 
     def to_dict(self) -> dict[str, Any]:
         """All but the content of its files, as plain JSON."""

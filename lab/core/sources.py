@@ -13,7 +13,7 @@ import sys
 import sysconfig
 from collections.abc import Iterable, Iterator
 from functools import cache, lru_cache
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from types import CodeType
 from typing import Any
 
@@ -152,7 +152,9 @@ def strings(source: bytes) -> set[str]:
 def data_named(source: bytes, folders: Iterable[Path]) -> Iterator[tuple[Path, Path]]:
     """The small files that its strings name below these folders, each with its folder, but for those that it writes."""
     written = {_text(part) for node in nodes(source) if _writes(node) for part in ast.walk(node)}
-    texts = sorted(text.lstrip("/") for text in strings(source) - written if text.isprintable())
+    # A string may be the end of a path, as in `HERE + "/prices.csv"`. One with a drive lies below no folder.
+    ends = (text.lstrip(f"/{os.sep}") for text in strings(source) - written if text.isprintable())
+    texts = sorted(text for text in ends if not PureWindowsPath(text).is_absolute())
     for folder in dict.fromkeys(folders):
         below = [text for text in texts if text.strip(".") and isdir(folder / text)]
         for name in (str(Path(*parts)) for parts in itertools.product(["", *below], texts)):

@@ -1,4 +1,7 @@
-"""Shorter waits around the training. Nothing here imports a library."""
+"""Shortens the waits before and after training: for imports, and for work that can be shared among the cores.
+
+Nothing here imports a library.
+"""
 
 import contextlib
 import gc
