@@ -216,7 +216,7 @@ def _use(mode: str, run: AnyPolicy, **options: Any) -> "Used":
 
 
 def _path(run: AnyRun) -> Path:
-    return reachable(Path(getattr(run, "path", run)).expanduser())  # type: ignore[arg-type]
+    return reachable(getattr(run, "path", run))  # type: ignore[arg-type]
 
 
 def _opened(path: Path) -> "Run":

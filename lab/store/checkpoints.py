@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from lab.core.errors import describe
+from lab.core.state import ARRAY
 from lab.store.files import replacing
 from lab.store.records import FORMAT_VERSION, require_format
 
@@ -52,16 +53,20 @@ class Checkpoints:
     def __init__(self, trial_folder: Path, group: int) -> None:
         self.folder, self.group, self.prefix = trial_folder / "checkpoint", group, f"g{group}-"
 
-    def paths(self) -> list[Path]:
+    def by_frame(self) -> dict[int, Path]:
         """Newest first."""
-        return [path for (group, _), path in sorted(_files(self.folder).items(), reverse=True) if group == self.group]
+        files = sorted(_files(self.folder).items(), reverse=True)
+        return {frame: path for (group, frame), path in files if group == self.group}
+
+    def paths(self) -> list[Path]:
+        return list(self.by_frame().values())
 
     def sound_frame(self) -> int | None:
         """That of the newest checkpoint that can be read. Changes nothing."""
-        for path in self.paths():
+        for frame, path in self.by_frame().items():
             with contextlib.suppress(Damaged):
                 load_tensors(path)
-                return int(path.stem.partition("-")[2])
+                return frame
         return None
 
     def save(self, frame: int, state: dict[str, Any]) -> None:
@@ -88,7 +93,7 @@ class Checkpoints:
 
 def rewind_to_common_frame(trials: Sequence[Checkpoints]) -> None:
     """A pack's checkpoints are written one after another, so a kill can leave some of its trials one ahead."""
-    files = [{int(path.stem.partition("-")[2]): path for path in one.paths()} for one in trials]
+    files = [one.by_frame() for one in trials]
     if common := set.intersection(*({*paths, *[0] * (len(paths) < KEPT)} for paths in files)):
         for path in [path for paths in files for frame, path in paths.items() if frame > max(common)]:
             path.unlink()
@@ -117,7 +122,7 @@ def latest_group(trial_folder: Path) -> int | None:
 def moved_to(state: Any, device: torch.device) -> Any:
     """With its tensors on `device`, and its arrays where they are."""
     if isinstance(state, dict):
-        return state if "__array__" in state else {key: moved_to(item, device) for key, item in state.items()}
+        return state if ARRAY in state else {key: moved_to(item, device) for key, item in state.items()}
     if isinstance(state, list | tuple):
         return type(state)(moved_to(item, device) for item in state)
     return state.to(device) if isinstance(state, torch.Tensor) else state

@@ -51,8 +51,12 @@ def _move(source: Path, target: Path) -> None:
     source.replace(target)
 
 
-def reachable(folder: Path) -> Path:
-    """On Windows, a long path gets the prefix without which the files beneath it could not be opened."""
+def reachable(path: str | os.PathLike[str]) -> Path:
+    """A path that the user gave, with `~` filled in.
+
+    On Windows, a long one gets the prefix without which the files beneath it could not be opened.
+    """
+    folder = Path(os.path.expanduser(path))  # noqa: PTH111 (Path's raises for an unknown user)
     if os.name != "nt" or len(text := os.path.abspath(folder)) < LONG_PATH or text.startswith(_VERBATIM):  # noqa: PTH100
         return folder
     return Path(_VERBATIM + (f"UNC{text[1:]}" if text.startswith("\\\\") else text))
@@ -93,10 +97,10 @@ def new_folder(data_dir: Path, name: str) -> Path:
 def given_folder(path: Path) -> Path:
     """For a run: new, empty, or holding only what one that was killed as it began has left."""
     try:
-        reachable(path).mkdir(parents=True, exist_ok=True)
-        names = {entry.name for entry in reachable(path).iterdir() if entry.suffix != ".partial"}
+        (folder := reachable(path)).mkdir(parents=True, exist_ok=True)
+        names = {entry.name for entry in folder.iterdir() if entry.suffix != ".partial"}
     except OSError as error:
         raise SpecError(f"{path}: cannot be a run folder ({error.strerror}). Choose another --run-dir.") from None
     if names and not {".lock"} <= names <= {".lock", "spec.json", "imports"}:
         raise SpecError(f"{path}: holds other files, and no run. Give --run-dir a new or empty folder.")
-    return reachable(path).absolute()
+    return folder.absolute()

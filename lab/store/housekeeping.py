@@ -9,15 +9,16 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import NamedTuple
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from lab.core.errors import SpecError
 from lab.store.files import numbered_folders, write_atomic
 from lab.store.records import is_finished, read_record, read_run_record
 
 STOP, PROGRESS = ".stop", ".progress"
-"""Files reach a run on any system, and on another machine that shares its folder."""
+"""They are files because, unlike signals, those work on any system, and between machines that share the folder."""
 written_here: ContextVar[Path | None] = ContextVar("run", default=None)
+"""The run whose lock this thread holds."""
 
 
 class Pace(NamedTuple):
@@ -35,6 +36,14 @@ class Pace(NamedTuple):
             share, left = json.loads((run / PROGRESS).read_bytes())
             return cls(float(share), left and float(left))
         return None
+
+
+def locked(run: Path) -> contextlib.AbstractContextManager[object]:
+    """Takes its lock at once, and frees it on exit."""
+    try:
+        return FileLock(run / ".lock", timeout=2).acquire()
+    except Timeout:
+        raise SpecError(f"{run}: another process is writing this run. Stop it, or wait for it to end.") from None
 
 
 def is_live(run: Path) -> bool:
@@ -78,7 +87,7 @@ def needless(run: Path) -> list[Path]:
 
 
 def remove(run: Path, folders: list[Path]) -> None:
-    with FileLock(run / ".lock", timeout=2):
+    with locked(run):
         for folder in folders:
             shutil.rmtree(folder)
 

@@ -9,13 +9,11 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from lab.core.errors import SpecError
 from lab.core.snapshot import current
 from lab.spec.spec import Spec
 from lab.store.files import numbered_folders
-from lab.store.housekeeping import STOP, written_here
+from lab.store.housekeeping import STOP, locked, written_here
 from lab.store.records import FORMAT_VERSION, read_record, read_run_record, write_json, write_spec
 from lab.store.user_code import keep_code
 from lab.store.versions import versions
@@ -70,7 +68,7 @@ class RunFolder:
             **entries,
         }
         try:
-            with _locked(path):
+            with locked(path):
                 if not (path / "run.json").exists():  # another job that was given this folder may have been quicker
                     write_spec(path, spec.to_dict())
                     keep_code(path, current(), record)
@@ -85,7 +83,7 @@ class RunFolder:
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
         """Holds the folder against other processes, and copies the log into it. Any exit frees the lock."""
-        lock = _locked(self.path)
+        lock = locked(self.path)
         handler = _LogFile(self.path / "run.log", encoding="utf-8", errors="backslashreplace", delay=True)
         handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
         log.addHandler(handler)
@@ -113,18 +111,10 @@ class RunFolder:
         write_json(self.path / "run.json", self.record)
 
 
-def _locked(path: Path) -> contextlib.AbstractContextManager[object]:
-    try:
-        return FileLock(path / ".lock", timeout=2).acquire()
-    except Timeout:
-        raise SpecError(f"{path}: another process is writing this run. Stop it, or wait for it to end.") from None
-
-
 def _git_commit() -> str | None:
     """Of the working directory, which is where the user's own code and specs are."""
     try:
-        return subprocess.run(
-            ["git", "rev-parse", "HEAD"], capture_output=True, text=True, check=True, timeout=5
-        ).stdout.strip()
+        answer = subprocess.check_output(["git", "rev-parse", "HEAD"], stderr=subprocess.DEVNULL, timeout=5)
     except (OSError, subprocess.SubprocessError):
         return None
+    return answer.decode(errors="replace").strip()

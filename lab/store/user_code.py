@@ -141,10 +141,8 @@ def _store_script(parts: list[SpecPart], code: Snapshot, own: dict[str, list[str
     if stored and not earlier:
         code.reach([module_name(SCRIPT)])
         with code:
-            if code.are_the_callers() or _needed(
-                code
-            ):  # its own objects then train, in this process and in forked ones
-                code.done[SCRIPT] = None
+            if code.are_the_callers() or _needed(code):
+                code.done[SCRIPT] = None  # so the caller's own objects train, in this process and in forked ones
             code.run([SCRIPT])
 
 
