@@ -192,5 +192,5 @@ if __name__ == "__main__":
     folder = parser.parse_args().folder
     schema = json.dumps(spec_schema(), indent=1, ensure_ascii=False)
     for name, text in (("reference.md", _reference()), ("spec.schema.json", f"{schema}\n")):
-        (folder / name).write_text(text, encoding="utf-8")
+        (folder / name).write_text(text, encoding="utf-8", newline="\n")
         print(folder / name)

@@ -30,6 +30,7 @@ from lab.spec.spec import AGENT_KEYS, Spec
 
 SPEC_KEYS = ("name", "agent", "env", "meta", "search", "study")
 CRITIC_INHERITS = ("optim_spec", "lr_scheduler_spec", "clip_grad_val")
+_ENV_BLOCKS = ("env", "meta.eval.env", "meta.test.env")
 _READ_LATE = r"\b(kwargs|wrappers|trackers|demos|notes)(\b|__)"
 _NAMES_A_FILE = r"(search\.|study\..*)?(agent\.demos(__\w+)?|meta\.init_from)"
 _MAY_NAME_A_CLASS = r"(meta\.(eval|test)\.)?env\.(name|wrappers\.\d+(\.name)?)|(study|meta\.baselines)\..*"
@@ -57,17 +58,11 @@ def locate_files(raw: dict[str, Any], folder: Path | None) -> None:
             )
         if re.fullmatch(_MAY_NAME_A_CLASS, path):
             names += value if isinstance(value, dict) else [value]  # a study's labels name its envs
-        for key in (
-            value
-            if isinstance(value, dict) and path in ("env", "meta.eval.env", "meta.test.env", "meta.baselines")
-            else ()
-        ):
-            if (path == "meta.baselines" or key == "name") and (
-                found := re.fullmatch(r"(.+\.py):(\w+)", str(value[key]))
-            ):
+        for key in value if isinstance(value, dict) else ():
+            names_code = path == "meta.baselines" or (path in _ENV_BLOCKS and key == "name")
+            if names_code and (found := re.fullmatch(r"(.+\.py):(\w+)", str(value[key]))):
                 files.append(os.path.expanduser(found[1]))  # noqa: PTH111
                 value[key] = f"{Path(found[1]).stem}:{found[2]}"
-        for key in value if isinstance(value, dict) else ():
             if re.fullmatch(_NAMES_A_FILE, f"{path}.{key}") and value[key] not in labels:
                 value[key] = _located(value[key], folder)
     meta = raw["meta"] = _block(raw.get("meta"), "meta")

@@ -116,8 +116,8 @@ def spec_schema() -> Schema:
     }
 
 
-def _block(properties: Schema, *required: str) -> Schema:
-    return {"type": "object", "properties": properties, "required": list(required), "additionalProperties": False}
+def _block(properties: Schema) -> Schema:
+    return {"type": "object", "properties": properties, "required": [], "additionalProperties": False}
 
 
 def _references(*names: str) -> Schema:

@@ -226,7 +226,7 @@ def _numeric(path: str, suffix: str, arguments: Any) -> Range | NormalDraw:
 
 
 def _number(item: Any) -> float:
-    """NaN for what is not a number. Text counts, since YAML reads 1e-3 as text."""
+    """NaN for what is not a number. Text such as "1e-3" counts, as it does in any option."""
     with contextlib.suppress(TypeError, ValueError, OverflowError):
         number = math.nan if isinstance(item, bool) else float(item)
         return int(number) if number.is_integer() else number

@@ -76,4 +76,4 @@ def run_id(folder: Path) -> str:
     path = folder / "trackers" / "id"
     if not path.exists():
         write_atomic(path, uuid.uuid4().hex[:16], sync=True)
-    return path.read_text().strip()
+    return path.read_text(encoding="utf-8").strip()
