@@ -18,7 +18,7 @@ from lab.compile.views import Buffer, View
 
 _CODES: dict[object, int] = {
     name.lower(): code
-    for names in re.findall(r"enum (?:Kind|Function) \{(.*?)\}", SOURCES[0].read_text(), re.DOTALL)
+    for names in re.findall(r"enum (?:Kind|Function) \{(.*?)\}", SOURCES[0].read_text("utf-8"), re.DOTALL)
     for code, name in enumerate(re.findall(r"\w+", names))
 } | {dtype: code for code, dtype in enumerate(TYPES)}
 MOST_SHARED = 2**14

@@ -41,15 +41,25 @@ def holding_python(run: Any) -> Kernels:
     return ctypes.cast(run, ctypes.PYFUNCTYPE(run.restype, *run.argtypes))
 
 
+def chosen_compiler(variable: str, usual: str, bundled: tuple[str, ...]) -> tuple[str, ...]:
+    """The command in this environment variable, or else the `usual` one on Linux, or else the `bundled` one.
+
+    The variable holds one program's path, which may have spaces, or several words, of which such a path is quoted.
+    """
+    # GCC is quicker to build with. But macOS has a stub of that name, and on Windows it misaligns vectors.
+    command = os.environ.get(variable, usual if sys.platform == "linux" and shutil.which(usual) else "")
+    if shutil.which(command):
+        return (command,)
+    # shlex would take the backslashes and apostrophes in a path on Windows for its own.
+    return tuple(map("".join, re.findall(r"""'([^']*)'|"([^"]*)"|(\S+)""", command))) or bundled
+
+
 def kernels() -> Kernels:
     """Raises NoKernels. `CXX` names the compiler, and `CXXFLAGS` the processor, if it is not to be this one."""
     this_processor = "-mcpu=native" if platform.machine() in ("arm64", "aarch64") else "-march=native"
-    # GCC is quicker to build with. But macOS has a stub of that name, and on Windows it misaligns vectors.
-    usual = "g++" if sys.platform == "linux" and shutil.which("g++") else ""
-    compiler = tuple(os.environ.get("CXX", usual).split()) or ZIG_CXX
     # People export CXXFLAGS for other builds, with flags that would change the maths.
     target = re.findall(r"(?<!\S)-m(?!fpmath|recip|daz|pc\d|llvm|low-precision)\S+", os.environ.get("CXXFLAGS", ""))
-    return _built(cache_folder(), compiler, " ".join(target) or this_processor)
+    return _built(cache_folder(), chosen_compiler("CXX", "g++", ZIG_CXX), " ".join(target) or this_processor)
 
 
 @cache
@@ -99,6 +109,6 @@ def _digest(content: bytes) -> str:
 
 def _processor() -> str:
     """Machines may share the folder."""
-    with contextlib.suppress(OSError), Path("/proc/cpuinfo").open() as lines:
+    with contextlib.suppress(OSError), Path("/proc/cpuinfo").open(encoding="utf-8") as lines:
         return next((line for line in lines if line.startswith(("flags", "Features"))), "")
     return platform.node()

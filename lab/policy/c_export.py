@@ -3,11 +3,8 @@
 import ctypes
 import itertools
 import math
-import os
 import re
-import shutil
 import subprocess
-import sys
 import tempfile
 import timeit
 from pathlib import Path
@@ -18,7 +15,7 @@ import torch
 
 from lab.compile.c_source import CSource
 from lab.compile.recording import Recorder
-from lab.compile.toolchain import ZIG
+from lab.compile.toolchain import ZIG, chosen_compiler
 from lab.core.errors import SpecError, Untraceable
 from lab.policy.saved import SavedPolicy
 from lab.policy.standalone import Standalone
@@ -134,18 +131,18 @@ def _listed(entries: list[dict[str, Any]]) -> str:
 
 
 def _timed(text: str, sizes: list[int]) -> float | None:
-    """Built at -O2, by `CC` or the machine's own compiler if there is one."""
-    usual = "cc" if sys.platform == "linux" and shutil.which("cc") else ""
-    compiler = os.environ.get("CC", usual).split() or [*ZIG, "cc"]
+    """The seconds that a call takes when it is built at -O2, or None if it cannot be built. `CC` names the compiler."""
+    compiler = chosen_compiler("CC", "cc", (*ZIG, "cc"))
     driver = "void policy_act(const float *, const unsigned char *, float *, float *);"
     driver += "void many(long n, float *o, float *s, float *a) { while (n--) policy_act(o, 0, s, a); }"
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        for name, content in (("policy.c", text), ("driver.c", driver)):
-            Path(folder, name).write_text(content, "utf-8")
-        command = [*compiler, "-std=c99", "-O2", "-shared", "-fPIC", "policy.c", "driver.c", "-o", "policy.so", "-lm"]
+        *sources, library = (str(Path(folder, name)) for name in ("policy.c", "driver.c", "policy.so"))
+        for source, content in zip(sources, (text, driver), strict=True):
+            Path(source).write_text(content, "utf-8")
+        command = [*compiler, "-std=c99", "-O2", "-shared", "-fPIC", *sources, "-o", library, "-lm"]
         try:
-            subprocess.run(command, cwd=folder, check=True, capture_output=True)
-            many = ctypes.CDLL(str(Path(folder, "policy.so"))).many
+            subprocess.run(command, check=True, capture_output=True)
+            many = ctypes.CDLL(library).many
         except (OSError, subprocess.SubprocessError):
             return None
         arrays = [(ctypes.c_float * (sizes[at] + 1))() for at in (0, 2, 3)]

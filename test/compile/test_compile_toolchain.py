@@ -31,6 +31,29 @@ def test_a_broken_compiler_is_named(tmp_path, monkeypatch):
         toolchain.kernels()
 
 
+def test_a_compiler_may_have_spaces_in_its_path(tmp_path, monkeypatch):
+    monkeypatch.setenv(
+        "CXX", program_file(tmp_path / "my cxx", '[ "$1" = --version ] || { echo "error: no" >&2; exit 1; }')
+    )
+    with pytest.raises(toolchain.NoKernels, match="my cxx could not build the kernels"):
+        toolchain.kernels()
+
+
+@pytest.mark.parametrize(
+    ("value", "words"),
+    [
+        ("ccache  g++", ("ccache", "g++")),
+        (r"C:\O'Brien\python.exe script.py", (r"C:\O'Brien\python.exe", "script.py")),
+        (r'"C:\Program Files\clang++.exe" -m64', (r"C:\Program Files\clang++.exe", "-m64")),
+        ("ccache '/my tools/g++'", ("ccache", "/my tools/g++")),
+        ("", ("bundled",)),
+    ],
+)
+def test_a_compiler_may_be_several_words(monkeypatch, value, words):
+    monkeypatch.setenv("CXX", value)
+    assert toolchain.chosen_compiler("CXX", "g++", ("bundled",)) == words
+
+
 def test_kernels_are_kept_for_one_processor_and_built_again_if_damaged(tmp_path, monkeypatch):
     toolchain.kernels()
     sound, builds = sorted(toolchain.cache_folder().glob("*.so"))[0], tmp_path / "builds"

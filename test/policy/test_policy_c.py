@@ -95,3 +95,12 @@ def test_a_reading_that_no_float_holds_is_refused(tmp_path):
     assert built(lab.export(trained(5000), format="c"))
     with pytest.raises(SpecError, match="needs more digits than a float has"):
         lab.export(trained(1.7e9), format="c")
+
+
+def test_it_is_timed_by_a_compiler_whose_path_is_relative_and_has_a_space(tmp_path, monkeypatch):
+    (tmp_path / "my cc").write_text(f'#!/bin/sh\nexec {COMPILERS[0]} "$@"\n')
+    (tmp_path / "my cc").chmod(0o755)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("CC", "./my cc")
+    file = lab.export(save_policy(scrambled_agent(spec_for()), tmp_path / "policy.pt"), format="c")
+    assert json.loads(file.with_suffix(".json").read_text())["footprint"]["seconds"]
