@@ -21,6 +21,7 @@ from lab.core.errors import Untraceable
 from lab.core.state import State, capture, restore
 from lab.env.attributes import EnvAttributes
 from lab.env.draws import AHEAD, DrawsAhead
+from lab.env.info import expose_nans
 from lab.env.make import decoded
 from lab.env.options import EnvOptions
 from lab.env.pool import RESTARTED, TERMINATED, TRUNCATED, Adapter
@@ -106,7 +107,7 @@ class ArrayAdapter(Adapter):
             self._reseed()
             return
         own_limit = gym.registry[options.name].max_episode_steps if options.name in gym.registry else None
-        self.dynamics, self.limit = setup.make(), min(options.max_t or own_limit or 2**62, setup.cut_at or 2**62)
+        self.dynamics, self.limit = setup.make(), min(options.time_limit or own_limit or 2**62, setup.cut_at or 2**62)
         self.randoms = [np.random.default_rng(seed) for seed in seeds]  # as Gymnasium seeds its envs
         self.state = np.asfortranarray([self.dynamics.start(random) for random in self.randoms])
         self.attributes = EnvAttributes({} if setup.cut_at else {0: self.dynamics}, self.pool.digests)
@@ -245,6 +246,8 @@ class ArrayAdapter(Adapter):
         for key in self.pool.keys:
             if key in info or key in self.pool.info:
                 self.pool.info_of(key)[self.rows] = info.get(key, np.nan)
+            if key in info and key in self.options.constraints:
+                expose_nans(self.pool.info[key][self.rows])
 
     def _restock(self) -> None:
         for env in (needy := self.needy.nonzero()[0].tolist()):

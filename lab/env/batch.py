@@ -28,8 +28,13 @@ from lab.spaces.spaces import Columns, Spaces
 
 MOST_STEPS, MOST_LOGGED = 1024, 2**18
 """Between two looks at the episodes that have ended: the vector steps, and those of all envs together."""
-_FIELDS = ("action", "observation", "reward")
-_DIVERGED = "the policy gave an action that is not finite, so training has diverged"
+_NOT_FINITE = (
+    ("action", "the policy gave an action that is not finite, so training has diverged"),
+    ("observation", "the observation is not finite"),
+    ("reward", "the reward is not finite"),
+    ("info", "a cost in its info is not finite, and has a limit in env.constraints"),
+)
+"""The field and the message of each such fault, in the order in which `_stop_faulty` looks for them."""
 
 
 class Episode(NamedTuple):
@@ -88,7 +93,7 @@ class EnvBatch(Stateful):
         self.evaluations: list[dict[str, float] | None] | None = None
         """In training, the latest evaluation of each env's session."""
         self.info, self.info_keys = InfoLog(options, spaces, count), 0
-        self.limited = [list(self.info.keys).index(key) for key in options.constraints] * (not cut_at)
+        self.limited = [list(self.info.keys).index(key) for key in options.constraints]
         self.costs = np.zeros((count * spaces.agents, len(self.limited)))
         """Of the last step, for each key of `env.constraints`."""
         self.late_pay = LatePay(sessions, lingers=on_policy) if spaces.form == "team" else None
@@ -274,7 +279,7 @@ class EnvBatch(Stateful):
             self.costs[:, at] += self.info.so_far(column)
         if "absent" in pool.columns:
             self.began += pool.columns["absent"].reshape(count, -1).all(1)
-        total = pool.reward.sum()
+        total = pool.reward.sum() + self.costs.sum() if self.limited else pool.reward.sum()
         if (layout := self.spaces.observations).frame_size > layout.pixel_count:
             total += np.vdot(layout.floats(pool.last), layout.floats(pool.frames))
         self.alarm[...] = ~np.isfinite(total)
@@ -283,11 +288,12 @@ class EnvBatch(Stateful):
         """Stops each env that has a value which is not finite, and puts zeros in their place."""
         pool, layout = self.pool, self.spaces.observations
         frames = [layout.floats(x) for x in (pool.last, pool.frames) if layout.frame_size > layout.pixel_count]
-        for field, arrays in enumerate(([self.action], frames, [pool.reward, self.scores]), 1):
+        costs = [self.costs, *(self.info.totals[..., column] for column in self.limited)] if self.limited else []
+        for field, arrays in enumerate(([self.action], frames, [pool.reward, self.scores], costs), 1):
             for values in arrays:
                 sound = np.isfinite(values)
                 faulty = pool.live & ~sound.reshape(len(self.scores), -1).all(1)
-                self.faulty[...] = np.where(faulty, pool.clock * 4 + field, self.faulty)
+                self.faulty[...] = np.where(faulty, pool.clock * len(_NOT_FINITE) + field, self.faulty)
                 pool.live &= ~faulty
                 values[...] = np.where(sound, values, 0)
         pool.actions[...] = self.spaces.actions.to_env(self.action.reshape(-1, *self.spaces.actions.shape))
@@ -323,8 +329,8 @@ class EnvBatch(Stateful):
         """The first new fault of each session. Here `env` is the number within its session."""
         faults, self.pool.faults = self.pool.faults, []
         for env in fetch(self.faulty).nonzero()[0].tolist():
-            step, field = self.faulty.item(env) // 4, _FIELDS[self.faulty.item(env) % 4 - 1]
-            faults.append(Fault(env, field, _DIVERGED if field == "action" else f"the {field} is not finite", step))
+            step, field = divmod(self.faulty.item(env) - 1, len(_NOT_FINITE))
+            faults.append(Fault(env, *_NOT_FINITE[field], step))
             self.pool.live[env] = self.faulty[env] = False
         send(self.faulty)
         faults.sort(key=lambda fault: fault.step)

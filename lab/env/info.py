@@ -29,7 +29,13 @@ def value_in(info: Mapping[str, Any], key: str) -> Any:
 
 
 def costs_in(info: Mapping[str, Any], keys: Iterable[str]) -> np.ndarray:
-    return np.nan_to_num([np.asarray(value_in(info, key) or 0, float).item() for key in keys])
+    """One that the step does not mention is 0."""
+    return np.array([np.asarray(value_in(info, key) or 0, float).item() for key in keys])
+
+
+def expose_nans(costs: Any) -> None:
+    """In place, for an env that logs all its copies at once. As infinity, a NaN is a fault and not an absent value."""
+    costs[...] = np.where(np.isnan(costs), np.inf, costs)
 
 
 def givers(info: Mapping[str, Any], key: str) -> Any:
@@ -66,10 +72,12 @@ def keys_to_read(options: EnvOptions, form: str) -> list[str]:
 def logged_part(info: Mapping[str, Any], options: EnvOptions, strict: bool = True) -> dict[str, Any]:
     """Python's own numbers and flags, which stay as they are when the env uses its `info` again.
 
-    Unless it is `strict`, any other value is left out, since a wrapper may yet make a number of it.
+    Unless it is `strict`, any other value is left out, since a wrapper may yet make a number of it. So is a NaN,
+    except as a cost with a limit, where it has to show as a fault.
     """
     given = (key for key in UNASKED | options.log_info if numbers_in(info, key, options, strict=strict) is not None)
-    return {key: value for key in given if not math.isnan(value := np.asarray(value_in(info, key)).item())}
+    values = {key: np.asarray(value_in(info, key)).item() for key in given}
+    return {key: value for key, value in values.items() if key in options.constraints or not math.isnan(value)}
 
 
 def folded(parts: Sequence[Mapping[str, Any]], options: EnvOptions) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from lab.compile.disguise import Disguised, resident
 from lab.compile.recording import mapped
 from lab.core.state import State, capture, equal, restore
 from lab.env.boundary import write
-from lab.env.info import value_in
+from lab.env.info import expose_nans, value_in
 from lab.env.layers import parts
 from lab.env.single import Replayed
 from lab.env.vector import LAST_OBSERVATION
@@ -131,6 +131,8 @@ class TensorAdapter(Replayed):
             if (value := value_in(info, key)) is not None or key in self.pool.info:
                 place = _place(self.pool.info_of(key)[self.rows]).tensor
                 place[:] = value.reshape(-1) if isinstance(value, Tensor) else np.nan if value is None else float(value)
+                if value is not None and key in self.options.constraints:
+                    expose_nans(Disguised(place))
 
     def save(self) -> list[Any]:
         self.take_snapshot()
