@@ -101,7 +101,7 @@ class ParallelPool(Pool):
                 # Go down as if the env had been in this process: whoever supervises it knows what to do.
                 process.join()
                 self.mark(NOBODY if busy.value == NOBODY else share.start + busy.value)
-                os._exit(abs(process.exitcode or 1))
+                os._exit(min(abs(process.exitcode or 1), 255))  # the status of a crash on Windows fits no C int
         self.mark(NOBODY)
         for share, (_, faults) in zip(self.shares, answers, strict=True):
             for fault in faults:

@@ -1,15 +1,19 @@
 import contextlib
+import multiprocessing
+import re
+from unittest.mock import Mock
 
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
 
 import lab
 from lab.env.array import ArrayAdapter
 from lab.env.batch import EnvBatch
 from lab.env.inspection import inspect_env
 from lab.env.options import EnvOptions
-from lab.env.parallel import Helpers, ParallelPool
+from lab.env.parallel import Helpers, ParallelPool, _send
 from lab.env.single import SingleAdapter
 
 CLASSIC = ["CartPole-v0", "CartPole-v1", "Pendulum-v1", "MountainCar-v0", "MountainCarContinuous-v0", "Acrobot-v1"]
@@ -63,6 +67,16 @@ def test_an_array_env_truncates_at_max_t():
     assert flags == [False, False, True] * 2
 
 
+@pytest.mark.parametrize("limit", [3, 7])
+def test_an_array_env_that_takes_any_argument_truncates_at_max_episode_steps(monkeypatch, limit):
+    monkeypatch.setattr("lab.env.classic.Pendulum.__init__", lambda self, **kwargs: None)
+    monkeypatch.setattr(gym.registry["Pendulum-v1"], "max_episode_steps", 5)
+    with batch("Pendulum-v1", kwargs={"max_episode_steps": limit}) as envs:
+        flags = [envs.step(np.zeros((2, 2, 1), np.float32)).truncated.all() for _ in range(limit)]
+        assert envs.pool.setup.kind is ArrayAdapter
+    assert flags == [False] * (limit - 1) + [True]
+
+
 def test_parallel_envs_give_the_same_steps_and_share_saved_state_with_serial_ones():
     random = np.random.default_rng(0)
     with batch("CartPole-v1", array_env=False) as serial, batch("CartPole-v1", 3, array_env=False) as parallel:
@@ -78,6 +92,26 @@ def test_parallel_envs_give_the_same_steps_and_share_saved_state_with_serial_one
             for mine, reference in zip(parallel.step(action), serial.step(action), strict=True):
                 np.testing.assert_array_equal(mine, reference)
     assert [process.is_alive() for process in helpers] == [False, False]
+
+
+def test_a_message_to_a_helper_carries_tensors_of_any_type_and_whatever_else_pickle_takes():
+    ours, theirs = multiprocessing.Pipe()
+    with ours, theirs:
+        _send(ours, (torch.tensor([7], dtype=torch.uint32), re.compile("a+"), np.add))
+        tensor, pattern, function = theirs.recv()
+    assert (tensor.tolist(), tensor.dtype, tensor.is_shared()) == ([7], torch.uint32, False)
+    assert pattern.pattern == "a+" and function is np.add
+
+
+@pytest.mark.parametrize(("code", "status"), [(-11, 11), (0xC0000005, 255)], ids=["SIGSEGV", "on Windows"])
+def test_a_helper_that_crashes_takes_its_worker_down_with_a_status_that_the_system_takes(monkeypatch, code, status):
+    options, dead = EnvOptions(name="CartPole-v1", array_env=False), Helpers(0, [])
+    dead.members.append((Mock(exitcode=code), Mock(**{"recv.side_effect": EOFError}), Mock(value=0)))
+    envs = EnvBatch(options, inspect_env(options).spaces, 1, 2, helpers=dead)
+    monkeypatch.setattr("os._exit", leave := Mock(side_effect=SystemExit))
+    with pytest.raises(SystemExit):
+        envs.reset([1, 2])
+    leave.assert_called_once_with(status)
 
 
 class Treacle(gym.Env):
