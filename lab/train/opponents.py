@@ -31,11 +31,12 @@ class Opponents(Stateful):
         self.interval = options.interval or max(1, agent.spec.session_frames // 20)
 
     def keep_up(self, frame: int) -> None:
-        """At first, all are the policy as it began."""
-        if frame >= self.made * self.interval:
-            for net in [self.nets[self.made % len(self.nets)]] if self.made else self.nets:
-                net.follow(self.agent.algorithm.actor, 1)
-            self.made = frame // self.interval + 1
+        """Renews a copy for each interval that has begun. At first, all are the policy as it began."""
+        if (due := frame // self.interval + 1) > self.made:
+            count = len(self.nets)
+            for number in range(self.made, due)[-count:] if self.made else range(count):
+                self.nets[number % count].follow(self.agent.algorithm.actor, 1)
+            self.made = due
 
     def __call__(self, frames: np.ndarray, frame: int, turn: int) -> np.ndarray:
         algorithm, count = self.agent.algorithm, len(self.nets)

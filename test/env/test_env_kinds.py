@@ -145,6 +145,15 @@ def test_each_key_of_self_play_counts():
     assert len({weights(group).sum().item() for group in groups}) == len(blocks)
 
 
+def test_every_copy_in_self_play_is_renewed_when_a_step_spans_several_intervals():
+    group = started("PPO", env_of("Nim") | {"self_play": {"copies": 2, "interval": 2}})
+    actor = group.agent.algorithm.actor.stack.params
+    for frame in (4, 8):
+        actor.data += 1
+        group.opponents.keep_up(frame)
+        assert all(torch.equal(stack.params, actor) for stack in group.opponents.stacks)
+
+
 KINDS = {
     "dict": ("PPO", env_of("Guess", 400)),
     "parts": ("SAC", env_of("ArrayGuess", 400, kind="parts")),
