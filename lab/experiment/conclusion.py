@@ -32,8 +32,11 @@ _OF_THE_RUN = ("test", "traces", "imports")
 
 
 @torch_threads(1)
-def conclude(folder: RunFolder, interrupt: threading.Event) -> None:
-    """For the winner of each task, or each cell of a study. Earlier results stay until the policies have changed."""
+def conclude(folder: RunFolder, interrupt: threading.Event, plays: bool) -> None:
+    """For the winner of each task, or each cell of a study. Earlier results stay until the policies have changed.
+
+    Unless it `plays`, it only removes those that are out of date.
+    """
 
     def played(work: Callable[..., Any], *arguments: Any) -> Any:
         if interrupt.is_set() or (folder.path / STOP).exists():
@@ -47,6 +50,8 @@ def conclude(folder: RunFolder, interrupt: threading.Event) -> None:
     earlier = [path for name in ("t*/test.csv", "t*/behaviour.json", "baselines.csv") for path in run.path.glob(name)]
     for path in earlier if frames != folder.record.get("concluded") else ():
         path.unlink()
+    if not plays:
+        return
     for trial in chosen:
         changes, tests = {} if cells else pick(run.spec["meta"], *_OF_THE_RUN), Rows()
         for scored in filter(None, (trial, trial.retraining)):

@@ -90,7 +90,8 @@ class Pack:
         self._record_plan()
         try:
             if self.diagnose:
-                self._work_here(*self.waiting)
+                while self.waiting and not (interrupt.is_set() or self.stopping):
+                    self._work_here(self.waiting.pop(0))
             else:
                 self._supervise(meanwhile)
         finally:

@@ -278,11 +278,11 @@ def _record_outcome(folder: RunFolder, fill: Fill, interrupt: threading.Event) -
     try:
         folder.update("running")
         outcome = fill(folder, interrupt)
-        if outcome != "interrupted" and _has_a_conclusion(folder.path):
+        if outcome != "interrupted" and ((plays := _has_a_conclusion(folder.path)) or "concluded" in folder.record):
             from lab.experiment.conclusion import conclude
 
             try:
-                conclude(folder, interrupt)
+                conclude(folder, interrupt, plays)
             except (SpecError, RunError) as error:  # what was trained is still reported, and a resume tries again
                 log.error("%s", error)
                 outcome, late = "failed", [{"message": str(error)}]

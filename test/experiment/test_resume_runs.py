@@ -300,3 +300,16 @@ def test_a_program_that_has_gone_stale_is_undone_and_the_run_stays_eager(tmp_pat
     assert "-fno-fast-math" in builds[0] and builds[1] is None
     (line,) = [line for line in (compiled.path / "run.log").read_text().splitlines() if "meta.compile" in line]
     assert "Hidden.update no longer does what was compiled" in line and "goes back to frame 120" in line
+
+
+def test_a_dev_run_takes_more_frames_and_more_sessions_at_once(tmp_path):
+    run = lab.run(small_spec("Random", None, {"env.max_frame": 40}), "dev", tmp_path)
+    lab.resume(run, {"env.max_frame": 60, "meta.max_session": 2})
+    assert [(one["status"], one["frame"]) for one in trial_record(run.path)["sessions"]] == [("done", 60)] * 2
+
+
+def test_a_test_that_was_removed_keeps_its_scores_only_until_the_policies_change(tmp_path):
+    run = lab.run(small_spec("Random", None, {"env.max_frame": 40, "meta.test.episodes": 1}), data_dir=tmp_path)
+    assert (lab.resume(run, {"meta.test": None}).path / "t0/test.csv").exists()
+    assert not (lab.resume(run, {"env.max_frame": 60}).path / "t0/test.csv").exists()
+    assert lab.resume(run, {"meta.test": {"episodes": 1}}).record["tests"] == 2
