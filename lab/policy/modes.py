@@ -70,10 +70,7 @@ def use_policies(
         require_extra(
             *EXTRAS[form], needed_by="record, without --format npz," if form == "minari" else f"--format {form}"
         )
-    count = (1 if mode == "enjoy" else EVAL_EPISODES) if episodes is None else plain(episodes)
-    if type(count) is not int or not 1 <= count <= MOST_EPISODES:
-        raise SpecError(f"episodes: should be a whole number from 1 to {MOST_EPISODES:,} (it is {episodes!r:.40}).")
-    rows, means = [], []
+    count, rows, means = _count(episodes, 1 if mode == "enjoy" else EVAL_EPISODES), [], []
     for saved, stem in list(_chosen(mode, source, trial, session, which, plain(dict(overrides or {}), Namer()))):
         if mode == "export":
             path = _export(saved, stem, form, say)
@@ -90,8 +87,8 @@ def use_policies(
             means.append(_conclude(saved, played, stem, None, say))
             rows += [{"session": saved.session, "return": x.score, "length": x.length} | x.info for x in played]
     if session == "all":
-        for name in means[0]:
-            say(_mean_of(name, [own[name] for own in means if name in own], "session"))
+        for name, values in by_column(means).items():
+            say(_mean_of(name, values, "session"))
         say(stem.parent)
     return Used(path, rows)
 
@@ -107,12 +104,20 @@ def record_rule(
         raise SpecError(f"--baseline: {label!r} is no label of meta.baselines. {suggest(label, spec.meta.baselines)}")
     if form not in (None, "npz"):
         raise SpecError("--format: a rule is recorded as npz. Remove it.")
+    count = _count(episodes, EVAL_EPISODES)
     with take_snapshot(spec.to_dict()):
         spaces = inspect_env(spec.env, steps=4).spaces
-        arrays: Any = demonstrations(spec.env, spaces, spec.meta.baselines[label], episodes or EVAL_EPISODES)
+        arrays: Any = demonstrations(spec.env, spaces, spec.meta.baselines[label], count)
     np.savez_compressed(file := io.BytesIO(), **arrays)
     write_atomic(path := Path(f"{_unused(folder / 'record', folder_stem(label))}.npz"), file.getvalue())
     return path
+
+
+def _count(episodes: int | None, default: int) -> int:
+    count = default if episodes is None else plain(episodes)
+    if type(count) is not int or not 1 <= count <= MOST_EPISODES:
+        raise SpecError(f"episodes: should be a whole number from 1 to {MOST_EPISODES:,} (it is {episodes!r:.40}).")
+    return count
 
 
 def _unused(folder: Path, name: str) -> Path:
@@ -152,15 +157,16 @@ def _chosen(
 ) -> Iterator[tuple[SavedPolicy, Path]]:
     """Each policy as `overrides` change it, and an unused path, without a suffix, for what the mode writes."""
     opened, path = (None, source.expanduser()) if isinstance(source, Path) else (source, Path(source.source))
+    if session == "all" and mode != "eval":
+        raise SpecError(f"--session all: {mode} takes one policy. Give a number, or use eval.")
+    numbers = sound_sessions(find_trial(path, trial)) if session == "all" else [session]
+    files = [find_policy(path, trial, number, which) for number in numbers]
     env: dict[str, Any] = {"env": {}}
-    if path.suffix == ".zip" and not opened:  # Stable-Baselines3 does not say which env it was
+    if files[0].suffix == ".zip" and not opened:  # Stable-Baselines3 does not say which env it was
         set_paths(env, {key: overrides.pop(key) for key in list(overrides) if key.startswith("env.")})
     if overrides and mode == "export":
         raise SpecError(f"--set {next(iter(overrides))}: cannot apply to an export. Remove it.")
-    if session == "all" and mode != "eval":
-        raise SpecError(f"--session all: {mode} takes one policy. Give a number, or use eval.")
-    for number in sound_sessions(find_trial(path, trial)) if session == "all" else [session]:
-        file = find_policy(path, trial, number, which)
+    for file in files:
         saved, run = opened or read_policy(file, env["env"] or None), run_of(file)
         log.info("Policy %s, from frame %s", file, f"{saved.frame:,}")
         folder = (run or file.absolute().parent) / mode

@@ -88,8 +88,11 @@ class Policy:
         """`act`, as Stable-Baselines3 calls it. Given no `state`, a policy that remembers goes on from its own."""
         if state is not None:
             self._state = torch.tensor(state[0])
-        if episode_start is not None:
-            self.reset(None if np.all(episode_start) else np.asarray(episode_start, bool))
+        if episode_start is not None and np.all(episode_start):
+            self.reset()
+        elif episode_start is not None:
+            self._state_for(np.shape(episode_start))  # this may be its first batch of that size
+            self.reset(np.asarray(episode_start, bool))
         action = self.act(observation, greedy=deterministic, action_mask=action_masks)
         after = (self._state.numpy().copy(),) if self._state is not None and self._module.state_size else None
         return np.array(action) if isinstance(action, int) else action, after

@@ -113,3 +113,11 @@ def test_a_policy_that_remembers_needs_a_reset_to_change_its_batch(policy_of):
     policy.act(np.zeros((3, 4)))
     with pytest.raises(ValueError, match=r"reset\(\)"):
         policy.act(np.zeros(4))
+
+
+def test_predict_takes_up_a_state_from_another_copy_of_the_policy(policy_of):
+    first, second = (policy_of(CASES["carried"]) for _ in range(2))
+    observations, starts = np.ones((3, 4), np.float32), np.array([False, True, False])
+    _, state = first.predict(observations, deterministic=True)
+    (_, ours), (_, theirs) = (one.predict(observations, state, starts, True) for one in (first, second))
+    np.testing.assert_array_equal(ours, theirs)

@@ -14,6 +14,7 @@ from policy_kit import command, save_policy, scrambled_agent, spec_for
 
 import lab
 from lab.policy import playback
+from lab.policy.episodes import PlayedEpisode
 from lab.policy.screens import Gif
 
 
@@ -159,3 +160,23 @@ def test_evaluation_videos_leave_training_as_it_was(tmp_path):
     assert runs[0].train.drop(columns="wall_t").equals(runs[1].train.drop(columns="wall_t"))
     torch.testing.assert_close(*(torch.load(run.path / "t0/s1/last.pt")["nets"] for run in runs), rtol=0, atol=0)
     assert [sorted(int(path.stem) for path in run.path.glob("t0/s1/video/*")) for run in runs] == [[], [64, 128]]
+
+
+def test_the_mean_of_all_sessions_counts_one_that_never_succeeded(tmp_path, capsys, monkeypatch):
+    spec = spec_for("Random", env="Walk", max_frame=8, meta={"max_session": 2, "eval": {"episodes": 0}})
+    run = lab.run(spec, data_dir=tmp_path).path
+
+    def played(saved, count):
+        return [PlayedEpisode(0, 0, info={"info.is_success": 1.0} if saved.session == lucky else {})]
+
+    monkeypatch.setattr("lab.policy.modes._played", played)
+    for lucky in (0, 1):  # noqa: B007 (`played` reads it)
+        _, out, _ = command(capsys, run, "eval", "--session", "all")
+        assert out[-2].startswith("mean info.is_success 0.5,") and out[-2].endswith("over 2 session(s)")
+
+
+@pytest.mark.parametrize("episodes", [0, -1, 2.5])
+def test_a_rule_is_recorded_for_a_whole_number_of_episodes(tmp_path, monkeypatch, episodes):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(lab.SpecError, match="episodes: should be a whole number"):
+        lab.record(spec_for(env="Walk", meta={"baselines": {"rule": "builtins:len"}}), episodes, baseline="rule")

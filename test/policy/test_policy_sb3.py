@@ -176,3 +176,8 @@ def test_other_files(tmp_path):
     (zoo := tmp_path / "ppo.yml").write_text("CartPole-v1:\n  n_timesteps: !!float 1e5\nAcrobot-v1:\n  n_envs: 2\n")
     with pytest.raises(lab.SpecError, match=r"RL Zoo.*docs/sb3\.md"):
         lab.load_spec(zoo)
+
+
+def test_a_model_is_played_by_the_name_that_it_was_saved_under(tmp_path):
+    saved(tmp_path, "PPO", "CartPole-v1")
+    assert len(lab.evaluate(tmp_path / "model", 1, overrides={"env.name": "CartPole-v1"})) == 1
