@@ -35,7 +35,7 @@ class RunResult:
     """Raises SpecError if the folder is not a run's, or if its format is too new."""
 
     def __init__(self, path: str | PathLike[str]) -> None:
-        self.path = folder = reachable(Path(path))
+        self.path = folder = reachable(Path(path).expanduser())
         self.record, self.spec = read_record(folder / "run.json"), read_record(folder / "spec.json")
         if not (self.record and self.spec):
             lacks = f"it has no {'spec' if self.record else 'run'}.json"
@@ -103,7 +103,8 @@ class RunResult:
                 rows[trial.number]["stage"] = "tuning" if trial.record.get("tuning") else "final"
             return list(rows.values()), ["trial", "variant", "env", "stage", *columns]
         tasks = {trial.number: task for task, ordered in self.tasks.items() for trial in ordered}
-        names_winner = any(trial.is_final for trial in self.trials)  # no column of scores need put it first
+        # After a final re-training, or under limits, the winner need not lead any column of scores.
+        names_winner = any(trial.is_final or (trial.limits and self.is_search) for trial in self.trials)
         names_column = any(trial.unwrapped or trial.scored_by != "return" for trial in self.trials)
         for trial in self.trials:
             original = trial.number if trial.retrain_of is None else trial.retrain_of

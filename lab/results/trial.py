@@ -21,6 +21,7 @@ from lab.store.logs import read_log, read_results
 from lab.store.records import read_record
 
 SUCCESS = "info.is_success"
+"""An env may say nothing of a failure, so where others have this column, an empty cell of it is 0."""
 
 
 class SessionResult(NamedTuple):
@@ -237,14 +238,14 @@ class TrialResult:
     @cached_property
     def test(self) -> pd.DataFrame:
         """By session. It is empty unless this trial was tested."""
-        return read_results(self.path / "test.csv").set_index("session")
+        return read_results(self.path / "test.csv").fillna({SUCCESS: 0}).set_index("session")
 
     @cached_property
     def baselines(self) -> pd.DataFrame:
         """The rows of baselines.csv that have its sessions' episodes."""
         table = read_results(self.path.parent / "baselines.csv") if get(self.spec, "meta.baselines") else pd.DataFrame()
         return (
-            table[table["trial"] == int(self.path.name[1:])]
+            table[table["trial"] == int(self.path.name[1:])].fillna({SUCCESS: 0})
             if "trial" in table
             else pd.DataFrame(columns=["baseline", "stage", "session"])
         )
@@ -304,7 +305,7 @@ def _split(table: pd.DataFrame, numbers: list[int]) -> list[Columns]:
     """Each session's rows as arrays, in frame order, with NaN in place of infinities."""
     values = table.to_numpy(dtype=float)[np.argsort(table["frame"].to_numpy(), kind="stable")]
     log = dict(zip(table.columns, np.where(np.isinf(values), np.nan, values).T, strict=True))
-    if SUCCESS in log:  # an env may say nothing of a failure, and then a row may have had none to count
+    if SUCCESS in log:  # but not in a row in which no episode ended
         log[SUCCESS][np.isnan(log[SUCCESS]) & ~np.isnan(log["return"])] = 0
     rows = (np.flatnonzero(log["session"] == number) for number in numbers)
     return [{name: column[own] for name, column in log.items()} for own in rows]

@@ -1,10 +1,14 @@
 import math
 
+import pandas as pd
+import pytest
 from rich.console import Console
-from synthetic_runs import add_trial, hostile_search, ranked_trials, search_run, train_run, write_run
+from synthetic_runs import add_trial, edit, hostile_search, ranked_trials, search_run, train_run, write_run
 
+from lab.report.report import write_report
 from lab.report.run import load_run
 from lab.report.tables import results_table
+from lab.results.inventory import list_runs
 
 
 def search_of(tmp_path, *trials):
@@ -82,3 +86,29 @@ def test_table_shows_names_as_text(tmp_path):
     text = printed(load_run(hostile_search(tmp_path / "run")), 200)
     assert "[red]" in text
     assert "\x1b" not in text
+
+
+def test_the_list_of_runs_has_the_score_of_the_best_trial_within_the_limits(tmp_path):
+    run = search_of(tmp_path, ([400], {}), ([100], {})).path
+    for trial, cost in (("t0", 9), ("t1", 1)):
+        edit(run / trial / "spec.json", {"env.constraints": {"cost": 2}})
+        pd.read_csv(file := run / trial / "eval.csv").assign(**{"info.cost": cost}).to_csv(file, index=False)
+    write_report(run, graphs=False)
+    assert ranked_trials(load_run(run)) == [1, 0] and list_runs(tmp_path)["score"].tolist() == [100]
+
+
+def test_a_session_that_never_succeeded_counts_in_the_test_and_against_the_rules(tmp_path):
+    run = train_run(tmp_path / "run", (1, 1, 1))
+    edit(run / "t0/spec.json", {"meta.score.name": "info.is_success", "meta.baselines": {"rule": "rules:act"}})
+    (run / "t0/test.csv").write_text("session,return,info.is_success\n0,1,0.9\n1,1,\n2,1,0.6\n")
+    rows = "".join(f"rule,test,{session},1,{share},0\n" for session, share in enumerate((0.3, 0.6, "")))
+    (run / "baselines.csv").write_text(f"baseline,stage,session,return,info.is_success,trial\n{rows}")
+    summary = load_run(run).summary.iloc[0]
+    assert [summary["test_score"], summary["test_gain.rule"]] == pytest.approx([0.5, 0.2])
+
+
+def test_a_run_is_found_under_the_home_folder(tmp_path, monkeypatch):
+    for variable in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(variable, str(tmp_path))
+    run = train_run(tmp_path / "run")
+    assert load_run("~/run").path == run
