@@ -4,7 +4,7 @@ import math
 import sys
 from argparse import Namespace
 
-from lab.cli.targets import data_dir, run_folder, run_target
+from lab.cli.targets import data_dir, run_folders, run_target
 from lab.core.errors import SpecError
 from lab.report.table import ResultTable, TableCell
 from lab.results.inventory import list_runs
@@ -39,11 +39,11 @@ def clean_mode(targets: list[str], arguments: Namespace) -> bool:
     """Among several runs, those that cannot be cleaned are passed over."""
     if not targets:
         raise SpecError("clean takes one or more run folders: RUN_DIR... clean. For all of them, give data/*.")
-    for run in (run_folder(target, arguments) for target in targets):
+    for run in (runs := run_folders(targets, arguments)):
         try:
             folders = needless(run)
         except SpecError as error:
-            if len(targets) == 1:
+            if len(runs) == 1:
                 raise
             print(f"note: {error}", file=sys.stderr)
             continue

@@ -6,7 +6,7 @@ from typing import Any
 
 from rich.console import Group
 
-from lab.cli.targets import data_dir, run_folder, run_target
+from lab.cli.targets import data_dir, run_folders, run_target
 from lab.core.errors import SpecError
 from lab.report.comparison import compare
 from lab.report.report import write_report
@@ -31,7 +31,7 @@ def compare_mode(targets: list[str], arguments: Namespace) -> bool:
         if not f"{path}.".startswith("meta.reference_scores."):
             raise SpecError(f"-s {path}: compare changes no run. Only meta.reference_scores can be set here.")
         given = given | {env: value} if (env := path.removeprefix("meta.reference_scores")[1:]) else value
-    folders = [run_folder(target, arguments) for target in targets]
+    folders = run_folders(targets, arguments)
     comparison = compare(
         folders, data_dir(arguments), reference_scores=given, labels=_labels(arguments), math=bool(arguments.math)
     )

@@ -1,6 +1,7 @@
 """Reads the words before the mode."""
 
 import contextlib
+import glob
 import os
 from argparse import Namespace
 from collections.abc import Collection
@@ -10,6 +11,8 @@ from pathlib import Path
 from lab.core.errors import SpecError
 from lab.store.files import reachable
 from lab.store.records import read_record
+
+_SHELL_EXPANDS = os.name != "nt"
 
 
 def data_dir(arguments: Namespace) -> Path:
@@ -33,6 +36,16 @@ def run_folder(target: str, arguments: Namespace) -> Path:
     path = reachable(Path(target).expanduser())
     places = (path, reachable(data_dir(arguments) / path))
     return next((place for place in places if is_run(place) or (is_run(place.parent) and place.is_dir())), path)
+
+
+def run_folders(targets: list[str], arguments: Namespace) -> list[Path]:
+    """The shells of Windows leave `data/*` as it was typed. No file there has a * in its name."""
+
+    def matches(target: str) -> list[str]:
+        pattern = glob.escape(str(Path(target).expanduser())).replace("[*]", "*")
+        return [] if _SHELL_EXPANDS or "*" not in target else sorted(glob.glob(pattern))  # noqa: PTH207
+
+    return [run_folder(name, arguments) for target in targets for name in matches(target) or [target]]
 
 
 def runs_named(data: Path, names: Collection[str]) -> dict[Path, str]:

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 from spec_samples import ours, saved, v4, v5
+from synthetic_runs import train_run
 
 import lab.core.extras
 from lab.cli import MODES, main
@@ -152,3 +153,11 @@ def test_a_slip_on_the_command_line_gets_its_fix(words, hint, capsys):
 def test_a_run_that_ends_before_its_first_update_gets_a_warning(algorithm, frame, tmp_path, capsys):
     assert main([saved(tmp_path, ours({"agent.algorithm.name": algorithm, "env.max_frame": 1000})), "check"]) == 0
     assert f"env.max_frame: the first update comes at frame {frame}" in capsys.readouterr().err
+
+
+def test_a_pattern_names_several_runs_where_the_shell_leaves_it_as_typed(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("lab.cli.targets._SHELL_EXPANDS", False)
+    runs = [train_run(tmp_path / "[data]" / name) for name in ("a", "b")]
+    assert main([str(tmp_path / "[data]" / "*"), "clean", "--dry-run"]) == 0
+    assert capsys.readouterr().out.splitlines() == [f"{run}: has nothing to free." for run in runs]
+    assert main([str(tmp_path / "none*"), "clean"]) == 2 and "none*" in capsys.readouterr().err
