@@ -38,7 +38,7 @@ Place = tuple[Any, ...]
 """Names, keys and indices, from the root down."""
 Link = tuple[Any, ...]
 """How to put one place right: a kind, and what that needs."""
-CODE = (FunctionType, BuiltinFunctionType, MethodType, *SETTINGS)
+_CODE = (FunctionType, BuiltinFunctionType, MethodType, *SETTINGS)
 INDEXED = (dict, list, tuple, deque)
 FIXED = (tuple, frozenset, bytes, Enum, np.generic)
 _HOLDERS = (SimpleNamespace, Namespace, UserDict, UserList, ChainMap)
@@ -49,7 +49,7 @@ def held_by(value: Any, place: Place = ()) -> dict[Any, Any]:
     """By name, key or index. Nothing, for what is saved as a whole."""
     if isinstance(value, INDEXED):
         return value if isinstance(value, dict) else dict(enumerate(value))
-    whole = isinstance(value, CODE) or (is_data(value) and not isinstance(value, Stateful))
+    whole = isinstance(value, _CODE) or (is_data(value) and not isinstance(value, Stateful))
     return {} if whole or is_closed(value) or not attributes(value) else saved_attributes(value)
 
 
@@ -61,7 +61,7 @@ def places(
 
     def visit(value: Any, place: Place) -> Iterator[tuple[Place, Any, Place]]:
         known = place if isinstance(value, tuple) else first.setdefault(id(value), place)
-        yield place, value, place if isinstance(value, CODE) else known
+        yield place, value, place if isinstance(value, _CODE) else known
         if known == place:
             for key, item in held(value, place).items():
                 if type(item) not in SCALARS and type(key) in SCALARS and (place or key not in without):
@@ -101,11 +101,11 @@ class Links:
             if first != place:
                 if first != tied_to or value is not before:
                     found[place] = "same", first
-            elif link := link_to(value, before, where) or _placement(value, before, where, files=not without):
+            elif link := _link_to(value, before, where) or _placement(value, before, where, files=not without):
                 found[place] = link
             elif tied_to != place:
                 found[place] = ("apart",)
-        if link := link_to(type(self.root), self.kind, where):
+        if link := _link_to(type(self.root), self.kind, where):
             found["__class__",] = link
         found |= dict.fromkeys(self.missing(), ("late",))
         return found | {(name,): ("deleted",) for name in self.names if name not in vars(self.root)}
@@ -162,9 +162,9 @@ def followed(root: Any, kind: str, *needs: Any) -> Any:
     return Path(needs[0]) if kind == "path" else reduce(getattr, needs[1:], at(root, needs[0]))
 
 
-def link_to(value: Any, before: Any, where: dict[int, Place]) -> Link | None:
+def _link_to(value: Any, before: Any, where: dict[int, Place]) -> Link | None:
     """For what values alone cannot rebuild. None for data, and for what its owner makes when it is first needed."""
-    if not isinstance(value, CODE):
+    if not isinstance(value, _CODE):
         late = has_state_dict(value) and not isinstance(value, Stateful) and type(value) is not type(before)
         return ("lost", f"a {type(value).__name__} that __init__ did not put there") if late else None
     if value is before or (type(value) is type(before) and value == before):
@@ -238,7 +238,7 @@ def packed(value: Any, place: Place, where: dict[int, Place], known: bool) -> tu
                 linked.append(id(part))
             elif first != inner and (first == inner[: len(first)] or is_flat(part)):  # a denser web would take ages
                 links[inner] = "same", (place, *first)
-            elif (link := link_to(part, None, where)) and link[0] != "lost":
+            elif (link := _link_to(part, None, where)) and link[0] != "lost":
                 links[inner] = link
                 linked.append(id(part))
             elif link or first != inner or not (is_data(part) or _is_buildable(type(part))):
@@ -277,6 +277,6 @@ def is_standard(kind: type) -> bool:
 
 
 def _is_buildable(kind: Any) -> bool:
-    return not (is_standard(kind) or hasattr(kind, "__del__") or issubclass(kind, CODE)) and (
+    return not (is_standard(kind) or hasattr(kind, "__del__") or issubclass(kind, _CODE)) and (
         kind.__new__ is object.__new__ or kind is SimpleNamespace
     )

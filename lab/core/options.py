@@ -42,9 +42,9 @@ class Options(BaseModel):
         for key, field in cls.model_fields.items():
             default, kind = field.default, field.annotation
             if key in given and isinstance(default, Options):
-                completed[key] = over_default(given[key], default.model_dump(exclude_unset=True))
+                completed[key] = _over_default(given[key], default.model_dump(exclude_unset=True))
             elif isinstance(default, dict) and isinstance(kind, type) and issubclass(kind, Options):
-                completed[key] = over_default(given.get(key, {}), default)  # written as a spec would have it
+                completed[key] = _over_default(given.get(key, {}), default)  # written as a spec would have it
         return completed
 
     def idle_keys(self) -> dict[str, str]:
@@ -61,7 +61,7 @@ def idle_if(condition: object, reason: str, *keys: str) -> dict[str, str]:
     return dict.fromkeys(keys if condition else (), reason)
 
 
-def over_default(value: Any, default: Any) -> Any:
+def _over_default(value: Any, default: Any) -> Any:
     """A block without a name of its own adjusts the default block instead of replacing it."""
     if isinstance(value, dict) and isinstance(default, dict) and "name" not in value:
         return default | value
@@ -69,7 +69,7 @@ def over_default(value: Any, default: Any) -> Any:
 
 
 def over_defaults(given: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
-    return defaults | {key: over_default(value, defaults.get(key)) for key, value in given.items()}
+    return defaults | {key: _over_default(value, defaults.get(key)) for key, value in given.items()}
 
 
 def _number(value: Any) -> Any:

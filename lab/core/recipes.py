@@ -16,7 +16,7 @@ import numpy as np
 from lab.core.objects import SCALARS, Unsavable, package_of
 
 Recipe = tuple[Callable[[Any], Any], Callable[[Any], Any]]
-MOST_ITEMS = 10_000
+_MOST_ITEMS = 10_000
 """Of an iterator, which is saved with all that it has yet to give."""
 _MAKERS = vars(itertools) | {make.__name__: make for make in (iter, reversed, zip, enumerate)}
 _BY_TYPE: dict[type, Recipe] = {
@@ -52,7 +52,7 @@ def _iterator_parts(iterator: Any) -> tuple[Any, ...]:
 
     def is_fixed(part: Any) -> bool:
         if isinstance(part, list | tuple | range | np.ndarray):
-            return len(part) <= MOST_ITEMS and all(map(is_fixed, part))
+            return len(part) <= _MOST_ITEMS and all(map(is_fixed, part))
         return isinstance(part, (*SCALARS, np.generic)) or (isinstance(part, Iterator) and bool(recipe(type(part))))
 
     try:

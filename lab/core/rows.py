@@ -82,7 +82,7 @@ def _is_keyed_by_data(state: Any) -> bool:
     return not all(isinstance(key, str) for key in state)
 
 
-def row_attributes(owner: Any, sessions: int, seen: set[int]) -> Iterator[tuple[object, str]]:
+def _row_attributes(owner: Any, sessions: int, seen: set[int]) -> Iterator[tuple[object, str]]:
     """Each holder and name of what leads with the session axis, however deep in the state.
 
     An object that has rows in parts which it does not save gives those, or their holders and names, in `row_parts`.
@@ -99,16 +99,16 @@ def row_attributes(owner: Any, sessions: int, seen: set[int]) -> Iterator[tuple[
         elif name in saved and (
             isinstance(value, Stateful) or not (is_closed(value) or callable(value) or has_state_dict(value))
         ):
-            yield from row_attributes(value, sessions, seen)
+            yield from _row_attributes(value, sessions, seen)
     for part in getattr(owner, "row_parts", tuple)():
-        yield from [part] if isinstance(part, tuple) else row_attributes(part, sessions, seen)
+        yield from [part] if isinstance(part, tuple) else _row_attributes(part, sessions, seen)
 
 
 def without_rows(root: Stateful, single: Stateful) -> set[tuple[type, str]]:
     """The class and name of each tensor that has the same shape in `single`, which is its like with one session."""
 
     def shapes(side: Stateful) -> set[tuple[type, str, str]]:
-        held = [(owner, name, getattr(owner, name)) for owner, name in row_attributes(side, 1, set())]
+        held = [(owner, name, getattr(owner, name)) for owner, name in _row_attributes(side, 1, set())]
         found = [(owner, name, tensors_in(capture(value))) for owner, name, value in held if _has_rows(value, 1)]
         return {(type(owner), name, repr([x.shape for x in tensors])) for owner, name, tensors in found}
 
@@ -116,7 +116,9 @@ def without_rows(root: Stateful, single: Stateful) -> set[tuple[type, str]]:
 
 
 def _places(root: Stateful, sessions: int, common: Container[tuple[type, str]]) -> list[tuple[object, str]]:
-    return [(owner, name) for owner, name in row_attributes(root, sessions, set()) if (type(owner), name) not in common]
+    return [
+        (owner, name) for owner, name in _row_attributes(root, sessions, set()) if (type(owner), name) not in common
+    ]
 
 
 @contextmanager

@@ -19,7 +19,7 @@ from typing import Any
 
 from lab.core.secrecy import is_secret
 
-isdir, isfile = os.path.isdir, os.path.isfile  # unlike Path's, these answer False for an impossible name
+_isdir, _isfile = os.path.isdir, os.path.isfile  # unlike Path's, these answer False for an impossible name
 LARGEST_DATA_FILE = 10 * 2**20
 CLASS_NAME = r"[\w.]+:(?!\d)\w+"
 _FOREIGN = (Path(__file__).resolve().parents[1], Path(sysconfig.get_path("stdlib")).resolve())
@@ -52,7 +52,7 @@ def prefixes(name: str) -> list[str]:
 
 def module_file(folder: Path, name: str) -> Path | None:
     stem = folder.joinpath(*name.split("."))
-    return next(filter(isfile, (stem / "__init__.py", Path(f"{stem}.py"))), None)
+    return next(filter(_isfile, (stem / "__init__.py", Path(f"{stem}.py"))), None)
 
 
 def home_of(name: str, beside: Path | None) -> Path | None:
@@ -72,7 +72,7 @@ def home_of(name: str, beside: Path | None) -> Path | None:
         return None
     # Another project that is installed from its source, as a simulator may be, is a library to whatever imports it.
     project = place.parents[place.parent.name == "src"]
-    library = any(map(isfile, (project / "pyproject.toml", project / "setup.py")))
+    library = any(map(_isfile, (project / "pyproject.toml", project / "setup.py")))
     return None if library and beside and not beside.is_relative_to(project) else place.parent
 
 
@@ -156,11 +156,11 @@ def data_named(source: bytes, folders: Iterable[Path]) -> Iterator[tuple[Path, P
     ends = (text.lstrip(f"/{os.sep}") for text in strings(source) - written if text.isprintable())
     texts = sorted(text for text in ends if not PureWindowsPath(text).is_absolute())
     for folder in dict.fromkeys(folders):
-        below = [text for text in texts if text.strip(".") and isdir(folder / text)]
+        below = [text for text in texts if text.strip(".") and _isdir(folder / text)]
         for name in (str(Path(*parts)) for parts in itertools.product(["", *below], texts)):
             pattern = "*" in name and re.search(r"\w.*\.\w+$", name)
             fits = sorted(glob.glob(name, root_dir=folder)) if pattern else [name]  # noqa: PTH207
-            paths = [Path(os.path.normpath(folder / fit)) for fit in fits if isfile(folder / fit)]
+            paths = [Path(os.path.normpath(folder / fit)) for fit in fits if _isfile(folder / fit)]
             if 0 < sum(map(os.path.getsize, paths)) <= LARGEST_DATA_FILE:
                 private = r"^\.|^(secret|credential)|\.(py|log|pem|key)$"
                 yield from ((folder, x) for x in paths if not (re.search(private, x.name) or is_secret(x.stem)))

@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
-MOST_FORKS, PATIENCE_SECONDS = 7, 5.0
+_MOST_FORKS, PATIENCE_SECONDS = 7, 5.0
 Result = TypeVar("Result")
 _frozen = False
 
@@ -42,7 +42,7 @@ def on_all_cores(calls: Sequence[Callable[[], Result]]) -> list[Result]:
 
     What a fork fails to bring, or is late with, is done here, so errors are raised as they would be without it.
     """
-    ways = min(len(calls), len(os.sched_getaffinity(0)), MOST_FORKS + 1) if sys.platform == "linux" else 1
+    ways = min(len(calls), len(os.sched_getaffinity(0)), _MOST_FORKS + 1) if sys.platform == "linux" else 1
     results: list[Any] = [None] * len(calls)
     with contextlib.ExitStack() as stack:
         pipes, began = {}, time.monotonic()

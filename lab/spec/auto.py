@@ -19,14 +19,14 @@ from lab.spaces.observations import GOALS, Observations
 from lab.spaces.spaces import Spaces
 
 AUTO = "Auto"
-MANY_FRAMES, MANY_ENVS = 5_000_000, 256
-LEAST_IMAGE, MIDDLING_IMAGE = 10, 16
+_MANY_FRAMES, _MANY_ENVS = 5_000_000, 256
+_LEAST_IMAGE, _MIDDLING_IMAGE = 10, 16
 """In cells along the shorter side."""
-WIDTH, FRAME_WORK, WORKED_FRAMES = 128, 450_000, 500_000
+_WIDTH, _FRAME_WORK, _WORKED_FRAMES = 128, 450_000, 500_000
 """Stride's updates for a frame may take this many multiplications for each sample, or about a millisecond of a core.
 A run of more frames spreads the work of this many."""
-LONGEST_WATCHED = 600
-REPLAY_BYTES = 2**30
+_LONGEST_WATCHED = 600
+_REPLAY_BYTES = 2**30
 
 
 @dataclass
@@ -66,7 +66,7 @@ def choose(env: EnvOptions, agent: dict[str, dict[str, Any]], demos: bool) -> Re
 
 def _inspected(env: EnvOptions, goals: bool = False) -> Findings:
     load_env_code(env.name)
-    return apart(partial(inspect_env, env, goals=goals, watched=LONGEST_WATCHED), f"env.name: {env.name}")
+    return apart(partial(inspect_env, env, goals=goals, watched=_LONGEST_WATCHED), f"env.name: {env.name}")
 
 
 def _written_for_stride(agent: dict[str, dict[str, Any]]) -> bool:
@@ -77,7 +77,7 @@ def _written_for_stride(agent: dict[str, dict[str, Any]]) -> bool:
 def _learner(env: EnvOptions, found: Findings, needs_replay: bool) -> Recipe:
     if not found.spaces.actions.bounded:
         return Recipe("PPO", ["PPO, since the actions have no bounds to squash them between."])
-    if not needs_replay and (env.max_frame >= MANY_FRAMES or env.num_envs >= MANY_ENVS):
+    if not needs_replay and (env.max_frame >= _MANY_FRAMES or env.num_envs >= _MANY_ENVS):
         sizes = f"{env.max_frame:,} frames on {env.num_envs:,} env(s)"
         return Recipe("PPO", [f"PPO, which spends far less time on a frame, since the budget is {sizes}."])
     return Recipe("Stride", [f"Stride, which learns the most from each of the {env.max_frame:,} frames."])
@@ -87,19 +87,19 @@ def _choose_net(recipe: Recipe, layout: Observations, written: bool) -> int:
     """Returns about how many multiplications take one frame to the first hidden layer."""
     images = [leaf.shape for leaf in layout.leaves if len(leaf.shape) == 3]
     side = min((min(shape[1:]) for shape in images), default=0)
-    if written or side < LEAST_IMAGE:
-        return WIDTH * sum(leaf.size for leaf in layout.leaves)
-    rows = NATURE_ROWS if side >= NATURE_SIDE else [[16, 4, 2, 1, 1]] if side >= MIDDLING_IMAGE else GRID_ROWS
-    net = {"type": "ConvNet", "conv_hid_layers": rows, "fc_hid_layers": [WIDTH * (2 if side >= NATURE_SIDE else 1)]}
+    if written or side < _LEAST_IMAGE:
+        return _WIDTH * sum(leaf.size for leaf in layout.leaves)
+    rows = NATURE_ROWS if side >= NATURE_SIDE else [[16, 4, 2, 1, 1]] if side >= _MIDDLING_IMAGE else GRID_ROWS
+    net = {"type": "ConvNet", "conv_hid_layers": rows, "fc_hid_layers": [_WIDTH * (2 if side >= NATURE_SIDE else 1)]}
     recipe.add("Convolutions, since the observation has an image.", net=net)
     width, kernel, stride, *_ = rows[0]
-    return sum(width * h * w // stride**2 * (channels * kernel**2 + WIDTH) for channels, h, w in images) * len(rows)
+    return sum(width * h * w // stride**2 * (channels * kernel**2 + _WIDTH) for channels, h, w in images) * len(rows)
 
 
 def _choose_pace(recipe: Recipe, env: EnvOptions, actions: Actions, first_layer: int) -> None:
     outputs = StrideOptions().atoms * (1 + sum(actions.choices))
-    work = (first_layer + WIDTH * (WIDTH + outputs)) * (12 if actions.reals else 5)  # the passes of an update
-    if (frames := math.ceil(work / FRAME_WORK * max(1, env.max_frame / WORKED_FRAMES))) > 1:
+    work = (first_layer + _WIDTH * (_WIDTH + outputs)) * (12 if actions.reals else 5)  # the passes of an update
+    if (frames := math.ceil(work / _FRAME_WORK * max(1, env.max_frame / _WORKED_FRAMES))) > 1:
         frames, memory = min(frames, 8), {"batch_size": 64} if frames > 8 else {}
         pace = {"training_frequency": frames, "training_iter": max(1, env.num_envs // frames)}
         recipe.add(f"One update for {frames} frames, to bound its time.", algorithm=pace, memory=memory)
@@ -117,7 +117,7 @@ def _choose_steps(recipe: Recipe, spaces: Spaces) -> None:
 
 def _choose_memory(recipe: Recipe, env: EnvOptions, layout: Observations, goals: bool) -> None:
     frame_bytes = layout.frame_size * (1 if layout.pixel_count else 4)
-    if (size := REPLAY_BYTES // frame_bytes) < Stride.defaults(env.num_envs, env.max_frame)["memory"]["max_size"]:
+    if (size := _REPLAY_BYTES // frame_bytes) < Stride.defaults(env.num_envs, env.max_frame)["memory"]["max_size"]:
         recipe.add(f"A replay of {size:,} frames, which take 1 GB.", memory={"max_size": size})
     if goals:
         obstacles = ["env.frame_skip sums its rewards."] if env.frame_skip > 1 else _inspected(env, goals=True).doubts

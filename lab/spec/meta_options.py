@@ -22,9 +22,9 @@ from lab.core.options import (
     one_of,
 )
 
-MAX_SESSIONS, MAX_EPISODES, MAX_TRIALS = 1024, 1_000_000, 100_000
-SMALLEST_SHARE = 0.001
-EVAL_ENV_KEYS = ("name", "kwargs", "wrappers", "max_t", "frame_skip", "curriculum")
+_MAX_SESSIONS, _MAX_EPISODES, MAX_TRIALS = 1024, 1_000_000, 100_000
+_SMALLEST_SHARE = 0.001
+_EVAL_ENV_KEYS = ("name", "kwargs", "wrappers", "max_t", "frame_skip", "curriculum")
 _DEPTHS = {"agent": 3, "env": 2, "meta": 2}
 """A block that is written nested changes its keys one by one, down to this depth."""
 
@@ -45,15 +45,15 @@ class OtherEnvOptions(Options):
 
     @model_validator(mode="after")
     def _leaves_the_agent_as_it_is(self) -> Self:
-        for key in self.env.keys() - set(EVAL_ENV_KEYS):
-            raise key_error(f"env.{key}", f"cannot differ in evaluation. {suggest(key, EVAL_ENV_KEYS)}")
+        for key in self.env.keys() - set(_EVAL_ENV_KEYS):
+            raise key_error(f"env.{key}", f"cannot differ in evaluation. {suggest(key, _EVAL_ENV_KEYS)}")
         return self
 
 
 class FinalTestOptions(OtherEnvOptions):
     """A test that is played once, after the best policies and the winning trial have been chosen."""
 
-    episodes: Annotated[int, *count_up_to(MAX_EPISODES)] = 100
+    episodes: Annotated[int, *count_up_to(_MAX_EPISODES)] = 100
     """Episodes for each session."""
 
 
@@ -62,9 +62,9 @@ class EvalOptions(OtherEnvOptions):
 
     frequency: PositiveCount = 10_000
     """Frames between evaluations; there is always one at the end. By default a tenth of the run."""
-    episodes: Annotated[Count, Field(le=MAX_EPISODES)] = 10
+    episodes: Annotated[Count, Field(le=_MAX_EPISODES)] = 10
     """Episodes for each session. 0 turns evaluation off, but for a last one where training returns would mislead."""
-    final_episodes: Annotated[int, *count_up_to(MAX_EPISODES)] | None = None
+    final_episodes: Annotated[int, *count_up_to(_MAX_EPISODES)] | None = None
     """Episodes in the last evaluation, which gives the score. Null: `episodes`."""
     num_envs: Annotated[int, *count_up_to(4096)] = 10
     """The most envs that a session plays at once. Each plays a fixed share of the episodes."""
@@ -100,7 +100,7 @@ class ValueChange(Options):
 
 
 class RunOptions(Options):
-    max_session: Annotated[int, *count_up_to(MAX_SESSIONS)] = 4
+    max_session: Annotated[int, *count_up_to(_MAX_SESSIONS)] = 4
     """Sessions (seeds) in a trial."""
     seed: Count = 0
     """Every session's seed derives from this."""
@@ -153,8 +153,8 @@ class SearchResources(Options):
     @model_validator(mode="after")
     def _can_be_reserved(self) -> Self:
         for key, amount in (("cpu", self.cpu), ("gpu", self.gpu)):
-            if amount and (amount < SMALLEST_SHARE or (amount > 1 and amount % 1)):
-                raise key_error(key, f"should be a whole number, or from {SMALLEST_SHARE} to 1 (it is {amount}).")
+            if amount and (amount < _SMALLEST_SHARE or (amount > 1 and amount % 1)):
+                raise key_error(key, f"should be a whole number, or from {_SMALLEST_SHARE} to 1 (it is {amount}).")
         return self
 
 
@@ -272,5 +272,5 @@ class StudyOptions(Options):
     """The same for each env. Its label is its `env.name`, unless its overrides set one."""
     tuning: Literal["each_env", "once"] = "each_env"
     """With a search block: choose a variant's values for each env, or once for all, by their mean rank."""
-    tuning_sessions: Annotated[int, *count_up_to(MAX_SESSIONS)] | None = None
+    tuning_sessions: Annotated[int, *count_up_to(_MAX_SESSIONS)] | None = None
     """Sessions in each trial of the tuning. Null: `meta.max_session`, as it was when the study began."""

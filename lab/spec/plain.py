@@ -15,7 +15,7 @@ from lab.spec.objects import Name, Namer
 
 MAX_DEPTH = 64
 MAX_VALUES = 50_000
-LARGEST_ARRAY = 1000
+_LARGEST_ARRAY = 1000
 """Of those that an env is given. A larger one is stored with the run's code, and not spelled out in its spec."""
 MAX_TEXT = 10_000_000
 TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep, or contains itself. Flatten it."
@@ -79,7 +79,7 @@ def plain(value: Any, namer: Namer | None = None) -> Any:
 def _is_data(item: Any, is_argument: bool) -> bool:
     """Whether JSON holds it. An env's argument has to come back from there as it was."""
     if type(item).__module__ == "numpy" and getattr(item, "shape", None):
-        return bool(0 < item.size <= LARGEST_ARRAY and item.dtype.kind in "biuf" and (item == item).all())
+        return bool(0 < item.size <= _LARGEST_ARRAY and item.dtype.kind in "biuf" and (item == item).all())
     if isinstance(item, Name) or (is_argument and isinstance(item, Enum)):
         return False
     if is_argument and isinstance(item, Mapping):

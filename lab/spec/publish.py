@@ -26,8 +26,8 @@ from lab.spec import auto
 from lab.spec.meta_options import SCHEDULERS, MetaOptions, StudyOptions
 from lab.spec.schema import model_schema, spec_schema
 
-EXAMPLE_FRAMES = EnvOptions.model_fields["max_frame"].default
-DEFAULTS_NOTE = f"Defaults that depend on the env block are shown for one env and {EXAMPLE_FRAMES:,} frames."
+_EXAMPLE_FRAMES = EnvOptions.model_fields["max_frame"].default
+DEFAULTS_NOTE = f"Defaults that depend on the env block are shown for one env and {_EXAMPLE_FRAMES:,} frames."
 DEFAULTS_NOTE += ' Trials that differ only in keys marked "Packs" train as one batch.'
 _KINDS: dict[str, registry.Kind] = {
     "Algorithms (agent.algorithm.name)": "algorithm",
@@ -101,7 +101,7 @@ def _components(kind: registry.Kind) -> Iterator[Entry]:
 
 
 def _algorithm(cls: Any, names: list[str]) -> Entry:
-    defaults = cls.defaults(1, EXAMPLE_FRAMES)
+    defaults = cls.defaults(1, _EXAMPLE_FRAMES)
     defaults |= {"env": {"return_size": cls.return_size} | defaults.get("env", {})}
     elsewhere, remaining = [], []
     models = {"net": cls.NetOptions or Options, "memory": cls.MemoryOptions, "env": Options, "meta": Options}

@@ -13,11 +13,11 @@ from charset_normalizer import from_bytes
 from lab.core.errors import SpecError, blaming, warn
 from lab.spec.plain import TOO_DEEP, Block, plain, syntax_error, walk
 
-MAX_BYTES = 1_000_000
-MAX_JSON5_CHARACTERS = 50_000
+_MAX_BYTES = 1_000_000
+_MAX_JSON5_CHARACTERS = 50_000
 """The JSON5 parser is slow. Only single quotes, bare keys and the like need it."""
 SUFFIXES = (".json", ".yaml", ".yml", ".json5", ".jsonc")
-ENCODINGS = ["utf_8", "cp1252", "latin_1", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
+_ENCODINGS = ["utf_8", "cp1252", "latin_1", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
 
 _CODE_FENCE = re.compile(r"^```\w*[ \t]*$", re.MULTILINE)  # pasted along with a spec from a web page
 _JSON_TOKEN = re.compile(
@@ -86,14 +86,14 @@ def parse(text: str, is_yaml: bool = False) -> Any:
 def _text(path: Path, source: str) -> str:
     try:
         with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
+            data = file.read(_MAX_BYTES + 1)
     except OSError as error:
         raise SpecError(f"cannot be read ({error.strerror}).") from None
-    if len(data) > MAX_BYTES:
-        raise SpecError(f"is larger than {MAX_BYTES:,} bytes, the limit for a spec file. Split it up.")
-    readings = from_bytes(data, cp_isolation=ENCODINGS, threshold=math.inf, language_threshold=1)
+    if len(data) > _MAX_BYTES:
+        raise SpecError(f"is larger than {_MAX_BYTES:,} bytes, the limit for a spec file. Split it up.")
+    readings = from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf, language_threshold=1)
     # Its favourite can garble a short file, such as UTF-8 with a lone €, so 8-bit text takes the first that fits.
-    read = min(readings, key=lambda each: 0 if b"\0" in data else ENCODINGS.index(each.encoding), default=None)
+    read = min(readings, key=lambda each: 0 if b"\0" in data else _ENCODINGS.index(each.encoding), default=None)
     if read is None or "\0" in (text := str(read)):
         raise SpecError("is not a text file. A spec is JSON or YAML, best saved as UTF-8.")
     if not read.encoding.startswith("utf"):
@@ -118,7 +118,7 @@ def _parse_json(text: str) -> Any:
         place, problem = (error.lineno, error.colno), error.msg.removesuffix(" at").removesuffix(" starting")
         if error.pos >= len(cleaned.rstrip()):
             raise syntax_error(text, *place, "it ends too soon. Close every { and [") from None
-    if len(text) <= MAX_JSON5_CHARACTERS:
+    if len(text) <= _MAX_JSON5_CHARACTERS:
         import json5
 
         try:

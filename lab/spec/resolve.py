@@ -29,7 +29,7 @@ from lab.spec.released import complete_saved, earlier_defaults
 from lab.spec.spec import AGENT_KEYS, Spec
 
 SPEC_KEYS = ("name", "agent", "env", "meta", "search", "study")
-CRITIC_INHERITS = ("optim_spec", "lr_scheduler_spec", "clip_grad_val")
+_CRITIC_INHERITS = ("optim_spec", "lr_scheduler_spec", "clip_grad_val")
 _ENV_BLOCKS = ("env", "meta.eval.env", "meta.test.env")
 _READ_LATE = r"\b(kwargs|wrappers|trackers|demos|notes)(\b|__)"
 _NAMES_A_FILE = r"(search\.|study\..*)?(agent\.demos(__\w+)?|meta\.init_from)"
@@ -197,7 +197,7 @@ def _nets(
         return net, None
     if critic.get("batch_norm"):  # it stands in for the renormalisation that an algorithm may ask for
         for_critic = for_critic | {"batch_renorm": False}
-    inherited = net.added.model_dump(mode="json", include=set(CRITIC_INHERITS))
+    inherited = net.added.model_dump(mode="json", include=set(_CRITIC_INHERITS))
     return net, blocks.part("critic_net", offered | inherited | for_critic | {"type": net.name}, TrainingOptions)
 
 

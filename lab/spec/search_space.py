@@ -20,12 +20,12 @@ from lab.spec.spec import AGENT_KEYS, Spec
 from lab.spec.unused import Reasons, unused_in
 
 _RANGES = ("uniform", "loguniform", "randint", "lograndint", "randn")
-SUFFIXES = ("grid_search", "choice", "normal", *_RANGES, *(f"q{name}" for name in _RANGES))
+_SUFFIXES = ("grid_search", "choice", "normal", *_RANGES, *(f"q{name}" for name in _RANGES))
 _FIXED = tuple(f"meta.{key}" for key in (*SearchOptions.model_fields, "imports", "trackers", "value_schedule"))
 _SELECTORS = {path for part, key in AGENT_KEYS.items() for path in (f"agent.{part}", f"agent.{part}.{key}")}
 _TAIL = 1e-9
 _PARTNERS = 50
-USUAL_TRIALS = 12
+_USUAL_TRIALS = 12
 
 
 @dataclass(frozen=True)
@@ -137,7 +137,7 @@ def with_usual_search(spec: Spec) -> Spec:
 
     search = {leaf: x for leaf, x in spec.algorithm.cls.usual_search.items() if is_open(leaf.rpartition("__")[0])}
     counted = "max_trial" in spec.written["meta"] and not (spec.is_filled_in and spec.meta.max_trial == 1)
-    return replace(spec, search=search).adjusted({} if counted else {"meta.max_trial": USUAL_TRIALS})
+    return replace(spec, search=search).adjusted({} if counted else {"meta.max_trial": _USUAL_TRIALS})
 
 
 def parse_search(spec: Spec, derived: Sequence[str] | None = None) -> SearchSpace:
@@ -178,12 +178,12 @@ def _dimension(leaf: str, arguments: Any) -> Dimension:
     key = leaf.rpartition(".")[2]
     path, separator, suffix = leaf.rpartition("__")
     if not separator:
-        meant = [f"{key.removesuffix(f'_{known}')}__{known}" for known in SUFFIXES if key.endswith(f"_{known}")]
+        meant = [f"{key.removesuffix(f'_{known}')}__{known}" for known in _SUFFIXES if key.endswith(f"_{known}")]
         fix = f"Did you mean {meant[0]!r}?" if meant else f"Write it as in {key}__choice: [...]."
         raise SpecError(f"search.{leaf}: needs two underscores and a suffix that says how to draw it. {fix}")
     with blaming(f"search.{leaf}"):
-        if suffix not in SUFFIXES:
-            raise SpecError(f"unknown suffix {suffix!r}. {suggest(suffix, SUFFIXES)}")
+        if suffix not in _SUFFIXES:
+            raise SpecError(f"unknown suffix {suffix!r}. {suggest(suffix, _SUFFIXES)}")
         block, _, key = path.partition(".")
         if block not in ("agent", "env", "meta") or not key:
             raise SpecError("should name a key inside agent, env or meta.")

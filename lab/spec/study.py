@@ -16,7 +16,7 @@ from lab.spec.meta_options import MAX_TRIALS, PBT, LabelOptions, SearchOptions, 
 from lab.spec.search_space import SearchSpace, parse_search
 from lab.spec.spec import Spec
 
-MAX_CELLS = 2000
+_MAX_CELLS = 2000
 _COMMON = (*SearchOptions.model_fields, "seed", "max_session", "imports", "defaults", *LabelOptions.model_fields)
 
 
@@ -45,8 +45,8 @@ def study_cells(spec: Spec, derived: Sequence[str] | None = None) -> list[Cell]:
     options, base = study_options(spec), spec.without(["study", *derived])
     variants, envs = options.variants or {spec.algorithm.name: {}}, options.envs or {spec.env.name: {}}
     with blaming(spec.source):
-        if (count := len(variants) * len(envs)) > MAX_CELLS:
-            raise SpecError(f"study: has {count:,} cells, and the limit is {MAX_CELLS:,}. Split it.")
+        if (count := len(variants) * len(envs)) > _MAX_CELLS:
+            raise SpecError(f"study: has {count:,} cells, and the limit is {_MAX_CELLS:,}. Split it.")
         for kind, labelled in (("variants", variants), ("envs", envs)):
             for label, overrides in labelled.items():
                 _check_paths(f"study.{kind}.{label}", overrides)

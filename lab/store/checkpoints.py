@@ -16,7 +16,7 @@ from lab.core.state import ARRAY
 from lab.store.files import replacing
 from lab.store.records import FORMAT_VERSION, require_format
 
-KEPT = 2
+_KEPT = 2
 _MALFORMED = re.compile(r"PytorchStreamReader failed(?!.*(?:read|seek|open|allocation) failed)|inline_container")
 """How torch's reader refuses an archive, unless the disk or the memory let it down."""
 
@@ -73,7 +73,7 @@ class Checkpoints:
         for leftover in self.folder.glob(f".{self.prefix}*.partial"):
             leftover.unlink()
         save_tensors(self.folder / f"{self.prefix}{frame:015d}.pt", state)
-        for old in [*self.paths()[KEPT:], *self.folder.glob(f"{self.prefix}*.damaged")]:
+        for old in [*self.paths()[_KEPT:], *self.folder.glob(f"{self.prefix}*.damaged")]:
             old.unlink()
 
     def load(self, warn: Callable[[str], None], device: str = "cpu") -> dict[str, Any] | None:
@@ -94,7 +94,7 @@ class Checkpoints:
 def rewind_to_common_frame(trials: Sequence[Checkpoints]) -> None:
     """A pack's checkpoints are written one after another, so a kill can leave some of its trials one ahead."""
     files = [one.by_frame() for one in trials]
-    if common := set.intersection(*({*paths, *[0] * (len(paths) < KEPT)} for paths in files)):
+    if common := set.intersection(*({*paths, *[0] * (len(paths) < _KEPT)} for paths in files)):
         for path in [path for paths in files for frame, path in paths.items() if frame > max(common)]:
             path.unlink()
 

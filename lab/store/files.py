@@ -13,7 +13,7 @@ from typing import IO
 from lab.core.errors import SpecError
 
 PATIENCE_SECONDS = 5.0 if os.name == "nt" else 0.0
-LONG_PATH = 160
+_LONG_PATH = 160
 """Windows stops at 260 characters, and a run needs up to 100 beneath its folder."""
 _VERBATIM = "\\\\?\\"
 
@@ -57,7 +57,7 @@ def reachable(path: str | os.PathLike[str]) -> Path:
     On Windows, a long one gets the prefix without which the files beneath it could not be opened.
     """
     folder = Path(os.path.expanduser(path))  # noqa: PTH111 (Path's raises for an unknown user)
-    if os.name != "nt" or len(text := os.path.abspath(folder)) < LONG_PATH or text.startswith(_VERBATIM):  # noqa: PTH100
+    if os.name != "nt" or len(text := os.path.abspath(folder)) < _LONG_PATH or text.startswith(_VERBATIM):  # noqa: PTH100
         return folder
     return Path(_VERBATIM + (f"UNC{text[1:]}" if text.startswith("\\\\") else text))
 

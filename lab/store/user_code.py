@@ -27,14 +27,14 @@ from lab.store.files import write_atomic
 from lab.store.records import read_record
 
 log = logging.getLogger("lab")
-POLICY_DATA = 2**20
+_POLICY_DATA = 2**20
 """Each policy file has a copy of the env's data files if they come to no more bytes than this."""
 _DEFINE = "{} could not be stored with this run, and {} is not defined as it was then. Define it as it was."
 _ROLES = ("agent", "env")
 _ENV_KINDS = ("env", "array_env", "wrapper", "object", "id", "main")
 
 
-class SpecPart(NamedTuple):
+class _SpecPart(NamedTuple):
     """A registered class, an env id (of kind "id") or a name of `__main__` (of kind "main")."""
 
     kind: str
@@ -91,24 +91,24 @@ def agent_parts(spec: dict[str, Any]) -> set[tuple[Any, str]]:
     return {("net", block["type"]) if key.endswith("net") else (key, block["name"]) for key, block in blocks.items()}
 
 
-def _named(words: Collection[str], code: Snapshot) -> Iterator[SpecPart]:
+def _named(words: Collection[str], code: Snapshot) -> Iterator[_SpecPart]:
     """The agent's parts come first, so that a policy can be rebuilt where its env cannot."""
     known = {word.strip().lower() for word in words}
     for kind in sorted(registry.KINDS, key=_ENV_KINDS.__contains__):
         if any(key[0] == kind for key in (*registry.callers, *code.classes)):
             found = registry.components(kind)
             added = sorted(found.keys() - registry.shipped(kind).keys())
-            yield from (SpecPart(kind, name, found[name]) for name in added if name.lower() in known)
+            yield from (_SpecPart(kind, name, found[name]) for name in added if name.lower() in known)
     for module, _, name in (word.rpartition(":") for word in sorted(words)):
         if module == "__main__" and hasattr(code.module(module), name):
-            yield SpecPart("main", name, getattr(code.module(module), name))
+            yield _SpecPart("main", name, getattr(code.module(module), name))
         elif entry := gym.registry.get(name):
             home, _, short = str(entry.entry_point).partition(":")
             made_by = getattr(code.module(home), short, None) if home == "__main__" else None
-            yield SpecPart("id", name, dataclasses.replace(entry, entry_point=made_by or entry.entry_point))
+            yield _SpecPart("id", name, dataclasses.replace(entry, entry_point=made_by or entry.entry_point))
 
 
-def _is_callers(part: SpecPart, code: Snapshot) -> bool:
+def _is_callers(part: _SpecPart, code: Snapshot) -> bool:
     """Whether the spec's imports alone would not bring it back."""
     kind, name, thing = part
     if kind != "id":
@@ -117,10 +117,10 @@ def _is_callers(part: SpecPart, code: Snapshot) -> bool:
     return not (name in code.env_ids or gymnasiums or str(thing.entry_point).startswith("ale_py"))
 
 
-def _store_script(parts: list[SpecPart], code: Snapshot, own: dict[str, list[str]]) -> None:
+def _store_script(parts: list[_SpecPart], code: Snapshot, own: dict[str, list[str]]) -> None:
     """A part that cannot be stored still trains, and reaches other processes in a pickle of all the parts."""
     folder, earlier = _script_folder(code), code.files.get(SCRIPT, b"")
-    stored: list[SpecPart] = []
+    stored: list[_SpecPart] = []
     for part in parts:
         with Snapshot():  # as the caller sees things
             try:
@@ -146,7 +146,7 @@ def _store_script(parts: list[SpecPart], code: Snapshot, own: dict[str, list[str
             code.run([SCRIPT])
 
 
-def _script(parts: list[SpecPart], code: Snapshot) -> bytes:
+def _script(parts: list[_SpecPart], code: Snapshot) -> bytes:
     """Raises unless it rebuilds them."""
     script = Script(folder := _script_folder(code))
     for part in parts:
@@ -168,7 +168,7 @@ def _role(kind: str) -> str:
     return "env" if kind in _ENV_KINDS else "agent"
 
 
-def _hash(part: SpecPart, folder: Path) -> tuple[str, bytes]:
+def _hash(part: _SpecPart, folder: Path) -> tuple[str, bytes]:
     """Of what only the caller has of it, which is "" if it lies whole in a file. Also returns its own script."""
     entry = getattr(part.thing, "entry_point", None)
     if isinstance(entry, str) and not entry.startswith("gymnasium.") and not sources.home_of(entry.split(":")[0], None):
@@ -210,7 +210,7 @@ def keep_code(run: Path, code: Snapshot, record: dict[str, Any]) -> None:
 
 def resumed_code(run: Path, edited: bool) -> Snapshot:
     """The code that a run began with. With `edited`, each file that is still there is taken as it is now."""
-    code, flag = stored_code(run), "--edited-code (edited_code=True in Python)"
+    code, flag = _stored_code(run), "--edited-code (edited_code=True in Python)"
     redefined = _redefined(code, code.hashes)
     if _needed(code) and not (edited and redefined):
         # All come from the caller, or a stored class would have its own copy of a variable that they share.
@@ -239,7 +239,7 @@ def resumed_code(run: Path, edited: bool) -> Snapshot:
     return code
 
 
-def _callers(keys: Collection[str]) -> list[SpecPart]:
+def _callers(keys: Collection[str]) -> list[_SpecPart]:
     """Those of these parts that the caller now defines."""
     with Snapshot() as bare:
         words = [f"__main__:{name}" if kind == "main" else name for kind, name in (key.split(":", 1) for key in keys)]
@@ -262,7 +262,7 @@ def require_same_unstored(code: Snapshot) -> None:
         raise SpecError(_DEFINE.format(name, name))
 
 
-def stored_code(run: Path) -> Snapshot:
+def _stored_code(run: Path) -> Snapshot:
     record, folder = read_record(run / "run.json"), run / "imports"
     if not (kept := record.get("snapshot")):  # formats 1 and 2 have the files, and the paths in the spec
         imports = [
@@ -279,7 +279,7 @@ def stored_code(run: Path) -> Snapshot:
 
 def for_policy(code: Snapshot) -> dict[str, Any]:
     data = {key for key in code.files if not key.endswith(".py") and key not in code.fingerprints.get("agent", ())}
-    left_out = data if sum(len(code.files[key]) for key in data) > POLICY_DATA else ()
+    left_out = data if sum(len(code.files[key]) for key in data) > _POLICY_DATA else ()
     # As text, since torch's safe reader refuses empty bytes.
     return code.to_dict() | {
         "files": {key: x.decode("latin-1") for key, x in code.files.items() if key not in left_out}
@@ -288,7 +288,7 @@ def for_policy(code: Snapshot) -> dict[str, Any]:
 
 def of_policy(kept: dict[str, Any] | None, run: Path | None) -> Snapshot:
     """It borrows no module from the caller, who may change that later. Policies of formats 1 and 2 hold no code."""
-    code = stored_code(run) if run else Snapshot()
+    code = _stored_code(run) if run else Snapshot()
     if kept:
         files = {key: x for key, x in code.files.items() if key in kept["origins"]}
         files |= {key: text.encode("latin-1") for key, text in kept["files"].items()}

@@ -16,7 +16,7 @@ from lab.net.options import TrainingOptions
 from lab.spec.read import read_file
 from lab.spec.slm.draft import Draft
 
-ALGORITHM, MEMORY, NET, CRITIC = "agent.algorithm", "agent.memory", "agent.net", "agent.critic_net"
+_ALGORITHM, _MEMORY, _NET, _CRITIC = "agent.algorithm", "agent.memory", "agent.net", "agent.critic_net"
 _ALGORITHM_KEYS = (
     *("gamma", "explore_var_spec", "entropy_coef_spec", "center_return", "policy_loss_coef", "val_loss_coef"),
     *("training_frequency", "training_start_step", "training_iter", "training_batch_iter", "training_epoch"),
@@ -54,10 +54,10 @@ _NET_DEFAULTS = {
 
 
 def translate_agent(draft: Draft) -> None:
-    if draft.get(f"{ALGORITHM}.name") == "HydraDQN" and "HydraDQN" not in registry.components("algorithm"):
-        raise SpecError(f"{ALGORITHM}.name: HydraDQN trains on several envs at once, which cannot run here. Use DQN.")
-    if algorithm := _find("algorithm", draft.get(f"{ALGORITHM}.name")):
-        accepted, block = options_of(algorithm).model_fields, draft.block(ALGORITHM)
+    if draft.get(f"{_ALGORITHM}.name") == "HydraDQN" and "HydraDQN" not in registry.components("algorithm"):
+        raise SpecError(f"{_ALGORITHM}.name: HydraDQN trains on several envs at once, which cannot run here. Use DQN.")
+    if algorithm := _find("algorithm", draft.get(f"{_ALGORITHM}.name")):
+        accepted, block = options_of(algorithm).model_fields, draft.block(_ALGORITHM)
         takes = {key: set(get_args(field.annotation)) for key, field in accepted.items() if key in _TYPED}
         explores = takes.get("action_policy", set()) & {"epsilon_greedy", "default", "random"} == {"epsilon_greedy"}
         nullable = [key for key in takes if NoneType in takes[key]]
@@ -86,108 +86,110 @@ def _find(kind: registry.Kind, name: Any) -> Any:
 def _algorithm(draft: Draft, algorithm: Any, accepted: Collection[str], explores: bool) -> None:
     if algorithm.NetOptions is None:
         if draft.version:
-            draft.ignore(ALGORITHM, "action_pdtype", "action_policy")
+            draft.ignore(_ALGORITHM, "action_pdtype", "action_policy")
             draft.disregard("agent", memory=True, net=True)
     elif explores:
         _value_exploration(draft)
     else:
         _distribution(draft, *["NormalTanh"] * ("target_entropy" in accepted))
-        if (policy := draft.take(f"{ALGORITHM}.action_policy")) not in (None, "default"):
+        if (policy := draft.take(f"{_ALGORITHM}.action_policy")) not in (None, "default"):
             raise SpecError(
-                f"{ALGORITHM}.action_policy: this algorithm learns from its own policy's actions, not from "
+                f"{_ALGORITHM}.action_policy: this algorithm learns from its own policy's actions, not from "
                 f"{policy!r:.40}. Remove this key."
             )
-    block = draft.block(ALGORITHM)
+    block = draft.block(_ALGORITHM)
     if block.get("explore_var_spec", 0) is None:
         del block["explore_var_spec"]
     if block.get("entropy_coef_spec", 0) is None and "entropy_coef_spec" in accepted:
         block["entropy_coef_spec"] = 0.0
     if block.get("clip_val_loss"):
-        draft.note(f"{ALGORITHM}.clip_val_loss", "has no effect. The key that clips the value loss is clip_vloss.")
-    draft.ignore(ALGORITHM, "clip_val_loss", "normalize_state")
+        draft.note(f"{_ALGORITHM}.clip_val_loss", "has no effect. The key that clips the value loss is clip_vloss.")
+    draft.ignore(_ALGORITHM, "clip_val_loss", "normalize_state")
     if draft.version:
         _algorithm_as_slm_reads_it(draft, accepted)
 
 
 def _value_exploration(draft: Draft) -> None:
     """SLM Lab explores by a policy and a distribution over Q values. Here the policy alone says it."""
-    block = draft.block(ALGORITHM)
+    block = draft.block(_ALGORITHM)
     distribution = _distribution(draft, "Argmax")
     policy = block.get("action_policy", "default" if draft.version else None)
     if policy == "default" and distribution != "Argmax":
         block |= {"action_policy": "boltzmann", "explore_var_spec": 1.0}
-        draft.note(f"{ALGORITHM}.action_policy", "default draws from softmax(Q), so it runs as boltzmann at 1.")
+        draft.note(f"{_ALGORITHM}.action_policy", "default draws from softmax(Q), so it runs as boltzmann at 1.")
     elif policy in ("default", "random"):
         epsilon = float(policy == "random")
         block |= {"action_policy": "epsilon_greedy", "explore_var_spec": epsilon}
-        draft.note(f"{ALGORITHM}.action_policy", f"{policy} runs as epsilon_greedy with epsilon {epsilon:g}.")
+        draft.note(f"{_ALGORITHM}.action_policy", f"{policy} runs as epsilon_greedy with epsilon {epsilon:g}.")
     elif policy == "boltzmann" and distribution == "Argmax":
-        draft.note(f"{ALGORITHM}.action_pdtype", "Argmax would stop boltzmann from exploring, so actions are sampled.")
+        draft.note(f"{_ALGORITHM}.action_pdtype", "Argmax would stop boltzmann from exploring, so actions are sampled.")
     elif policy == "epsilon_greedy" and distribution != "Argmax" and draft.version == 4:
-        draft.note(f"{ALGORITHM}.action_pdtype", "epsilon_greedy takes the best action here, where v4 sampled one.")
+        draft.note(f"{_ALGORITHM}.action_pdtype", "epsilon_greedy takes the best action here, where v4 sampled one.")
 
 
 def _distribution(draft: Draft, *also: str) -> Any:
     """The action space decides the distribution, so the key only has to name a usual one."""
-    name, known = draft.take(f"{ALGORITHM}.action_pdtype") or "default", [*_USUAL_DISTRIBUTIONS, *also]
+    name, known = draft.take(f"{_ALGORITHM}.action_pdtype") or "default", [*_USUAL_DISTRIBUTIONS, *also]
     for usual in known:
         if str(name).lower() == usual.lower():
             return usual
     hint = "Use default." if name in ("Argmax", "Beta", "Gumbel", "LogNormal", "NormalTanh") else suggest(name, known)
-    raise SpecError(f"{ALGORITHM}.action_pdtype: this algorithm has no {name!r:.40} policy. {hint}")
+    raise SpecError(f"{_ALGORITHM}.action_pdtype: this algorithm has no {name!r:.40} policy. {hint}")
 
 
 def _algorithm_as_slm_reads_it(draft: Draft, accepted: Collection[str]) -> None:
-    block = draft.block(ALGORITHM)
-    draft.ignore_misplaced(ALGORITHM, _ALGORITHM_KEYS, accepted)
+    block = draft.block(_ALGORITHM)
+    draft.ignore_misplaced(_ALGORITHM, _ALGORITHM_KEYS, accepted)
     # Where two keys contradict each other, SLM Lab lets one win.
-    draft.disregard(ALGORITHM, num_step_returns=block.get("lam") is not None)
-    draft.disregard(ALGORITHM, training_frequency=block.get("num_step_returns"))
-    draft.disregard(ALGORITHM, normalize_v_targets=block.get("clip_vloss") is True)
+    draft.disregard(_ALGORITHM, num_step_returns=block.get("lam") is not None)
+    draft.disregard(_ALGORITHM, training_frequency=block.get("num_step_returns"))
+    draft.disregard(_ALGORITHM, normalize_v_targets=block.get("clip_vloss") is True)
     if block.get("lam", 0) is None and "num_step_returns" not in accepted:
         block["lam"] = 1.0  # plain returns
-    centring = f"{ALGORITHM}.center_return"
+    centring = f"{_ALGORITHM}.center_return"
     if draft.version == 5 and draft.get(centring) is False and not draft.is_overridden(centring):
-        draft.ignore(ALGORITHM, "center_return")
+        draft.ignore(_ALGORITHM, "center_return")
 
     defaults: dict[str, Any] = {"minibatch_size": 4} if "time_horizon" in block else {}
-    if isinstance(start := draft.get(f"{MEMORY}.batch_size"), int | float):
+    if isinstance(start := draft.get(f"{_MEMORY}.batch_size"), int | float):
         soft = draft.version == 5 and "target_entropy" in accepted
         defaults["training_start_step"] = max(start, 1000) if soft else start
     if draft.version == 4:
         with_gae = block.get("lam") is not None
         defaults |= {"center_return": False, "scale_return": False, "standardize_advantages": with_gae}
-    draft.fill(ALGORITHM, pick(defaults, *accepted))
+    draft.fill(_ALGORITHM, pick(defaults, *accepted))
 
 
 def _memory(draft: Draft, algorithm: Any) -> None:
-    block = draft.block(MEMORY)
+    block = draft.block(_MEMORY)
     if "batch_size" not in algorithm.MemoryOptions.model_fields:  # it does not imitate itself
-        draft.ignore(MEMORY, "sil_replay_name")
+        draft.ignore(_MEMORY, "sil_replay_name")
     elif (second := block.pop("sil_replay_name", "Replay")) != "Replay":
         raise SpecError(
-            f"{MEMORY}.sil_replay_name: self-imitation replays uniformly, not by {second!r:.40}. Use Replay."
+            f"{_MEMORY}.sil_replay_name: self-imitation replays uniformly, not by {second!r:.40}. Use Replay."
         )
     if not draft.version:
         return
-    needs_steps = algorithm.memory_kinds == ("rollout",) or draft.get(f"{ALGORITHM}.num_step_returns")
+    needs_steps = algorithm.memory_kinds == ("rollout",) or draft.get(f"{_ALGORITHM}.num_step_returns")
     if block.get("name") == "OnPolicyReplay" and needs_steps:
         block["name"] = "OnPolicyBatchReplay"
-        draft.note(f"{MEMORY}.name", f"this algorithm learns from a fixed number of steps, so it uses {block['name']}.")
+        draft.note(
+            f"{_MEMORY}.name", f"this algorithm learns from a fixed number of steps, so it uses {block['name']}."
+        )
     if memory := _find("memory", block.get("name")):
         accepted = options_of(memory).model_fields | algorithm.MemoryOptions.model_fields
-        draft.disregard(MEMORY, max_size="batch_size" not in accepted)
-        draft.ignore_misplaced(MEMORY, _MEMORY_KEYS, accepted)
-        draft.fill(MEMORY, pick({"beta_spec": 0.0}, *accepted))  # SLM Lab has no importance weights
+        draft.disregard(_MEMORY, max_size="batch_size" not in accepted)
+        draft.ignore_misplaced(_MEMORY, _MEMORY_KEYS, accepted)
+        draft.fill(_MEMORY, pick({"beta_spec": 0.0}, *accepted))  # SLM Lab has no importance weights
 
 
 def _nets(draft: Draft, algorithm: Any) -> None:
-    usual = draft.get(f"{NET}.type") or "MLPNet"
+    usual = draft.get(f"{_NET}.type") or "MLPNet"
     if body := _find("net", usual):
         declared = (options_of(body).model_fields | algorithm.NetOptions.model_fields).keys() - set(_NET_KEYS)
-        with _set_aside(draft.block(NET), declared):
+        with _set_aside(draft.block(_NET), declared):
             _split_actor_and_critic(draft, algorithm)
-    for path, added in ((NET, algorithm.NetOptions), (CRITIC, TrainingOptions)):
+    for path, added in ((_NET, algorithm.NetOptions), (_CRITIC, TrainingOptions)):
         net = draft.block(path)
         for optimiser in (draft.block(f"{path}.{key}") for key in _OPTIMISERS):
             if str(optimiser.get("name")).lower() in ("globaladam", "globalrmsprop"):
@@ -206,18 +208,18 @@ def _nets(draft: Draft, algorithm: Any) -> None:
 
 def _split_actor_and_critic(draft: Draft, algorithm: Any) -> None:
     """`actor_X` and `critic_X` override X for one net. Here the critic's differences go in `critic_net`."""
-    net, accepted = draft.block(NET), algorithm.NetOptions.model_fields
+    net, accepted = draft.block(_NET), algorithm.NetOptions.model_fields
     if "shared" not in accepted:
-        draft.ignore(NET, "use_same_optim")
+        draft.ignore(_NET, "use_same_optim")
     if "critic_optim_spec" not in accepted:
         return
     own = [key for key in _KEYS_OF_EACH_NET if f"actor_{key}" in net or f"critic_{key}" in net]
     copies_actor = net.pop("use_same_optim", None) is True
     if copies_actor or (draft.version and "shared" in accepted and net.get("shared") is True):
-        draft.ignore(NET, *(f"critic_{key}" for key in (*own, "loss_spec")))
-        draft.disregard(NET, critic_optim_spec=True)
+        draft.ignore(_NET, *(f"critic_{key}" for key in (*own, "loss_spec")))
+        draft.disregard(_NET, critic_optim_spec=True)
         if "critic_optim_spec" not in net:
-            draft.unsearchable.append(f"{NET}.critic_optim_spec")
+            draft.unsearchable.append(f"{_NET}.critic_optim_spec")
         own += ["loss_spec", *(["optim_spec"] if copies_actor else [])]
     else:
         if own:
@@ -226,26 +228,26 @@ def _split_actor_and_critic(draft: Draft, algorithm: Any) -> None:
             # Left out, these would come from `net`, which is about to hold the actor's.
             common = {key: unset.get(key) for key in ("lr_scheduler_spec", "clip_grad_val") if key in own} | common
             for key in own:
-                draft.move(f"{NET}.critic_{key}", f"{CRITIC}.{key}")
-            draft.fill(CRITIC, copy.deepcopy(common))
-        draft.ignore(NET, "actor_loss_spec")
+                draft.move(f"{_NET}.critic_{key}", f"{_CRITIC}.{key}")
+            draft.fill(_CRITIC, copy.deepcopy(common))
+        draft.ignore(_NET, "actor_loss_spec")
         _replace(draft, "critic_loss_spec", "loss_spec")
     for key in own:
         _replace(draft, f"actor_{key}", key)
 
 
 def _replace(draft: Draft, old: str, new: str) -> None:
-    if (value := draft.take(f"{NET}.{old}")) is not None:
-        draft.block(NET)[new] = value
-    draft.renamed[f"{NET}.{old}"] = f"{NET}.{new}"
+    if (value := draft.take(f"{_NET}.{old}")) is not None:
+        draft.block(_NET)[new] = value
+    draft.renamed[f"{_NET}.{old}"] = f"{_NET}.{new}"
 
 
 def _as_slm_reads_it(draft: Draft, path: str, body: str, accepted: Collection[str]) -> None:
     """`body` is the one of SLM Lab's nets that this is or inherits from, if any."""
     net = draft.block(path)
-    if path == CRITIC:  # these hold for both nets here
+    if path == _CRITIC:  # these hold for both nets here
         for key in ("gpu", "normalize", "loss_spec"):
-            if key in net and net[key] == draft.get(f"{NET}.{key}"):
+            if key in net and net[key] == draft.get(f"{_NET}.{key}"):
                 del net[key]
     draft.ignore_misplaced(path, _NET_KEYS, [*accepted, "type"])
     has_norms = body == "MLPNet" and draft.version == 5

@@ -16,7 +16,7 @@ from lab.spec.plain import search_leaves
 from lab.spec.slm.agent import translate_agent
 from lab.spec.slm.draft import Draft
 
-MAX_EXPANSIONS = 10_000
+_MAX_EXPANSIONS = 10_000
 _SUCCESSORS = {
     "Pendulum-v0": "Pendulum-v1",
     "LunarLander-v2": "LunarLander-v3",
@@ -49,8 +49,8 @@ def expansions(name: str, raw: Any, given: Mapping[str, Any]) -> dict[str, dict[
         raise SpecError('spec_params: should give each variable a list of values, such as {"env": ["CartPole-v1"]}.')
     lists = {key: [given[key]] if key in given else values for key, values in lists.items()}
     count = math.prod(map(len, lists.values()))
-    if count > MAX_EXPANSIONS:
-        raise SpecError(f"spec_params: stands for more than {MAX_EXPANSIONS:,} specs. Shorten its lists.")
+    if count > _MAX_EXPANSIONS:
+        raise SpecError(f"spec_params: stands for more than {_MAX_EXPANSIONS:,} specs. Shorten its lists.")
     return {
         "_".join([name[:200], *(f"{value!s:.100}" for value in values)]): dict(zip(lists, values, strict=True))
         for values in itertools.product(*lists.values())
