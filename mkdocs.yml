@@ -24,7 +24,7 @@ nav:
   - Your own code: [python.md, variants.md, nets.md, extending.md]
   - Coming from: [sb3.md, slm-lab.md]
   - Reference:
-      - reference.md
+      - Spec keys: reference.md
       - algorithms.md
       - api.md
       - env-reference.md
