@@ -140,7 +140,7 @@ class HindsightReplay(Replay):
         new_goals = self._next_frame(sources)[:, None, task.achieved]
         count, size = self.setup.history * (self.length or 1), self.setup.spaces.observations.frame_size
         for stacks in (obs, next_obs):  # or sequences, which end with their flags
-            frames = stacks[..., : count * size].reshape(*steps.shape, count, size, copy=False)
+            frames = stacks[..., : count * size].reshape(*steps.shape, count, size)  # always a view
             frames[changed, :, task.desired] = new_goals
         return self.as_sample(fields)
 
