@@ -73,7 +73,7 @@ class Agent(Stateful):
             spaces.actions,
             weight_seeds or seeds,
             device,
-            not began_by(spec.meta.defaults, "1.1"),
+            own_keys=not began_by(spec.meta.defaults, "1.1"),
         )
         env, gamma = spec.env, discount_of(spec.algorithm.options)
         shape = (len(seeds), env.num_envs * spaces.agents)

@@ -19,6 +19,7 @@ from lab.ops.schedules import crossed, steps_to_cross
 _ONLINE_KEYS = "training_start_step training_frequency training_iter training_batch_iter explore_var_spec action_noise"
 _ROUND = """learn_if_due begin_round train optimize after_step update_targets
 memory.sample memory.draw memory.without_absent memory.read memory.as_sample memory.update_priorities"""
+"""The methods that a round calls. A loop can repeat the round only if all of them are `@repeatable`."""
 _ONLINE_PATHS = (
     *(f"agent.algorithm.{key}" for key in (*_ONLINE_KEYS.split(), "ou_theta", "action_policy", "sde_sample_freq")),
     *("agent.memory.max_size", "agent.memory.use_cer", "env.num_envs"),

@@ -43,7 +43,7 @@ class Setup:
     rewards: RewardShaper
     updater: Updater
     row_numbers: Sequence[RowNumber]
-    """All that are among its options."""
+    """The values in the spec that differ between the trials of a pack."""
     make_env: Any
     demos: Source | None
     without_rows: set[tuple[type, str]] = field(default_factory=set)

@@ -17,6 +17,7 @@ Metrics = dict[str, Tensor]
 Update = Callable[..., Metrics]
 _TAKEN = {"trial", "session", "frame", "opt_step", "wall_t", "episodes", "return", "length", "env_return", "lr"}
 _TAKEN |= {"reward_unit"}
+"""The lab's own columns of train.csv, which no metric may replace."""
 
 
 class Learner(Protocol):

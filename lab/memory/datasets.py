@@ -170,7 +170,7 @@ def _steps(episodes: Episodes, spaces: Spaces, rewarded: bool, stacked: bool) ->
     fields, rows, count, last = episodes.fields, episodes.rows, len(episodes.rows), episodes.last
     if not count:
         raise SpecError("it has no steps, only padding.")
-    action = np.hstack([_actions(episodes, *part) for part in spaces.actions.parts or [((), spaces.actions)]])
+    action = np.hstack([_actions(episodes, *part) for part in spaces.actions.all_parts])
     action = action.astype(spaces.actions.dtype).reshape(count, *spaces.actions.shape)
     obs = _frames(episodes, spaces, "", episodes.seen)
     _require_allowed(episodes, spaces, obs, action)

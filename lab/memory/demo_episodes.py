@@ -11,7 +11,7 @@ from lab.spaces.spaces import Spaces
 
 NONE = -1
 TimeLimit = Callable[[], int | None]
-"""Finds the env's, which takes making one."""
+"""Gives the env's time limit. It has to make an env, so it is called only if the data leaves that open."""
 
 
 class Episodes:
@@ -24,7 +24,7 @@ class Episodes:
 
     def __init__(self, fields: Fields, spaces: Spaces, time_limit: TimeLimit) -> None:
         self.fields, self.leaves, self.time_limit = fields, spaces.observations.leaves, time_limit
-        path, part = (spaces.actions.parts or [((), spaces.actions)])[0]
+        path, part = spaces.actions.all_parts[0]
         actions, sizes = fields.need("actions", path, len(part.low)), [math.prod(x.env_shape) for x in self.leaves]
         self.parts = [(leaf.path, size) for leaf, size in zip(self.leaves, sizes, strict=True)]
         observations = fields.need("observations", *self.parts[0])

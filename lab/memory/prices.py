@@ -16,7 +16,7 @@ _CALMING = 0.65
 """A slow learner needs the first and the last to be high, and they make a quick one swing. So they fall each time that
 a cost crosses its aim (Kesten 1958): to this share, for a swing as large as the aim."""
 _LARGEST_ERROR = 2.0
-"""That the integral takes, as a share of the aim. A slow learner stays far over for long, and would wind it up."""
+"""The cap on the error that the integral sums, as a share of the aim. A slow learner would otherwise wind it up."""
 _MARGIN = 0.05
 """It aims this share below a limit, so that most of its policies fall within."""
 _FIRST, _MOST = 0.3, 1000.0

@@ -16,6 +16,7 @@ from lab.memory.ring import Ring, RingMemory
 from lab.ops.streams import Streams
 
 _MOST_DRAWS = 1000
+"""How often a batch draws again for steps that their agent was away for."""
 
 
 class BatchOptions(Options):
@@ -108,7 +109,7 @@ class Replay(RingMemory):
         return self.ring.scaled_rewards(rows), self.ring.read("terminated", rows)
 
     def scaled(self, rewards: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        """From the env's own, at these rows."""
+        """What the learner sees of the env's own `rewards`, which are those of the steps at `rows`."""
         rewards, scale = self.ring.charged(self.setup.shape_reward(rewards), rows), self.setup.reward_scale
         return (scale(rewards) if scale else rewards).astype(np.float32)
 

@@ -18,9 +18,11 @@ from lab.ops.streams import to_device
 
 Array = TypeVar("Array", np.ndarray, Tensor)
 _MOST_WAITED = 256
+"""The most vector steps by which the moments in use may lag behind the latest."""
 _FORGETTING = 1e-4
 """The share of a peak that is lost at each vector step."""
 _NOTHING = 1e-30
+"""The peak until the first reward. It is not 0, so that it can divide."""
 
 
 class ReturnPeak(Stateful):
@@ -37,7 +39,7 @@ class ReturnPeak(Stateful):
         self.recent[...] = np.maximum(self.recent * (1 - _FORGETTING), fresh)
 
     def cover(self, sizes: np.ndarray) -> None:
-        """For good, as for demonstrations."""
+        """Keeps the peak at `sizes` or above from now on, as the returns of demonstrations need."""
         for peak in (self.floor, self.recent):
             send(np.maximum(fetch(peak), sizes, out=peak))
 
@@ -79,8 +81,8 @@ class RewardShaper(Stateful):
         clip: float | list[float] | None,
         gamma: Column,
         shape: tuple[int, int],
-        return_size: float = 1.0,
-        limits: Sequence[float] = (),
+        return_size: float,
+        limits: Sequence[float],
     ) -> None:
         self.factor, self.gamma, self.return_size = factor, gamma, return_size
         self.bounds = (-clip, clip) if isinstance(clip, float) else clip
@@ -93,7 +95,8 @@ class RewardShaper(Stateful):
             self.scale = RewardScale(self.peak, -2 * return_size, 2 * return_size)
         self.discounted = np.zeros(shape)
         self.changes_rewards = bool(factor is not None or normalize or clip or limits)
-        self.prices, self.charges_later = Prices(shape[0], limits) if limits else None, False
+        self.prices = Prices(shape[0], limits) if limits else None
+        self.charges_later = False
         """Whether a replay takes the costs off as it is read, so that old and new steps share one price."""
         self.deferred = False
         """Whether normalising, and the clip after it, are left to a replay, which applies `scale` as it is read."""

@@ -16,7 +16,9 @@ from lab.memory.base import Memory, MemorySetup, Transition
 from lab.spaces.spaces import Columns
 
 _MOST_DOUBLED = 2**28
-"""Of the bytes that a session's frames take."""
+"""A ring is `doubled` only if a session's frames take at most this many bytes."""
+_KEPT_AS_GIVEN = ("action", "reward", "terminated", "truncated", "first")
+"""The fields of a transition that are columns as they come. Its two observations are kept as frames."""
 
 
 class Ring(Stateful):
@@ -60,13 +62,13 @@ class Ring(Stateful):
         self.store, self.writers = self.function(self._store), dict[str, ArrayFunction]()
 
     def function(self, function: Any, *owners: Any, subject: Any = None) -> ArrayFunction:
-        """One on its arrays, which is compiled when it is."""
+        """Wraps NumPy code that works on the ring's arrays, so that it is compiled whenever the ring is."""
         self.functions.append(made := ArrayFunction(function, self, *owners, subject=subject))
         made.compile(self.device)
         return made
 
     def compile(self, device: torch.device | None) -> None:
-        """Again whenever its arrays have moved."""
+        """Call it again whenever the arrays have moved, since programs hold their addresses."""
         self.device = device if self.doubled else None
         for function in self.functions:
             function.compile(self.device)
@@ -86,7 +88,7 @@ class Ring(Stateful):
         if costs is not None:
             ring.add_column("costs", np.float64, costs.shape[1])
             ring.columns["costs"][: ring.time] = costs
-        for name in ("action", "reward", "terminated", "truncated", "first"):
+        for name in _KEPT_AS_GIVEN:
             ring.columns[name][: ring.time] = getattr(steps, name)
         ring.columns["frame"][: ring.time] = steps.obs
         ring._take_finals(0, ring.time + 1, (ends, 0), steps.next_obs[ends])
@@ -165,7 +167,7 @@ class Ring(Stateful):
             last = np.maximum(time - 1, 0) % self.places
             columns["truncated"][last] |= step.first > columns["terminated"][last]
         frames[now] = step.obs
-        for name in ("action", "reward", "terminated", "truncated", "first"):
+        for name in _KEPT_AS_GIVEN:
             columns[name][now] = getattr(step, name)
         self.cursor += 1
 
@@ -235,7 +237,7 @@ class Ring(Stateful):
         return np.concatenate([*seen, first.astype(seen[0].dtype)], -1)
 
     def transitions(self, rows: np.ndarray) -> Transition[Tensor]:
-        stored = {name: self.read(name, rows) for name in ("action", "reward", "terminated", "truncated", "first")}
+        stored = {name: self.read(name, rows) for name in _KEPT_AS_GIVEN}
         stored |= {"obs": self.obs(rows), "next_obs": self.next_obs(rows)}
         return Transition(**{name: self.tensor(values) for name, values in stored.items()})
 

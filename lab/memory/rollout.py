@@ -14,6 +14,7 @@ from lab.memory.base import MemoryKind, MemorySetup, Transition
 from lab.memory.ring import Ring, RingMemory
 
 _FIRST_SIZE = 100_000
+"""The transitions that a memory of whole episodes has room for until it has to grow."""
 
 
 class Rollout(NamedTuple):

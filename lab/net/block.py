@@ -24,6 +24,7 @@ _Result = tuple[Tensor, Any]
 """The output, and the recurrent state or None."""
 _ENGINE: Any = torch.autograd.Variable._execution_engine
 _CHECKPOINT = "it uses torch.utils.checkpoint, or other hooks on saved tensors"
+ROWS_DIFFER = "its sessions differ in something that is neither a parameter nor a buffer"
 FROZEN_LATER = (
     "agent.net: requires_grad of its parameter {} changed during the run, but what is trained is fixed when a net is "
     "built. Leave it trainable, and detach what it computes while it should stay as it is."
@@ -215,7 +216,7 @@ class LayerBlock:
                 for name in _changed(self.parts[0], before):
                     method.loop(f"it sets self.{name}")
                 if _differ(found, x, 1e-3):
-                    method.loop("its sessions differ in something that is neither a parameter nor a buffer")
+                    method.loop(ROWS_DIFFER)
                 undecided = x.requires_grad and not method.why_loop
                 if undecided and _differ(_slopes(found, inputs), _slopes(x, inputs), 1e-2):
                     method.loop("vmap gives it other gradients")

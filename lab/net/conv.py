@@ -15,6 +15,7 @@ from lab.net.base import ACTIVATIONS, Inputs, Net
 from lab.net.forms import is_large
 from lab.net.mlp import NormOptions, Widths, dense_layers
 from lab.net.renorm import BatchRenorm1d
+from lab.spaces.observations import is_image
 
 
 def _complete_row(row: list[int]) -> list[int]:
@@ -35,7 +36,7 @@ class ImageEncoder(nn.Module):
 
     def __init__(self, inputs: Inputs, rows: Sequence[Sequence[int]], activation: str, batch_norm: bool) -> None:
         super().__init__()
-        if rows and all(len(part) not in (2, 3) for part in inputs.parts):
+        if rows and not any(map(is_image, inputs.parts)):
             raise SpecError(
                 f"agent.net.conv_hid_layers: convolutions need an image, but observations have shape "
                 f"{inputs.step_shape}. Use MLPNet, or set env.from_pixels."
@@ -46,7 +47,7 @@ class ImageEncoder(nn.Module):
         for part in inputs.parts:
             tower, size = (
                 _tower(_as_image(part), rows, activation, batch_norm)
-                if len(part) in (2, 3)
+                if is_image(part)
                 else (nn.Identity(), math.prod(part))
             )
             self.towers.append(tower)
@@ -56,7 +57,7 @@ class ImageEncoder(nn.Module):
         leading = x.shape[: -len(self.inputs.step_shape)]
         features = []
         for tower, part, piece in zip(self.towers, self.inputs.parts, self.inputs.split(x), strict=True):
-            if len(part) in (2, 3):
+            if is_image(part):
                 piece = piece.reshape(-1, *_as_image(part))
                 # oneDNN is fastest with the channels last in memory, and stacking is the fastest way there.
                 piece = tower(torch.stack(piece.unbind(1), -1).movedim(-1, 1) if is_large(_as_image(part)) else piece)

@@ -17,7 +17,7 @@ from lab.net.base import Inputs
 from lab.ops.moments import RunningMoments, std_of
 from lab.spaces.actions import Actions
 from lab.spaces.leaves import Leaf
-from lab.spaces.observations import Observations
+from lab.spaces.observations import Observations, is_image
 
 
 @dataclass(eq=False)
@@ -136,8 +136,8 @@ class Reader:
         self.inputs = self.seen = Inputs(parts, observer.history) if observer.time_axis and parts else Inputs(joined)
         self.sizes = [other if isinstance(other, int) else sum(other.choices) + other.reals for other in others]
         if others:  # they join the vector part
-            images = [part for part in self.seen.parts if len(part) in (2, 3)]
-            rest = sum(math.prod(part) for part in self.seen.parts if len(part) not in (2, 3))
+            images = [part for part in self.seen.parts if is_image(part)]
+            rest = sum(math.prod(part) for part in self.seen.parts if not is_image(part))
             self.inputs = replace(self.seen, parts=(*images, (rest + sum(self.sizes),)))
         plain = self.layout == self.source and len(self.seen.shape) == len(parts) == 1 and not self.pixels
         self.passes_through = plain and not (observer.moments or observer.clip)

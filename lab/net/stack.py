@@ -14,13 +14,15 @@ from torch import Tensor, nn
 from lab.core.errors import RunError, describe
 from lab.core.state import State, Stateful, equal
 from lab.net.base import ACTIVATIONS
-from lab.net.block import FROZEN_LATER, Batching, LayerBlock
+from lab.net.block import FROZEN_LATER, ROWS_DIFFER, Batching, LayerBlock
 from lab.net.heads import Head, read_heads
 from lab.net.model import UNLISTED, Model, is_plain
 from lab.net.noise import Draws, Noise
 from lab.ops.streams import Streams
 
-_FEW, _TRIED_ROWS = 16, 3
+_FEW = 16
+"""`Dense` leaves a batch that is shorter than this as the first axis."""
+_TRIED_ROWS = 3
 _IN_PLACE = {nn.ReLU: torch.relu_, nn.Tanh: torch.tanh_}
 
 
@@ -109,7 +111,7 @@ class Stack(Stateful):
         differing = {id(self.models[0].get_submodule(path)) for path in paths}
         for block in (block for block in (*self.layers, *self.heads) if isinstance(block, LayerBlock)):
             if any(id(part) in differing for part in block.parts[0]):
-                block.method.loop("its sessions differ in something that is neither a parameter nor a buffer")
+                block.method.loop(ROWS_DIFFER)
 
     def __call__(
         self, x: Tensor, forbidden: Tensor | None, state: Tensor | None, first: Tensor | None, training: bool | None
@@ -167,7 +169,7 @@ class Stack(Stateful):
 
     @property
     def compile_obstacle(self) -> str | None:
-        """Why a block that `may_draw` runs as it does."""
+        """Why it cannot be compiled, if it has a block that `may_draw`."""
         reasons = (method.why_loop for method in self.methods.values() if method.seeded)
         return next((f"a layer of the net runs once for each session, since {reason}" for reason in reasons), None)
 

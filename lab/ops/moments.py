@@ -22,10 +22,11 @@ class RunningMoments(Stateful):
         """The same memory."""
 
     def update(self, values: Tensor) -> None:
-        """Takes in `[S, N, features]` at once, in place, by operations that the compiler can trace."""
+        """`add` in torch's arithmetic, by which checkpoints of earlier formats are brought up to date."""
         _pool(self.count, self.mean, self.variance, values.double())
 
     def add(self, values: np.ndarray) -> None:
+        """Takes in `[S, N, features]` at once, in place, by operations that the compiler can trace."""
         _pool(*self.arrays, values.astype(np.float64))
 
 

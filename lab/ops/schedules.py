@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 import torch
 from pydantic import BeforeValidator, model_validator
@@ -21,7 +21,7 @@ from lab.core.options import (
 )
 from lab.core.row_values import Column, RowBlocks, RowNumber, evaluated
 
-_KINDS = ("no_decay", "linear_decay", "rate_decay", "periodic_decay")
+_Curve = Literal["no_decay", "linear_decay", "rate_decay", "periodic_decay"]
 
 
 def crossed(interval: int, before: int, now: int) -> bool:
@@ -38,10 +38,7 @@ class Schedule(Options):
     """A value that moves from `start_val` to `end_val`. A bare number is a constant."""
 
     varies_whole = True
-    name: Annotated[
-        Literal["no_decay", "linear_decay", "rate_decay", "periodic_decay"],
-        BeforeValidator(lambda name: match_name(name, _KINDS)),
-    ] = "no_decay"
+    name: Annotated[_Curve, BeforeValidator(lambda name: match_name(name, get_args(_Curve)))] = "no_decay"
     """The shape of the curve. Left out, it is linear_decay if `end_val` differs from `start_val`."""
     start_val: NonNegative
     """The value up to `start_step`; with no_decay, always."""

@@ -70,6 +70,11 @@ class Actions:
         return self.kind == "Box"
 
     @property
+    def all_parts(self) -> tuple[tuple[Path, "Actions"], ...]:
+        """Its `parts`, or itself as the only one."""
+        return self.parts or (((), self),)
+
+    @property
     def bounded(self) -> bool:
         return bool(self._closed.all())
 

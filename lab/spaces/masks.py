@@ -37,7 +37,7 @@ def mask_flags(actions: Actions, mask: Any, batch: tuple[int, ...] = (), library
     if usual and mask.itemsize == 1 and max(mask.tobytes()) <= 1:  # nothing to check, at each step of each env
         return mask
     try:
-        return _flags(mask, actions.parts or [((), actions)], batch, library)
+        return _flags(mask, actions.all_parts, batch, library)
     except ValueError as error:
         raise ValueError(
             f"the action mask {error}. Give a flag for each of the {actions.size} choices, "

@@ -19,6 +19,11 @@ from lab.spaces.leaves import Leaf, Path, leaves_of
 GOALS = ("achieved_goal", "desired_goal")
 
 
+def is_image(part: tuple[int, ...]) -> bool:
+    """Whether convolutions can read one of `Observations.parts`: it has two sides, and perhaps channels."""
+    return len(part) in (2, 3)
+
+
 def in_frame_order(leaves: Iterable[Leaf]) -> tuple[Leaf, ...]:
     return tuple(sorted(leaves, key=lambda leaf: (leaf.kind != "pixels", len(leaf.shape) != 3)))
 
@@ -72,7 +77,7 @@ class Observations:
 
     @property
     def has_image(self) -> bool:
-        return any(len(part) in (2, 3) for part in self.parts)
+        return any(map(is_image, self.parts))
 
     @cached_property
     def by_key(self) -> dict[str, list[Leaf]]:
