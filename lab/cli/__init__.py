@@ -113,12 +113,13 @@ def run() -> int:
 
 
 def _check_usage(arguments: argparse.Namespace) -> None:
+    """SLM Lab's forms, a mode with an @ or a job file alone, are checked once they have been translated."""
     *targets, mode = arguments.words
     if mode in MODES:
         for option, value in vars(arguments).items():
             if value is not None and option not in ("words", *MODES[mode][1]):
                 raise SpecError(f"--{option.replace('_', '-')} has no effect in {mode} mode. Remove it.")
-    elif "@" not in mode and (targets or not os.path.isfile(mode)):  # noqa: PTH113 (never raises) - not SLM Lab's
+    elif "@" not in mode and (targets or not os.path.isfile(mode)):  # noqa: PTH113 (never raises)
         early = next((word for word in targets if word in MODES), None)
         if early and "=" in mode:
             raise SpecError(f"{mode}: to set a key, put -s before it.")
@@ -152,6 +153,7 @@ def _loading_ray(mode: str, address: str | None) -> contextlib.AbstractContextMa
 
 
 def session(text: str) -> int | str:
+    """It has no underscore because argparse quotes its name: "invalid session value"."""
     return text if text == "all" else int(text)
 
 

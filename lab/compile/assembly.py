@@ -29,7 +29,7 @@ Loops = list[tuple[int, list[int]]]
 """From the innermost on: each size, and the operands' strides."""
 
 
-class Laid(NamedTuple):
+class _Laid(NamedTuple):
     """A step with all but its addresses."""
 
     step: RowStep
@@ -137,7 +137,7 @@ def _of_one_row(
     return found
 
 
-def _laid_chain(chain: Chain, sizes: Mapping[Buffer, int], ending: Collection[Buffer]) -> Laid:
+def _laid_chain(chain: Chain, sizes: Mapping[Buffer, int], ending: Collection[Buffer]) -> _Laid:
     """What is made and used up within the chain needs no memory. Nothing reads the buffers in `ending` after it."""
     roles = {one: role for known in chain.roles.values() for one, role in known.items()}
     kept = [one for one, role in roles.items() if role & READ or one.buffer not in ending]
@@ -171,10 +171,10 @@ def _laid_chain(chain: Chain, sizes: Mapping[Buffer, int], ending: Collection[Bu
     function, types = chain.links[0][0], {one.dtype for one in roles}
     copies = len(links) == 1 and function == "copy" and len(kept) == total == 2 and types == {torch.float32}
     core = (*chain.tile(loops, total), total - len(kept))
-    return Laid(RowStep("map", "copy" if copies else "chain", chain.dtype, kept, 0, core), loops, cores, links, heirs)
+    return _Laid(RowStep("map", "copy" if copies else "chain", chain.dtype, kept, 0, core), loops, cores, links, heirs)
 
 
-def _laid(step: RowStep) -> Laid:
+def _laid(step: RowStep) -> _Laid:
     """With as few loops as do. The innermost follows the memory that vectors run along, if that is long."""
     terms = step.operands[1]
     if step.kind == "dots" and step.core[:2] == (1, 1):
@@ -205,7 +205,7 @@ def _laid(step: RowStep) -> Laid:
         if longest[0] < 4:  # then the loops over the index are the better ones
             loops = loops[len(free) :] + loops[: len(free)]
     loops += [(1, [0] * len(step.operands))] * (2 - len(loops))
-    return Laid(step, loops, [one.strides[step.rank :] for one in step.operands])
+    return _Laid(step, loops, [one.strides[step.rank :] for one in step.operands])
 
 
 def _make_columns(step: RowStep) -> None:
@@ -241,7 +241,7 @@ def _cost(kind: str, out: Operand, b: Operand) -> float:
     return cost
 
 
-def _places(steps: Sequence[Laid], sizes: Mapping[Buffer, int]) -> tuple[dict[Buffer, int], int]:
+def _places(steps: Sequence[_Laid], sizes: Mapping[Buffer, int]) -> tuple[dict[Buffer, int], int]:
     """Each buffer takes the first gap that fits, or the place of an input that nothing else will read."""
     last = {one.buffer: index for index, laid in enumerate(steps) for one in laid.step.operands}
     places: dict[Buffer, int] = {}

@@ -6,9 +6,8 @@ from weakref import WeakSet
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from lab.compile.recording import Recording, found_in, mapped
+from lab.compile.recording import DispatchMode, Recording, found_in, mapped
 from lab.compile.views import Buffer, View
 
 
@@ -16,7 +15,7 @@ class Stale(Exception):
     """A program has been running that its code no longer stands for. Nothing since the last check can be trusted."""
 
 
-class Undo(TorchDispatchMode):
+class Undo(DispatchMode):
     """Keeps the earlier values of each tensor that was there before, and is written to inside."""
 
     stored = ""
@@ -26,10 +25,6 @@ class Undo(TorchDispatchMode):
         self.made: WeakSet[torch.UntypedStorage] = WeakSet()
         self.written: list[Tensor] = []
         self.earlier: dict[Any, Tensor] = {}
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # or torch imports it, which takes longer than all the rest
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, schema = kwargs or {}, operation._schema

@@ -31,7 +31,7 @@ LARGE = 2**21
 """With an argument of more elements than this for a row, the calls cost nothing beside the work."""
 
 
-class Owner(Protocol):
+class _Owner(Protocol):
     random: Streams
     uncompiled: list[str]
 
@@ -39,7 +39,7 @@ class Owner(Protocol):
     def metrics(self) -> Stateful: ...
 
 
-class Trace:
+class _Trace:
     """Records a method on arguments of one shape. It really runs it, and then puts every tensor back."""
 
     def __init__(self, function: Method, arguments: tuple[Any, ...], tensors: list[Tensor], random: Streams) -> None:
@@ -75,14 +75,14 @@ class Trace:
         return [result.detach() for result in results.values()]
 
 
-class Compiled(NamedTuple):
+class _Compiled(NamedTuple):
     program: Program | CudaGraph
-    trace: Trace
+    trace: _Trace
     outline: Outline
     guards: Guards
 
 
-class Bound(NamedTuple):
+class _Bound(NamedTuple):
     """A program with arrays that stay in its slots."""
 
     run: Callable[[], None]
@@ -101,10 +101,10 @@ class Compiler:
 
     stored = ""
 
-    def __init__(self, subject: object, owner: Owner) -> None:
+    def __init__(self, subject: object, owner: _Owner) -> None:
         self.subject, self.owner, self.random = subject, owner, owner.random
-        self.programs: dict[Any, Compiled] = {}
-        self.bound: dict[Method, Bound] = {}
+        self.programs: dict[Any, _Compiled] = {}
+        self.bound: dict[Method, _Bound] = {}
         self.notes: list[str] = []
         self.alone: Callable[[], AbstractContextManager[Any]] = nullcontext
         """Holds any other thread still, as the capture of a CUDA graph needs."""
@@ -114,7 +114,7 @@ class Compiler:
         if tape.taping.get() is not None and not self._is_ready(function, arguments):
             tape.spoil()
             arguments = mapped(arguments, Tensor, Tensor.clone)  # it may keep them
-        if type(found := self._find(function, arguments, tensors)) is Compiled:
+        if type(found := self._find(function, arguments, tensors)) is _Compiled:
             return self._run(found, tensors)
         return function(*arguments) if found is None else found  # type: ignore[return-value]
 
@@ -139,7 +139,7 @@ class Compiler:
             draws = zip(found.trace.draws, inputs[len(arrays) :], strict=True)
             noise = [(kind, place[0].size, place.reshape(len(place), -1)) for (kind, _), place in draws]
             named = dict(zip(found.trace.names, outputs, strict=True))
-            self.bound[function] = Bound(found.program.run, found.guards.change, inputs, noise, named)
+            self.bound[function] = _Bound(found.program.run, found.guards.change, inputs, noise, named)
         return {name: values.numpy(force=True) for name, values in results.items()}
 
     def repeat(self, function: Method, fixed: tuple[Any, ...], each: Tensor) -> None:
@@ -147,7 +147,7 @@ class Compiler:
         tensors: list[Tensor] = []
         # The kernels read `fixed` where it lies, and each call takes only a part of it.
         found = self._find(function, (*fixed, each[0]), tensors, LARGE * (16 if each.is_cpu else 1))
-        if isinstance(found, Compiled) and isinstance(found.program, Program):
+        if isinstance(found, _Compiled) and isinstance(found.program, Program):
             draws = found.trace.draws
             noise = [[self.random.tensor(*draw) for draw in draws] for _ in range(len(each) * bool(draws))]
             found.program.repeat(tensors[:-1], [each.contiguous(), *map(torch.stack, zip(*noise, strict=True))])
@@ -168,7 +168,7 @@ class Compiler:
         found = self.programs.get(tuple(key))
         return bool(found and not found.guards.change() and all(x.is_contiguous() for x in found_in(arguments, Tensor)))
 
-    def _run(self, found: Compiled, tensors: list[Tensor]) -> Results:
+    def _run(self, found: _Compiled, tensors: list[Tensor]) -> Results:
         for kind, shape in found.trace.draws:
             tensors.append(tape.drawn(self.random.tensor(kind, shape), self.random, kind))
         results = found.program(tensors)
@@ -178,7 +178,7 @@ class Compiler:
 
     def _find(
         self, function: Method, arguments: tuple[Any, ...], tensors: list[Tensor], most: int = LARGE
-    ) -> Compiled | Results | None:
+    ) -> _Compiled | Results | None:
         """The program; or the results, if this was the first call."""
         key: list[Any] = [function]
         try:
@@ -211,7 +211,7 @@ class Compiler:
         after, written = [copied(part.state_dict()) for part in parts], [x.clone() for x in undo.written]
         try:
             watch.require_no_change()
-            found = self._build(Trace(function, arguments, tensors, self.random), Guards(watch))
+            found = self._build(_Trace(function, arguments, tensors, self.random), Guards(watch))
             put_back(before)
             results = self._run(found, tensors)
             if not all(map(agree, (*results.values(), *undo.written), (*eager.values(), *written))):
@@ -224,17 +224,17 @@ class Compiler:
         self.programs[key] = found
         return results
 
-    def _build(self, trace: Trace, guards: Guards) -> Compiled:
+    def _build(self, trace: _Trace, guards: Guards) -> _Compiled:
         outline, device = Outline(recording := trace.record()), self.random.device
         if not outline.matches(again := Outline(trace.record())):
             raise Untraceable("it does something else at each call, as by reading the time")
         if device.type == "cpu":
-            return Compiled(Program(recording, len(self.random)), trace, outline, guards)
+            return _Compiled(Program(recording, len(self.random)), trace, outline, guards)
         if outline.reads_the_host(again):
             raise Untraceable("it reads a tensor on the CPU, which a CUDA graph would freeze. Put it on setup.device")
         examples = [torch.zeros(view.shape, dtype=view.dtype, device=device) for view in recording.inputs]
         with self.alone():
-            return Compiled(CudaGraph(trace.call, examples, recording), trace, outline, guards)
+            return _Compiled(CudaGraph(trace.call, examples, recording), trace, outline, guards)
 
     def _give_up(self, name: str, reason: str) -> None:
         self.programs = {key: found for key, found in self.programs.items() if _name(key) != name}

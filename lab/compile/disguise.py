@@ -26,7 +26,6 @@ _UFUNCS: dict[str, Callable[..., Tensor]] = {
     "sign": lambda x: torch.where(x.isnan(), x, x.sign()),
 }
 """Those that torch names or computes otherwise."""
-_REDUCTIONS = {"sum": "sum", "mean": "mean", "any": "any", "all": "all", "max": "amax", "min": "amin"}
 _AS_IN_TORCH = (
     *("argmax", "argmin", "cumsum", "zeros_like", "ones_like", "full_like"),
     *("moveaxis", "swapaxes", "broadcast_to"),
@@ -200,7 +199,7 @@ class Disguised(NDArrayOperatorsMixin):
         values = self.tensor.double() if name == "mean" and self.dtype.kind != "f" else self.tensor
         return Disguised(getattr(values, name)(tuple(range(self.ndim)) if axis is None else axis, keepdim=keepdims))
 
-    sum, mean, any, all, max, min = map(partial(partialmethod, _reduced), _REDUCTIONS.values())
+    sum, mean, any, all, max, min = map(partial(partialmethod, _reduced), ("sum", "mean", "any", "all", "amax", "amin"))
     clip, dot, argmax, argmin, cumsum = (
         partialmethod(lambda *arguments, function, **keywords: function(*arguments, **keywords), function=function)
         for function in (np.clip, np.dot, np.argmax, np.argmin, np.cumsum)

@@ -33,7 +33,7 @@ _ABSENT, _ONE_AT_A_TIME = object(), threading.RLock()
 _BUILTINS: dict[str, Any] = {"getattr": getattr, "vars": vars}
 
 
-class Read(NamedTuple):
+class _Read(NamedTuple):
     label: str
     space: Any
     """A namespace or a container, which has the value at `key`."""
@@ -41,7 +41,7 @@ class Read(NamedTuple):
     value: Any
 
 
-class Attributes:
+class _Attributes:
     """A live view of those of an object that has no `__dict__`."""
 
     def __init__(self, thing: Any) -> None:
@@ -150,14 +150,14 @@ class Watch:
         self.reads_all |= "__dict__" in code.co_names and package not in _FOUNDATIONS
         self._note_values()
 
-    def reads(self) -> dict[tuple[int, Any], Read]:
+    def reads(self) -> dict[tuple[int, Any], _Read]:
         """As things stand, by their holder's id and their key."""
-        found: dict[tuple[int, Any], Read] = {}
+        found: dict[tuple[int, Any], _Read] = {}
         self.holders: dict[int, Any] = {}
 
         def read(holder: Any, label: str, space: Any, key: Any, value: Any) -> None:
             if id(value) not in self.state:
-                found[id(holder), key] = Read(label, space, key, value)
+                found[id(holder), key] = _Read(label, space, key, value)
                 visit(value, label)
 
         def visit(thing: Any, label: str) -> None:
@@ -167,7 +167,7 @@ class Watch:
             if isinstance(thing, nn.Module) and id(thing) not in self.lent:
                 held["training"] = thing.training
             own = getattr(thing, "__dict__", {})
-            space = thing if contained else own if held.keys() <= own.keys() else Attributes(thing)
+            space = thing if contained else own if held.keys() <= own.keys() else _Attributes(thing)
             if isinstance(thing, FunctionType):  # its cells never change, but what they hold may
                 for name in held.keys() & self.names:
                     visit(held[name], name)
@@ -261,7 +261,7 @@ class Guards:
         self.kept = reads  # so that no other object takes the id of one of these
         self._prepare(reads)
 
-    def _prepare(self, reads: dict[tuple[int, Any], Read]) -> None:
+    def _prepare(self, reads: dict[tuple[int, Any], _Read]) -> None:
         """Code that a class or a module holds is left to `Compiler.verify`, since it hardly ever changes."""
         code = (FunctionType, type, ModuleType, property, classmethod, staticmethod, type(len))
         spaces = {id(space) for space in self.watch.globals.values()}
@@ -271,9 +271,9 @@ class Guards:
             if not isinstance(read.space, tuple)
             and not (isinstance(read.value, code) and (id(read.space) in spaces or type(read.space) is not dict))
         ]
-        self.spaces, self.keys, self.values = ([getattr(read, part) for read in quick] for part in Read._fields[1:])
+        self.spaces, self.keys, self.values = ([getattr(read, part) for read in quick] for part in _Read._fields[1:])
         self.sized = [
-            space for space in self.watch.holders.values() if isinstance(space, dict | list | deque | Attributes)
+            space for space in self.watch.holders.values() if isinstance(space, dict | list | deque | _Attributes)
         ]
         self.tensors = [value for value in self.values if isinstance(value, Tensor)]
         self.addresses = list(map(Tensor.data_ptr, self.tensors))

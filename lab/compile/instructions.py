@@ -49,7 +49,7 @@ class Tape:
         require(self.dtype is not torch.int64 or function in INTEGER_FUNCTIONS)
         views = [self.term(value).view for value in values]
         if out is None:
-            shape = broadcast_shape([view.shape for view in views])
+            shape = _broadcast_shape([view.shape for view in views])
             views = [view.expand(shape) for view in views]
             # What only repeats along an axis is worked out once. The first axis stays, as it counts the rows.
             strides = min([view.strides for view in views], key=lambda own: own.count(0))
@@ -191,7 +191,7 @@ def copying(out: View, view: View) -> Instruction:
     return Instruction("map", "copy", exact, (out, view))
 
 
-def broadcast_shape(shapes: Sequence[Sequence[int]]) -> tuple[int, ...]:
+def _broadcast_shape(shapes: Sequence[Sequence[int]]) -> tuple[int, ...]:
     if all(shape == shapes[0] or not shape for shape in shapes):
         return tuple(shapes[0])
     rank = max(map(len, shapes))

@@ -55,9 +55,11 @@ def found_in(value: Any, kind: type) -> list[Any]:
 
 
 class DispatchMode(TorchDispatchMode):
+    """The base of a mode that sees each of torch's operations, and does not make torch import its own compiler."""
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # or torch imports it, which takes longer than all the rest
+        return False  # that import takes longer than all the rest
 
 
 class Recorder(DispatchMode):

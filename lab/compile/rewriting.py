@@ -19,7 +19,7 @@ AFTER_PRODUCTS = ("max", "gate", "tanh_slope")
 
 def rewritten(steps: list[RowStep], private: Mapping[Buffer, int]) -> list[RowStep]:
     """`private` has the size of each buffer that only these steps use."""
-    rewriter = Rewriter(steps, private)
+    rewriter = _Rewriter(steps, private)
     for rewrite in (rewriter.put_long_axis_last, rewriter.drop_copy, rewriter.finish_product):
         for index, step in enumerate(steps):
             if index not in rewriter.dropped:
@@ -27,7 +27,7 @@ def rewritten(steps: list[RowStep], private: Mapping[Buffer, int]) -> list[RowSt
     return [step for index, step in enumerate(steps) if index not in rewriter.dropped]
 
 
-class Rewriter:
+class _Rewriter:
     def __init__(self, steps: list[RowStep], private: Mapping[Buffer, int]) -> None:
         self.steps, self.private, self.dropped = steps, private, set[int]()
         self.uses: dict[Buffer, list[Use]] = defaultdict(list)  # in order

@@ -16,12 +16,14 @@ from lab.env.info import value_in
 from lab.policy.episodes import Env, Moment, driven, open_env, play
 from lab.policy.saved import SavedPolicy
 from lab.policy.standalone import Standalone
+from lab.results.settings import score_sign
 from lab.spaces.leaves import Leaf
 from lab.spaces.masks import mask_flags, mask_in
 
 EPISODES, WORST = 30, 5
 MOST_STEPS, MOST_TRACES, MOST_INPUTS = 1000, 12, 64
-"""Of an episode, of the parts of its observation and of its action each, and of inputs that are judged one by one."""
+"""The steps that are traced of an episode, the numbers that are traced of its observation and of its action each, and
+the numbers that an array may have for each to be judged as an input of its own."""
 MASK = ""
 """Where a taped `info` has the mask. No logged key is empty."""
 Moments = list[Moment]
@@ -29,12 +31,12 @@ Moments = list[Moment]
 
 def behaviour(saved: SavedPolicy, rules: Mapping[str, str]) -> dict[str, Any]:
     """On the evaluation env, from the seeds of the eval mode. It is plain JSON."""
-    limits, sign = saved.spec["env"].get("constraints", {}), -1 if saved.spec["meta"]["score"]["mode"] == "min" else 1
+    limits, sign = saved.spec["env"].get("constraints", {}), score_sign(saved.spec)
     scores = {one.seed: {"return": one.score, "length": one.length} | one.info for one in play(saved, EPISODES)}
     column = saved.spec["meta"]["score"]["name"]
     ordered = sorted(scores, key=lambda seed: (-excess(limits, scores[seed]), sign * scores[seed].get(column, 0), seed))
     with open_env(saved) as env:
-        names = feature_names(saved, env)
+        names = _feature_names(saved, env)
     samples, tapes = [], []
     for title, seed in (("A typical episode", ordered[len(ordered) // 2]), ("The worst episode", ordered[0])):
         played = {label: _taped(saved, seed, rule) for label, rule in {"": None, **rules}.items()}
@@ -56,7 +58,7 @@ def behaviour(saved: SavedPolicy, rules: Mapping[str, str]) -> dict[str, Any]:
     }
 
 
-def feature_names(saved: SavedPolicy, env: Env) -> tuple[dict[Leaf, list[str]], list[str]]:
+def _feature_names(saved: SavedPolicy, env: Env) -> tuple[dict[Leaf, list[str]], list[str]]:
     """Of the numbers of each part of the observation, and of the action. An env may give them in its `metadata`."""
 
     def named(side: str, parts: list[tuple[tuple[Any, ...], int]]) -> list[list[str]]:

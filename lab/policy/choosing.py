@@ -11,6 +11,7 @@ from pydash import get
 from lab.core.errors import SpecError, SpecWarning, warn
 from lab.core.secrecy import unmasked
 from lab.policy.saved import SavedPolicy, run_of
+from lab.results.settings import score_sign
 from lab.store.files import numbered_folders, reachable
 from lab.store.policy_files import no_policy, read_policy_file
 from lab.store.records import read_record, read_run_record
@@ -67,7 +68,7 @@ def sound_sessions(trial_folder: Path) -> dict[int, float | None]:
 
 def best_session(trial_folder: Path) -> int:
     returns = sound_sessions(trial_folder)
-    sign = -1 if get(spec := read_record(trial_folder / "spec.json"), "meta.score.mode") == "min" else 1
+    sign = score_sign(spec := read_record(trial_folder / "spec.json"))
 
     def merit(session: int) -> tuple[float, float]:
         value, file, over = returns[session], trial_folder / f"s{session}" / "best.pt", 0.0

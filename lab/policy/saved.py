@@ -30,8 +30,6 @@ class SavedPolicy:
     spaces: Spaces
     session: int
     frame: int
-    score: float | None
-    """The return that made it its session's best."""
     weights: dict[str, Any]
     source: str
     """Where it came from, for messages."""
@@ -47,7 +45,7 @@ class SavedPolicy:
     def from_content(cls, content: dict[str, Any], source: str) -> "SavedPolicy":
         weights = {key: content[key] for key in ("nets", "modules", "normalizer", "attributes")}
         spaces = Spaces.from_dict(content["spaces"])
-        origin = content["spec"], spaces, content["session"], content["frame"], content["return"]
+        origin = content["spec"], spaces, content["session"], content["frame"]
         unit = content.get("reward_unit", None if content["spec"]["env"]["normalize_reward"] else 1.0)
         return cls(*origin, weights, source, content["wrappers"], content["endless"], reward_unit=unit)
 

@@ -35,7 +35,7 @@ CLONE = "To carry it over, save its play as an .npz and clone that, as docs/sb3.
 Layers = list[tuple[Tensor, Tensor]]
 
 
-class Family(NamedTuple):
+class _Family(NamedTuple):
     algorithm: str
     activation: str
     actor: tuple[str, ...]
@@ -43,10 +43,10 @@ class Family(NamedTuple):
 
 
 _FAMILIES = {
-    "stable_baselines3.common.policies": Family("PPO", "tanh", ("mlp_extractor.policy_net", "action_net")),
-    "stable_baselines3.dqn.policies": Family("DQN", "relu", ("q_net.q_net",)),
-    "stable_baselines3.sac.policies": Family("SAC", "relu", ("actor.latent_pi", "actor.mu")),
-    "stable_baselines3.td3.policies": Family("TD3", "relu", ("actor.mu",)),
+    "stable_baselines3.common.policies": _Family("PPO", "tanh", ("mlp_extractor.policy_net", "action_net")),
+    "stable_baselines3.dqn.policies": _Family("DQN", "relu", ("q_net.q_net",)),
+    "stable_baselines3.sac.policies": _Family("SAC", "relu", ("actor.latent_pi", "actor.mu")),
+    "stable_baselines3.td3.policies": _Family("TD3", "relu", ("actor.mu",)),
 }
 
 
@@ -136,7 +136,7 @@ def imported(file: Path, env: Any) -> SavedPolicy:
         mean, variance = (torch.tensor(model.statistics[name]).flatten() for name in ("mean", "var"))
         weights["normalizer"] = {"mean": mean.float(), "std": (variance + 1e-8).sqrt().float(), "count": max(1, frame)}
     unit = 1.0 if model.statistics is None else None  # VecNormalize may have scaled its rewards too
-    return SavedPolicy(spec.to_dict(), spaces, 0, frame, None, weights, str(file), {}, False, code, unit)
+    return SavedPolicy(spec.to_dict(), spaces, 0, frame, weights, str(file), {}, False, code, unit)
 
 
 def _read(file: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:

@@ -1,4 +1,4 @@
-"""The one model of a table, and its forms as text, HTML, Markdown, CSV and a DataFrame. latex.py has the last."""
+"""The one model of a table, and its forms as text, HTML, Markdown, CSV and a DataFrame. For LaTeX, see latex.py."""
 
 import csv
 import io

@@ -12,6 +12,7 @@ import pandas as pd
 from pydash import get, has, uniq
 
 from lab.core.errors import SpecError, suggest
+from lab.results.settings import score_sign
 from lab.store.housekeeping import PROGRESS, Pace, is_live, size_of
 from lab.store.records import read_record
 
@@ -68,7 +69,7 @@ def _read(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
         row |= {"tags": spec["meta"].get("tags", []), "notes": spec["meta"].get("notes", "")}
         row |= {"env": uniq([cell["env"] for cell in cells]), "algorithm": uniq([cell["variant"] for cell in cells])}
         if record["mode"] != "study":
-            row["score"] = _score(folder / "summary.csv", -1 if get(spec, "meta.score.mode") == "min" else 1)
+            row["score"] = _score(folder / "summary.csv", score_sign(spec))
         begun = (folder / ".lock").exists() or (folder / PROGRESS).exists()  # on Windows, a look removes the lock
         killed = record["status"] == "running" and begun and not is_live(folder)
         row["progress"] = 1.0 if record["status"] == "done" else (Pace.read(folder) or [math.nan])[0]

@@ -3,6 +3,8 @@
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from pydash import get
+
 from lab.results.wording import brief, exact, short_paths, shortened
 
 Settings = Mapping[str, Any]
@@ -19,6 +21,11 @@ class Identity(NamedTuple):
     def hashes(self, names: Sequence[str]) -> frozenset[str]:
         """Of those of these files that it has, so that a file may be renamed and stay the same."""
         return frozenset(digest for name, digest in self.files.items() if name in names)
+
+
+def score_sign(spec: Settings) -> int:
+    """Times this, a higher score is better."""
+    return -1 if get(spec, "meta.score.mode") == "min" else 1
 
 
 def flatten(tree: Settings, prefix: str = "") -> dict[str, Any]:

@@ -27,6 +27,7 @@ TASK_KEYS: dict[str, Any] = {
     "meta.score": {"name": "return", "mode": "max"},
 }
 ENDLESS_CUT = 30_000
+"""Where evaluation cuts an episode that never ends, unless told otherwise: `ENDLESS` in policy/scoring.py."""
 ENV_RETURN_NOTE = (
     "The wrappers differ, so scores and curves are of env_return, the return of the env beneath the wrappers. "
     "A wrapper that ends episodes early or changes the dynamics still affects it."

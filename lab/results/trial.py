@@ -14,7 +14,7 @@ from pydash import get, set_
 from lab.core.limits import excess
 from lab.core.secrecy import masked
 from lab.results.metrics import Columns, closing_return, evenly_logged, trial_metrics
-from lab.results.settings import Identity
+from lab.results.settings import Identity, score_sign
 from lab.results.statistics import Estimate, aggregate_iqm, mean_interval
 from lab.store.files import numbered_folders
 from lab.store.logs import read_log, read_results
@@ -54,7 +54,7 @@ class TrialResult:
                 set_(spec, path, value)
         self.spec: dict[str, Any] = masked(spec, apart=True)
         self.env, self.algorithm = str(get(self.spec, "env.name")), str(get(self.spec, "agent.algorithm.name"))
-        self.sign = -1 if get(spec, "meta.score.mode") == "min" else 1  # times this, a higher score is better
+        self.sign = score_sign(spec)
         wrappers = get(self.spec, "env.wrappers") or []
         self.wrappers: list[Any] = wrappers if isinstance(wrappers, list) else [wrappers]
         self.wrapper_names = tuple(str(get(wrapper, "name", wrapper)) for wrapper in self.wrappers)

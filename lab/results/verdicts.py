@@ -63,7 +63,7 @@ def levels(trials: list[TrialResult], log: str, column: str | None = None) -> di
     return {label: x for label, x in found.items() if math.isfinite(x)}
 
 
-def verdict(trial: TrialResult, stage: Stage) -> str:
+def _verdict(trial: TrialResult, stage: Stage) -> str:
     """A sentence for each rule and each limit, or nothing if there are none."""
     sentences, where = [], "In the test" if stage == "test" else "In validation"
     if stage == "test" and trial.test.empty:
@@ -97,4 +97,4 @@ def _mean(scores: pd.Series | None) -> float:
 
 def verdicts(trial: TrialResult) -> list[str]:
     """Validation's is from fresh seeds, where the trial has been trained again."""
-    return [text for text in (verdict(trial.retraining or trial, "eval"), verdict(trial, "test")) if text]
+    return [text for text in (_verdict(trial.retraining or trial, "eval"), _verdict(trial, "test")) if text]
