@@ -28,7 +28,8 @@ from lab.env.pool import RESTARTED, TERMINATED, TRUNCATED, Adapter
 from lab.ops.streams import Streams
 from lab.spaces.spaces import Spaces
 
-STARTS_AHEAD, TRIED_STEPS = 64, 8
+_STARTS_AHEAD, _TRIED_STEPS = 64, 8
+"""How many first states each copy may draw ahead, and over how many steps a new program is compared with NumPy."""
 
 
 class ArrayEnv:
@@ -86,7 +87,7 @@ def keeps_state(dynamics: ArrayEnv, spaces: Spaces) -> bool:
     attributes = EnvAttributes({0: dynamics})
     with contextlib.suppress(Exception):  # its sessions will say what is wrong
         first_step(dynamics, spaces)
-        for random in [np.random.default_rng(0)] * STARTS_AHEAD:
+        for random in [np.random.default_rng(0)] * _STARTS_AHEAD:
             dynamics.start(random)
     return bool(attributes.all_changes())
 
@@ -112,9 +113,9 @@ class ArrayAdapter(Adapter):
         self.state = np.asfortranarray([self.dynamics.start(random) for random in self.randoms])
         self.attributes = EnvAttributes({} if setup.cut_at else {0: self.dynamics}, self.pool.digests)
         self.ages, self.left = np.zeros((2, count), np.int64)
-        self.starts = np.zeros((count * STARTS_AHEAD, *self.state.shape[1:]), self.state.dtype)
-        """Each env has `left` of its share, of which the last comes next."""
-        self.shares, self.needy = np.arange(count) * STARTS_AHEAD, np.zeros(count, np.bool_)
+        self.starts = np.zeros((count * _STARTS_AHEAD, *self.state.shape[1:]), self.state.dtype)
+        """First states that were drawn ahead. Each env has `left` of them from its row in `shares`, the next last."""
+        self.shares, self.needy = np.arange(count) * _STARTS_AHEAD, np.zeros(count, np.bool_)
         self.fresh, self.notes = self.frames.copy(), list[str]()
         self.draws: DrawsAhead | None = None
         self.programs: list[ArrayProgram] = []
@@ -184,15 +185,15 @@ class ArrayAdapter(Adapter):
             self.notes.append(stays_in_numpy(self.dynamics, Untraceable("its program gave other results than NumPy")))
             self._give_up()
         elif self.steady and not (self.draws or self.pool.setup.cut_at):
-            self.ahead = STARTS_AHEAD
-        self.prepare(STARTS_AHEAD)
+            self.ahead = _STARTS_AHEAD
+        self.prepare(_STARTS_AHEAD)
 
     def _strays(self) -> bool:
         """Tries some steps of random play, since a first one often leaves much at 0."""
         state, actions, random = self.programs[0].state, self.spaces.actions, Streams(self.seeds[:1], block=0)
         before, outputs = [fetch(values).copy() for values in state], torch.zeros(1, len(self.state), actions.size)
         try:
-            for _ in range(TRIED_STEPS):
+            for _ in range(_TRIED_STEPS):
                 put_back([self.actions], [actions.to_env(actions.uniform(outputs, random).numpy()[0])])
                 if self.programs[0].strays():
                     return True
@@ -253,7 +254,7 @@ class ArrayAdapter(Adapter):
         for env in (needy := self.needy.nonzero()[0].tolist()):
             self._settle([env])
             if not self.draws or self.ended[env] > self.left[env]:
-                share, left = self.starts[env * STARTS_AHEAD :], self.left.item(env)
+                share, left = self.starts[env * _STARTS_AHEAD :], self.left.item(env)
                 new = list(map(self.dynamics.start, [self.randoms[env]] * (self.ahead - left)))
                 share[: self.ahead], self.left[env] = [*new[::-1], *share[:left]], self.ahead
         self._refill(needy)
@@ -261,7 +262,7 @@ class ArrayAdapter(Adapter):
     def _restart(self, dynamics: ArrayEnv) -> None:
         ended = self.ended
         self.left -= ended
-        self.state[:] = _where(ended, self.starts.take(self.shares + self.left % STARTS_AHEAD, 0), self.state)
+        self.state[:] = _where(ended, self.starts.take(self.shares + self.left % _STARTS_AHEAD, 0), self.state)
         self.ages[ended], self.last[:] = 0, self.frames
         self._write(dynamics, self.state, self.fresh)
         self.frames[:] = _where(ended, self.fresh, self.frames)  # the others keep their bits
@@ -294,7 +295,7 @@ class ArrayAdapter(Adapter):
         self.reset([own[3] if own else 0 for own in saved], {})  # so that its attributes begin as they did
         for env, (state, age, generator, _, _, starts) in ((env, own) for env, own in enumerate(saved) if own):
             self.state[env], self.ages[env], self.left[env] = state, age, len(starts)
-            self.starts[env * STARTS_AHEAD :][: len(starts)] = starts or 0
+            self.starts[env * _STARTS_AHEAD :][: len(starts)] = starts or 0
             restore(self.randoms[env], generator)
         self.attributes.load(next(filter(None, saved))[4])
         self.frames[:] = frames

@@ -21,9 +21,9 @@ from lab.core.objects import SCALARS, SETTINGS, Unsavable, attributes, declared,
 from lab.core.recipes import recipe
 from lab.core.state import capture, copied, equal, restore, tensors_in
 
-LARGE = 2**16
+_LARGE = 2**16
 """From these bytes on, a value is looked at only for a checkpoint. Arrays may have 8 times as many."""
-DEPTH, FEW = 4, 100
+_DEPTH, _FEW = 4, 100
 """How many attributes deep a value may lie, and how many items a list or a dict on the way there may have."""
 Change = tuple[Any, ...]
 """A place; whether it is a `state`, changed `in place`, `new`, `deleted` or `lost`; the captured value; its links."""
@@ -62,12 +62,12 @@ class EnvAttributes:
             return {} if place else self.owners
         counts = len(place) == 1 or self.holders[place[:-1]][1]
         if isinstance(value, INDEXED):
-            few = len(value) <= FEW and all(type(key) in SCALARS for key in links.held_by(value))
+            few = len(value) <= _FEW and all(type(key) in SCALARS for key in links.held_by(value))
             opens = few and (not links.is_plain(value) or (isinstance(value, dict) and _is_large(_bytes(value))))
         else:
             shown = not links.is_standard(type(value)) or callable(value) or isinstance(value, CellType)
             opens = shown and not is_data(value) and (hasattr(value, "__dict__") or attributes(value) is not None)
-        opens = len(place) == 1 or (opens and len(place) < DEPTH)
+        opens = len(place) == 1 or (opens and len(place) < _DEPTH)
         if isinstance(value, Iterator) and counts and not opens:
             self.first[place] = []
         elif _has_state(value) or (counts and not opens and (is_data(value) or is_flat(value))):
@@ -151,7 +151,7 @@ class EnvAttributes:
             return []
         if place not in self.large and not isinstance(value, Iterator):
             arrays = (x.nbytes // 8 for x in tensors_in(saved))  # a pickle would hold what it is tied to as well
-            if sum(arrays, 64 * len(ties)) > LARGE if ties else _is_large(_bytes(value)):
+            if sum(arrays, 64 * len(ties)) > _LARGE if ties else _is_large(_bytes(value)):
                 self.large.add(place)
                 return []
         where |= {key: there for key, there in own.items() if key not in where}
@@ -231,4 +231,4 @@ def _bytes(value: Any) -> list[Any]:
 
 
 def _is_large(parts: list[Any]) -> bool:
-    return sum(map(len, parts[:1])) + sum(map(len, parts[1:])) // 8 > LARGE
+    return sum(map(len, parts[:1])) + sum(map(len, parts[1:])) // 8 > _LARGE

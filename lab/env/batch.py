@@ -26,7 +26,7 @@ from lab.env.single import SingleAdapter
 from lab.memory.base import Transition
 from lab.spaces.spaces import Columns, Spaces
 
-MOST_STEPS, MOST_LOGGED = 1024, 2**18
+_MOST_STEPS, _MOST_LOGGED = 1024, 2**18
 """Between two looks at the episodes that have ended: the vector steps, and those of all envs together."""
 _NOT_FINITE = (
     ("action", "the policy gave an action that is not finite, so training has diverged"),
@@ -95,7 +95,7 @@ class EnvBatch(Stateful):
         self.info, self.info_keys = InfoLog(options, spaces, count), 0
         self.limited = [list(self.info.keys).index(key) for key in options.constraints]
         self.costs = np.zeros((count * spaces.agents, len(self.limited)))
-        """Of the last step, for each key of `env.constraints`."""
+        """Of the last step, for each key of `env.constraints`. `limited` has their columns in `info`."""
         self.late_pay = LatePay(sessions, lingers=on_policy) if spaces.form == "team" else None
         self.columns: Columns = {}
         """Those of the last step, `[S, E, ...]`."""
@@ -107,7 +107,7 @@ class EnvBatch(Stateful):
         self.scores, self.began = np.zeros(count), np.zeros(count, np.int64)
         self.alarm, self.faulty = np.zeros(1, np.bool_), np.zeros(count, np.int64)
         """Whether some value is not finite; and where an env has had one, its step and its field, as one number."""
-        self.most_steps, self.logged = min(MOST_STEPS, max(16, MOST_LOGGED // count)), np.zeros(1, np.int64)
+        self.most_steps, self.logged = min(_MOST_STEPS, max(16, _MOST_LOGGED // count)), np.zeros(1, np.int64)
         self.endings = tuple(np.zeros((self.most_steps, *x.shape), x.dtype) for x in self._ending())
         """A row for each step at which some episode has ended, up to the number `logged`."""
         self.ended: list[Episode] = []
@@ -165,7 +165,7 @@ class EnvBatch(Stateful):
 
     @property
     def has_faults(self) -> bool:
-        """That are yet to be taken."""
+        """Whether `take_faults` would give any."""
         return bool(self.pool.faults or np.count_nonzero(fetch(self.faulty)))
 
     def fallbacks(self) -> list[str]:

@@ -7,8 +7,8 @@ import numpy as np
 from lab.core.registry import register
 from lab.env.array import ArrayEnv
 
-Randoms = Sequence[np.random.Generator]
-Outcome = tuple[np.ndarray, np.ndarray]
+_Randoms = Sequence[np.random.Generator]
+_Outcome = tuple[np.ndarray, np.ndarray]
 
 
 def _clip(values: np.ndarray, low: float, high: float) -> np.ndarray:
@@ -26,7 +26,7 @@ class CartPole(ArrayEnv):
     def start(self, random: np.random.Generator) -> np.ndarray:
         return random.uniform(-0.05, 0.05, 4)
 
-    def advance(self, state: np.ndarray, action: np.ndarray, randoms: Randoms) -> Outcome:
+    def advance(self, state: np.ndarray, action: np.ndarray, randoms: _Randoms) -> _Outcome:
         place, speed, angle, spin = state.T
         sin, cos = np.sin(angle), np.cos(angle)
         pull = (20.0 * action - 10 + 0.05 * (spin * spin) * sin) / 1.1
@@ -45,7 +45,7 @@ class Pendulum(ArrayEnv):
     def start(self, random: np.random.Generator) -> np.ndarray:
         return random.uniform([-np.pi, -1], [np.pi, 1])
 
-    def advance(self, state: np.ndarray, action: np.ndarray, randoms: Randoms) -> Outcome:
+    def advance(self, state: np.ndarray, action: np.ndarray, randoms: _Randoms) -> _Outcome:
         (angle, spin), torque = state.T, action[:, 0]
         cost = _wrap(angle) ** 2 + 0.1 * spin**2 + 0.001 * torque**2
         spin[:] = _clip(spin + (15.0 * np.sin(angle) + 3.0 * torque) * 0.05, -8, 8)
@@ -64,7 +64,7 @@ class MountainCar(ArrayEnv):
     def start(self, random: np.random.Generator) -> np.ndarray:
         return np.array([random.uniform(-0.6, -0.4), 0.0])
 
-    def advance(self, state: np.ndarray, action: np.ndarray, randoms: Randoms) -> Outcome:
+    def advance(self, state: np.ndarray, action: np.ndarray, randoms: _Randoms) -> _Outcome:
         return np.full(len(state), -1.0), self.drive(state, (action - 1) * 0.001, goal=0.5)
 
     def drive(self, state: np.ndarray, push: np.ndarray, goal: float) -> np.ndarray:
@@ -79,7 +79,7 @@ class MountainCar(ArrayEnv):
 class MountainCarContinuous(MountainCar):
     """The same car with a throttle, which costs fuel."""
 
-    def advance(self, state: np.ndarray, action: np.ndarray, randoms: Randoms) -> Outcome:
+    def advance(self, state: np.ndarray, action: np.ndarray, randoms: _Randoms) -> _Outcome:
         throttle = action[:, 0].astype(np.float64)
         arrived = self.drive(state, throttle * 0.0015, goal=0.45)
         state[:] = state.astype(np.float32)  # Gymnasium keeps this env's state in single precision
@@ -93,7 +93,7 @@ class Acrobot(ArrayEnv):
     def start(self, random: np.random.Generator) -> np.ndarray:
         return random.uniform(-0.1, 0.1, 4).astype(np.float32).astype(np.float64)
 
-    def advance(self, state: np.ndarray, action: np.ndarray, randoms: Randoms) -> Outcome:
+    def advance(self, state: np.ndarray, action: np.ndarray, randoms: _Randoms) -> _Outcome:
         now, torque = state.T, action - 1.0
         first = self._slope(now, torque)
         second = self._slope(now + 0.1 * first, torque)

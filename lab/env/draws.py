@@ -13,7 +13,7 @@ AHEAD = 32
 _UNLIKE = "its copies do not all make the same draws at every step"
 
 
-class Request(NamedTuple):
+class _Request(NamedTuple):
     method: str
     arguments: tuple[Any, ...]
     keywords: dict[str, Any]
@@ -22,15 +22,15 @@ class Request(NamedTuple):
         return getattr(random, self.method)(*self.arguments, **self.keywords | more)
 
 
-class StandIn:
+class _StandIn:
     """For one copy's generator, during one step."""
 
-    def __init__(self, answer: Callable[[int, Request], Any]) -> None:
-        self.answer, self.calls = answer, list[Request]()
+    def __init__(self, answer: Callable[[int, _Request], Any]) -> None:
+        self.answer, self.calls = answer, list[_Request]()
 
     def __getattr__(self, method: str) -> Callable[..., Any]:
         def draw(*arguments: Any, **keywords: Any) -> Any:
-            self.calls.append(Request(method, arguments, keywords))
+            self.calls.append(_Request(method, arguments, keywords))
             return self.answer(len(self.calls) - 1, self.calls[-1])
 
         return draw
@@ -45,7 +45,7 @@ class DrawsAhead:
     def __init__(self, randoms: Sequence[np.random.Generator], step: Callable[[Sequence[Any]], object]) -> None:
         """`step` is tried once, on stand-ins."""
         self.randoms, spare = randoms, np.random.default_rng(0)
-        step(stand_ins := [StandIn(lambda _, call: call(spare)) for _ in randoms])
+        step(stand_ins := [_StandIn(lambda _, call: call(spare)) for _ in randoms])
         self.calls, self.bases = stand_ins[0].calls, dict[int, Any]()
         self._require_alike(stand_ins)
         examples = [np.asarray(call(spare)) for call in self.calls]
@@ -58,7 +58,7 @@ class DrawsAhead:
         numbers = [values.take(self.firsts + self.used, 0) for values in self.numbers]
         self.used += 1
         answer = lambda env, place, _: numbers[place][env] if place < len(numbers) else None  # noqa: E731
-        result = step(stand_ins := [StandIn(partial(answer, env)) for env in range(len(self.randoms))])
+        result = step(stand_ins := [_StandIn(partial(answer, env)) for env in range(len(self.randoms))])
         self._require_alike(stand_ins)
         return result
 
@@ -86,7 +86,7 @@ class DrawsAhead:
         apart = [call(spare) for _ in range(AHEAD - 1)]
         return np.array_equal(together, apart) and twin.bit_generator.state == spare.bit_generator.state
 
-    def _require_alike(self, stand_ins: Sequence[StandIn]) -> None:
+    def _require_alike(self, stand_ins: Sequence[_StandIn]) -> None:
         try:
             for stand_in in stand_ins:
                 np.testing.assert_equal(stand_in.calls, self.calls)

@@ -17,7 +17,7 @@ from lab.spaces.actions import Actions
 from lab.spaces.masks import KEYS, allowed_action, mask_in
 from lab.spaces.spaces import Columns
 
-MOST_MOVES = 10_000
+_MOST_MOVES = 10_000
 
 
 class Game(gym.Env[Any, Any]):
@@ -180,7 +180,7 @@ class TurnBased(Game):
     def _play_on(self, reward: float) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         """Either player may be done before the other. The game is played out, since the last moves may pay both."""
         game = self.adapted
-        for _ in range(MOST_MOVES):
+        for _ in range(_MOST_MOVES):
             done = {name for name in self.names if game.terminations.get(name, True) or game.truncations.get(name)}
             if self.me in done and not self.ending:
                 cut = bool(game.truncations.get(self.me))
@@ -197,7 +197,7 @@ class TurnBased(Game):
                 return observation, reward, False, False, self._info() | masks
             reward += self._move(self._random_action(observation, masks))
         if not self.ending:
-            raise EnvFault("step", f"the turn did not come back to {self.me!r} in {MOST_MOVES:,} moves.")
+            raise EnvFault("step", f"the turn did not come back to {self.me!r} in {_MOST_MOVES:,} moves.")
         self.opponent_to_move, (observation, terminated, truncated, info) = False, self.ending
         return observation, reward, terminated, truncated, info | {"win": self.lead > 0, "loss": self.lead < 0}
 

@@ -16,9 +16,9 @@ from lab.memory.hindsight import NO_GOAL_ENV
 from lab.spaces.observations import GOALS
 from lab.spaces.spaces import Columns, Spaces
 
-KEY = "agent.memory.name: HindsightReplay"
-TRIES = 8
-FOLLOW = (
+_KEY = "agent.memory.name: HindsightReplay"
+_TRIES = 8
+_FOLLOW = (
     "Let a wrapper that reshapes rewards define compute_reward too, or use env.reward_scale, env.clip_reward and "
     "env.normalize_reward in its place."
 )
@@ -30,7 +30,7 @@ class GoalTap:
     def __init__(self, env: gym.Env[Any, Any]) -> None:
         judges = [part for part in parts(env) if has(part, "compute_reward") and "adapted" not in vars(part)]
         if not judges:
-            raise SpecError(f"{KEY} needs the env's compute_reward(achieved_goal, desired_goal, info). Add it.")
+            raise SpecError(f"{_KEY} needs the env's compute_reward(achieved_goal, desired_goal, info). Add it.")
         self.judge, self.reaching, self.owed = judges[0], False, 0.0
         self.terminates = getattr(self.judge, "compute_terminated", None)
         self._step, self._reward = self.judge.step, self.judge.compute_reward
@@ -84,10 +84,10 @@ def with_goal_facts(env: gym.Env[Any, Any], spaces: Spaces) -> Spaces:
     frames_suffice = achieved.kind == "floats" and not spaces.observation_wrappers
     if isinstance(tap.judge, gym.vector.VectorEnv):  # its frames have to do
         if not frames_suffice:
-            raise SpecError(f"{KEY} needs a vector env's goals as Boxes that no wrapper changes. Use Replay.")
+            raise SpecError(f"{_KEY} needs a vector env's goals as Boxes that no wrapper changes. Use Replay.")
         return spaces
     try:
-        for seed in range(TRIES):
+        for seed in range(_TRIES):
             gains += _gain(env, tap, seed)
             info |= tap.info
             for method in filter(None, (tap.compute_reward, tap.terminates)):
@@ -95,14 +95,18 @@ def with_goal_facts(env: gym.Env[Any, Any], spaces: Spaces) -> Spaces:
     except (SpecError, EnvFault):
         raise
     except Exception as error:
-        raise SpecError(f"{KEY} could not work out a reward and a termination: {describe_with_place(error)}.") from None
+        raise SpecError(
+            f"{_KEY} could not work out a reward and a termination: {describe_with_place(error)}."
+        ) from None
     if not gains:
-        raise SpecError(f"{KEY}: compute_reward gives the same whether a goal is reached or not. Read its goals there.")
+        raise SpecError(
+            f"{_KEY}: compute_reward gives the same whether a goal is reached or not. Read its goals there."
+        )
     if not np.allclose(gains, gains[0], 1e-2) or not gains[0] > 0:
-        raise SpecError(f"{KEY}: what the agent is paid does not follow compute_reward in proportion. {FOLLOW}")
+        raise SpecError(f"{_KEY}: what the agent is paid does not follow compute_reward in proportion. {_FOLLOW}")
     read = {f"info.{key}": np.asarray(info[key]) for key in sorted(info.read)}
     for name in (name for name, values in read.items() if values.dtype.kind not in "biuf"):
-        raise SpecError(f"{KEY}: compute_reward reads {name}, which holds no numbers, and so cannot be replayed.")
+        raise SpecError(f"{_KEY}: compute_reward reads {name}, which holds no numbers, and so cannot be replayed.")
     spaces = replace(spaces, goal_gain=float(f"{np.median(gains):.6g}"))
     if frames_suffice and not (read or spaces.adapts or achieved.channels_last):
         return spaces
@@ -132,12 +136,12 @@ def _gain(env: gym.Env[Any, Any], tap: GoalTap, seed: int) -> list[float]:
     seen_at_goal, paid_at_goal, own_at_goal, _ = play(reaching=True)
     if own_at_goal == own:  # its step does not call compute_reward
         if not np.isclose(own, explained, 1e-3, 1e-5):
-            raise SpecError(f"{KEY}: the env's rewards differ from its compute_reward. Call that in step.")
+            raise SpecError(f"{_KEY}: the env's rewards differ from its compute_reward. Call that in step.")
         seen_at_goal, paid_at_goal, *_ = play(reaching=True, owed=worth)
     expected = {key: x for key, x in (seen | {GOALS[1]: seen[GOALS[0]]}).items() if not isinstance(x, dict | tuple)}
     if not all(np.allclose(seen_at_goal[key], x, 1e-5) for key, x in expected.items()):
         raise SpecError(
-            f"{KEY}: a wrapper treats the two goals differently, changes over time, or shows the goal elsewhere, so "
+            f"{_KEY}: a wrapper treats the two goals differently, changes over time, or shows the goal elsewhere, so "
             "another goal cannot be put in. Remove it, or use env.normalize_obs in its place."
         )
     return [(paid_at_goal - paid) / worth if paid == paid_again else np.nan]

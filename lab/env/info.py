@@ -19,7 +19,7 @@ STEPS = " steps"
 """After a key whose value is the mean of several steps: how many."""
 
 
-def logged_keys(options: EnvOptions, form: str) -> dict[str, str]:
+def _logged_keys(options: EnvOptions, form: str) -> dict[str, str]:
     return UNASKED | ({"win": "last", "loss": "last"} if form == "turn_based" else {}) | options.log_info
 
 
@@ -64,7 +64,7 @@ def numbers_in(
 
 
 def keys_to_read(options: EnvOptions, form: str) -> list[str]:
-    keys = logged_keys(options, form)
+    keys = _logged_keys(options, form)
     skips = options.frame_skip > 1 or bool(options.wrappers)
     return [*keys, *(key + STEPS for key, how in keys.items() if how == "mean" and skips)]
 
@@ -96,7 +96,7 @@ class InfoLog(Stateful):
     stored = "totals counts"
 
     def __init__(self, options: EnvOptions, spaces: Spaces, envs: int) -> None:
-        self.keys = logged_keys(options, spaces.form)
+        self.keys = _logged_keys(options, spaces.form)
         self.totals, self.counts = np.zeros((2, envs, spaces.agents, len(self.keys)))
         # To say nothing of a cost or of a success is to say 0. Until a success has been seen, there may be no such key.
         self.always = [how == "sum" or key in spaces.flags for key, how in self.keys.items()]

@@ -41,10 +41,10 @@ from lab.spaces.masks import mask_flags, mask_in, mask_path, random_action, requ
 from lab.spaces.observations import GOALS, Observations, in_frame_order
 from lab.spaces.spaces import Spaces
 
-MOST_STEPS, MOST_SECONDS = 10_000, 20.0
+_MOST_STEPS, _MOST_SECONDS = 10_000, 20.0
 """How far an inspection follows an episode that does not end."""
-FIRST_READINGS = 9
-LARGE_BOUND = 1e6
+_FIRST_READINGS = 9
+_LARGE_BOUND = 1e6
 
 
 @dataclass
@@ -114,7 +114,7 @@ def inspect_env(
 
 
 def _losses(layers: list[Any], reset: Callable[[], object]) -> list[str]:
-    """Of an attribute that cannot be saved, and that no reset makes anew."""
+    """A message if some attribute cannot be saved, and no reset makes it anew."""
     (watch := EnvAttributes(dict(enumerate(layers)))).changes()
     try:
         if watch.taken:
@@ -151,7 +151,7 @@ def _try_shared_state(
 
 
 def _with_tensor_facts(spaces: Spaces, options: EnvOptions, device: str) -> Spaces:
-    """While one such env is open."""
+    """Call it while one such env is open, since it tries whether a process can hold a second."""
     spaces = replace(spaces.drawing_from(("cuda",) * (device == "cuda")), tensors=device)
     try:
         make_env(options).close()
@@ -204,7 +204,7 @@ class _Tryout:
         env, options, actions, findings = self.env, self.options, self.actions, self.findings
         changing = watch_wrappers(env)
         try:
-            self.play(seed, MOST_STEPS if self.thorough else steps)
+            self.play(seed, _MOST_STEPS if self.thorough else steps)
         except EnvFault as fault:
             if self.thorough or not fault.raised or not self.began:
                 raise
@@ -214,7 +214,7 @@ class _Tryout:
             text = "gave only blank pictures. Check that it can draw here, and SDL_VIDEODRIVER if that is set."
             self._note("env.from_pixels" if options.from_pixels else "env.name", text)
         bound = max(map(abs, actions.low + actions.high), default=0)
-        if actions.continuous and actions.bounded and bound >= LARGE_BOUND:
+        if actions.continuous and actions.bounded and bound >= _LARGE_BOUND:
             self._note("env.name", f"has an action bound of {bound:g}, which its actions will span. For none, use inf.")
         leaves = in_frame_order(
             leaf if leaf.path[:1] in zip(as_they_are) else self._for_normalising(leaf, own)
@@ -237,9 +237,9 @@ class _Tryout:
         self.random, self.results = Streams([seed]), list[Any]()
         boundary.seed_what_reset_may_not(self.env, seed)
         self._see(*boundary.reset(self.env, seed))
-        self.began, until, episodes = True, time.monotonic() + MOST_SECONDS, 0
+        self.began, until, episodes = True, time.monotonic() + _MOST_SECONDS, 0
         whole = self.team and steps > 0  # agents may leave late in an episode
-        for step in range(MOST_STEPS):
+        for step in range(_MOST_STEPS):
             if (step >= steps and (episodes or not whole) and not self.unseen) or (self.unseen and episodes >= 20):
                 break
             action, began = self._random_action(), time.perf_counter()
@@ -293,7 +293,7 @@ class _Tryout:
         boundary.write(self.spaces, observation, None, self.frame)
         if self.thorough and not np.isfinite(self.layout.floats(self.frame)).all():
             raise EnvFault("observation", "the observation is not finite. Return finite numbers, within float32.")
-        if len(self.readings) < FIRST_READINGS:
+        if len(self.readings) < _FIRST_READINGS:
             self.readings.append([leaf.conform(leaf.pick(observation)).copy() for leaf in self.layout.leaves])
         pixels = self.frame[: self.layout.pixel_count]
         self.blank = self.blank and bool((pixels == pixels[0]).all())
@@ -329,9 +329,9 @@ class _Tryout:
 
     def _reset_mode(self, core: OneCopy) -> AutoresetMode | None:
         """Of a vector env that declares none, from the steps around an episode's end. None if that shows nothing."""
-        (observation, info), until = core.lanes.reset(0), time.monotonic() + MOST_SECONDS
+        (observation, info), until = core.lanes.reset(0), time.monotonic() + _MOST_SECONDS
         start, first_pays, ended, looked_new = copy.deepcopy(lane(observation, 0)), False, False, False
-        for count in itertools.takewhile(lambda _: time.monotonic() < until, range(MOST_STEPS)):
+        for count in itertools.takewhile(lambda _: time.monotonic() < until, range(_MOST_STEPS)):
             self._see(lane(observation, 0), lane(info, 0))
             step = core.lanes.step(core.batch_of(self._random_action()))
             observation, info, ends = step.obs, step.info, bool(step.terminated[0] or step.truncated[0])

@@ -85,7 +85,7 @@ def form_of(env: gym.Env[Any, Any]) -> Any:
 
 
 def make_vector(options: EnvOptions, count: int, seed: int) -> Any:
-    """Bare. `seed` is for the kind that takes none at a reset."""
+    """A vector env without the spec's wrappers. `seed` is for the kind that takes none at a reset."""
     return _create(_find(options.name), decoded(options.kwargs, "env.kwargs"), count, seed)
 
 

@@ -9,8 +9,8 @@ from pydantic import BeforeValidator, Field, model_validator
 from lab.core.options import Fraction, Options, PerRow, Positive, PositiveCount, Real, count_up_to, idle_if, key_error
 from lab.ops.schedules import Schedule
 
-Side = Annotated[int, *count_up_to(4096)]
-InfoKey = Annotated[str, Field(pattern=r'^[^,"\r\n]*[^,"\s]$')]
+_Side = Annotated[int, *count_up_to(4096)]
+_InfoKey = Annotated[str, Field(pattern=r'^[^,"\r\n]*[^,"\s]$')]
 _PIXEL_DEFAULTS = {"image_downsize": [84, 84]}
 _ATARI_DEFAULTS = _PIXEL_DEFAULTS | {
     "frame_skip": 4,
@@ -84,7 +84,7 @@ class EnvOptions(Options):
     """Repeat each action this many times, summing the rewards. Atari: 4."""
     from_pixels: bool = False
     """Observe the env's rendered frames in place of its own observations."""
-    image_downsize: tuple[Side, Side] | None = None
+    image_downsize: tuple[_Side, _Side] | None = None
     """Resize images to this width and height. Atari and `from_pixels`: [84, 84]."""
     grayscale: bool = False
     """Turn colour images grey. On by default where images are resized."""
@@ -116,9 +116,9 @@ class EnvOptions(Options):
     """Obey the env's mask: `action_mask` in its `info` or its observation, or its `action_masks()`."""
     array_env: bool = True
     """Step all copies at once where an array or vector version of the env does all that this block asks."""
-    log_info: dict[InfoKey, Literal["sum", "mean", "last", "min", "max"]] = {}
+    log_info: dict[_InfoKey, Literal["sum", "mean", "last", "min", "max"]] = {}
     """Keys of `info`, each with how an episode's values are summed up. Each becomes the column `info.<key>`."""
-    constraints: dict[InfoKey, Real] = {}
+    constraints: dict[_InfoKey, Real] = {}
     """Keys of `info`, each with the most that its sum over an episode may be, on average. They are logged too."""
     curriculum: dict[str, CurriculumSchedule] = {}
     """Attributes of the env or a wrapper, or dotted paths into them, each with a schedule. It is set at each reset."""

@@ -22,8 +22,10 @@ Marker = Callable[[int], None]
 """Told which env's code is about to run, so that if it hangs or takes the process down, the culprit is known."""
 Opponent = Callable[[np.ndarray, int, int], np.ndarray]
 """The opponents' actions for all envs' frames, from the frame of the run and the count of their moves within it."""
-TERMINATED, TRUNCATED, RESTARTED, ENDED = range(4)
-"""A seat is restarted if its next step does not follow from this one: a lost Atari life terminates without that.
+TERMINATED, TRUNCATED, RESTARTED, _ENDED = range(4)
+"""The rows of `Pool.flags`, which has a column for each seat: an env, or one of its agents.
+
+A seat is restarted if its next step does not follow from this one: a lost Atari life terminates without that.
 It has ended if the episode of its whole env is over."""
 
 
@@ -33,7 +35,7 @@ class Fault(NamedTuple):
     """What went wrong: step, reset, observation, reward, info, action or action_mask."""
     message: str
     step: int = 0
-    """How many its pool had begun."""
+    """How many steps its pool had begun."""
 
 
 class EnvSetup(NamedTuple):
@@ -68,7 +70,7 @@ class Adapter:
     """Whether it works on the mirrors of the arrays, where they have any."""
     programs: Sequence[Any] = ()
     notes: Sequence[str] = ()
-    """Why it has none."""
+    """Why it has no programs."""
 
     def __init__(self, pool: "Pool", envs: slice) -> None:
         self.pool, self.envs, self.options, self.spaces = pool, envs, pool.setup.options, pool.setup.spaces
@@ -134,7 +136,7 @@ class Pool:
         self.reward, self.flags = np.zeros(seats), np.zeros((4, seats), np.bool_)
         self.env_return = np.full(seats, math.nan)
         """Where an episode has ended, the return beneath the spec's wrappers, if it has any."""
-        self.ended, self.keys, self.info = self.flags[ENDED], keys_to_read(setup.options, setup.spaces.form), Columns()
+        self.ended, self.keys, self.info = self.flags[_ENDED], keys_to_read(setup.options, setup.spaces.form), Columns()
         self.columns = {name: np.zeros((seats, *shape), kind) for name, shape, kind in setup.columns}
         """For memories. `absent`: the step meant nothing for this seat, and is marked as an episode that ends at once.
         `away`: nor will the next step of this episode. The others are `Spaces.goal_columns`."""
@@ -192,7 +194,7 @@ class Pool:
         return self.info[key] if key in self.info else self.info.setdefault(key, np.full(len(self.reward), math.nan))
 
     def attempt(self, adapter: Adapter, work: Callable[[], None]) -> None:
-        """Of an adapter whose envs have not all stopped."""
+        """Does `work` unless all the adapter's envs have stopped. If that raises, it stops them."""
         try:
             if 1 in adapter.live.tobytes():
                 work()

@@ -23,7 +23,7 @@ from lab.spaces.actions import Actions
 from lab.spaces.masks import mask_flags, mask_in
 from lab.spaces.spaces import Spaces
 
-DEMO_STEPS, LONGEST = 5000, 30_000
+_DEMO_STEPS, _LONGEST = 5000, 30_000
 """Demonstrations are whole episodes of at least so many steps in all. One that does not end is cut."""
 
 
@@ -34,7 +34,7 @@ class Driven(gym.Wrapper[Any, Any, Any, Any]):
         super().__init__(env)
         if form_of(env) in ("team", "turn_based"):
             raise SpecError("meta.baselines: a rule plays an env of one agent, and this one has several. Remove it.")
-        self.rule_name, self.rule = name, find_rule(name)
+        self.rule_name, self.rule = name, _find_rule(name)
         self.spaces, self.rule_globals = spaces, _globals_of_rule(0)
         with self._blamed("as it was made"):
             self.rule = self.rule() if isinstance(self.rule, type) else copy.deepcopy(self.rule)
@@ -97,7 +97,7 @@ def _is_allowed(actions: Actions, action: Any, mask: Any) -> bool:
     return bool(mask_flags(actions, mask)[chosen.astype(int) + np.cumsum([0, *actions.choices[:-1]])].all())
 
 
-def find_rule(name: str) -> Any:
+def _find_rule(name: str) -> Any:
     module, _, short = name.rpartition(":")
     try:
         known = vars(snapshot.current().module(module)) if module else registry.components("object")
@@ -145,16 +145,16 @@ def demonstrations(options: EnvOptions, spaces: Spaces, name: str, episodes: int
         return {name: np.array(x) for name, x in flattened(f"{prefix}observations", observation)} | mask
 
     with OwnGlobals(GLOBAL_GENERATORS, 0), contextlib.closing(Driven(make_env(options), name, spaces)) as env:
-        for episode in range(episodes or DEMO_STEPS):
+        for episode in range(episodes or _DEMO_STEPS):
             observation, info = env.reset(seed=env_seed(0, Purpose.DEMOS, episode))
-            for step in range(1, LONGEST + 1):
+            for step in range(1, _LONGEST + 1):
                 row = seen("", observation, info)
                 observation, reward, terminated, truncated, info = env.step()
-                row |= {"rewards": reward, "terminations": terminated, "truncations": truncated or step == LONGEST}
+                row |= {"rewards": reward, "terminations": terminated, "truncations": truncated or step == _LONGEST}
                 row |= {"costs": costs_in(info, options.constraints)} if options.constraints else {}
                 rows.append(row | dict(flattened("actions", env.taken)) | seen("next_", observation, info))
                 if terminated or truncated:
                     break
-            if not episodes and len(rows) >= DEMO_STEPS:
+            if not episodes and len(rows) >= _DEMO_STEPS:
                 break
     return {key: np.array([row[key] for row in rows]) for key in rows[0]}

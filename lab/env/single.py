@@ -96,6 +96,10 @@ class Replayed(Adapter):
         self.start_afresh(own)
         return False
 
+    def later_seed(self, seed: int) -> int:
+        """For an env that is made anew at a resume. From `seed` itself, it would play its first episodes again."""
+        return (seed + self.pool.progress[0] * 7919) % 2**31
+
     @property
     def recorded(self) -> int:
         return len(self.record) // self.actions.nbytes

@@ -21,7 +21,7 @@ from lab.env.layers import parts
 from lab.env.single import Replayed
 from lab.env.vector import LAST_OBSERVATION
 
-TRIED_STEPS = 3
+_TRIED_STEPS = 3
 
 
 def takes_tensors(env: Any) -> bool:
@@ -143,7 +143,7 @@ class TensorAdapter(Replayed):
         self.reset([own["seed"]], {})
         exact = self._repeats_itself()
         self.close()
-        self.reset([own["seed"] if exact else (own["seed"] + self.pool.progress[0] * 7919) % 2**31], {})
+        self.reset([own["seed"] if exact else self.later_seed(own["seed"])], {})
         self._put_back(own["snapshot"] | {"attributes": [*own["large"], *own["small"]]})
         if exact:
             self.frames[:] = expected
@@ -160,7 +160,7 @@ class TensorAdapter(Replayed):
 
         def play() -> Any:
             with self.globals:
-                return [self.env.step(actions)[:4] for _ in range(TRIED_STEPS)]
+                return [self.env.step(actions)[:4] for _ in range(_TRIED_STEPS)]
 
         self.env.action_space.seed(0)
         actions = self.env.action_space.sample()

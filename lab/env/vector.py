@@ -43,7 +43,7 @@ def _is_given(info: Mapping[str, Any], key: Any, index: int) -> bool:
     return bool(has_lanes and not (str(key)[:1] == "_" and key[1:] in info) and info.get(f"_{key}", {index: 1})[index])
 
 
-class VectorStep(NamedTuple):
+class _VectorStep(NamedTuple):
     obs: Any
     reward: np.ndarray
     terminated: np.ndarray
@@ -73,7 +73,7 @@ class Lanes:
         self.latest = observation, self._completed(info)
         return self.latest
 
-    def step(self, actions: Any) -> VectorStep:
+    def step(self, actions: Any) -> _VectorStep:
         observation, reward, terminated, truncated, info = self.envs.step(actions)
         info, endings = self._completed(info), {}
         self.latest = observation, info
@@ -83,7 +83,7 @@ class Lanes:
                 # Beside the ending, a mask is that of the next episode.
                 own = lane({name: x for name, x in info.items() if name not in (*LAST_OBSERVATION, *KEYS)}, index)
                 endings[index] = lane(info[key], index) if key else None, own.get("final_info", own) or {}
-        return VectorStep(observation, reward, terminated, truncated, info, endings)
+        return _VectorStep(observation, reward, terminated, truncated, info, endings)
 
     def _completed(self, info: Any) -> dict[str, Any]:
         if isinstance(info, list | tuple):  # a dict for each copy, as Stable-Baselines3 has it
@@ -209,9 +209,8 @@ class VectorAdapter(Replayed):
         self.waiting = np.array(restore(None, snapshot["waiting"]))
 
     def start_afresh(self, saved: State) -> None:
-        """From another seed, or it would play its first episodes again."""
         self.close()
-        self.reset([(saved["seed"] + self.pool.progress[0] * 7919) % 2**31], saved["statistics"])
+        self.reset([self.later_seed(saved["seed"])], saved["statistics"])
         self.attributes.load([*saved["large"], *saved["small"]])
         self.begin()
         self.take_snapshot(waiting=self.waiting.tolist())

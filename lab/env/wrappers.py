@@ -10,8 +10,8 @@ from lab.env.boundary import EnvFault, as_reward
 from lab.env.info import folded, logged_part
 from lab.env.options import EnvOptions
 
-MAX_NOOPS = 30
-Outcome = tuple[Any, Any, bool, bool, dict[str, Any]]
+_MAX_NOOPS = 30
+_Outcome = tuple[Any, Any, bool, bool, dict[str, Any]]
 
 
 class FrameSkip(gym.Wrapper[Any, Any, Any, Any]):
@@ -21,7 +21,7 @@ class FrameSkip(gym.Wrapper[Any, Any, Any, Any]):
         super().__init__(env)
         self.options = options
 
-    def step(self, action: Any) -> Outcome:
+    def step(self, action: Any) -> _Outcome:
         total: Any = 0.0
         infos = []
         for _ in range(self.options.frame_skip):
@@ -43,7 +43,7 @@ class OwnReturn(gym.Wrapper[Any, Any, Any, Any]):
         super().__init__(env)
         self.options, self.total, self.infos = options, 0.0, list[dict[str, Any]]()
 
-    def step(self, action: Any) -> Outcome:
+    def step(self, action: Any) -> _Outcome:
         observation, reward, terminated, truncated, info = self.env.step(action)
         if self.options.log_info and isinstance(info, dict):
             self.infos.append(logged_part(info, self.options, strict=False))
@@ -61,7 +61,7 @@ class AllSteps(gym.Wrapper[Any, Any, Any, Any]):
         super().__init__(env)
         self.beneath = beneath
 
-    def step(self, action: Any) -> Outcome:
+    def step(self, action: Any) -> _Outcome:
         steps, options = self.beneath.infos, self.beneath.options
         steps.clear()
         observation, reward, terminated, truncated, info = self.env.step(action)
@@ -103,7 +103,7 @@ class AtariGame(gym.Wrapper[Any, Any, Any, Any]):
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         observation, info = self.env.reset(seed=seed, options=options)
         ale = self.game.ale
-        for _ in range(self.np_random.integers(1, MAX_NOOPS + 1)):
+        for _ in range(self.np_random.integers(1, _MAX_NOOPS + 1)):
             ale.act(0)
         if ale.game_over():
             ale.reset_game()
@@ -111,7 +111,7 @@ class AtariGame(gym.Wrapper[Any, Any, Any, Any]):
         observation = self.step(1)[0] if self.fires else self._screen()
         return observation, info
 
-    def step(self, action: Any) -> Outcome:
+    def step(self, action: Any) -> _Outcome:
         ale, total, screens = self.game.ale, 0.0, []
         for remaining in reversed(range(self.skip)):
             if remaining < 2 or self.game.continuous:

@@ -26,7 +26,7 @@ from lab.store.housekeeping import STOP
 from lab.store.records import read_record
 from lab.store.run_folder import RunFolder
 
-Rows = list[dict[str, Any]]
+_Rows = list[dict[str, Any]]
 _OF_THE_RUN = ("test", "traces", "imports")
 """Keys of `meta` that a resume may have changed since a trial of a search ended."""
 
@@ -43,7 +43,7 @@ def conclude(folder: RunFolder, interrupt: threading.Event, plays: bool) -> None
             raise KeyboardInterrupt
         return apart(partial(work, *arguments), "Playing the rules and the test")
 
-    run, rules, files = Run(folder.path), Rows(), dict[Path, str]()
+    run, rules, files = Run(folder.path), _Rows(), dict[Path, str]()
     cells = [TrialResult(run.path, cell["trial"]) for cell in run.record.get("cells", ())]
     chosen = [trial for trial in cells or run.winners.values() if trial.sound_sessions and trial.scores]
     frames = {trial.path.name: [session.frames for session in trial.sessions] for trial in chosen}
@@ -53,7 +53,7 @@ def conclude(folder: RunFolder, interrupt: threading.Event, plays: bool) -> None
     if not plays:
         return
     for trial in chosen:
-        changes, tests = {} if cells else pick(run.spec["meta"], *_OF_THE_RUN), Rows()
+        changes, tests = {} if cells else pick(run.spec["meta"], *_OF_THE_RUN), _Rows()
         for scored in filter(None, (trial, trial.retraining)):
             for session in scored.sound_sessions if get(scored.spec, "meta.baselines") else ():
                 rules += played(_rules_in_evaluation, scored, session, changes)
@@ -80,7 +80,7 @@ def _opened(trial: TrialResult, session: int, which: str, changes: dict[str, Any
     return replace(saved, spec=saved.spec | {"meta": meta}, code=current()), MetaOptions.model_validate(meta)
 
 
-def _rule_rows(saved: SavedPolicy, meta: MetaOptions, seed: int, episodes: int, stage: str, trial: int) -> Rows:
+def _rule_rows(saved: SavedPolicy, meta: MetaOptions, seed: int, episodes: int, stage: str, trial: int) -> _Rows:
     where = {"stage": stage, "session": saved.session}
     return [
         {"baseline": label, **where, **mean_scores(saved, seed, episodes, rule), "trial": trial}
@@ -88,7 +88,7 @@ def _rule_rows(saved: SavedPolicy, meta: MetaOptions, seed: int, episodes: int, 
     ]
 
 
-def _rules_in_evaluation(trial: TrialResult, session: SessionResult, changes: dict[str, Any]) -> Rows:
+def _rules_in_evaluation(trial: TrialResult, session: SessionResult, changes: dict[str, Any]) -> _Rows:
     """They play the episodes of the session's last evaluation."""
     saved, meta = _opened(trial, session.number, "last", changes)
     seeds = [derive_seed(derive_seed(meta.seed, session.number), int(frame)) for frame in session.eval["frame"][-1:]]
@@ -100,7 +100,7 @@ def _rules_in_evaluation(trial: TrialResult, session: SessionResult, changes: di
     ]
 
 
-def _test(trial: TrialResult, session: int, changes: dict[str, Any]) -> tuple[Rows, Rows]:
+def _test(trial: TrialResult, session: int, changes: dict[str, Any]) -> tuple[_Rows, _Rows]:
     """Of the session's best policy, and of the rules on the same episodes."""
     saved, meta = _opened(trial, session, "best", changes)
     if not meta.test:

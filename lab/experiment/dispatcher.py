@@ -37,7 +37,7 @@ from lab.train.plan import with_added
 log = logging.getLogger("lab")
 Condition = Callable[[], object]
 Routine = Generator[Condition, None, None]
-POLL_SECONDS, PATIENCE_SECONDS = 0.1, 60
+_POLL_SECONDS, _PATIENCE_SECONDS = 0.1, 60
 
 
 @dataclass(eq=False)
@@ -58,9 +58,11 @@ class PackHandle:
     trials: dict[int, Trial] = field(default_factory=dict)
     """Those that have been opened."""
     closing: bool = False
+    """Whether its present segment only closes trials."""
     stopped: bool = False
+    """Whether that segment is being cut short."""
     failures: set[str] = field(default_factory=set)
-    """Whether its present segment only closes trials, whether that is being cut short, and why Ray gave it up."""
+    """Why Ray gave it up."""
 
     @property
     def open(self) -> list[Trial]:
@@ -91,7 +93,7 @@ class Dispatcher:
         """The remote jobs that are not over, by number, and those of them that have a worker."""
         self.queued: list[Reservation] = []
         """Those that found no room when the routines were last asked."""
-        self.first_nodes, self.complain_at = ray.up, time.monotonic() + PATIENCE_SECONDS
+        self.first_nodes, self.complain_at = ray.up, time.monotonic() + _PATIENCE_SECONDS
 
     @property
     def out_of_time(self) -> bool:
@@ -106,7 +108,7 @@ class Dispatcher:
             try:
                 while self._run_routines():
                     self.ray.ask_for(self.queued)
-                    if message := self.ray.receive(POLL_SECONDS):
+                    if message := self.ray.receive(_POLL_SECONDS):
                         self._receive(*message)
                     elif len(self.working) == len(self.jobs):  # no worker is waiting to begin
                         load_report()
@@ -276,8 +278,8 @@ class Dispatcher:
 
     def _complain_if_starved(self) -> None:
         if self.working or not (self.jobs and self.ray.started):
-            self.complain_at = time.monotonic() + PATIENCE_SECONDS
+            self.complain_at = time.monotonic() + _PATIENCE_SECONDS
         elif time.monotonic() > self.complain_at:
-            self.complain_at += 10 * PATIENCE_SECONDS
+            self.complain_at += 10 * _PATIENCE_SECONDS
             text = "No trial is running. Ray is starting a worker, or waiting for %g CPU(s) and %g GPU(s) on a node."
             log.warning(text, *next(iter(self.jobs.values())).reservation[:2])

@@ -31,8 +31,8 @@ from lab.train.events import Event, Hear, Note, Recorded, Regrouped, Reply
 from lab.train.hogwild import SharedModel, share_model
 from lab.train.resources import usable_cores
 
-POLL_SECONDS = 0.1
-MOST_DEATHS = 3
+_POLL_SECONDS = 0.1
+_MOST_DEATHS = 3
 """Of the workers that go on from one checkpoint. Two at the same frame are enough, and so are any two crashes."""
 
 
@@ -125,7 +125,7 @@ class Pack:
                 self.workers.append(worker)
             if not self.workers:
                 return
-            meanwhile(not wait([worker.pipe for worker in self.workers], POLL_SECONDS) and self._has_spare_core())
+            meanwhile(not wait([worker.pipe for worker in self.workers], _POLL_SECONDS) and self._has_spare_core())
             for worker in list(self.workers):
                 if not self._listen(worker):
                     self._bury(worker)
@@ -148,7 +148,7 @@ class Pack:
         worker, done = WorkerHandle(job), threading.Event()
 
         def look_after() -> None:
-            while not done.wait(POLL_SECONDS):
+            while not done.wait(_POLL_SECONDS):
                 if not self._look_after(worker):
                     press_ctrl_c()  # a second signal raises KeyboardInterrupt
                     return
@@ -242,7 +242,7 @@ class Pack:
         again = [died for began, died, _ in earlier if began == worker.first_frame]
         crashed_again = not (killed or all(was_killed for *_, was_killed in earlier))
         job.deaths = [*earlier, (worker.first_frame, frame, killed)]
-        if frame not in again and len(again) + 1 < MOST_DEATHS and not crashed_again:
+        if frame not in again and len(again) + 1 < _MOST_DEATHS and not crashed_again:
             events: list[Event] = [Note(f"{job.title}: {message} at frame {frame:,}, and goes on from its checkpoint.")]
         elif row != NOBODY and job.rows[row] in running:
             (trial, session), job.deaths = job.rows[row], []

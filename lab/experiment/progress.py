@@ -29,7 +29,7 @@ from lab.store.housekeeping import STOP, Pace
 log = logging.getLogger("lab")
 REDRAW_SECONDS, LINE_SECONDS = 0.5, 10.0
 _PLAIN: Any = {"force_terminal": False, "force_jupyter": False}
-REPORT_SECONDS, REPORT_SHARE, PACE_SECONDS = 3.0, 0.015, 1.0
+REPORT_SECONDS, _REPORT_SHARE, _PACE_SECONDS = 3.0, 0.015, 1.0
 
 
 @contextlib.contextmanager
@@ -182,14 +182,14 @@ class Onlookers:
 
     def __init__(self, run: Path, interrupt: threading.Event) -> None:
         self.run, self.interrupt, self.began = run, interrupt, monotonic()
-        self.pace_due, self.report_due = self.began + PACE_SECONDS, self.began + REPORT_SECONDS
+        self.pace_due, self.report_due = self.began + _PACE_SECONDS, self.began + REPORT_SECONDS
         self.origin: tuple[float, float] | None = None
         """When it was first seen to work, and at what share. A resumed run does not start from 0."""
 
     def __call__(self, share: Callable[[], float]) -> None:
         if (now := monotonic()) < self.pace_due:
             return
-        self.pace_due, done = now + PACE_SECONDS, min(share(), 1.0)
+        self.pace_due, done = now + _PACE_SECONDS, min(share(), 1.0)
         if (self.run / STOP).exists() and not self.interrupt.is_set():
             log.info("Stopping after a checkpoint, as the stop mode has asked.")
             self.interrupt.set()
@@ -207,4 +207,4 @@ class Onlookers:
         except Exception as error:
             log.debug("The report could not be brought up to date: %s", describe(error))
         cost = (now := monotonic()) - began
-        self.report_due = now + max(REPORT_SECONDS, 10 * cost, min(now - self.began, cost / REPORT_SHARE))
+        self.report_due = now + max(REPORT_SECONDS, 10 * cost, min(now - self.began, cost / _REPORT_SHARE))

@@ -25,7 +25,7 @@ from lab.store.trial_record import DIED, Failure
 from lab.train.events import Checkpointing, Event, Note, Reply
 
 log = logging.getLogger("lab")
-GATHER_SECONDS = 1.0
+_GATHER_SECONDS = 1.0
 
 
 @dataclass
@@ -53,7 +53,7 @@ class RemoteJob:
 
     def collect(self) -> tuple[bytes, bool]:
         """The messages since the last call, and whether the job is over."""
-        messages, deadline = [], time.monotonic() + GATHER_SECONDS
+        messages, deadline = [], time.monotonic() + _GATHER_SECONDS
         with contextlib.suppress(queue.Empty):
             while self.state == "training":
                 trials, events, self.state = self.outbox.get(timeout=max(0, deadline - time.monotonic()))

@@ -33,7 +33,7 @@ from lab.spec.study import study_cells
 from lab.store.branching import branched, budgets_of, is_trial
 from lab.store.files import given_folder, new_folder, numbered_folders
 from lab.store.housekeeping import PROGRESS
-from lab.store.records import read_record, read_run_record, write_spec
+from lab.store.records import is_run, read_record, read_run_record, write_spec
 from lab.store.run_folder import RunFolder, trial_records, write_labels
 from lab.store.trial_record import Failure, is_settled
 from lab.store.user_code import keep_code, resumed_code, take_snapshot
@@ -45,8 +45,8 @@ from lab.train.resuming import LABELS, check_study, resumed_spec
 
 log = logging.getLogger("lab")
 MODES = ("dev", "train", "search", "study")
-DEV_FRAMES = 3_000
-Fill = Callable[[RunFolder, threading.Event], str]
+_DEV_FRAMES = 3_000
+_Fill = Callable[[RunFolder, threading.Event], str]
 """Work that has been checked. It fills a run folder until it is done or the event is set, and returns the status."""
 
 
@@ -65,7 +65,7 @@ def start_run(
     spec = completed(spec)
     spec = _shortened(spec) if mode == "dev" else with_usual_search(spec) if mode == "search" else spec
     run_dir = None if run_dir is None else Path(data_dir or "").expanduser() / Path(run_dir).expanduser()
-    if run_dir and os.path.isfile(run_dir / "run.json"):  # noqa: PTH113 (never raises)
+    if run_dir and is_run(run_dir):
         if (held := read_run_record(run_dir)["mode"]) != mode:
             raise SpecError(f"{run_dir}: holds a run in {held} mode, not {mode}. Choose another --run-dir.")
         return resume_run(run_dir, None, callback, ray_address, spec, edited_code)
@@ -163,7 +163,7 @@ def _demos_entry(specs: Sequence[Spec], earlier: Mapping[str, Any] | None = None
     return {"demos": now} if now else {}
 
 
-def _prepare_here(spec: Spec, mode: str, earlier: RunFolder | None, callback: Callback | None) -> Fill:
+def _prepare_here(spec: Spec, mode: str, earlier: RunFolder | None, callback: Callback | None) -> _Fill:
     planned = read_record(earlier.path / "t0" / "trial.json") if earlier else {}
     pack = Pack({0: spec}, diagnose=mode == "dev", earlier=earlier.path if earlier else None, planned=planned)
 
@@ -197,7 +197,7 @@ def _prepare(
     callback: Callback | None,
     ray_address: str | None,
     stack: ExitStack,
-) -> tuple[Fill, list[Spec]]:
+) -> tuple[_Fill, list[Spec]]:
     """The work, and the specs that it trains. `stack` ends what has been started if the work is refused."""
     if mode in ("dev", "train") and not ray_address:
         return _prepare_here(spec, mode, earlier, callback), [spec]
@@ -246,7 +246,7 @@ def _prepare(
     return fill, specs
 
 
-def _carry_out(folder: RunFolder, fill: Fill | None) -> Path:
+def _carry_out(folder: RunFolder, fill: _Fill | None) -> Path:
     try:
         with catching_signals() as interrupt:
             if fill:
@@ -273,7 +273,7 @@ def _has_a_conclusion(run: Path) -> bool:
     return any(get(spec, "meta.traces") is True or any(get(spec, key) for key in keys) for spec in specs)
 
 
-def _record_outcome(folder: RunFolder, fill: Fill, interrupt: threading.Event) -> None:
+def _record_outcome(folder: RunFolder, fill: _Fill, interrupt: threading.Event) -> None:
     status, late = "failed", []
     try:
         folder.update("running")
@@ -302,7 +302,7 @@ def _shortened(spec: Spec) -> Spec:
     """One eager session, just long enough for some updates."""
     options = spec.algorithm.options
     needed = options.frames_for_some_updates(spec.env.num_envs) if isinstance(options, AlgorithmOptions) else 0
-    frames = min(spec.env.max_frame, max(DEV_FRAMES, needed))
+    frames = min(spec.env.max_frame, max(_DEV_FRAMES, needed))
     spec = spec.adjusted({"meta.test": None})  # a trial run is no reason to look at the test
     evaluation = {"frequency": frames, "episodes": min(spec.meta.eval.episodes, 3), "final_episodes": None}
     alone = {"meta.max_session": 1, "meta.compile": False, "meta.overlap": False}

@@ -28,7 +28,7 @@ from lab.store.trial_record import has_died, is_settled, recipe
 from lab.train.resuming import CHANGEABLE
 
 log = logging.getLogger("lab")
-FRESH_SEEDS, FINAL_SEEDS, LATER_SEEDS = range(2**32, 2**32 + 3)
+FRESH_SEEDS, _FINAL_SEEDS, _LATER_SEEDS = range(2**32, 2**32 + 3)
 """For the run-off, the winner and best_spec.json. No session has these numbers, so their seeds are new."""
 
 
@@ -68,7 +68,7 @@ class Search:
         ranked = [trial for trial in standings(trials) if trial.scored]
         if ranked:
             best = read_record(ranked[0].path / "spec.json")
-            best["meta"]["seed"] = derive_seed(self.meta.seed, LATER_SEEDS)
+            best["meta"]["seed"] = derive_seed(self.meta.seed, _LATER_SEEDS)
             write_json(self.path / "best_spec.json", best)
         if caveat := no_single_winner(trials):
             log.warning("%s", caveat)
@@ -85,6 +85,7 @@ class Search:
         results = self.sweep.results
         if len(results) < self.space.trials and self.dispatcher.out_of_time:
             log.info("The time budget ended the search after %d of %d trials.", len(results), self.space.trials)
+        # Read on its own, a trial has the score of its draw, even if a resume finds it trained again.
         drawn = [TrialResult(self.path, trial.number) for trial in read_trials(self.path) if is_settled(trial.record)]
         yield from self._retrain(worth_retraining(drawn, self.meta.search_retrain), final=False)
         # The best score of a run-off is as lucky as the best of any other draw.
@@ -145,7 +146,7 @@ class Search:
             | {"retrain_of": original, "final": final}
             for number, original in originals.items()
         }
-        seed = {"meta.seed": derive_seed(self.meta.seed, FINAL_SEEDS if final else FRESH_SEEDS)}
+        seed = {"meta.seed": derive_seed(self.meta.seed, _FINAL_SEEDS if final else FRESH_SEEDS)}
         grown = {trial.number for trial in trials if trial.record.get("earlier_budgets")}
         specs = {
             number: self._own_spec(original, seed)

@@ -42,16 +42,16 @@ from lab.train.events import Checkpointing, Event, Level, Note, Recorded, Regrou
 from lab.train.group import SessionGroup
 from lab.train.hogwild import join_model
 
-CHECKPOINT_SECONDS = 60.0
-CHECKPOINT_SHARE = 0.03
-FIRST_VERIFIED_SECONDS = 5.0
+_CHECKPOINT_SECONDS = 60.0
+_CHECKPOINT_SHARE = 0.03
+_FIRST_VERIFIED_SECONDS = 5.0
 GPU_FULL = "gpu_memory"
 """The `field` of a failure that less on the GPU may mend."""
-INEXACT = (
+_INEXACT = (
     "{env} did not repeat its episode from the same actions, so a new one starts. "
     "The run goes on, but not exactly as an unbroken one would."
 )
-Send = Callable[[Sequence[Event]], Reply]
+_Send = Callable[[Sequence[Event]], Reply]
 """To the pack. It waits for the reply, so that a request to stop takes effect at a definite frame."""
 
 
@@ -87,7 +87,7 @@ def run_worker(pipe: Connection, job: Job, gauge: Gauge) -> None:
         thread.join()
 
 
-def work(send: Send, job: Job, gauge: Gauge) -> None:
+def work(send: _Send, job: Job, gauge: Gauge) -> None:
     """Trains the job's sessions, and leaves the process's settings as it found them."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch_threads(job.plan.threads))
@@ -127,10 +127,10 @@ def after_mishap(job: Job, failure: Failure, frame: int) -> list[Event]:
 class Worker:
     """Goes on from the job's checkpoints, and trains until its sessions end, or it has to hand them on."""
 
-    def __init__(self, job: Job, specs: dict[int, Spec], send: Send, gauge: Gauge, helpers: Helpers) -> None:
+    def __init__(self, job: Job, specs: dict[int, Spec], send: _Send, gauge: Gauge, helpers: Helpers) -> None:
         self.job, self.spec, self.send, self.gauge = job, next(iter(specs.values())), send, gauge
         self.unwritten: set[int] = set()  # rows whose policy files are out of date
-        self.saved_frame, self.save_after = 0, time.monotonic() + CHECKPOINT_SECONDS
+        self.saved_frame, self.save_after = 0, time.monotonic() + _CHECKPOINT_SECONDS
         self.told_to_stop, self.filming = job.closing, self.spec.meta.eval.video
         self.routine: Level = "debug" if job.quiet else "info"
         self.told: set[str] = set()
@@ -214,13 +214,13 @@ class Worker:
         self.unwritten = {row for row, session in enumerate(group.sessions) if session.status == "stopped"}
         notes = [Note(f"{job.title} goes on from frame {group.frame:,}.", self.routine)] if saved else []
         if group.envs.inexact:
-            notes.append(Note(INEXACT.format(env=self.spec.env.name)))
+            notes.append(Note(_INEXACT.format(env=self.spec.env.name)))
         started = (Started(one.trial, one.number, one.reported, one.status == "failed") for one in group.sessions)
         self._send(*started, *notes, *group.states())
 
     def _train(self) -> None:
         group, gauge, every = self.group, self.gauge, self.spec.meta.checkpoint_frequency
-        began, verify_after = time.monotonic(), FIRST_VERIFIED_SECONDS
+        began, verify_after = time.monotonic(), _FIRST_VERIFIED_SECONDS
         due = True  # a checkpoint is taken before its frame's rows, so a resume begins by writing them
         while not (gauge.interrupt or (due and group.finished)):
             if crossed(every, self.saved_frame, group.frame) if every else time.monotonic() >= self.save_after:
@@ -338,4 +338,4 @@ class Worker:
 
 def checkpoint_gap(cost: float) -> float:
     """The seconds to train after a checkpoint that took `cost` seconds."""
-    return max(CHECKPOINT_SECONDS, cost / CHECKPOINT_SHARE)
+    return max(_CHECKPOINT_SECONDS, cost / _CHECKPOINT_SHARE)

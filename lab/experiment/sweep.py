@@ -30,8 +30,8 @@ from lab.train.checkpointing import take_over
 from lab.train.plan import evenly
 from lab.train.resuming import differences
 
-DRAWN_AT_ONCE = 1024
-ROUNDS = 4
+_DRAWN_AT_ONCE = 1024
+_ROUNDS = 4
 """A sampler that learns gets at least this many rounds of packs."""
 
 
@@ -80,10 +80,10 @@ class Sweep:
     def _wave(self, slots: int) -> tuple[int, int]:
         """How many trials are drawn together, and how many such waves may be under way."""
         if not self.sampler.learns:
-            return DRAWN_AT_ONCE, 2
+            return _DRAWN_AT_ONCE, 2
         size = self.placement.pack_size
         if self.meta.search_pack == "auto":
-            size = max(1, min(size, len(self.numbers) // (ROUNDS * slots)))
+            size = max(1, min(size, len(self.numbers) // (_ROUNDS * slots)))
         # Single trials that are pruned end at very different times, and the others should not wait for the longest.
         return size, slots * (3 if self.pruner and size == 1 and slots > 1 else 1)
 

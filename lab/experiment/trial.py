@@ -5,7 +5,7 @@ import logging
 import math
 import threading
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -26,8 +26,8 @@ log = logging.getLogger("lab")
 
 
 class Trial:
-    """Making one opens its folder and its trackers. An error in a listener or a log sets `interrupt`, so that the pack
-    checkpoints first, and comes out of `close`."""
+    """Making one opens its folder and its trackers. An error in the callback or a log sets `interrupt`, so that the
+    pack checkpoints first, and comes out of `close`."""
 
     def __init__(
         self,
@@ -50,7 +50,7 @@ class Trial:
         self.error: Exception | None = None
         self.is_open, self.has_begun, self.write_failed = True, False, False
         self.trackers, self.callback = contextlib.ExitStack(), callback
-        self.listeners = [self.trackers.enter_context(tracking(spec, self.folder, number))]
+        self.track: Callable[[Report], object] | None = self.trackers.enter_context(tracking(spec, self.folder, number))
 
     def take_after(self, spec: Spec, labels: dict[str, Any], frame: int, parent: int) -> None:
         """Records that from `frame` it goes on from another trial's checkpoints, with other values."""
@@ -94,7 +94,7 @@ class Trial:
                 self._pass_on(report)
         except Exception as error:
             self.record.add_error(Failure(describe(error)))
-            self.error, self.listeners, self.callback = self.error or error, [], None
+            self.error, self.track, self.callback = self.error or error, None, None
             self.interrupt.set()
         return rows_written
 
@@ -126,8 +126,8 @@ class Trial:
             self.heard[report.session, report.kind] = report.frame
             if report.kind == "train" and "return" in report.values:
                 self.returns[report.session] = report.values["return"]
-            for listener in self.listeners:
-                listener(report)
+            if self.track:
+                self.track(report)
             if self.callback and self.callback(report) is False:
                 self.stop("callback")
 

@@ -12,8 +12,8 @@ from ray.experimental.internal_kv import _internal_kv_get
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-TICK_SECONDS, YIELD_SECONDS, PROBE_SECONDS = 0.5, 5.0, 60.0
-Bundle = dict[str, float]
+_TICK_SECONDS, _YIELD_SECONDS, _PROBE_SECONDS = 0.5, 5.0, 60.0
+_Bundle = dict[str, float]
 
 
 class Watcher(threading.Thread):
@@ -22,19 +22,19 @@ class Watcher(threading.Thread):
     `request_resources` would outlive a killed run, and would add no node at all if the cluster could not add them all.
     """
 
-    def __init__(self, tell: Callable[[Any], None], demand: Callable[[], list[Bundle]], measures_gpus: bool) -> None:
+    def __init__(self, tell: Callable[[Any], None], demand: Callable[[], list[_Bundle]], measures_gpus: bool) -> None:
         super().__init__(daemon=True)
         self.tell, self.demand, self.measures_gpus = tell, demand, measures_gpus
         self.gpu_memory: dict[str, int | None] = {}
         """For each kind of node."""
-        self.asked: list[tuple[Bundle, PlacementGroup]] = []
+        self.asked: list[tuple[_Bundle, PlacementGroup]] = []
         self.quiet_until = 0.0
         self.known = self._survey()
         tell(self.known)
 
     def run(self) -> None:
         while True:
-            time.sleep(TICK_SECONDS)
+            time.sleep(_TICK_SECONDS)
             with contextlib.suppress(Exception):  # Tune reports a cluster that has gone
                 self._ask()
                 if (survey := self._survey()) != self.known:
@@ -60,12 +60,12 @@ class Watcher(threading.Thread):
             probe = ray.remote(num_cpus=0, max_calls=1, scheduling_strategy=there)(_own_gpu_memory)
             self.gpu_memory[kind] = None
             with contextlib.suppress(ray.exceptions.RayError):
-                self.gpu_memory[kind] = ray.get(probe.remote(), timeout=PROBE_SECONDS)
+                self.gpu_memory[kind] = ray.get(probe.remote(), timeout=_PROBE_SECONDS)
         return self.gpu_memory[kind]
 
     def _ask(self) -> None:
         if any(ray.util.placement_group_table(group)["state"] == "CREATED" for _, group in self.asked):
-            self.quiet_until = time.monotonic() + YIELD_SECONDS  # for the real work to take that room
+            self.quiet_until = time.monotonic() + _YIELD_SECONDS  # for the real work to take that room
         wanted, earlier, self.asked = list(self.demand()) * (time.monotonic() >= self.quiet_until), self.asked, []
         for bundle, group in earlier:
             if bundle in wanted:
@@ -76,7 +76,7 @@ class Watcher(threading.Thread):
         self.asked += [(bundle, ray.util.placement_group([bundle])) for bundle in wanted]
 
 
-class Proxy:
+class _Proxy:
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         return function(*arguments)
 
@@ -84,7 +84,7 @@ class Proxy:
 def calling_here() -> Callable[..., Any]:
     """A function with which any worker can call another on this node, where the run folder is."""
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-    actor = ray.remote(Proxy).options(num_cpus=0, scheduling_strategy=here, max_restarts=-1, max_task_retries=3)
+    actor = ray.remote(_Proxy).options(num_cpus=0, scheduling_strategy=here, max_restarts=-1, max_task_retries=3)
     proxy: Any = actor.remote()
     return lambda *call: ray.get(proxy.call.remote(*call))
 

@@ -17,11 +17,11 @@ from lab.train import devices, resources
 from lab.train.footprint import measure, require_an_end, require_room
 from lab.train.plan import LARGE_PARAMETERS, MEMORY_SHARE, evenly, gpu_room, worth_splitting
 
-PACK_ROWS, LARGE_PACK_ROWS = 128, 16
+_PACK_ROWS, _LARGE_PACK_ROWS = 128, 16
 """Beyond this many rows, with small nets and with large ones, a batch gains nothing more."""
-UNKNOWN_GPU_BYTES = 16e9
+_UNKNOWN_GPU_BYTES = 16e9
 """For a node that declares GPUs to Ray, and could not say how large they are."""
-GROWTH = 2
+_GROWTH = 2
 """On a cluster that can grow, work is divided for this many times its present size, so that more nodes have a use."""
 
 
@@ -56,8 +56,8 @@ class Placement:
         require_an_end(spec, own)
         where = "this machine has" if len(nodes) == 1 else f"the most that one of the {len(nodes)} nodes has is"
         nodes = self._meeting_the_request(nodes, where)
-        gpus = [node.gpu_memory or UNKNOWN_GPU_BYTES for node in nodes if node.gpus >= 1]
-        self.gpu_memory = min(gpus, default=UNKNOWN_GPU_BYTES)  # Ray may put a pack on any of them
+        gpus = [node.gpu_memory or _UNKNOWN_GPU_BYTES for node in nodes if node.gpus >= 1]
+        self.gpu_memory = min(gpus, default=_UNKNOWN_GPU_BYTES)  # Ray may put a pack on any of them
         self.uses_gpu = bool(gpus) and may_use_gpu(spec, own)
         if self.uses_gpu and spec.net and spec.net.added.gpu is True:
             room = gpu_room(self.gpu_memory)
@@ -72,7 +72,7 @@ class Placement:
         self.trial_bytes = session_bytes * spec.meta.max_session
         with torch_threads(1):
             self.agent = Agent(spec, own, [0])
-        self.slots = self.reserve(MAX_TRIALS).concurrent * (GROWTH if grows else 1)
+        self.slots = self.reserve(MAX_TRIALS).concurrent * (_GROWTH if grows else 1)
         """How many packs to plan for."""
 
     def _meeting_the_request(self, nodes: list[Node], where: str) -> list[Node]:
@@ -101,7 +101,7 @@ class Placement:
         """The most trials in a batch: as many as pay, or are asked for, and fit beside the other packs."""
         spec, nets = self.agent.spec, self.agent.nets
         sessions, large = spec.meta.max_session, nets.parameter_count >= LARGE_PARAMETERS
-        paying = (LARGE_PACK_ROWS if large else PACK_ROWS) // sessions if nets.batched else 1
+        paying = (_LARGE_PACK_ROWS if large else _PACK_ROWS) // sessions if nets.batched else 1
         room = min(node.memory * MEMORY_SHARE / max(1, node.cpus) for node in self.nodes)
         fitting = room // (2 * self.trial_bytes)  # putting a pack together takes a second copy
         if self.uses_gpu:
@@ -119,7 +119,7 @@ class Placement:
     def groups(self, spec: Spec) -> list[list[int]]:
         """One trial's sessions, shared out over all the GPUs, or else over all the cores."""
         sessions, gpus = spec.meta.max_session, int(sum(node.gpus for node in self.nodes))
-        gpus *= (self.uses_gpu and self.asked.gpu is None) * (GROWTH if self.grows else 1)
+        gpus *= (self.uses_gpu and self.asked.gpu is None) * (_GROWTH if self.grows else 1)
         workers = min(gpus or self.slots, self.most_cores) if gpus or worth_splitting(spec, self.agent) else 1
         fitting = min(node.memory for node in self.nodes) * MEMORY_SHARE * sessions // self.trial_bytes
         if self.uses_gpu:

@@ -25,8 +25,8 @@ from lab.core.errors import RunError, SpecError, describe
 from lab.search.nodes import Node, Reservation
 
 log = logging.getLogger("lab")
-CONNECT_SECONDS, NODE_SECONDS = 10, 1800
-MOST_DEMANDS = 64
+_CONNECT_SECONDS, _NODE_SECONDS = 10, 1800
+_MOST_DEMANDS = 64
 START_SECONDS = (120, 600)
 """How long to wait for each try at starting or joining Ray."""
 _SETTINGS = {
@@ -109,7 +109,7 @@ class RayProcess:
         """The cluster's nodes. If it can grow, and none has room for `least`, that is once it has added one."""
         while not self.started:
             self.receive(1)
-        until = time.monotonic() + NODE_SECONDS
+        until = time.monotonic() + _NODE_SECONDS
         while self.grows and not least.slots(self.up):
             wanted = least if (anywhere := least._replace(memory=0)).slots(self.up) else anywhere
             if self.demand != [wanted.bundle]:
@@ -119,7 +119,7 @@ class RayProcess:
                 raise _unreachable(self.address, message[2])
             if time.monotonic() > until:
                 raise SpecError(
-                    f"--ray-address: the cluster has not added such a node in {NODE_SECONDS // 60} minutes. "
+                    f"--ray-address: the cluster has not added such a node in {_NODE_SECONDS // 60} minutes. "
                     "See `ray status` for the cause, or ask for less in meta.search_resources or agent.net.gpu."
                 )
         self.ask_for([])
@@ -127,7 +127,7 @@ class RayProcess:
 
     def ask_for(self, more: list[Reservation]) -> None:
         """Shows a cluster's autoscaler what else could be used."""
-        if self.address and self.demand != (demand := [one.bundle for one in more[:MOST_DEMANDS]]):
+        if self.address and self.demand != (demand := [one.bundle for one in more[:_MOST_DEMANDS]]):
             self.demand = demand
             self.send("demand", *demand)
 
@@ -276,7 +276,7 @@ def _for_cluster(address: str) -> tuple[dict[str, str], dict[str, Any]]:
     if "/" in host or not host or not port.isdecimal() or int(port) > 65_535:
         raise _unreachable(address, "it should be HOST:PORT or auto")
     try:
-        socket.create_connection((host.strip("[]"), int(port)), CONNECT_SECONDS).close()
+        socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
     except OSError as error:
         raise _unreachable(address, describe(error)) from None
     # Elsewhere Ray keeps to loopback unless it is told otherwise.

@@ -20,7 +20,7 @@ from lab.spec.meta_options import sampler_class
 from lab.spec.search_space import Choices, SearchSpace
 from lab.spec.spec import Spec
 
-RANDOM_START = 10
+_RANDOM_START = 10
 """TPE draws this many trials at random first, or a third of a smaller search."""
 
 
@@ -67,7 +67,7 @@ class Sampler:
         }
         tpe = self.cls is optuna.samplers.TPESampler and "n_startup_trials" not in self.arguments
         self.arguments |= {"n_startup_trials": 2} if tpe else {}
-        self.at_random = min(RANDOM_START, max(2, space.trials // 3)) if tpe else 0
+        self.at_random = min(_RANDOM_START, max(2, space.trials // 3)) if tpe else 0
         self.studies: dict[str, optuna.Study] = {}
         self.asked: dict[int, optuna.Trial] = {}
 

@@ -27,9 +27,9 @@ with importing(for_good=True):
 
     from lab.search.cluster import Watcher, calling_here
 
-RESTARTS = 3
-HANDOVER_SECONDS, IDLE_SECONDS, HOLD_SECONDS = 3.0, 60.0, 1.0
-NAP_SECONDS = (0.005, 0.1)
+_RESTARTS = 3
+_HANDOVER_SECONDS, _IDLE_SECONDS, _HOLD_SECONDS = 3.0, 60.0, 1.0
+_NAP_SECONDS = (0.005, 0.1)
 """The first and the longest step of an idle worker. The next job often comes at once, and each step costs Tune time."""
 
 
@@ -42,7 +42,7 @@ class PackWorker(tune.Trainable):
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         self.job: Any = None
-        self.over, self.nap = False, NAP_SECONDS[0]
+        self.over, self.nap = False, _NAP_SECONDS[0]
         return True
 
     def step(self) -> dict[str, Any]:
@@ -50,7 +50,7 @@ class PackWorker(tune.Trainable):
             return {"actor": ray.get_runtime_context().current_actor, "messages": None, "over": False}
         if self.over:
             time.sleep(self.nap)
-            self.nap = min(1.5 * self.nap, NAP_SECONDS[1])
+            self.nap = min(1.5 * self.nap, _NAP_SECONDS[1])
             return {"messages": None, "over": True}
         if self.job is None:
             with importing(for_good=True):
@@ -70,7 +70,7 @@ class PackWorker(tune.Trainable):
         shutil.rmtree(self.scratch, ignore_errors=True)
 
 
-class CallerLink:
+class _CallerLink:
     """The far end of a `RayProcess`."""
 
     def __init__(self, scratch: str) -> None:
@@ -105,13 +105,13 @@ class CallerLink:
         os._exit(0)
 
 
-class Steering(Searcher, tune.Stopper, tune.Callback):
+class _Steering(Searcher, tune.Stopper, tune.Callback):
     """As a searcher it gives Tune the jobs, as a stopper it sees their results, and as a callback their faults.
 
     Tune ends a worker at once unless another job is waiting for one. So one that is through waits until then.
     """
 
-    def __init__(self, caller: CallerLink, on_caller: Any) -> None:
+    def __init__(self, caller: _CallerLink, on_caller: Any) -> None:
         super().__init__()
         self.caller, self.on_caller = caller, on_caller
         # All by Tune's ids: the caller's numbers of the jobs that are not over, and the workers of those that have one.
@@ -124,7 +124,7 @@ class Steering(Searcher, tune.Stopper, tune.Callback):
     def suggest(self, trial_id: str) -> dict[str, Any] | None:
         """With no job under way it holds Tune up, so that a Ray between two searches takes no time from others."""
         try:
-            patience = HOLD_SECONDS if self.idle_since else None
+            patience = _HOLD_SECONDS if self.idle_since else None
             self.jobs[trial_id], resources, job = self.caller.inbox["job"].get(not self.jobs, patience)
         except queue.Empty:
             return None
@@ -141,10 +141,10 @@ class Steering(Searcher, tune.Stopper, tune.Callback):
             self.actors[trial_id].answer.remote(*self.caller.inbox["reply"].get())  # it comes before Tune's next step
             return False
         self._end(trial_id, "over", messages)
-        self.released = [at for at in self.released if now - at < HANDOVER_SECONDS]
+        self.released = [at for at in self.released if now - at < _HANDOVER_SECONDS]
         wanted = len(self.jobs) - len(self.actors) > len(self.released)
         self.released += [now] * wanted
-        if goes := wanted or actor is not None or now - self.idle_since.setdefault(trial_id, now) > IDLE_SECONDS:
+        if goes := wanted or actor is not None or now - self.idle_since.setdefault(trial_id, now) > _IDLE_SECONDS:
             self.idle_since.pop(trial_id, None)
         return goes
 
@@ -156,14 +156,14 @@ class Steering(Searcher, tune.Stopper, tune.Callback):
     def on_trial_error(self, iteration: int, trials: list[Any], trial: Any, **_: Any) -> None:
         cause = " ".join(str(trial.get_error() or "see run.log").split())[-500:]  # it comes last, after a traceback
         self.idle_since.pop(trial.trial_id, None)
-        self._end(trial.trial_id, "failed", f"its Ray worker failed {RESTARTS + 1} times: {cause}")
+        self._end(trial.trial_id, "failed", f"its Ray worker failed {_RESTARTS + 1} times: {cause}")
 
     def _end(self, trial_id: str, kind: str, detail: Any) -> None:
         self.actors.pop(trial_id, None)
         if trial_id in self.jobs:
             self.caller.tell(kind, self.jobs.pop(trial_id), detail)
 
-    def __deepcopy__(self, memo: Any) -> "Steering":
+    def __deepcopy__(self, memo: Any) -> "_Steering":
         return self
 
     def _nothing(self, *_: Any, **__: Any) -> Any:
@@ -191,7 +191,7 @@ def _connect(address: str | None, scratch: str, options: dict[str, Any]) -> None
 
 
 def main() -> None:
-    caller = CallerLink(scratch := sys.argv[1])
+    caller = _CallerLink(scratch := sys.argv[1])
     try:
         address, options, measures_gpus, variables = pickle.load(caller.orders)
         for name, value in variables.items():  # those that the user's code has changed since this process began
@@ -204,7 +204,7 @@ def main() -> None:
             caller.tell("nodes", 0, ([], False))
         # Tune would import each of these that is installed, only to see whether a callback is theirs.
         sys.modules.update(dict.fromkeys(("mlflow", "wandb", "comet_ml", "aim")))  # type: ignore[arg-type]
-        steering = Steering(caller, calling_here() if address else None)
+        steering = _Steering(caller, calling_here() if address else None)
         tune.Tuner(
             tune.with_resources(PackWorker, lambda config: tune.PlacementGroupFactory([config["resources"]])),
             tune_config=tune.TuneConfig(
@@ -218,7 +218,7 @@ def main() -> None:
                 storage_path=str(Path(scratch) / "tune"),
                 callbacks=[steering],
                 stop=steering,
-                failure_config=tune.FailureConfig(max_failures=RESTARTS),
+                failure_config=tune.FailureConfig(max_failures=_RESTARTS),
                 checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),  # they are in the run folder
                 verbose=0,
             ),

@@ -15,8 +15,8 @@ from lab.spaces.masks import mask_flags, mask_in
 from lab.spec.spec import Spec
 from lab.testing.tasks import BOX_ACTIONS
 
-STEPS, SKILL = 400, 0.7
-COLUMNS = ("observations", "actions", "rewards", "terminations", "truncations", "next_observations")
+STEPS, _SKILL = 400, 0.7
+_COLUMNS = ("observations", "actions", "rewards", "terminations", "truncations", "next_observations")
 
 
 @contextmanager
@@ -32,7 +32,7 @@ def with_demos(spec: Spec, seed: int = 0) -> Iterator[Spec]:
             action, best = env.action_space.sample(), getattr(env.unwrapped, "best", None)
             if isinstance(env.action_space, Discrete) and (mask := mask_in(info)) is not None:
                 action = env.action_space.sample((mask_flags(Actions.of(env.action_space), mask) > 0).astype(np.int8))
-            if best is not None and random.random() < SKILL:
+            if best is not None and random.random() < _SKILL:
                 bounds = getattr(env.unwrapped, "bounds", (-1, 1))
                 action = np.full_like(
                     action, np.interp(BOX_ACTIONS[best], (-1, 1), bounds) if np.ndim(action) else best
@@ -40,5 +40,5 @@ def with_demos(spec: Spec, seed: int = 0) -> Iterator[Spec]:
             after, reward, terminated, truncated, info = env.step(action)
             steps.append((obs, action, reward, terminated, truncated, after))
             obs, info = env.reset() if terminated or truncated else (after, info)
-        np.savez(path := Path(folder, "demos.npz"), **dict(zip(COLUMNS, zip(*steps, strict=True), strict=True)))
+        np.savez(path := Path(folder, "demos.npz"), **dict(zip(_COLUMNS, zip(*steps, strict=True), strict=True)))
         yield replace(spec, demos=str(path))

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from lab.spec.spec import Spec
-from lab.testing.training import ENVS, AgentBlock, action_kinds, quick_spec, started
+from lab.testing.training import ENVS, AgentBlock, action_kinds, quick_spec, started, weights_of
 
-ROUNDING = 0.02
+_ROUNDING = 0.02
 """Alone, the typical weight may differ by this share of how far training moved it."""
 
 
@@ -44,7 +44,7 @@ def _check(spec: Spec, compiled: bool) -> None:
             raise AssertionError(f"{name}: a session's weights change by {change:.3g} if its neighbours {neighbours}.")
     # The median, because Adam makes a full step out of a gradient that is nothing but rounding.
     change, distance = ((values[moved > 0]).median() for values in ((train([1])[1] - usual).abs(), moved))
-    if not change <= ROUNDING * distance:
+    if not change <= _ROUNDING * distance:
         raise AssertionError(
             f"{name}: a session's weights differ by {change:.3g} when it is alone, after moving by {distance:.3g}."
         )
@@ -54,12 +54,7 @@ def _train(spec: Spec, compiled: bool, numbers: Sequence[int], scales: Sequence[
     """Session 1's weights before and after. Rewards are scaled on their way to the agent, past the env's checks."""
     with started(spec, numbers, compiled) as group:
         agent, envs, row = group.agent, group.envs, numbers.index(1)
-
-        def weights() -> Tensor:
-            stacks = [net.stack.params.view(len(numbers), -1)[row] for net in agent.nets.built]
-            return torch.cat([torch.zeros(0), *stacks])
-
-        start = weights()
+        start = weights_of(group, row)
         while not group.finished:
             if group.offline:
                 agent.learn_offline()
@@ -68,4 +63,4 @@ def _train(spec: Spec, compiled: bool, numbers: Sequence[int], scales: Sequence[
             agent.observe(transition._replace(reward=transition.reward * np.array(scales)[:, None]), envs.columns)
         if fault := envs.take_faults().get(row):
             raise AssertionError(f"{spec.algorithm.name}: a session that was left alone failed: {fault.message}")
-        return start, weights()
+        return start, weights_of(group, row)

@@ -14,8 +14,8 @@ from lab.spec.spec import Spec
 from lab.testing.tasks import BOX_ACTIONS, TASKS, Task, miss, observation
 from lab.testing.training import ENVS, AgentBlock, action_kinds, quick_spec, started
 
-VALUE_TOLERANCE = 0.2
-ACTION_TOLERANCE = 0.3
+_VALUE_TOLERANCE = 0.2
+_ACTION_TOLERANCE = 0.3
 
 
 def check_probes(agent: AgentBlock, *, probes: Sequence[str] | None = None, frames: int = 2000, seed: int = 0) -> None:
@@ -74,12 +74,12 @@ def _mistakes(agent: Agent, row: int, task: Task, kind: str) -> Iterator[str]:
             frames, where = np.tile(observation(state), (*shape, 1)), f"in state {task.states.index(state)}"
             outputs = actor.outputs(frames, np.full(shape, step == 0))
             action = algorithm.actions.to_env(algorithm.greedy(outputs)[row].numpy())[0]
-            if state.best is not None and not miss(action, state.best, kind) <= ACTION_TOLERANCE:
-                best = f"{BOX_ACTIONS[state.best]} ± {ACTION_TOLERANCE}" if kind == "Box" else state.best
+            if state.best is not None and not miss(action, state.best, kind) <= _ACTION_TOLERANCE:
+                best = f"{BOX_ACTIONS[state.best]} ± {_ACTION_TOLERANCE}" if kind == "Box" else state.best
                 yield f"the action {where} is {action.item():.3g}, and should be {best}"
             values, right = _value(agent, frames), task.value(state, gamma)
-            if values is not None and not abs(values[row] - right) <= VALUE_TOLERANCE:
-                yield f"the value {where} is {values[row]:.3f}, and should be {right:.3f} ± {VALUE_TOLERANCE}"
+            if values is not None and not abs(values[row] - right) <= _VALUE_TOLERANCE:
+                yield f"the value {where} is {values[row]:.3f}, and should be {right:.3f} ± {_VALUE_TOLERANCE}"
 
 
 def _value(agent: Agent, frames: np.ndarray) -> list[float] | None:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 
-SIGHTS = 3
+_SIGHTS = 3
 BOX_ACTIONS = (-0.5, 0.5)
 """The continuous forms of the discrete actions 0 and 1."""
 
@@ -60,7 +60,7 @@ TASKS = {
 
 
 def observation(state: State) -> np.ndarray:
-    return (np.arange(SIGHTS) == state.sight).astype(np.float32)
+    return (np.arange(_SIGHTS) == state.sight).astype(np.float32)
 
 
 def action_space(kind: str) -> gym.Space[Any]:
@@ -77,7 +77,7 @@ class TaskEnv(gym.Env[np.ndarray, Any]):
 
     def __init__(self, kind: str, by_seed: Mapping[str, str]) -> None:
         self.kind, self.by_seed = kind, by_seed
-        self.observation_space, self.action_space = gym.spaces.Box(0, 1, (SIGHTS,)), action_space(kind)
+        self.observation_space, self.action_space = gym.spaces.Box(0, 1, (_SIGHTS,)), action_space(kind)
 
     @property
     def best(self) -> int | None:
@@ -104,7 +104,7 @@ class WanderEnv(gym.Env[np.ndarray, Any]):
 
     def __init__(self, kind: str) -> None:
         self.kind = kind
-        self.observation_space, self.action_space = gym.spaces.Box(-np.inf, np.inf, (SIGHTS,)), action_space(kind)
+        self.observation_space, self.action_space = gym.spaces.Box(-np.inf, np.inf, (_SIGHTS,)), action_space(kind)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
         super().reset(seed=seed)
@@ -115,7 +115,7 @@ class WanderEnv(gym.Env[np.ndarray, Any]):
         return self._look(), reward, luck < 0.15, luck > 0.9, {}
 
     def _look(self) -> np.ndarray:
-        self.seen = self.np_random.normal(1, 2, SIGHTS).astype(np.float32)
+        self.seen = self.np_random.normal(1, 2, _SIGHTS).astype(np.float32)
         return self.seen
 
 
@@ -134,7 +134,7 @@ class UnitsEnv(gym.Env[np.ndarray, Any]):
     ) -> None:
         self.kind, self.shift, self.scale, self.reward, self.bounds = kind, shift, scale, reward, bounds
         self.awkward, self.unpaid_steps = awkward, unpaid_steps
-        self.observation_space = gym.spaces.Box(-np.inf, np.inf, (SIGHTS + 8 * awkward,))
+        self.observation_space = gym.spaces.Box(-np.inf, np.inf, (_SIGHTS + 8 * awkward,))
         self.action_space = gym.spaces.Box(bounds[0], bounds[1], (1,)) if kind == "Box" else action_space(kind)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
@@ -149,7 +149,7 @@ class UnitsEnv(gym.Env[np.ndarray, Any]):
 
     def _look(self) -> np.ndarray:
         random = self.np_random
-        seen = random.normal(size=SIGHTS)
+        seen = random.normal(size=_SIGHTS)
         self.best = int(seen[0] > 0)
         if self.awkward:
             seen[0] *= 1e6 if random.random() < 0.002 else 1  # a sensor's glitch

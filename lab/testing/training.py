@@ -97,6 +97,12 @@ def started(spec: Spec, numbers: Sequence[int], compiled: bool = True, demo_seed
         yield group
 
 
+def weights_of(group: SessionGroup, row: int) -> torch.Tensor:
+    """A flat copy of one session's parameters, of all its nets."""
+    stacks = [net.stack.params.view(len(group.sessions), -1)[row] for net in group.agent.nets.built]
+    return torch.cat([torch.zeros(0), *stacks])
+
+
 def _blocks(agent: AgentBlock) -> dict[str, Any]:
     parts = {"algorithm": agent} if isinstance(agent, str) else agent
     return {

@@ -27,7 +27,7 @@ from lab.train.overlap import check_overlap
 from lab.train.plan import Plan, find_room, make_plan
 from lab.train.unused import warn_of_unused_settings
 
-MAX_WORKERS, MAX_ENVS, RULE_STEPS = 64, 2**20, 1000
+_MAX_WORKERS, _MAX_ENVS, _RULE_STEPS = 64, 2**20, 1000
 
 
 def check(
@@ -58,7 +58,7 @@ def completed(spec: Spec) -> Spec:
 
 
 def spaces_of(spec: Spec) -> Spaces:
-    """With no other check."""
+    """Looks at the env, and checks nothing else."""
     return inspect_env(spec.env, convolutional=spec.convolutional, goals=spec.relabels, steps=4).spaces
 
 
@@ -71,7 +71,7 @@ def check_for_cluster(spec: Spec, resuming: bool = False) -> Spaces:
 
 
 def _check_env(spec: Spec, resuming: bool, depth: str, here: bool) -> Findings:
-    """And first, all that needs neither an env nor an agent."""
+    """Tries the env, after the checks that need neither an env nor an agent."""
     _require_within_limits(spec)
     check_value_schedule(spec)
     for tracker in spec.trackers:
@@ -163,7 +163,7 @@ def _require_whole_ids(agent: Agent) -> None:
 
 
 def _require_within_limits(spec: Spec) -> None:
-    sessions, most = spec.meta.max_session, max(MAX_WORKERS, 2 * resources.usable_cores())
+    sessions, most = spec.meta.max_session, max(_MAX_WORKERS, 2 * resources.usable_cores())
     if spec.meta.distributed and sessions > most:
         raise SpecError(
             f"meta.max_session: with meta.distributed each session is a process, and the limit here is {most} "
@@ -171,10 +171,10 @@ def _require_within_limits(spec: Spec) -> None:
         )
     evaluated = min(spec.meta.eval.num_envs, spec.meta.eval.final_episodes or spec.meta.eval.episodes)
     for key, envs in (("env.num_envs", spec.env.num_envs), ("meta.eval.num_envs", evaluated)):
-        if sessions * envs > MAX_ENVS:
+        if sessions * envs > _MAX_ENVS:
             raise SpecError(
                 f"{key}: {sessions} sessions of {envs:,} make {sessions * envs:,} envs, and the limit is "
-                f"{MAX_ENVS:,}. Lower it, or meta.max_session."
+                f"{_MAX_ENVS:,}. Lower it, or meta.max_session."
             )
 
 
@@ -216,7 +216,7 @@ def _inspect(spec: Spec, depth: str, here: bool) -> Findings:
         raise SpecError("meta.baselines: a rule plays one copy of an env, and one of tensors has many. Remove it.")
     envs = [spec.eval_env, *[spec.test_env] * bool(spec.meta.test and spec.meta.test.env)]
     for name, env in itertools.product(spec.meta.baselines.values(), envs):
-        trial = partial(try_rule, env, findings.spaces, name, 1 if depth == "reset" else RULE_STEPS)
+        trial = partial(try_rule, env, findings.spaces, name, 1 if depth == "reset" else _RULE_STEPS)
         trial() if here else apart(trial, f"meta.baselines: {name}")
     return findings
 

@@ -12,7 +12,7 @@ import torch
 from lab.spaces.spaces import Spaces
 from lab.spec.spec import Spec
 
-GPU_PARAMETERS, GPU_TRIAL_PARAMETERS = 50_000, 1_000_000
+_GPU_PARAMETERS, _GPU_TRIAL_PARAMETERS = 50_000, 1_000_000
 """Below both, in one session and in all, launching a kernel costs more than the CPU's arithmetic."""
 PROCESS_BYTES = 1.5e9
 """What a process takes of a GPU beside its tensors: the CUDA context, its kernels and the libraries' workspaces."""
@@ -24,7 +24,7 @@ def wants_gpu(spec: Spec, spaces: Spaces, parameters: int) -> bool:
     wanted = spec.net and spec.net.added.gpu
     if wanted != "auto" or spec.meta.distributed:
         return bool(wanted) and not spec.meta.distributed
-    large = parameters >= GPU_PARAMETERS or parameters * spec.meta.max_session >= GPU_TRIAL_PARAMETERS
+    large = parameters >= _GPU_PARAMETERS or parameters * spec.meta.max_session >= _GPU_TRIAL_PARAMETERS
     return large or spaces.observations.pixel_count > 0 or spaces.tensors == "cuda"
 
 

@@ -31,13 +31,13 @@ from lab.spec.spec import Spec
 from lab.train import devices, resources
 from lab.train.rehearsal import MOST_CALLS, Rehearsal, hastened, offstage
 
-META = torch.device("meta")
-BUDGET_BYTES, META_BUDGET_BYTES = 2**28, 2**32
+_META = torch.device("meta")
+BUDGET_BYTES, _META_BUDGET_BYTES = 2**28, 2**32
 """What a measurement may really allocate. On `meta`, batches are still drawn in NumPy."""
-ROLLOUT_STEPS, ROLLOUT_BYTES, EPISODE_STEPS, MOST_SUSPECTS = 32, 2**26, 256, 6
-MOST_UPDATES, MOST_UPDATES_PER_FRAME = 10**9, 1000
+_ROLLOUT_STEPS, ROLLOUT_BYTES, _EPISODE_STEPS, _MOST_SUSPECTS = 32, 2**26, 256, 6
+_MOST_UPDATES, _MOST_UPDATES_PER_FRAME = 10**9, 1000
 """A run with more than both would not end, and not for its number of frames."""
-GPU_SLACK = 1.25
+_GPU_SLACK = 1.25
 """For the blocks that torch's allocator keeps. It is reasoned, and has not been measured on a GPU."""
 _known: dict[Any, "Footprint"] = {}
 
@@ -70,7 +70,7 @@ class Footprint:
 
     @property
     def on_gpu(self) -> float:
-        return max(1, self.rings + 2 * self.nets + GPU_SLACK * self.update)
+        return max(1, self.rings + 2 * self.nets + _GPU_SLACK * self.update)
 
 
 def measure(spec: Spec, spaces: Spaces) -> Footprint:
@@ -92,7 +92,7 @@ def require_room(
 
 def require_an_end(spec: Spec, spaces: Spaces) -> None:
     """Raises SpecError, with the key to lower, if the run would make too many updates ever to end."""
-    most = max(MOST_UPDATES_PER_FRAME, MOST_UPDATES / spec.session_frames)
+    most = max(_MOST_UPDATES_PER_FRAME, _MOST_UPDATES / spec.session_frames)
     if (rate := measure(spec, spaces).updates_per_frame) > most:
         total = f"{rate * spec.session_frames:,.0f}" if rate < math.inf else f"rounds of over {MOST_CALLS:,}"
         problem = f"a session would make {total} updates, so the run could not finish"
@@ -102,7 +102,7 @@ def require_an_end(spec: Spec, spaces: Spaces) -> None:
 def _too_much(spec: Spec, spaces: Spaces, cost: Callable[[Footprint], float], most: float, problem: str) -> SpecError:
     """It names the size whose lowering helps the most."""
     path, least = "agent", 0.9 * cost(measure(spec, spaces))
-    for suspect, smaller in itertools.islice(_smaller_specs(spec), MOST_SUSPECTS):
+    for suspect, smaller in itertools.islice(_smaller_specs(spec), _MOST_SUSPECTS):
         if (footprint := measure(smaller, spaces)).nets and cost(footprint) < least:
             path, least = suspect, cost(footprint)
             if least <= most:
@@ -135,10 +135,10 @@ def _smaller_specs(spec: Spec) -> Iterator[tuple[str, Spec]]:
 def _measure(spec: Spec, spaces: Spaces) -> Footprint:
     # Only a process of its own can be held to a budget.
     forked = processes.process_context().get_start_method() == "fork"
-    for device, budget in (*[(CPU, BUDGET_BYTES)] * forked, (META, META_BUDGET_BYTES if forked else math.inf)):
+    for device, budget in (*[(CPU, BUDGET_BYTES)] * forked, (_META, _META_BUDGET_BYTES if forked else math.inf)):
         footprint = Footprint()
         try:
-            with offstage(), _Tally(device) as tally, device if device == META else contextlib.nullcontext():
+            with offstage(), _Tally(device) as tally, device if device == _META else contextlib.nullcontext():
                 _measure_storage(spec, spaces, device, budget, footprint)
                 _measure_round(spec, spaces, tally, budget, footprint)
             break
@@ -175,7 +175,7 @@ def _measure_round(spec: Spec, spaces: Spaces, tally: "_Tally", budget: float, f
     if not spec.net:
         return
     kind, scale = spec.memory and spec.memory.cls.kind, 1.0
-    short = hastened(spec, 1024 if kind == "sequences" else ROLLOUT_STEPS)
+    short = hastened(spec, 1024 if kind == "sequences" else _ROLLOUT_STEPS)
     if kind == "rollout":
         short, scale = _widened(spec, short, spaces)
     with resources.allowing(budget):
@@ -184,8 +184,8 @@ def _measure_round(spec: Spec, spaces: Spaces, tally: "_Tally", budget: float, f
     tally.restart(tensors_in(agent.nets.state_dict()))
 
     def observe() -> None:
-        time, flags = next(times) % EPISODE_STEPS, step.first
-        agent.observe(step._replace(first=flags & (time == 0), truncated=flags & (time == EPISODE_STEPS - 1)))
+        time, flags = next(times) % _EPISODE_STEPS, step.first
+        agent.observe(step._replace(first=flags & (time == 0), truncated=flags & (time == _EPISODE_STEPS - 1)))
 
     try:
         with resources.allowing(budget + sum(memory.nbytes for memory in agent.memories)):

@@ -33,9 +33,9 @@ from lab.train.lockstep import Lockstep
 from lab.train.session_record import Session
 from lab.train.vitals import vitals
 
-PRICINGS, PRICING_EPISODES, MOST_PRICING_ROUNDS = 50, 4, 16
+_PRICINGS, _PRICING_EPISODES, _MOST_PRICING_ROUNDS = 50, 4, 16
 """Prices are adjusted so many times in a run, by rounds of episodes that come to about half of the frames between."""
-UNSCORED = "Trial {trial}, session {session} has no score, since none of its last evaluation's episodes had {name}."
+_UNSCORED = "Trial {trial}, session {session} has no score, since none of its last evaluation's episodes had {name}."
 
 
 class SessionGroup(Lockstep):
@@ -79,7 +79,7 @@ class SessionGroup(Lockstep):
                 session.status = "stopped" if row in self.changed else closing or "done"
                 session.frame, self.envs.live[row] = frame, False
                 if session.evaluation and meta.score.name not in session.evaluation:
-                    yield Note(UNSCORED.format(trial=session.trial, session=session.number, name=meta.score.name))
+                    yield Note(_UNSCORED.format(trial=session.trial, session=session.number, name=meta.score.name))
             yield session.state()
         self.changed = []
         intervals = [meta.log_frequency, *([meta.eval.frequency] if meta.eval.episodes else [])]
@@ -164,7 +164,7 @@ class SessionGroup(Lockstep):
 
     @property
     def _pricing_interval(self) -> int:
-        return max(1, self.spec.session_frames // PRICINGS)
+        return max(1, self.spec.session_frames // _PRICINGS)
 
     def _adjust_prices(self) -> None:
         """By greedy play on the training env. Training's own episodes would count what exploring costs."""
@@ -175,11 +175,11 @@ class SessionGroup(Lockstep):
             row for row, at in enumerate(prices.frame.tolist()) if learned[row] and crossed(interval, at, self.frame)
         ]
         totals: dict[int, Totals] = defaultdict(dict)
-        for turn in range(MOST_PRICING_ROUNDS):
-            played = self._play(rows, PRICING_EPISODES, Purpose.PRICES, turn)
+        for turn in range(_MOST_PRICING_ROUNDS):
+            played = self._play(rows, _PRICING_EPISODES, Purpose.PRICES, turn)
             for row, values in played.items():
                 add_to(totals[row], values)
-            rows = [row for row in played if totals[row]["length"][0] * PRICING_EPISODES < interval / 2]
+            rows = [row for row in played if totals[row]["length"][0] * _PRICING_EPISODES < interval / 2]
         for row, own in totals.items():
             values, factor = means(own), self.specs[self.sessions[row].trial].env.reward_scale
             costs = np.array([values[f"info.{key}"] for key in self.spec.env.constraints])

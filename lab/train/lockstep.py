@@ -1,4 +1,4 @@
-"""The session loop: the only place where training envs are stepped."""
+"""The loop that steps a group of sessions together, and lets them learn."""
 
 import math
 import time
@@ -67,8 +67,8 @@ class Lockstep(Stateful):
             device=device,
             vectorised=not spaces.has_absences or self.agent.algorithm.skips_absent,
             on_policy=bool(self.spec.memory and self.spec.memory.cls.kind in ("rollout", "episodes")),
-            opponent=self.opponents
-            and (lambda *position: self.opponents(*position)),  # they are built anew with the agent
+            # Looked up at each call, since they are built anew with the agent.
+            opponent=self.opponents and (lambda *position: self.opponents(*position)),
         )
         self.envs.listener = None if self.spec.meta.stop_at_return is None else self._count_episodes
         self.reused: dict[tuple[bool, int, int], EnvBatch] = {}

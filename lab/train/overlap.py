@@ -33,7 +33,7 @@ Steps = list[tuple[Any, ...]]
 """Each is a transition's fields, then its columns."""
 FEWEST_STEPS = 128
 """In an off-policy round. Handing over a shorter one would cost more than overlapping gains."""
-OWN_STATE = "{name} changes its attributes as it acts, and acting and learning could not share them"
+_OWN_STATE = "{name} changes its attributes as it acts, and acting and learning could not share them"
 
 
 def check_overlap(agent: Agent) -> None:
@@ -48,7 +48,7 @@ def check_overlap(agent: Agent) -> None:
         f"{name} has no ratio to correct for an older policy. PPO, ACER and off-policy algorithms can overlap": not (
             isinstance(algorithm, OffPolicy) or algorithm.reads_behaviour
         ),
-        OWN_STATE.format(name=name): not equal(before, agent.learned()),
+        _OWN_STATE.format(name=name): not equal(before, agent.learned()),
         "the env or a layer of the net draws from a global generator, which two threads cannot share": (
             agent.spaces.global_generators or any(net.stack.may_draw for net in agent.nets.built)
         ),
@@ -57,7 +57,7 @@ def check_overlap(agent: Agent) -> None:
         raise SpecError(f"meta.overlap: cannot be used, since {reason}. Remove it.")
 
 
-class RoundBuffer:
+class _RoundBuffer:
     """The steps of one round: a transition's fields, and then its columns, each as `[length, S, E, ...]`."""
 
     bulk = ("arrays",)
@@ -82,7 +82,7 @@ class RoundBuffer:
         step = self.reader()
         return Transition(*step[:7]), dict(zip(self.names, step[7:], strict=True))
 
-    def take_over(self, other: "RoundBuffer") -> None:
+    def take_over(self, other: "_RoundBuffer") -> None:
         self.names, self.arrays = other.names, self.arrays or tuple(map(np.empty_like, other.arrays))
         for ours, theirs in zip(self.arrays, other.arrays, strict=True):
             ours[...] = theirs
@@ -111,7 +111,7 @@ class Overlap(Stateful):
             steps = math.ceil(algorithm.options.training_frequency / setup.frames_per_step)
             self.length = steps * (1 if began_by(learner.spec.meta.defaults, "1.1") else -(-FEWEST_STEPS // steps))
         device = setup.device if learner.compiles_arrays else None
-        self.collected, self.learned_from = RoundBuffer(self.length, device), RoundBuffer(self.length, device)
+        self.collected, self.learned_from = _RoundBuffer(self.length, device), _RoundBuffer(self.length, device)
         self.loops = learner.can_loop and learner.compiles_arrays
         self.collecting = RoundRunner(collector, self._collect, self.length, learns=False)
         self.replaying = RoundRunner(learner, lambda: learner.store(*self.learned_from.next()), self.length)
@@ -197,7 +197,7 @@ class Overlap(Stateful):
                 for model, source in zip(net.stack.models, learned.stack.models, strict=True):
                     model.load_attributes(source.attributes(net.stack.usual), net.stack.usual)
         if self.handed is not None and not equal(self.handed, ours.learned()):
-            raise RunError(f"meta.overlap: {OWN_STATE.format(name=ours.spec.algorithm.name)}. Remove it.")
+            raise RunError(f"meta.overlap: {_OWN_STATE.format(name=ours.spec.algorithm.name)}. Remove it.")
         ours.take_learned(theirs.learned())
         self.handed = copied(ours.learned())
         if theirs.observer.moments:

@@ -18,17 +18,17 @@ from lab.train import devices, resources
 from lab.train.footprint import Footprint, measure, require_an_end, require_room
 
 MEMORY_SHARE = 0.85
-SPLIT_FRAMES, SPLIT_UPDATES = 20_000, 1_000
+SPLIT_FRAMES, _SPLIT_UPDATES = 20_000, 1_000
 """A trial with fewer frames and updates than these, over all its sessions, ends before a second process would help."""
 SPLIT_WORK = 2_000_000
 """Sessions times parameters times the rows of a batch. Below this, half of the sessions take about as long as all."""
-SPLIT_LOOPS = 20
+_SPLIT_LOOPS = 20
 """A loop has no such overhead. It is quick, so it pays to split one that is this many times longer than those."""
-COMPILE_FRAMES = 1_000
+_COMPILE_FRAMES = 1_000
 """A shorter run would not repay the tracing."""
 LARGE_PARAMETERS = 50_000
 """From here a second process always pays, and so do threads for layers such as convolutions."""
-THREADED_DENSE_PARAMETERS = 1_000_000
+_THREADED_DENSE_PARAMETERS = 1_000_000
 """Smaller nets of batched layers alone run faster on one thread than on several."""
 
 
@@ -50,7 +50,7 @@ class Plan:
         groups, automatic = with_added(earlier["groups"], self.groups), spec.net and spec.net.added.gpu == "auto"
         device = "cpu" if automatic and earlier["device"] == "cpu" else self.device
         fitting = self.concurrent * max(map(len, self.groups)) // max(map(len, groups))
-        cores = trial_cores(spec, offered)
+        cores = _trial_cores(spec, offered)
         room = cores if device == "cpu" else self.concurrent
         concurrent = len(groups) if spec.meta.distributed else max(1, min(len(groups), room, fitting))
         threads = earlier["threads"] if device == earlier["device"] else 1 if device != "cpu" else cores // concurrent
@@ -68,14 +68,14 @@ def with_added(groups: list[list[int]], planned: list[list[int]]) -> list[list[i
     return [*groups, *evenly(added, min(len(added), len(planned)))]
 
 
-def trial_cores(spec: Spec, offered: int | None) -> int:
+def _trial_cores(spec: Spec, offered: int | None) -> int:
     return min(offered or resources.usable_cores(), spec.meta.cores or math.inf)  # type: ignore[return-value]
 
 
 def make_plan(agent: Agent, findings: Findings, device: str, offered: int | None, trials: int) -> Plan:
     """For a pack of this many `trials`, each group has its sessions of them all."""
     spec, parameters = agent.spec, agent.nets.parameter_count
-    sessions, cores = spec.meta.max_session, max(1, trial_cores(spec, offered) // (1 + spec.meta.overlap))
+    sessions, cores = spec.meta.max_session, max(1, _trial_cores(spec, offered) // (1 + spec.meta.overlap))
     fitting, in_a_process = _sessions_that_fit(spec, measure(spec, agent.spaces), device, trials)
     most = devices.usable_gpus() if device == "cuda" else cores if worth_splitting(spec, agent, trials) else 1
     concurrent = min(cores, sessions, fitting, most)
@@ -84,7 +84,7 @@ def make_plan(agent: Agent, findings: Findings, device: str, offered: int | None
     if spec.meta.distributed:
         count = concurrent = sessions
     groups, share = evenly(range(sessions), count), max(1, cores // concurrent)
-    threads = share if parameters >= (THREADED_DENSE_PARAMETERS if agent.nets.batched else LARGE_PARAMETERS) else 1
+    threads = share if parameters >= (_THREADED_DENSE_PARAMETERS if agent.nets.batched else LARGE_PARAMETERS) else 1
     copies = len(groups[0]) * spec.env.num_envs
     slow = findings.step_seconds and median(findings.step_seconds) * copies * trials > parallel.WORTHWHILE_SECONDS
     helped = slow and findings.spaces.form == "single" and not find_array_env(spec.env)
@@ -97,7 +97,7 @@ def worth_splitting(spec: Spec, agent: Agent, trials: int = 1) -> bool:
     parameters, rows = agent.nets.parameter_count, trials * spec.meta.max_session
     frames, batch = rows * spec.session_frames, (spec.memory and spec.memory.get("batch_size")) or math.inf
     updates = frames * agent.algorithm.updates_per_frame
-    long, longer = (frames >= times * SPLIT_FRAMES or updates >= times * SPLIT_UPDATES for times in (1, SPLIT_LOOPS))
+    long, longer = (frames >= times * SPLIT_FRAMES or updates >= times * _SPLIT_UPDATES for times in (1, _SPLIT_LOOPS))
     small = find_array_env(spec.env) and agent.nets.batched and rows * parameters * batch < SPLIT_WORK
     all_overhead = small and not (longer and spec.meta.compile and agent.repeats_itself)
     return (parameters >= LARGE_PARAMETERS or long) and not all_overhead
@@ -151,7 +151,7 @@ def _device(spec: Spec, spaces: Spaces) -> tuple[str, str | None]:
 def _compiles(spec: Spec, agent: Agent, threads: int, device: str) -> bool:
     asked = spec.meta.compile
     slower = device == "cpu" and threads > 1 and agent.nets.batched  # the kernels use one thread
-    if not asked or (asked == "auto" and (spec.session_frames < COMPILE_FRAMES or slower)):
+    if not asked or (asked == "auto" and (spec.session_frames < _COMPILE_FRAMES or slower)):
         return False
     racing = spec.meta.distributed and "workers of one model change its weights in the middle of each other's updates"
     obstacle, worth_telling = agent.compile_obstacle() or racing, asked is True

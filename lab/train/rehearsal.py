@@ -22,8 +22,8 @@ from lab.spaces.spaces import Spaces
 from lab.spec.spec import Spec
 from lab.train.group import SessionGroup
 
-REAL_STEPS, MOST_STEPS, MOST_CALLS = 32, 4096, 2**20
-PATIENCE_SECONDS = 10.0
+_REAL_STEPS, _MOST_STEPS, MOST_CALLS = 32, 4096, 2**20
+_PATIENCE_SECONDS = 10.0
 """How long a rehearsal waits for a round to come, and then for it to end."""
 _WAITS = ("training_start_step", "training_frequency", "time_horizon", "num_step_returns")
 _LOOPS = ("training_iter", "training_batch_iter", "training_epoch", "replay_ratio", "policy_delay")
@@ -59,12 +59,12 @@ class Rehearsal:
 
     def play_round(self, step: Callable[[], object]) -> bool:
         """Steps until the agent has learned. False if it has not, in good time."""
-        until = time.monotonic() + PATIENCE_SECONDS
-        for _ in range(MOST_STEPS):
+        until = time.monotonic() + _PATIENCE_SECONDS
+        for _ in range(_MOST_STEPS):
             if self.algorithm.frame >= self.last_frame or time.monotonic() > until:
                 break
             self.calls.clear()
-            self.deadline = time.monotonic() + PATIENCE_SECONDS
+            self.deadline = time.monotonic() + _PATIENCE_SECONDS
             with contextlib.suppress(_LongRound):
                 step()
             if self.calls:
@@ -74,7 +74,7 @@ class Rehearsal:
     def skip_ahead(self) -> None:
         """To near the end of the run, which is past any warm-up of the algorithm's own."""
         frame, step = self.algorithm.frame, self.step_frames
-        self.algorithm.advance(max(0, (self.last_frame - frame) // step - min(MOST_STEPS, frame // step)) * step)
+        self.algorithm.advance(max(0, (self.last_frame - frame) // step - min(_MOST_STEPS, frame // step)) * step)
 
     def _counted(self, method: Callable[..., Any], real: float) -> Callable[..., Any]:
         results: dict[Any, Any] = {}
@@ -100,7 +100,7 @@ def hastened(spec: Spec, wait: int) -> Spec:
     run = spec.algorithm.get("bptt_steps") or 1
     limits = {f"agent.algorithm.{key}": max(1, wait // run) * run for key in _WAITS}
     limits |= {f"agent.algorithm.{key}": 1 for key in _LOOPS}
-    limits["agent.memory.max_size"] = MOST_STEPS * spec.env.num_envs
+    limits["agent.memory.max_size"] = _MOST_STEPS * spec.env.num_envs
     alone = {"overlap": False, "distributed": False, "value_schedule": [], "stop_at_return": None}
     return _capped(spec, limits).adjusted({f"meta.{key}": value for key, value in alone.items()})
 
@@ -146,17 +146,17 @@ def rehearse(spec: Spec, spaces: Spaces) -> None:
 
 def _play(group: SessionGroup) -> bool:
     """Whether it learned. The env is stepped only a few times, since it may be slow. Those steps then come again."""
-    agent, seen, places = group.agent, list[Any](), itertools.cycle(range(REAL_STEPS))
+    agent, seen, places = group.agent, list[Any](), itertools.cycle(range(_REAL_STEPS))
     observe = agent.observe
 
     def record(transition: Any, *rest: Any) -> None:
-        if len(seen) == REAL_STEPS - 1:  # so that they make an episode
+        if len(seen) == _REAL_STEPS - 1:  # so that they make an episode
             transition = transition._replace(truncated=~transition.terminated)
         seen.append(copy.deepcopy((transition, *rest)))
         observe(transition, *rest)
 
     def step() -> None:
-        if len(seen) < REAL_STEPS:
+        if len(seen) < _REAL_STEPS:
             group.step()
         else:
             transition, *rest = seen[next(places)]

@@ -21,16 +21,8 @@ LABELS = ("meta.tags", "meta.notes", "meta.reference_scores")
 CHANGEABLE = (
     *("env.max_frame", "meta.log_frequency", "meta.checkpoint_frequency", "meta.eval", "meta.trackers"),
     *("meta.stop_at_return", "meta.search_time_budget", "meta.search_resources", "agent.net.gpu"),
-    *(
-        "meta.imports",
-        "agent.demos",
-        "meta.random_baseline",
-        "meta.test",
-        "meta.baselines",
-        "meta.traces",
-        "meta.cores",
-        *LABELS,
-    ),
+    *("meta.imports", "agent.demos", "meta.random_baseline", "meta.test", "meta.baselines", "meta.traces"),
+    *("meta.cores", *LABELS),
 )
 """Nothing in a checkpoint depends on these."""
 

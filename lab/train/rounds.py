@@ -15,6 +15,7 @@ from lab.core.errors import describe
 MOMENT = 0.05
 """The seconds that Python should stay away at most, since it has to hear of an interruption."""
 LONGEST = 256
+"""The most steps on one tape."""
 
 
 class RoundRunner:

@@ -8,7 +8,7 @@ from lab.env.batch import Episode
 from lab.policy.scoring import Totals, add_to
 from lab.store.trial_record import Failure, SessionState, Status
 
-RECENT = 100
+_RECENT = 100
 
 
 class Session(Stateful):
@@ -43,12 +43,12 @@ class Session(Stateful):
     def count(self, episode: Episode) -> None:
         self.episodes += 1
         self.recent.append(episode.score)
-        del self.recent[:-RECENT]
+        del self.recent[:-_RECENT]
         add_to(self.unlogged, episode.columns)
 
     def may_have_reached(self, goal: float, frame: int) -> bool:
         """Training's episodes only suggest it: the short ones end first, and a curriculum's are easier."""
-        return len(self.recent) == RECENT and frame >= self.next_goal_check and sum(self.recent) / RECENT >= goal
+        return len(self.recent) == _RECENT and frame >= self.next_goal_check and sum(self.recent) / _RECENT >= goal
 
     def state(self) -> SessionState:
         best = self.policies["best"]["return"] if "best" in self.policies else None

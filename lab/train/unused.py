@@ -16,7 +16,7 @@ from lab.net.renorm import BatchRenorm1d
 from lab.spec.search_space import warn_of_unused_dimensions
 from lab.spec.unused import Reasons, unused_in, warn_of_unused
 
-Rules = Iterator[tuple[str, object, str]]
+_Rules = Iterator[tuple[str, object, str]]
 """Paths with spaces between them, whether they are unused, and why."""
 _NORMS: dict[str, tuple[type[nn.Module], ...]] = {
     "batch_norm": (nn.BatchNorm1d, nn.BatchNorm2d),
@@ -34,14 +34,14 @@ def warn_of_unused_settings(agent: Agent) -> None:
 
 
 def _unused(agent: Agent) -> Reasons:
-    """Whatever their values."""
+    """The settings that could have no effect, whatever their values."""
     rules = (*_observation_rules(agent), *_env_rules(agent), *_head_rules(agent), *_body_rules(agent))
     reasons = {path: why for paths, unused, why in rules if unused for path in paths.split()}
     known = unused_in(agent.spec.blocks())
     return {path: why for path, why in (reasons | agent.algorithm.idle_settings()).items() if path not in known}
 
 
-def _observation_rules(agent: Agent) -> Rules:
+def _observation_rules(agent: Agent) -> _Rules:
     spec, layout = agent.spec, agent.spaces.observations
     yield "env.normalize_obs env.clip_obs", not layout.feature_count, "the observations hold only pixels"
     only_flags = layout.feature_count and not agent.observer.moments and spec.env.normalize_obs
@@ -56,7 +56,7 @@ def _observation_rules(agent: Agent) -> Rules:
     yield "env.frame_op", single and not window, "frame_op_len is 1"
 
 
-def _env_rules(agent: Agent) -> Rules:
+def _env_rules(agent: Agent) -> _Rules:
     env = agent.spec.env
     positive = isinstance(env.reward_scale, float) and env.reward_scale > 0
     yield "env.reward_scale", positive and env.normalize_reward, "normalize_reward divides it out again"
@@ -69,7 +69,7 @@ def _env_rules(agent: Agent) -> Rules:
     yield "env.action_mask", not agent.spaces.gives_mask, "the env gives no action mask"
 
 
-def _head_rules(agent: Agent) -> Rules:
+def _head_rules(agent: Agent) -> _Rules:
     spec, built = agent.spec, agent.nets.built
     if not spec.net:
         return
@@ -93,7 +93,7 @@ def _head_rules(agent: Agent) -> Rules:
     yield "agent.net.optim_spec", not used and inherited != options.optim_spec.name, "each net has its own optimiser"
 
 
-def _body_rules(agent: Agent) -> Rules:
+def _body_rules(agent: Agent) -> _Rules:
     spec = agent.spec
     critics = [net for net in agent.nets.built if spec.critic_net and net.name == "critic"]
     for block, choice in (("net", spec.net), ("critic_net", spec.critic_net)):

@@ -18,7 +18,7 @@ from lab.spaces.spaces import Spaces
 from lab.spec.resolve import validated
 from lab.spec.spec import Spec
 
-KEY = "meta.init_from"
+_KEY = "meta.init_from"
 _UNSEEN_KEYS = (
     *("agent.net.hid_layers_activation", "agent.net.out_layer_activation", "agent.net.normalize"),
     *("agent.net.inputs", "env.normalize_obs", "env.clip_obs"),
@@ -28,7 +28,7 @@ Copies = Sequence[dict[str, Tensor]]
 
 def load_initial_weights(agent: Agent, sessions: Sequence[int]) -> list[State]:
     """Gives each row of `agent`, which trains that one of `sessions`, its weights. Returns its wrappers' statistics."""
-    with blaming(KEY):
+    with blaming(_KEY):
         files, statistics = _source_files(agent.spec.meta.init_from), []
         for row, session in enumerate(sessions):
             _load(agent, row, saved := _read(files[session % len(files)], agent.spec))
@@ -38,11 +38,11 @@ def load_initial_weights(agent: Agent, sessions: Sequence[int]) -> list[State]:
 
 def check_initial_weights(agent: Agent) -> None:
     """Tries every file that the run will use on a one-session agent, and warns of what will not carry over."""
-    with blaming(KEY):
+    with blaming(_KEY):
         files = _source_files(agent.spec.meta.init_from)[: agent.spec.meta.max_session]
         notes = [note for file in files for note in _load(agent, 0, _read(file, agent.spec))]
     for note in dict.fromkeys(notes):
-        warn(agent.spec.source, f"{KEY}: {note}")
+        warn(agent.spec.source, f"{_KEY}: {note}")
 
 
 def following_its_source(spec: Spec) -> Spec:
@@ -64,7 +64,7 @@ def _fitted_to_model(spec: Spec, file: Path) -> Spec:
     """A model of Stable-Baselines3 gives its algorithm, nets and normalisers, wherever the spec has chosen none."""
     from lab.policy.sb3 import Archive
 
-    with blaming(f"{spec.source}: {KEY}: {file}"):
+    with blaming(f"{spec.source}: {_KEY}: {file}"):
         theirs, ours = Archive(file).blocks(), spec.without(spec.derived_paths)
     theirs["env"].pop("action_mask")
     if ours["agent"]["algorithm"].get("name", name := theirs["agent"]["algorithm"]["name"]) != name:
