@@ -1,6 +1,5 @@
 """Writes measured tables into docs/benchmarks.md."""
 
-import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -16,6 +15,5 @@ def markdown_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
 def fill_section(name: str, text: str) -> None:
     """Replaces what lies between the page's two markers of that name."""
     page, marker = DOCS / "benchmarks.md", f"<!-- {name} -->"
-    page.write_text(
-        re.sub(f"{marker}.*{marker}", lambda _: f"{marker}\n{text}\n{marker}", page.read_text(), flags=re.DOTALL)
-    )
+    before, _, after = page.read_text("utf-8").split(marker)
+    page.write_text(f"{before}{marker}\n{text}\n{marker}{after}", "utf-8")

@@ -13,7 +13,7 @@ from lab.algorithm.base import Algorithm
 from lab.algorithm.off_policy import OffPolicy
 from lab.algorithm.setup import Setup, discount_of
 from lab.algorithm.updater import Updater
-from lab.compile.arrays import arrays_of
+from lab.compile.arrays import CPU, arrays_of
 from lab.compile.compiler import Compiler
 from lab.compile.mirrors import fetch
 from lab.compile.tape import can_repeat, repeatable
@@ -39,7 +39,6 @@ from lab.spec.packing import for_rows
 from lab.spec.released import began_by
 from lab.spec.spec import Spec
 
-CPU = torch.device("cpu")
 CANNOT_SKIP = (
     "this env's agents come and go, and this agent cannot pass over the steps that they are away for. Use PPO or A2C "
     "without recurrence, Reinforce, or an off-policy algorithm with one of the lab's replays."
@@ -244,7 +243,7 @@ class Agent(Stateful):
         if prices := self.rewards.prices:
             values |= {f"price.{key}": prices.price[..., at] for at, key in enumerate(self.spec.env.constraints)}
         return [
-            means | {name: float(value[row, 0] if np.ndim(value) else value) for name, value in values.items()}  # type: ignore[index]
+            means | {name: float(x[row, 0] if np.ndim(x) else x) for name, x in values.items() if name not in means}  # type: ignore[index]
             for row, means in zip(sessions, self.updater.metrics.take(sessions), strict=True)
         ]
 

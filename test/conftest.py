@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 from hypothesis import settings
@@ -30,6 +32,11 @@ def pytest_collection_modifyitems(items):
         "test_report_browser",
     )
     items.sort(key=lambda item: item.path.stem not in long_files)
+
+
+def pytest_runtest_setup(item):
+    if os.name == "nt" and item.get_closest_marker("posix"):
+        pytest.skip("needs POSIX")
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -10,7 +10,7 @@ from typing import Any
 
 from pydash import get, has
 
-from lab.cli.targets import data_dir, is_run, run_folder, runs_named
+from lab.cli.targets import data_dir, run_folder, runs_named
 from lab.core.errors import SpecError
 from lab.policy.modes import record_rule, use_policies
 from lab.spec.load import SpecFile
@@ -18,7 +18,7 @@ from lab.spec.overrides import variables_in
 from lab.spec.plain import walk
 from lab.spec.read import parse_assignments
 from lab.spec.slm.upgrade import unlisted
-from lab.store.records import read_record
+from lab.store.records import is_run, read_record
 from lab.train.console import logging_to_stderr
 
 

@@ -5,10 +5,11 @@ import re
 from argparse import Namespace
 from pathlib import Path
 
-from lab.cli.targets import data_dir, is_run, runs_named, spec_target
+from lab.cli.targets import data_dir, runs_named, spec_target
 from lab.core.errors import SpecError, blaming
 from lab.spec.load import load_spec, load_specs
 from lab.spec.read import parse_assignments, read_file
+from lab.store.records import is_run
 from lab.train.checks import check
 
 _MODES = {"enjoy": "enjoy", "eval": "eval", "train": "resume"}

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from lab.core.errors import SpecError
 from lab.store.files import reachable
-from lab.store.records import read_record
+from lab.store.records import is_run, read_record
 
 _SHELL_EXPANDS = os.name != "nt"
 
@@ -33,7 +33,7 @@ def run_target(targets: list[str], mode: str, arguments: Namespace) -> Path:
 
 def run_folder(target: str, arguments: Namespace) -> Path:
     """A path that is no run is also tried under the data folder."""
-    path = reachable(Path(target).expanduser())
+    path = reachable(target)
     places = (path, reachable(data_dir(arguments) / path))
     return next((place for place in places if is_run(place) or (is_run(place.parent) and place.is_dir())), path)
 
@@ -56,7 +56,3 @@ def runs_named(data: Path, names: Collection[str]) -> dict[Path, str]:
             if (record := read_record(path))["name"] in names:
                 found.append((datetime.fromisoformat(record["created"]), path.parent, record["mode"]))
     return {run: mode for _, run, mode in sorted(found, reverse=True)}
-
-
-def is_run(path: Path) -> bool:
-    return os.path.isfile(path / "run.json")  # noqa: PTH113 (never raises)

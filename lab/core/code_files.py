@@ -6,6 +6,7 @@ import hashlib
 import importlib.util
 import inspect
 import os
+import re
 import sys
 import tempfile
 import warnings
@@ -71,7 +72,7 @@ class CodeFiles:
 
     def add_entry(self, entry: str) -> str:
         """Returns the name to import an entry of `meta.imports` by. A file whose name is taken is put apart."""
-        key, path = PureWindowsPath(entry).name, Path(entry)  # a run may come from either kind of system
+        key, path = re.split(r"[/\\]", entry)[-1], Path(entry)  # a run may come from either kind of system
         known = key in self.files and (self.sealed or entry in (SCRIPT, self.origins[key]))
         if entry.endswith(".py") and apart(path) in self.files:
             key = apart(path)

@@ -54,6 +54,8 @@ class RowNumber:
             pair, kind = (self.beside(other), other), None
         elif isinstance(other, RowNumber | Tensor | np.ndarray | np.number | int | float):
             pair, kind = (self.values, other.values if isinstance(other, RowNumber) else other), RowNumber
+            # Python adds truth values as 0 and 1, where arrays take their logical or.
+            pair = tuple(x * 1 if getattr(x, "dtype", None) in (np.bool_, torch.bool) else x for x in pair)
             if live := [side for side in pair if isinstance(side, Tensor)]:
                 pair = tuple(RowNumber(x).beside(live[0].new_ones(())) if hasattr(x, "ndim") else x for x in pair)
         else:

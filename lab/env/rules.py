@@ -86,7 +86,7 @@ def _globals_of_rule(seed: int) -> OwnGlobals:
 
 
 def _is_allowed(actions: Actions, action: Any, mask: Any) -> bool:
-    parts = [(reduce(operator.getitem, path, action), part) for path, part in actions.parts or [((), actions)]]
+    parts = [(reduce(operator.getitem, path, action), part) for path, part in actions.all_parts]
     chosen = np.hstack(
         [
             np.ravel(own) - np.ravel(part.to_env(np.zeros((1, *part.shape), part.dtype)))

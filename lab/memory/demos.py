@@ -49,8 +49,8 @@ class Demonstrations(Replay):
         costs = read_costs(self.data, self.setup.spaces, shape[1], self._time_limit)
         if costs.size != math.prod(shape) or not np.isfinite(costs).all():
             raise SpecError(
-                f"agent.demos: with env.constraints, it has to be an .npz file with an array costs of shape {shape}, "
-                "as the record mode writes it, or a label of meta.baselines."
+                f"agent.demos: with env.constraints, it has to be an .npz file with a finite array costs of shape "
+                f"{shape}, as the record mode writes it, or a label of meta.baselines."
             )
         return costs.reshape(shape)
 

@@ -73,7 +73,7 @@ def _feature_names(saved: SavedPolicy, env: Env) -> tuple[dict[Leaf, list[str]],
         saved.spaces.observations.leaves, key=lambda leaf: order.index(leaf.path) if leaf.path in order else 0
     )
     sizes = [(leaf.path, 1 if leaf.kind == "pixels" else math.prod(leaf.env_shape)) for leaf in leaves]
-    parts = [(path, math.prod(part.env_shape)) for path, part in actions.parts or [((), actions)]]
+    parts = [(path, math.prod(part.env_shape)) for path, part in actions.all_parts]
     return dict(zip(leaves, named("observation", sizes), strict=True)), [
         x for part in named("action", parts) for x in part
     ]

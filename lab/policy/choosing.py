@@ -22,7 +22,7 @@ def find_policy(path: Path, trial: int | None = None, session: int | None = None
     """A policy file, given one or a run folder. None picks the best trial, and its best session."""
     if which not in ("best", "last"):
         raise SpecError(f"which: should be 'best' or 'last' (it is {which!r}).")
-    path = reachable(path.expanduser())
+    path = reachable(path)
     if not path.exists() and (zipped := Path(f"{path}.zip")).is_file():  # Stable-Baselines3 adds the suffix itself
         path = zipped
     if path.is_file():

@@ -82,8 +82,7 @@ def _describe(saved: SavedPolicy, policy: Standalone) -> dict[str, Any]:
         for leaf in policy.leaves
     ]
     outputs = [
-        entry(".".join(["action", *map(str, path)]), part.env_shape, part.env_dtype)
-        for path, part in actions.parts or [((), actions)]
+        entry(".".join(["action", *map(str, path)]), part.env_shape, part.env_dtype) for path, part in actions.all_parts
     ]
     if saved.masked:
         inputs.append(entry("action_mask", (actions.size,), "bool", note="True where an action is allowed."))

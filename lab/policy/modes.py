@@ -32,7 +32,7 @@ from lab.spec.objects import Namer
 from lab.spec.overrides import set_paths
 from lab.spec.plain import plain
 from lab.store.files import folder_stem, write_atomic
-from lab.store.records import FORMAT_VERSION, write_json
+from lab.store.records import FORMAT_VERSION, is_run, write_json
 from lab.store.user_code import take_snapshot
 
 log = logging.getLogger("lab")
@@ -98,8 +98,8 @@ def record_rule(
     source: Any, label: str, episodes: int | None, form: str | None, overrides: Any, data: Path, name: str | None = None
 ) -> Path:
     """A rule's play on the training env, as an .npz file for `agent.demos`. The `source` is a run or a spec."""
-    is_run = isinstance(source, Path) and (source / "run.json").is_file()
-    spec, folder = load_spec(source / "spec.json" if is_run else source, name, overrides), source if is_run else data
+    run = source if isinstance(source, Path) and is_run(source) else None
+    spec, folder = load_spec(run / "spec.json" if run else source, name, overrides), run or data
     if label not in spec.meta.baselines:
         raise SpecError(f"--baseline: {label!r} is no label of meta.baselines. {suggest(label, spec.meta.baselines)}")
     if form not in (None, "npz"):

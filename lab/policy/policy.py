@@ -71,7 +71,7 @@ class Policy:
         if state is not None:
             self._state = state
         chosen = algorithm.greedy(outputs) if greedy and algorithm.has_greedy else algorithm.act(outputs, self._random)
-        parts, entries = module.actions.parts or [((), module.actions)], []
+        parts, entries = module.actions.all_parts, []
         for (path, part), tensor in zip(parts, module.actions.tensors_to_env(chosen[0]), strict=True):
             values = tensor.numpy() if batch else tensor.numpy()[0, ...]
             entries.append((path, int(values) if part.kind == "Discrete" and not batch else values))

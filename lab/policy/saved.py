@@ -21,6 +21,7 @@ from lab.env.options import EnvOptions
 from lab.env.statistics import Statistics
 from lab.spaces.spaces import Spaces
 from lab.spec.resolve import resolve
+from lab.store.records import is_run
 from lab.store.user_code import agent_parts, for_policy, of_policy, require_same_unstored
 
 
@@ -128,7 +129,7 @@ class SavedPolicy:
 def run_of(file: Path) -> Path | None:
     """The run folder that a policy file lies in, if it does."""
     run = file.absolute().parent.parent.parent
-    return run if (run / "run.json").is_file() else None
+    return run if is_run(run) else None
 
 
 def _unpickled(fields: dict[str, Any]) -> SavedPolicy:

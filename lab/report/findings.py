@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
+from lab.core.shipped import shipped_folder
 from lab.report.page import Page
 from lab.report.table import TableCell
 from lab.results.findings import Finding
@@ -27,7 +27,6 @@ def add_findings(page: Page, findings: Sequence[Finding], names: Mapping[int, st
 
 def explanations() -> dict[str, str]:
     """The sections of docs/troubleshooting.md, by heading. setup.py installs that page inside the package."""
-    package = Path(__file__).parents[1]
-    folder = package / "manual" if (package / "manual").is_dir() else package.parent / "docs"
+    folder = shipped_folder("manual", "docs")
     _, *parts = re.split(r"^## (.*)\n", (folder / "troubleshooting.md").read_text("utf-8"), flags=re.MULTILINE)
     return dict(zip(parts[::2], parts[1::2], strict=True))

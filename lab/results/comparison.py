@@ -23,6 +23,7 @@ from lab.results.trial import TrialResult, searched_paths
 from lab.results.variants import RunEntry, Variant, entries_of, variants_of
 from lab.results.verdicts import rule_estimates, verdicts
 from lab.results.wording import brief, counted, distinct, shortened
+from lab.store.records import is_run
 
 NAME_LENGTH, MOST_VERDICTS = 48, 8
 SAME_BUDGET = 0.95
@@ -272,7 +273,7 @@ class ComparisonResult:
 
 def is_comparison(folder: Path) -> bool:
     """`data/*` takes in earlier comparisons too."""
-    return folder.name.startswith("compare_") and folder.is_dir() and not (folder / "run.json").exists()
+    return folder.name.startswith("compare_") and folder.is_dir() and not is_run(folder)
 
 
 def _outcome(variant: Variant, task: str, contrast: Contrast) -> Outcome:

@@ -14,7 +14,7 @@ from pydash import get, has, uniq
 from lab.core.errors import SpecError, suggest
 from lab.results.settings import score_sign
 from lab.store.housekeeping import PROGRESS, Pace, is_live, size_of
-from lab.store.records import read_record
+from lab.store.records import is_run, read_record
 
 COLUMNS = (
     "name",
@@ -53,7 +53,7 @@ def list_runs(data_dir: str | os.PathLike[str] = "data", where: Mapping[str, Any
 def _run_folders(folder: Path, depth: int) -> Iterator[Path]:
     with contextlib.suppress(OSError):
         for path in filter(Path.is_dir, folder.iterdir()):
-            if (path / "run.json").is_file():
+            if is_run(path):
                 yield path
             elif depth > 1:
                 yield from _run_folders(path, depth - 1)

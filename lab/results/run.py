@@ -5,7 +5,6 @@ import math
 from collections.abc import Sequence
 from functools import cached_property
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
 from pydash import pick
@@ -35,7 +34,7 @@ class RunResult:
     """Raises SpecError if the folder is not a run's, or if its format is too new."""
 
     def __init__(self, path: str | PathLike[str]) -> None:
-        self.path = folder = reachable(Path(path).expanduser())
+        self.path = folder = reachable(path)
         self.record, self.spec = read_record(folder / "run.json"), read_record(folder / "spec.json")
         if not (self.record and self.spec):
             lacks = f"it has no {'spec' if self.record else 'run'}.json"

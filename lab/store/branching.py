@@ -13,7 +13,7 @@ from lab.core.errors import SpecError
 from lab.store.checkpoints import checkpoint_frames
 from lab.store.files import new_folder, numbered_folders
 from lab.store.housekeeping import is_live
-from lab.store.records import read_record, read_run_record, write_json, write_spec
+from lab.store.records import is_run, read_record, read_run_record, write_json, write_spec
 
 _OF_ITS_SEARCH = (
     "searched",
@@ -30,7 +30,7 @@ _OF_ITS_SEARCH = (
 
 
 def is_trial(path: Path) -> bool:
-    return bool(re.fullmatch(r"t\d+", path.name)) and (path.absolute().parent / "run.json").is_file()
+    return bool(re.fullmatch(r"t\d+", path.name)) and is_run(path.absolute().parent)
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -42,8 +43,12 @@ def read_record(path: Path) -> dict[str, Any]:
     return record
 
 
+def is_run(path: Path) -> bool:
+    return os.path.isfile(path / "run.json")  # noqa: PTH113 (never raises)
+
+
 def read_run_record(path: Path) -> dict[str, Any]:
-    if not (path / "run.json").is_file():
+    if not is_run(path):
         reason = "it has no run.json" if path.exists() else "it was not found"
         raise SpecError(f"{path}: is not a run folder, since {reason}. Give one such as data/<name>_<timestamp>.")
     return read_record(path / "run.json")

@@ -11,8 +11,8 @@ from pydash import pick
 
 from lab.core.errors import SpecError
 from lab.core.processes import torch_threads
-from lab.spec.resolve import AGENT_KEYS, resolve
-from lab.spec.spec import Spec
+from lab.spec.resolve import resolve
+from lab.spec.spec import AGENT_KEYS, Spec
 from lab.testing.demos import with_demos
 from lab.train.checks import spaces_of
 from lab.train.group import SessionGroup

@@ -17,10 +17,10 @@ import numpy as np
 import torch
 from pydash import flatten_deep
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from lab.agent import CPU, Agent
-from lab.compile.recording import found_in
+from lab.agent import Agent
+from lab.compile.arrays import CPU
+from lab.compile.recording import DispatchMode, found_in
 from lab.core import processes
 from lab.core.errors import RunError, SpecError
 from lab.core.state import tensors_in
@@ -219,16 +219,12 @@ def _made_up_step(agent: Agent) -> Transition[np.ndarray]:
     return Transition(frames, np.zeros((*shape, *actions.shape), actions.dtype), np.ones(shape), no, no, frames, ~no)
 
 
-class _Tally(TorchDispatchMode):
+class _Tally(DispatchMode):
     """Counts the bytes of the live tensors on a device. Where code asks `meta` for values, it gets zeros."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self.device, self.sizes, self.live, self.peak = device, dict[int, int](), 0, 0
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # or torch imports it
 
     def restart(self, tensors: Any) -> None:
         self.sizes, self.live, self.peak = {}, 0, 0

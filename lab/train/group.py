@@ -10,7 +10,7 @@ from typing import Any, cast
 import numpy as np
 from pydash import get
 
-from lab.agent import CPU
+from lab.compile.arrays import CPU
 from lab.core import snapshot
 from lab.core.limits import excess
 from lab.core.rows import Part, regrouped

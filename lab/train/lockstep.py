@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from pydash import pick
 
-from lab.agent import CPU, Agent
+from lab.agent import Agent
+from lab.compile.arrays import CPU
 from lab.core.row_values import RowsDiffer
 from lab.core.state import State, Stateful
 from lab.env.batch import EnvBatch

@@ -38,7 +38,7 @@ def examples():
 
 @pytest.mark.parametrize("name", SHIPPED)
 def test_an_example_imports_only_lab_and_a_variant_fits_25_lines(name):
-    source = (EXAMPLES / f"{name}.py").read_text()
+    source = (EXAMPLES / f"{name}.py").read_text("utf-8")
     imports = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Import | ast.ImportFrom)]
     assert list(map(ast.unparse, imports)) == ["import lab"]
     assert len(source.splitlines()) <= 25 or name in ("awr", "rnd_ppo")
@@ -54,6 +54,15 @@ def test_it_passes_the_probes(algorithm):
 @pytest.mark.parametrize("algorithm", sorted({*SHIPPED.values(), *OWN}))
 def test_its_sessions_never_touch(algorithm):
     lab.testing.check_isolation(algorithm)
+
+
+def test_a_variants_own_metric_is_not_overwritten_by_a_schedule_of_its_name(tmp_path):
+    class OwnRate(lab.DQN):
+        def update(self, batch):
+            return super().update(batch) | {"explore_var": torch.full((self.setup.sessions,), 7.0)}
+
+    spec = {"env": {"name": "CartPole-v1", "max_frame": 300}, "agent": {"algorithm": hasty("DQN") | {"name": OwnRate}}}
+    assert lab.run(spec | {"name": "own"}, data_dir=tmp_path).train["explore_var"].iloc[-1] == 7
 
 
 @pytest.mark.parametrize(("pessimism", "same"), [(1, True), (0, False)])

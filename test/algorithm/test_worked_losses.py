@@ -258,7 +258,7 @@ def test_the_learned_distribution_is_the_known_one(algorithm, answer):
 @pytest.mark.parametrize("name", ["qrdqn", "rainbow", "pqn", "tqc", "bc", "td3_bc"])
 def test_an_algorithm_is_short_and_needs_only_public_names(name):
     module = importlib.import_module(f"lab.algorithm.{name}")
-    source = Path(module.__file__).read_text()
+    source = Path(module.__file__).read_text("utf-8")
     public = [getattr(owner, key) for owner in (lab, lab.ops) for key in owner.__all__]
     public += [vars(one).get(key) for one in public if isinstance(one, type) for key in ("Options", "NetOptions")]
     imports = [node for node in ast.parse(source).body if isinstance(node, ast.ImportFrom) and "lab" in node.module]

@@ -90,7 +90,7 @@ def job(tmp_path_factory):
 
 
 def test_a_job_file_runs_its_specs(job):
-    assert json.loads(Path(job[2], "run.json").read_text())["status"] == "done"
+    assert json.loads(Path(job[2], "run.json").read_text("utf-8"))["status"] == "done"
 
 
 def test_a_job_file_is_checked_before_any_job_starts(tmp_path, capsys):
@@ -125,7 +125,7 @@ def test_at_forms_become_our_modes(job, monkeypatch, form, mode, picks):
 def test_eval_at_scores_the_saved_policy(job, capsys):
     spec, data, _ = job
     assert main([spec, "old", "eval@old_t0_s0", "--data-dir", data, "--episodes", "2"]) == 0
-    assert len(json.loads(Path(capsys.readouterr().out.splitlines()[-1]).read_text())["episodes"]) == 2
+    assert len(json.loads(Path(capsys.readouterr().out.splitlines()[-1]).read_text("utf-8"))["episodes"]) == 2
 
 
 @pytest.mark.parametrize("form", ["search@latest", "enjoy@", "enjoy@nowhere", "eval@other_t0_s0"])

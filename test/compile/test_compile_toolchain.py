@@ -23,6 +23,7 @@ def program_file(path, text):
     return str(path)
 
 
+@pytest.mark.posix
 def test_a_broken_compiler_is_named(tmp_path, monkeypatch):
     monkeypatch.setenv(
         "CXX", program_file(tmp_path / "old", '[ "$1" = --version ] || { echo "error: no" >&2; exit 1; }')
@@ -31,6 +32,7 @@ def test_a_broken_compiler_is_named(tmp_path, monkeypatch):
         toolchain.kernels()
 
 
+@pytest.mark.posix
 def test_a_compiler_may_have_spaces_in_its_path(tmp_path, monkeypatch):
     monkeypatch.setenv(
         "CXX", program_file(tmp_path / "my cxx", '[ "$1" = --version ] || { echo "error: no" >&2; exit 1; }')
@@ -54,6 +56,7 @@ def test_a_compiler_may_be_several_words(monkeypatch, value, words):
     assert toolchain.chosen_compiler("CXX", "g++", ("bundled",)) == words
 
 
+@pytest.mark.posix
 def test_kernels_are_kept_for_one_processor_and_built_again_if_damaged(tmp_path, monkeypatch):
     toolchain.kernels()
     sound, builds = sorted(toolchain.cache_folder().glob("*.so"))[0], tmp_path / "builds"
@@ -65,7 +68,7 @@ def test_kernels_are_kept_for_one_processor_and_built_again_if_damaged(tmp_path,
     def count():
         toolchain._built.cache_clear()
         toolchain.kernels()
-        return len(builds.read_text())
+        return len(builds.read_text("utf-8"))
 
     assert [count(), count()] == [1, 1]
     (kept,) = toolchain.cache_folder().glob("*.so")
@@ -75,6 +78,7 @@ def test_kernels_are_kept_for_one_processor_and_built_again_if_damaged(tmp_path,
     assert count() == 3
 
 
+@pytest.mark.posix
 def test_a_read_only_cache_that_holds_the_kernels_is_used(tmp_path):
     # Root writes to any folder, unless it gives up the capability to.
     unprivileged = ["setpriv", "--bounding-set=-dac_override", "--inh-caps=-dac_override"] * (os.geteuid() == 0)

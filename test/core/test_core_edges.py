@@ -4,6 +4,7 @@ import signal
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 import torch
 
 import lab
@@ -16,6 +17,12 @@ from lab.core.sources import data_named
 def test_whole_numbers_that_come_from_a_comparison_keep_their_values_in_each_row():
     weight = (RowNumber(np.array([0.0, 0.5])) > 0) * 5
     assert (weight * torch.ones(2, 1)).tolist() == [[0], [5]]
+
+
+@pytest.mark.parametrize("kind", [np.array, torch.tensor])
+def test_comparisons_add_up_in_each_row_as_plain_ones_do(kind):
+    weight = RowNumber(kind([0.0, 0.5, 2.0]))
+    assert (((weight > 0) + (weight > 1)) * torch.ones(3, 1)).tolist() == [[0], [1], [2]]
 
 
 def test_secrets_are_filled_in_within_inner_blocks_and_tuples(monkeypatch):

@@ -314,5 +314,5 @@ def test_each_option_outside_the_agent_and_env_names_a_test_that_exists():
     assert options | {"agent.net.gpu", "env.self_play", "env.log_info", "env.curriculum", "env.constraints"} == {
         path for paths in ELSEWHERE for path in paths.split()
     }
-    trees = (ast.parse(path.read_text()) for path in Path(__file__).parents[1].glob("*/test_*.py"))
+    trees = (ast.parse(path.read_text("utf-8")) for path in Path(__file__).parents[1].glob("*/test_*.py"))
     assert set(ELSEWHERE.values()) <= {getattr(node, "name", None) for tree in trees for node in tree.body}

@@ -32,7 +32,7 @@ def python(code, *arguments):
 
 
 def test_the_examples_use_only_public_names():
-    source = "".join(path.read_text() for path in EXAMPLES.glob("*.py"))
+    source = "".join(path.read_text("utf-8") for path in EXAMPLES.glob("*.py"))
     assert set(re.findall(r"\blab\.(\w+)", source)) <= set(lab.__all__)
     assert "from lab" not in source
 
@@ -96,7 +96,7 @@ def test_a_critic_that_sees_the_weather_teaches_the_actor_sooner(tmp_path):
 
 
 def test_the_latent_loss_falls_and_the_variant_compiles_resumes_and_exports(tmp_path, capsys):
-    assert len((EXAMPLES / "latent_sac.py").read_text().splitlines()) <= 40
+    assert len((EXAMPLES / "latent_sac.py").read_text("utf-8").splitlines()) <= 40
     brief = {"env.max_frame": 600, "agent.algorithm.training_start_step": 100, "meta.log_frequency": 50}
     brief |= {"meta.max_session": 2, "meta.compile": True, "meta.eval.frequency": 600}
     spec = lab.load_spec(EXAMPLES / "variants.json", "latent_sac", brief)
@@ -104,7 +104,7 @@ def test_the_latent_loss_falls_and_the_variant_compiles_resumes_and_exports(tmp_
         lab.run(spec, data_dir=tmp_path / "a"),
         lab.run(spec, data_dir=tmp_path / "b", callback=stop_at(300)),
     )
-    assert "eagerly" not in (whole.path / "run.log").read_text()
+    assert "eagerly" not in (whole.path / "run.log").read_text("utf-8")
     assert stopped.train.frame.max() < 600
     assert lab.resume(stopped.path).train.drop(columns="wall_t").equals(whole.train.drop(columns="wall_t"))
     loss = whole.train.groupby("frame").latent_loss.mean().dropna()
@@ -134,7 +134,7 @@ import lab, lab.core.processes
 
 examples = pathlib.Path("examples")
 for cell in ("corridor", "step_cost", "residual_net", "recent_replay", "soft_q", "soft_q"):  # one is run again
-    exec((examples / f"{cell}.py").read_text())
+    exec((examples / f"{cell}.py").read_text("utf-8"))
 spec = json.loads(sys.argv[1])
 for method in ("fork", "spawn"):
     lab.core.processes.process_context = lambda: torch.multiprocessing.get_context(method)

@@ -98,7 +98,7 @@ def test_a_scripts_objects_come_back_in_another_process(tmp_path):
     program = torch.export.load(lab.export(run, format="pt2")).module()
     assert program(torch.ones(1, 1)).item() == lab.load_policy(run).act(np.ones(1))
     assert np.load(lab.record(run, episodes=2, format="npz"))["rewards"].tolist() == [101, 101]
-    assert json.loads(lab.enjoy(run, format="gif").read_text())["mean"] == 101
+    assert json.loads(lab.enjoy(run, format="gif").read_text("utf-8"))["mean"] == 101
     assert lab.write_report(run) == run.path / "report.html"
 
 

@@ -60,7 +60,7 @@ def test_early_rows_change_no_result(tmp_path):
 def test_clean_says_what_it_frees_and_keeps_the_rest(tmp_path, capsys):
     run, unfinished = lab.run(SPEC, data_dir=tmp_path), train_run(tmp_path / "other", status="interrupted")
     assert (
-        "mujoco" not in (versions := json.loads((run.path / "run.json").read_text())["versions"])
+        "mujoco" not in (versions := json.loads((run.path / "run.json").read_text("utf-8"))["versions"])
         and "torch" in versions
     )
     before, size = set(run.path.rglob("*")), lab.clean(run, dry_run=True)
@@ -93,14 +93,14 @@ def test_a_search_grows_and_a_trial_goes_further(tmp_path):
         pd.testing.assert_frame_equal(ours, alone.eval.drop(columns="trial"))
         assert ours[ours["frame"] <= 1024]["return"].tolist() == before[before["trial"] == number]["return"].tolist()
     assert grown.summary["retrain_score"].dropna().tolist() == [grown.summary["score"][4]]
-    assert json.loads((run.path / "best_spec.json").read_text())["env"]["max_frame"] == 2048
+    assert json.loads((run.path / "best_spec.json").read_text("utf-8"))["env"]["max_frame"] == 2048
 
     with pytest.raises(lab.SpecError, match="already reached frame 2048"):
         lab.resume(run, {"env.max_frame": 1536}, trial=lost)
     again = lab.resume(run, {"env.max_frame": 3072, "meta.eval.episodes": 7})
     for number in range(3):
-        assert json.loads((run.path / f"t{number}/trial.json").read_text())["earlier_budgets"] == [1024, 2048]
-        assert json.loads((run.path / f"t{number}/spec.json").read_text())["meta"]["eval"]["episodes"] == 7
+        assert json.loads((run.path / f"t{number}/trial.json").read_text("utf-8"))["earlier_budgets"] == [1024, 2048]
+        assert json.loads((run.path / f"t{number}/spec.json").read_text("utf-8"))["meta"]["eval"]["episodes"] == 7
         old, new = (
             table[(table["trial"] == number) & (table["frame"] <= 2048)] for table in (grown.train, again.train)
         )
@@ -122,7 +122,7 @@ def test_variants_are_renamed_and_reordered_after_training(tmp_path, capsys):
     assert main([str(run), "report", "--label", r"Aux=Aux ($\lambda_1$=1)", "--label", "PPO", "--math"]) == 0
     report = Report(lab.write_report(run))
     assert [row["Variant "] for row in report.table("Variant ")] == ["Aux (λ₁=1)", "PPO", "$5 a $day"]
-    assert r"\ensuremath{\lambda}\ensuremath{{}_1}" in (run / "table.tex").read_text()
+    assert r"\ensuremath{\lambda}\ensuremath{{}_1}" in (run / "table.tex").read_text("utf-8")
     assert main([str(run), "report", "--label", "Aus=x"]) == 2 and "Did you mean 'Aux'" in capsys.readouterr().err
     runs = [train_run(tmp_path / name, name="run", algorithm=name) for name in ("Risky", "Random")]
     assert lab.compare(runs, tmp_path).summary["variant"].tolist() == ["Risky", "Random"]

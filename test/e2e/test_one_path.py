@@ -18,7 +18,7 @@ SHIPPED = {"sac": "SoftActorCritic", "ppo": "PPO", "dqn": "DQN", "rainbow": "Rai
 
 def copied(source, folder):
     """The file as a user's module, whose classes are registered as My..."""
-    text = re.sub(r"^@register.*\nclass (\w+)", r'@register("My\1")\nclass \1', source.read_text(), flags=re.M)
+    text = re.sub(r"^@register.*\nclass (\w+)", r'@register("My\1")\nclass \1', source.read_text("utf-8"), flags=re.M)
     (folder / f"my_{source.name}").write_text(text)
     importlib.invalidate_caches()
     importlib.import_module(f"my_{source.stem}")
@@ -79,7 +79,7 @@ def test_no_code_asks_whether_a_class_is_the_labs():
     tests = [
         node
         for path in LAB.rglob("*.py")
-        for node in ast.walk(ast.parse(path.read_text()))
+        for node in ast.walk(ast.parse(path.read_text("utf-8")))
         if isinstance(node, ast.Compare) or (isinstance(node, ast.Call) and "startswith" in ast.unparse(node.func))
     ]
     assert len(tests) > 100 and [ast.unparse(node) for node in tests if asks(node)] == []

@@ -98,7 +98,9 @@ def test_a_file_that_a_reader_holds_is_replaced_once_it_is_free(tmp_path, monkey
     monkeypatch.setattr(files, "PATIENCE_SECONDS", 60)
     monkeypatch.setattr(Path, "replace", as_on_windows)
     files.write_atomic(tmp_path / "run.json", "new")
-    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("run.json", "new")] and not refusals
+    assert [(path.name, path.read_text("utf-8")) for path in tmp_path.iterdir()] == [
+        ("run.json", "new")
+    ] and not refusals
 
 
 def test_a_machine_without_a_compiler_trains_on_native_kernels(tmp_path, monkeypatch):

@@ -10,11 +10,11 @@ from lab.core.errors import SpecError
 from lab.core.extras import OLDEST, require_extra
 
 ROOT = Path(__file__).parents[2]
-PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
 
 
 def test_each_dependency_has_a_tested_version_within_its_range():
-    tested = dict(line.split("==") for line in (ROOT / "constraints.txt").read_text().lower().splitlines()[1:])
+    tested = dict(line.split("==") for line in (ROOT / "constraints.txt").read_text("utf-8").lower().splitlines()[1:])
     needs = map(Requirement, PROJECT["dependencies"])
     assert [need.name for need in needs if tested[need.name.lower()] not in need.specifier] == []
 

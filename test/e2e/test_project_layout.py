@@ -45,7 +45,7 @@ MODULES = {module_of(path): path for path in (ROOT / "lab").rglob("*.py")}
 
 def imports_within_lab(path):
     """Those inside functions and those for type checkers count too."""
-    for node in ast.walk(ast.parse(path.read_text())):
+    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
         if isinstance(node, ast.ImportFrom):
             assert node.level == 0, f"{path} has a relative import"
             parts = (f"{node.module}.{alias.name}" for alias in node.names)
@@ -92,12 +92,12 @@ def test_heavy_libraries_load_only_when_used(code, unwanted):
 
 
 def test_each_class_name_has_one_meaning():
-    trees = (ast.parse(path.read_text()) for path in (ROOT / "lab").rglob("*.py"))
+    trees = (ast.parse(path.read_text("utf-8")) for path in (ROOT / "lab").rglob("*.py"))
     names = Counter(node.name.lstrip("_") for tree in trees for node in tree.body if isinstance(node, ast.ClassDef))
     assert [name for name, count in names.items() if count > 1] == []
 
 
 def test_every_public_name_exists_and_is_documented():
     assert [name for name in lab.__all__ if not getattr(lab, name).__doc__ and name != "Tensor"] == []
-    manual = (ROOT / "docs" / "api.md").read_text()
+    manual = (ROOT / "docs" / "api.md").read_text("utf-8")
     assert [name for name in lab.__all__ if f"`lab.{name}" not in manual] == []

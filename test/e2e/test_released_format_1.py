@@ -28,7 +28,7 @@ LEARN_DIFFERENTLY = ("a3c", "normalised_rewards")
 @pytest.fixture
 def stored(tmp_path):
     def copy(name):
-        expected = json.loads((STORE / f"{name}.expected.json").read_text())
+        expected = json.loads((STORE / f"{name}.expected.json").read_text("utf-8"))
         return shutil.copytree(STORE / name, tmp_path / name), expected
 
     return copy
@@ -79,10 +79,10 @@ def test_an_interrupted_search_is_completed(stored):
 @pytest.mark.parametrize("name", ["finished", "interrupted", "search", "recurrent", "prioritised", "own_parts"])
 def test_it_is_played_and_exported(stored, name, capsys):
     path, expected = stored(name)
-    assert len(json.loads(command(capsys, path, "eval", "--episodes", 2).read_text())["episodes"]) == 2
+    assert len(json.loads(command(capsys, path, "eval", "--episodes", 2).read_text("utf-8"))["episodes"]) == 2
     assert command(capsys, path, "enjoy").stat().st_size
     program = command(capsys, path, "export")
-    state = json.loads(program.with_suffix(".json").read_text())["inputs"][1:]
+    state = json.loads(program.with_suffix(".json").read_text("utf-8"))["inputs"][1:]
     observation, _ = lab.load_policy(path).make_env().reset(seed=0)
     inputs = [torch.tensor(observation)[None], *(torch.zeros(1, entry["shape"][1]) for entry in state)]
     action = torch.export.load(program).module()(*inputs)
@@ -91,7 +91,7 @@ def test_it_is_played_and_exported(stored, name, capsys):
 
 def test_they_are_reported_and_compared(stored, capsys, tmp_path):
     runs = {name: stored(name) for name in ("finished", "interrupted", "search", "recurrent", "own_parts")}
-    assert "PPO on CartPole-v1" in command(capsys, runs["search"][0], "report").read_text()
+    assert "PPO on CartPole-v1" in command(capsys, runs["search"][0], "report").read_text("utf-8")
     report = command(capsys, *(path for path, _ in runs.values()), "compare", "--data-dir", tmp_path)
     scores = pd.read_csv(report.with_name("summary.csv")).set_index("run").score
     assert len(scores) == len(runs)

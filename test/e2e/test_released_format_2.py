@@ -23,7 +23,7 @@ ON_RAY = [name for name in RUNS if name not in TRAINED and name.startswith("inte
 @pytest.fixture
 def stored(tmp_path):
     def copy(name):
-        expected = json.loads((STORE / f"{name}.expected.json").read_text())
+        expected = json.loads((STORE / f"{name}.expected.json").read_text("utf-8"))
         expected["train"] = pd.read_csv(io.StringIO(expected["train"]))
         return shutil.copytree(STORE / name, tmp_path / name), expected
 
@@ -73,9 +73,12 @@ def test_an_interrupted_search_or_study_is_completed(stored, name, monkeypatch, 
 @pytest.mark.parametrize("name", [name for name in RUNS if name not in ON_RAY])
 def test_it_is_played_and_exported(stored, name, capsys):
     path, expected = stored(name)
-    assert len(json.loads(command(capsys, path, "eval", "--trial", 0, "--episodes", 2).read_text())["episodes"]) == 2
+    assert (
+        len(json.loads(command(capsys, path, "eval", "--trial", 0, "--episodes", 2).read_text("utf-8"))["episodes"])
+        == 2
+    )
     program = command(capsys, path, "export", "--trial", 0)
-    description = json.loads(program.with_suffix(".json").read_text())
+    description = json.loads(program.with_suffix(".json").read_text("utf-8"))
     observation, _ = lab.load_policy(path, trial=0).make_env().reset(seed=0)
     observation = observation[0] if isinstance(observation, list) else observation
     inputs = [
@@ -91,7 +94,7 @@ def test_it_is_played_and_exported(stored, name, capsys):
 def test_they_are_reported_and_compared(stored, capsys, tmp_path):
     runs = {name: stored(name) for name in RUNS if name not in ON_RAY}
     for name in ("packed_search", "population_search", "study"):
-        assert "CartPole-v1" in command(capsys, runs[name][0], "report").read_text()
+        assert "CartPole-v1" in command(capsys, runs[name][0], "report").read_text("utf-8")
     report = command(capsys, *(path for path, _ in runs.values()), "compare", "--data-dir", tmp_path)
     scores = pd.read_csv(report.with_name("summary.csv")).set_index("path").score
     assert {Path(path).name for path in scores.index} == set(runs)

@@ -55,7 +55,7 @@ def test_an_env_may_start_processes_and_leave_threads_running(tmp_path):
     code = "import lab.train.resources\nlab.train.resources.usable_cores = lambda: 2\nprint(train())"
     assert script(code, spec, tmp_path) == ["done"]
     (run,) = tmp_path.glob("small_*")
-    assert json.loads((run / "t0/trial.json").read_text())["env_processes"] == 2
+    assert json.loads((run / "t0/trial.json").read_text("utf-8"))["env_processes"] == 2
     subprocess.run([sys.executable, ROOT / "run_lab.py", run, "eval"], check=True, timeout=240, capture_output=True)
 
 
@@ -77,7 +77,7 @@ if __name__ == "__main__":
 
 
 def test_a_breakpoint_in_dev_gives_a_prompt(tmp_path):
-    source = (ROOT / "examples/soft_q.py").read_text()
+    source = (ROOT / "examples/soft_q.py").read_text("utf-8")
     stop = "        if self.opt_steps[0] == 2:\n            breakpoint()\n        with torch.no_grad():"
     (tmp_path / "soft_q.py").write_text(source.replace("        with torch.no_grad():", stop))
     (tmp_path / "spec.json").write_text(json.dumps(small_spec("DQN")))
@@ -111,7 +111,7 @@ def test_a_step_that_hangs_is_named_and_does_not_outlast_sigterm(mode, tmp_path,
 
     def terminate_once_named(text, *values):
         warn(text, *values)
-        if "made no step" in text and file.read_text():
+        if "made no step" in text and file.read_text("utf-8"):
             os.kill(os.getpid(), signal.SIGTERM)
 
     monkeypatch.setattr(lab.experiment.job.log, "warning", terminate_once_named)
@@ -132,7 +132,7 @@ def test_ctrl_c_abandons_an_evaluation_and_a_resume_plays_it(frequency, tmp_path
     spec, done = stuck_spec(file := tmp_path / "hang", 200, changes), threading.Event()
 
     def interrupt_the_evaluation():
-        while not (done.wait(0.02) or file.read_text()):
+        while not (done.wait(0.02) or file.read_text("utf-8")):
             pass
         os.kill(os.getpid(), signal.SIGINT)
         done.wait(0.5)

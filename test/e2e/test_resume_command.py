@@ -33,7 +33,7 @@ from lab.experiment.trial import Trial
 from lab.spec.load import spec_from_dict
 from lab.train import console
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.posix]
 COMPILED = {"meta.compile": True}
 
 # ruff: noqa: F811 (fixtures)
@@ -71,11 +71,11 @@ class Command:
 
     @property
     def err(self):
-        return (self.folder / "err").read_text()
+        return (self.folder / "err").read_text("utf-8")
 
     @property
     def out(self):
-        return (self.folder / "out").read_text()
+        return (self.folder / "out").read_text("utf-8")
 
     @property
     def run(self):
@@ -160,12 +160,12 @@ def test_a_run_killed_at_three_points_ends_as_an_unbroken_one(sound, start, cues
     assert not list(run.rglob("*.partial"))
 
 
-@pytest.mark.parametrize(("send", "number"), [(os.killpg, signal.SIGINT), (os.kill, signal.SIGTERM)])
+@pytest.mark.parametrize(("send", "number"), [("killpg", signal.SIGINT), ("kill", signal.SIGTERM)])
 def test_a_signal_checkpoints_first_and_exits_130(sound, start, cues, tmp_path, monkeypatch, send, number):
     give(cues, cue("pause", 35))
     command = start("spec.json", "train")
     command.wait_until_paused()
-    command.ask_to_stop(send, number)
+    command.ask_to_stop(getattr(os, send), number)
     command.go_on()
     assert command.status() == 130
     run = lab.load_run(command.out.splitlines()[-1])
@@ -213,8 +213,8 @@ def test_a_failed_session_shows_above_the_progress_bar_and_in_every_summary(star
     assert b"session 1 failed at frame 68" in shown
     assert "1 of 3 sessions failed" in command.out
     assert command.out.splitlines()[-1] == str(command.run)
-    assert next(csv.DictReader((command.run / "summary.csv").read_text().splitlines()))["failed_sessions"] == "1"
-    assert "exited with status 9" in (command.run / "report.html").read_text()
+    assert next(csv.DictReader((command.run / "summary.csv").read_text("utf-8").splitlines()))["failed_sessions"] == "1"
+    assert "exited with status 9" in (command.run / "report.html").read_text("utf-8")
 
 
 def test_dev_runs_an_env_beside_the_spec_and_bad_usage_exits_2(start, cues, tmp_path, monkeypatch, capfd):

@@ -87,7 +87,7 @@ def test_episodes_are_paired_and_replayed_whatever_an_env_draws(tmp_path, capsys
     spec = spec_for("Random", changes | {"env.kwargs.prize": 0, "meta.baselines": rules(one="take_all")}, 30)
     run = lab.run(spec, data_dir=tmp_path)
     assert run.summary.filter(like="gain.one").to_numpy().tolist() == [[0] * 6] and run.summary["score"][0]
-    for worst in json.loads((run.path / "t0/behaviour.json").read_text())["worst"][:2]:
+    for worst in json.loads((run.path / "t0/behaviour.json").read_text("utf-8"))["worst"][:2]:
         _, out, _ = command(capsys, run.path, "enjoy", "--seed", worst["seed"], "--format", "gif")
         assert float(re.search(r"return (\S+),", out[0])[1]) == pytest.approx(worst["return"], abs=1e-3)
     run = lab.run(spec_for("Random", changes | {"meta.baselines": rules(dice="by_chance")}, 30), data_dir=tmp_path)
@@ -110,9 +110,12 @@ def test_a_rule_obeys_the_mask(tmp_path):
 
 def test_a_rule_that_fails_late_loses_nothing(tmp_path):
     run = lab.run(spec_for("Random", {"meta.test.episodes": 2000, "meta.max_session": 2}, 30), data_dir=tmp_path)
-    before, failed = (run.path / "t0/test.csv").read_text(), lab.resume(run, {"meta.baselines": rules(mine="fussy")})
+    before, failed = (
+        (run.path / "t0/test.csv").read_text("utf-8"),
+        lab.resume(run, {"meta.baselines": rules(mine="fussy")}),
+    )
     assert failed.status == "failed" and "fussy gave 7" in Report(run.path / "report.html").text
-    assert (run.path / "t0/test.csv").read_text() == before
+    assert (run.path / "t0/test.csv").read_text("utf-8") == before
     mended = lab.resume(run, {"meta.baselines.mine": f"{FILE}:choosy"})
     assert (mended.status, mended.record["tests"]) == ("done", 1) and "test_gain.mine" in mended.summary
 
@@ -166,7 +169,7 @@ def test_it_finds_the_constrained_optimum_in_any_units(tmp_path, algorithm, kind
         within = rows[rows["info.cost"] <= 3.000001 * tonnes]
         assert lab.load_policy(run, session=session).frame == within["frame"][within["return"].idxmax()]
         assert within["return"].max() / euros > 0.8 * optimum(3)
-    inputs = json.loads((run.path / "t0/behaviour.json").read_text())["inputs"]
+    inputs = json.loads((run.path / "t0/behaviour.json").read_text("utf-8"))["inputs"]
     assert inputs["offer <b>"] > 2 * inputs["noise"] and run.findings.empty
 
 
@@ -240,6 +243,8 @@ def test_a_search_and_a_study_choose_within_the_limit_and_test_only_what_they_ch
     variants = {"greedy": {}, "careful": {"agent.demos": "mine"}}
     study = lab.run(spec | {"study": {"variants": variants}}, "study", tmp_path)
     report = Report(study.path / "report.html")
-    assert len(list(study.path.glob("t*/test.csv"))) == 2 and "Rule: few" in (study.path / "table.md").read_text()
+    assert len(list(study.path.glob("t*/test.csv"))) == 2 and "Rule: few" in (study.path / "table.md").read_text(
+        "utf-8"
+    )
     assert re.search(r"the best is careful.*greedy: In the test.*over the limit of 5", report.text, re.DOTALL)
     assert "In the test" in Report(lab.compare([run, study], tmp_path).path / "report.html").text

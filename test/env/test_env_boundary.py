@@ -69,7 +69,7 @@ def test_it_is_checked_trained_scored_and_played(env, command):
     assert command(env, "check")[::2] == (0, "")
     status, run, _ = command(env, "train")
     assert (status, lab.load_run(run).summary.score[0]) == (0, 5)
-    assert json.loads(Path(command(run, "eval", "--episodes", 3)[1]).read_text())["mean"] == 5
+    assert json.loads(Path(command(run, "eval", "--episodes", 3)[1]).read_text("utf-8"))["mean"] == 5
     policy = lab.load_policy(run)
     env = policy.make_env()
     observation, info = env.reset(seed=0)
@@ -187,7 +187,7 @@ def test_sessions_stepped_by_helpers_differ_and_repeat(tmp_path, monkeypatch):
         run = lab.run(raw_spec("Random", env, META | {"cores": cores}), data_dir=tmp_path)
         rows.append(run.train.drop(columns="wall_t"))
         # The inspection, the worker and its helper, which also plays both evaluations.
-        assert len(set(log.read_text().split())) == 1 + cores
+        assert len(set(log.read_text("utf-8").split())) == 1 + cores
     assert rows[0].equals(rows[1])
     assert run.summary.score_low[0] < run.summary.score_high[0]
 
@@ -301,8 +301,8 @@ def test_an_image_with_no_net_named_draws_a_hint():
 def test_steps_beyond_the_budget_are_at_most_a_tenth_of_it(frames, baseline, steps, command, tmp_path):
     env = quirky("Plain", log=str(log := tmp_path / "steps")) | {"max_frame": frames}
     _, run, said = command(env, "train", meta={"max_session": 1, "eval": {"episodes": 0}, "random_baseline": baseline})
-    assert len(log.read_text().split()) == steps
-    scored = json.loads(Path(run, "t0/trial.json").read_text())["random_return"]
+    assert len(log.read_text("utf-8").split()) == steps
+    scored = json.loads(Path(run, "t0/trial.json").read_text("utf-8"))["random_return"]
     assert (scored, "random policy, in at most 32 steps" in said) == ((5, True) if steps == 440 else (None, False))
 
 

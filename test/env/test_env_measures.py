@@ -107,11 +107,11 @@ def test_a_run_reports_its_metrics_and_its_test_split_and_eval_scores_every_sess
     meta = {"max_session": 2, "score": "info.count", "eval": {"episodes": 1, "env": {"kwargs": {"pay": 10}}}}
     run = lab.run(raw_spec(hasty("DQN"), STEPS | {"log_info": {"count": "sum"}}, meta), data_dir=tmp_path)
     assert run.summary[["score", "return", "info.is_success", "scored_by"]].iloc[0].tolist() == [6, 30, 1, "info.count"]
-    assert "from the evaluation env (kwargs.pay=10)" in (run.path / "report.html").read_text()
+    assert "from the evaluation env (kwargs.pay=10)" in (run.path / "report.html").read_text("utf-8")
     assert (run.path / "graph" / "info.png").is_file()
     for words, mean in (([], 30), (["-s", "env.kwargs.pay=2"], 6)):
         assert main([str(run.path), "eval", "--session", "all", "--episodes", "2", *words]) == 0
         assert f"mean return {mean}, 95% interval [{mean}, {mean}], over 2 session(s)" in capsys.readouterr().out
-    assert json.loads((run.path / "eval" / "t0_s1_best.json").read_text())["episodes"][0]["info.count"] == 6
+    assert json.loads((run.path / "eval" / "t0_s1_best.json").read_text("utf-8"))["episodes"][0]["info.count"] == 6
     with pytest.raises(lab.SpecError, match="would mix two tasks"):
         lab.resume(run.path, {"meta.eval.env.kwargs.pay": 3})

@@ -131,5 +131,5 @@ def test_a_harmless_counter_that_is_named_unsaved_keeps_a_pack_together(spec, tm
     raw = spec("DQN", code) | {"search": {"agent.algorithm.gamma__grid_search": [0.5, 0.9]}}
     raw["meta"] |= {"search_pack": 2, "search_scheduler": None, "search_retrain": 0}
     run = lab.run(raw, "search", data_dir=tmp_path)
-    said = "".join(file.read_text() for file in run.path.rglob("*.log"))
+    said = "".join(file.read_text("utf-8") for file in run.path.rglob("*.log"))
     assert run.status == "done" and ("they would share Shop.episodes" in said) == apart == ("would share" in said)

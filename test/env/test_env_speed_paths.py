@@ -147,7 +147,7 @@ def test_spare_cores_step_a_slow_env_and_change_no_result(tmp_path, monkeypatch)
         meta = {"max_session": 1, "cores": cores, "eval": {"episodes": 0}}
         run = lab.run({"agent": {"algorithm": "A2C"}, "env": env, "meta": meta}, data_dir=tmp_path)
         rows.append(run.train.drop(columns="wall_t"))
-        steps = log.read_text().split()
+        steps = log.read_text("utf-8").split()
         processes.append(sum(steps.count(pid) >= 128 for pid in set(steps)))
     assert processes == [1, 2]
     assert rows[0].equals(rows[1])

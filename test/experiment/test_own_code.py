@@ -49,7 +49,7 @@ def test_packages_that_were_installed_beside_the_spec_are_not_its_code(tmp_path)
     }.items():
         (mine / name).parent.mkdir(exist_ok=True)
         (mine / name).write_text(text)
-    (mine / "corridor.py").write_text((mine / "corridor.py").read_text() + "\nimport bought, made\n")
+    (mine / "corridor.py").write_text((mine / "corridor.py").read_text("utf-8") + "\nimport bought, made\n")
     copies = (trained(mine, "spec.json").path / "imports").rglob("*.py")
     assert {file.name for file in copies} == {"corridor.py", "made.py"}
 

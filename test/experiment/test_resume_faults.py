@@ -56,7 +56,7 @@ def test_a_fault_fails_one_session_and_changes_nothing_for_the_others(fault, tmp
     heard = []
     run = lab.run(troubled_spec(cues), data_dir=tmp_path, callback=heard.append)
 
-    (error,) = json.loads((run.path / "run.json").read_text())["errors"]
+    (error,) = json.loads((run.path / "run.json").read_text("utf-8"))["errors"]
     assert (error["trial"], error["session"], error["env"], error["field"]) == (0, 1, env, field)
     assert error["frame"] == frame if frame is not None else 0 < error["frame"] < 240
     assert message in error["message"]

@@ -41,7 +41,7 @@ def stopped(tmp_path):
 
 
 def edit(path, change):
-    value = json.loads(path.read_text())
+    value = json.loads(path.read_text("utf-8"))
     change(value)
     path.write_text(json.dumps(value))
 
@@ -296,9 +296,9 @@ def test_a_program_that_has_gone_stale_is_undone_and_the_run_stays_eager(tmp_pat
     compiled, eager = lab.resume(run(True, 200).path, {"env.max_frame": 240}), run(False)
     assert compiled.train.q_loss.tolist() == pytest.approx(eager.train.q_loss.tolist(), rel=1e-3, nan_ok=True)
     assert eager.train.q_loss.max() > 10
-    builds = [json.loads((run.path / "t0" / "trial.json").read_text())["kernels"] for run in (compiled, eager)]
+    builds = [json.loads((run.path / "t0" / "trial.json").read_text("utf-8"))["kernels"] for run in (compiled, eager)]
     assert "-fno-fast-math" in builds[0] and builds[1] is None
-    (line,) = [line for line in (compiled.path / "run.log").read_text().splitlines() if "meta.compile" in line]
+    (line,) = [line for line in (compiled.path / "run.log").read_text("utf-8").splitlines() if "meta.compile" in line]
     assert "Hidden.update no longer does what was compiled" in line and "goes back to frame 120" in line
 
 

@@ -45,11 +45,11 @@ def test_a_study_tunes_fairly_outlasts_a_failed_cell_and_trains_only_what_is_add
     assert run.status == "done" and list(final.status) == ["done", "done", "failed"] * 2
     assert len(tuning) == 8 and set(tuning.sessions) == {1} and final.groupby("variant")[LR].nunique().max() == 1
     assert final[LR][0] == tuning.query("variant == 'usual'").groupby(LR).score.sum().idxmax()
-    seeds = json.loads((run.path / "run.json").read_text())["seeds"]
+    seeds = json.loads((run.path / "run.json").read_text("utf-8"))["seeds"]
     assert seeds["t0"] == seeds["t4"] and seeds["t6"] == seeds["t13"] and not set(seeds["t6"]) & set(seeds["t0"])
-    assert (
-        record(run.path, 0)["pack"] == [0, 1] and "| broken | failed | failed |" in (run.path / "table.md").read_text()
-    )
+    assert record(run.path, 0)["pack"] == [0, 1] and "| broken | failed | failed |" in (
+        run.path / "table.md"
+    ).read_text("utf-8")
     with pytest.raises(lab.SpecError, match=r"name a trial with --trial: 0 \(usual on CartPole-v1\)"):
         lab.load_policy(run.path)
     for overrides, message in (
@@ -102,7 +102,7 @@ def test_a_requeued_job_goes_on_in_its_folder_and_no_other_is_let_in(tmp_path):
     ):
         with pytest.raises(lab.SpecError, match=message):
             lab.run(spec, mode, run_dir=place)
-    assert (tmp_path / "spec.json").read_text() == "mine"
+    assert (tmp_path / "spec.json").read_text("utf-8") == "mine"
 
 
 def test_the_report_is_kept_fresh_at_a_small_share_of_the_time(tmp_path, monkeypatch):
@@ -110,7 +110,7 @@ def test_the_report_is_kept_fresh_at_a_small_share_of_the_time(tmp_path, monkeyp
 
     def slowly(run, graphs=True):
         now[0] += 3
-        pages.append(write_report(run, graphs).read_text()[:9000])
+        pages.append(write_report(run, graphs).read_text("utf-8")[:9000])
 
     def an_age_passes(report):
         now[0] += 50

@@ -94,7 +94,7 @@ def results(run, sessions=None, ended_at=None):
     trial, found = Path(run) / "t0", {}
     numbers = range(len(trial_record(run)["sessions"])) if sessions is None else sessions
     for kind in ("train", "eval"):
-        rows = csv.DictReader((trial / f"{kind}.csv").read_text().splitlines())
+        rows = csv.DictReader((trial / f"{kind}.csv").read_text("utf-8").splitlines())
         found[kind] = [row | {"wall_t": None} for row in rows if int(row["session"]) in numbers]
     assert found["train"]
     found["eval"] = [row for row in found["eval"] if int(row["frame"]) != ended_at]
@@ -106,7 +106,7 @@ def results(run, sessions=None, ended_at=None):
 
 
 def trial_record(run):
-    return json.loads((Path(run) / "t0" / "trial.json").read_text())
+    return json.loads((Path(run) / "t0" / "trial.json").read_text("utf-8"))
 
 
 def statuses(run):

@@ -18,7 +18,7 @@ import gymnasium as gym
 import numpy as np
 from dial_parts import EPISODE
 
-SCALE = float(Path("scale.txt").read_text())
+SCALE = float(Path("scale.txt").read_text("utf-8"))
 
 
 class Dial(gym.Env):
@@ -123,11 +123,11 @@ def survivors(processes, seconds=15):
 
 def record(run_path, trial):
     path = run_path / f"t{trial}" / "trial.json"
-    return json.loads(path.read_text()) if path.exists() else {}
+    return json.loads(path.read_text("utf-8")) if path.exists() else {}
 
 
 def rows(run_path, trial):
     """The whole lines of train.csv. Their `wall_t` tells rows that were kept from rows that were made again."""
     path = run_path / f"t{trial}" / "train.csv"
-    lines = path.read_text().split("\n")[1:-1] if path.exists() else []
+    lines = path.read_text("utf-8").split("\n")[1:-1] if path.exists() else []
     return [tuple(line.split(",")[:4]) for line in lines]

@@ -64,7 +64,7 @@ def paid(policy):
 
 
 def record(run):
-    return json.loads((run.path / "run.json").read_text())
+    return json.loads((run.path / "run.json").read_text("utf-8"))
 
 
 @pytest.fixture(autouse=True)

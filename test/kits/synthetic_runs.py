@@ -45,7 +45,7 @@ def write_trial(run, number, train, evaluations, *, statuses, first_seed=0, **re
     """A trial from rows. Short training rows leave their last cells empty."""
     folder = run / f"t{number}"
     folder.mkdir()
-    (folder / "spec.json").write_text((run / "spec.json").read_text())
+    (folder / "spec.json").write_text((run / "spec.json").read_text("utf-8"))
     for name, header, rows in (("train.csv", TRAIN_HEADER, train), ("eval.csv", EVAL_HEADER, evaluations)):
         lines = [",".join(map(str, row)) + "," * (header.count(",") + 1 - len(row)) for row in rows]
         (folder / name).write_text("\n".join([header, *lines]) + "\n")
@@ -86,7 +86,7 @@ def train_run(path, scores=(480, 500, 430, 490), trial=None, **run):
 
 def edit(file, values):
     """Sets values by dotted path in a JSON file."""
-    content = json.loads(file.read_text())
+    content = json.loads(file.read_text("utf-8"))
     for path, value in values.items():
         set_(content, path, value)
     file.write_text(json.dumps(content))

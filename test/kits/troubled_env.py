@@ -21,7 +21,7 @@ class Troubled(CartPoleEnv):
 
     def reset(self, *, seed=None, options=None):
         if seed is not None and self.file.exists():
-            self.cues = [cue for cue in json.loads(self.file.read_text()) if cue["seed"] == seed]
+            self.cues = [cue for cue in json.loads(self.file.read_text("utf-8")) if cue["seed"] == seed]
         observation, info = super().reset(seed=seed, options=options)
         return self.trouble("reset", observation, 0.0)[0], info
 

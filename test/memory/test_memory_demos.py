@@ -124,7 +124,7 @@ def test_both_formats_hold_the_episodes_that_were_played(case, tmp_path, capsys)
         found.append(read_dataset(out[-1], agent.spaces, rewarded=True))
     for ours, theirs in zip(*found, strict=True):
         np.testing.assert_array_equal(ours, theirs)
-    steps, played = found[0], json.loads((tmp_path / "record/policy.json").read_text())["episodes"]
+    steps, played = found[0], json.loads((tmp_path / "record/policy.json").read_text("utf-8"))["episodes"]
     dataset = minari.MinariDataset(tmp_path / "record/policy/data")
     assert [len(episode) for episode in dataset] == [episode["length"] for episode in played]
     assert steps.first.sum() == steps.terminated.sum() == 5

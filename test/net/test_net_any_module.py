@@ -102,7 +102,7 @@ def test_the_runs_log_names_each_fallback_once(tmp_path):
     net = {"type": "Around", "modules": ["custom gradient", "sorting"]}
     meta = {"max_session": 2, "compile": True, "log_frequency": 24, "imports": ["module_kit"], "eval": {"episodes": 0}}
     lab.run(raw_spec(hasty("PPO"), STACKED | {"max_frame": 96}, meta, net=net), data_dir=tmp_path)
-    log = next(tmp_path.rglob("run.log")).read_text()
+    log = next(tmp_path.rglob("run.log")).read_text("utf-8")
     assert log.count("autograd.Function") == log.count("no native form for sort") == 1
 
 
@@ -156,7 +156,7 @@ def test_a_head_with_parameters_is_native_and_trained():
     ],
 )
 def test_a_shipped_net_copied_into_a_users_file_makes_the_same_programs_and_bits(file, net, env, monkeypatch):
-    source = (Path(lab.__file__).parent / "net" / f"{file}.py").read_text().replace("@register\n", "")
+    source = (Path(lab.__file__).parent / "net" / f"{file}.py").read_text("utf-8").replace("@register\n", "")
     monkeypatch.setitem(sys.modules, "my_nets", module := type(sys)("my_nets"))
     exec(source, vars(module))
     lab.register(getattr(module, net["type"]), "Mine")

@@ -177,9 +177,9 @@ def test_an_export_has_the_actors_keys_alone(tmp_path, capsys, form):
     whole, size = batched(seen), 1 + 75 + 3 + 3
     feed = {"observation.e": whole["e"], "observation.b": whole["b"], "observation.c.x": whole["c"]["x"]}
     feed["state"] = np.zeros((5, size), np.float32)
-    assert [entry["name"] for entry in json.loads((tmp_path / "export/policy.json").read_text())["inputs"]] == list(
-        feed
-    )
+    assert [
+        entry["name"] for entry in json.loads((tmp_path / "export/policy.json").read_text("utf-8"))["inputs"]
+    ] == list(feed)
     if runtime:
         runtime.disable_telemetry_events()
         action, _ = runtime.InferenceSession(file).run(None, feed)
@@ -201,7 +201,7 @@ def test_a_run_that_a_release_stored_keeps_reading_every_key(tmp_path):
         return stored
 
     for file in run.path.rglob("spec.json"):
-        file.write_text(json.dumps(as_released(json.loads(file.read_text()))))
+        file.write_text(json.dumps(as_released(json.loads(file.read_text("utf-8")))))
     assert lab.resume(run.path).train.value_loss.tolist() == whole.train.value_loss.tolist()
     content = torch.load(whole.path / "t0/s0/last.pt")
     torch.save(content | {"spec": as_released(content["spec"]), "format_version": 2}, tmp_path / "lone.pt")

@@ -40,7 +40,7 @@ def built(file):
 def require_the_actions_of_training(tmp_path, raw):
     agent = scrambled_agent(raw)
     file = lab.export(save_policy(agent, tmp_path / "policy.pt"), format="c")
-    act, about = built(file), json.loads(file.with_suffix(".json").read_text())
+    act, about = built(file), json.loads(file.with_suffix(".json").read_text("utf-8"))
     paths = [entry["path"] for entry in about["inputs"] if "path" in entry]
     states = np.zeros((3, sum(entry["shape"][-1] for entry in about["inputs"] if entry["name"] == "state")), np.float32)
     for observations, masks, first, expected in training_trace(agent, width=3, steps=8):
@@ -55,7 +55,7 @@ def require_the_actions_of_training(tmp_path, raw):
 
 @pytest.mark.parametrize("case", CASES)
 def test_it_acts_as_training_does(tmp_path, case):
-    assert "alloc(" not in require_the_actions_of_training(tmp_path, CASES[case]).read_text()
+    assert "alloc(" not in require_the_actions_of_training(tmp_path, CASES[case]).read_text("utf-8")
 
 
 @pytest.mark.parametrize("module", WITH_C_FORMS)
@@ -103,4 +103,4 @@ def test_it_is_timed_by_a_compiler_whose_path_is_relative_and_has_a_space(tmp_pa
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("CC", "./my cc")
     file = lab.export(save_policy(scrambled_agent(spec_for()), tmp_path / "policy.pt"), format="c")
-    assert json.loads(file.with_suffix(".json").read_text())["footprint"]["seconds"]
+    assert json.loads(file.with_suffix(".json").read_text("utf-8"))["footprint"]["seconds"]

@@ -22,7 +22,7 @@ import json, pathlib, numpy as np, torch
 
 torch.set_num_threads(1)
 for file in map(pathlib.Path, sys.argv[1:]):
-    inputs = json.loads(file.with_suffix(".json").read_text())["inputs"]
+    inputs = json.loads(file.with_suffix(".json").read_text("utf-8"))["inputs"]
     if file.suffix == ".onnx":
         import onnxruntime
         onnxruntime.disable_telemetry_events()
@@ -138,7 +138,7 @@ def test_squashed_actions_are_scaled_to_the_bounds(tmp_path, capsys):
 def test_the_description_names_the_inputs_in_order(tmp_path, capsys):
     file = save_policy(scrambled_agent(CASES["dueling_masked"]), tmp_path / "policy.pt", frame=12)
     program = Path(command(capsys, file, "export")[1][-1])
-    description = json.loads(program.with_suffix(".json").read_text())
+    description = json.loads(program.with_suffix(".json").read_text("utf-8"))
     assert [(entry["name"], entry["shape"], entry["dtype"]) for entry in description["inputs"]] == [
         ("observation", ["batch", 4], "float32"),
         ("action_mask", ["batch", 5], "bool"),

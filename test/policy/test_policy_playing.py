@@ -70,7 +70,7 @@ def test_a_gif_keeps_no_frames_in_memory():
 
 def test_a_text_env_gives_a_transcript(walker, capsys):
     path = Path(command(capsys, walker(modes=["ansi"], length=2), "enjoy")[1][-1])
-    assert path.suffix == ".txt" and path.read_text() == "step 0\n\nstep 1\n\nstep 2\n\n"
+    assert path.suffix == ".txt" and path.read_text("utf-8") == "step 0\n\nstep 1\n\nstep 2\n\n"
 
 
 @pytest.mark.parametrize(("kwargs", "why"), [({"modes": []}, "no rgb_array"), ({"breaks": "render"}, "no paint")])
@@ -78,7 +78,7 @@ def test_an_env_that_cannot_be_drawn_still_gets_its_returns(walker, capsys, kwar
     status, out, err = command(capsys, walker(**kwargs), "enjoy")
     assert status == 0 and out[0] == "episode 0: return 5, length 5" and why in err
     assert list(Path(out[-1]).parent.iterdir()) == [Path(out[-1])]
-    assert json.loads(Path(out[-1]).read_text())["mean"] == 5
+    assert json.loads(Path(out[-1]).read_text("utf-8"))["mean"] == 5
 
 
 def test_an_endless_episode_and_its_video_are_cut(walker, capsys, monkeypatch):

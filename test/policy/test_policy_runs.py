@@ -39,7 +39,7 @@ def run(trained, tmp_path, monkeypatch):
 
 
 def edit(path, change):
-    change(record := json.loads(path.read_text()))
+    change(record := json.loads(path.read_text("utf-8")))
     path.write_text(json.dumps(record))
 
 
@@ -111,7 +111,7 @@ def test_using_a_policy_only_adds_files(run, capsys):
 
 def test_eval_scores_seeded_episodes_that_a_user_can_replay(run, capsys):
     def evaluate(*words):
-        return json.loads(Path(command(capsys, run, "eval", "--episodes", 12, *words)[1][-1]).read_text())
+        return json.loads(Path(command(capsys, run, "eval", "--episodes", 12, *words)[1][-1]).read_text("utf-8"))
 
     record, policy = evaluate(), lab.load_policy(run)
     env = policy.make_env()

@@ -82,7 +82,7 @@ def test_a_studys_tables_hold_its_scores_with_one_label_and_colour_for_each_vari
     np.testing.assert_allclose(aggregate["mean"], normalised, atol=2e-3)
     assert (aggregate.iqm_low < aggregate.iqm).all() and table["mine mark"][scores["mine"].idxmax()] == "best"
     margin = table["mine high"].max() - table["mine"].max()
-    assert f"**{scores['mine'].max():.0f} ± {margin:.0f}**" in (run / "table.md").read_text()
+    assert f"**{scores['mine'].max():.0f} ± {margin:.0f}**" in (run / "table.md").read_text("utf-8")
     assert pd.read_csv(run / "sensitivity.csv").query("env == 'mine'").sensitivity.tolist() == pytest.approx(
         [0.1, 0.2, 0.3]
     )
@@ -105,7 +105,7 @@ def test_a_failed_cell_or_seed_is_shown_as_such(tmp_path):
         shutil.rmtree(run / f"t{number}")
         add_trial(run, number, [1, 2, 3, 4, 5], statuses=statuses, variant="", env="")
     write_report(run, graphs=False)
-    first, second, *_ = (run / "table.md").read_text().splitlines()[2:]
+    first, second, *_ = (run / "table.md").read_text("utf-8").splitlines()[2:]
     assert first.endswith("| 1 of 5 seeds failed | n/a |")  # the survivors' mean would flatter it
     assert second.startswith("| second | failed |") and second.endswith("| n/a |")
 
@@ -118,7 +118,9 @@ def test_labels_stay_text_and_figures_come_as_pdf(tmp_path):
         path.stem for path in run.glob("graph/*.png")
     }
     assert b"/Type3" not in (run / "graph/aggregate.pdf").read_bytes()
-    assert all(len(re.findall(r"(?<!\\)\|", line)) == 3 for line in (run / "table.md").read_text().splitlines()[:5])
+    assert all(
+        len(re.findall(r"(?<!\\)\|", line)) == 3 for line in (run / "table.md").read_text("utf-8").splitlines()[:5]
+    )
     assert pd.read_csv(run / "aggregate.csv").variant[2].startswith("'=")
     assert latex_text("a_b 5% γ<学 --") == r"a\_b 5\% \ensuremath{\gamma}\ensuremath{<}{[}U+5B66] -{}-"
     if shutil.which("pdflatex"):

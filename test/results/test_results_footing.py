@@ -96,7 +96,7 @@ def test_unlike_runs_are_apart_and_marked_in_every_table(tmp_path, make):
     assert summary.sessions.tolist() == [4, 4]
     for name, column in (("summary", "remark"), ("table", "CartPole-v1 remark"), ("aggregate", "remark")):
         assert pd.read_csv(out / f"{name}.csv")[column].fillna("").tolist() == remarks
-    markdown, latex = ((out / name).read_text() for name in ("table.md", "table.tex"))
+    markdown, latex = ((out / name).read_text("utf-8") for name in ("table.md", "table.tex"))
     assert ["†" in line for line in markdown.splitlines()[2:4]] == [bool(remark) for remark in remarks]
     assert latex.count(r"^\dagger") == sum(map(bool, remarks))
     console = comparison_table(ComparisonResult(runs))
@@ -114,7 +114,7 @@ def test_runs_on_one_footing_pool_and_carry_no_mark(tmp_path):
         with_data(run, "meta.init_from", "teacher", "b")
     report, summary = compare(tmp_path, *runs, rival)
     assert summary.sessions.tolist() == [8, 4] and summary.remark.isna().all()
-    assert "†" not in report.text + (tmp_path / "out/table.md").read_text()
+    assert "†" not in report.text + (tmp_path / "out/table.md").read_text("utf-8")
 
 
 def test_a_study_marks_a_cell_and_the_aggregate_that_rests_on_it(tmp_path):
@@ -122,7 +122,7 @@ def test_a_study_marks_a_cell_and_the_aggregate_that_rests_on_it(tmp_path):
     shutil.rmtree(run / "t1")
     edit(add_trial(run, 1, [900] * 5, frames=300_000, variant="second", env="X") / "spec.json", {"env.name": "X"})
     report, remark = Report(write_report(run, graphs=False)), "†: second on X (300,000 frames against 100,000)."
-    first, second, _, caption = (run / "table.md").read_text().splitlines()[2:]
+    first, second, _, caption = (run / "table.md").read_text("utf-8").splitlines()[2:]
     assert "†" not in first and ["†" in cell for cell in second.split("|")[2:5]] == [True, False, True]
     assert caption.endswith(remark) and results_table(lab.load_run(run)).renderables[1].notes("", "").endswith(remark)
     assert [row["Variant"] for row in report.table("Variant")] == ["first", "second†"]

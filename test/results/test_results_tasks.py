@@ -156,7 +156,7 @@ def test_a_variant_is_never_shown_as_better_for_having_failed(tmp_path):
     sound = train_run(tmp_path / "a", [100, 110, 120, 130], name="sound")
     fragile = train_run(tmp_path / "b", trial={"statuses": ["done", "failed"] * 2}, algorithm="DQN", name="fragile")
     report, summary = compare(tmp_path, sound, fragile)
-    assert "| fragile | 2 of 4 seeds failed |" in (tmp_path / "out/table.md").read_text()
+    assert "| fragile | 2 of 4 seeds failed |" in (tmp_path / "out/table.md").read_text("utf-8")
     assert [row["Variant"] for row in report.table("Variant")] == ["sound"] and summary.score.isna().tolist() == [0, 1]
     ends = {trace["meta"]: max(trace["x"]) for trace in report.charts["evaluation"][0]["data"]}
     assert (ends["sound"], ends["fragile"]) == (100_000, 50_000)  # its curve has all four, as far as they all got

@@ -24,7 +24,7 @@ import gymnasium as gym
 import numpy as np
 import installed
 
-OWN, OUTSIDE, VARIABLE = 1, int(Path(os.environ["OUTSIDE"]).read_text()), int(os.environ["THOUSANDS"])
+OWN, OUTSIDE, VARIABLE = 1, int(Path(os.environ["OUTSIDE"]).read_text("utf-8")), int(os.environ["THOUSANDS"])
 
 
 class Told(gym.Env):
@@ -55,7 +55,7 @@ SPEC = {
 
 
 def edit(path, old, new):
-    Path(path).write_text(Path(path).read_text().replace(old, new))
+    Path(path).write_text(Path(path).read_text("utf-8").replace(old, new))
 
 
 def search(**meta):

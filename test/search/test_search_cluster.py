@@ -103,13 +103,13 @@ def test_a_killed_nodes_trial_goes_on_from_its_checkpoint_with_the_shipped_files
 
     run = run_there(overrides={"agent.net.gpu": False}, callback=kill_once_all_have_a_checkpoint)
     assert (run.status, run.errors) == ("done", [])
-    assert "lost their Ray worker" in (run.path / "run.log").read_text()
+    assert "lost their Ray worker" in (run.path / "run.log").read_text("utf-8")
     assert list(run.summary["score"]) == pytest.approx([1, 2, 3])
     for k in range(3):
         assert rows(run.path, k)[:1] == before[k]
         assert [int(row[1]) for row in rows(run.path, k)] == list(range(10, 201, 10))
         assert (run.path / f"t{k}" / "s0" / "last.pt").exists()
-    assert str(tmp_path / "dial_env.py") in (run.path / "best_spec.json").read_text()
+    assert str(tmp_path / "dial_env.py") in (run.path / "best_spec.json").read_text("utf-8")
 
 
 def test_trials_are_spread_over_the_gpus_and_a_search_in_which_all_fail_says_so(run_there, tmp_path):
@@ -124,7 +124,7 @@ def test_trials_are_spread_over_the_gpus_and_a_search_in_which_all_fail_says_so(
     run = run_there(callback=break_both_once_both_run)
     assert {record(run.path, k)["visible_devices"] for k in range(2)} == {"0", "1"}
     assert run.status == "failed" and not (run.path / "best_spec.json").exists()
-    assert "All 2 trials failed" in (run.path / "run.log").read_text()
+    assert "All 2 trials failed" in (run.path / "run.log").read_text("utf-8")
 
 
 def test_the_time_budget_ends_a_search_on_the_callers_own_connection(nodes, run_there, tmp_path):
@@ -138,7 +138,7 @@ def test_the_time_budget_ends_a_search_on_the_callers_own_connection(nodes, run_
     variables = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
     said = subprocess.run([sys.executable, "-c", script], env=os.environ | variables, stdout=subprocess.PIPE, text=True)
     path, still_connected = said.stdout.split()[-2:]
-    assert still_connected == "True" and "Started a local Ray" not in Path(path, "run.log").read_text()
+    assert still_connected == "True" and "Started a local Ray" not in Path(path, "run.log").read_text("utf-8")
     run = lab.load_run(path)
     assert run.status == "stopped" and list(run.summary["stop_reason"]) == ["time_budget"]
     assert list(run.summary["score"]) == pytest.approx([4]) and (run.path / "best_spec.json").exists()

@@ -56,7 +56,7 @@ def test_a_packed_search_on_the_gpu_matches_the_cpu_after_a_stuck_start_and_a_fu
     search = {"search": {"agent.net.optim_spec.lr__grid_search": RATES}}
     run = lab.run(PPO | search | {"meta": meta}, "search", tmp_path)
     assert (run.status, run.errors) == ("done", [])
-    log = (run.path / "run.log").read_text()
+    log = (run.path / "run.log").read_text("utf-8")
     before, _, _ = log.partition("(no answer in 0.5 seconds), so it gets a second try")
     assert before != log and "starting Ray, 2 waiting" in before and "running" not in before and "eagerly" not in log
     assert "Trial(s) 0, 1 ran out of GPU memory, and go on with 100% of a GPU." in log

@@ -46,7 +46,7 @@ def search(tmp_path_factory):
         wait_for(watch)
     finally:
         process.kill()
-    stdout, stderr = (folder / "stdout").read_text(), (folder / "stderr").read_text()
+    stdout, stderr = (folder / "stdout").read_text("utf-8"), (folder / "stderr").read_text("utf-8")
     assert stdout, stderr
     run = lab.load_run(stdout.splitlines()[-1])
     return SimpleNamespace(**locals())
@@ -57,7 +57,7 @@ def test_the_best_real_score_wins_and_is_trained_again_on_fresh_seeds(search):
     assert list(summary["status"]) == ["failed", "done", "done", "failed", "failed", "failed", "done"]
     assert list(summary["score"][1:3]) == pytest.approx([-200, -100])
     assert summary["retrain_of"][6] == 2 and summary["retrain_score"][2] == pytest.approx(-100)
-    seeds = json.loads((path / "run.json").read_text())["seeds"]
+    seeds = json.loads((path / "run.json").read_text("utf-8"))["seeds"]
     assert seeds["t1"] == seeds["t2"] and not set(seeds["t6"]) & set(seeds["t2"])
 
 
@@ -84,7 +84,7 @@ def test_best_spec_trains_the_winner_on_seeds_that_chose_nothing(search, monkeyp
     best, winner = (lab.load_spec(search.run.path / name) for name in ("best_spec.json", "t2/spec.json"))
     assert best["agent"] == winner["agent"] and best["env"] == winner["env"]
     again = lab.run(best, "train", search.folder / "again")
-    seeds, new = (json.loads((run.path / "run.json").read_text())["seeds"] for run in (search.run, again))
+    seeds, new = (json.loads((run.path / "run.json").read_text("utf-8"))["seeds"] for run in (search.run, again))
     assert not set(new["t0"]) & {seed for own in seeds.values() for seed in own}
     assert again.summary.score[0] == pytest.approx(-100)
 
@@ -121,7 +121,7 @@ def test_a_search_survives_ctrl_c_and_resumes_without_repeating_itself(tmp_path)
 
     def under_way():
         runs = list(tmp_path.glob("data/*"))
-        drawn = "searched" in (tmp_path / "stderr").read_text()  # a heading of the live table
+        drawn = "searched" in (tmp_path / "stderr").read_text("utf-8")  # a heading of the live table
         return drawn and record(runs[0], 0).get("status") == "done" and list(notes.glob("2-under-*"))
 
     with bystander, tempfile.TemporaryDirectory(dir="/tmp") as scratch:
@@ -130,7 +130,7 @@ def test_a_search_survives_ctrl_c_and_resumes_without_repeating_itself(tmp_path)
             wait_for(under_way, process)
             children = descendants(process)
             os.killpg(process.pid, signal.SIGINT)  # as Ctrl-C does
-            assert process.wait(300) == 130, (tmp_path / "stderr").read_text()
+            assert process.wait(300) == 130, (tmp_path / "stderr").read_text("utf-8")
         finally:
             process.kill()
         assert not survivors(children) and not any(Path(scratch).glob("lab-*"))
@@ -142,7 +142,7 @@ def test_a_search_survives_ctrl_c_and_resumes_without_repeating_itself(tmp_path)
         assert bystander.poll() is None
 
     (notes / "slow").unlink()
-    assert start_cli(tmp_path, *arguments).wait(600) == 0, (tmp_path / "stderr").read_text()
+    assert start_cli(tmp_path, *arguments).wait(600) == 0, (tmp_path / "stderr").read_text("utf-8")
     assert rows(path, 0) == first_rows[0] and not list(notes.glob("1-under-*"))
     assert rows(path, 1)[:2] == first_rows[1] and len(first_rows[1]) == 2
     assert [int(row[1]) for row in rows(path, 1)] == list(range(10, 201, 10))

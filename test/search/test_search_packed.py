@@ -91,7 +91,7 @@ def test_a_population_survives_a_kill_and_its_best_spec_replays_the_winner(tmp_p
 
     winner = int(whole.summary.retrain_of[4])
     best = lab.load_spec(whole.path / "best_spec.json", overrides={"meta.seed": 0})
-    assert best == json.loads((whole.path / f"t{winner}/spec.json").read_text())
+    assert best == json.loads((whole.path / f"t{winner}/spec.json").read_text("utf-8"))
     assert record(whole.path, 4).get("schedule") == records[winner].get("schedule")
     heir = max(records, key=lambda own: len(own.get("schedule", ())))["trial"]
     replay = lab.run(lab.load_spec(whole.path / f"t{heir}/spec.json"), "train", tmp_path / "replay")
@@ -99,4 +99,7 @@ def test_a_population_survives_a_kill_and_its_best_spec_replays_the_winner(tmp_p
         table.query("frame > 800").value_loss for table in (replay.train, whole.train.query("trial == @heir"))
     )
     assert list(ours) == pytest.approx(list(theirs), rel=1e-3)
-    assert "Winning schedule" in write_report(whole.path).read_text() and (whole.path / "graph/lineage.png").exists()
+    assert (
+        "Winning schedule" in write_report(whole.path).read_text("utf-8")
+        and (whole.path / "graph/lineage.png").exists()
+    )

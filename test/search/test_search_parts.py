@@ -184,7 +184,7 @@ def test_a_mirror_fetches_what_training_needs_and_sends_back_what_changed(tmp_pa
     (run / "t0/s0/last.pt").write_text("another worker's")
     mine.send_changes()
     assert [path.name for path in (run / "t0/checkpoint").iterdir()] == ["g0-2.pt"]
-    assert (run / "t0/s0/last.pt").read_text() == "another worker's"
+    assert (run / "t0/s0/last.pt").read_text("utf-8") == "another worker's"
 
 
 @pytest.mark.parametrize("size", [0, 3, 4, 8, 9])

@@ -85,7 +85,7 @@ def test_asha_prunes_the_weak_trial_at_the_first_rung_after_it_has_learned(searc
 
 
 def test_a_finished_trial_beats_a_higher_one_that_was_cut_short(search):
-    assert '"gamma": 0.7' in (search.run.path / "best_spec.json").read_text()
+    assert '"gamma": 0.7' in (search.run.path / "best_spec.json").read_text("utf-8")
 
 
 def test_the_callback_hears_every_row_in_the_calling_process(search):

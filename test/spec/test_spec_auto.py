@@ -127,7 +127,7 @@ def test_an_env_in_a_file_trains_with_no_spec_and_learns_in_its_own_units(tmp_pa
 def test_an_env_is_searched_with_no_spec(tmp_path, shared_ray):
     small = {"env.max_frame": 600, "meta.max_trial": 2, "meta.max_session": 1, "meta.search_retrain": 0}
     run = lab.run(lab.load_spec("CartPole-v1", overrides=small), "search", tmp_path)
-    specs = [json.loads((run.path / f"t{trial}/spec.json").read_text())["agent"] for trial in range(2)]
+    specs = [json.loads((run.path / f"t{trial}/spec.json").read_text("utf-8"))["agent"] for trial in range(2)]
     assert {spec["algorithm"]["name"] for spec in specs} == {"Stride"}
     assert len({spec["net"]["optim_spec"]["lr"] for spec in specs}) == 2
 

@@ -37,7 +37,7 @@ def test_a_search_of_a_saved_spec_keeps_a_critic_that_has_only_defaults():
 @pytest.mark.parametrize("folder", ["format_1/finished", "format_2/study"])
 def test_a_spec_that_an_earlier_release_saved_keeps_its_defaults_as_a_file_too(folder):
     path = RELEASED / folder / "spec.json"
-    assert "defaults" not in json.loads(path.read_text())["meta"]
+    assert "defaults" not in json.loads(path.read_text("utf-8"))["meta"]
     swapped = load_spec(path, None, {"agent.algorithm": "Rainbow"})
     assert (swapped.meta.defaults, swapped.algorithm.options.v_max) == ("1.1", 10)
 

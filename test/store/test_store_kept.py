@@ -103,7 +103,7 @@ def test_rewriting_a_long_log_takes_memory_in_proportion(tmp_path):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 10 * len(rows)
-    assert path.read_text().splitlines()[-2:] == ["1,10,0.123456789,12.5,", "1,11,1,2,3"]
+    assert path.read_text("utf-8").splitlines()[-2:] == ["1,10,0.123456789,12.5,", "1,11,1,2,3"]
 
 
 LOSSES = {
@@ -130,7 +130,7 @@ def test_stray_files_are_left_alone(run, tmp_path):
     for stray in strays:
         stray.write_text("mine")
     assert results(lab.resume(run, LONGER).path) == results(lab.resume(clean, LONGER).path)
-    assert [stray.read_text() for stray in strays] == ["mine"] * 4
+    assert [stray.read_text("utf-8") for stray in strays] == ["mine"] * 4
 
 
 @pytest.mark.parametrize("name", ["spec.json", "run.json", "t0/spec.json", "t0/trial.json"])
@@ -216,15 +216,15 @@ def project(tmp_path, monkeypatch):
 def test_changed_code_is_named_recorded_and_kept(project, tmp_path, capsys):
     spec, table = project
     path, name = lab.run(spec, data_dir=tmp_path).path, f"{table.parent.name}/table.py"
-    before = json.loads((path / "run.json").read_text())
+    before = json.loads((path / "run.json").read_text("utf-8"))
     table.write_text("PRICE = 9\n")
     assert lab.load_policy(path).make_env().unwrapped.pay(0) == 1
     assert set(lab.resume(path, LONGER, edited_code=True).eval["return"]) == {5, 45}
     assert f"warning: {name} has changed since this run last trained" in capsys.readouterr().err
-    after = json.loads((path / "run.json").read_text())
+    after = json.loads((path / "run.json").read_text("utf-8"))
     (change,) = after["code_changes"]
-    assert (change["file"], (path / change["kept"]).read_text()) == (name, "PRICE = 1\n")
-    assert (path / "imports" / name).read_text() == "PRICE = 9\n"
+    assert (change["file"], (path / change["kept"]).read_text("utf-8")) == (name, "PRICE = 1\n")
+    assert (path / "imports" / name).read_text("utf-8") == "PRICE = 9\n"
     assert before["code"]["env"][name] != after["code"]["env"][name] and after["code"]["agent"] == {}
 
 

@@ -32,4 +32,4 @@ def stored_names():
 
 def test_the_stored_names_are_those_of_the_current_format():
     """A name that goes, or that a resume comes to need, takes a new format version and a migration."""
-    assert stored_names() == json.loads(PINNED.read_text())
+    assert stored_names() == json.loads(PINNED.read_text("utf-8"))

@@ -50,7 +50,7 @@ class PolicyTestJournal(lab.Tracker):
 
 
 def journal(folder, breaks_in=None):
-    return [tuple(json.loads(line)) for line in (folder / f"journal_{breaks_in}").read_text().splitlines()]
+    return [tuple(json.loads(line)) for line in (folder / f"journal_{breaks_in}").read_text("utf-8").splitlines()]
 
 
 def rows(run):
@@ -71,7 +71,7 @@ def tracked(tmp_path_factory):
         spec = short_run(["TensorBoard", "MLflow", "WandB", "PolicyTestJournal"])
         path = lab.run(spec, data_dir=home / "odd? 100%41 #data").path
         for record in (path / "run.json", path / "t0/trial.json"):
-            record.write_text(record.read_text().replace('"done"', '"running"'))
+            record.write_text(record.read_text("utf-8").replace('"done"', '"running"'))
         for checkpoint in (path / "t0/checkpoint").iterdir():
             checkpoint.write_bytes(b"")
         yield lab.resume(path, {"env.max_frame": 192})
@@ -96,7 +96,7 @@ def test_a_tracker_gets_each_row_once_across_a_resume(tracked):
     assert sorted(call[1:] for call in calls if call[0] == "log") == rows(tracked)
     others = [call for call in calls if call[0] != "log"]
     assert others == [("start", 128), ("finish", "done"), ("start", 192), ("finish", "done")]
-    assert "goes on without" not in (tracked.path / "run.log").read_text()
+    assert "goes on without" not in (tracked.path / "run.log").read_text("utf-8")
 
 
 def test_tensorboard_reads_the_curves_and_the_spec_back(tracked):
@@ -188,7 +188,7 @@ def test_mlflow_tags_a_trial_with_why_it_stopped(stopped):
 
 def test_mlflow_tags_follow_each_resume(stopped, tmp_path):
     run = copied(stopped, tmp_path / "data")
-    record = json.loads((run / "t0/trial.json").read_text())
+    record = json.loads((run / "t0/trial.json").read_text("utf-8"))
     (run / "t0/trial.json").write_text(json.dumps(record | {"status": "done", "stop_reason": None}))
     first = track_again(run)[1].data.params["env.max_frame"]
     tags = [track_again(run, **{"env.max_frame": frames})[1].data.tags for frames in (3200, int(first))]

@@ -137,7 +137,7 @@ def outcome(run, sessions=2):
     assert (run.status, run.errors) == ("done", [])
     nets = [net for k in range(sessions) for net in torch.load(run.path / f"t0/s{k}/last.pt")["nets"]]
     weights = torch.cat([values.flatten() for net in nets for state in net for values in state.values()])
-    return json.loads((run.path / "t0/trial.json").read_text())["device"], weights
+    return json.loads((run.path / "t0/trial.json").read_text("utf-8"))["device"], weights
 
 
 @pytest.fixture
@@ -190,9 +190,9 @@ def test_after_running_out_of_memory_fewer_sessions_share_the_gpu_and_learn_the_
     roomy = lab.run(hungry_spec(after=after), data_dir=tmp_path)
     pretend_gpu.card.room = 6e6
     tight = lab.run(hungry_spec(after=after), data_dir=tmp_path)
-    groups = [json.loads((run.path / "t0/trial.json").read_text())["groups"] for run in (roomy, tight)]
+    groups = [json.loads((run.path / "t0/trial.json").read_text("utf-8"))["groups"] for run in (roomy, tight)]
     assert groups == [[[0, 1, 2]], [[0], [1], [2]]]
-    assert (tight.path / "run.log").read_text().count("goes on from frame 12") == (4 if after else 0)
+    assert (tight.path / "run.log").read_text("utf-8").count("goes on from frame 12") == (4 if after else 0)
     torch.testing.assert_close(outcome(tight, 3)[1], outcome(roomy, 3)[1], atol=1e-5, rtol=0)
     columns = ["session", "frame", "opt_step", "episodes"]
     assert tight.train[columns].equals(roomy.train[columns])
@@ -211,7 +211,7 @@ def test_a_run_that_the_gpu_fails_keeps_its_checkpoints_and_resumes(tmp_path, mo
     with monkeypatch.context() as patch:
         patch.setattr(pretend_gpu, "adopted", fault)
         assert "illegal memory access" in lab.resume(path).errors[0]["message"]
-    assert not is_settled(json.loads((path / "t0/trial.json").read_text()))  # so a search would keep them too
+    assert not is_settled(json.loads((path / "t0/trial.json").read_text("utf-8")))  # so a search would keep them too
     assert [file.name for file in (path / "t0/checkpoint").iterdir()] == ["g0-000000000000012.pt"]
     assert outcome(lab.resume(path), 1)[0] == "cuda"
 
