@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 import torch
@@ -35,8 +36,9 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_runtest_setup(item):
-    if os.name == "nt" and item.get_closest_marker("posix"):
-        pytest.skip("needs POSIX")
+    for system, is_here in {"posix": os.name == "posix", "linux": sys.platform == "linux"}.items():
+        if item.get_closest_marker(system) and not is_here:
+            pytest.skip(f"needs {system}")
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -1,6 +1,7 @@
 """Types that keep their state out of sight: how each is taken apart into plain data, and put together again."""
 
 import array
+import ast
 import datetime
 import itertools
 from collections.abc import Callable, Iterator
@@ -56,12 +57,17 @@ def _iterator_parts(iterator: Any) -> tuple[Any, ...]:
         return isinstance(part, (*SCALARS, np.generic)) or (isinstance(part, Iterator) and bool(recipe(type(part))))
 
     try:
-        make, *parts = iterator.__reduce__()
-    except TypeError:  # a generator, or from Python 3.14 on, any of itertools
+        make, *parts = _counted(iterator) if type(iterator) is itertools.count else iterator.__reduce__()
+    except (TypeError, ValueError):  # a generator, or from Python 3.14 on, the rest of itertools
         make = None
     if make not in _MAKERS.values() or not is_fixed(parts):
         raise Unsavable(type(iterator).__name__)
     return make.__name__, *parts
+
+
+def _counted(count: Iterator[Any]) -> tuple[Any, ...]:
+    """From Python 3.14 on, a count tells its state only in its text, such as `count(7, 2)`."""
+    return itertools.count, ast.literal_eval(repr(count).removeprefix("count")[:-1] + ",)")
 
 
 def _iterator(parts: tuple[Any, ...]) -> Any:

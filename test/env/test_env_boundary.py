@@ -133,6 +133,10 @@ def test_check_plays_through_an_end_and_training_names_the_same_cause(env, messa
 def test_an_env_that_ends_the_program_gives_status_1(mode, command):
     status, _, said = command(quirky("Exits"), mode)
     assert status == 1 and "ended the program: SystemExit: 0 (quirky_envs.py" in said
+
+
+@pytest.mark.linux
+def test_an_env_that_takes_its_process_down_is_named_by_check(command):
     status, _, said = command(quirky("Exits", hard=True), "check")
     assert status == 1 and "quirky_envs:Exits took its process down: that exited with status 0" in said
 
