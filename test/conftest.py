@@ -19,6 +19,8 @@ def no_display_and_a_private_cache(tmp_path_factory):
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         patch.delenv("DISPLAY", raising=False)
         patch.delenv("WAYLAND_DISPLAY", raising=False)
+        if sys.platform != "linux":  # where there is always a display
+            patch.setenv("SDL_VIDEODRIVER", "offscreen")
         yield
 
 

@@ -172,7 +172,7 @@ class Script:
             raise Unstorable(f"{name} means two things in the code that it uses")
 
     def _define(self, thing: Any) -> str:
-        if isinstance(thing, type) and "_field_defaults" in vars(thing) and not inspect.get_annotations(thing):
+        if isinstance(thing, type) and "_field_defaults" in vars(thing) and not _annotated(thing):
             made = self.value((thing.__name__, thing._fields)), self.value(tuple(thing._field_defaults.values()))  # type: ignore[attr-defined]
             return self._new(thing.__name__, "$ = __import__('collections').namedtuple(*{}, defaults={})".format(*made))
         inner = thing if isinstance(thing, type) or _is_own_code(thing) else inspect.unwrap(thing)
@@ -238,9 +238,7 @@ class Script:
         if not issubclass(cls, tuple | dict) or not node.bases:
             written = [x if isinstance(x, ast.Attribute) else None for x in node.bases] + [None] * len(bases)
             node.bases = [x or self._expression(base) for x, base in zip(written, bases, strict=False)]
-        left = {
-            name: x for name, x in vars(cls).items() if inspect.isfunction(x) or not re.match("__|_abc_|_is_p", name)
-        }
+        left = {name: x for name, x in _members(cls) if inspect.isfunction(x) or not re.match("__|_abc_|_is_p", name)}
         for line in node.body:
             target = getattr(line, "name", None) or getattr(line, "target", None) or getattr(line, "targets", [None])[0]
             if (name := getattr(target, "id", target)) not in left or not isinstance(name, str):
@@ -291,9 +289,14 @@ def _is_own_code(function: Any) -> bool:
     return inspect.isfunction(function) and function.__globals__ is getattr(inner, "__globals__", function.__globals__)
 
 
+def _members(cls: type) -> list[tuple[str, Any]]:
+    """Without the function that Python 3.14 makes of its annotations, which has no source of its own."""
+    return [(name, member) for name, member in vars(cls).items() if not name.startswith("__annotate")]
+
+
 def _methods(cls: type) -> Iterator[Any]:
     """Those that were written in its statement."""
-    for member in vars(cls).values():
+    for _, member in _members(cls):
         if isinstance(member, property | cached_property):
             member = member.fget if isinstance(member, property) else member.func
         function = inspect.unwrap(member) if inspect.isroutine(member) else None
@@ -320,6 +323,14 @@ def _definition(code: CodeType) -> list[Any]:
     raise Unstorable(f"the source of {code.co_qualname} cannot be found, or has been edited since it ran")
 
 
+def _annotated(cls: type) -> list[str]:
+    if sys.version_info >= (3, 14):  # where annotations are worked out on demand, which may fail
+        import annotationlib
+
+        return list(annotationlib.get_annotations(cls, format=annotationlib.Format.STRING))
+    return list(inspect.get_annotations(cls))
+
+
 def _statement_of(cls: type) -> ast.AST:
     """Of a class that has no method to go by: the latest that has its name and its fields."""
     cells = [name for name, entry in linecache.cache.items() if len(entry) > 1 and entry[1] is None]
@@ -327,6 +338,6 @@ def _statement_of(cls: type) -> ast.AST:
         for path in reversed(definitions_in(text_of(file))):
             if [getattr(node, "name", "") for node in path[1:]] == cls.__qualname__.replace(".<locals>", "").split("."):
                 fields = [ast.unparse(line.target) for line in path[-1].body if isinstance(line, ast.AnnAssign)]
-                if fields == list(vars(cls).get("__annotations__", fields)):
+                if fields == _annotated(cls):
                     return path[-1]
     raise Unstorable(f"the source of {cls.__qualname__} cannot be found")

@@ -104,7 +104,8 @@ def globals_read(text: str) -> list[str]:
         own = set()
         for step in dis.get_instructions(code):
             own |= {step.argval} if step.opname == "STORE_NAME" else set()
-            names += [step.argval] * (step.opname in ("LOAD_GLOBAL", "LOAD_NAME") and step.argval not in own)
+            reads = step.opname in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
+            names += [step.argval] * (reads and step.argval not in own)
     return list(dict.fromkeys(names))
 
 

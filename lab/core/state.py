@@ -265,10 +265,14 @@ def _class(name: str) -> type:
     module, _, title = name.partition(":")
     found = [cls for cls in _subclasses(object) if cls.__qualname__ == title and not hasattr(cls, "__del__")]
     found = list(filter(snapshot.current().defines, found)) or found  # another project may have a class of that name
-    found = [cls for cls in found if cls.__module__.rpartition(".")[2] == module.rpartition(".")[2]] or found
+    found = [cls for cls in found if _last_part(cls.__module__) == _last_part(module)] or found
     if not found:
         raise ValueError(f"the checkpoint holds a {title}, which the run's code does not define")
     return next((cls for cls in reversed(found) if cls.__module__ == module), found[-1])
+
+
+def _last_part(module: Any) -> str:
+    return str(module).rpartition(".")[2]  # a class written in C may have a descriptor in place of a name
 
 
 def _subclasses(cls: Any) -> Iterator[type]:

@@ -28,6 +28,7 @@ class ScreenWindow:
         if (driver := pygame.display.get_driver()) in ("dummy", "offscreen"):
             raise RuntimeError(f"only the {driver} video driver works")
         pygame.display.set_caption(title)
+        pygame.display.set_mode((WINDOW_SIDE, WINDOW_SIDE))  # Windows has a driver even where it has no desktop
         self.pygame, self.fps, self.clock = pygame, fps, pygame.time.Clock()
 
     def show(self, image: Image.Image) -> None:

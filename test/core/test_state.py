@@ -456,6 +456,13 @@ def test_a_table_comes_back_with_its_types_and_its_index(index):
     same(restore(None, through_a_file(capture(table))), table)
 
 
+@pytest.mark.parametrize("arguments", [(), (5,), (-2, 3), (0.5, 0.25)])
+def test_a_count_goes_on_where_it_was(arguments):
+    next(count := itertools.count(*arguments))
+    again = restore(None, through_a_file(capture(count)))
+    assert [next(again), next(again)] == [next(count), next(count)]
+
+
 @pytest.mark.skipif(sys.version_info >= (3, 14), reason="itertools no longer shows its state")
 @pytest.mark.parametrize("taken", [1, 5])
 def test_an_iterator_over_numbers_or_text_goes_on_where_it_was(taken):

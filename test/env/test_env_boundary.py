@@ -221,6 +221,7 @@ def test_a_huge_bound_stands_for_none(dtype):
         start("SAC", env)
 
 
+@pytest.mark.linux
 def test_pictures_in_floats_are_seen_and_filmed(command, monkeypatch):
     monkeypatch.delenv("SDL_VIDEODRIVER", raising=False)
     env = quirky("Painter") | {"from_pixels": True, "image_downsize": [4, 4]}

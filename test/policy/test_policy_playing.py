@@ -131,7 +131,7 @@ def enjoy_in_a_process(file, prefix=()):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(sys.platform != "linux", reason="other systems always have a display")
+@pytest.mark.linux
 def test_mujoco_is_filmed_without_a_display(tmp_path):
     pytest.importorskip("mujoco")
     spec = spec_for(env="Reacher-v5", max_t=3, kwargs={"width": 64, "height": 64})

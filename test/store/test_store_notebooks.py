@@ -86,6 +86,12 @@ CELLS = {
         "def pay(self):\n    first = ALL['c'].a + ALL['k'].value + sum(p.x for p in ALL['p']) + 0 * rng.random()\n"
         "    return first + ALL['t'][0, 0] + ALL['n'][3, 3] + table.a.sum()\nShop.pay = pay",
     ],
+    "annotations": [
+        "import dataclasses, typing\n@dataclasses.dataclass\nclass Config:\n"
+        "    shared: typing.ClassVar[float] = 3\n    own: float = 0\n"
+        "class Plain:\n    size: int = 1\n    def more(self, by: int) -> int:\n        return self.size + by",
+        "def pay(self):\n    return Config(2).own + Config.shared + Plain().more(1)\nShop.pay = pay",
+    ],
     "another env": [
         "class Inner(Shop):\n    price = np.full(999, 7.0)\ngym.register('SnapInner-v0', Inner)",
         "def pay(self):\n    return gym.make('SnapInner-v0').unwrapped.price[0]\nShop.pay = pay",
