@@ -106,7 +106,8 @@ class Unusual(Walk):
 
     def __init__(self, holder, size=3):
         super().__init__(holder)
-        self.units, self.tens, self.frame = itertools.cycle(range(10)), -1, pd.DataFrame({"n": np.zeros(size)})
+        self.units = itertools.cycle(range(10)) if holder == "cycle" else None  # Python 3.14 cannot save one
+        self.tens, self.frame = -1, pd.DataFrame({"n": np.zeros(size)})
         self.today, self.parity, self.queue = pd.Timestamp("2024-01-01"), self._even, [Job(0), Job(1), Job(2)]
         self.task, self.job, self.epoch, self.gone, count = self.tasks[0], None, iter([]), True, -1
 

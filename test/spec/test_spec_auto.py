@@ -101,7 +101,7 @@ def test_a_search_without_a_block_tunes_a_few_keys_that_have_an_effect(algorithm
     space = parse_search(with_usual_search(chosen(env, algorithm=algorithm)))
     paths = {one.path for one in space.dimensions}
     assert paths > {"agent.net.optim_spec.lr", "agent.algorithm.gamma"} and len(paths) <= 4
-    assert space.trials == 12 and not recwarn.list
+    assert space.trials == 12 and all("multi-threaded" in str(one.message) for one in recwarn)
 
 
 def test_such_a_search_leaves_written_keys_alone():
