@@ -30,7 +30,7 @@ def browse(browser):
     page, heard = browser.new_page(viewport={"width": 1200, "height": 900}), []
     page.set_default_timeout(120_000)
     page.on("console", lambda message: heard.append(message.text))
-    page.on("pageerror", heard.append)
+    page.on("pageerror", lambda error: heard.append(error))
     page.on("request", lambda request: request.url.startswith("file:") or heard.append(request.url))
 
     def opened(report):
