@@ -67,6 +67,11 @@ class MetricLog(Stateful):
 
     def add(self, metrics: Metrics, rows: slice) -> None:
         for name, values in metrics.items():
+            if not isinstance(values, Tensor) or not values.dim():
+                raise ValueError(
+                    f"{name} is a single number, without the session axis. Give a tensor such as [S, B], with a value "
+                    "for each session and step, and leave out .mean() and .item()."
+                )
             values = values.detach()[rows if len(values) > 1 else slice(None)]
             total, count = self._totals(name)[rows].unbind(1)
             total += values.reshape(len(values), -1).sum(1, dtype=torch.float32)

@@ -3,8 +3,10 @@
 import shutil
 import textwrap
 from argparse import Namespace
+from pathlib import Path
 
 from lab.core.errors import SpecError, suggest
+from lab.core.snapshot import Snapshot
 from lab.spec.load import load_spec, shipped_specs
 from lab.spec.publish import DEFAULTS_NOTE, Entry, catalog
 
@@ -12,7 +14,9 @@ from lab.spec.publish import DEFAULTS_NOTE, Entry, catalog
 def list_mode(targets: list[str], arguments: Namespace) -> bool:
     if len(targets) > 1:
         raise SpecError("list takes at most one name: [NAME] list")
-    if targets:
+    if targets and targets[0].endswith(".py"):
+        _show_file(targets[0])
+    elif targets:
         _show(targets[0])
     else:
         _overview()
@@ -31,7 +35,8 @@ def _overview() -> None:
     for name, path in shipped.items():
         print(f"  {name:{max(map(len, shipped))}}  {_purpose(str(path))}")
     print()
-    _print(f"NAME list shows one in full, with the type and meaning of each option. {DEFAULTS_NOTE}", 0)
+    more = "NAME list shows one in full, with the type and meaning of each option. FILE.py list shows your own."
+    _print(f"{more} {DEFAULTS_NOTE}", 0)
 
 
 def _purpose(file: str) -> str:
@@ -54,6 +59,20 @@ def _show(name: str) -> None:
         _describe(found[0])
     else:
         raise SpecError(f"there is no component or shipped spec called {name!r}. {suggest(name, [*entries, *shipped])}")
+
+
+def _show_file(file: str) -> None:
+    if not Path(file).is_file():
+        raise SpecError(f"{file}: there is no such file.")
+    with Snapshot() as code:
+        code.run([str(Path(file).absolute())])
+        names = {name for _, name in code.classes}
+        found = [entry for entries in catalog().values() for entry in entries if names.intersection(entry.names)]
+    if not found:
+        raise SpecError(f"{file}: has no algorithm, memory, net or tracker that is marked with @lab.register.")
+    for entry in found:
+        _describe(entry)
+        print()
 
 
 def _describe(entry: Entry) -> None:

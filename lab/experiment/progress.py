@@ -24,6 +24,7 @@ from rich.text import Text
 from lab.core.errors import describe
 from lab.core.waiting import importing
 from lab.experiment.trial import Trial
+from lab.results import wording
 from lab.store.housekeeping import STOP, Pace
 
 log = logging.getLogger("lab")
@@ -77,7 +78,9 @@ def showing_progress(trial: Trial, frames: Sequence[int], live: bool = True) -> 
         speed = max(0.0, sum((counts[session] - frame) / (now - then) for session, (then, frame) in origins.items()))
         origins = {session: (now, frame) for session, frame in enumerate(counts) if frame} | origins
         count, moved = sum(counts), sum(counts) > count
-        left = timedelta(seconds=round(max(0, total - count) / speed)) if speed else "?"
+        watched = now - min((then for then, _ in origins.values()), default=now)
+        steady = speed and (speed * watched > total / 50 or watched > 60)  # the first moments go to compiling
+        left = timedelta(seconds=round(max(0, total - count) / speed)) if steady else "?"
         status = f"{min(count / total, 1):.0%}  return {_recent_return(trial)}  {speed:,.0f} frames/s  {left} left"
         return f"{name}: {status}" if live or moved else None
 
@@ -104,7 +107,7 @@ class Board:
         from lab.results.trial import TrialResult  # one trial on its own starts without pandas
 
         result, self.has_trained = TrialResult(run, number), self.has_trained or bool(trial)
-        score, values = f"{result.score.value:.5g}" if result.scored else "-", _described(result.record)
+        score, values = wording.number(result.score.value) if result.scored else "-", _described(result.record)
         row = (str(number), result.outcome, *(_progress(trial) if trial else ("0%", "-")), score, values)
         self.ended.append((-result.sign * result.score.value if result.scored else math.inf, row))
         line = f"Trial {number} {result.outcome}, score {score}  {values}".rstrip()
@@ -135,13 +138,11 @@ class Board:
         return [trial for trial in self.trials.copy().values() if trial.has_begun]
 
     def _heading(self) -> str:
-        from lab.results.wording import duration
-
         counts = Counter(row[1] for _, row in self.ended.copy()) + Counter(running=len(self._running()))
         starting = "" if self.has_trained or counts["running"] else "starting Ray, "
         counts += Counter(waiting=self.total - counts.total())
         tally = ", ".join(f"{count} {status}" for status, count in counts.items())
-        return f"{self.title}: {starting}{tally} after {duration(monotonic() - self.began)}"
+        return f"{self.title}: {starting}{tally} after {wording.duration(monotonic() - self.began)}"
 
 
 def _share(trial: Trial) -> float:
@@ -154,14 +155,12 @@ def _progress(trial: Trial) -> tuple[str, str]:
 
 
 def _recent_return(trial: Trial) -> str:
-    return f"{fmean([*trial.returns.values()]):.5g}" if trial.returns else "-"
+    return wording.number(fmean([*trial.returns.values()])) if trial.returns else "-"
 
 
 def _described(record: dict[str, Any]) -> str:
-    from lab.results.wording import brief, short_paths
-
-    names = short_paths(list(searched := record.get("searched", {})))
-    values = [f"{brief(names[path])}={brief(value, 24)}" for path, value in searched.items()]
+    names = wording.short_paths(list(searched := record.get("searched", {})))
+    values = [f"{wording.brief(names[path])}={wording.brief(value, 24)}" for path, value in searched.items()]
     cell = [f"{record['variant']} on {record['env']}"] if "variant" in record else []
     fresh = [] if record.get("retrain_of") is None else [f"(t{record['retrain_of']} on fresh seeds)"]
     return " ".join([*cell, *fresh, *values])

@@ -27,14 +27,14 @@ from lab.report.tables import (
     effort_cells,
     errors_table,
     pairwise_table,
-    peak_sentence,
     spec_cell,
     status_cell,
+    verdict_sentence,
 )
 from lab.report.trial_charts import frames_axis, losses_chart, returns_chart, trial_charts
 from lab.results.comparison import ComparisonResult
 from lab.results.metrics import METRICS, closing_return
-from lab.results.ranking import is_flattered, trial_labels
+from lab.results.ranking import is_flattered
 from lab.results.run import seed_warning
 from lab.results.significance import Significance
 from lab.results.statistics import Estimate
@@ -46,7 +46,7 @@ from lab.store.files import write_atomic
 from lab.store.housekeeping import Pace
 from lab.store.records import write_json
 
-GRAPHED_TRIALS, CHARTED_TASKS, MOST_RIVALS = 20, 8, 20
+GRAPHED_TRIALS, CHARTED_TASKS = 20, 8
 STATUS_WARNINGS = {
     "running": "This run had not ended when the report was written. Scores are the latest so far.",
     "interrupted": "This run was interrupted, and can be resumed. Scores are the latest so far.",
@@ -111,7 +111,7 @@ def _add_run(page: Page, run: Run) -> None:
     envs = listed(list(dict.fromkeys(trial.env for trial in trials)), 5)
     _add_opening(page, run, f"{get(run.spec, 'agent.algorithm.name')} on {envs}")
     page.headline(
-        *(_verdict(own, task * (len(run.tasks) > 1)) for task, own in list(run.tasks.items())[:CHARTED_TASKS])
+        *(verdict_sentence(own, task * (len(run.tasks) > 1)) for task, own in list(run.tasks.items())[:CHARTED_TASKS])
     )
     page.headline(*run.verdicts())
     page.section("", *scoring_notes(trials[0]))
@@ -145,30 +145,6 @@ def _write_graphs(run: Run, charts: list[Chart]) -> None:
     files = write_graphs(folders, for_paper=bool(run.study))
     for file in files if run.trials and not (run.is_search or run.study) else ():
         write_atomic(run.trials[0].path / "graph" / file.name, file.read_bytes())
-
-
-def _verdict(ordered: list[TrialResult], task: str) -> str:
-    """What is known of a task's trials. Fresh scores are never set against those that were picked for being high."""
-    if not (best := ordered[0]).scored:
-        return ""
-    shown, labels = best.retraining or best, trial_labels(ordered)
-    if len(ordered) == 1:
-        return f"{task and f'{task}: '}The final policies score {best.score}. {peak_sentence(best)}"
-    rivals = [one for one in ordered[1:] if one.scored and one.finished and not (one.runoff or one).excess][
-        : MOST_RIVALS - 1
-    ]
-    tied = set()
-    for fresh in (False, True):
-        peers = [best, *(trial for trial in rivals if bool(trial.runoff and best.runoff) == fresh)]
-        test = Significance([{task: (trial.runoff if fresh and trial.runoff else trial).merits} for trial in peers])
-        tied |= {trial for index, trial in enumerate(peers) if index and test.verdict(index, 0) != "worse"}
-    numbers = [str(trial.number) for trial in rivals if trial in tied]
-    others = f"Trial{'s' * (len(numbers) > 1)} {listed(numbers, 10)} cannot be told from it" if numbers else ""
-    others = others or "It is clearly ahead of the others" * bool(rivals)
-    scope = f", among the first {MOST_RIVALS}" * (len(rivals) == MOST_RIVALS - 1 < len(ordered) - 1)
-    values = labels[best].partition(": ")[2]
-    lead = f"{task and f'{task}: '}The best is trial {best.number}{values and f' ({values})'}, at {shown.score}"
-    return f"{lead}{' on fresh seeds' * (shown is not best)}. {others and f'{others}{scope}. '}{peak_sentence(shown)}"
 
 
 def _estimate_tile(name: str, estimate: Estimate) -> tuple[str, str, str]:

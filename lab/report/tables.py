@@ -12,7 +12,7 @@ from lab.report.run import Run
 from lab.report.table import ResultTable, Row, TableCell, Tone
 from lab.results.comparison import ComparisonResult, Outcome
 from lab.results.findings import Finding, summarised
-from lab.results.ranking import is_number
+from lab.results.ranking import is_number, trial_labels
 from lab.results.significance import METHOD, Significance
 from lab.results.tasks import scoring_notes
 from lab.results.trial import TrialResult, searched_paths
@@ -20,7 +20,7 @@ from lab.results.variants import Variant
 from lab.results.verdicts import rule_estimates
 from lab.results.wording import brief, counted, duration, exact, listed, short_paths
 
-MOST_ROWS = 10
+MOST_ROWS, _MOST_RIVALS = 10, 20
 MOST_OPPONENTS = 10  # a table of all pairs would grow with the square of the runs
 TONES: dict[str, Tone] = {"best": "best", "tied": "tied", "better": "good", "done": "", "failed": "bad"}
 PAIRWISE_CAPTION = (
@@ -54,6 +54,30 @@ def effort_cells(trial: TrialResult) -> dict[str, TableCell]:
         "Frames": TableCell(f"{trial.frames:,}", trial.frames),
         "Wall time": TableCell(duration(trial.wall_t), trial.wall_t),
     }
+
+
+def verdict_sentence(ordered: list[TrialResult], task: str) -> str:
+    """What is known of a task's trials. Fresh scores are never set against those that were picked for being high."""
+    if not (best := ordered[0]).scored:
+        return ""
+    shown, labels = best.retraining or best, trial_labels(ordered)
+    if len(ordered) == 1:
+        return f"{task and f'{task}: '}The final policies score {best.score}. {peak_sentence(best)}"
+    rivals = [one for one in ordered[1:] if one.scored and one.finished and not (one.runoff or one).excess][
+        : _MOST_RIVALS - 1
+    ]
+    tied = set()
+    for fresh in (False, True):
+        peers = [best, *(trial for trial in rivals if bool(trial.runoff and best.runoff) == fresh)]
+        test = Significance([{task: (trial.runoff if fresh and trial.runoff else trial).merits} for trial in peers])
+        tied |= {trial for index, trial in enumerate(peers) if index and test.verdict(index, 0) != "worse"}
+    numbers = [str(trial.number) for trial in rivals if trial in tied]
+    others = f"Trial{'s' * (len(numbers) > 1)} {listed(numbers, 10)} cannot be told from it" if numbers else ""
+    others = others or "It is clearly ahead of the others" * bool(rivals)
+    scope = f", among the first {_MOST_RIVALS}" * (len(rivals) == _MOST_RIVALS - 1 < len(ordered) - 1)
+    values = labels[best].partition(": ")[2]
+    lead = f"{task and f'{task}: '}The best is trial {best.number}{values and f' ({values})'}, at {shown.score}"
+    return f"{lead}{' on fresh seeds' * (shown is not best)}. {others and f'{others}{scope}. '}{peak_sentence(shown)}"
 
 
 def peak_sentence(trial: TrialResult) -> str:
@@ -158,8 +182,11 @@ def results_table(run: Run) -> Group:
         ]
     notes = [f"The first {MOST_ROWS} of {len(places)} trials; summary.csv has them all."] * (len(places) > MOST_ROWS)
     notes += scoring_notes(run.trials[0]) if run.trials else []
-    warnings = [*map(Text, run.verdicts()), *(Text(warning, style="yellow") for warning in run.warnings())]
-    return Group(title, ResultTable(rows, caption="\n".join(notes)), *warnings, *findings_text(*run.named_findings))
+    if sum(bool(trial.retraining) for trial in places) > len(run.tasks):
+        notes.append("The leaders had a run-off on fresh seeds. Its winner is shown with its score on yet others.")
+    winners = [verdict_sentence(own, "") for own in run.tasks.values() if len(run.tasks) == 1 < len(own)]
+    said = [*map(Text, filter(None, [*winners, *run.verdicts()])), *(Text(x, style="yellow") for x in run.warnings())]
+    return Group(title, ResultTable(rows, caption="\n".join(notes)), *said, *findings_text(*run.named_findings))
 
 
 def findings_text(findings: Sequence[Finding], names: Mapping[int, str]) -> list[Text]:

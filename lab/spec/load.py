@@ -54,6 +54,9 @@ class SpecFile:
     @classmethod
     def open(cls, file: File, overrides: Overrides) -> "SpecFile":
         if _names_an_env(source := os.fspath(file)):
+            if (code := source.rpartition(":")[0]).endswith(".py") and not os.path.isfile(code):  # noqa: PTH113
+                beside = map(str, Path().glob("*.py"))
+                raise SpecError(f"{code}: there is no such file. {suggest(code, beside, 'Give its path from here.')}")
             return cls({"env": {"name": source}}, re.split("[:/]", source)[-1], None, source, overrides)
         path = _locate(source)
         # Nobody's files lie beside a shipped spec.
@@ -203,6 +206,8 @@ def _names_an_env(word: str) -> bool:
 def _locate(file: str) -> Path:
     # The os.path functions answer False for an impossible name, where Path's raise.
     path = Path(os.path.expanduser(file) if "\0" not in file else file)  # noqa: PTH111
+    if file.endswith(".py"):
+        raise SpecError(f"{file}: is Python, and not a spec. To train on an env in it, write {file}:ClassName.")
     is_folder = os.path.isdir(path)  # noqa: PTH112
     if os.path.exists(path) and not is_folder:  # noqa: PTH110
         return path

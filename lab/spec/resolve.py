@@ -238,7 +238,8 @@ def _find(kind: registry.Kind, given: dict[str, Any], path: str, key: str) -> tu
     try:
         return registry.find(kind, given[key])
     except ValueError as error:
-        raise SpecError(f"{path}.{key}: {error}") from None
+        own = "If the class is yours, mark it with @lab.register and list its file in meta.imports."
+        raise SpecError(f"{path}.{key}: {error} {own}") from None
 
 
 def _named(value: Any, path: str, key: str) -> dict[str, Any]:

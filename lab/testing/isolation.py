@@ -41,7 +41,10 @@ def _check(spec: Spec, compiled: bool) -> None:
     ):
         if not torch.equal(weights := train(numbers, scales)[1], usual):
             change = (weights - usual).abs().max()
-            raise AssertionError(f"{name}: a session's weights change by {change:.3g} if its neighbours {neighbours}.")
+            raise AssertionError(
+                f"{name}: a session's weights change by {change:.3g} if its neighbours {neighbours}, and should not "
+                "change at all. Look for a reduction over the first axis, such as x.mean(), or a global random draw."
+            )
     # The median, because Adam makes a full step out of a gradient that is nothing but rounding.
     change, distance = ((values[moved > 0]).median() for values in ((train([1])[1] - usual).abs(), moved))
     if not change <= _ROUNDING * distance:

@@ -106,6 +106,12 @@ def _check_agent(spec: Spec, findings: Findings, resuming: bool) -> Agent:
     if not resuming:
         for fault in (*agent.algorithm.faults(), *measure(spec, spaces).losses):
             raise SpecError(fault)
+        if measure(spec, spaces).mixes_sessions and (spec.meta.max_session > 1 or spec.search):
+            raise SpecError(
+                f"agent.algorithm: {spec.algorithm.name} lets one session change what another learns, so its seeds are "
+                "not independent. The first axis of every tensor is the session. Look for a reduction over it, and "
+                "write x.mean(1, keepdim=True) for x.mean(), and likewise for std, sum and max."
+            )
         _require_steady_rewards(spec, agent)
         _require_whole_ids(agent)
         warn_of_unused_settings(agent)

@@ -29,7 +29,7 @@ from lab.spaces.spaces import Spaces
 from lab.spec.packing import pack_key
 from lab.spec.spec import Spec
 from lab.train import devices, resources
-from lab.train.rehearsal import MOST_CALLS, Rehearsal, hastened, offstage
+from lab.train.rehearsal import MOST_CALLS, Rehearsal, capped, hastened, offstage
 
 _META = torch.device("meta")
 BUDGET_BYTES, _META_BUDGET_BYTES = 2**28, 2**32
@@ -60,6 +60,8 @@ class Footprint:
     updates_per_frame: float = 0
     losses: tuple[str, ...] = ()
     """What the round made that a resume could not."""
+    mixes_sessions: bool = False
+    """Whether one session's numbers reach what another learns."""
 
     def in_main_memory(self, device: str) -> float:
         """With a copy of the nets, as a checkpoint takes."""
@@ -146,6 +148,9 @@ def _measure(spec: Spec, spaces: Spaces) -> Footprint:
             if not devices.ran_out_of_memory(error):
                 break
         gc.collect()
+    if spec.net and 0 < footprint.nets + footprint.update < BUDGET_BYTES / 4:
+        with contextlib.suppress(Exception, SystemExit), offstage():
+            footprint.mixes_sessions = not _stays_finite(spec, spaces, math.nan) and _stays_finite(spec, spaces, 1)
     return footprint
 
 
@@ -180,24 +185,41 @@ def _measure_round(spec: Spec, spaces: Spaces, tally: "_Tally", budget: float, f
         short, scale = _widened(spec, short, spaces)
     with resources.allowing(budget):
         agent = Agent(short, spaces, [0], tally.device)
-    rehearsal, step, times = Rehearsal(agent), _made_up_step(agent), itertools.count()
+    rehearsal, step = Rehearsal(agent), _made_up_step(agent)
     tally.restart(tensors_in(agent.nets.state_dict()))
-
-    def observe() -> None:
-        time, flags = next(times) % _EPISODE_STEPS, step.first
-        agent.observe(step._replace(first=flags & (time == 0), truncated=flags & (time == _EPISODE_STEPS - 1)))
-
     try:
         with resources.allowing(budget + sum(memory.nbytes for memory in agent.memories)):
-            agent.act(step.obs, step.first)
-            if not rehearsal.play_round(agent.learn_offline if spec.offline else observe):
-                rehearsal.skip_ahead()
-                rehearsal.play_round(observe)
+            _learn_from(step, agent, rehearsal)
         footprint.losses = tuple(f"agent.algorithm: {loss}" for loss in agent.links.losses(agent.links.changes()))
     finally:
         update = max(0, tally.peak - footprint.nets)
         footprint.update = update + (scale - 1) * max(0, update - footprint.nets)  # gradients do not grow with a batch
         footprint.updates_per_frame += math.inf if rehearsal.endless else 0
+
+
+def _stays_finite(spec: Spec, spaces: Spaces, factor: float) -> bool:
+    """Of one session's weights after a round, beside a session whose weights and rewards are multiplied by `factor`."""
+    wait = 1024 if spec.memory and spec.memory.cls.kind == "sequences" else _ROLLOUT_STEPS
+    agent = Agent(hastened(capped(spec, {"env.num_envs": 2}), wait), spaces, [0, 1], CPU)
+    step, weights = _made_up_step(agent), [net.stack.params.view(2, -1) for net in agent.nets.built]
+    for values in (step.reward, *weights):
+        values[1] *= factor
+    _learn_from(step, agent, Rehearsal(agent))
+    return all(values[0].isfinite().all() for values in weights)
+
+
+def _learn_from(step: Transition[np.ndarray], agent: Agent, rehearsal: Rehearsal) -> None:
+    """Repeats one step, in short episodes, until the agent has learned."""
+    times = itertools.count()
+
+    def observe() -> None:
+        time, flags = next(times) % _EPISODE_STEPS, step.first
+        agent.observe(step._replace(first=flags & (time == 0), truncated=flags & (time == _EPISODE_STEPS - 1)))
+
+    agent.act(step.obs, step.first)
+    if not rehearsal.play_round(agent.learn_offline if agent.spec.offline else observe):
+        rehearsal.skip_ahead()
+        rehearsal.play_round(observe)
 
 
 def _widened(spec: Spec, short: Spec, spaces: Spaces) -> tuple[Spec, float]:
@@ -213,8 +235,8 @@ def _widened(spec: Spec, short: Spec, spaces: Spaces) -> tuple[Spec, float]:
 
 def _made_up_step(agent: Agent) -> Transition[np.ndarray]:
     layout, actions = agent.spaces.observations, agent.spaces.actions
-    shape = (1, agent.spec.env.num_envs * agent.spaces.agents)
-    frames, no = layout.blank(shape[1]).reshape(*shape, -1), np.zeros(shape, np.bool_)
+    shape = (agent.algorithm.setup.sessions, agent.spec.env.num_envs * agent.spaces.agents)
+    frames, no = layout.blank(math.prod(shape)).reshape(*shape, -1), np.zeros(shape, np.bool_)
     layout.floats(frames)[:] = 1  # so that a mask allows everything
     return Transition(frames, np.zeros((*shape, *actions.shape), actions.dtype), np.ones(shape), no, no, frames, ~no)
 

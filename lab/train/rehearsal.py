@@ -102,10 +102,10 @@ def hastened(spec: Spec, wait: int) -> Spec:
     limits |= {f"agent.algorithm.{key}": 1 for key in _LOOPS}
     limits["agent.memory.max_size"] = _MOST_STEPS * spec.env.num_envs
     alone = {"overlap": False, "distributed": False, "value_schedule": [], "stop_at_return": None}
-    return _capped(spec, limits).adjusted({f"meta.{key}": value for key, value in alone.items()})
+    return capped(spec, limits).adjusted({f"meta.{key}": value for key, value in alone.items()})
 
 
-def _capped(spec: Spec, limits: Mapping[str, int]) -> Spec:
+def capped(spec: Spec, limits: Mapping[str, int]) -> Spec:
     values = ((f"{at}.{key}", value) for at, block in spec.blocks() for key, value in block if type(value) is int)
     return spec.adjusted({path: min(value, limits[path]) for path, value in values if path in limits})
 
@@ -125,7 +125,7 @@ def offstage() -> Iterator[None]:
 def rehearse(spec: Spec, spaces: Spaces) -> None:
     """Makes real updates on the env's own steps, early and late in the run. Raises SpecError if one fails."""
     subject = f"agent.algorithm: {spec.algorithm.name}"
-    short = hastened(_capped(spec, {"env.num_envs": 4, "agent.memory.batch_size": 1024}), 1024)
+    short = hastened(capped(spec, {"env.num_envs": 4, "agent.memory.batch_size": 1024}), 1024)
 
     def play() -> bool:
         try:

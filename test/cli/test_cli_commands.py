@@ -161,3 +161,21 @@ def test_a_pattern_names_several_runs_where_the_shell_leaves_it_as_typed(tmp_pat
     assert main([str(tmp_path / "[data]" / "*"), "clean", "--dry-run"]) == 0
     assert capsys.readouterr().out.splitlines() == [f"{run}: has nothing to free." for run in runs]
     assert main([str(tmp_path / "none*"), "clean"]) == 2 and "none*" in capsys.readouterr().err
+
+
+def test_a_python_file_is_listed_and_is_not_taken_for_a_spec(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Path("soft.py").write_text(
+        "import lab\n@lab.register\nclass SoftDQN(lab.DQN):\n    class Options(lab.DQN.Options):\n"
+        "        softness: float = 0.25\n        'How soft it is.'\n"
+    )
+    assert main(["soft.py", "list"]) == 0
+    out = capsys.readouterr().out
+    assert out.startswith("SoftDQN\n") and "softness = 0.25" in out and "How soft it is." in out
+    for words, fix in (
+        (["soft.py", "check"], "write soft.py:ClassName"),
+        (["sofd.py:Env", "check"], "Did you mean 'soft.py'?"),
+        (["sofd.py", "list"], "there is no such file"),
+        (["demo", "check", "-s", "agent.algorithm.name=SofterDQN"], "list its file in meta.imports"),
+    ):
+        assert main(words) == 2 and fix in capsys.readouterr().err

@@ -22,6 +22,7 @@ ROOT = Path(__file__).parents[2]
 PAGES = {path.stem: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
 BLOCK = re.compile(r'^(<!-- not run: .*? -->\n)?```(\w+)(?: title="(.*?)")?\n(.*?)^```$', re.DOTALL | re.MULTILINE)
 NEEDS = {"demos": "Box2D", "multi-agent": "mpe2", "policies": "onnxruntime", "tracking": "tensorboard"}
+NEEDS |= {"sb3": "Box2D"}
 FEWEST_FRAMES = 256
 BRIEF = ["meta.max_session=2", "meta.eval.episodes=2", "meta.eval.final_episodes=2", "meta.eval.frequency=1e6"]
 

@@ -103,6 +103,7 @@ SMALL = {"net": {"type": "ConvNet", "conv_hid_layers": [[2, 8, 8]], "fc_hid_laye
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["ALE/Breakout-v5", "BreakoutNoFrameskip-v4"])
 def test_an_atari_episode_is_a_whole_game_whose_lives_end_it_for_the_learner(name):
+    pytest.importorskip("ale_py")
     group = start({"name": "DQN", "explore_var_spec": 1}, name, 1, **SMALL)
     ale = group.envs.pool.adapters[0].env.unwrapped.ale
     before = ale.getEpisodeFrameNumber()
@@ -117,12 +118,14 @@ def test_an_atari_episode_is_a_whole_game_whose_lives_end_it_for_the_learner(nam
 
 
 def test_atari_fires_on_reset():
+    pytest.importorskip("ale_py")
     envs = start("Random", "BreakoutNoFrameskip-v4", 1).envs
     assert any(envs.step(np.zeros((1, 1), int)).terminated.item() for _ in range(60))  # an unserved ball is never lost
 
 
 @pytest.mark.parametrize("life_loss", [True, False])
 def test_atari_rewards_are_clipped_for_the_learner_and_raw_in_the_log(life_loss):
+    pytest.importorskip("ale_py")
     env = {"name": "ALE/Pong-v5", "wrappers": ["known_envs:ScriptedGame"], "life_loss_info": life_loss}
     group = start("DQN", env, 1, **SMALL)
     steps = learned_from(group, 3)
@@ -131,6 +134,7 @@ def test_atari_rewards_are_clipped_for_the_learner_and_raw_in_the_log(life_loss)
 
 
 def test_100_000_atari_transitions_fit_in_800_megabytes():
+    pytest.importorskip("ale_py")
     group = start("DQN", {"name": "ALE/Pong-v5", "max_frame": 10**6}, 1, net=SMALL["net"])
     memory = advance(group, 2).agent.algorithm.memory
     held = sum(column.nbytes for column in memory.ring.columns.values())

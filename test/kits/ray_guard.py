@@ -1,8 +1,8 @@
 """Stops a test before Ray can reach off this machine. As a script, it runs the command line under that guard."""
 
 import contextlib
-import os
 import re
+import shlex
 import sys
 from pathlib import Path
 
@@ -24,9 +24,10 @@ def check(event, arguments):
     elif event == "socket.getaddrinfo" and arguments[0] not in (*LOOPBACK, None):
         raise WouldSend(f"a look-up of {arguments[0]}")
     elif event == "subprocess.Popen":
-        words = [str(word) for word in arguments[1]]
-        program = next((word for word in words[:3] if f"{os.sep}ray{os.sep}" in word), None)
-        if program and Path(program).name not in QUIET_PROGRAMS:
+        line = arguments[1]  # Windows gives one text
+        words = [str(word).strip('"') for word in (shlex.split(line, posix=False) if isinstance(line, str) else line)]
+        program = next((word for word in words[:3] if "ray" in Path(word).parts[:-1]), None)
+        if program and Path(program).name.removesuffix(".exe") not in QUIET_PROGRAMS:
             raise WouldSend(f"Ray starts {program}")
         hosts = re.findall(r"--(?:node.ip.address|gcs.address|monitor.ip)=([\d.]+)", " ".join(words))
         if program and set(hosts).difference(LOOPBACK):

@@ -168,7 +168,7 @@ def test_all_that_is_pooled_or_left_out_is_named(tmp_path):
     assert [row["Seeds on each"] for row in report.table("Seeds on each")] == ["3", "2"]
     for text in [
         f"earlier comparisons: {earlier}.",
-        f"counted once: {tmp_path}/a/../a.",
+        f"counted once: {tmp_path / 'a/../a'}.",
         "verdicts and aggregates: e.",
         "would flatter it: d (1 of 3).",
         "PPO = a + b + d.",

@@ -78,7 +78,7 @@ def test_table_lists_the_ten_best(tmp_path):
     run = load_run(search_run(tmp_path / "run", 14, rows=3))
     lines = [line.split() for line in printed(run, 160).splitlines()]
     assert [int(words[0]) for words in lines if {"done", "pruned"} & set(words)] == ranked_trials(run)[:10]
-    assert "on fresh seeds" in printed(run)
+    assert "on fresh seeds" in printed(run) and f"The best is trial {ranked_trials(run)[0]} " in printed(run)
     assert "1 of 14 trials failed" in printed(run)
 
 

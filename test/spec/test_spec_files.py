@@ -140,7 +140,7 @@ def test_python_values_become_json():
     resolved = spec_from_dict(ours(changes), {"agent.algorithm.gamma": np.float32(0.5)}).to_dict()
     assert resolved["agent"]["net"]["hid_layers"] == [3, 4]
     assert resolved["agent"]["algorithm"]["gamma"] == 0.5
-    assert resolved["env"]["kwargs"] == {"file": "a/b", "x": {"$array": [1.0, 1.0], "dtype": "float64"}}
+    assert resolved["env"]["kwargs"] == {"file": str(Path("a/b")), "x": {"$array": [1.0, 1.0], "dtype": "float64"}}
     with pytest.raises(SpecError, match=r"agent\.algorithm\.gamma: "):  # only arguments may be any object
         spec_from_dict(ours({"agent.algorithm.gamma": object()}))
 

@@ -158,7 +158,10 @@ def test_a_generators_state_does_not_make_another_task(cell):
 
 @pytest.mark.parametrize(
     ("held", "why"),
-    [("import threading\nheld = threading.Lock()", "holds a lock"), ("held = {'api_key': 'k3y'}", "secret")],
+    [
+        pytest.param("import threading\nheld = threading.Lock()", "holds a lock", marks=pytest.mark.linux),
+        ("held = {'api_key': 'k3y'}", "secret"),
+    ],
 )
 def test_what_cannot_be_stored_is_said_and_still_trains(cell, capsys, held, why):
     cell(f"{held}\nShop.pay = lambda self: 2 * bool(held)")
@@ -172,6 +175,7 @@ def test_what_cannot_be_stored_is_said_and_still_trains(cell, capsys, held, why)
         lab.resume(run.path, LONGER)
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize("edit", ["def helper(): return 3", "TABLE = [3]", "Shop.bonus = 3", "MODE = 'dear'"])
 def test_an_edit_to_anything_that_an_unstored_class_reads_is_noticed(cell, edit):
     cell("import threading\nheld, TABLE, MODE, Shop.bonus = threading.Lock(), [2], 'cheap', 2\ndef helper(): return 2")

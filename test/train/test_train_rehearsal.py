@@ -155,3 +155,45 @@ def test_sessions_that_cannot_reserve_their_replays_together_take_turns(freed):
             return check(resolve(raw_spec("DQN", memory={"max_size": 2e7})), cores=1)[1].groups
 
     assert apart(groups, "the test") == [[0, 1], [2, 3]]
+
+
+class AveragedLoss(lab.PPO):
+    def policy_loss(self, policy, ratio, batch):
+        return super().policy_loss(policy, ratio, batch).mean()
+
+
+class PooledAdvantage(lab.PPO):
+    def policy_loss(self, policy, ratio, batch):
+        return -ratio * (batch.advantage - batch.advantage.mean())
+
+
+class PooledReward(lab.DQN):
+    def q_target(self, batch):
+        return super().q_target(batch) - batch.reward.mean()
+
+
+class NotFiniteAlone(lab.DQN):
+    def q_target(self, batch):
+        centred = batch.reward - batch.reward.mean(1, keepdim=True)
+        return super().q_target(batch) + centred / centred.std(1, keepdim=True)  # 0 / 0 where all rewards are equal
+
+
+def of_class(algorithm, **meta):
+    return {"agent": {"algorithm": {"name": algorithm}}, "env": {"name": "CartPole-v1"}, "meta": meta}
+
+
+def test_an_averaged_loss_is_named_with_the_rule_that_it_breaks(tmp_path, capsys):
+    status, _, said = checked(tmp_path, capsys, of_class(lab.register(AveragedLoss).__name__))
+    assert status == 2 and "policy_loss is a single number" in said and "leave out .mean()" in said
+
+
+@pytest.mark.parametrize("algorithm", [PooledAdvantage, PooledReward])
+def test_an_algorithm_that_mixes_sessions_is_refused_before_training_unless_it_has_only_one(algorithm, tmp_path):
+    with pytest.raises(lab.SpecError, match=r"lets one session change what another learns.*keepdim"):
+        lab.run(of_class(algorithm), data_dir=tmp_path)
+    assert not list(tmp_path.iterdir())
+    assert lab.load_spec(of_class(algorithm, max_session=1))["meta"]["max_session"] == 1
+
+
+def test_a_sessions_own_nan_is_not_taken_for_its_neighbours():
+    assert lab.load_spec(of_class(NotFiniteAlone))["meta"]["max_session"] == 4
