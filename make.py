@@ -10,10 +10,12 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
 PYTEST = "-m pytest -n auto --maxprocesses 4 --dist loadfile"
+PORTABLE = ["-m", "not slow or everywhere"]
+"""The other slow tests fork, signal and limit processes as only Linux can."""
 TASKS: dict[str, list[list[str]]] = {
     "install": [],
     "demo": [["run_lab.py", "demo", "train"]],
-    "test": [[*PYTEST.split(), "--no-loadscope-reorder"]],
+    "test": [[*PYTEST.split(), "--no-loadscope-reorder", *PORTABLE * (sys.platform != "linux")]],
     "quick": [[*PYTEST.split(), "-m", "not slow"]],
     "lint": [["-m", "ruff", "check", "."], ["-m", "ruff", "format", "--check", "."], ["-m", "mypy"]],
     "site": [["-m", "mkdocs", "serve"]],

@@ -30,4 +30,4 @@ jobs:
         with:
           python-version: "3.11"
       - run: python make.py demo
-      - run: python make.py quick
+      - run: python make.py test

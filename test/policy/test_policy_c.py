@@ -97,6 +97,7 @@ def test_a_reading_that_no_float_holds_is_refused(tmp_path):
         lab.export(trained(1.7e9), format="c")
 
 
+@pytest.mark.posix
 def test_it_is_timed_by_a_compiler_whose_path_is_relative_and_has_a_space(tmp_path, monkeypatch):
     (tmp_path / "my cc").write_text(f'#!/bin/sh\nexec {COMPILERS[0]} "$@"\n')
     (tmp_path / "my cc").chmod(0o755)

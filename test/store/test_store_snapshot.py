@@ -69,7 +69,7 @@ def test_a_package_beside_the_spec_is_imported_by_its_name(tmp_path, entry):
 
 def test_one_spec_cannot_import_two_modules_by_one_name(tmp_path):
     first, second = (project(tmp_path / str(n), **{"config.py": f"PAY = {n}\n"}) for n in (1, 5))
-    with pytest.raises(lab.SpecError, match=r"5/config.py and .*1/config.py are both imported as config"):
+    with pytest.raises(lab.SpecError, match=r"5.config.py and .*1.config.py are both imported as config"):
         lab.run(spec_of(imports=[str(first / "shop.py"), str(second / "net.py")]))
 
 
