@@ -61,7 +61,7 @@ def stop(run: Path) -> bool:
     """Waits until the run has checkpointed and ended. Says whether it was live."""
     if read_run_record(run)["mode"] == "dev" and is_live(run):
         raise SpecError(f"{run}: is a dev run, which stop does not reach. Press Ctrl-C where it runs.")
-    if run.resolve() == written_here.get():  # as from its callback, where it cannot be waited for
+    if (here := written_here.get()) and run.samefile(here):  # as from its callback, where it cannot be waited for
         (run / STOP).touch()
         return True
     was_live = False

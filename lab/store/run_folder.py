@@ -87,7 +87,7 @@ class RunFolder:
         handler = _LogFile(self.path / "run.log", encoding="utf-8", errors="backslashreplace", delay=True)
         handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
         log.addHandler(handler)
-        here = written_here.set(self.path.resolve())
+        here = written_here.set(self.path.absolute())
         try:
             self.record = read_run_record(self.path)  # the last holder may have only just ended
             for leftover in (*self.path.rglob(".*.partial"), self.path / STOP):

@@ -18,8 +18,9 @@ class WouldSend(BaseException):
 
 def check(event, arguments):
     if event in ("socket.connect", "socket.bind", "socket.sendto") and isinstance(arguments[1], tuple):
-        # Ray finds a free port by binding a socket that it never listens on.
-        if arguments[1][0] not in LOOPBACK and not (event == "socket.bind" and arguments[1][1] == 0):
+        # Ray finds a free port by binding a socket that it never listens on. On Windows it also tries random ports.
+        probes = arguments[1][1] == 0 or sys._getframe(2).f_code.co_name == "_get_unused_port"
+        if arguments[1][0] not in LOOPBACK and not (event == "socket.bind" and probes):
             raise WouldSend(f"{event} {arguments[1]}")
     elif event == "socket.getaddrinfo" and arguments[0] not in (*LOOPBACK, None):
         raise WouldSend(f"a look-up of {arguments[0]}")

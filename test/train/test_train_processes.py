@@ -138,6 +138,7 @@ class OneLearner(A3C):
         return False
 
 
+@pytest.mark.linux  # it starts a trial without a run, so only a forked worker has this file's classes
 def test_a3c_workers_split_the_budget_and_end_with_each_others_learning(tmp_path):
     meta = {"max_session": 2, "eval": {"episodes": 0}, "distributed": "shared"}
     raw = raw_spec(hasty("OneLearner"), {"name": "CartPole-v1", "max_frame": 64}, meta, net=SMALL)
