@@ -32,6 +32,7 @@ LATER_SEEDS = {
     "a3c_cartpole": 5000,
     "ppo_recurrent_pendulum": 2000,
     "ddqn_per_lunar": 2000,
+    "td3bc_pendulum": 2000,
     **dict.fromkeys(("rainbow_lunar", "qrdqn_acrobot", "pqn_acrobot"), 6000),
     **dict.fromkeys(("tqc_lunar_continuous", "tqc_bipedal", "tqc_her_parking"), 6000),
 }
@@ -102,16 +103,16 @@ ROWS = [
 ]
 
 
-def teach(teacher: str, data_dir: str) -> tuple[str, float]:
+def teach(teacher: str, seed: int, data_dir: str) -> tuple[str, float]:
     """50 episodes of one session's last policy, and their mean return."""
-    spec = lab.load_spec(teacher, overrides={"meta.max_session": 1, "meta.cores": 1, "meta.seed": REPORTING_SEED})
+    spec = lab.load_spec(teacher, overrides={"meta.max_session": 1, "meta.cores": 1, "meta.seed": seed})
     path = lab.run(spec, "train", data_dir).path
     run_command([str(path), "record", "--episodes", "50", "--which", "last", "--format", "npz"])
     return str(path / "record/t0_s0_last.npz"), json.loads((path / "record/t0_s0_last.json").read_text())["mean"]
 
 
 def train(row: Row, seed: int, data_dir: str) -> dict[str, Any]:
-    demos, taught = teach(row.teacher, data_dir) if row.teacher else (None, 0)
+    demos, taught = teach(row.teacher, seed, data_dir) if row.teacher else (None, 0)
     spec = lab.load_spec(row.spec, overrides={"agent.demos": demos})
     slow = any(word in row.spec for word in ("lunar", "hopper", "halfcheetah", "bipedal", "parking"))
     episodes = max(spec["meta"]["eval"]["final_episodes"] or 0, 50 if slow else 100)
