@@ -94,7 +94,7 @@ def test_every_mode_runs(tmp_path, monkeypatch, shared_ray, shared_cues):
     Path("a.json").write_text(json.dumps({"ünï": spec | search, "b": spec | study}, ensure_ascii=False), "utf-8")
     lines = ["list", "doctor", "a.json check", "a.json ünï dev", "a.json ünï train --run-dir data/π"]
     lines += ["a.json ünï search --run-dir data/s", "a.json b study", "data/π resume -s env.max_frame=6144"]
-    lines += [f"data/π {mode}" for mode in ("eval", "enjoy --episodes 1", "record --episodes 1", "export", "report")]
+    lines += [f"data/π {mode}" for mode in ("eval", "enjoy --episodes 1", "record --format npz", "export", "report")]
     lines += ["data/π export --format c", "data/π data/s compare", "runs", "data/π clean"]
     for line in lines:
         assert main(line.split()) == 0, line
