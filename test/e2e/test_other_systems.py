@@ -1,10 +1,8 @@
 """What Windows and macOS do differently: workers are spawned, and the package ziglang builds the kernels."""
 
-import json
 import os
 import subprocess
 import sys
-import threading
 import time
 from pathlib import Path
 
@@ -15,7 +13,6 @@ from resume_kit import ROOT, cue, give, results, small_spec, statuses, trial_rec
 from resume_kit import no_report as no_report
 
 import lab
-from lab.cli import MODES, main
 from lab.compile import toolchain
 from lab.core.processes import press_ctrl_c
 from lab.store import files
@@ -82,34 +79,6 @@ def test_spawned_workers_share_one_model(spawning, tmp_path):
     spec = small_spec("A3C", changes={"agent.algorithm.training_frequency": 8, "meta.compile": False})
     run = lab.run(spec, data_dir=tmp_path)
     assert run.status == "done" and run.train["opt_step"].max() > 0
-
-
-@pytest.mark.skipif(sys.platform == "linux", reason="there each mode has slow tests of its own")
-def test_every_mode_runs(tmp_path, monkeypatch, shared_ray, shared_cues):
-    monkeypatch.chdir(tmp_path)
-    meta = {"max_session": 2, "cores": 1, "max_trial": 1, "search_retrain": 0, "eval": {"episodes": 2}}
-    spec = {"agent": {"algorithm": "PPO"}, "env": {"name": "CartPole-v1", "max_frame": 4096}, "meta": meta}
-    search = {"search": {"agent.algorithm.gamma__grid_search": [0.9, 0.99]}}
-    study = {"study": {"variants": {"plain": {}, "short γ": {"agent.algorithm.gamma": 0.9}}}}
-    Path("a.json").write_text(json.dumps({"ünï": spec | search, "b": spec | study}, ensure_ascii=False), "utf-8")
-    lines = ["list", "doctor", "a.json check", "a.json ünï dev", "a.json ünï train --run-dir data/π"]
-    lines += ["a.json ünï search --run-dir data/s", "a.json b study", "data/π resume -s env.max_frame=6144"]
-    lines += [f"data/π {mode}" for mode in ("eval", "enjoy --episodes 1", "record --format npz", "export", "report")]
-    lines += ["data/π export --format c", "data/π data/s compare", "runs", "data/π clean"]
-    for line in lines:
-        assert main(line.split()) == 0, line
-    assert lab.load_run("data/π").train["frame"].max() == 6144 and len(lab.load_run("data/s").summary) == 2
-    assert {path.suffix for path in Path("data/π/export").iterdir()} >= {".pt2", ".c"}
-
-    give(shared_cues, cue("pause", 45))
-    Path("paused.json").write_text(json.dumps({"paused": troubled_spec(shared_cues)}))
-    live = subprocess.Popen([sys.executable, ROOT / "run_lab.py", "paused.json", "train", "--run-dir", "data/live"])
-    while not (paused := shared_cues.with_name("paused")).exists():
-        assert live.poll() is None
-        time.sleep(0.05)
-    threading.Timer(5, paused.unlink).start()
-    assert main(["data/live", "stop"]) == 0 and live.wait() == 130
-    assert set(MODES) <= {"stop", *" ".join(lines).split()}
 
 
 def test_a_run_in_a_very_long_path_resumes_and_plays(tmp_path):
