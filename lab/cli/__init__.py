@@ -61,7 +61,7 @@ _MODES_HELP = """modes:
   RUN_DIR RUN_DIR... compare     one report over several runs, or trials as RUN_DIR/t3
   doctor                         try this machine's fast paths, and time them
   runs                           the runs under --data-dir; -s filters them
-  [COMPONENT] list               the components, their options, and the shipped specs
+  [COMPONENT | FILE.py] list     the components, their options, and the shipped specs
 
 SPEC_FILE is a JSON or YAML file, or the name of a shipped spec. An env will do in its place:
 a Gymnasium id, module:Class or file.py:Class. Try: %(prog)s CartPole-v1 train
