@@ -185,8 +185,8 @@ def results_table(run: Run) -> Group:
     if sum(bool(trial.retraining) for trial in places) > len(run.tasks):
         notes.append("The leaders had a run-off on fresh seeds. Its winner is shown with its score on yet others.")
     winners = [verdict_sentence(own, "") for own in run.tasks.values() if len(run.tasks) == 1 < len(own)]
-    said = [*map(Text, filter(None, [*winners, *run.verdicts()])), *(Text(x, style="yellow") for x in run.warnings())]
-    return Group(title, ResultTable(rows, caption="\n".join(notes)), *said, *findings_text(*run.named_findings))
+    ends = [*map(Text, filter(None, [*winners, *run.verdicts()])), *(Text(x, style="yellow") for x in run.warnings())]
+    return Group(title, ResultTable(rows, caption="\n".join(notes)), *ends, *findings_text(*run.named_findings))
 
 
 def findings_text(findings: Sequence[Finding], names: Mapping[int, str]) -> list[Text]:

@@ -202,7 +202,8 @@ def _stays_finite(spec: Spec, spaces: Spaces, factor: float) -> bool:
     wait = 1024 if spec.memory and spec.memory.cls.kind == "sequences" else _ROLLOUT_STEPS
     agent = Agent(hastened(capped(spec, {"env.num_envs": 2}), wait), spaces, [0, 1], CPU)
     step, weights = _made_up_step(agent), [net.stack.params.view(2, -1) for net in agent.nets.built]
-    for values in (step.reward, *weights):
+    step.reward[1] *= factor
+    for values in weights:
         values[1] *= factor
     _learn_from(step, agent, Rehearsal(agent))
     return all(values[0].isfinite().all() for values in weights)
