@@ -7,7 +7,13 @@ struct Product {
 };
 
 // A tile of the result stays in registers: TALL rows of up to BROAD vectors.
-constexpr int TALL = 4, BROAD = REGISTERS == 32 ? 4 : 3, PANEL = BROAD * LANES, DEEP = 256, STAGED = 32, LONG = 512;
+// Three vectors take all of 16 registers, which later releases of Clang do not manage without spilling.
+#if __clang_major__ > 14
+constexpr int BROAD = REGISTERS == 32 ? 4 : 2;
+#else
+constexpr int BROAD = REGISTERS == 32 ? 4 : 3;
+#endif
+constexpr int TALL = 4, PANEL = BROAD * LANES, DEEP = 256, STAGED = 32, LONG = 512;
 constexpr int FEW = LANES == 16 ? 4 : 2;
 
 // Its rows are whole vectors that lie in order, except that a row of the bias may be one number.

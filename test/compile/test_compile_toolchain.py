@@ -149,3 +149,10 @@ def test_flags_that_were_exported_for_other_builds_leave_the_maths_alone(monkeyp
     assert toolchain.kernels() == "-march=x86-64-v3 -mno-avx512f"
     monkeypatch.setenv("CXXFLAGS", "-O3 -ffast-math")
     assert toolchain.kernels().endswith("=native")
+
+
+def test_ziglang_gets_its_own_spelling_of_a_processor(monkeypatch):
+    monkeypatch.setattr(toolchain, "_built", lambda folder, compiler, target: target)
+    monkeypatch.setenv("CXX", "python -m ziglang c++")
+    monkeypatch.setenv("CXXFLAGS", "-march=x86-64-v3 -mno-avx512f")
+    assert toolchain.kernels() == "-march=x86_64_v3 -mno-avx512f"
