@@ -59,7 +59,9 @@ def kernels() -> Kernels:
     this_processor = "-mcpu=native" if platform.machine() in ("arm64", "aarch64") else "-march=native"
     # People export CXXFLAGS for other builds, with flags that would change the maths.
     target = re.findall(r"(?<!\S)-m(?!fpmath|recip|daz|pc\d|llvm|low-precision)\S+", os.environ.get("CXXFLAGS", ""))
-    return _built(cache_folder(), chosen_compiler("CXX", "g++", ZIG_CXX), " ".join(target) or this_processor)
+    if "ziglang" in (compiler := chosen_compiler("CXX", "g++", ZIG_CXX)):  # it has underscores in processors' names
+        target = [re.sub(r"=.*", lambda name: name[0].replace("-", "_"), flag) for flag in target]
+    return _built(cache_folder(), compiler, " ".join(target) or this_processor)
 
 
 @cache
