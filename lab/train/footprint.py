@@ -1,4 +1,4 @@
-"""What one session needs, measured on an update with made-up observations.
+"""What an update on made-up observations shows: the memory that a session needs, and whether sessions stay apart.
 
 A small update is simply made. One that outgrows a budget is made on torch's `meta` device, which allocates nothing,
 but takes seconds to load.
@@ -179,9 +179,8 @@ def _measure_storage(spec: Spec, spaces: Spaces, device: torch.device, budget: f
 def _measure_round(spec: Spec, spaces: Spaces, tally: "_Tally", budget: float, footprint: Footprint) -> None:
     if not spec.net:
         return
-    kind, scale = spec.memory and spec.memory.cls.kind, 1.0
-    short = hastened(spec, 1024 if kind == "sequences" else _ROLLOUT_STEPS)
-    if kind == "rollout":
+    short, scale = _with_short_rounds(spec), 1.0
+    if spec.memory and spec.memory.cls.kind == "rollout":
         short, scale = _widened(spec, short, spaces)
     with resources.allowing(budget):
         agent = Agent(short, spaces, [0], tally.device)
@@ -199,14 +198,17 @@ def _measure_round(spec: Spec, spaces: Spaces, tally: "_Tally", budget: float, f
 
 def _stays_finite(spec: Spec, spaces: Spaces, factor: float) -> bool:
     """Of one session's weights after a round, beside a session whose weights and rewards are multiplied by `factor`."""
-    wait = 1024 if spec.memory and spec.memory.cls.kind == "sequences" else _ROLLOUT_STEPS
-    agent = Agent(hastened(capped(spec, {"env.num_envs": 2}), wait), spaces, [0, 1], CPU)
+    agent = Agent(_with_short_rounds(capped(spec, {"env.num_envs": 2})), spaces, [0, 1], CPU)
     step, weights = _made_up_step(agent), [net.stack.params.view(2, -1) for net in agent.nets.built]
     step.reward[1] *= factor
     for values in weights:
         values[1] *= factor
     _learn_from(step, agent, Rehearsal(agent))
     return all(values[0].isfinite().all() for values in weights)
+
+
+def _with_short_rounds(spec: Spec) -> Spec:
+    return hastened(spec, 1024 if spec.memory and spec.memory.cls.kind == "sequences" else _ROLLOUT_STEPS)
 
 
 def _learn_from(step: Transition[np.ndarray], agent: Agent, rehearsal: Rehearsal) -> None:
