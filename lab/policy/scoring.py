@@ -15,10 +15,11 @@ from lab.core.state import State
 from lab.env.batch import EnvBatch, Episode
 from lab.env.info import UNASKED
 from lab.ops.streams import Purpose, Streams, derive_seed, env_seed
+from lab.results.settings import ENDLESS
 from lab.spec.spec import Spec
 
-LONGEST, ENDLESS = 150_000, 30_000
-"""An episode that no limit ends gets the first number of steps. Once one has needed more, they get the second."""
+LONGEST = 150_000
+"""An episode that no limit ends gets this many steps. Once one has needed more, they get `ENDLESS`."""
 Pulse = Callable[[], None]
 """Called before each vector step. It may raise, to abandon the episodes."""
 Totals = dict[str, list[float]]

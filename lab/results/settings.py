@@ -7,6 +7,8 @@ from pydash import get
 
 from lab.results.wording import brief, exact, short_paths, shortened
 
+ENDLESS = 30_000
+"""Where evaluation cuts the episodes of an env that never ends one, unless told otherwise."""
 Settings = Mapping[str, Any]
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from pydash import get, group_by
 
-from lab.results.settings import Settings, differing_files, flatten, hashable, traits
+from lab.results.settings import ENDLESS, Settings, differing_files, flatten, hashable, traits
 from lab.results.trial import TrialResult
 from lab.results.wording import brief, distinct
 
@@ -26,8 +26,6 @@ TASK_KEYS: dict[str, Any] = {
     "meta.eval.env": {},
     "meta.score": {"name": "return", "mode": "max"},
 }
-ENDLESS_CUT = 30_000
-"""Where evaluation cuts an episode that never ends, unless told otherwise: `ENDLESS` in policy/scoring.py."""
 ENV_RETURN_NOTE = (
     "The wrappers differ, so scores and curves are of env_return, the return of the env beneath the wrappers. "
     "A wrapper that ends episodes early or changes the dynamics still affects it."
@@ -46,7 +44,7 @@ def task_settings(spec: Settings) -> dict[str, Any]:
         if re.search(r"\bTimeLimit$", str(get(wrapper, "name"))):
             settings["env.wrappers.TimeLimit"] = get(wrapper, "kwargs.max_episode_steps")
     limit, cut = settings["env.max_t"], settings["meta.eval.max_t"]
-    if cut and (limit <= cut if limit else cut == ENDLESS_CUT):
+    if cut and (limit <= cut if limit else cut == ENDLESS):
         settings["meta.eval.max_t"] = None  # it cuts no episode, or only what would be cut anyway
     return flatten(settings)
 

@@ -12,7 +12,8 @@ from lab.core.state import State
 from lab.env.batch import EnvBatch
 from lab.env.pool import Fault
 from lab.ops.streams import Streams
-from lab.policy.scoring import ENDLESS, LONGEST, Pulse, Totals, add_to, greedy_episodes, means, most_steps
+from lab.policy.scoring import LONGEST, Pulse, Totals, add_to, greedy_episodes, means, most_steps
+from lab.results.settings import ENDLESS
 from lab.spaces.spaces import Spaces
 from lab.spec.spec import Spec
 from lab.train.session_record import Session
